@@ -1,0 +1,1 @@
+"""Replay PyTorch Execution Traces and compare the timings with the original."""

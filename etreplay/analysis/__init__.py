@@ -1,0 +1,1 @@
+"""What follows from results: against the original, and against a baseline."""

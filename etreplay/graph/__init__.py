@@ -1,0 +1,1 @@
+"""Choose the ops to run, recover dataflow and match collectives: the DAG."""

@@ -1,0 +1,1 @@
+"""Bind operators, plan inputs, frees, streams and captures, and emit code."""

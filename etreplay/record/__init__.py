@@ -1,0 +1,1 @@
+"""Capture a trace that replays well."""

@@ -1,0 +1,1 @@
+"""Terminal, HTML, Markdown, notebook and graph views."""

@@ -1,0 +1,1 @@
+"""A replay's result, its warnings and its file format."""

@@ -1,0 +1,1 @@
+"""Run a Program in a mode, in this process, and time it."""
