@@ -1,0 +1,85 @@
+"""The rule book: how to make an op's inputs, and what to run in its place.
+
+Built-in rules and modules loaded with --import register here alike; the later registration wins.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from etreplay.operators.domains import Domain
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Call(Mapping[str, Any]):
+    """One recorded call, as a mapping from argument names to values.
+
+    Tensors in it have `shape`, `dtype` (a name such as "int64"), `strides` and `numel`, but no contents.
+    """
+
+    name: str
+    arguments: Mapping[str, Any]
+    outputs: Sequence[Any]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    def __iter__(self) -> Any:
+        return iter(self.arguments)
+
+    def __len__(self) -> int:
+        return len(self.arguments)
+
+
+InputRule = Callable[[Call], "Mapping[str, Domain | Sequence[Domain | None] | None]"]
+
+
+@dataclass(frozen=True)
+class Substitute:
+    function: Callable[..., Any]
+    by: str
+    on: str | None
+    when: Callable[[Call], bool] | None
+
+
+_input_rules: dict[str, InputRule] = {}
+_substitutes: dict[str, list[Substitute]] = {}
+
+
+def inputs(*names: str) -> Callable[[Function], Function]:
+    """Register a function from a Call to what each of its tensor arguments must hold."""
+
+    def register(rule: Function) -> Function:
+        _input_rules.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def substitute(
+    *names: str, on: str | None = None, by: str | None = None, when: Callable[[Call], bool] | None = None
+) -> Callable[[Function], Function]:
+    """Register a function to call in place of the named ops: always, or only `on` one type of device."""
+
+    def register(function: Function) -> Function:
+        rule = Substitute(function, by or function.__name__, on, when)
+        for name in names:
+            _substitutes.setdefault(name, []).insert(0, rule)
+        return function
+
+    return register
+
+
+def input_rule(name: str, overload: str) -> InputRule | None:
+    return _input_rules.get(f"{name}.{overload or 'default'}") or _input_rules.get(name)
+
+
+def substitutes_for(name: str, overload: str, has_out: bool) -> list[Substitute]:
+    """The candidates, best first. A bare name leaves out= overloads alone: they take other arguments."""
+    own = _substitutes.get(f"{name}.{overload or 'default'}", [])
+    return own if has_out else own + _substitutes.get(name, [])
