@@ -1,0 +1,51 @@
+"""Layout, dtype and gradient helpers that the substitutes share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+HALF_NAMES = ("float16", "bfloat16")
+
+
+def ordered(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """The tensor, dense with its dimensions stored in this order. Copies only if it must."""
+    return tensor.permute(*order).contiguous().permute(*(order.index(dim) for dim in range(len(order))))
+
+
+def laid_out_like(tensor: Tensor, model: Tensor) -> Tensor:
+    """The tensor in the memory order that empty_like(model) has."""
+    strides = model.stride()
+    moving = [dim for dim, stride in enumerate(strides) if stride]  # Broadcast dimensions stay in place.
+    ranked = iter(sorted(moving, key=lambda dim: -strides[dim]))
+    return ordered(tensor, [next(ranked) if stride else dim for dim, stride in enumerate(strides)])
+
+
+def cast(tensor: Any, dtype: torch.dtype) -> Any:
+    return None if tensor is None else tensor.to(dtype)
+
+
+def wide_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which kernels accumulate for this tensor."""
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
+def gradients(
+    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], incoming: Sequence[Tensor | None]
+) -> Sequence[Tensor]:
+    """Run the function again and differentiate it, for backward kernels whose workspace is opaque."""
+
+    def filled(outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        pairs = zip(outputs, incoming, strict=False)
+        return tuple(torch.zeros_like(output) if grad is None else grad for output, grad in pairs)
+
+    if torch.compiler.is_compiling():  # Dynamo cannot trace autograd.grad, and vjp cannot wrap cuDNN.
+        outputs, pull_back = torch.func.vjp(lambda *values: tuple(function(*values)), *inputs)[:2]
+        return pull_back(filled(outputs))
+    with torch.enable_grad():
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        outputs = function(*leaves)
+    return torch.autograd.grad(outputs, leaves, filled(outputs))
