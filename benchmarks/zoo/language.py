@@ -1,5 +1,7 @@
 """Transformer language models, built from configurations alone."""
 
+import inspect
+
 import torch
 
 from benchmarks.zoo.workload import LEARNING_RATE, Setup, Step, training_step
@@ -23,6 +25,8 @@ def llama(setup: Setup) -> Step:
 
 def autocast_bf16(setup: Setup) -> Step:
     model, tokens = _llama(setup)
+    if setup.device.type == "cpu":
+        tokens = tokens[:2, :16].contiguous()  # Most CPUs emulate bfloat16, some twenty times slower.
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
 
     def loss() -> torch.Tensor:
@@ -35,7 +39,9 @@ def autocast_bf16(setup: Setup) -> Step:
 def checkpointing(setup: Setup) -> Step:
     """Each block's forward pass runs again inside the backward pass."""
     model, tokens = _gpt2(setup)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    # transformers renamed this method.
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
     optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE, momentum=0.9, foreach=True)
     return training_step(setup, lambda: model(tokens, labels=tokens).loss, optimizer)
 
@@ -75,15 +81,17 @@ def kv_sampling(setup: Setup) -> Step:
     model, prompt = _llama(setup, use_cache=True)
     forward = setup.compiled(model.eval())
     new_tokens = setup.pick(3, 8, 8)
+    # transformers renamed this argument.
+    cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     @torch.no_grad()
     def step() -> torch.Tensor:
         tokens, cache, sampled = prompt, None, []
         for _ in range(new_tokens):
-            output = forward(tokens, past_key_values=cache, logits_to_keep=1)
+            output = forward(tokens, logits_to_keep=1, **{cache_name: cache})
             scores, candidates = (output.logits[:, -1] / 0.8).topk(20)
             tokens = candidates.gather(1, torch.multinomial(scores.softmax(-1), 1))
-            cache = output.past_key_values
+            cache = getattr(output, cache_name)
             sampled.append(tokens)
         return torch.cat(sampled, dim=1)
 
