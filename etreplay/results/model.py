@@ -129,6 +129,8 @@ class CollectiveRow:
     dtype: str | None = None
     custom_us: float | None = None  # An implementation from --import, timed beside torch.distributed's.
     custom_matches: bool | None = None
+    sent_bytes: int | None = None  # For all_to_all: `bytes` without the rank's own chunk.
+    repeats_us: list[float] | None = None  # `replay_us` in each repeat.
 
 
 @dataclass

@@ -1,0 +1,128 @@
+"""Reasons to doubt a result's timings, found from the result alone."""
+
+from collections import Counter
+from statistics import median
+
+from etreplay.analysis.hardware import hardware_difference, thread_difference
+from etreplay.analysis.samples import all_samples, quartiles, repeat_medians
+from etreplay.results.model import OpRow, Result
+from etreplay.results.notice import Notice
+
+_NOISY_SPREAD = 0.15  # Interquartile range over the median.
+_DRIFT = 0.10
+_REPEAT_SPREAD = 0.20
+_SLOW_FIRST = 2.0
+_FAR_FASTER = 5.0
+# Below these, the profiler's own cost can explain an op that looks far slower in the original.
+_TELLING_OP_US = {"kineto": 500.0, "kineto+observer": 2000.0}
+_TELLING_KERNEL_US = 50.0
+
+
+def timing_doubts(result: Result) -> list[Notice]:
+    if not all_samples(result) or not result.step.median_ms:
+        return []
+    checks = (_slow_first, _unsteady, _other_hardware, _other_threads, _observer_overhead, _too_fast)
+    return [notice for check in checks if (notice := check(result))]
+
+
+def _slow_first(result: Result) -> Notice | None:
+    repeats = [repeat for repeat in result.step.samples_ms if len(repeat) >= 3 and min(repeat) > 0]
+    # In most repeats, and the slowest of its repeat: a neighbour's hiccup does not pick the first step.
+    ratios = [repeat[0] / median(repeat[1:]) if repeat[0] == max(repeat) else 1.0 for repeat in repeats]
+    if not ratios or median(ratios) < _SLOW_FIRST:
+        return None
+    warmup = result.settings.get("warmup")
+    more = max(5, 2 * warmup) if isinstance(warmup, int) else 10
+    return Notice(
+        "slow-first-step",
+        f"the first timed step took {median(ratios):.1f} times as long as the rest, so warming up had not "
+        f"finished. Try --warmup {more}.",
+    )
+
+
+def _unsteady(result: Result) -> Notice | None:
+    drifts = [_drift(repeat) for repeat in result.step.samples_ms if len(repeat) >= 9]
+    if drifts and abs(drift := median(drifts)) > _DRIFT:
+        way = "slower" if drift > 0 else "faster"
+        advice = "Look for throttling or other load" if drift > 0 else "Try a larger --warmup"
+        return Notice("drift", f"steps got {abs(drift):.0%} {way} during the run. {advice}.")
+    spreads = [_spread(repeat) for repeat in result.step.samples_ms if len(repeat) >= 5]
+    if spreads and (spread := median(spreads)) > _NOISY_SPREAD:
+        return Notice(
+            "noisy",
+            f"step times are noisy: their middle half spans {spread:.0%} of the median. Stop other work on "
+            "this machine, or raise --iters.",
+        )
+    medians = repeat_medians(result)
+    if max(medians) > min(medians) * (1 + _REPEAT_SPREAD):
+        return Notice(
+            "noisy",
+            f"the repeats disagree: their medians run from {min(medians):.4g} to {max(medians):.4g} ms. "
+            "Stop other work on this machine, or raise --repeats.",
+        )
+    return None
+
+
+def _spread(samples: list[float]) -> float:
+    lower, upper = quartiles(samples)
+    return (upper - lower) / median(samples) if median(samples) else 0.0
+
+
+def _drift(samples: list[float]) -> float:
+    """The change from the first third to the last, if the two do not overlap."""
+    third = len(samples) // 3
+    early, late = samples[:third], samples[-third:]
+    if min(early) <= 0 or (min(late) <= max(early) and min(early) <= max(late)):
+        return 0.0
+    return median(late) / median(early) - 1
+
+
+def _other_hardware(result: Result) -> Notice | None:
+    difference = hardware_difference(result)
+    if difference is None or (result.original.step_ms is None and not result.original.linked):
+        return None
+    return Notice("other-hardware", f"{difference}, so differences in time are mostly the hardware's.")
+
+
+def _other_threads(result: Result) -> Notice | None:
+    difference = thread_difference(result)
+    if difference is None or hardware_difference(result):
+        return None
+    return Notice("other-threads", f"{difference}. To match it, pass --threads {result.original.threads}.")
+
+
+def _observer_overhead(result: Result) -> Notice | None:
+    if result.original.source != "kineto+observer":
+        return None
+    return Notice(
+        "observer-overhead",
+        "the original was timed while the trace observer ran, which slows every op on the host, so it "
+        "overstates the real step. `etreplay record` takes an unprofiled time.",
+    )
+
+
+def _too_fast(result: Result) -> Notice | None:
+    if hardware_difference(result) or thread_difference(result):
+        return None
+    total_us = sum(op.original_us or 0 for op in result.ops)
+    host_floor_us = _TELLING_OP_US.get(result.original.op_source or "", _TELLING_OP_US["kineto+observer"])
+    lost: Counter[str] = Counter()
+    for op in result.ops:
+        if _is_far_faster(op, _TELLING_KERNEL_US if op.clock == "device" else host_floor_us):
+            lost[op.name] += int((op.original_us or 0) - (op.replay_us or 0))
+    names = [name for name, time_us in lost.most_common(3) if time_us >= 0.02 * total_us]
+    if not names:
+        return None
+    return Notice(
+        "faster-than-original",
+        f"calls of {', '.join(names)} replayed over {_FAR_FASTER:.0f} times faster than the original. "
+        "Either the original ran on a slower or colder machine, or their work depends on data that the "
+        "trace lacks; `etreplay record` saves index ranges, and a rule loaded with --import can supply "
+        "inputs.",
+    )
+
+
+def _is_far_faster(op: OpRow, floor_us: float) -> bool:
+    if op.kind != "compute" or op.clock != op.original_clock or op.replay_us is None or not op.original_us:
+        return False
+    return op.original_us >= max(floor_us, _FAR_FASTER * op.replay_us)

@@ -1,0 +1,149 @@
+"""One result from the results of several ranks or repeats."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import astuple, replace
+from statistics import median
+from typing import Any, TypeVar
+
+from etreplay.analysis.bandwidth import fill_bandwidth
+from etreplay.results.model import (
+    CollectiveRow,
+    Coverage,
+    InputCounts,
+    Memory,
+    OpRow,
+    Original,
+    Result,
+    StepTime,
+    Verification,
+)
+
+AnyResult = TypeVar("AnyResult", bound=Result)
+Row = TypeVar("Row", OpRow, CollectiveRow)
+Item = TypeVar("Item")
+
+_OP_TIMES = ("replay_us", "replay_host_us", "replay_start_us")
+_COLLECTIVE_TIMES = ("replay_us", "exposed_us", "custom_us")
+
+
+def merge_ranks(results: Sequence[AnyResult]) -> AnyResult:
+    """Join one repeat's ranks, given in rank order. A step is over when its slowest rank is."""
+    if len(results) == 1:
+        return results[0]
+    return replace(
+        results[0],
+        coverage=_summed_coverage([result.coverage for result in results]),
+        step=_slowest_steps([result.step for result in results]),
+        memory=_largest_memory(results),
+        original=_job_original(results),
+        inputs=InputCounts(*map(sum, zip(*(astuple(result.inputs) for result in results), strict=True))),
+        ops=[op for result in results for op in result.ops],
+        collectives=[row for result in results for row in result.collectives],
+        verification=_joined_verification(results),
+        warnings=_distinct(notice for result in results for notice in result.warnings),
+    )
+
+
+def merge_repeats(results: Sequence[AnyResult]) -> AnyResult:
+    """Join replays of one trace made in separate processes, keeping each one's samples apart."""
+    least_covered = min(results, key=lambda result: result.coverage.replayed)
+    samples = [list(repeat) for result in results for repeat in result.step.samples_ms]
+    by_rank = [result.step.rank_median_ms for result in results if result.step.rank_median_ms]
+    merged = replace(
+        least_covered,
+        step=StepTime(
+            median_ms=_over_known(median, (sample for repeat in samples for sample in repeat)),
+            samples_ms=samples,
+            setup_s=_over_known(max, (result.step.setup_s for result in results)),  # Later ones hit caches.
+            rank_median_ms=[median(times) for times in zip(*by_rank, strict=True)] or None,
+        ),
+        memory=_largest_memory(results),
+        ops=_median_rows(least_covered.ops, [result.ops for result in results], _OP_TIMES),
+        collectives=_median_rows(
+            least_covered.collectives, [result.collectives for result in results], _COLLECTIVE_TIMES
+        ),
+        verification=_joined_verification(results),
+        warnings=_distinct(notice for result in results for notice in result.warnings),
+    )
+    fill_bandwidth(merged)
+    return merged
+
+
+def _over_known(reduce: Callable[[list[Any]], Any], values: Iterable[Any]) -> Any:
+    known = [value for value in values if value is not None]
+    return reduce(known) if known else None
+
+
+def _distinct(items: Iterable[Item]) -> list[Item]:
+    return list({repr(item): item for item in items}.values())
+
+
+def _summed_coverage(parts: list[Coverage]) -> Coverage:
+    return Coverage(
+        ops=sum(part.ops for part in parts),
+        replayed=sum(part.replayed for part in parts),
+        substituted=sum(part.substituted for part in parts),
+        skipped=[skip for part in parts for skip in part.skipped],
+        substitutions=[substitution for part in parts for substitution in part.substitutions],
+    )
+
+
+def _slowest_steps(steps: list[StepTime]) -> StepTime:
+    setup_s = _over_known(max, (step.setup_s for step in steps))
+    by_rank = [[sample for repeat in step.samples_ms for sample in repeat] for step in steps]
+    if not all(by_rank):
+        return StepTime(setup_s=setup_s)
+    slowest = [max(samples) for samples in zip(*by_rank, strict=True)]
+    return StepTime(median(slowest), [slowest], setup_s, [median(samples) for samples in by_rank])
+
+
+def _largest_memory(results: Sequence[Result]) -> Memory:
+    columns = zip(*(astuple(result.memory) for result in results), strict=True)
+    return Memory(*(_over_known(max, column) for column in columns))
+
+
+def _job_original(results: Sequence[Result]) -> Original:
+    """The slowest rank's original. Ranks without a profile count as unlinked."""
+    slowest = max((result.original for result in results), key=lambda original: original.step_ms or 0)
+    ops = sum(result.coverage.ops for result in results)
+    if not ops or all(result.original.linked is None for result in results):
+        return replace(slowest)
+    linked = sum((result.original.linked or 0) * result.coverage.ops for result in results) / ops
+    op_source = slowest.op_source or _over_known(max, (result.original.op_source for result in results))
+    return replace(slowest, linked=linked, op_source=op_source)
+
+
+def _joined_verification(results: Sequence[Result]) -> Verification | None:
+    parts = [result.verification for result in results if result.verification]
+    if not parts:
+        return None
+    scalars = {(row.rank, row.node): row for part in parts for row in part.scalars}
+    return Verification(
+        mismatches=_distinct(mismatch for part in parts for mismatch in part.mismatches),
+        scalars=list(scalars.values()),
+        checks=_distinct(check for part in parts for check in part.checks),
+    )
+
+
+def _median_rows(rows: list[Row], repeats: list[list[Row]], times: tuple[str, ...]) -> list[Row]:
+    tables = [_by_node(repeat) for repeat in repeats]
+    merged = []
+    for key, row in _by_node(rows).items():
+        twins = [table[key] for table in tables if key in table]
+        changes = {name: _over_known(median, (getattr(twin, name) for twin in twins)) for name in times}
+        changes["repeats_us"] = [twin.replay_us for twin in twins if twin.replay_us is not None] or None
+        if isinstance(row, CollectiveRow):
+            changes["custom_matches"] = _over_known(all, (vars(twin)["custom_matches"] for twin in twins))
+        merged.append(replace(row, **changes))
+    return merged
+
+
+def _by_node(rows: list[Row]) -> dict[tuple[int, int, int], Row]:
+    """A node can have several rows, as a batch of sends does, so they are numbered."""
+    seen: Counter[tuple[int, int]] = Counter()
+    table = {}
+    for row in rows:
+        seen[row.rank, row.node] += 1
+        table[row.rank, row.node, seen[row.rank, row.node]] = row
+    return table

@@ -1,0 +1,129 @@
+"""One rank's step laid out in time, and its split into compute, communication and idle time."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from etreplay.results.model import OpRow, Result
+
+Side = Literal["replay", "original"]
+
+COMMUNICATION = "communication"
+
+
+@dataclass(frozen=True)
+class Span:
+    op: OpRow
+    lane: str  # "host", "device", "stream N" or COMMUNICATION
+    start_us: float
+    end_us: float
+
+
+@dataclass(frozen=True)
+class TimeSplit:
+    """Ops are timed in a pass of their own, so `compute_us` can exceed the step; idle time is then 0."""
+
+    step_us: float
+    compute_us: float
+    exposed_us: float  # Communication with no compute beside it.
+    overlapped_us: float
+    idle_us: float
+
+
+def slowest_rank(result: Result) -> int:
+    ranks = sorted({op.rank for op in result.ops} | {row.rank for row in result.collectives})
+    medians = result.step.rank_median_ms or []
+    if not medians:
+        return ranks[0] if ranks else 0
+    position = medians.index(max(medians))
+    return ranks[position] if len(ranks) == len(medians) else position
+
+
+def work_times(result: Result, rank: int, side: Side) -> list[tuple[OpRow, float]]:
+    """Each op with the time that its work takes.
+
+    A collective takes its whole latency, not the moment of its launch. A wait takes none, or that latency
+    would count twice.
+    """
+    latency: dict[int, float] = {}
+    for row in result.collectives:
+        time_us = row.replay_us if side == "replay" else row.original_us
+        if row.rank == rank and time_us is not None:
+            latency[row.node] = max(time_us, latency.get(row.node, 0.0))
+    times = []
+    for op in result.ops:
+        if op.rank == rank:
+            own_us = 0.0 if op.kind == "wait" else op.replay_us if side == "replay" else op.original_us
+            times.append((op, latency.get(op.node, own_us or 0.0)))
+    return times
+
+
+def timeline(result: Result, rank: int, side: Side) -> list[Span]:
+    """The ops that took time. Where start times are unknown, each follows the one before it."""
+    free_at: dict[str, float] = {}
+    spans, clock_us = [], 0.0
+    for op, time_us in work_times(result, rank, side):
+        if time_us <= 0:
+            continue
+        lane = _lane(op, side)
+        start_us = op.replay_start_us if side == "replay" else op.original_start_us
+        start_us = max(clock_us if start_us is None else start_us, free_at.get(lane, 0.0))
+        spans.append(Span(op, lane, start_us, start_us + time_us))
+        if lane != COMMUNICATION:  # Collectives can be in flight together; ops of one lane cannot.
+            clock_us = free_at[lane] = start_us + time_us
+    return spans
+
+
+def time_split(result: Result, rank: int, side: Side = "replay") -> TimeSplit | None:
+    spans = timeline(result, rank, side)
+    step_ms = _rank_step_ms(result, rank) if side == "replay" else profiled_step_ms(result)
+    if not spans or not step_ms:
+        return None
+    transfers = [span for span in spans if span.lane == COMMUNICATION]
+    compute = [span for span in spans if span.lane != COMMUNICATION]
+    compute = [span for span in compute if span.lane != "host"] or compute  # A GPU's view, if there is one.
+    compute_us = _covered_us(compute)
+    measured = [row.exposed_us for row in result.collectives if row.rank == rank and side == "replay"]
+    if any(time_us is not None for time_us in measured):
+        exposed_us = sum(time_us or 0.0 for time_us in measured)
+    else:
+        exposed_us = _covered_us(compute + transfers) - compute_us
+    overlapped_us = max(_covered_us(transfers) - exposed_us, 0.0)
+    step_us = step_ms * 1e3
+    return TimeSplit(
+        step_us, compute_us, exposed_us, overlapped_us, max(step_us - compute_us - exposed_us, 0)
+    )
+
+
+def profiled_step_ms(result: Result) -> float | None:
+    """The original step that the ops' original times are part of, if the replay covers all of it."""
+    original = result.original
+    if is_partial(result):
+        return None
+    return original.profiled_step_ms or (original.step_ms if original.source != "unprofiled" else None)
+
+
+def is_partial(result: Result) -> bool:
+    return bool(result.settings.get("subgraph")) or result.settings.get("ops") not in (None, "all")
+
+
+def _rank_step_ms(result: Result, rank: int) -> float | None:
+    medians = result.step.rank_median_ms or []
+    return medians[rank] if 0 <= rank < len(medians) else result.step.median_ms
+
+
+def _lane(op: OpRow, side: Side) -> str:
+    if op.kind == "collective":
+        return COMMUNICATION
+    if (op.clock if side == "replay" else op.original_clock) == "host":
+        return "host"
+    return "device" if op.stream is None else f"stream {op.stream}"
+
+
+def _covered_us(spans: Iterable[Span]) -> float:
+    """The length of the union."""
+    total_us, reached_us = 0.0, float("-inf")
+    for span in sorted(spans, key=lambda span: span.start_us):
+        total_us += max(span.end_us - max(span.start_us, reached_us), 0.0)
+        reached_us = max(reached_us, span.end_us)
+    return total_us

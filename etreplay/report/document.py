@@ -1,0 +1,81 @@
+"""What a report says, apart from how it looks. The terminal, Markdown and HTML each draw a Document.
+
+Every string in one is plain, untrusted text, which each view must make safe in its own way.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from etreplay.report.text import clipped
+from etreplay.results.notice import Notice
+
+Tone = Literal["good", "neutral", "doubtful", "bad"]
+
+_CELL_LIMIT = 160
+_LINE_LIMIT = 1000
+
+
+@dataclass
+class Table:
+    title: str
+    headers: list[str]
+    rows: list[list[str]]
+    text_columns: int = 1  # The first ones. The others hold numbers.
+    note: str = ""
+
+    def __post_init__(self) -> None:
+        self.rows = [[clipped(cell, _CELL_LIMIT) for cell in row] for row in self.rows]
+
+    def without_empty_columns(self) -> "Table":
+        """Drop what no row has, such as the original's times when there is no profile."""
+        kept = [i for i in range(len(self.headers)) if any(row[i] not in ("", "-") for row in self.rows)]
+        return Table(
+            self.title,
+            [self.headers[i] for i in kept],
+            [[row[i] for i in kept] for row in self.rows],
+            sum(i < self.text_columns for i in kept),
+            self.note,
+        )
+
+
+@dataclass
+class Listing:
+    """Sentences, which would be hard to read in the cells of a table."""
+
+    title: str
+    rows: list[str]
+    tone: Tone = "neutral"
+
+    def __post_init__(self) -> None:
+        self.rows = [clipped(row, _LINE_LIMIT) for row in self.rows]
+
+
+Section = Table | Listing
+
+
+@dataclass
+class Document:
+    headline: str  # The answer.
+    subject: str  # What was run, and on what.
+    tone: Tone = "neutral"
+    facts: list[tuple[str, str]] = field(default_factory=list)
+    sections: list[Section] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.facts = [(label, clipped(text, _LINE_LIMIT)) for label, text in self.facts if text]
+        self.sections = with_rows(self.sections)
+
+
+def with_rows(sections: Iterable[Section]) -> list[Section]:
+    return [s.without_empty_columns() if isinstance(s, Table) else s for s in sections if s.rows]
+
+
+def first_lines(lines: Sequence[str], limit: int) -> list[str]:
+    rest = len(lines) - limit
+    return [*lines[:limit], f"and {rest:,} more"] if rest > 1 else list(lines)
+
+
+def part_note(shown: int, total: int) -> str:
+    return f"The first {shown:,} of {total:,}." if total > shown else ""

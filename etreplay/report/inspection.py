@@ -1,0 +1,131 @@
+"""What `etreplay inspect` shows."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from rich.console import Console
+
+from etreplay.report.document import Document, Listing, Section, Table, Tone, first_lines, part_note
+from etreplay.report.sections import cause_line
+from etreplay.report.summary import describe_original
+from etreplay.report.terminal import print_document
+from etreplay.report.units import counted, percent, size, step_time
+from etreplay.results.inspection import Inspection, RankInspection
+
+_MIX_ROWS = 12
+_RANK_ROWS = 16
+
+
+def print_inspection(inspection: Inspection, console: Console | None = None) -> None:
+    """Without its warnings, which belong on stderr."""
+    print_document(inspection_document(inspection), console)
+
+
+def inspection_document(inspection: Inspection) -> Document:
+    ranks = inspection.ranks
+    substituted = _merged(
+        (s.name, f"will run as {s.by}", s.count, "") for r in ranks for s in r.substitutions
+    )
+    obstacles = _merged(
+        (o.name, o.reason, o.count, f"rank {rank.rank} " * (len(ranks) > 1) + f"node {o.node}")
+        for rank in ranks
+        for o in rank.obstacles
+    )
+    sections: list[Section] = [
+        _rank_table(ranks),
+        _mix_table("Op mix", "Operator", (rank.op_mix for rank in ranks)),
+        _mix_table("Collectives", "Kind", (rank.collective_mix for rank in ranks)),
+        Listing("Substitutions", first_lines(substituted, _MIX_ROWS)),
+        Listing("Obstacles", obstacles, "doubtful"),  # All of them, so that one round of fixes is enough.
+        Listing("Problems", inspection.problems, "bad"),
+    ]
+    subject = f"schema {inspection.schema}"
+    if inspection.world_size > 1:
+        subject += f", {len(ranks):,} of {inspection.world_size:,} ranks"
+    headline, tone = _answer(inspection)
+    return Document(headline, subject, tone, _facts(ranks), sections, inspection.warnings)
+
+
+def _answer(inspection: Inspection) -> tuple[str, Tone]:
+    ops = sum(rank.ops for rank in inspection.ranks)
+    blocked = sum(obstacle.count for rank in inspection.ranks for obstacle in rank.obstacles)
+    if inspection.problems:
+        problems = counted(len(inspection.problems), "problem")
+        return f"{inspection.name} cannot be replayed as it is: {problems}", "bad"
+    if blocked:
+        return f"{inspection.name}: {blocked:,} of {counted(ops, 'op')} would be skipped", "doubtful"
+    if not ops:
+        return f"{inspection.name} has no op to replay", "doubtful"
+    return f"{inspection.name}: nothing stands in the way of replaying its {counted(ops, 'op')}", "good"
+
+
+def _facts(ranks: list[RankInspection]) -> list[tuple[str, str]]:
+    if not ranks:
+        return []
+    fullest = max(ranks, key=lambda rank: rank.estimated_peak_bytes or 0)
+    slowest = max(ranks, key=lambda rank: rank.original.step_ms or 0)
+    memory = ""
+    if fullest.estimated_peak_bytes is not None:
+        memory = f"{size(fullest.estimated_peak_bytes)} estimated peak" + " on the fullest rank" * (
+            len(ranks) > 1
+        )
+        memory += f", with {size(fullest.input_bytes)} of inputs" if fullest.input_bytes else ""
+    contents = [
+        counted(sum(rank.nodes for rank in ranks), "node"),
+        f"{counted(sum(rank.ops for rank in ranks), 'op')} to replay",
+        counted(sum(rank.collectives for rank in ranks), "collective"),
+    ]
+    devices = list(dict.fromkeys(device for rank in ranks for device in rank.devices))
+    return [
+        ("Contents", ", ".join(contents)),
+        ("Steps", _steps(ranks[0])),
+        ("Devices", ", ".join(first_lines(devices, _RANK_ROWS))),
+        ("Memory", memory),
+        ("Original", describe_original(slowest.original)),
+    ]
+
+
+def _steps(rank: RankInspection) -> str:
+    if not rank.steps:
+        return "none marked"
+    text = ", ".join(first_lines([str(step) for step in rank.steps], 10))
+    if len(rank.steps) > 1 and rank.step is not None:
+        text += f"; step {rank.step} is chosen, and --step picks another"
+    return text
+
+
+def _rank_table(ranks: list[RankInspection]) -> Table:
+    rows = [
+        [
+            str(rank.rank),
+            f"{rank.nodes:,}",
+            f"{rank.ops:,}",
+            f"{rank.collectives:,}",
+            f"{sum(obstacle.count for obstacle in rank.obstacles):,}",
+            size(rank.estimated_peak_bytes),
+            step_time(rank.original.step_ms),
+            percent(rank.original.linked),
+        ]
+        for rank in ranks[:_RANK_ROWS]
+        if len(ranks) > 1
+    ]
+    headers = ["Rank", "Nodes", "Ops", "Collectives", "Skipped", "Peak memory", "Original", "Linked"]
+    return Table("Ranks", headers, rows, 1, part_note(_RANK_ROWS, len(ranks)))
+
+
+def _mix_table(title: str, subject: str, mixes: Iterable[dict[str, int]]) -> Table:
+    mix: Counter[str] = Counter()
+    for part in mixes:
+        mix.update(part)
+    total = mix.total() or 1
+    rows = [[name, f"{count:,}", percent(count / total)] for name, count in mix.most_common(_MIX_ROWS)]
+    return Table(title, [subject, "Calls", "Share"], rows, 1, part_note(_MIX_ROWS, len(mix)))
+
+
+def _merged(entries: Iterable[tuple[str, str, int, str]]) -> list[str]:
+    counts: Counter[tuple[str, str]] = Counter()
+    places: dict[tuple[str, str], str] = {}
+    for name, cause, count, place in entries:
+        counts[name, cause] += count
+        places.setdefault((name, cause), place)
+    return [cause_line(key[0], count, places[key], key[1]) for key, count in counts.most_common()]

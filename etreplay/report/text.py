@@ -1,0 +1,38 @@
+"""Making text from a trace harmless in each place where it is shown."""
+
+import re
+
+_MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#!]")
+# Mentions, emoji codes and bare links come alive on GitHub even when escaped. A word joiner parts them.
+_MARKDOWN_LIVE = re.compile(r"(?<=@)(?=\w)|(?<=#)(?=\d)|(?<=:)(?=//|[\w+-]+:(?!:))|(?<=www)(?=\.)", re.I)
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def printable(text: object, *, keep_lines: bool = False) -> str:
+    """`text` with control, direction and other invisible characters written out as escapes.
+
+    Print it as `rich.text.Text` or with `print`, so that brackets are not read as markup.
+    """
+    string = str(text)
+    if string.isprintable():
+        return string
+    kept = "\n" if keep_lines else ""
+    return "".join(
+        char if char.isprintable() or char == kept else char.encode("unicode_escape").decode()
+        for char in string
+    )
+
+
+def clipped(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def markdown_text(text: object) -> str:
+    """Shown as written, inside a table cell too."""
+    return _MARKDOWN_LIVE.sub("&#8288;", _MARKDOWN_SPECIAL.sub(r"\\\g<0>", printable(text)))
+
+
+def csv_text(text: object) -> str:
+    """A cell that no spreadsheet takes for a formula. Quoting is left to the CSV writer."""
+    string = printable(text)
+    return f"'{string}" if string.lstrip().startswith(_FORMULA_STARTS) else string

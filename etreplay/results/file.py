@@ -1,0 +1,140 @@
+"""The result file, format 1. Its schema is result.schema.json, beside this module."""
+
+import gc
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+import orjson
+
+from etreplay.errors import InputError
+from etreplay.files import StrPath, write_atomically
+from etreplay.results.codec import ShapeError, decode, encode
+from etreplay.results.model import Result
+
+FORMAT = 1
+
+AnyResult = TypeVar("AnyResult", bound=Result)
+
+_NON_FINITE = ("nan", "inf", "-inf")  # JSON has no such numbers, so scalars hold these words instead.
+_MAKE_ONE = "Write a result with: etreplay TRACE --json FILE"
+_INDENTED_ROWS = 5_000
+
+
+def to_dict(result: Result) -> dict[str, Any]:
+    with _collector_paused():
+        data = {"format": FORMAT} | encode(result)
+    for row in data["verification"]["scalars"] if data["verification"] else ():
+        for key in ("recorded", "replayed"):
+            if isinstance(row[key], float) and not math.isfinite(row[key]):
+                row[key] = str(row[key])
+    return data
+
+
+@overload
+def from_dict(data: Any, *, source: str = ...) -> Result: ...
+@overload
+def from_dict(data: Any, cls: type[AnyResult], *, source: str = ...) -> AnyResult: ...
+def from_dict(data: Any, cls: type[Result] = Result, *, source: str = "the result") -> Result:
+    """Check `data` and build a `cls` from it. `source` names it in errors."""
+    _check_format(data, source)
+    try:
+        with _collector_paused():
+            result = decode(Result, {key: value for key, value in data.items() if key != "format"}, cls)
+        _check_values(result)
+    except ShapeError as error:
+        raise InputError(f"{source} is damaged: {error}. {_MAKE_ONE}") from None
+    for row in result.verification.scalars if result.verification else ():
+        row.recorded = float(row.recorded) if row.recorded in _NON_FINITE else row.recorded
+        row.replayed = float(row.replayed) if row.replayed in _NON_FINITE else row.replayed
+    return result
+
+
+def save_result(result: Result, path: StrPath) -> None:
+    write_atomically(path, to_json(to_dict(result), indent=len(result.ops) <= _INDENTED_ROWS))
+
+
+@overload
+def load_result(path: StrPath) -> Result: ...
+@overload
+def load_result(path: StrPath, cls: type[AnyResult]) -> AnyResult: ...
+def load_result(path: StrPath, cls: type[Result] = Result) -> Result:
+    try:
+        with _collector_paused():
+            data = orjson.loads(Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. {_MAKE_ONE}") from None
+    except orjson.JSONDecodeError as error:
+        raise InputError(f"{path} is damaged or is not JSON: {error}. {_MAKE_ONE}") from None
+    return from_dict(data, cls, source=str(path))
+
+
+def to_json(data: Any, *, indent: bool = True) -> bytes:
+    """JSON for any of the files that etreplay writes. Paths and the like become text."""
+    options = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
+    options |= orjson.OPT_INDENT_2 if indent else 0
+    try:
+        return orjson.dumps(data, default=str, option=options)
+    except TypeError:
+        return orjson.dumps(_writable(data), default=str, option=options)
+
+
+def _writable(value: Any) -> Any:
+    """Mend the two things that orjson refuses: lone surrogates, as in odd file names, and huge integers."""
+    if isinstance(value, dict):
+        return {_writable(key): _writable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_writable(item) for item in value]
+    if isinstance(value, str | Path):
+        return str(value).encode(errors="replace").decode()
+    return max(-(2**63), min(value, 2**64 - 1)) if type(value) is int else value
+
+
+def _check_format(data: Any, source: str) -> None:
+    if not isinstance(data, dict) or "format" not in data or "verdict" in data:
+        raise InputError(f"{source} is not an etreplay result{_what_it_is(data)}. {_MAKE_ONE}")
+    version = data["format"]
+    if type(version) is not int or version < 1:
+        raise InputError(f"{source} is damaged: format must be a whole number from 1. {_MAKE_ONE}")
+    if version > FORMAT:
+        raise InputError(
+            f"{source} is in result format {version}, newer than format {FORMAT}, which this etreplay "
+            "reads. Upgrade etreplay."
+        )
+
+
+def _what_it_is(data: Any) -> str:
+    telltales = {"nodes": "an Execution Trace", "traceEvents": "a Kineto file", "verdict": "a comparison"}
+    found = [name for key, name in telltales.items() if isinstance(data, dict) and key in data]
+    return f" but {found[0]}" if found else ""
+
+
+def _check_values(result: Result) -> None:
+    coverage = result.coverage
+    if coverage.replayed < 0 or coverage.ops != coverage.replayed + len(coverage.skipped):
+        raise ShapeError("must equal the replayed ops plus the skipped ones", "coverage.ops")
+    amounts: dict[str, list[Any]] = {
+        "step.samples_ms": [sample for repeat in result.step.samples_ms for sample in repeat],
+        "step.median_ms": [result.step.median_ms],
+        "original.step_ms": [result.original.step_ms],
+        "memory.peak_bytes": [result.memory.peak_bytes],
+        "ops[].replay_us": [op.replay_us for op in result.ops],
+        "collectives[].replay_us": [row.replay_us for row in result.collectives],
+    }
+    for path, values in amounts.items():
+        if not all(0 <= value < 1e30 for value in values if value is not None):
+            raise ShapeError("must not be negative or beyond any measurement", path)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Rows hold no cycles, and collecting while making 100,000 of them doubles the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
