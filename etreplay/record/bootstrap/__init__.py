@@ -1,0 +1,1 @@
+"""Put on PYTHONPATH by `etreplay record`, so it holds nothing but sitecustomize."""

@@ -1,0 +1,68 @@
+"""The facts about the recording process that no trace holds."""
+
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from etreplay.torch_private.recording import process_groups
+from etreplay.version import VERSION
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    if _is_distributed():
+        return dist.get_rank(), dist.get_world_size()
+    # Workers that a launcher started but that never talk must not all write rank 0's files.
+    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if rank.isdigit() and world_size.isdigit() and int(rank) < int(world_size):
+        return int(rank), int(world_size)
+    return 0, 1
+
+
+def describe() -> dict[str, Any]:
+    facts = {
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "etreplay": VERSION,
+        "device": torch.cuda.get_device_name() if torch.cuda.is_initialized() else _cpu_model(),
+        "threads": torch.get_num_threads(),
+        "tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
+        "cudnn_tf32": torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
+        "cudnn_benchmark": torch.backends.cudnn.benchmark,
+        "cudnn_deterministic": torch.backends.cudnn.deterministic,
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }
+    if torch.cuda.is_initialized():
+        facts |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+    return facts
+
+
+def groups() -> list[dict[str, Any]]:
+    return [
+        {
+            "name": group.group_name,
+            "description": group.group_desc,
+            "ranks": dist.get_process_group_ranks(group),
+            "backend": _backend(group),
+        }
+        for group in (process_groups() if _is_distributed() else ())
+    ]
+
+
+def _backend(group: Any) -> str:
+    name = str(dist.get_backend(group))
+    return dist.get_backend_config(group) if name == "undefined" else name
+
+
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _cpu_model() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"^model name\s*: (.*)$", info.read_text(), re.MULTILINE) if info.exists() else None
+    return found[1].strip() if found else platform.processor() or platform.machine()

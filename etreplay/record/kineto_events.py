@@ -1,0 +1,48 @@
+"""The little that the recorder needs from a Kineto file.
+
+Searched rather than parsed: the file can be huge, and one quote in a label makes it invalid JSON.
+"""
+
+import json
+import mmap
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_STRINGS = rb'\[(?:\s*"[^"\n]*",?)*\s*\]'
+_OPERATOR = re.compile(rb'"cat": "cpu_op",\s*"name": "([^"\n]*)",[^{}]*\{([^{}]*)\}')
+_RECORD_ID = re.compile(rb'"Record function id": (\d+)')
+_CONCRETE_INPUTS = re.compile(rb'"Concrete Inputs": (' + _STRINGS + rb")")
+_INPUT_TYPES = re.compile(rb'"Input type": (' + _STRINGS + rb")")
+
+
+def input_types(path: Path) -> dict[str, set[str]]:
+    """For each operator name, every type that its inputs had, as C++ spells them."""
+    with mapped(path) as text:
+        calls = {(name, found[1]) for name, args in _operators(text) if (found := _INPUT_TYPES.search(args))}
+    types: dict[str, set[str]] = {}
+    for name, listed in calls:
+        types.setdefault(name.decode(errors="replace"), set()).update(json.loads(listed))
+    return types
+
+
+def concrete_inputs(path: Path) -> dict[int, list[str]]:
+    """The scalar inputs of each call as text, at full precision, by record function id."""
+    inputs = {}
+    with mapped(path) as text:
+        for _, args in _operators(text):
+            record_id, listed = _RECORD_ID.search(args), _CONCRETE_INPUTS.search(args)
+            if record_id and listed:
+                inputs[int(record_id[1])] = json.loads(listed[1])
+    return inputs
+
+
+def _operators(text: mmap.mmap) -> Iterator[tuple[bytes, bytes]]:
+    return ((found[1], found[2]) for found in _OPERATOR.finditer(text))
+
+
+@contextmanager
+def mapped(path: Path) -> Iterator[mmap.mmap]:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        yield text

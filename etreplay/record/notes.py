@@ -1,0 +1,114 @@
+"""Noting, during the traced step itself, the values that the observer loses."""
+
+import hashlib
+import itertools
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from etreplay.record.annotate import ASIDE_MARK, NOTE_MARK, Note
+from etreplay.torch_private import recording
+from etreplay.torch_private.recording import Operator, name_of, parameters_of
+
+_ARITHMETIC = {
+    f"aten::{name}{suffix}" for name in ("add", "sub", "mul", "div", "floor_divide") for suffix in ("", "_")
+}
+_INTEGER_TYPES = {"bool", "unsigned char", "signed char", "short", "short int", "int", "long", "long int"}
+_INTEGER_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_GROUP, _REDUCE_OP = "c10d.ProcessGroup", "c10d.ReduceOp"
+
+
+class Notebook:
+    """Each note leaves a numbered mark below its op, which ties it to the node and is removed afterwards."""
+
+    def __init__(self, input_types: dict[str, set[str]], data_folder: Path | None) -> None:
+        """`input_types` has the ops of earlier steps. Contents are saved only if there is a `data_folder`."""
+        self.notes: dict[int, Note] = {}
+        self._numbers = itertools.count()
+        self._data_folder = data_folder
+        self._copying: set[int] = set()  # Threads whose ops are ours for the moment.
+        self._integer_readers = set(_integer_readers(input_types)) if data_folder else set()
+
+    def open(self) -> AbstractContextManager[None]:
+        return recording.watching({*_lossy_operators(), *self._integer_readers}, self._take)
+
+    def _take(self, operator: Operator, arguments: list[Any]) -> None:
+        if threading.get_ident() in self._copying:
+            return
+        note = Note(name_of(operator))
+        for position, (parameter, value) in enumerate(zip(parameters_of(operator), arguments, strict=True)):
+            kind = str(parameter.type)
+            if kind == "Tensor" and isinstance(value, int | float | complex):
+                note.numbers[position] = value
+            elif kind == "List[number]" and any(isinstance(item, float) for item in value):
+                note.lists[position] = list(value)
+            elif kind.endswith(_GROUP):
+                note.collective["pg_name"] = recording.group_name(value)
+            elif kind.endswith(_REDUCE_OP):
+                note.collective["reduce_op"] = recording.reduce_op_name(value)
+            elif operator in self._integer_readers and not _is_written(parameter):
+                self._save_contents(note, position, value)
+        if note.numbers or note.lists or note.collective or note.data:
+            number = next(self._numbers)
+            self.notes[number] = note
+            recording.mark(f"{NOTE_MARK}{number}")
+
+    def _save_contents(self, note: Note, position: int, value: Any) -> None:
+        assert self._data_folder is not None
+        for item, tensor in enumerate(value) if isinstance(value, list) else [(None, value)]:
+            if _has_integers(tensor):
+                content = self._row_major_bytes(tensor)
+                name = f"{hashlib.sha256(content).hexdigest()[:24]}.dat"
+                if not (self._data_folder / name).exists():
+                    (self._data_folder / name).write_bytes(content)
+                note.data[position, item] = name
+
+    def _row_major_bytes(self, tensor: torch.Tensor) -> bytes:
+        recording.mark(ASIDE_MARK)
+        self._copying.add(threading.get_ident())
+        try:
+            return tensor.cpu().numpy().tobytes()
+        finally:
+            self._copying.remove(threading.get_ident())
+
+
+def _lossy_operators() -> Iterator[Operator]:
+    """Those that take Python numbers, lists too long for Kineto, or a process group."""
+    yield from filter(recording.takes_numbers_as_tensors, recording.operators_named(_ARITHMETIC.__contains__))
+    for operator in recording.operators_named(lambda name: name.startswith(("aten::_foreach_", "c10d::"))):
+        if any(kind.endswith(("List[number]", _GROUP)) for kind in _parameter_types(operator)):
+            yield operator
+
+
+def _integer_readers(input_types: dict[str, set[str]]) -> Iterator[Operator]:
+    for operator in recording.operators_named(lambda name: name in input_types and "c10d" not in name):
+        kinds = _parameter_types(operator)
+        # C++ may hand these a wrapped number, which cannot be passed on from Python as it came.
+        binary = torch.Tag.pointwise in operator.tags and kinds[:2] == ["Tensor", "Tensor"]
+        if binary and not recording.takes_numbers_as_tensors(operator):
+            continue
+        if input_types[name_of(operator)] & _INTEGER_TYPES or "List[Optional[Tensor]]" in kinds:
+            yield operator
+
+
+def _parameter_types(operator: Operator) -> list[str]:
+    return [str(parameter.type) for parameter in parameters_of(operator)]
+
+
+def _is_written(parameter: Any) -> bool:
+    """What such a tensor holds beforehand may be uninitialised memory."""
+    return parameter.alias_info is not None and parameter.alias_info.is_write
+
+
+def _has_integers(value: Any) -> bool:
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.dtype in _INTEGER_DTYPES
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_nested)
+        and value.numel() > 0
+    )

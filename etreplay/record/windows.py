@@ -1,0 +1,103 @@
+"""The windows of a recording, in order. Each `yield` is one step of the recorded program."""
+
+import itertools
+import os
+import time
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from etreplay.record import annotate, environment, kineto_events
+from etreplay.record.folder import Draft
+from etreplay.record.notes import Notebook
+from etreplay.record.observers import profiling, tracing
+from etreplay.record.plan import Plan
+from etreplay.torch_private.recording import mark, profiler_is_running
+
+# The observer cannot take the range of these, and then records nothing more on that thread.
+_RANGELESS_TYPES = {
+    "short unsigned int",
+    "unsigned short",
+    "unsigned int",
+    "long unsigned int",
+    "unsigned long",
+}
+
+
+def run_windows(folder: Path, plan: Plan, first_step: int) -> Generator[None, bool, bool]:
+    """Send True after each step, or False if it failed. Returns whether a whole recording was written."""
+    for _ in range(plan.warmup):
+        if not (yield):
+            return False
+    step_ms = []
+    for _ in range(plan.iters):
+        _synchronize()
+        start = time.perf_counter()
+        if not (yield) or profiler_is_running():
+            return False
+        _synchronize()
+        step_ms.append((time.perf_counter() - start) * 1e3)
+
+    numbers = itertools.count(first_step + plan.warmup + plan.iters)
+    with Draft(folder, *environment.rank_and_world_size()) as draft:
+        with profiling(draft.kineto):
+            for _ in range(plan.profiled):
+                with _step_label(next(numbers)):
+                    whole = yield
+                if not whole:
+                    raise _Interrupted
+        input_types = kineto_events.input_types(draft.kineto)
+        # Kineto writes to freed memory if a label that one profile saw open closes under the next profile.
+        next(numbers)
+        if not (yield):
+            return False
+        return (yield from _trace(draft, plan, step_ms, input_types, numbers))
+
+
+class _Interrupted(RuntimeError):
+    """Leaves a profile without exporting it."""
+
+
+def _trace(
+    draft: Draft, plan: Plan, step_ms: list[float], input_types: dict[str, set[str]], numbers: Iterator[int]
+) -> Generator[None, bool, bool]:
+    draft.make_way()
+    ranges = not any(types & _RANGELESS_TYPES for types in input_types.values())
+    while True:
+        notebook = Notebook(input_types, draft.data if plan.save_data else None)
+        with notebook.open(), tracing(draft, ranges), _step_label(next(numbers)):
+            whole = yield
+            mark(annotate.END_MARK)
+        trace = annotate.finish(draft, notebook.notes)
+        if trace.reached_end or not ranges or not whole:
+            break
+        ranges = False  # Some other tensor has no range, so trace the next step without any.
+    if whole or trace.has_ops:
+        sidecar = {
+            "format": 1,
+            "rank": draft.rank,
+            "world_size": draft.world_size,
+            "pid": os.getpid(),
+            "complete": whole,
+            "step_ms": step_ms if whole else [],
+            "environment": environment.describe(),
+            "groups": environment.groups(),
+            "nodes": trace.nodes,
+        }
+        draft.publish(sidecar, with_kineto=whole)
+    return whole
+
+
+@contextmanager
+def _step_label(number: int) -> Iterator[None]:
+    _synchronize()
+    with torch.profiler.record_function(f"ProfilerStep#{number}"):
+        yield
+        _synchronize()
+
+
+def _synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()

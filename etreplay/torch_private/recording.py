@@ -1,0 +1,164 @@
+"""Watching operator calls for what the Execution Trace observer leaves out.
+
+A dispatch mode would show in the trace, and changes the path that autograd and torch.compile take. A kernel
+at the BackendSelect key does neither: it runs just before the backend's, also for calls made from C++, and
+passing the call on from there adds no node.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+Operator = torch._ops.OpOverload
+Watcher = Callable[[Operator, list[Any]], None]
+
+_KEY = torch._C.DispatchKey.BackendSelect
+_COMPOSITE_KEYS = (
+    torch._C.DispatchKey.CompositeExplicitAutogradNonFunctional,
+    torch._C.DispatchKey.CompositeExplicitAutograd,
+)
+
+# Another thread may still be inside a kernel when it is unregistered, so none is ever freed.
+_kernels_in_use: list[object] = []
+
+
+def operators_named(wanted: Callable[[str], bool]) -> Iterator[Operator]:
+    """Every overload whose name, such as aten::add, is wanted and whose calls can be watched."""
+    for full_name in torch._C._dispatch_get_all_op_names():
+        name, _, overload = full_name.partition(".")
+        if not wanted(name):
+            continue
+        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+        if not has_kernel(full_name, _KEY) and not has_kernel(full_name, "CompositeImplicitAutograd"):
+            namespace, short_name = name.split("::")
+            yield getattr(getattr(getattr(torch.ops, namespace), short_name), overload or "default")
+
+
+def name_of(operator: Operator) -> str:
+    return operator._schema.name
+
+
+def parameters_of(operator: Operator) -> list[Any]:
+    return operator._schema.arguments
+
+
+def takes_numbers_as_tensors(operator: Operator) -> bool:
+    return operator.namespace == "aten" and torch._C._should_allow_numbers_as_tensors(operator._opname)
+
+
+@contextmanager
+def watching(operators: Iterable[Operator], watcher: Watcher) -> Iterator[None]:
+    """Show `watcher` each call first, with the arguments in schema order and None for defaults."""
+    libraries: dict[str, torch.library.Library] = {}
+    try:
+        for operator in operators:
+            if operator.namespace not in libraries:
+                libraries[operator.namespace] = torch.library.Library(operator.namespace, "IMPL")
+            kernel = _watching_kernel(operator, watcher)
+            libraries[operator.namespace].impl(operator, kernel, _KEY.name, with_keyset=True)
+            _kernels_in_use.append(torch.library.get_kernel(operator, _KEY))
+        yield
+    finally:
+        for library in libraries.values():
+            library._destroy()
+
+
+def _watching_kernel(operator: Operator, watcher: Watcher) -> Callable[..., Any]:
+    names = [parameter.name for parameter in parameters_of(operator)]
+    tensor_slots = [
+        i for i, parameter in enumerate(parameters_of(operator)) if str(parameter.type) == "Tensor"
+    ]
+
+    def kernel(keys: torch._C.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = [*args, *(kwargs.get(name) for name in names[len(args) :])]
+        numbers = [i for i in tensor_slots if not isinstance(arguments[i], torch.Tensor | None)]
+        with torch._C.DisableTorchFunction():
+            watcher(operator, arguments)
+            if numbers:
+                return _call_with_numbers(operator, keys.remove(_KEY), list(args), kwargs, numbers)
+        return operator.redispatch(keys.remove(_KEY), *args, **kwargs)
+
+    # A step that runs under torch.compile must not get this frame compiled.
+    torch._C._dynamo.eval_frame.set_code_exec_strategy(kernel.__code__, _never_compile())
+    return kernel
+
+
+def _never_compile() -> Any:
+    frames = torch._C._dynamo.eval_frame
+    return frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+
+
+def _call_with_numbers(
+    operator: Operator,
+    keys: torch._C.DispatchKeySet,
+    args: list[Any],
+    kwargs: dict[str, Any],
+    slots: list[int],
+) -> Any:
+    """`redispatch` refuses a Python number in a Tensor slot, which is how a wrapped number reaches Python."""
+    if takes_numbers_as_tensors(operator):
+        for key in (keys.highestPriorityTypeId(), *_COMPOSITE_KEYS):
+            if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
+                return operator._op_dk(key, *args, **kwargs)
+    other = next((value for value in args if isinstance(value, torch.Tensor)), args[slots[0]])
+    for slot in slots:
+        args[slot] = torch.scalar_tensor(args[slot], dtype=torch.result_type(other, args[slot]))
+    return operator.redispatch(keys, *args, **kwargs)
+
+
+def mark(label: str) -> None:
+    """Leave an empty node in the trace, below the op that is running."""
+    torch.autograd._record_function_with_args_exit(torch.autograd._record_function_with_args_enter(label))
+
+
+def set_observed(observed: bool) -> None:
+    """Whether profilers and observers see this thread's ops."""
+    torch.autograd._enable_record_function(observed)
+
+
+def group_name(boxed_group: Any) -> str:
+    return dist.ProcessGroup.unbox(boxed_group).group_name
+
+
+def reduce_op_name(boxed_op: Any) -> str:
+    return dist.ReduceOp.RedOpType(boxed_op.op()).name.lower()
+
+
+def process_groups() -> list[Any]:
+    """The groups that this rank belongs to, oldest first."""
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def disown(observer: torch.profiler.ExecutionTraceObserver) -> None:
+    """Keep `observer` from unregistering, which would remove whichever observer the process has."""
+    observer._registered = False
+
+
+def profiler_is_running() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+@contextmanager
+def watching_profilers(before: Callable[[], None], after: Callable[[], None]) -> Iterator[None]:
+    """Call back around every profiler's life. torch allows only one at a time."""
+    profile: Any = torch.autograd.profiler.profile
+    prepare, leave = profile._prepare_trace, profile.__exit__
+
+    def prepare_watched(self: Any, *args: Any, **kwargs: Any) -> Any:
+        before()
+        return prepare(self, *args, **kwargs)
+
+    def leave_watched(self: Any, *args: Any) -> Any:
+        try:
+            return leave(self, *args)
+        finally:
+            after()
+
+    profile._prepare_trace, profile.__exit__ = prepare_watched, leave_watched
+    try:
+        yield
+    finally:
+        profile._prepare_trace, profile.__exit__ = prepare, leave
