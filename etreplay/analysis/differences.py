@@ -52,6 +52,7 @@ def differences(result: Result, by: str = "shape", *, host: bool = False) -> lis
 
 def costliest(result: Result, by: str = "operator") -> list[OpGroup]:
     """Groups by their time in the replay, or in the original if the replay timed no op."""
+    timed: list[tuple[OpRow, _Times]]
     timed = [(op, (op.replay_us, op.original_us)) for op in result.ops if op.replay_us is not None]
     timed = timed or [(op, (None, op.original_us)) for op in result.ops if op.original_us is not None]
     groups = _grouped(result, timed, by, host=False)

@@ -130,7 +130,8 @@ def _median_rows(rows: list[Row], repeats: list[list[Row]], times: tuple[str, ..
     tables = [_by_node(repeat) for repeat in repeats]
     merged = []
     for key, row in _by_node(rows).items():
-        twins = [table[key] for table in tables if key in table]
+        skipped = isinstance(row, OpRow) and row.status == "skipped"
+        twins = [row] if skipped else [table[key] for table in tables if key in table]
         changes = {name: _over_known(median, (getattr(twin, name) for twin in twins)) for name in times}
         changes["repeats_us"] = [twin.replay_us for twin in twins if twin.replay_us is not None] or None
         if isinstance(row, CollectiveRow):

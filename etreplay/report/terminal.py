@@ -1,5 +1,7 @@
 """Reports in the terminal. Text reaches rich only as `Text`, so none of it is read as markup."""
 
+import io
+import os
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -15,11 +17,18 @@ from etreplay.report.text import clipped, printable
 from etreplay.results.model import Result
 from etreplay.results.notice import Notice
 
-__all__ = ["print_document", "print_modes", "print_result", "print_warnings", "printable"]
-
 _STYLES = {"good": "bold green", "neutral": "bold", "doubtful": "bold yellow", "bad": "bold red"}
 _LOG_WIDTH = 200  # Logs and pipes have no edge, and a wrapped name cannot be searched for.
 _WARNING_LIMIT = 4000
+_GAP = 2
+_LABEL_WIDTH = 24  # A column of text may wrap down to this.
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Go quiet when the reader leaves, as `head` does. rich would exit with 1, which means regression."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 def print_result(result: Result, console: Console | None = None) -> None:
@@ -32,14 +41,14 @@ def print_modes(results: Sequence[Result], console: Console | None = None) -> No
 
 
 def print_warnings(notices: Iterable[Notice], console: Console | None = None) -> None:
-    console = console or _console(stderr=True)
+    console = console or default_console(stderr=True)
     for notice in notices:
         message = _text(clipped(notice.message, _WARNING_LIMIT), console)
         console.print(Text.assemble(("warning: ", "bold yellow"), message), soft_wrap=True)
 
 
 def print_document(document: Document, console: Console | None = None) -> None:
-    console = console or _console()
+    console = console or default_console()
     console.print(_text(document.headline, console, _STYLES[document.tone]), soft_wrap=True)
     if document.subject:
         console.print(_text(document.subject, console, "dim"), soft_wrap=True)
@@ -54,9 +63,18 @@ def print_document(document: Document, console: Console | None = None) -> None:
             _print_listing(section, console)
 
 
-def _console(stderr: bool = False) -> Console:
+def document_text(document: Document) -> str:
+    """Plain text, warnings included."""
+    output = io.StringIO()
+    console = Console(file=output, width=_LOG_WIDTH, force_terminal=False, force_jupyter=False)
+    print_document(document, console)
+    print_warnings(document.warnings, console)
+    return output.getvalue()
+
+
+def default_console(stderr: bool = False) -> Console:
     stream = sys.stderr if stderr else sys.stdout
-    return Console(file=stream, width=None if stream.isatty() else _LOG_WIDTH, force_jupyter=False)
+    return _Console(file=stream, width=None if stream.isatty() else _LOG_WIDTH, force_jupyter=False)
 
 
 def _text(text: str, console: Console, style: str = "") -> Text:
@@ -87,18 +105,42 @@ def _print_hanging(lead: Text, body: Text, console: Console) -> None:
 
 def _print_table(table: Table, console: Console) -> None:
     console.print(_text(table.title, console, "bold"))
-    grid = RichTable(box=None, pad_edge=False, header_style="dim")
-    for index, header in enumerate(table.headers):
-        is_text = index < table.text_columns
-        grid.add_column(
-            _text(header, console),
-            justify="left" if is_text else "right",
-            overflow="fold",
-            # Shapes give way first; a number must stay whole.
-            no_wrap=not is_text and console.width >= 12 * len(table.headers),
-        )
-    for row in table.rows:
-        grid.add_row(*(_text(cell, console) for cell in row))
-    console.print(Padding(grid, (0, 0, 0, 2), expand=False))
+    columns = [
+        [_text(header, console, "dim"), *(_text(row[index], console) for row in table.rows)]
+        for index, header in enumerate(table.headers)
+    ]
+    labels, numbers = columns[: table.text_columns], columns[table.text_columns :]
+    room = console.width - _GAP
+    if numbers and len(labels) > 1 and _width(numbers) + _width(labels, _LABEL_WIDTH) > room:
+        labels = [[_stacked(cells) for cells in zip(*labels, strict=True)]]
+    for part in _fitting_parts(numbers, room - _width(labels, _LABEL_WIDTH)):
+        grid = RichTable.grid(padding=(0, _GAP))
+        for _ in labels:
+            grid.add_column(overflow="fold")
+        for _ in part:
+            grid.add_column(justify="right", no_wrap=True)
+        for row in zip(*labels, *part, strict=True):
+            grid.add_row(*row)
+        console.print(Padding(grid, (0, 0, 0, _GAP), expand=False))
     if table.note:
         _print_hanging(Text("  "), _text(table.note, console, "dim"), console)
+
+
+def _width(columns: list[list[Text]], limit: int = _LOG_WIDTH) -> int:
+    return sum(min(max(cell.cell_len for cell in column), limit) + _GAP for column in columns)
+
+
+def _stacked(cells: tuple[Text, ...]) -> Text:
+    """In a narrow terminal, shapes and scopes go under the name."""
+    details = ", ".join(cell.plain for cell in cells[1:] if cell.plain)
+    return Text.assemble(cells[0], (f"\n{details}" if details else "", "dim"))
+
+
+def _fitting_parts(columns: list[list[Text]], room: int) -> list[list[list[Text]]]:
+    """Numbers are never folded. Those that do not fit continue in a table below."""
+    parts: list[list[list[Text]]] = [[]]
+    for column in columns:
+        if parts[-1] and _width([*parts[-1], column]) - _GAP > room:
+            parts.append([])
+        parts[-1].append(column)
+    return parts

@@ -49,10 +49,10 @@ def encode(value: Any) -> Any:
         return {key: encode(item) for key, item in value.items()}
     if not dataclasses.is_dataclass(value):
         return value
+    cls: type = type(value)
     state = vars(value)
     known = {
-        name: item if type(item := state[name]) in _PLAIN else encode(item)
-        for name in _field_names(type(value))
+        name: item if type(item := state[name]) in _PLAIN else encode(item) for name in _field_names(cls)
     }
     return known | encode(state[_UNKNOWN_KEYS]) if _UNKNOWN_KEYS in state else known
 

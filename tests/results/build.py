@@ -4,6 +4,7 @@ import random
 from statistics import median
 
 from etreplay.analysis.bandwidth import fill_bandwidth
+from etreplay.analysis.merge import merge_repeats
 from etreplay.results.model import (
     CollectiveRow,
     Coverage,
@@ -72,3 +73,22 @@ def training_result(count=60, ranks=1, name="aten::mm"):
     result.step.rank_median_ms = [step_ms * 0.9] * (ranks - 1) + [step_ms] if ranks > 1 else None
     fill_bandwidth(result)
     return result
+
+
+def repeated(op_times_us, *, noise=0.01, repeats=5, seed=0, slow=None, **fields):
+    """A result of several processes, each with its own speed. `slow` maps a process to a further factor.
+
+    `op_times_us` maps a name, or (name, shapes, scope), to a time. The step is the sum of the ops.
+    """
+    draw = random.Random(seed)
+    processes = []
+    for process in range(repeats):
+        speed = draw.lognormvariate(0, noise) * (slow or {}).get(process, 1)
+        ops = []
+        for node, (key, time_us) in enumerate(op_times_us.items()):
+            name, shapes, scope = (key, "", "") if isinstance(key, str) else key
+            time_us *= speed * draw.lognormvariate(0, 2 * noise)
+            ops.append(op(node, name, time_us, shapes=shapes, scope=[scope] if scope else []))
+        step_ms = sum(op_times_us.values()) * speed / 1e3
+        processes.append(result_of(ops, [[step_ms * draw.gauss(1, 0.002) for _ in range(5)]], **fields))
+    return merge_repeats(processes)

@@ -1,0 +1,155 @@
+"""Which ops and collectives a change in step time came from."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from etreplay.analysis.evidence import MIN_PROCESSES, Gate, independent_estimate, undisturbed
+from etreplay.results.model import CollectiveRow, OpRow, Result
+
+_COUNTER = re.compile(r"#\d+$")  # As in "step#12", which names one iteration.
+_MATERIAL = 0.005  # Of all op time.
+_LISTED = 20
+
+_Rows = list[OpRow | CollectiveRow]
+
+
+class _Key(NamedTuple):
+    name: str
+    kind: str
+    shapes: str = ""
+    scope: str = ""
+
+
+@dataclass(frozen=True)
+class OpChange:
+    """All calls that match. With several ranks, times are the mean over the ranks."""
+
+    name: str
+    delta_us: float
+    kind: str  # compute or collective
+    shapes: str
+    scope: str
+    status: str  # matched, added or removed
+    base_us: float
+    new_us: float
+    base_calls: int
+    new_calls: int
+    significant: bool  # Past the threshold and the noise, allowing for how many ops were looked at.
+    share: float | None  # Of the change in step time, if there was one.
+
+
+class Attribution(NamedTuple):
+    ops: list[OpChange]  # By operator, shapes and scope.
+    operators: list[OpChange]  # By operator alone, which shows a change that is spread thinly.
+
+
+def attribute(base: Result, new: Result, step_delta_us: float | None, gate: Gate) -> Attribution:
+    """The largest changes, from the largest loss to the largest gain."""
+    before, after = _groups(base), _groups(new)
+    if not before or not after:
+        return Attribution([], [])
+    ranks = (_rank_count(base), _rank_count(new))
+    detailed = _rematched(before, after)
+    by_name = [_regrouped(side, {key: _Key(key.name, key.kind) for key in side}) for side in (before, after)]
+    return Attribution(
+        _changes(detailed[0], detailed[1], ranks, step_delta_us, gate),
+        _changes(by_name[0], by_name[1], ranks, step_delta_us, gate),
+    )
+
+
+def _groups(result: Result) -> dict[_Key, _Rows]:
+    groups: dict[_Key, _Rows] = defaultdict(list)
+    for key, row in _timed_rows(result):
+        groups[key].append(row)
+    return dict(groups)
+
+
+def _timed_rows(result: Result) -> Iterator[tuple[_Key, OpRow | CollectiveRow]]:
+    """A collective counts once, by its latency; its launch and its wait are parts of that."""
+    scopes = {(row.rank, row.node): "" for row in result.collectives if row.replay_us is not None}
+    for op in result.ops:
+        scope = " / ".join(_COUNTER.sub("", label) for label in op.scope)
+        if (op.rank, op.node) in scopes:
+            scopes[op.rank, op.node] = scope
+        elif op.replay_us is not None and op.kind != "wait":
+            yield _Key(op.name, op.kind, op.shapes, scope), op
+    for row in result.collectives:
+        if row.replay_us is not None:
+            shapes = f"{row.bytes:,} bytes on {len(row.group):,} ranks"
+            yield _Key(row.kind, "collective", shapes, scopes[row.rank, row.node]), row
+
+
+def _rank_count(result: Result) -> int:
+    return len({op.rank for op in result.ops} | {row.rank for row in result.collectives})
+
+
+def _rematched(before: dict[_Key, _Rows], after: dict[_Key, _Rows]) -> list[dict[_Key, _Rows]]:
+    """Ops that only moved to another scope, as when an annotation is renamed, are not added and removed."""
+    lost = {key._replace(scope="") for key in before.keys() - after.keys()}
+    found = {key._replace(scope="") for key in after.keys() - before.keys()}
+    unmatched = {key: key._replace(scope="") for key in before.keys() ^ after.keys()}
+    moved = lost & found
+    renames = {key: bare for key, bare in unmatched.items() if bare in moved}
+    return [_regrouped(before, renames), _regrouped(after, renames)]
+
+
+def _regrouped(groups: dict[_Key, _Rows], renames: dict[_Key, _Key]) -> dict[_Key, _Rows]:
+    merged: dict[_Key, _Rows] = defaultdict(list)
+    for key, rows in groups.items():
+        merged[renames.get(key, key)] += rows
+    return dict(merged)
+
+
+def _changes(
+    before: dict[_Key, _Rows],
+    after: dict[_Key, _Rows],
+    ranks: tuple[int, int],
+    step_delta_us: float | None,
+    gate: Gate,
+) -> list[OpChange]:
+    times = {
+        key: (_total_us(before.get(key, [])) / ranks[0], _total_us(after.get(key, [])) / ranks[1])
+        for key in before | after
+    }
+    material_us = _MATERIAL * sum(base_us for base_us, _ in times.values())
+    # Bonferroni's correction, over the ops that are large enough to be flagged at all.
+    tests = max(sum(max(pair) >= material_us for pair in times.values()), 1)
+    strict = 1 - (1 - gate.confidence) / tests
+    changes = []
+    for key in sorted(times, key=lambda key: -abs(times[key][1] - times[key][0]))[:_LISTED]:
+        base_us, new_us = times[key]
+        delta_us = new_us - base_us
+        status = "added" if key not in before else "removed" if key not in after else "matched"
+        if abs(delta_us) < material_us / 5 and status == "matched":
+            continue
+        calls = len(before.get(key, [])), len(after.get(key, []))
+        significant = abs(delta_us) >= material_us
+        if significant and status == "matched":
+            past_threshold = abs(delta_us) >= gate.threshold * base_us
+            significant = past_threshold and _beyond_noise(before[key], after[key], ranks, delta_us, strict)
+        share = delta_us / step_delta_us if step_delta_us else None
+        identity = (key.kind, key.shapes, key.scope, status)
+        changes.append(OpChange(key.name, delta_us, *identity, base_us, new_us, *calls, significant, share))
+    return sorted(changes, key=lambda change: -change.delta_us)
+
+
+def _total_us(rows: _Rows) -> float:
+    return sum(row.replay_us or 0.0 for row in rows)
+
+
+def _beyond_noise(
+    before: _Rows, after: _Rows, ranks: tuple[int, int], delta_us: float, strict: float
+) -> bool:
+    base, new = _process_totals(before, ranks[0]), _process_totals(after, ranks[1])
+    if min(len(base), len(new)) < MIN_PROCESSES or min(*base, *new) <= 0:
+        return False
+    kept_base, kept_new = undisturbed(base, new)
+    estimate = independent_estimate([base[i] for i in kept_base], [new[i] for i in kept_new], strict)
+    return estimate.low > 0 if delta_us > 0 else estimate.high < 0
+
+
+def _process_totals(rows: _Rows, ranks: int) -> list[float]:
+    return [sum(times) / ranks for times in zip(*(row.repeats_us or [] for row in rows), strict=False)]

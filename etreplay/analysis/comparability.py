@@ -1,0 +1,95 @@
+"""Whether two results can be compared, how their set-ups differ, and whether the new one did less."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from etreplay.analysis.evidence import ADVISED_PROCESSES, MIN_PROCESSES
+from etreplay.analysis.samples import repeat_medians
+from etreplay.errors import InputError
+from etreplay.results.model import Result
+from etreplay.results.notice import Notice
+
+_NAMED = 5
+
+
+@dataclass(frozen=True)
+class SetupDifference:
+    name: str  # Its place in the result file, such as environment.torch.
+    base: Any
+    new: Any
+
+
+def check_comparable(result: Result, source: str) -> None:
+    medians = repeat_medians(result)
+    if result.settings.get("dry_run") or not medians:
+        what = "is a dry run" if result.settings.get("dry_run") else "holds no step times, like a dry run,"
+        raise InputError(
+            f"{source} {what} and cannot be compared. Replay with --repeats {ADVISED_PROCESSES} and "
+            "without --dry-run."
+        )
+    if len(medians) < MIN_PROCESSES:
+        raise InputError(
+            f"{source} has {len(medians)} repeat{'s' * (len(medians) != 1)}, too few to tell a regression "
+            f"from the noise between processes. It takes at least {MIN_PROCESSES}; replay with "
+            f"--repeats {ADVISED_PROCESSES}."
+        )
+    if min(medians) < 1e-9:
+        raise InputError(f"{source} has steps that took no time, so no ratio can be formed. Replay it again.")
+
+
+def setup_differences(base: Result, new: Result) -> list[SetupDifference]:
+    before, after = _setup(base), _setup(new)
+    return [
+        SetupDifference(name, before.get(name), after.get(name))
+        for name in before | after
+        if before.get(name) != after.get(name)
+    ]
+
+
+def unsound_work(base: Result, new: Result) -> list[Notice]:
+    """Reasons why the new time cannot be accepted, however good it looks."""
+    found = [_lost_coverage(base, new), _lost_communication(base, new), _mismatches(new)]
+    for side, result in (("base", base), ("new", new)):
+        if any(notice.code == "salvaged" for notice in result.warnings):
+            message = f"the {side} result comes from a salvaged trace, which may lack ops. Record it again."
+            found.append(Notice("salvaged", message))
+    return [notice for notice in found if notice]
+
+
+def _setup(result: Result) -> dict[str, Any]:
+    trace = {name: getattr(result.trace, name) for name in ("name", "digest", "world_size", "step")}
+    parts = {"trace": trace, "environment": result.environment, "settings": result.settings}
+    return {f"{part}.{name}": value for part, values in parts.items() for name, value in values.items()}
+
+
+def _lost_coverage(base: Result, new: Result) -> Notice | None:
+    before, after = (Counter(skip.name for skip in result.coverage.skipped) for result in (base, new))
+    if lost := after - before:
+        names = ", ".join(f"{name} ({count:,})" for name, count in lost.most_common(_NAMED))
+        names += f" and {len(lost) - _NAMED:,} more" if len(lost) > _NAMED else ""
+        return Notice(
+            "lost-coverage", f"coverage fell: the new run skips ops that the base did not: {names}."
+        )
+    # Another trace may rightly have fewer ops. The same trace, or a narrower choice of one, may not.
+    narrowed = any(
+        new.settings.get(name) not in (base.settings.get(name), None, "all") for name in ("ops", "subgraph")
+    )
+    if new.coverage.replayed < base.coverage.replayed and (narrowed or base.trace.digest == new.trace.digest):
+        counts = f"{new.coverage.replayed:,} ops where the base replayed {base.coverage.replayed:,}"
+        advice = "Give both runs the same --ops, --subgraph, --skip, --step and --rank"
+        return Notice("lost-coverage", f"coverage fell: the new run replayed {counts}. {advice}.")
+    return None
+
+
+def _lost_communication(base: Result, new: Result) -> Notice | None:
+    if new.trace.world_size > 1 and base.step.rank_median_ms and not new.step.rank_median_ms:
+        return Notice("lost-coverage", "the new run is one rank alone, so its communication was not timed.")
+    return None
+
+
+def _mismatches(new: Result) -> Notice | None:
+    if not new.verification or not new.verification.mismatches:
+        return None
+    first = new.verification.mismatches[0]
+    return Notice("mismatch", f"the new run failed --verify, first on the {first.what} of {first.name}.")

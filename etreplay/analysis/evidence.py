@@ -1,0 +1,120 @@
+"""How much a time changed, judged from one figure per process.
+
+Steps inside a process agree far more closely than processes do, so they are no independent evidence.
+Times are compared as logarithms, since noise on a shared machine scales with the time itself.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from statistics import fmean, median
+from typing import Literal
+
+Verdict = Literal["regression", "improvement", "unchanged", "inconclusive"]
+
+MIN_PROCESSES = 3  # With two, nothing tells a disturbed process from the usual one.
+ADVISED_PROCESSES = 5
+
+_MAD_TO_SIGMA = 1.4826
+_OUTLIER_SIGMAS = 5.0
+_OUTLIER_FLOOR = math.log(1.10)
+_QUANTILE_STEPS = 4000
+
+
+@dataclass(frozen=True)
+class Gate:
+    """What counts as failing. Thresholds are fractions."""
+
+    threshold: float = 0.05
+    memory_threshold: float = 0.10
+    fail_inconclusive: bool = False
+    confidence: float = 0.95
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """New over base, minus one, with its confidence interval."""
+
+    change: float
+    low: float
+    high: float
+    confidence: float
+
+    @classmethod
+    def from_logs(cls, log_ratio: float, margin: float, confidence: float) -> "Estimate":
+        logs = (log_ratio, log_ratio - margin, log_ratio + margin)
+        change, low, high = (math.expm1(min(value, 100.0)) for value in logs)
+        return cls(change, low, high, confidence)
+
+
+def verdict_of(estimate: Estimate, threshold: float) -> Verdict:
+    """A change counts if it is past the threshold and its whole interval is past half of that.
+
+    Asking the interval to clear the whole threshold misses too many changes of twice its size. Asking it
+    only to clear zero lets through any small shift of the machine between the two runs.
+    """
+    if estimate.change > threshold and estimate.low > threshold / 2:
+        return "regression"
+    if estimate.change < -threshold and estimate.high < -threshold / 2:
+        return "improvement"
+    if estimate.high <= threshold and estimate.change >= -threshold:
+        return "unchanged"
+    return "inconclusive"
+
+
+def independent_estimate(base: Sequence[float], new: Sequence[float], confidence: float) -> Estimate:
+    """Welch's interval for the ratio of geometric means. Each side needs two positive times or more."""
+    sides = [[math.log(time) for time in times] for times in (base, new)]
+    errors = [_variance(side) / len(side) for side in sides]
+    log_ratio = fmean(sides[1]) - fmean(sides[0])
+    if sum(errors) < 1e-24:
+        return Estimate.from_logs(log_ratio, 0.0, confidence)
+    freedom = sum(errors) ** 2 / sum(e**2 / (len(side) - 1) for e, side in zip(errors, sides, strict=True))
+    margin = t_quantile(confidence, round(freedom, 1)) * math.sqrt(sum(errors))
+    return Estimate.from_logs(log_ratio, margin, confidence)
+
+
+def undisturbed(base: Sequence[float], new: Sequence[float]) -> tuple[list[int], list[int]]:
+    """The positions of each side's processes, without those that something else must have slowed.
+
+    Such a process is over 10% and five robust standard deviations above its own side's median. Fewer than a
+    third of a side are ever set aside, so a change that hits many processes stays in the evidence.
+    """
+    excesses = []
+    for times in (base, new):
+        middle = median(times)
+        excesses.append([math.log(time / middle) for time in times])
+    # An odd count's middle value deviates by 0 by construction, and says nothing about the spread.
+    deviations = [value for side in excesses for value in sorted(map(abs, side))[len(side) % 2 :]]
+    limit = max(_OUTLIER_SIGMAS * _MAD_TO_SIGMA * median(deviations), _OUTLIER_FLOOR)
+    return _within(excesses[0], limit), _within(excesses[1], limit)
+
+
+@lru_cache(maxsize=4096)
+def t_quantile(confidence: float, freedom: float) -> float:
+    """The two-sided critical value of Student's t, for one degree of freedom or more.
+
+    Importing scipy for this would take longer than all the rest of `etreplay compare`. With
+    t = sqrt(freedom) / tan(angle), the tail's density is proportional to sin(angle) ** (freedom - 1),
+    which is integrated here by the midpoint rule. A test holds it to scipy.
+    """
+    whole = math.sqrt(math.pi) / 2 * math.exp(math.lgamma(freedom / 2) - math.lgamma((freedom + 1) / 2))
+    remaining, width = (1 - confidence) * whole, math.pi / 2 / _QUANTILE_STEPS
+    for step in range(_QUANTILE_STEPS):
+        area = math.sin((step + 0.5) * width) ** (freedom - 1) * width
+        if area >= remaining:
+            return math.sqrt(freedom) / math.tan((step + remaining / area) * width)
+        remaining -= area
+    return 0.0
+
+
+def _within(excesses: list[float], limit: float) -> list[int]:
+    slowest_first = sorted(range(len(excesses)), key=lambda position: -excesses[position])
+    candidates = slowest_first[: (len(excesses) - 1) // 3]
+    return [i for i, excess in enumerate(excesses) if excess <= limit or i not in candidates]
+
+
+def _variance(values: list[float]) -> float:
+    mean = fmean(values)
+    return sum((value - mean) ** 2 for value in values) / (len(values) - 1)

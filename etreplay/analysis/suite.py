@@ -1,0 +1,76 @@
+"""Two folders of results, compared file by file, with one verdict."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from etreplay.analysis.comparison import Comparison, compare_results
+from etreplay.analysis.evidence import Gate, Verdict
+from etreplay.errors import InputError
+from etreplay.results.file import load_result
+from etreplay.results.notice import Notice
+
+_WORST_FIRST = ("regression", "inconclusive", "improvement", "unchanged")
+
+
+@dataclass(repr=False)
+class Suite:
+    results: list[Comparison]  # The worst first. There is at least one.
+    failures: list[Notice]  # Results that the new folder lacks.
+    warnings: list[Notice]
+
+    @property
+    def verdict(self) -> Verdict:
+        return "regression" if self.failures else self.results[0].verdict
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures and all(result.passed for result in self.results)
+
+    def to_dict(self) -> dict[str, Any]:
+        """`change`, `interval` and `ops` are the worst result's, so one script reads this and a pair."""
+        results = [result.to_dict() for result in self.results]
+        return {
+            "verdict": self.verdict,
+            "passed": self.passed,
+            **{key: results[0][key] for key in ("name", "change", "interval", "ops")},
+            "failures": [asdict(notice) for notice in self.failures],
+            "warnings": [asdict(notice) for notice in self.warnings],
+            "results": results,
+        }
+
+
+def compare_folders(base: Path, new: Path, gate: Gate) -> Suite:
+    before, after = _result_names(base), _result_names(new)
+    shared = sorted(before & after)
+    if not shared:
+        raise InputError(
+            f"{base} and {new} have no result of the same name. Results are paired by file name."
+        )
+    # Bonferroni's correction: a suite raises false alarms no more often than a single pair may.
+    strict = replace(gate, confidence=1 - (1 - gate.confidence) / len(shared))
+    results = []
+    for name in shared:
+        sources = str(base / name), str(new / name)
+        comparison = compare_results(load_result(sources[0]), load_result(sources[1]), strict, sources)
+        results.append(replace(comparison, name=name.removesuffix(".json")))
+    results.sort(key=lambda result: (_WORST_FIRST.index(result.verdict), -result.change))
+    return Suite(
+        results,
+        [
+            Notice("missing", f"{name} is in {base} but missing from {new}.")
+            for name in sorted(before - after)
+        ],
+        [
+            Notice("no-base", f"{name} is not in {base}, so it was not gated.")
+            for name in sorted(after - before)
+        ],
+    )
+
+
+def _result_names(folder: Path) -> set[str]:
+    paths = (path.relative_to(folder) for path in folder.rglob("*.json") if not path.is_dir())
+    names = {path.as_posix() for path in paths if not any(part.startswith(".") for part in path.parts)}
+    if not names:
+        raise InputError(f"{folder} holds no .json result. Write some with: etreplay TRACE --json FILE")
+    return names

@@ -1,0 +1,57 @@
+"""Make an HTML, Markdown or CSV report from a saved result."""
+
+import argparse
+from pathlib import Path
+
+from etreplay.errors import InputError
+from etreplay.files import check_writable, write_atomically
+
+_FORMATS = {".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown", ".csv": "csv"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("result", metavar="RESULT.json", type=Path, help="a result saved with --json")
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        type=Path,
+        help="a .html, .md or .csv file to write (default: print the summary)",
+    )
+    parser.add_argument(
+        "--format", choices=sorted(set(_FORMATS.values())), help="the format, if FILE's name does not say it"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from etreplay.results.file import load_result
+
+    if args.output is None and args.format is None:
+        from etreplay.report.terminal import print_result, print_warnings
+
+        result = load_result(args.result)
+        print_result(result)
+        print_warnings(result.warnings)
+        return 0
+
+    from etreplay.report.html import result_page
+    from etreplay.report.markdown import result_markdown
+    from etreplay.report.spreadsheet import result_csv
+
+    render = {"html": result_page, "markdown": result_markdown, "csv": result_csv}[_format(args)]
+    write_atomically(args.output, render(load_result(args.result)))
+    return 0
+
+
+def _format(args: argparse.Namespace) -> str:
+    if args.output is None:
+        raise InputError(f"--format {args.format} needs a file to write. Name one with -o FILE.")
+    check_writable(args.output)
+    if args.output.resolve() == args.result.resolve():
+        raise InputError(f"the report would overwrite the result {args.result}. Name another file with -o.")
+    chosen = args.format or _FORMATS.get(args.output.suffix.lower())
+    if chosen is None:
+        raise InputError(
+            f"cannot tell the format of {args.output}. End its name in .html, .md or .csv, or use --format."
+        )
+    return chosen

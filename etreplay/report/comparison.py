@@ -1,0 +1,189 @@
+"""A gate's outcome in words."""
+
+from etreplay.analysis.attribution import OpChange
+from etreplay.analysis.comparison import Comparison, Run
+from etreplay.analysis.suite import Suite
+from etreplay.report.document import Document, Listing, Table, Tone, first_lines, part_note
+from etreplay.report.units import change, counted, durations, size, step_time
+from etreplay.results.notice import Notice
+
+Outcome = Comparison | Suite
+
+TONES: dict[str, Tone] = {
+    "regression": "bad",
+    "inconclusive": "doubtful",
+    "improvement": "good",
+    "unchanged": "good",
+}
+_OP_ROWS = 8
+_SUITE_ROWS = 100
+_DETAILED = 5
+_FAILURES = {
+    "memory": "uses more memory",
+    "lost-coverage": "lost coverage",
+    "salvaged": "rests on a salvaged trace",
+    "mismatch": "failed verification",
+}
+
+
+def comparisons_of(outcome: Outcome) -> list[Comparison]:
+    return outcome.results if isinstance(outcome, Suite) else [outcome]
+
+
+def outcome_documents(outcome: Outcome) -> list[Document]:
+    """One for a pair. For a suite, an overview and then the first results that need a look."""
+    if isinstance(outcome, Comparison):
+        return [comparison_document(outcome)]
+    notable = [result for result in outcome.results if result.verdict != "unchanged"][:_DETAILED]
+    return [_suite_document(outcome, notable), *map(comparison_document, notable)]
+
+
+def comparison_document(comparison: Comparison) -> Document:
+    base, new = comparison.base, comparison.new
+    confidence = f"{round(comparison.confidence * 100, 2):g}%"
+    facts = [
+        ("Base", _run(base)),
+        ("New", _run(new)),
+        ("Change", f"{change(comparison.change)}, {confidence} interval {_interval(comparison)}"),
+        ("Memory", _memory(comparison)),
+        ("Coverage", f"{base.replayed:,} of {base.ops:,} ops before, {new.replayed:,} of {new.ops:,} now"),
+    ]
+    differences = [[row.name, _value(row.base), _value(row.new)] for row in comparison.differences]
+    sections: list[Table | Listing] = [
+        Listing("Fails the gate", [failure.message for failure in comparison.failures], "bad"),
+        *_op_tables(comparison),
+        Table(
+            "Differences in set-up",
+            ["What", "Base", "New"],
+            differences[:30],
+            3,
+            part_note(30, len(differences)),
+        ),
+    ]
+    subject = f"threshold {_limit(comparison.gate.threshold)}; {comparison.method}"
+    return Document(
+        headline(comparison), subject, TONES[comparison.verdict], facts, sections, comparison.warnings
+    )
+
+
+def headline(comparison: Comparison) -> str:
+    timing = time_sentence(comparison)
+    faults = dict.fromkeys(_FAILURES.get(failure.code, failure.code) for failure in comparison.failures)
+    if faults and comparison.time_verdict != "regression":
+        return f"REGRESSION: {comparison.name} {' and '.join(faults)} (step time {change(comparison.change)})"
+    label = (
+        comparison.verdict.upper() if TONES[comparison.verdict] != "good" else comparison.verdict.capitalize()
+    )
+    return f"{label}: {comparison.name} {' and '.join([timing, *faults])}"
+
+
+def time_sentence(comparison: Comparison) -> str:
+    limit, interval = _limit(comparison.gate.threshold), _interval(comparison)
+    return {
+        "regression": f"takes {comparison.change:.1%} longer ({interval})",
+        "improvement": f"takes {-comparison.change:.1%} less time ({interval})",
+        "unchanged": f"is at {change(comparison.change)} ({interval}), within the {limit} threshold",
+        "inconclusive": f"is at {change(comparison.change)} ({interval}), too noisy to judge against {limit}",
+    }[comparison.time_verdict]
+
+
+def _suite_document(suite: Suite, notable: list[Comparison]) -> Document:
+    verdicts = [result.verdict for result in suite.results]
+    tally = [f"{verdicts.count(verdict):,} {verdict}" for verdict in dict.fromkeys(verdicts)]
+    tally += [f"{len(suite.failures):,} missing"] if suite.failures else []
+    rows = [
+        [
+            result.name,
+            result.verdict + "".join(f", {failure.code}" for failure in result.failures),
+            step_time(result.base.step_ms),
+            step_time(result.new.step_ms),
+            change(result.change),
+            _interval(result),
+            change(result.memory_change),
+        ]
+        for result in suite.results[:_SUITE_ROWS]
+    ]
+    headers = ["Result", "Verdict", "Base", "New", "Change", "Interval", "Memory"]
+    brief = [result for result in suite.results if not any(result is other for other in notable)]
+    differences = dict.fromkeys(
+        f"{row.name}: {_value(row.base)} to {_value(row.new)}"
+        for result in brief
+        for row in result.differences
+    )
+    sections: list[Table | Listing] = [
+        Table("Results", headers, rows, 2, part_note(_SUITE_ROWS, len(suite.results))),
+        Listing("Fails the gate", first_lines([failure.message for failure in suite.failures], 20), "bad"),
+        Listing("Differences in set-up", first_lines(list(differences), 20)),
+    ]
+    warnings = [Notice(w.code, f"{result.name}: {w.message}") for result in brief for w in result.warnings]
+    tone = TONES[suite.verdict]
+    label = suite.verdict.capitalize() if tone == "good" else suite.verdict.upper()
+    subject = (
+        f"threshold {_limit(suite.results[0].gate.threshold)}; intervals are widened for the suite's size"
+    )
+    answer = (
+        f"{label}: a suite of {counted(len(verdicts) + len(suite.failures), 'result')} ({', '.join(tally)})"
+    )
+    return Document(answer, subject, tone, [], sections, [*suite.warnings, *warnings])
+
+
+def _op_tables(comparison: Comparison) -> list[Table]:
+    ops, operators = (_leading(rows, comparison) for rows in (comparison.ops, comparison.operators))
+    changed = comparison.time_verdict in ("regression", "improvement")
+    title = "Ops responsible" if changed else "Ops that changed"
+    if changed and not ops and not operators:
+        guesses = sorted(comparison.ops, key=lambda row: -row.delta_us * comparison.change)[:3]
+        return [_op_table("Largest op changes", guesses, "No single op changed by more than its own noise.")]
+    repeats_ops = [(row.name, row.delta_us) for row in ops] == [(row.name, row.delta_us) for row in operators]
+    return [_op_table(title, ops), _op_table("Summed by operator", [] if repeats_ops else operators)]
+
+
+def _leading(rows: list[OpChange], comparison: Comparison) -> list[OpChange]:
+    """The significant changes, starting from the end that explains the verdict."""
+    largest = sorted((row for row in rows if row.significant), key=lambda row: -abs(row.delta_us))[:_OP_ROWS]
+    return sorted(largest, key=lambda row: row.delta_us, reverse=comparison.time_verdict != "improvement")
+
+
+def _op_table(title: str, changes: list[OpChange], note: str = "") -> Table:
+    time = durations(value for row in changes for value in (row.base_us, row.new_us))
+    rows = [
+        [
+            row.name + ("" if row.status == "matched" else f" ({row.status})"),
+            row.shapes,
+            row.scope,
+            f"{row.base_calls:,}" + (f" to {row.new_calls:,}" if row.new_calls != row.base_calls else ""),
+            time(row.base_us),
+            time(row.new_us),
+            time(row.delta_us, signed=True),
+            "" if row.share is None else f"{row.share:.0%}",
+        ]
+        for row in changes
+    ]
+    headers = ["Operator", "Shapes", "Scope", "Calls", "Base", "New", "Difference", "Share"]
+    return Table(title, headers, rows, 3, note)
+
+
+def _run(run: Run) -> str:
+    spread = f"{step_time(min(run.process_ms))} to {step_time(max(run.process_ms))}"
+    return f"{step_time(run.step_ms)}; {len(run.process_ms):,} processes, from {spread}"
+
+
+def _memory(comparison: Comparison) -> str:
+    if comparison.memory_change is None:
+        return ""
+    return (
+        f"{size(comparison.base.peak_bytes)} before, {size(comparison.new.peak_bytes)} now: "
+        f"{change(comparison.memory_change)}, threshold {_limit(comparison.gate.memory_threshold)}"
+    )
+
+
+def _interval(comparison: Comparison) -> str:
+    return " to ".join(map(change, comparison.interval))
+
+
+def _limit(fraction: float) -> str:
+    return f"{fraction * 100:g}%"
+
+
+def _value(value: object) -> str:
+    return "not set" if value is None else str(value)

@@ -1,0 +1,146 @@
+"""The views of a gate's outcome, and `etreplay.compare`, whose answer shows itself."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from etreplay.analysis import comparison, suite
+from etreplay.analysis.comparison import compare_results, parse_threshold
+from etreplay.analysis.evidence import Gate
+from etreplay.errors import InputError
+from etreplay.files import StrPath, write_atomically
+from etreplay.report.comparison import TONES, Outcome, comparisons_of, outcome_documents
+from etreplay.report.junit import outcome_junit
+from etreplay.report.markdown import document_markdown
+from etreplay.report.terminal import default_console, document_text, print_document, print_warnings
+from etreplay.report.text import printable
+from etreplay.report.units import change
+from etreplay.results.file import load_result, to_json
+from etreplay.results.model import Result
+
+_COMMENT_LIMIT = 60_000  # GitHub refuses comments of over 65,536 characters.
+_CHARTED = 40
+
+
+class _Shown:
+    """True if the gate passed, and printed as its report, so that `assert compare(...)` explains itself."""
+
+    def __bool__(self: Any) -> bool:
+        return bool(self.passed)
+
+    def __repr__(self: Any) -> str:
+        return printable(outcome_documents(self)[0].headline)
+
+    def __str__(self: Any) -> str:
+        return "\n".join(map(document_text, outcome_documents(self)))
+
+    def _repr_html_(self: Any) -> str:
+        from etreplay.report.html import document_fragment
+
+        return "".join(map(document_fragment, outcome_documents(self)))
+
+    def save(self: Any, path: StrPath) -> None:
+        """Write the JSON of `etreplay compare --json`."""
+        write_atomically(path, outcome_json(self))
+
+
+class Comparison(_Shown, comparison.Comparison):
+    """The verdict on two results."""
+
+
+class Suite(_Shown, suite.Suite):
+    """The verdict on two folders of results."""
+
+
+def compare(
+    base: Result | StrPath,
+    new: Result | StrPath,
+    *,
+    threshold: float | str = Gate.threshold,
+    memory_threshold: float | str = Gate.memory_threshold,
+    fail_inconclusive: bool = False,
+) -> Comparison | Suite:
+    """Gate `new` against `base`: two results, two result files, or two folders of them.
+
+    Thresholds are fractions, or text such as "5%". Raises InputError if the two cannot be compared.
+    """
+    gate = Gate(
+        parse_threshold(threshold), parse_threshold(memory_threshold, "memory threshold"), fail_inconclusive
+    )
+    folders = [Path(side) for side in (base, new) if not isinstance(side, Result) and Path(side).is_dir()]
+    if len(folders) == 2:
+        found = suite.compare_folders(folders[0], folders[1], gate)
+        return Suite([Comparison(**vars(result)) for result in found.results], found.failures, found.warnings)
+    if folders:
+        other = new if not isinstance(base, Result) and Path(base).is_dir() else base
+        absent = not isinstance(other, Result) and not Path(other).exists()
+        problem = f"{other} does not exist" if absent else "the other side is not"
+        raise InputError(f"{folders[0]} is a folder, but {problem}. Compare two files or two folders.")
+    (before, first), (after, second) = _opened(base, "the base result"), _opened(new, "the new result")
+    return Comparison(**vars(compare_results(before, after, gate, (first, second))))
+
+
+def print_outcome(outcome: Outcome, console: Console | None = None) -> None:
+    """The report on stdout, and its warnings on stderr."""
+    console = console or default_console()
+    documents = outcome_documents(outcome)
+    for index, document in enumerate(documents):
+        console.line(2 if index else 0)
+        print_document(document, console)
+        print_warnings(document.warnings)
+
+
+def outcome_json(outcome: Outcome) -> bytes:
+    return to_json(outcome.to_dict())
+
+
+def outcome_markdown(outcome: Outcome) -> str:
+    documents = enumerate(outcome_documents(outcome))
+    text = "\n".join(document_markdown(document, level=3 if index else 2) for index, document in documents)
+    if len(text) > _COMMENT_LIMIT:
+        return text[:_COMMENT_LIMIT].rpartition("\n")[0] + "\n\nCut short here. The JSON has the rest.\n"
+    return text
+
+
+def outcome_html(outcome: Outcome) -> str:
+    from etreplay.report.html import render
+
+    documents = outcome_documents(outcome)
+    chart = _interval_chart(comparisons_of(outcome)[:_CHARTED])
+    return render("gate.html.jinja", document=documents[0], details=documents[1:], chart=chart)
+
+
+GATE_FORMATS: dict[str, Callable[[Outcome], str | bytes]] = {
+    "json": outcome_json,
+    "markdown": outcome_markdown,
+    "junit": outcome_junit,
+    "html": outcome_html,
+}
+
+
+def _opened(side: Result | StrPath, label: str) -> tuple[Result, str]:
+    return (side, label) if isinstance(side, Result) else (load_result(side), str(side))
+
+
+def _interval_chart(results: list[comparison.Comparison]) -> dict[str, Any]:
+    """Each change and its interval against the threshold, placed in percent of the chart's width."""
+    threshold = results[0].gate.threshold
+    ends = [end for result in results for end in result.interval]
+    low, high = min(-1.5 * threshold, -0.01, *ends), max(1.5 * threshold, 0.01, *ends)
+
+    def place(fraction: float) -> str:
+        return f"{22 + 74 * (fraction - low) / (high - low):.2f}%"
+
+    rows = [
+        {
+            "name": result.name,
+            "tone": TONES[result.time_verdict],
+            "label": change(result.change),
+            "places": [place(result.interval[0]), place(result.change), place(result.interval[1])],
+        }
+        for result in results
+    ]
+    marks = [(place(0), "0"), *((place(limit), change(limit)) for limit in (-threshold, threshold) if limit)]
+    return {"rows": rows, "marks": marks}

@@ -1,0 +1,48 @@
+"""Reports as GitHub-flavoured Markdown."""
+
+from etreplay.report.document import Document, Section, Table, first_lines
+from etreplay.report.summary import full_document
+from etreplay.report.text import clipped, markdown_text
+from etreplay.results.model import Result
+
+_WARNING_ROWS = 20
+
+
+def result_markdown(result: Result) -> str:
+    return document_markdown(full_document(result, rows=10))
+
+
+def document_markdown(document: Document, level: int = 2) -> str:
+    subheading = "#" * (level + 1)
+    blocks = [f"{'#' * level} {markdown_text(document.headline)}", _line(document.subject)]
+    facts = [
+        f"- **{markdown_text(label)}:** {markdown_text(text)}" if label else f"  - {_line(text)}"
+        for label, text in document.facts
+    ]
+    blocks.append("\n".join(facts))
+    for section in document.sections:
+        blocks += [f"{subheading} {markdown_text(section.title)}", _section(section)]
+    if document.warnings:
+        messages = [clipped(notice.message, 1000) for notice in document.warnings]
+        blocks += [f"{subheading} Warnings", _bullets(first_lines(messages, _WARNING_ROWS))]
+    return "\n\n".join(block for block in blocks if block) + "\n"
+
+
+def _section(section: Section) -> str:
+    if not isinstance(section, Table):
+        return _bullets(section.rows)
+    alignments = ["---" if index < section.text_columns else "--:" for index in range(len(section.headers))]
+    header, *body = ([markdown_text(cell) for cell in row] for row in [section.headers, *section.rows])
+    table = "\n".join(f"| {' | '.join(row)} |" for row in [header, alignments, *body])
+    return f"{table}\n\n{_line(section.note)}" if section.note else table
+
+
+def _bullets(lines: list[str]) -> str:
+    return "\n".join(f"- {_line(line)}" for line in lines)
+
+
+def _line(text: str) -> str:
+    """At the start of a line, a digit, dash or indent could open a block. A character reference cannot."""
+    safe = markdown_text(text.strip())
+    opens_block = safe[:1] in set("-+=0123456789")
+    return f"&#{ord(safe[0])};{safe[1:]}" if opens_block else safe

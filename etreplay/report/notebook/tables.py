@@ -1,0 +1,82 @@
+"""pandas tables."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+from etreplay.analysis.critical_path import critical_path
+from etreplay.analysis.differences import costliest, differences
+from etreplay.analysis.throughput import Throughput, throughput
+from etreplay.analysis.timeline import slowest_rank
+from etreplay.errors import InputError
+from etreplay.report.notebook.extras import require
+from etreplay.report.spreadsheet import op_columns, op_values
+from etreplay.results.inspection import Inspection
+from etreplay.results.model import CollectiveRow, OpRow, Result
+
+if TYPE_CHECKING:
+    import networkx as nx
+    import pandas as pd
+
+
+def result_table(result: Result, name: str = "ops", *, by: str = "operator") -> "pd.DataFrame":
+    """One of: ops, differences, costliest, throughput, critical_path, collectives, steps.
+
+    `by` groups the differences and the costliest: phase, annotation, operator, shape or op.
+    """
+    tables: dict[str, Callable[[], pd.DataFrame]] = {
+        "ops": lambda: _ops(result.ops),
+        "differences": lambda: _groups(differences(result, by), by, ["delta_us"]),
+        "costliest": lambda: _groups(costliest(result, by), by, []),
+        "throughput": lambda: _records(throughput(result), [field.name for field in fields(Throughput)]),
+        "critical_path": lambda: _ops(_path_ops(result)),
+        "collectives": lambda: _records(result.collectives, [field.name for field in fields(CollectiveRow)]),
+        "steps": lambda: _steps(result),
+    }
+    if name not in tables:
+        raise InputError(f"a result has no table {name!r}. Choose from {', '.join(tables)}.")
+    return tables[name]()
+
+
+def inspection_table(inspection: Inspection) -> "pd.DataFrame":
+    """The op mix: calls of each operator on each rank."""
+    rows = [[rank.rank, name, calls] for rank in inspection.ranks for name, calls in rank.op_mix.items()]
+    return _frame(sorted(rows, key=lambda row: row[2], reverse=True), ["rank", "name", "calls"])
+
+
+def graph_table(graph: "nx.DiGraph") -> "pd.DataFrame":
+    """A row for each op, indexed by node id."""
+    rows = [{"node": node, **op, "after": sorted(graph.pred[node])} for node, op in graph.nodes(data=True)]
+    return require("pandas").DataFrame(rows, columns=None if rows else ["node"]).set_index("node")
+
+
+def _ops(ops: list[OpRow]) -> "pd.DataFrame":
+    columns = op_columns()
+    return _frame([op_values(op, columns) for op in ops], columns)
+
+
+def _path_ops(result: Result) -> list[OpRow]:
+    path = critical_path(result, slowest_rank(result))
+    return path.ops if path else []
+
+
+def _steps(result: Result) -> "pd.DataFrame":
+    repeats = enumerate(result.step.samples_ms)
+    rows = [[repeat, step, time_ms] for repeat, samples in repeats for step, time_ms in enumerate(samples)]
+    return _frame(rows, ["repeat", "step", "time_ms"])
+
+
+def _groups(groups: Iterable[object], by: str, extra: list[str]) -> "pd.DataFrame":
+    labels = {"op": ["rank", "node", "name", "shapes"], "shape": ["name", "shapes"]}.get(by, ["name"])
+    return _records(groups, [*labels, "clock", "calls", "replay_us", "original_us", *extra])
+
+
+def _records(records: Iterable[object], columns: list[str]) -> "pd.DataFrame":
+    return _frame([[getattr(record, name) for name in columns] for record in records], columns)
+
+
+def _frame(rows: list[list[Any]], columns: list[str]) -> "pd.DataFrame":
+    """Measures are floats even if none was taken, so that arithmetic on a column always works."""
+    measures = [name for name in columns if name.endswith(("_us", "_ms", "_gbps", "_per_s"))]
+    frame = require("pandas").DataFrame(rows, columns=columns)
+    return frame.astype({name: float for name in measures if name != "repeats_us"})

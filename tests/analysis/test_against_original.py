@@ -1,0 +1,130 @@
+import random
+
+import networkx as nx
+import pytest
+
+from etreplay.analysis.critical_path import critical_path
+from etreplay.analysis.differences import costliest, differences
+from etreplay.analysis.original import coverage_by_time, outside_ops
+from etreplay.analysis.throughput import throughput
+from etreplay.analysis.timeline import TimeSplit, slowest_rank, time_split
+from etreplay.results.model import CollectiveRow, Original
+from tests.results.build import op, result_of, training_result
+
+GPU = {"clock": "device", "original_clock": "device"}
+
+
+@pytest.mark.parametrize(
+    ("by", "name"),
+    [("op", "aten::add"), ("shape", "aten::add"), ("operator", "aten::add"), ("phase", "backward")],
+)
+def test_an_inflated_op_heads_the_differences(by, name):
+    result = training_result()
+    result.ops[25].original_us += 9000
+    first = differences(result, by)[0]
+    assert first.name == name and first.delta_us < -9000
+
+
+def test_annotations_include_what_is_nested_in_them():
+    ops = [op(1, "a", 10, 5, scope=["model", "head"]), op(2, "b", 7, 5, scope=["model"]), op(3, "c", 99, 1)]
+    groups = differences(result_of(ops), "annotation")
+    assert [(group.name, group.delta_us) for group in groups] == [("model", 7), ("model / head", 5)]
+
+
+def test_skipped_ops_count_in_full_and_unlinked_ops_not_at_all():
+    ops = [op(1, "mm", 10, 12), op(2, "mm", 500), op(3, "custom", None, 36, status="skipped")]
+    result = result_of(ops)
+    assert [(group.name, group.delta_us) for group in differences(result)] == [("custom", -36), ("mm", -2)]
+    assert [(group.replay_us, group.original_us) for group in costliest(result)] == [(510, None)]
+    assert coverage_by_time(result) == 0.25
+    ops[2].original_us = None
+    assert coverage_by_time(result) is None
+
+
+def test_kernel_time_and_host_time_are_never_added():
+    result = result_of(
+        [op(1, "add", 100, 90, replay_host_us=5, original_host_us=25, **GPU), op(2, "add", 3, 4)]
+    )
+    assert [(g.clock, g.delta_us) for g in differences(result, "operator")] == [("device", 10), ("host", -1)]
+    assert [(g.clock, g.delta_us) for g in differences(result, "operator", host=True)] == [("host", -21)]
+
+
+def test_groups_are_the_mean_over_ranks():
+    result = result_of([op(1, "mm", 10, 5), op(1, "mm", 30, 5, rank=1)])
+    assert [(group.calls, group.replay_us) for group in differences(result)] == [(2, 20)]
+    assert [(group.rank, group.replay_us) for group in differences(result, "op")] == [(1, 30), (0, 10)]
+
+
+def test_time_outside_ops_is_host_time_of_the_profiled_step():
+    ops = [op(1, "mm", 1, 900, original_host_us=100, **GPU), op(2, "add", 1, 150)]
+    result = result_of(ops, original=Original(0.4, "unprofiled", 1.0, profiled_step_ms=1.0))
+    assert (outside_ops(result).time_us, outside_ops(result).share) == (750, 0.75)
+    result.settings["ops"] = "compute"
+    assert outside_ops(result) is None
+    assert outside_ops(result_of(ops, original=Original(1.0, "kineto", 0.5))) is None
+
+
+def test_the_critical_path_of_a_diamond_differs_by_side():
+    ops = [
+        op(1, "a", 1, 1),
+        op(2, "b", 5, 1, after=[1]),
+        op(3, "c", 2, 7, after=[1]),
+        op(4, "d", 1, 1, after=[2, 3]),
+    ]
+    replay, original = (critical_path(result_of(ops), 0, side) for side in ("replay", "original"))
+    assert ([row.node for row in replay.ops], replay.length_us, replay.work_us) == ([1, 2, 4], 7, 9)
+    assert ([row.node for row in original.ops], original.length_us) == ([1, 3, 4], 9)
+
+
+def test_the_critical_path_counts_a_collectives_latency_once():
+    ops = [
+        op(1, "allreduce", 1, kind="collective"),
+        op(2, "mm", 30),
+        op(3, "wait", 20, kind="wait", after=[1]),
+        op(4, "add", 2, after=[2, 3]),
+    ]
+    path = critical_path(result_of(ops, collectives=[CollectiveRow(0, 1, "all_reduce", [0, 1], 8, 50)]), 0)
+    assert ([row.node for row in path.ops], path.length_us) == ([1, 3, 4], 52)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_critical_path_is_networkxs_longest_path(seed):
+    draw = random.Random(seed)
+    ops = [
+        op(n, "a", draw.randint(1, 99), after=draw.sample(range(n), min(n, draw.randint(0, 3))))
+        for n in range(50)
+    ]
+    graph = nx.DiGraph()
+    graph.add_weighted_edges_from(
+        (before, row.node, row.replay_us) for row in ops for before in [-1, *row.after]
+    )
+    path = critical_path(result_of(ops), 0)
+    assert path.length_us == nx.dag_longest_path_length(graph)
+    assert nx.is_path(graph, [row.node for row in path.ops])
+
+
+def test_overlapping_streams_and_communication_are_not_counted_twice():
+    ops = [
+        op(1, "mm", 400, replay_start_us=0, stream=7, **GPU),
+        op(2, "mm", 200, replay_start_us=5, stream=7, **GPU),
+        op(3, "mm", 300, replay_start_us=100, stream=9, **GPU),
+        op(4, "allreduce", 5, replay_start_us=500, kind="collective", **GPU),
+    ]
+    collective = CollectiveRow(0, 4, "all_reduce", [0, 1], 8, replay_us=250)
+    result = result_of(ops, [[1.0]], collectives=[collective])
+    assert time_split(result, 0) == TimeSplit(1000, 600, exposed_us=150, overlapped_us=100, idle_us=250)
+    collective.exposed_us = 200
+    assert time_split(result, 0) == TimeSplit(1000, 600, exposed_us=200, overlapped_us=50, idle_us=200)
+
+
+def test_the_slowest_rank():
+    assert slowest_rank(training_result(ranks=3)) == 2
+    assert slowest_rank(result_of([op(1, rank=5)])) == 5
+
+
+def test_throughput_is_work_over_time():
+    ops = [op(n, "mm", us, 2 * us, flops=10**6, bytes=10**3) for n, us in enumerate([5, 15])] + [
+        op(9, "add", 1)
+    ]
+    [row] = throughput(result_of(ops))
+    assert (row.flops_per_s, row.bytes_per_s, row.original_flops_per_s) == pytest.approx((1e11, 1e8, 5e10))

@@ -1,0 +1,121 @@
+"""The pages, in a real headless Chromium."""
+
+import shutil
+
+import pytest
+
+from etreplay.report.gate import compare, outcome_html
+from etreplay.report.html import result_page
+from etreplay.report.text import printable
+from tests.results.build import HOSTILE, op, result_of, training_result
+
+sync_api = pytest.importorskip("playwright.sync_api")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    executable = next(
+        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+    )
+    if executable is None:
+        pytest.skip("no Chromium on PATH")
+    with sync_api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=executable)
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    """Opens HTML offline, and fails the test on any console message, error, dialog or further request."""
+    path, faults = tmp_path / "page.html", []
+    page = browser.new_page(offline=True)
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, lambda fault: faults.append(fault))
+    page.on("request", lambda request: request.url == path.as_uri() or faults.append(request.url))
+
+    def open_page(html):
+        path.write_text(html, encoding="utf-8")
+        page.goto(path.as_uri(), timeout=120_000)
+        return page
+
+    yield open_page
+    page.close()
+    assert faults == []
+
+
+def column(page, title):
+    index = page.locator("#ops th").all_text_contents().index(title)
+    return page.locator(f"#ops td:nth-child({index + 1})").all_text_contents()
+
+
+def sort_by(page, title):
+    page.get_by_role("button", name=title).click()
+
+
+def picture(page, canvas):
+    return page.locator(canvas).evaluate("canvas => canvas.toDataURL()")
+
+
+def test_the_table_sorts_and_searches(visit):
+    ops = [
+        op(1, "aten::mm", 9, 1),
+        op(2, "aten::add", None, 3),
+        op(3, "aten::addmm", 100, 500),
+        op(40, "b", 20),
+    ]
+    page = visit(result_page(result_of(ops)))
+    sort_by(page, "Replay µs")
+    assert column(page, "Replay µs") == ["100.0", "20.0", "9.0", "-"]
+    sort_by(page, "Replay µs")
+    assert column(page, "Replay µs") == ["9.0", "20.0", "100.0", "-"]
+    sort_by(page, "Operator")
+    assert column(page, "Node") == ["2", "3", "1", "40"]
+    for words, nodes in [("ADD", ["2", "3"]), ("add mm", ["3"]), ("40", ["40"]), ("(", [])]:
+        page.fill("#search", words)
+        assert column(page, "Node") == nodes
+
+
+def test_the_charts_answer_the_pointer(visit):
+    page = visit(result_page(training_result(ranks=2)))
+    assert page.input_value("#rank") == "1"
+    page.hover("#timeline", position={"x": 170, "y": 24})
+    assert page.inner_text("#tooltip").startswith("aten::mm (rank 1, node 0)")
+    whole, box = picture(page, "#timeline"), page.locator("#timeline").bounding_box()
+    page.mouse.down()
+    page.mouse.move(box["x"] + 400, box["y"] + 24)
+    page.mouse.up()
+    assert picture(page, "#timeline") != whole
+    page.dblclick("#timeline")
+    assert picture(page, "#timeline") == whole
+    page.select_option("#rank", "0")
+    assert "40 MiB, after aten::mm (rank 0, node 30)" in page.inner_text("#memory-note")
+    assert page.is_visible("#scatter")
+
+
+def test_100_000_ops_can_be_sorted_searched_and_paged(visit):
+    result = training_result(100_000)
+    result.ops[77_777].name, result.ops[88_888].replay_us = "lib::needle", 1e6
+    page = visit(result_page(result))
+    assert page.locator("*").count() < 3000
+    sort_by(page, "Difference µs")
+    assert column(page, "Node")[0] == "88888"
+    page.click("#next")
+    assert page.inner_text("#count") == "51 to 100 of 100,000"
+    page.fill("#search", "needle")
+    assert column(page, "Node") == ["77777"]
+
+
+def test_trace_text_stays_text(visit, hostile):
+    page = visit(result_page(hostile))
+    page.hover("#timeline", position={"x": 170, "y": 24})
+    assert printable(HOSTILE) in page.inner_text("#tooltip")
+    assert column(page, "Operator")[0] == printable(HOSTILE)
+    assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
+    page = visit(outcome_html(compare(hostile, hostile)))
+    assert printable(HOSTILE) in page.inner_text("h1") and page.locator("img, script").count() == 0
+
+
+@pytest.mark.parametrize("ops", [[], [op(1)]], ids=["no ops", "dry run"])
+def test_a_result_without_times_shows_no_empty_chart(visit, ops):
+    page = visit(result_page(result_of(ops, [])))
+    assert page.locator("canvas:visible").count() == 0
+    assert page.is_visible("#ops") == bool(ops)

@@ -1,0 +1,98 @@
+import io
+import re
+
+import pytest
+from rich.console import Console
+
+from etreplay.report.inspection import print_inspection
+from etreplay.report.terminal import print_modes, print_result, print_warnings
+from etreplay.report.text import printable
+from etreplay.report.units import duration, percent, size
+from etreplay.results.inspection import Inspection, Obstacle, RankInspection
+from etreplay.results.model import Original, StepTime
+from tests.results.build import HOSTILE, op, result_of, training_result
+
+
+def shown(printer, value, **options):
+    console = Console(file=io.StringIO(), **{"width": 200} | options)
+    printer(value, console)
+    return console.file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("original", "answer"),
+    [
+        (Original(), "toy replays in 10.00 ms"),
+        (Original(8, "unprofiled"), "toy replays in 10.00 ms, 25.0% above the original's 8.000 ms"),
+        (Original(40, "kineto+observer"), "4.0 times as fast as the original's 40.00 ms under the observer"),
+        (
+            Original(1, "kineto", device="A100"),
+            "10.0 times as long as the original's 1.000 ms on other hardware",
+        ),
+    ],
+)
+def test_the_first_line_is_the_answer(original, answer):
+    assert shown(print_result, result_of(original=original)).splitlines()[0].endswith(answer)
+
+
+def test_a_job_shows_its_slowest_rank_and_collectives_within_80_columns():
+    text = shown(print_result, training_result(ranks=2), width=80, force_terminal=True, color_system=None)
+    assert max(map(len, text.splitlines())) <= 80
+    assert "rank 1" in text and "600 µs exposed" in text
+    assert re.search(r"all_reduce +2 +1.00 MiB +6 +800 µs", text)
+
+
+def test_a_dry_run_shows_no_time_and_groups_its_skipped_ops():
+    ops = [op(1), op(2, "lib::scan", status="skipped"), op(3, "lib::scan", status="skipped")]
+    text = shown(print_result, result_of(ops, [], settings={"dry_run": True}))
+    assert text.startswith("toy: 1 of 3 ops can be replayed (dry run")
+    assert "lib::scan (2 ops, first at node 2): not registered" in text
+    assert " ms" not in text
+
+
+def test_modes_are_measured_against_eager():
+    compiled = result_of(settings={"mode": "pt2"}, step=StepTime(5, [[5]], setup_s=12.0))
+    text = shown(print_modes, [compiled, result_of()])
+    assert re.search(r"pt2 +5.000 ms .* 2.00x +100 MiB +12.0 s", text) and re.search(r"eager .* 1.00x", text)
+
+
+def test_an_inspection_lists_every_obstacle():
+    obstacles = [Obstacle(f"lib::op{n}", 2, n, "not registered") for n in range(40)]
+    ranks = [RankInspection(rank, 500, 100, obstacles=obstacles, steps=[3, 4], step=4) for rank in range(2)]
+    text = shown(print_inspection, Inspection("job", "1.1.1", 2, ranks))
+    assert text.startswith("job: 160 of 200 ops would be skipped") and "step 4 is chosen" in text
+    assert all(f"lib::op{n} (4 ops, first at rank 0 node {n})" in text for n in range(40))
+
+
+def test_a_trace_cannot_control_the_terminal(hostile):
+    rank = RankInspection(
+        0, devices=[HOSTILE], op_mix={HOSTILE: 1}, obstacles=[Obstacle(HOSTILE, 1, 1, HOSTILE)]
+    )
+    inspection = Inspection(HOSTILE, HOSTILE, 1, [rank], [HOSTILE])
+    views = {print_result: hostile, print_modes: [hostile], print_warnings: hostile.warnings}
+    for printer, value in (views | {print_inspection: inspection}).items():
+        text = shown(printer, value, force_terminal=True, color_system="standard")
+        assert re.sub(r"\x1b\[[\d;]*m|\n", "", text).isprintable()
+        assert "[bold red]" in text
+
+
+def test_an_ascii_stream_gets_ascii():
+    stream = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+    print_result(result_of([op(1, "größe", 5)]), Console(file=stream))
+    assert b"5.0 us" in stream.buffer.getvalue()
+
+
+def test_printable_keeps_ordinary_text():
+    assert printable("größe [1] 模型") == "größe [1] 模型"
+    assert printable("a\n\u202e\udc80", keep_lines=True) == "a\n\\u202e\\udc80"
+
+
+def test_units():
+    assert [percent(share) for share in (1, 0.99999, 1e-6, 0, None)] == ["100%", "99.9%", "0.1%", "0%", "-"]
+    assert [size(count) for count in (0, 1023, 1024, 3 << 30)] == ["0 B", "1,023 B", "1.00 KiB", "3.00 GiB"]
+    assert [duration(time_us) for time_us in (0.5, 999, 1500, 2e6)] == [
+        "0.500 µs",
+        "999 µs",
+        "1.50 ms",
+        "2.00 s",
+    ]
