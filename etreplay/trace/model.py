@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from etreplay.results.notice import Notice
 
@@ -63,22 +65,122 @@ class Timing:
     kernels: tuple[Kernel, ...] = ()
 
 
-class Node:
-    """An operator call or a label. Arguments are decoded when first asked for."""
+class Decoder(Protocol):
+    """Turns the bytes that a reader kept for a node into arguments."""
 
-    id: int
-    name: str
-    schema: str  # Empty for all but dispatcher ops.
-    parent: Node | None
-    children: list[Node]  # In start order.
-    thread: int
-    scope: int
-    record_id: int
-    sequence: int  # Autograd's sequence number, or -1.
-    timing: Timing | None
-    inputs: list[Argument]
-    outputs: list[Argument]
-    attrs: dict[str, Any]  # The rarer, non-empty attributes: kernel_file, pg_name, comm_size and so on.
+    def decode(self, node: Node, raw: bytes) -> list[Argument]: ...
+
+
+# Adds what another file knows about a node's inputs, in place.
+Amendment = Callable[[list[Argument]], None]
+
+
+class Node:
+    """An operator call or a label. Arguments are decoded when first asked for, which can raise InputError."""
+
+    __slots__ = (
+        "_amendments",
+        "_attrs",
+        "_inputs",
+        "_outputs",
+        "children",
+        "decoder",
+        "id",
+        "name",
+        "parent",
+        "parent_id",
+        "raw_inputs",
+        "raw_outputs",
+        "record_id",
+        "schema",
+        "scope",
+        "sequence",
+        "thread",
+        "timing",
+    )
+
+    def __init__(
+        self,
+        id: int,
+        name: str,
+        parent_id: int = 0,
+        record_id: int = 0,
+        sequence: int = -1,
+        scope: int = 0,
+        thread: int = 1,
+        schema: str = "",
+        attrs: dict[str, Any] | None = None,
+        raw_inputs: bytes = b"",
+        raw_outputs: bytes = b"",
+        decoder: Decoder | None = None,
+    ) -> None:
+        self.id = id
+        self.name = name
+        self.parent_id = parent_id  # As recorded; 0 where the observer gave up on the node.
+        self.record_id = record_id
+        self.sequence = sequence  # Autograd's sequence number, or -1.
+        self.scope = scope
+        self.thread = thread
+        self.schema = schema  # Empty for all but dispatcher ops.
+        self.raw_inputs = raw_inputs
+        self.raw_outputs = raw_outputs
+        self.decoder = decoder
+        self.parent: Node | None = None
+        self.children: list[Node] = []  # In start order.
+        self.timing: Timing | None = None
+        self._attrs = dict(attrs) if attrs else None
+        self._inputs: list[Argument] | None = None
+        self._outputs: list[Argument] | None = None
+        self._amendments: tuple[Amendment, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Node({self.id}, {self.name!r})"
+
+    @property
+    def inputs(self) -> list[Argument]:
+        inputs = self._inputs
+        if inputs is None:
+            inputs = self.decoder.decode(self, self.raw_inputs) if self.decoder else []
+            for amendment in self._amendments:
+                amendment(inputs)
+            self._inputs = inputs
+        return inputs
+
+    @inputs.setter
+    def inputs(self, inputs: list[Argument]) -> None:
+        self._inputs = inputs
+
+    @property
+    def outputs(self) -> list[Argument]:
+        outputs = self._outputs
+        if outputs is None:
+            outputs = self._outputs = self.decoder.decode(self, self.raw_outputs) if self.decoder else []
+        return outputs
+
+    @outputs.setter
+    def outputs(self, outputs: list[Argument]) -> None:
+        self._outputs = outputs
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The rarer, non-empty attributes: kernel_file, pg_name, comm_size and so on."""
+        if self._attrs is None:
+            self._attrs = {}
+        return self._attrs
+
+    @attrs.setter
+    def attrs(self, attrs: dict[str, Any]) -> None:
+        self._attrs = attrs
+
+    def attr(self, name: str) -> Any:
+        """`attrs.get(name)`, without the cost of a dictionary for each node that has none."""
+        return self._attrs.get(name) if self._attrs else None
+
+    def amend(self, amendment: Amendment) -> None:
+        if self._inputs is None:
+            self._amendments += (amendment,)
+        else:
+            amendment(self._inputs)
 
 
 @dataclass(frozen=True)
@@ -115,7 +217,6 @@ class Recording:
 class Trace:
     name: str
     path: Path
-    digest: str
     schema: str
     pid: int | None
     nodes: list[Node]  # Every node, in start order.
@@ -125,5 +226,14 @@ class Trace:
     groups: list[Group] = field(default_factory=list)
     baseline: Baseline | None = None
     recording: Recording | None = None
-    warnings: list[Notice] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)  # Grows if decoding an argument takes a repair.
     resource: Callable[[str], bytes | None] = lambda name: None  # A file of the resources folder, by name.
+
+    @cached_property
+    def digest(self) -> str:
+        """Names the recorded work, whatever the file is called and however it is packed."""
+        digest = hashlib.sha256()
+        for node in self.nodes:
+            text = f"{node.name}|{node.schema}|{node.attr('comm_size')}|".encode(errors="replace")
+            digest.update(text + (node.raw_inputs + node.raw_outputs).translate(None, b" "))
+        return digest.hexdigest()[:16]

@@ -1,0 +1,248 @@
+"""The reader for Execution Trace JSON: flat, nested and linked (ET+)."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import compress, count, repeat
+from typing import Any
+
+import orjson
+
+from etreplay.trace.arguments import JsonDecoder, pack
+from etreplay.trace.damage import REPAIRED, SALVAGED, Damage
+from etreplay.trace.model import Kernel, Node, Timing
+from etreplay.trace.repair import parse_repaired
+from etreplay.trace.scanner import Item, Layout, Scanner, frame_value, regions
+from etreplay.trace.source import Source
+from etreplay.trace.text import to_text
+
+LAYOUT = Layout("node", re.compile(rb'"nodes"\s*:\s*\['), lambda item: "id" in item and "name" in item)
+
+# The observer's own lines. Matching them leaves arguments unparsed, which halves the time and the memory.
+_NESTED = re.compile(
+    rb'\{\n      "id": (\d{1,19}), "name": "([^"]*)", "ctrl_deps": (\d{1,19}),\n'
+    rb'      "inputs": \{"values": ([^\n]*)\},\n'
+    rb'      "outputs": \{"values": ([^\n]*)\},\n'
+    rb'      "attrs": \[\{"name": "rf_id", "type": "uint64", "value": (\d{1,19})\}, ?'
+    rb'\{"name": "fw_parent", "type": "uint64", "value": \d+\}, ?'
+    rb'\{"name": "seq_id", "type": "int64", "value": (-?\d{1,19})\},([^\n]*)\]\n    \},\n    (?=\{|\Z)'
+)
+_FLAT = re.compile(
+    rb'\{\n      "name": "([^"]*)", "id": (\d{1,19}), "rf_id": (\d{1,19}), "parent": (\d{1,19}), '
+    rb'"fw_parent": \d+, "seq_id": (-?\d{1,19}), ([^\n]*),\n'
+    rb'      "inputs": ([^\n]*),\n'
+    rb'      "outputs": ([^\n]*)\n    \},\n    (?=\{|\Z)'
+)
+_GROUPS = 8
+# Where id, name, parent, record id, sequence, the remaining attributes, inputs and outputs are captured.
+_COLUMNS = {_NESTED: (1, 2, 3, 6, 7, 8, 4, 5), _FLAT: (2, 1, 4, 3, 5, 6, 7, 8)}
+
+_NOT_ATTRS = frozenset(
+    {"id", "name", "parent", "ctrl_deps", "attrs", "rf_id", "fw_parent", "seq_id", "scope", "tid", "fw_tid"}
+    | {"op_schema", "inputs", "input_shapes", "input_types", "input_strides"}
+    | {"outputs", "output_shapes", "output_types", "output_strides"}
+    | {"ts", "dur", "inclusive_dur", "exclusive_dur", "inter_thread_dep", "sync_dep", "data_deps"}
+)
+_MEMO_ENTRIES = 20_000
+_UNREADABLE = "left out a half-written or unreadable node"
+
+Common = tuple[int, int, str, dict[str, Any] | None]  # Scope, thread, schema and attrs.
+
+
+@dataclass
+class Parsed:
+    """A file's nodes, not yet a tree."""
+
+    schema: str = ""
+    pid: int | None = None
+    documents: list[list[Node]] = field(default_factory=lambda: [[]])
+    kernels: list[tuple[Node, Kernel]] = field(default_factory=list)  # With the node that launched each.
+    timed: bool = False  # The file holds the original's timings itself.
+    device: str | None = None
+
+
+class _Memo(dict):
+    """Most of a node's text repeats, so each distinct piece is parsed and stored once."""
+
+    def __init__(self, compute: Callable[[Any], Any]) -> None:
+        self._compute = compute
+
+    def __missing__(self, key: Any) -> Any:
+        if len(self) >= _MEMO_ENTRIES:
+            self.clear()
+        value = self[key] = self._compute(key)
+        return value
+
+
+def read_et(source: Source, damage: Damage) -> Parsed:
+    return _Reader(damage).read(source.text_chunks(damage))
+
+
+class _Reader:
+    def __init__(self, damage: Damage) -> None:
+        self._damage = damage
+        self._scanner = Scanner(LAYOUT, damage)
+        self._decoder = JsonDecoder(damage)
+        self._parsed = Parsed()
+        self._names = _Memo(self._parse_name)
+        self._commons = _Memo(self._parse_common)
+        self._shared = _Memo(lambda text: text)
+        self._gpu_nodes: list[tuple[int, int, Kernel]] = []
+
+    def read(self, chunks: Iterable[bytes]) -> Parsed:
+        pattern = None
+        for region in regions(chunks, self._damage.label):
+            pattern = pattern or next((known for known in _COLUMNS if known.search(region)), None)
+            if pattern:
+                self._read_lines(pattern, region)
+            else:
+                self._take(self._scanner.feed(region))
+        self._take(self._scanner.finish())
+        self._attach_kernels()
+        schema, pid = frame_value(self._scanner.frame, "schema"), frame_value(self._scanner.frame, "pid")
+        self._parsed.schema = "" if schema is None else str(schema)
+        self._parsed.pid = pid if type(pid) is int else None
+        return self._parsed
+
+    def _read_lines(self, pattern: re.Pattern[bytes], region: bytes) -> None:
+        parts = pattern.split(region)
+        gaps = parts[:: _GROUPS + 1]
+        nodes = self._build(*(parts[column :: _GROUPS + 1] for column in _COLUMNS[pattern]))
+        taken = 0
+        for index in compress(count(), gaps):
+            self._keep(nodes[taken:index])
+            self._take(self._scanner.feed(gaps[index], whole=index < len(nodes)))
+            taken = index
+        self._keep(nodes[taken:])
+
+    def _build(self, *columns: list[bytes]) -> list[Node]:
+        ids, names, parents, records, sequences, commons, inputs, outputs = columns
+        if not ids:
+            return []
+        return list(
+            map(
+                Node,
+                map(int, ids),
+                map(self._names.__getitem__, names),
+                map(int, parents),
+                map(int, records),
+                map(int, sequences),
+                *zip(*map(self._commons.__getitem__, commons), strict=True),
+                inputs,
+                outputs,
+                repeat(self._decoder),
+            )
+        )
+
+    def _keep(self, nodes: list[Node]) -> None:
+        if self._has_unreadable:
+            sound = [node for node in nodes if node.scope >= 0]
+            if len(sound) < len(nodes):
+                self._damage.note(SALVAGED, _UNREADABLE, len(nodes) - len(sound))
+            nodes = sound
+        self._parsed.documents[-1] += nodes
+
+    _has_unreadable = False
+
+    def _parse_name(self, raw: bytes) -> str:
+        try:
+            return orjson.loads(b'"%b"' % raw)
+        except orjson.JSONDecodeError:
+            self._damage.note(REPAIRED, "repaired a string with unescaped characters")
+            return to_text(raw)
+
+    def _parse_common(self, raw: bytes) -> Common:
+        nested = raw.lstrip().startswith(b"{")
+        text = b"[%b]" % raw if nested else b"{%b}" % raw
+        try:
+            fields = orjson.loads(text)
+        except orjson.JSONDecodeError:
+            repaired = parse_repaired(text)
+            fields = repaired.value if repaired and not repaired.rest else None
+            for fault in sorted(repaired.faults) if repaired else ():
+                self._damage.note(REPAIRED, fault)
+        try:
+            return self._common(_named(fields) if nested else fields)
+        except (TypeError, KeyError, ValueError, AttributeError):
+            self._has_unreadable = True
+            return -1, 0, "", None
+
+    def _common(self, fields: Item) -> Common:
+        schema = fields.get("op_schema") or ""
+        if type(schema) is not str:
+            raise TypeError(schema)
+        attrs = {key: fields[key] for key in fields.keys() - _NOT_ATTRS if fields[key] not in ("", None)}
+        return abs(_whole(fields.get("scope", 0))), _whole(fields.get("tid", 1)), self._shared[schema], attrs
+
+    def _take(self, items: Iterable[Item | None]) -> None:
+        for item in items:
+            if item is None:
+                self._attach_kernels()
+                self._parsed.documents.append([])
+                continue
+            try:
+                self._add(item)
+            except (TypeError, KeyError, ValueError, AttributeError, IndexError):
+                self._damage.note(SALVAGED, _UNREADABLE)
+
+    def _add(self, item: Item) -> None:
+        if "attrs" in item:
+            item = _named(item["attrs"]) | item
+        parent = item["parent"] if "parent" in item else item.get("ctrl_deps", 0)
+        parent = _whole((parent or [0])[0] if type(parent) is list else parent)
+        name = item["name"]
+        if type(name) is not str:
+            raise TypeError(name)
+        duration = item.get("inclusive_dur", item.get("dur"))
+        if item.get("cat") in GPU_CATEGORIES:
+            stream = item.get("stream")
+            kernel = Kernel(name, float(item.get("ts", 0)), float(duration or 0), None if stream is None else _whole(stream))
+            self._gpu_nodes.append((parent, _whole(item["id"]), kernel))
+            return
+        node = Node(
+            _whole(item["id"]),
+            self._shared[name],
+            parent,
+            _whole(item.get("rf_id", 0)),
+            _whole(item.get("seq_id", -1)),
+            *self._common(item),
+            _raw_arguments(item, "input"),
+            _raw_arguments(item, "output"),
+            self._decoder,
+        )
+        if duration is not None and "ts" in item:
+            node.timing = Timing(float(item["ts"]), float(duration))
+            self._parsed.timed = True
+        self._parsed.documents[-1].append(node)
+
+    def _attach_kernels(self) -> None:
+        """An ET+ GPU node copies the op that launched it, so as a node it would run that op twice."""
+        if self._gpu_nodes:
+            by_id = {node.id: node for node in self._parsed.documents[-1]}
+            self._parsed.kernels += [(by_id[at], kernel) for at, _, kernel in self._gpu_nodes if at in by_id]
+            self._gpu_nodes.clear()
+
+
+GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset")
+
+
+def _named(attrs: list[Item]) -> Item:
+    return {attr["name"]: attr.get("value") for attr in attrs}
+
+
+def _whole(number: Any) -> int:
+    if type(number) is int:
+        return number
+    if type(number) is float and number.is_integer():
+        return int(number)
+    if type(number) is str and len(number) <= 20:
+        return int(number)
+    raise TypeError(number)
+
+
+def _raw_arguments(item: Item, side: str) -> bytes:
+    values = item.get(f"{side}s", [])
+    if type(values) is dict:
+        fields = values
+        return pack(fields.get("values", []), fields.get("shapes", []), fields.get("types", []), fields.get("strides"))
+    return pack(values, item.get(f"{side}_shapes", []), item.get(f"{side}_types", []), item.get(f"{side}_strides"))

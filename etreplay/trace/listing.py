@@ -1,0 +1,155 @@
+"""The files in a folder or an archive."""
+
+import os
+import tarfile
+import zipfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from etreplay.errors import InputError
+from etreplay.results.notice import Notice
+from etreplay.trace import limits
+from etreplay.trace.damage import SALVAGED
+from etreplay.trace.sniff import Kind, sniff
+from etreplay.trace.source import UNPACK_ERRORS, Source
+from etreplay.trace.text import excerpt, printable
+
+RESOURCES_SUFFIX = "_resources"
+_KEPT_BYTES = 128 * limits.MIB  # Of a tar archive's members, which are slow to reach a second time.
+
+
+@dataclass(frozen=True)
+class Entry:
+    source: Source
+    kind: Kind
+    head: bytes = field(repr=False, compare=False)
+
+
+@dataclass
+class Listing:
+    entries: list[Entry] = field(default_factory=list)
+    packed_resources: dict[Path, Source] = field(default_factory=dict)
+    warnings: list[Notice] = field(default_factory=list)
+    refusals: list[InputError] = field(default_factory=list)  # Of files that could not be looked into.
+
+    def add(self, source: Source, depth: int = 0) -> None:
+        kind, head = sniff(source)
+        if kind not in (Kind.TAR, Kind.ZIP):
+            self.entries.append(Entry(source, kind, head if kind is not Kind.OTHER else head[:256]))
+            return
+        if depth >= limits.ARCHIVE_DEPTH:
+            raise InputError(
+                f"{source.label}: archives nest deeper than the limit of {limits.ARCHIVE_DEPTH}. Unpack it."
+            )
+        for member in self._members(source, kind):
+            if member.path.parent.name.endswith(RESOURCES_SUFFIX):
+                self.packed_resources[member.path] = member
+            else:
+                self.add_all([member], depth + 1)
+
+    def add_all(self, sources: Iterable[Source], depth: int = 0) -> None:
+        """One unreadable file among many does not hide the others."""
+        for source in sources:
+            try:
+                self.add(source, depth)
+            except InputError as refusal:
+                self.refusals.append(refusal)
+
+    def _members(self, archive: Source, kind: Kind) -> list[Source]:
+        members: list[Source] = []
+        try:
+            for member in self._tar_members(archive) if kind is Kind.TAR else self._zip_members(archive):
+                members.append(member)
+        except UNPACK_ERRORS as error:
+            if not members:
+                raise archive.unreadable(error) from None
+            message = f"{archive.label}: the archive is cut off or damaged ({excerpt(error)})."
+            self.warnings.append(Notice(SALVAGED, message))
+        return list({member.path: member for member in members}.values())
+
+    def _tar_members(self, archive: Source) -> Iterator[Source]:
+        kept = 0
+        with archive.open() as stream, tarfile.open(fileobj=stream, mode="r:", tarinfo=_BoundedInfo) as tar:
+            for count, info in enumerate(tar):
+                _check_count(count, archive.path)
+                archive.check_unpacked(info.offset_data + info.size)
+                if info.size < 0:
+                    raise tarfile.ReadError("a member has a negative size")
+                path = self._member_path(archive, info.name) if info.isreg() and not info.issparse() else None
+                if path is None:
+                    continue
+                member = Source(path, info.size, archive, info.offset_data)
+                if kept + info.size <= _KEPT_BYTES:
+                    try:
+                        member = member.holding(stream.read(info.size))
+                    except UNPACK_ERRORS:
+                        yield member  # Its start can still be read.
+                        raise
+                    kept += info.size
+                yield member
+
+    def _zip_members(self, archive: Source) -> Iterator[Source]:
+        with archive.open() as stream, zipfile.ZipFile(stream) as packed:
+            infos = packed.infolist()
+        _check_count(len(infos), archive.path)
+        archive.check_unpacked(sum(info.file_size for info in infos))
+        for info in infos:
+            if not info.filename.endswith("/") and (path := self._member_path(archive, info.filename)):
+                yield Source(path, info.file_size, archive, info.filename)
+
+    def _member_path(self, archive: Source, name: str) -> Path | None:
+        """Names only label members, but one that climbs out could pose as a file beside the archive."""
+        parts = [part for part in PurePosixPath(name.replace("\\", "/")).parts if part.strip("/")]
+        if not parts or any(part.startswith("._") or part == "__MACOSX" for part in parts):
+            return None
+        return archive.path.joinpath(*("__" if part == ".." else part for part in parts))
+
+
+class _BoundedInfo(tarfile.TarInfo):
+    """tarfile reads an extended header whole, however large it claims to be."""
+
+    def _proc_member(self, tar: tarfile.TarFile) -> tarfile.TarInfo:
+        if not self.isreg() and self.size > limits.MIB:
+            raise tarfile.ReadError("a header is too large")
+        return super()._proc_member(tar)  # type: ignore[misc]
+
+
+def _check_count(count: int, path: Path) -> None:
+    if count > limits.FILES:
+        raise InputError(
+            f"{printable(path)}: it holds more than the limit of {limits.FILES:,} files. Name the trace itself."
+        )
+
+
+def file_source(path: Path) -> Source | None:
+    """None for anything but a regular file: reading a pipe or a device might never end."""
+    try:
+        return Source(path, path.stat().st_size) if path.is_file() else None
+    except (OSError, ValueError):
+        return None
+
+
+def files_under(folder: Path) -> Iterator[Source]:
+    count = 0
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(
+            name for name in folders if not name.startswith((".", "__")) and not name.endswith(RESOURCES_SUFFIX)
+        )
+        count += len(names)
+        _check_count(count, folder)
+        yield from _visible(Path(parent), names)
+
+
+def files_beside(path: Path) -> Iterator[Source]:
+    try:
+        names = os.listdir(path.parent)
+    except OSError:
+        return
+    yield from _visible(path.parent, [name for name in names if name != path.name])
+
+
+def _visible(folder: Path, names: list[str]) -> Iterator[Source]:
+    for name in sorted(names):
+        if not name.startswith(".") and (source := file_source(folder / name)):
+            yield source

@@ -1,0 +1,181 @@
+"""A file on disk or inside an archive, read as a stream. Nothing is ever unpacked to disk."""
+
+from __future__ import annotations
+
+import bz2
+import codecs
+import gzip
+import io
+import json
+import lzma
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from etreplay.errors import InputError
+from etreplay.progress import progress
+from etreplay.trace import limits
+from etreplay.trace.damage import REPAIRED, SALVAGED, Damage
+from etreplay.trace.text import excerpt, printable
+
+CHUNK_BYTES = limits.MIB
+HEAD_BYTES = 1 << 16
+# zipfile signals encryption and unknown methods with RuntimeError, and bad offsets with ValueError.
+UNPACK_ERRORS = (
+    OSError,
+    EOFError,
+    ValueError,
+    RuntimeError,
+    OverflowError,
+    zlib.error,
+    lzma.LZMAError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+)
+_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path  # For a member: the archive's path, then the name inside it.
+    size: int  # As stored.
+    archive: Source | None = None
+    member: str | int | None = None  # The name in a zip archive, or the offset in a tar archive.
+    content: bytes | None = field(default=None, compare=False, repr=False)  # Saves unpacking twice.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, (self.path, self.size, self.archive, self.member)
+
+    @property
+    def label(self) -> str:
+        return printable(self.path)
+
+    @contextmanager
+    def open(self, decompress: bool = True) -> Iterator[Any]:
+        with ExitStack() as stack:
+            stream = self._open_stored(stack)
+            for _ in range(limits.ARCHIVE_DEPTH if decompress else 0):
+                start = stream.peek(8)
+                opener = next((o for magic, o in _DECOMPRESSORS.items() if start.startswith(magic)), None)
+                if opener is None:
+                    break
+                stream = stack.enter_context(opener(stream))
+            yield stream
+
+    def _open_stored(self, stack: ExitStack) -> Any:
+        if self.content is not None:
+            return io.BufferedReader(io.BytesIO(self.content))  # type: ignore[type-var]
+        if self.archive is None:
+            return stack.enter_context(self.path.open("rb"))
+        outer = stack.enter_context(self.archive.open())
+        if isinstance(self.member, str):
+            return stack.enter_context(stack.enter_context(zipfile.ZipFile(outer)).open(self.member))
+        return io.BufferedReader(Window(outer, self.member or 0, self.size))
+
+    def head(self, size: int = HEAD_BYTES) -> bytes:
+        """The first bytes after decompression."""
+        head = b""
+        try:
+            with self.open() as stream:
+                while len(head) < size and (more := stream.read1(size - len(head))):
+                    head += more
+        except UNPACK_ERRORS as error:
+            if not head:
+                raise self.unreadable(error) from None
+        return head
+
+    def read(self) -> bytes:
+        """The whole of a small file, as stored."""
+        if self.size > limits.RESOURCE_BYTES:
+            raise InputError(
+                f"{self.label}: it is past the limit of {limits.RESOURCE_BYTES // limits.GIB} GiB "
+                "for a file beside a trace. Remove it."
+            )
+        try:
+            with self.open(decompress=False) as stream:
+                return stream.read(self.size)
+        except UNPACK_ERRORS as error:
+            raise self.unreadable(error) from None
+
+    def chunks(self, damage: Damage) -> Iterator[bytes]:
+        """The content after decompression, up to where the compressed data is damaged."""
+        total = held = 0
+        parts: list[bytes] = []
+        with progress(None, f"Reading {excerpt(self.path.name)}", unit="B", unit_scale=True) as bar:
+            try:
+                with self.open() as stream:
+                    bar.total = self.size if isinstance(stream, io.BufferedReader) else None
+                    while part := stream.read1(CHUNK_BYTES):  # read() would drop what precedes an error.
+                        parts.append(part)
+                        total, held = total + len(part), held + len(part)
+                        if held >= CHUNK_BYTES // 2:
+                            self.check_unpacked(total)
+                            bar.update(held)
+                            yield b"".join(parts)
+                            parts, held = [], 0
+            except UNPACK_ERRORS as error:
+                if not total:
+                    raise self.unreadable(error) from None
+                damage.note(SALVAGED, f"its compressed data is cut off or damaged ({excerpt(error)})")
+        yield b"".join(parts)
+
+    def text_chunks(self, damage: Damage) -> Iterator[bytes]:
+        """The content as UTF-8."""
+        decoder = None
+        for index, chunk in enumerate(self.chunks(damage)):
+            if index == 0 and (encoding := json.detect_encoding(chunk[:4])) != "utf-8":
+                decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
+                damage.note(REPAIRED, f"converted it from the encoding {encoding}")
+            yield decoder.decode(chunk).encode() if decoder else chunk
+
+    def check_unpacked(self, size: int) -> None:
+        outermost = self
+        while outermost.archive:
+            outermost = outermost.archive
+        if size > limits.UNPACKED_BYTES:
+            raise InputError(
+                f"{self.label}: it unpacks to more than the limit of {limits.UNPACKED_BYTES // limits.GIB} GiB. "
+                "Record fewer steps."
+            )
+        if size > max(limits.UNPACK_RATIO_FREE_BYTES, limits.UNPACK_RATIO * outermost.size):
+            raise InputError(
+                f"{self.label}: it unpacks to more than the limit of {limits.UNPACK_RATIO} times its size, "
+                "which no recorded trace does. If you trust it, unpack it yourself."
+            )
+
+    def unreadable(self, error: Exception) -> InputError:
+        if isinstance(error, OSError) and error.strerror:
+            return InputError(f"cannot read {self.label}: {error.strerror}. Check the path and its permissions.")
+        return InputError(f"cannot unpack {self.label}: {excerpt(error)}. Copy or pack it again.")
+
+    def holding(self, content: bytes) -> Source:
+        return replace(self, content=content)
+
+
+class Window(io.RawIOBase):
+    """A stretch of another stream."""
+
+    def __init__(self, stream: Any, start: int, size: int) -> None:
+        self._stream, self._start, self._size, self._position = stream, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._stream.seek(self._start + self._position)
+        data = self._stream.read1(max(0, min(len(buffer), self._size - self._position)))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
