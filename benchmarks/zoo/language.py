@@ -102,7 +102,7 @@ def _gpt2(setup: Setup) -> tuple[torch.nn.Module, torch.Tensor]:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     layers, width, vocabulary, batch, length = setup.pick(
-        (1, 64, 100, 2, 16), (3, 256, 2048, 3, 128), (12, 768, 50257, 8, 512)
+        (1, 64, 100, 2, 16), (3, 256, 2048, 3, 128), (12, 768, 50257, 8, 512), sample=(2, 192, 1024, 4, 96)
     )
     config = GPT2Config(
         n_layer=layers,

@@ -15,6 +15,7 @@ def resnet(setup: Setup) -> Step:
         ([8, 16], [1, 1], 2, 32),
         ([32, 64, 128, 256], [2, 2, 2, 2], 12, 96),
         ([64, 128, 256, 512], [3, 4, 6, 3], 128, 224),
+        sample=([32, 64, 128], [1, 1, 1], 16, 96),
     )
     config = ResNetConfig(
         embedding_size=widths[0], hidden_sizes=widths, depths=depths, layer_type="basic", num_labels=CLASSES

@@ -9,7 +9,8 @@ import torch
 Step = Callable[[], object]
 T = TypeVar("T")
 
-SIZES = ("small", "full")
+# For tests; for the bundled traces; for measuring.
+SIZES = ("small", "sample", "full")
 
 # Low enough that a fixed batch is not learnt by heart, which would fill the gradients with denormals.
 LEARNING_RATE = 1e-6
@@ -21,10 +22,12 @@ class Setup:
     size: str
     compile: bool = False
 
-    def pick(self, small: T, cpu: T, gpu: T) -> T:
+    def pick(self, small: T, cpu: T, gpu: T, sample: T | None = None) -> T:
         """The dimensions for this size and device."""
         if self.size == "small":
             return small
+        if self.size == "sample" and sample is not None:
+            return sample
         return cpu if self.device.type == "cpu" else gpu
 
     def compiled(self, function: Callable[..., T]) -> Callable[..., T]:

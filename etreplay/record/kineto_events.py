@@ -8,7 +8,18 @@ import mmap
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
+
+# As C++ spells them.
+INTEGER_TYPES = {"unsigned char", "signed char", "short", "short int", "int", "long", "long int", "long long"}
+WIDE_UNSIGNED_TYPES = {
+    "short unsigned int",
+    "unsigned short",
+    "unsigned int",
+    "long unsigned int",
+    "unsigned long",
+}
 
 _STRINGS = rb'\[(?:\s*"[^"\n]*",?)*\s*\]'
 _OPERATOR = re.compile(rb'"cat": "cpu_op",\s*"name": "([^"\n]*)",[^{}]*\{([^{}]*)\}')
@@ -18,12 +29,22 @@ _INPUT_TYPES = re.compile(rb'"Input type": (' + _STRINGS + rb")")
 
 
 def input_types(path: Path) -> dict[str, set[str]]:
-    """For each operator name, every type that its inputs had, as C++ spells them."""
+    """For each operator name, every type that its inputs had."""
     with mapped(path) as text:
         calls = {(name, found[1]) for name, args in _operators(text) if (found := _INPUT_TYPES.search(args))}
     types: dict[str, set[str]] = {}
     for name, listed in calls:
         types.setdefault(name.decode(errors="replace"), set()).update(json.loads(listed))
+    return types
+
+
+def subclass_input_types(path: Path) -> set[str]:
+    """The input types of the calls that a tensor subclass, such as DTensor, took over."""
+    types: set[str] = set()
+    with mapped(path) as text:
+        for (_, args), (following, _) in pairwise(_operators(text)):
+            if following == b"PythonSubclass" and (found := _INPUT_TYPES.search(args)):
+                types.update(json.loads(found[1]))
     return types
 
 

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from etreplay.record.annotate import ASIDE_MARK, NOTE_MARK, Note
+from etreplay.record.kineto_events import INTEGER_TYPES
 from etreplay.torch_private import recording
 from etreplay.torch_private.recording import Operator, name_of, parameters_of
 
 _ARITHMETIC = {
     f"aten::{name}{suffix}" for name in ("add", "sub", "mul", "div", "floor_divide") for suffix in ("", "_")
 }
-_INTEGER_TYPES = {"bool", "unsigned char", "signed char", "short", "short int", "int", "long", "long int"}
 _INTEGER_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _GROUP, _REDUCE_OP = "c10d.ProcessGroup", "c10d.ReduceOp"
 
@@ -91,7 +91,7 @@ def _integer_readers(input_types: dict[str, set[str]]) -> Iterator[Operator]:
         binary = torch.Tag.pointwise in operator.tags and kinds[:2] == ["Tensor", "Tensor"]
         if binary and not recording.takes_numbers_as_tensors(operator):
             continue
-        if input_types[name_of(operator)] & _INTEGER_TYPES or "List[Optional[Tensor]]" in kinds:
+        if input_types[name_of(operator)] & {"bool", *INTEGER_TYPES} or "List[Optional[Tensor]]" in kinds:
             yield operator
 
 

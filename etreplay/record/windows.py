@@ -16,15 +16,6 @@ from etreplay.record.observers import profiling, tracing
 from etreplay.record.plan import Plan
 from etreplay.torch_private.recording import mark, profiler_is_running
 
-# The observer cannot take the range of these, and then records nothing more on that thread.
-_RANGELESS_TYPES = {
-    "short unsigned int",
-    "unsigned short",
-    "unsigned int",
-    "long unsigned int",
-    "unsigned long",
-}
-
 
 def run_windows(folder: Path, plan: Plan, first_step: int) -> Generator[None, bool, bool]:
     """Send True after each step, or False if it failed. Returns whether a whole recording was written."""
@@ -38,7 +29,7 @@ def run_windows(folder: Path, plan: Plan, first_step: int) -> Generator[None, bo
         if not (yield) or profiler_is_running():
             return False
         _synchronize()
-        step_ms.append((time.perf_counter() - start) * 1e3)
+        step_ms.append(round((time.perf_counter() - start) * 1e3, 4))
 
     numbers = itertools.count(first_step + plan.warmup + plan.iters)
     with Draft(folder, *environment.rank_and_world_size()) as draft:
@@ -64,7 +55,7 @@ def _trace(
     draft: Draft, plan: Plan, step_ms: list[float], input_types: dict[str, set[str]], numbers: Iterator[int]
 ) -> Generator[None, bool, bool]:
     draft.make_way()
-    ranges = not any(types & _RANGELESS_TYPES for types in input_types.values())
+    ranges = _ranges_are_safe(draft.kineto, input_types)
     while True:
         notebook = Notebook(input_types, draft.data if plan.save_data else None)
         with notebook.open(), tracing(draft, ranges), _step_label(next(numbers)):
@@ -81,6 +72,7 @@ def _trace(
             "world_size": draft.world_size,
             "pid": os.getpid(),
             "complete": whole,
+            "ranges": ranges,
             "step_ms": step_ms if whole else [],
             "environment": environment.describe(),
             "groups": environment.groups(),
@@ -88,6 +80,12 @@ def _trace(
         }
         draft.publish(sidecar, with_kineto=whole)
     return whole
+
+
+def _ranges_are_safe(kineto: Path, input_types: dict[str, set[str]]) -> bool:
+    """Where the observer fails to take a tensor's range, it records nothing more on that thread."""
+    unsigned = any(types & kineto_events.WIDE_UNSIGNED_TYPES for types in input_types.values())
+    return not unsigned and not kineto_events.subclass_input_types(kineto) & kineto_events.INTEGER_TYPES
 
 
 @contextmanager

@@ -34,6 +34,7 @@ def after_optimizer_steps(callback: Callable[[torch.optim.Optimizer], None]) -> 
                 notify(optimizer)
             return result
 
-        return torch.compiler.disable(step, recursive=False)
+        torch._dynamo.eval_frame.skip_code(step.__code__)  # What it calls is still compiled.
+        return step
 
     torch.optim.Optimizer.profile_hook_step = staticmethod(add_label_and_callback)  # type: ignore

@@ -254,3 +254,16 @@ def test_bad_arguments_fail_before_any_step(tmp_path):
         record(tmp_path / "file").__enter__()
     with pytest.raises(InputError, match="iters is 0"):
         record(tmp_path, iters=0)
+
+
+def test_integers_in_a_tensor_subclass_cost_the_ranges_but_no_extra_step(tmp_path):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    pair = TwoTensor(torch.arange(3), torch.arange(3))
+    result = recorded(lambda: pair.neg(), tmp_path)
+    assert (result.labels("ProfilerStep#"), result.sidecar["ranges"]) == (
+        [f"ProfilerStep#{TRACED_STEP}"],
+        False,
+    )
+    floats = TwoTensor(torch.ones(3), torch.ones(3))
+    assert recorded(lambda: (torch.arange(3).neg(), floats.neg()), tmp_path).sidecar["ranges"] is True
