@@ -51,7 +51,7 @@ def roberta_qa(setup: Setup) -> Step:
     from transformers import RobertaConfig, RobertaForQuestionAnswering
 
     layers, width, vocabulary, batch, length = setup.pick(
-        (1, 64, 100, 2, 16), (3, 256, 4096, 3, 128), (12, 768, 50265, 16, 384)
+        (1, 64, 100, 2, 16), (3, 256, 4096, 6, 128), (12, 768, 50265, 16, 384)
     )
     config = RobertaConfig(
         num_hidden_layers=layers,
@@ -102,7 +102,7 @@ def _gpt2(setup: Setup) -> tuple[torch.nn.Module, torch.Tensor]:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     layers, width, vocabulary, batch, length = setup.pick(
-        (1, 64, 100, 2, 16), (3, 256, 2048, 3, 128), (12, 768, 50257, 8, 512), sample=(2, 192, 1024, 4, 96)
+        (1, 64, 100, 2, 16), (3, 256, 2048, 5, 128), (12, 768, 50257, 8, 512), sample=(2, 192, 1024, 4, 96)
     )
     config = GPT2Config(
         n_layer=layers,
@@ -123,7 +123,7 @@ def _llama(setup: Setup, use_cache: bool = False) -> tuple[torch.nn.Module, torc
     from transformers import LlamaConfig, LlamaForCausalLM
 
     layers, width, vocabulary, batch, length = setup.pick(
-        (1, 64, 100, 2, 16), (3, 256, 2048, 4, 128), (8, 1024, 32000, 8, 1024)
+        (1, 64, 100, 2, 16), (3, 256, 2048, 6, 128), (8, 1024, 32000, 8, 1024)
     )
     config = LlamaConfig(
         num_hidden_layers=layers,

@@ -21,7 +21,7 @@ def tiny_ops(setup: Setup) -> Step:
 def embedding_bags(setup: Setup) -> Step:
     """A recommender: bags of uneven length, pairwise interactions and Adagrad."""
     count, rows, width, hidden, batch = setup.pick(
-        (2, 50, 8, 16, 8), (6, 10_000, 64, 768, 1024), (16, 500_000, 128, 4096, 16_384)
+        (2, 50, 8, 16, 8), (6, 10_000, 64, 768, 2560), (16, 500_000, 128, 4096, 16_384)
     )
     tables = nn.ModuleList(nn.EmbeddingBag(rows, width, mode=("sum", "mean")[i % 2]) for i in range(count))
     bottom, top = mlp(13, hidden, width), mlp(width + (count + 1) ** 2, hidden, hidden, 1)
@@ -44,7 +44,7 @@ def embedding_bags(setup: Setup) -> Step:
 def lstm(setup: Setup) -> Step:
     """A two-layer recurrent language model with gradient clipping and RMSprop."""
     vocabulary, width, batch, length = setup.pick(
-        (50, 16, 2, 6), (2000, 256, 24, 48), (30_000, 1024, 128, 128)
+        (50, 16, 2, 6), (2000, 256, 40, 48), (30_000, 1024, 128, 128)
     )
     embedding, head = nn.Embedding(vocabulary, width), nn.Linear(width, vocabulary)
     recurrent = nn.LSTM(width, width, num_layers=2, batch_first=True)
@@ -60,7 +60,7 @@ def lstm(setup: Setup) -> Step:
 
 def expert_routing(setup: Setup) -> Step:
     """Each token goes to its two best experts, so the experts' shapes depend on the data."""
-    count, width, tokens = setup.pick((4, 16, 32), (8, 256, 1536), (8, 2048, 16_384))
+    count, width, tokens = setup.pick((4, 16, 32), (8, 256, 3072), (8, 2048, 16_384))
     router = nn.Linear(width, count)
     experts = nn.ModuleList(mlp(width, 4 * width, width, activation=nn.GELU) for _ in range(count))
     model = nn.ModuleList([router, experts]).to(setup.device)

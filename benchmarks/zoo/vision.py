@@ -13,7 +13,7 @@ def resnet(setup: Setup) -> Step:
 
     widths, depths, batch, pixels = setup.pick(
         ([8, 16], [1, 1], 2, 32),
-        ([32, 64, 128, 256], [2, 2, 2, 2], 12, 96),
+        ([32, 64, 128, 256], [2, 2, 2, 2], 24, 96),
         ([64, 128, 256, 512], [3, 4, 6, 3], 128, 224),
         sample=([32, 64, 128], [1, 1, 1], 16, 96),
     )
@@ -30,7 +30,7 @@ def vit(setup: Setup) -> Step:
     """Patch embedding, attention without a mask and fused AdamW."""
     from transformers import ViTConfig, ViTForImageClassification
 
-    layers, width, batch, pixels = setup.pick((1, 64, 2, 32), (4, 256, 8, 128), (12, 768, 32, 224))
+    layers, width, batch, pixels = setup.pick((1, 64, 2, 32), (4, 256, 12, 128), (12, 768, 32, 224))
     config = ViTConfig(
         num_hidden_layers=layers,
         hidden_size=width,

@@ -102,10 +102,10 @@ def _add_note(entries: Entries, trace: RawTrace, node: RawNode, note: Note) -> N
     ]
     # The ops around this one were given the very same tensors, and a replay may run one of those instead.
     for holder in (node, *takewhile(_is_compute, trace.ancestors(node))) if numbers or files else ():
-        for index, (position, tensor) in enumerate(_tensors(*trace.inputs(holder))):
+        for index, (slot, tensor) in enumerate(_tensors(*trace.inputs(holder))):
             for noted, number in numbers:
-                if tensor == noted and position is not None:
-                    entries[holder.id].setdefault("numbers", {}).setdefault(position, number)
+                if tensor == noted and slot is not None:
+                    entries[holder.id].setdefault("numbers", {}).setdefault(slot, number)
             for noted, name in files:
                 if tensor == noted:
                     entries[holder.id].setdefault("data", {}).setdefault(index, name)

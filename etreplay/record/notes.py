@@ -1,10 +1,11 @@
 """Noting, during the traced step itself, the values that the observer loses."""
 
+import ctypes
 import hashlib
 import itertools
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,17 +29,28 @@ class Notebook:
     def __init__(self, input_types: dict[str, set[str]], data_folder: Path | None) -> None:
         """`input_types` has the ops of earlier steps. Contents are saved only if there is a `data_folder`."""
         self.notes: dict[int, Note] = {}
+        self._failure: Exception | None = None
         self._numbers = itertools.count()
         self._data_folder = data_folder
         self._copying: set[int] = set()  # Threads whose ops are ours for the moment.
         self._integer_readers = set(_integer_readers(input_types)) if data_folder else set()
 
-    def open(self) -> AbstractContextManager[None]:
-        return recording.watching({*_lossy_operators(), *self._integer_readers}, self._take)
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        with recording.watching({*_lossy_operators(), *self._integer_readers}, self._watch):
+            yield
+        if self._failure is not None:
+            raise self._failure
+
+    def _watch(self, operator: Operator, arguments: list[Any]) -> None:
+        """A failure, such as a full disk, must not come out of the program's op."""
+        if self._failure is None and threading.get_ident() not in self._copying:
+            try:
+                self._take(operator, arguments)
+            except Exception as error:
+                self._failure = error
 
     def _take(self, operator: Operator, arguments: list[Any]) -> None:
-        if threading.get_ident() in self._copying:
-            return
         note = Note(name_of(operator))
         for position, (parameter, value) in enumerate(zip(parameters_of(operator), arguments, strict=True)):
             kind = str(parameter.type)
@@ -71,7 +83,8 @@ class Notebook:
         recording.mark(ASIDE_MARK)
         self._copying.add(threading.get_ident())
         try:
-            return tensor.cpu().numpy().tobytes()
+            copy = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            return ctypes.string_at(copy.data_ptr(), copy.nbytes)
         finally:
             self._copying.remove(threading.get_ident())
 
@@ -111,4 +124,5 @@ def _has_integers(value: Any) -> bool:
         and value.layout == torch.strided
         and not (value.is_meta or value.is_nested)
         and value.numel() > 0
+        and value.untyped_storage().nbytes() > 0  # FSDP frees the storage of live tensors.
     )

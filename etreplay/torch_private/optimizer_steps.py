@@ -34,7 +34,8 @@ def after_optimizer_steps(callback: Callable[[torch.optim.Optimizer], None]) -> 
                 notify(optimizer)
             return result
 
-        torch._dynamo.eval_frame.skip_code(step.__code__)  # What it calls is still compiled.
+        # Keeps torch.compile off this frame, though not off those that it calls.
+        torch._dynamo.eval_frame.skip_code(step.__code__)  # type: ignore[attr-defined]
         return step
 
     torch.optim.Optimizer.profile_hook_step = staticmethod(add_label_and_callback)  # type: ignore

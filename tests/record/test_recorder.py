@@ -267,3 +267,35 @@ def test_integers_in_a_tensor_subclass_cost_the_ranges_but_no_extra_step(tmp_pat
     )
     floats = TwoTensor(torch.ones(3), torch.ones(3))
     assert recorded(lambda: (torch.arange(3).neg(), floats.neg()), tmp_path).sidecar["ranges"] is True
+
+
+def test_saving_contents_leaves_the_tensor_resizable(tmp_path):
+    def step():
+        indices = torch.arange(3)
+        indices.neg()
+        indices.resize_(1000)
+
+    assert all(recorded(step, tmp_path, save_data=True).saved("aten::neg", "data"))
+
+
+X, INDICES = torch.linspace(-1, 1, 16).view(4, 4), torch.tensor([0, 2, 1])
+
+
+@pytest.mark.parametrize("save_data", [False, True])
+@pytest.mark.parametrize(
+    "compute",
+    [
+        torch.inference_mode()(lambda: (X * 2.5).div_(3)[INDICES]),
+        lambda: (X.to_sparse() * 2.5).to_dense(),
+        lambda: torch.vmap(torch.func.grad(lambda row: (row * 2.5).sin().sum()))(X),
+        lambda: torch.add(X, 2.5, out=torch.empty(0)) + X // 0.3 + (1 - X) + X.half() * 1e-3,
+        lambda: (INDICES % 2 | 1) * 2.5 + (INDICES << 1) + torch.where(INDICES > 0, INDICES, 3) + 2**INDICES,
+        lambda: (X * 1j).conj() * 2.5,
+    ],
+    ids=["inference", "sparse", "vmap", "overloads", "integers", "conjugate"],
+)
+def test_watched_ops_give_the_same_results(compute, save_data, tmp_path):
+    results = []
+    saved = recorded(lambda: results.append(compute()), tmp_path, save_data=save_data).sidecar["nodes"]
+    torch.testing.assert_close(results[TRACED_STEP], results[0], rtol=0, atol=0)
+    assert any(entry.get("numbers") == {"1": 2.5} for entry in saved.values())
