@@ -24,7 +24,7 @@ def _forward(input: Tensor, weight: Any, bias: Any, mean: Any, var: Any, trainin
     for running, updated in (mean, wide_mean), (var, wide_var):
         if training and running is not None and running.dtype != wide:
             running.copy_(updated)
-    return result
+    return result[0], result[1].to(wide), result[2].to(wide)  # Only fake tensors need the cast.
 
 
 @substitute("aten::cudnn_batch_norm", on="cpu", by="aten::native_batch_norm")

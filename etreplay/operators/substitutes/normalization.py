@@ -80,7 +80,8 @@ def _with_dtype(result: tuple, dtype: torch.dtype) -> tuple:
 @substitute("aten::native_layer_norm", on="cpu", by=FLOAT_PARAMETERS, when=_as_only_cuda_does)
 def layer_norm(input: Tensor, shape: list, weight: Any, bias: Any, eps: float, *_: Any, **__: Any) -> tuple:
     weight = _float_weight(weight, input, shape)
-    return torch.native_layer_norm(input, shape, weight, cast(bias, torch.float32), eps)
+    result = torch.native_layer_norm(input, shape, weight, cast(bias, torch.float32), eps)
+    return _with_dtype(result, torch.float32)  # Only fake tensors need the cast.
 
 
 @substitute("aten::native_layer_norm_backward", on="cpu", by=FLOAT_PARAMETERS, when=_as_only_cuda_does)
