@@ -51,9 +51,11 @@ def test_batch_norm_with_half_parameters(dtype):
     expected, grad, grads, statistics = batch_norm_reference(x, weight, bias)
     running = torch.zeros(4, dtype=dtype), torch.ones(4, dtype=dtype)
     args = x, weight, bias, *running, True, 0.1, 1e-5
-    result = run("native_batch_norm", *args, like_real=[0, 1, 2])
+    result = run("native_batch_norm", *args)
+    assert [tensor.dtype for tensor in result] == [dtype, torch.float32, torch.float32]
     back = grad, x, weight, *running, *result[1:], True, 1e-5, ALL
-    actual = run("native_batch_norm_backward", *back, like_real=[0, 1, 2])
+    actual = run("native_batch_norm_backward", *back)
+    assert [tensor.dtype for tensor in actual] == [dtype] * 3
     close([result[0], running, actual], [expected, statistics, grads], 0.05)
     assert applies("native_batch_norm", "cpu", args, result)
     assert applies("native_batch_norm_backward", "cpu", back, actual)
