@@ -1,1 +1,59 @@
-"""Replay PyTorch Execution Traces and compare the timings with the original."""
+"""Replay PyTorch Execution Traces and compare the timings with the original.
+
+    trace = etreplay.load("traces/gpt2")
+    result = etreplay.replay(trace, repeats=5)
+    etreplay.compare("base.json", result)
+
+The names in `__all__` are the public interface. The subpackages may change between releases.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from etreplay.errors import EtreplayError, InputError, ReplayError
+from etreplay.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from etreplay import rules
+    from etreplay.api.replay import replay
+    from etreplay.api.result import Result
+    from etreplay.api.trace import Graph, Trace, load
+    from etreplay.record.recorder import record
+    from etreplay.report.gate import compare
+
+__all__ = [
+    "EtreplayError",
+    "Graph",
+    "InputError",
+    "ReplayError",
+    "Result",
+    "Trace",
+    "__version__",
+    "compare",
+    "load",
+    "record",
+    "replay",
+    "rules",
+]
+
+# Imported on first use, so that `compare` and `--help` start without torch.
+_HOMES = {
+    "Graph": "etreplay.api.trace",
+    "Trace": "etreplay.api.trace",
+    "load": "etreplay.api.trace",
+    "Result": "etreplay.api.result",
+    "replay": "etreplay.api.replay",
+    "compare": "etreplay.report.gate",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("record", "rules"):
+        return import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -29,6 +29,9 @@ class Call(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
 
+    def items(self) -> Any:
+        return self.arguments.items()
+
     def __iter__(self) -> Any:
         return iter(self.arguments)
 
@@ -47,6 +50,17 @@ class Substitute:
     when: Callable[[Call], bool] | None
 
 
+@dataclass(frozen=True)
+class DeclaredCollective:
+    kind: str
+    input: str
+    output: str | None
+    group: Callable[[Call], Sequence[int] | str] | None
+    reduce_op: str
+
+
+_declared_collectives: dict[str, DeclaredCollective] = {}
+_collective_implementations: dict[str, Callable[..., Any]] = {}
 _input_rules: dict[str, InputRule] = {}
 _substitutes: dict[str, list[Substitute]] = {}
 
@@ -73,6 +87,49 @@ def substitute(
         return function
 
     return register
+
+
+def collective(
+    name: str,
+    kind: str,
+    *,
+    input: str,
+    output: str | None = None,
+    group: Callable[[Call], Sequence[int] | str] | None = None,
+    reduce_op: str = "sum",
+) -> None:
+    """Declare that a custom op is a collective, so that torch.distributed's can stand in for it.
+
+    `input` and `output` name its arguments. Without `output` the result is what the op returns, or else
+    `input` itself. `group` gives the global ranks or the group's name; by default all ranks take part.
+    """
+    _check_kind(kind)
+    _declared_collectives[name] = DeclaredCollective(kind, input, output, group, reduce_op)
+
+
+def implementation(kind: str) -> Callable[[Function], Function]:
+    """Register `function(input, output, group)`, to be checked against torch.distributed's and timed."""
+    _check_kind(kind)
+
+    def register(function: Function) -> Function:
+        _collective_implementations[kind] = function
+        return function
+
+    return register
+
+
+def _check_kind(kind: str) -> None:
+    kinds = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+    if kind not in kinds:
+        raise ValueError(f"unknown collective {kind!r}; use one of {', '.join(kinds)}")
+
+
+def declared_collectives() -> Mapping[str, DeclaredCollective]:
+    return _declared_collectives
+
+
+def collective_implementations() -> Mapping[str, Callable[..., Any]]:
+    return _collective_implementations
 
 
 def input_rule(name: str, overload: str) -> InputRule | None:

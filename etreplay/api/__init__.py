@@ -1,0 +1,1 @@
+"""What `import etreplay` offers, assembled from the stages below it."""

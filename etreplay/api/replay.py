@@ -1,0 +1,29 @@
+"""Replaying from Python."""
+
+from typing import Any
+
+from etreplay.api.result import Result
+from etreplay.api.trace import Trace, source_of
+from etreplay.errors import ReplayError
+from etreplay.files import StrPath
+from etreplay.options import Options
+
+
+def replay(trace: Trace | StrPath, *, kineto: StrPath | None = None, **options: Any) -> Result:
+    """Replay one step and time it.
+
+    The options are those of the command line: `mode`, `device`, `iters`, `warmup`, `repeats`, `threads`,
+    `seed`, `tf32`, `cudnn_benchmark`, `step`, `subgraph`, `ops`, `skip`, `imports`, `trust_kernels`,
+    `verify`, `dry_run`, `strict`, `rank`, `timeout` and `profile`.
+
+    Raises InputError for bad input, and ReplayError if the replay fails or `strict` finds a skipped op.
+    What `verify` finds is in `result.verification`.
+    """
+    from etreplay.jobs.outcome import strict_failure
+    from etreplay.jobs.run import run_job
+
+    settings = Options(**options)
+    result = Result(**vars(run_job(source_of(trace, kineto), settings)))
+    if settings.strict and (failure := strict_failure(result)):
+        raise ReplayError(failure)
+    return result

@@ -1,0 +1,112 @@
+"""A loaded trace and its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from etreplay.files import StrPath
+from etreplay.jobs.source import JobSource
+from etreplay.options import Options
+
+if TYPE_CHECKING:
+    import networkx
+    import pandas
+
+    from etreplay.graph import model as graphs
+    from etreplay.results.inspection import Inspection
+
+
+def load(path: StrPath, *, kineto: StrPath | None = None) -> Trace:
+    """Open a trace file, a folder or an archive. `kineto` names the file with the original's timings."""
+    source = JobSource(path, kineto)
+    source.read(source.ranks[0])
+    return Trace(source)
+
+
+class Trace:
+    """The recording of a job: one trace for each of its ranks. Made by `load`."""
+
+    def __init__(self, source: JobSource) -> None:
+        self._source = source
+
+    @property
+    def name(self) -> str:
+        return self._source.name
+
+    @property
+    def ranks(self) -> list[int]:
+        return self._source.ranks
+
+    def graph(
+        self,
+        *,
+        rank: int | None = None,
+        step: int | str | None = None,
+        subgraph: str | None = None,
+        ops: str = "all",
+        skip: Sequence[str] = (),
+    ) -> Graph:
+        """The DAG of one step of one rank, by default the first rank."""
+        from etreplay.graph.build import graph_for
+
+        options = Options(step=step, subgraph=subgraph, ops=ops, skip=skip)  # type: ignore[arg-type]
+        return Graph(graph_for(self._source.read(self.ranks[0] if rank is None else rank), options))
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """The calls of each operator on each rank."""
+        from etreplay.report.notebook import inspection_table
+
+        return inspection_table(self._inspect())
+
+    def _repr_html_(self) -> str:
+        from etreplay.report.notebook import inspection_html
+
+        return inspection_html(self._inspect())
+
+    def _inspect(self) -> Inspection:
+        from etreplay.jobs.inspect import inspect_job
+
+        return inspect_job(self._source, Options())
+
+    def __repr__(self) -> str:
+        return f"<Trace {self.name!r}: {len(self.ranks)} rank(s)>"
+
+
+class Graph:
+    """The ops of one step, and the hazards that order them. Made by `Trace.graph`."""
+
+    def __init__(self, graph: graphs.Graph) -> None:
+        self._graph = graph
+
+    def __len__(self) -> int:
+        return len(self._graph.ops)
+
+    def to_networkx(self) -> networkx.DiGraph:
+        """Nodes are the trace's node ids, with `name`, `shapes`, `phase` and `kind`; edges have `hazard`."""
+        return self._graph.to_networkx()
+
+    def to_pandas(self) -> pandas.DataFrame:
+        from etreplay.report.notebook import graph_table
+
+        return graph_table(self.to_networkx())
+
+    def draw(self, around: int | None = None, count: int = 16, *, ax: Any = None) -> Any:
+        """Draw the `count` ops nearest to the node `around`, by default the original's costliest op."""
+        from etreplay.report.notebook import draw_graph
+
+        return draw_graph(self.to_networkx(), around, count, ax=ax)
+
+    def _repr_html_(self) -> str:
+        from etreplay.report.notebook import graph_html
+
+        return graph_html(self.to_networkx())
+
+    def __repr__(self) -> str:
+        return f"<Graph of {self._graph.trace.name!r}: {len(self)} ops>"
+
+
+def source_of(trace: Trace | StrPath, kineto: StrPath | None) -> JobSource:
+    if not isinstance(trace, Trace):
+        return JobSource(trace, kineto)
+    return trace._source if kineto is None else JobSource(trace._source.path, kineto)

@@ -1,0 +1,33 @@
+"""`etreplay inspect`: describe a trace without running it."""
+
+import argparse
+from dataclasses import asdict
+from pathlib import Path
+
+from etreplay.cli.options import add_trace_arguments, check_outputs, options_from
+from etreplay.files import write_atomically
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_trace_arguments(parser)
+    parser.add_argument("--json", metavar="FILE", type=Path, help="save what was found")
+
+
+def run(args: argparse.Namespace) -> int:
+    from etreplay.jobs.source import JobSource
+
+    options = options_from(args)
+    check_outputs([args.json], [args.trace, args.kineto])
+    source = JobSource(args.trace, args.kineto)
+
+    from etreplay.jobs.inspect import inspect_job
+    from etreplay.report.inspection import print_inspection
+    from etreplay.report.terminal import print_warnings
+    from etreplay.results.file import to_json
+
+    inspection = inspect_job(source, options)
+    if args.json:
+        write_atomically(args.json, to_json(asdict(inspection)))
+    print_inspection(inspection)
+    print_warnings(inspection.warnings)
+    return 0

@@ -1,0 +1,72 @@
+"""The `etreplay` command: the only place where errors become messages and exit statuses."""
+
+import argparse
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import import_module
+
+from etreplay.errors import InputError, ReplayError
+from etreplay.trace.text import printable
+from etreplay.version import VERSION
+
+BAD_INPUT, FAILED, INTERRUPTED = 2, 3, 130
+
+# Each is a module here with `add_arguments` and `run`, and imports torch only within `run`.
+_COMMANDS = {
+    "run": "replay a trace, time it, and compare with the original (the default)",
+    "inspect": "describe a trace and list every obstacle to replaying it",
+    "record": "record an unmodified training script",
+    "compare": "gate on two saved results",
+    "report": "make an HTML, Markdown or CSV report from a saved result",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        args = _parse(list(sys.argv[1:] if argv is None else argv))
+        status = import_module(f"etreplay.cli.{args.command}").run(args)
+        sys.stdout.flush()
+        return status
+    except InputError as error:
+        return _fail(str(error), BAD_INPUT)
+    except ReplayError as error:
+        return _fail(str(error), FAILED)
+    except KeyboardInterrupt:
+        return _fail("interrupted", INTERRUPTED)
+    except BrokenPipeError:  # As with `| head`. The interpreter would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+    except Exception as error:  # Python's own status for this is 1, which a gate would read as a regression.
+        if os.environ.get("ETREPLAY_DEBUG"):
+            traceback.print_exc()
+        return _fail(
+            f"unexpected {type(error).__name__}: {error}\nSet ETREPLAY_DEBUG=1 to see where.", FAILED
+        )
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="etreplay",
+        description="Replay a PyTorch Execution Trace and compare its timings with the original.",
+        epilog="`etreplay TRACE` is short for `etreplay run TRACE`. "
+        "Exit status: 0 done, 1 regression, 2 bad usage or input, 3 the replay failed.",
+    )
+    parser.add_argument("--version", action="version", version=f"etreplay {VERSION}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    if argv and argv[0] not in (*_COMMANDS, "-h", "--help", "--version"):
+        argv.insert(0, "run")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if argv[:1] == [name]:
+            import_module(f"etreplay.cli.{name}").add_arguments(command)
+    if not argv:
+        parser.print_help(sys.stderr)
+        parser.exit(BAD_INPUT)
+    return parser.parse_args(argv)
+
+
+def _fail(message: str, status: int) -> int:
+    print("error: " + "\n  ".join(map(printable, message.split("\n"))), file=sys.stderr)
+    return status

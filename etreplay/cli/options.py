@@ -1,0 +1,102 @@
+"""The flags that several commands share."""
+
+import argparse
+from collections.abc import Iterable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from etreplay.errors import InputError
+from etreplay.files import check_writable
+from etreplay.options import MODES, OP_KINDS, Options
+
+
+def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("trace", metavar="TRACE", type=Path, help="a trace file, a folder or an archive")
+    parser.add_argument(
+        "--kineto",
+        metavar="FILE",
+        type=Path,
+        help="the original's timings (default: a matching file beside the trace)",
+    )
+    add_selection_arguments(parser)
+
+
+def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("what to replay").add_argument
+    add("--step", metavar="N", type=_step, help="a step's number, or 'all' (default: one typical step)")
+    add("--subgraph", metavar="LABEL", help="only the ops under this record_function label")
+    add("--ops", choices=OP_KINDS, help="compute ops, collectives, or all (the default)")
+    add(
+        "--skip",
+        metavar="GLOB",
+        action="append",
+        help="leave out ops by name, such as 'fbgemm::*'; repeatable",
+    )
+    add("--rank", metavar="N", type=int, help="one rank alone, with stand-ins for its collectives")
+    add(
+        "--import",
+        metavar="MODULE",
+        dest="imports",
+        action="append",
+        help="load custom operators or rules from a module, .py file or shared library; repeatable",
+    )
+    add("--trust-kernels", action="store_true", help="run the trace's Triton sources, which are Python code")
+    add(
+        "--device", help="cpu, cuda or cuda:N (default: a GPU for a CUDA trace if there is one, else the CPU)"
+    )
+
+
+def add_timing_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("how to run it").add_argument
+    add(
+        "--mode",
+        default=Options.mode,
+        help=f"{', '.join(MODES)}, or several with commas (default: %(default)s)",
+    )
+    add("--iters", metavar="N", type=int, help=f"timed steps (default: {Options.iters})")
+    add("--warmup", metavar="N", type=int, help=f"untimed steps first (default: {Options.warmup})")
+    add(
+        "--repeats", metavar="N", type=int, help=f"fresh processes to measure in (default: {Options.repeats})"
+    )
+    add("--threads", metavar="N", type=int, help="CPU threads (default: as recorded, else torch's)")
+    add("--seed", metavar="N", type=int, help=f"for made-up inputs and random ops (default: {Options.seed})")
+    add("--tf32", action=argparse.BooleanOptionalAction, help="TF32 matrix products (default: as recorded)")
+    add(
+        "--cudnn-benchmark",
+        action=argparse.BooleanOptionalAction,
+        help="let cuDNN try its algorithms (default: as recorded)",
+    )
+    add(
+        "--timeout",
+        metavar="SECONDS",
+        type=float,
+        help=f"the limit on a stalled collective (default: {Options.timeout:g})",
+    )
+
+
+def options_from(args: argparse.Namespace, **overrides: Any) -> Options:
+    given = {field.name: getattr(args, field.name, None) for field in fields(Options)} | overrides
+    return Options(**{name: value for name, value in given.items() if value is not None})
+
+
+def modes_from(args: argparse.Namespace) -> list[str]:
+    return list(dict.fromkeys(mode.strip() for mode in args.mode.split(",")))
+
+
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
+    """Before the long work: every output can be written, and none would replace an input or another."""
+    taken = {path.resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        check_writable(path)
+        if path.resolve() in taken:
+            raise InputError(
+                f"{path} is named twice, and writing it would lose the other. Choose another name."
+            )
+        taken.add(path.resolve())
+
+
+def _step(text: str) -> int | str:
+    if text != "all" and not text.isdecimal():
+        raise argparse.ArgumentTypeError("use a step's number, or 'all'")
+    return text if text == "all" else int(text)

@@ -1,0 +1,80 @@
+"""`etreplay run`: replay a trace and show the result."""
+
+import argparse
+from pathlib import Path
+
+from etreplay.cli.options import (
+    add_timing_arguments,
+    add_trace_arguments,
+    check_outputs,
+    modes_from,
+    options_from,
+)
+from etreplay.errors import ReplayError
+from etreplay.results.model import Result
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_trace_arguments(parser)
+    add_timing_arguments(parser)
+    add = parser.add_argument_group("checks").add_argument
+    add("--verify", action="store_true", help="check shapes, dtypes, strides, and kernels or values")
+    add("--dry-run", action="store_true", help="check every op on fake tensors, for any device; time nothing")
+    add("--strict", action="store_true", help="exit 3 if an op is skipped")
+    add = parser.add_argument_group("output (with several modes, one file each: NAME.MODE.json)").add_argument
+    add("--json", metavar="FILE", type=Path, help="save the result")
+    add("--html", metavar="FILE", type=Path, help="write a self-contained report")
+    add("--profile", metavar="FILE", type=Path, help="write a Kineto trace of one replayed step")
+
+
+def run(args: argparse.Namespace) -> int:
+    from etreplay.jobs.outcome import strict_failure, verify_failure
+    from etreplay.jobs.source import JobSource
+
+    modes = modes_from(args)
+
+    def own(path: Path | None, mode: str) -> Path | None:
+        return path.with_name(f"{path.stem}.{mode}{path.suffix}") if path and len(modes) > 1 else path
+
+    runs = [options_from(args, mode=mode, profile=own(args.profile, mode)) for mode in modes]
+    outputs = [own(path, mode) for path in (args.json, args.html, args.profile) for mode in modes]
+    check_outputs(outputs, [args.trace, args.kineto])
+    source = JobSource(args.trace, args.kineto)
+
+    from etreplay.jobs.run import check_job, reports_here, run_job
+
+    for options in runs:
+        check_job(options)
+    results = []
+    for options in runs:
+        results.append(run_job(source, options))
+        if reports_here():
+            _save(results[-1], own(args.json, options.mode), own(args.html, options.mode))
+    if reports_here():
+        _show(results)
+    for result in results:
+        if failure := verify_failure(result) or (args.strict and strict_failure(result)):
+            raise ReplayError(failure)
+    return 0
+
+
+def _save(result: Result, json_path: Path | None, html_path: Path | None) -> None:
+    if json_path:
+        from etreplay.results.file import save_result
+
+        save_result(result, json_path)
+    if html_path:
+        from etreplay.report.html import write_html
+
+        write_html(result, html_path)
+
+
+def _show(results: list[Result]) -> None:
+    from etreplay.report.terminal import print_modes, print_result, print_warnings
+
+    if len(results) > 1 and not results[0].settings["dry_run"]:
+        print_modes(results)
+    else:
+        for result in results:
+            print_result(result)
+    print_warnings(dict.fromkeys(notice for result in results for notice in result.warnings))

@@ -1,0 +1,191 @@
+"""Checking, before anything runs, that the ranks agree on their communication and can finish it."""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from etreplay.errors import InputError
+from etreplay.graph.collectives import POINT_TO_POINT, REDUCING
+from etreplay.graph.grouping import Grouping
+from etreplay.graph.schedule import Issue, Schedule
+from etreplay.results.notice import Notice
+from etreplay.trace.model import Group
+
+_ADVICE = "Check that all traces are of one job and one step, or replay one rank alone with --rank N."
+
+
+@dataclass
+class Agreement:
+    groups: list[Group]  # Every group in use, in the order in which all ranks create them.
+    chosen: dict[int, dict[int, int]]  # The position of each collective's group, by rank and node.
+    warnings: list[Notice] = field(default_factory=list)
+
+
+@dataclass
+class _Meeting:
+    """The calls of several ranks that complete together."""
+
+    calls: dict[int, Issue]
+    absent: int = 0
+    blocked: list[int] = field(default_factory=list)
+
+
+class _DisagreementError(Exception):
+    pass
+
+
+def agree(schedules: Mapping[int, Schedule], job: str) -> Agreement:
+    """Takes time in proportion to the number of calls. Raises InputError naming ranks and nodes."""
+    grouping = Grouping(schedules)
+    try:
+        meetings = _match(schedules, grouping)
+        _simulate(schedules, meetings)
+    except _DisagreementError as error:
+        raise InputError(f"{job}: the ranks would hang: {error}. {_ADVICE}") from None
+    used = sorted({group for chosen in grouping.chosen.values() for group in chosen.values()})
+    positions = {group: position for position, group in enumerate(used)}
+    chosen = {rank: {node: positions[g] for node, g in own.items()} for rank, own in grouping.chosen.items()}
+    return Agreement([grouping.groups[group] for group in used], chosen, _doubts(schedules, grouping))
+
+
+def _doubts(schedules: Mapping[int, Schedule], grouping: Grouping) -> list[Notice]:
+    if not grouping.guessed:
+        return []
+    rank, issue = grouping.guessed[0]
+    message = (
+        f"The trace does not name the group of {len(grouping.guessed)} collective(s), and several fit; the "
+        f"largest was taken (first: rank {rank}, node {issue.node}). `etreplay record` saves the groups."
+    )
+    return [Notice("guessed_group", message)]
+
+
+def _match(schedules: Mapping[int, Schedule], grouping: Grouping) -> dict[tuple[int, int], _Meeting]:
+    """The n-th call of each member on a group meet, as do the n-th send and receive between two ranks."""
+    lines: dict[tuple, dict[int, list[Issue]]] = defaultdict(lambda: defaultdict(list))
+    from_anyone: dict[tuple, deque[Issue]] = defaultdict(deque)
+    for rank, schedule in schedules.items():
+        for issue in (event for event in schedule.events if isinstance(event, Issue)):
+            group = grouping.chosen[rank][issue.node]
+            members = grouping.groups[group].ranks
+            if issue.peer is not None and not 0 <= issue.peer < len(members):
+                raise _DisagreementError(
+                    f"{_call(rank, issue)} names member {issue.peer} of {_ranks(members)}"
+                )
+            if issue.kind not in POINT_TO_POINT:
+                lines[group,][rank].append(issue)
+            elif issue.peer is None:
+                from_anyone[group, rank, issue.tag].append(issue)
+            else:
+                pair = (rank, members[issue.peer]) if issue.kind == "send" else (members[issue.peer], rank)
+                lines[(group, issue.tag, *pair)][rank].append(issue)
+    meetings = {}
+    for key, calls in lines.items():
+        members = grouping.groups[key[0]].ranks if len(key) == 1 else key[2:]
+        if len(key) > 1:
+            spare = from_anyone[key[0], key[3], key[1]]
+            while spare and len(calls[key[3]]) < len(calls[key[2]]):
+                calls[key[3]].append(spare.popleft())
+        for meeting in _line_up(members, calls, schedules):
+            meetings.update({(rank, issue.node): meeting for rank, issue in meeting.calls.items()})
+    for (_, rank, _), spare in from_anyone.items():
+        if spare:
+            raise _DisagreementError(f"no rank sends to {_call(rank, spare[0])}")
+    return meetings
+
+
+def _line_up(
+    members: tuple[int, ...], calls: dict[int, list[Issue]], schedules: Mapping[int, Schedule]
+) -> list[_Meeting]:
+    busiest = max(calls, key=lambda rank: len(calls[rank]))
+    if missing := [rank for rank in members if rank not in schedules]:
+        raise _DisagreementError(
+            f"{_call(busiest, calls[busiest][0])} needs {_ranks(missing)}, with no trace"
+        )
+    if strangers := sorted(calls.keys() - set(members)):
+        rank = strangers[0]
+        raise _DisagreementError(f"{_call(rank, calls[rank][0])} is on a group of {_ranks(members)} only")
+    meetings = []
+    for turn, reference in enumerate(calls[busiest]):
+        if short := [rank for rank in members if len(calls[rank]) <= turn]:
+            raise _DisagreementError(
+                f"{_call(busiest, reference)} has no partner on {_ranks(short)}, which made {turn} of the "
+                f"{len(calls[busiest])} calls between {_ranks(members)}"
+            )
+        meeting = _Meeting({rank: calls[rank][turn] for rank in members})
+        _compare(meeting, busiest, members)
+        meeting.absent = len(meeting.calls)
+        meetings.append(meeting)
+    return meetings
+
+
+def _compare(meeting: _Meeting, first: int, members: tuple[int, ...]) -> None:
+    reference = meeting.calls[first]
+    expected = _terms(reference)
+    for rank, issue in meeting.calls.items():
+        reductions = {issue.reduce_op, reference.reduce_op} - {None} if issue.kind in REDUCING else ()
+        if _terms(issue) != expected or len(reductions) > 1:
+            raise _DisagreementError(f"{_call(first, reference)} would meet {_call(rank, issue)}")
+    if reference.kind == "all_to_all":
+        _compare_shares(meeting, members)
+
+
+def _terms(issue: Issue) -> tuple:
+    if issue.kind in POINT_TO_POINT:
+        return issue.dtype, issue.size
+    return issue.form, issue.dtype, issue.peer, () if issue.kind == "all_to_all" else issue.size
+
+
+def _compare_shares(meeting: _Meeting, members: tuple[int, ...]) -> None:
+    calls = [meeting.calls[rank] for rank in members]
+    if not any(issue.sends for issue in calls) and len({issue.size for issue in calls}) == 1:
+        return
+    even = [(sum(issue.size) // len(members),) * len(members) for issue in calls]
+    sends = [issue.sends or share for issue, share in zip(calls, even, strict=True)]
+    for position, (rank, issue) in enumerate(zip(members, calls, strict=True)):
+        receives = issue.receives or even[position]
+        if len(receives) != len(members) or len(sends[position]) != len(members):
+            raise _DisagreementError(f"{_call(rank, issue)} has {len(receives)} splits for {_ranks(members)}")
+        for source, expected in enumerate(receives):
+            if sends[source][position : position + 1] != (expected,):
+                raise _DisagreementError(
+                    f"{_call(rank, issue)} expects {expected} elements from "
+                    f"{_call(members[source], calls[source])}, which sends {sum(sends[source][position:][:1])}"
+                )
+
+
+def _simulate(schedules: Mapping[int, Schedule], meetings: dict[tuple[int, int], _Meeting]) -> None:
+    """Run each rank until it waits for a call that some member has yet to make."""
+    progress = dict.fromkeys(schedules, 0)
+    runnable = deque(schedules)
+    while runnable:
+        rank = runnable.popleft()
+        events = schedules[rank].events
+        while progress[rank] < len(events):
+            event = events[progress[rank]]
+            meeting = meetings[rank, event if isinstance(event, int) else event.node]
+            if isinstance(event, Issue):
+                meeting.absent -= 1
+                if not meeting.absent:
+                    runnable += meeting.blocked
+            elif meeting.absent > 0:
+                meeting.blocked.append(rank)
+                break
+            progress[rank] += 1
+    stuck = [
+        _call(rank, meetings[rank, event].calls[rank])
+        for rank, schedule in schedules.items()
+        for event in schedule.events[progress[rank] :][:1]
+        if isinstance(event, int)
+    ]
+    if stuck:
+        more = f" and {len(stuck) - 4} more" if len(stuck) > 4 else ""
+        raise _DisagreementError(f"these wait for each other: {'; '.join(stuck[:4])}{more}")
+
+
+def _call(rank: int, issue: Issue) -> str:
+    return f"rank {rank} node {issue.node} ({issue.describe()})"
+
+
+def _ranks(ranks: tuple[int, ...] | list[int]) -> str:
+    shown = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
+    return f"rank{'s' * (len(ranks) > 1)} {shown}"

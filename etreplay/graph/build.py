@@ -1,0 +1,111 @@
+"""From a trace to the DAG of one step."""
+
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+
+from etreplay.errors import InputError
+from etreplay.graph import nesting, steps
+from etreplay.graph.dataflow import Dataflow
+from etreplay.graph.hidden_work import hidden_work
+from etreplay.graph.model import COLLECTIVE, WAIT, Graph, Op, Selection
+from etreplay.graph.select import Selector, outline
+from etreplay.graph.waits import Pending
+from etreplay.operators import substitutes, valid_inputs  # noqa: F401 - importing registers their rules.
+from etreplay.options import Options
+from etreplay.results.notice import Notice
+from etreplay.trace.model import Node, Trace
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Building makes no garbage, but so many objects that the collector would scan them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collector_paused()
+def graph_for(trace: Trace, options: Options, opened: Iterable[int] = ()) -> Graph:
+    """`opened` names further nodes to replay through their children."""
+    selection = Selection(options.step, options.subgraph, options.ops, options.skip, options.trust_kernels)
+    nesting.renest(trace)
+    top = outline(trace)
+    internal = nesting.backend_work(trace, top.work)
+    work = [node for node in top.work if node.id not in internal]
+
+    found = steps.find_steps(trace, top.labels, work)
+    step = steps.choose_step(trace, found, work, selection.step)
+    spans = [steps.EVERYTHING if step is None else found[step]]
+    if selection.subgraph is not None:
+        spans = steps.subgraph_spans(trace, top.labels, spans[0], selection.subgraph)
+    hull = steps.Span(spans[0].start, spans[-1].end)
+
+    selector = Selector(trace, selection, opened)
+    candidates = selector.select(_within(work, hull), top.contexts)
+    graph = Graph(trace, selection, [], list(found), step, [span.label for span in spans if span.label])
+    _connect(graph, candidates, spans)
+
+    graph.warnings += hidden_work(graph, _within(top.labels, hull), _within(top.compilations, hull))
+    for operator, count in selector.unknown_opened.items():
+        message = f"{operator.name} ({count}x) ran as the ops recorded inside it, because {operator.problem}."
+        graph.warnings.append(Notice("ran_as_children", message))
+    return graph
+
+
+def require_ops(graph: Graph) -> None:
+    if not graph.ops:
+        cause = "--ops or --skip leave nothing" if graph.left_out else "it holds no operator calls"
+        advice = (
+            "Widen the selection" if graph.left_out else "Check that the observer ran while the model did"
+        )
+        raise InputError(f"{graph.trace.path}: nothing to replay: {cause}. {advice}.")
+
+
+def _within(nodes: list[Node], span: steps.Span) -> list[Node]:
+    return [node for node in nodes if span.start <= node.id < span.end]
+
+
+def _connect(graph: Graph, candidates: list[Op], spans: list[steps.Span]) -> None:
+    flow, pending = Dataflow(), Pending()
+    selection = graph.selection
+    filtered = selection.ops != "all" or bool(selection.skip)
+    remaining = iter(spans)
+    span = next(remaining)
+    for op in candidates:
+        while op.node.id >= span.end and span is not spans[-1]:
+            span = next(remaining)
+        if op.node.id < span.start:
+            flow.leave_out(op)
+        elif filtered and not _is_selected(op, selection):
+            flow.leave_out(op)
+            graph.left_out += 1
+        elif op.kind == WAIT:
+            op.args = flow.resolve(op, op.args)
+            if pending.recorded_wait(op):
+                graph.ops.append(op)
+        else:
+            flow.add(op)
+            if pending.ops:
+                pending.settle_before(op)
+            if op.kind == COLLECTIVE:
+                pending.issue(op)
+            graph.ops.append(op)
+    graph.final_waits = pending.ops
+
+
+def _is_selected(op: Op, selection: Selection) -> bool:
+    communicates = op.kind in (COLLECTIVE, WAIT)
+    if selection.ops == ("compute" if communicates else "comms"):
+        return False
+    names = [op.name]
+    ancestor = op.node.parent if selection.skip else None
+    while ancestor is not None and (ancestor.schema or (ancestor.parent and ancestor.parent.schema)):
+        names.append(ancestor.name)
+        ancestor = ancestor.parent
+    return not any(fnmatchcase(name, pattern) for pattern in selection.skip for name in names)

@@ -1,0 +1,239 @@
+"""Recovering values from recycled ids, and edges from the hazards on their storage."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from etreplay.graph.model import Buffer, Number, Op, StorageOf, Value, extent, leaves
+from etreplay.operators import traits
+from etreplay.operators.dtypes import NUMBER_DTYPES, is_inexact
+from etreplay.trace.model import Opaque, TensorRef
+
+READ_AFTER_WRITE, WRITE_AFTER_READ, WRITE_AFTER_WRITE = (
+    "read after write",
+    "write after read",
+    "write after write",
+)
+_WIDEST = ("float64", "complex128")
+_STORAGE = Opaque("Storage")
+_MAKES_FROM_DATA = traits.aten("empty to _to_copy _pin_memory pin_memory")
+_TRANSPOSES_IN_PLACE = traits.aten("t_ transpose_ as_strided_")
+
+
+class Dataflow:
+    """Walks ops in issue order, and replaces each recorded tensor with the value that it was."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[Any, Buffer] = {}  # The latest one at each address.
+        self._objects: dict[int, Value] = {}  # The latest one with each tensor id.
+
+    def add(self, op: Op) -> None:
+        operator, recorded = op.operator, op.args
+        if operator.takes_numbers:
+            recorded = self._with_numbers(op, recorded)
+        elif operator.name == "aten::lift_fresh":
+            self._forget_stale(recorded)
+        op.args = self.resolve(op, recorded)
+        if operator.reshapes_in_place and _STORAGE in op.args:
+            self._bind_storage(op)
+        if op.results:
+            op.results = self._define(op, op.results)
+        self._add_hazards(op)
+
+    def leave_out(self, op: Op) -> None:
+        """What an op outside the selection allocates comes from outside, whoever had the address before."""
+        given = {ref.storage for ref in leaves(op.args, TensorRef)}
+        for ref in leaves(op.results, TensorRef):
+            if ref.storage not in given:
+                self._buffers.pop(_address(ref), None)
+
+    def resolve(self, op: Op, arguments: list[Any]) -> list[Any]:
+        resolved = arguments.copy()
+        for position, argument in enumerate(arguments):
+            kind = type(argument)
+            if kind is TensorRef:
+                value = resolved[position] = self._known(argument) or self._unannounced(argument)
+                op.reads.append(value)
+                if argument.range or argument.data:
+                    op.facts = op.facts or {}
+                    op.facts[value] = argument
+            elif kind is list and argument and type(argument[0]) is not int:
+                resolved[position] = self.resolve(op, argument)
+        return resolved
+
+    def _known(self, ref: TensorRef) -> Value | None:
+        value = self._objects.get(ref.id)
+        if value is None or value.retired:
+            return None
+        seen = value.ref
+        same = seen[1:9] == ref[1:9] or (seen[1:8] == ref[1:8] and not (seen.strides and ref.strides))
+        return value if same and self._buffers.get(_address(ref)) is value.buffer else None
+
+    def _unannounced(self, ref: TensorRef) -> Value:
+        """A tensor object that no selected op returned: an input, or a view that autograd saved."""
+        address = _address(ref)
+        buffer = self._buffers.get(address)
+        value = buffer.views.get(_layout(ref)) if buffer else None
+        if value is None:
+            if buffer is None or not _can_hold(buffer, ref):
+                buffer = self._buffers[address] = Buffer(ref.dtype, None)
+            value = buffer.views[_layout(ref)] = Value(ref, buffer, None)
+        self._objects[ref.id] = value
+        return value
+
+    def _with_numbers(self, op: Op, recorded: list[Any]) -> list[Any]:
+        arguments = recorded
+        for position, ref in enumerate(recorded[:2]):
+            if (
+                type(ref) is not TensorRef
+                or ref.shape
+                or ref.dtype not in NUMBER_DTYPES
+                or ref.device != "cpu"
+            ):
+                continue
+            if position not in op.operator.written and self._is_number(op, ref, recorded[1 - position]):
+                arguments = [*arguments[:position], Number(ref.dtype, ref.number), *arguments[position + 1 :]]
+                self._buffers.pop(ref.storage, None)
+        return arguments
+
+    def _is_number(self, op: Op, ref: TensorRef, other: Any) -> bool:
+        """A Python number is written as a 0-dim tensor, often at the address of one that has just died."""
+        if ref.number is not None:
+            return True
+        result = op.results[0] if op.results else None
+        if type(other) is TensorRef and type(result) is TensorRef and not op.operator.written:
+            if ref.dtype in _WIDEST and result.dtype in _WIDEST and other.dtype not in _WIDEST:
+                return False  # Only a tensor widens the result so far.
+            if (
+                ref.dtype in _WIDEST
+                and result.dtype not in _WIDEST
+                and not (other.shape and is_inexact(other.dtype))
+            ):
+                return True
+        value = self._known(ref)
+        if value is None:
+            buffer = self._buffers.get(ref.storage)
+            is_saved = buffer and op.context.phase == "backward" and _layout(ref) in buffer.views
+            return not (is_saved or ref.offset)
+        if any(reader.operator.reads_on_host for reader in value.buffer.readers):
+            op.doubtful = value
+        return False
+
+    def _forget_stale(self, recorded: list[Any]) -> None:
+        """`lift_fresh` announces a tensor made from Python data, which an `empty` may have just allocated."""
+        for ref in leaves(recorded, TensorRef):
+            buffer = self._buffers.get(_address(ref))
+            is_new = buffer and buffer.producer and not buffer.readers and self._known(ref)
+            if buffer and not (is_new and buffer.producer and buffer.producer.name in _MAKES_FROM_DATA):
+                del self._buffers[_address(ref)]
+
+    def _bind_storage(self, op: Op) -> None:
+        """The trace keeps nothing of the argument of `set_`, but its result is a view of that storage."""
+        for ref in leaves(op.results, TensorRef):
+            buffer = self._buffers.get(ref.storage)
+            if buffer and buffer.producer and "DataLoader" in "".join(op.context.scope):
+                del self._buffers[ref.storage]
+            value = self._unannounced(ref)
+            op.reads.append(value)
+            op.args[op.args.index(_STORAGE)] = StorageOf(value)
+            return
+
+    def _add_hazards(self, op: Op) -> None:
+        operator, after = op.operator, op.after
+        touches_contents = not (operator.reshapes_in_place or (operator.view and op.only_aliases))
+        for value in op.reads:
+            producer = value.producer or value.buffer.producer
+            if producer:
+                after[producer] = READ_AFTER_WRITE
+            if touches_contents:
+                buffer = value.buffer
+                if buffer.writer:
+                    after[buffer.writer] = READ_AFTER_WRITE
+                buffer.readers.append(op)
+        if touches_contents and (operator.written or operator.name in traits.HAS_HIDDEN_WRITES):
+            op.writes = list(leaves(_written_arguments(op), Value))
+            record_writes(op, op.writes)
+
+    def _define(self, op: Op, results: list[Any], made: dict[Any, Buffer] | None = None) -> list[Any]:
+        defined = results.copy()
+        made = {} if made is None else made
+        for position, result in enumerate(results):
+            if type(result) is TensorRef:
+                defined[position] = self._result(op, result, made)
+            elif type(result) is list:
+                defined[position] = self._define(op, result, made)
+        return defined
+
+    def _result(self, op: Op, ref: TensorRef, made: dict[Any, Buffer]) -> Value:
+        address = _address(ref)
+        buffer = self._buffers.get(address)
+        # Arguments are alive during the call, so a result with one of their ids really is that argument.
+        same_object = self._objects.get(ref.id)
+        if same_object is not None and same_object in op.reads:
+            unchanged = same_object.buffer is buffer and same_object.ref[1:9] == ref[1:9]
+            # Without strides, transposing a square matrix in place would look like no change.
+            if unchanged and (ref.strides is not None or op.name not in _TRANSPOSES_IN_PLACE):
+                return same_object
+            if op.operator.written:
+                _retire(same_object)
+        if buffer is None or not (made.get(address) is buffer or _is_read(op, buffer)):
+            buffer = made[address] = self._buffers[address] = Buffer(ref.dtype, op)
+        value = self._objects[ref.id] = buffer.latest = Value(ref, buffer, op)
+        buffer.views.setdefault(_layout(ref), value)
+        return value
+
+
+def record_writes(op: Op, written: list[Value]) -> None:
+    after = op.after
+    for value in written:
+        buffer = value.buffer
+        if buffer.writer and buffer.writer is not op:
+            after.setdefault(buffer.writer, WRITE_AFTER_WRITE)
+        for reader in buffer.readers:
+            if reader is not op:
+                after.setdefault(reader, WRITE_AFTER_READ)
+        buffer.writer, buffer.readers = op, []
+
+
+def _written_arguments(op: Op) -> list[Any]:
+    written = [op.args[position] for position in op.operator.written if position < len(op.args)]
+    if op.operator.name in traits.HAS_HIDDEN_WRITES:
+        call = op.call()
+        written += [call.get(name) for name in traits.hidden_writes(call.name, call)]
+    return written
+
+
+def _is_read(op: Op, buffer: Buffer) -> bool:
+    for value in op.reads:  # noqa: SIM110 - any() with a generator costs several times as much here.
+        if value.buffer is buffer:
+            return True
+    return False
+
+
+def _retire(value: Value) -> None:
+    value.retired = True
+    if value.buffer.views.get(_layout(value.ref)) is value:
+        del value.buffer.views[_layout(value.ref)]
+
+
+def _address(ref: TensorRef) -> Any:
+    """Empty, sparse and meta tensors all show one storage id, so only their object tells them apart."""
+    return ref.storage if ref.numel and ref.storage and ref.device != "meta" else (ref.id,)
+
+
+def _layout(ref: TensorRef) -> tuple[Any, ...]:
+    return ref.offset, ref.dtype, ref.shape, ref.strides
+
+
+def _can_hold(buffer: Buffer, ref: TensorRef) -> bool:
+    """Whether `ref` can be a view of the buffer, and not of a later one at the same address."""
+    if buffer.dtype != ref.dtype or not ref.numel or not ref.storage:
+        return False
+    if buffer.producer is None:
+        return True
+    latest = buffer.latest
+    if latest is None or latest.retired or latest.dtype != ref.dtype:
+        return False
+    return extent(ref) <= max(
+        extent(value.ref) for value in (latest, next(iter(buffer.views.values()), latest))
+    )

@@ -1,0 +1,169 @@
+"""Whether to replay an op whole or through its children.
+
+An op runs whole unless that could run other kernels than the recording did, lose a tensor that a later op
+reads, or hide an index from the rules for valid inputs.
+"""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from etreplay.graph.model import leaves
+from etreplay.operators import rules, traits
+from etreplay.operators.resolve import Operator, Operators
+from etreplay.trace.model import Node, TensorRef
+
+_PYTHON_LAYERS = frozenset({"PythonSubclass", "PythonDispatchMode"})
+_WRITE_NOTHING_REAL = traits.ALLOCATES | traits.FILLS_WITH_CONSTANT | traits.aten("resize_ resize_as_")
+
+
+def inner_ops(node: Node) -> list[Node]:
+    """The ops that `node` called directly, labels between them aside."""
+    found, pending = [], node.children[::-1]
+    while pending:
+        child = pending.pop()
+        if child.schema:
+            found.append(child)
+        else:
+            pending += child.children[::-1]
+    return found
+
+
+def tensors(tree: list) -> Iterable[TensorRef]:
+    return leaves(tree, TensorRef)
+
+
+class Descent:
+    def __init__(self, operators: Operators, skip: tuple[str, ...], forced: Iterable[int]) -> None:
+        self._operators = operators
+        self._skip = skip
+        self._needs_own_call: dict[Operator, bool] = {}
+        self.forced = set(forced)  # Node ids.
+
+    def force(self, node: Node | None) -> None:
+        while node is not None and node.id not in self.forced:
+            self.forced.add(node.id)
+            node = node.parent
+
+    def survey(self, outermost: list[Node]) -> None:
+        """Find every op that must be opened. `outermost` is in start order."""
+        # What composites made but did not return, by storage id and by tensor id.
+        hidden_storages: dict[int, tuple[TensorRef, Node]] = {}
+        hidden_views: dict[int, tuple[TensorRef, Node]] = {}
+        for node in outermost:
+            if hidden_storages or hidden_views:
+                self._find_reads(node.inputs, hidden_storages, hidden_views)
+                for ref in tensors(node.outputs):
+                    hidden_storages.pop(ref.storage, None)
+                    hidden_views.pop(ref.id, None)
+            if node.children:
+                kernels = self._kernels_of(node)
+                if len(kernels) > 1 or (kernels and kernels[0] is not node and len(kernels[0].outputs) > 1):
+                    self._hide(node, kernels, hidden_storages, hidden_views)
+
+    def _find_reads(self, inputs: list, storages: dict, views: dict) -> None:
+        for ref in tensors(inputs):
+            hidden = views.get(ref.id)
+            if hidden is None or hidden[0].storage != ref.storage:
+                hidden = storages.get(ref.storage)
+            if hidden and hidden[0].dtype == ref.dtype and (ref.shape or not hidden[0].shape):
+                self.force(hidden[1].parent)
+
+    @staticmethod
+    def _hide(node: Node, kernels: list[Node], storages: dict, views: dict) -> None:
+        known = [*tensors(node.inputs), *tensors(node.outputs)]
+        known_ids, known_storages = {ref.id for ref in known}, {ref.storage for ref in known}
+        for kernel in kernels:
+            for ref in tensors(kernel.outputs):
+                if ref.numel and ref.storage not in known_storages:
+                    storages[ref.storage] = ref, kernel
+                elif ref.id not in known_ids:
+                    views[ref.id] = ref, kernel
+
+    def _kernels_of(self, outer: Node) -> list[Node]:
+        """The ops that `outer` comes to once all composites are opened. Forces those that must be."""
+        kernels, pending = [], [outer]
+        while pending:
+            node = pending.pop()
+            if not node.schema:
+                pending += node.children[::-1]
+                continue
+            operator = self._operators[node.schema]
+            if node is not outer and self._must_stand_alone(operator):
+                self.force(node.parent)
+            if not node.children:
+                kernels.append(node)
+            elif _only_redispatches(node) or (operator.composite and node.name in traits.PATH_VARIES):
+                self.force(node)
+                pending += node.children[::-1]
+            elif operator.composite and not self._has_rule(operator):
+                pending += node.children[::-1]
+            else:
+                kernels.append(node)
+        return kernels
+
+    def _has_rule(self, operator: Operator) -> bool:
+        return rules.input_rule(operator.name, operator.overload_name) is not None
+
+    def _must_stand_alone(self, operator: Operator) -> bool:
+        answer = self._needs_own_call.get(operator)
+        if answer is None:
+            answer = self._needs_own_call[operator] = (
+                operator.dynamic_shape
+                or self._has_rule(operator)
+                or any(fnmatchcase(operator.name, pattern) for pattern in self._skip)
+            )
+        return answer
+
+    def opens(self, node: Node, operator: Operator) -> bool:
+        if not node.children or operator.refused:
+            return False
+        if operator.handle is None:
+            has_substitute = rules.substitutes_for(operator.name, operator.overload_name, operator.has_out)
+            return not has_substitute and children_compute(node, operator, self._operators)
+        return node.id in self.forced and any(child.schema or child.children for child in node.children)
+
+
+def children_compute(node: Node, operator: Operator, operators: Operators) -> bool:
+    """Whether recorded ops account for all that `node` produced, with no unrecorded kernel between."""
+    inputs = node.inputs
+    blank: set[int] = set()
+    computed: set[int] = set()
+    for child in inner_ops(node):
+        inner = operators[child.schema]
+        made = {ref.storage for ref in tensors(child.outputs) if ref.numel}
+        if child.name in traits.ALLOCATES:
+            blank |= made
+            computed -= made
+        if child.name in _WRITE_NOTHING_REAL or inner.view:
+            continue
+        written = _storages_at(child.inputs, inner.written)
+        read = {ref.storage for ref in tensors(child.inputs) if ref.numel}
+        if (read - written) & blank:
+            return False
+        computed |= written | (made - read)
+        blank -= written | made
+    wanted = {ref.storage for ref in tensors(node.outputs) if ref.numel}
+    wanted |= _storages_at(inputs, operator.written)
+    return bool(wanted) and wanted <= computed
+
+
+def _storages_at(inputs: list, positions: tuple[int, ...]) -> set[int]:
+    return {ref.storage for ref in tensors([inputs[at] for at in positions if at < len(inputs)]) if ref.numel}
+
+
+def _only_redispatches(node: Node) -> bool:
+    """Autocast casts the inputs and calls the op again; a tensor subclass calls it on what it wraps."""
+    last = node.children[-1]
+    if not last.schema:
+        return last.name in _PYTHON_LAYERS
+    if last.name != node.name or any(child.name != "aten::to" for child in node.children[:-1]):
+        return False
+    if last.schema == node.schema:
+        return True
+    # Autocast may also pick the overload that takes a dtype.
+    return "dtype" in last.schema and "dtype" not in node.schema and _widens(node)
+
+
+def _widens(node: Node) -> bool:
+    dtypes = [ref.dtype for ref in tensors([*node.inputs[:1], *node.outputs[:1]])]
+    return dtypes in (["float16", "float32"], ["bfloat16", "float32"])

@@ -1,0 +1,227 @@
+"""The DAG of one step: ops, the values that flow between them, and the storage behind those."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from etreplay.operators.resolve import Operator
+from etreplay.operators.rules import Call
+from etreplay.results.notice import Notice
+from etreplay.trace.model import Group, Node, TensorRef, Trace
+
+if TYPE_CHECKING:
+    import networkx
+
+COMPUTE, COLLECTIVE, WAIT, KERNEL = "compute", "collective", "wait", "kernel"
+
+
+class Buffer:
+    """One life of a storage: from its allocation to the next tensor that gets its address."""
+
+    __slots__ = ("dtype", "latest", "producer", "readers", "views", "writer")
+
+    def __init__(self, dtype: str, producer: Op | None) -> None:
+        self.dtype = dtype
+        self.producer = producer  # None: it comes from outside the selected ops.
+        self.writer = producer
+        self.readers: list[Op] = []  # Since the last write.
+        self.views: dict[tuple[Any, ...], Value] = {}
+        self.latest: Value | None = None
+
+
+class Value:
+    """One tensor object: a view of a buffer."""
+
+    __slots__ = ("buffer", "producer", "ref", "retired")
+
+    def __init__(self, ref: TensorRef, buffer: Buffer, producer: Op | None) -> None:
+        self.ref = ref
+        self.buffer = buffer
+        self.producer = producer  # None for an input, and for a view that no recorded op made.
+        self.retired = False  # An op has since changed this object's sizes or storage in place.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.ref.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.ref.dtype
+
+    @property
+    def strides(self) -> tuple[int, ...] | None:
+        return self.ref.strides
+
+    @property
+    def numel(self) -> int:
+        return self.ref.numel
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Number(NamedTuple):
+    """A Python number in a Tensor argument."""
+
+    kind: str  # The dtype that the trace shows for it.
+    value: bool | int | float | complex | None  # None: the trace lost it.
+
+
+class StorageOf(NamedTuple):
+    """A Storage argument."""
+
+    value: Value
+
+
+class Context(NamedTuple):
+    """Where in the step an op ran."""
+
+    phase: str = "forward"
+    scope: tuple[str, ...] = ()
+
+
+@dataclass
+class Collective:
+    """A call into torch.distributed. Its op's arguments are `[inputs, outputs]`, two flat lists."""
+
+    kind: str
+    form: str  # The kind, or a variant of it such as all_gather_base or all_reduce_coalesced.
+    groups: tuple[Group, ...]  # Those it may have run on, the likeliest first; one where the trace says.
+    reduce_op: str | None = None
+    peer: int | None = None  # Root, source or destination, as a rank within the group.
+    tag: int = 0
+    input_splits: tuple[int, ...] = ()
+    output_splits: tuple[int, ...] = ()
+    is_async: bool = True
+    work: tuple[Any, ...] | None = None  # What its recorded wait will refer to.
+    stands_in: bool = False  # It replaces a custom op.
+
+
+class Op:
+    """One call that a replay makes."""
+
+    __slots__ = (
+        "after",
+        "args",
+        "collective",
+        "context",
+        "doubtful",
+        "facts",
+        "kind",
+        "node",
+        "operator",
+        "reads",
+        "results",
+        "waits",
+        "writes",
+    )
+
+    def __init__(self, node: Node, operator: Operator, context: Context, kind: str = COMPUTE) -> None:
+        self.node = node
+        self.operator = operator
+        self.context = context
+        self.kind = kind
+        self.collective: Collective | None = None
+        self.args: list[Any] = []  # In the recorded order, with a Value or Number for each tensor.
+        self.results: list[Any] = []
+        self.reads: list[Value] = []  # Every tensor among the arguments.
+        self.writes: list[Value] | tuple[()] = ()  # Those of them that it changes.
+        self.after: dict[Op, str] = {}  # The ops that it must follow, each with the hazard between them.
+        self.waits: list[Op] | tuple[()] = ()  # Collectives that must finish before it starts.
+        self.facts: dict[Value, TensorRef] | None = None  # Recorded ranges and contents of its arguments.
+        self.doubtful: Value | None = (
+            None  # An operand that may really be a Python number at the same address.
+        )
+
+    @property
+    def id(self) -> int:
+        return self.node.id
+
+    @property
+    def name(self) -> str:
+        return self.node.name
+
+    @property
+    def stream(self) -> int | None:
+        """The CUDA stream that its first kernel ran on in the original, if that is known."""
+        timing = self.node.timing
+        return timing.kernels[0].stream if timing and timing.kernels else None
+
+    @property
+    def only_aliases(self) -> bool:
+        """Whether it returned views and touched no contents. `reshape` and `to` do so only sometimes."""
+        return self.operator.view and all(
+            value.buffer.producer is not self for value in leaves(self.results, Value)
+        )
+
+    @property
+    def shapes(self) -> str:
+        shown = ", ".join(map(repr, self.reads[:8]))
+        return shown if len(self.reads) <= 8 else f"{shown} and {len(self.reads) - 8} more"
+
+    def call(self) -> Call:
+        return Call(self.operator.name, dict(zip(self.operator.names, self.args, strict=False)), self.results)
+
+    def __repr__(self) -> str:
+        return f"Op({self.id}, {self.name!r})"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which ops of a trace to replay."""
+
+    step: int | str | None = None  # A step's number, or "all". By default a typical step.
+    subgraph: str | None = None
+    ops: str = "all"
+    skip: tuple[str, ...] = ()
+    trust_kernels: bool = False
+
+
+@dataclass
+class Graph:
+    trace: Trace
+    selection: Selection
+    ops: list[Op]  # In issue order. Every edge points forward in it.
+    steps: list[int]
+    step: int | None
+    spans: list[Node]  # The labels that bound the selection, if any do.
+    final_waits: list[Op] = field(default_factory=list)  # Collectives still pending when the step ends.
+    left_out: int = 0  # Ops within the spans that --ops or --skip removed.
+    warnings: list[Notice] = field(default_factory=list)
+
+    def to_networkx(self) -> networkx.DiGraph:
+        """The DAG, with the trace's node ids as its nodes."""
+        import networkx
+
+        dag = networkx.DiGraph(name=self.trace.name)
+        for op in self.ops:
+            timing = op.node.timing
+            dag.add_node(op.id, name=op.name, shapes=op.shapes, phase=op.context.phase, kind=op.kind)
+            if timing:
+                dag.nodes[op.id]["original_us"] = timing.device_us or timing.host_us
+            dag.add_edges_from(
+                (earlier.id, op.id, {"hazard": hazard}) for earlier, hazard in op.after.items()
+            )
+        return dag
+
+
+def leaves(tree: list[Any], kind: type) -> Iterator[Any]:
+    """The items of one type in nested argument lists."""
+    for item in tree:
+        if type(item) is kind:
+            yield item
+        elif type(item) is list:
+            yield from leaves(item, kind)
+
+
+def extent(ref: TensorRef) -> int:
+    """How many elements a storage needs to hold this view."""
+    if not ref.numel:
+        return 0
+    if ref.strides is None:
+        return ref.offset + ref.numel
+    return (
+        ref.offset + 1 + sum((size - 1) * stride for size, stride in zip(ref.shape, ref.strides, strict=True))
+    )

@@ -1,0 +1,76 @@
+"""One rank's communication, reduced to what the other ranks must agree with."""
+
+from math import prod
+from typing import NamedTuple
+
+from etreplay.graph.model import Graph, Op, Value
+from etreplay.trace.model import Group
+
+
+class Issue(NamedTuple):
+    node: int
+    kind: str
+    form: str
+    groups: tuple[int, ...]  # Positions in its schedule's groups.
+    dtype: str | None
+    size: tuple[int, ...]  # The element counts that are the same on every member.
+    peer: int | None
+    tag: int
+    reduce_op: str | None
+    sends: tuple[int, ...] = ()  # For an uneven all-to-all: elements for each member,
+    receives: tuple[int, ...] = ()  # and from each.
+
+    def describe(self) -> str:
+        size = "+".join(map(str, self.size[:6])) + ("+..." if len(self.size) > 6 else "")
+        of = f" of {size} {self.dtype}" if self.size else f" of {self.dtype}" if self.dtype else ""
+        root = f", root {self.peer}" if self.peer is not None and self.kind not in ("send", "recv") else ""
+        return f"{self.form}{of}{f', {self.reduce_op}' if self.reduce_op else ''}{root}"
+
+
+class Schedule(NamedTuple):
+    groups: list[Group]
+    events: list[Issue | int]  # An int waits for the Issue with that node id.
+
+
+def schedule_of(graph: Graph) -> Schedule:
+    positions: dict[Group, int] = {}
+    events: list[Issue | int] = []
+    for op in graph.ops:
+        events += [waited.id for waited in op.waits]
+        if collective := op.collective:
+            groups = tuple(positions.setdefault(group, len(positions)) for group in collective.groups)
+            events.append(_issue(op, groups))
+            if not collective.is_async:
+                events.append(op.id)
+    return Schedule(list(positions), events + [op.id for op in graph.final_waits])
+
+
+def sides(op: Op) -> tuple[list[Value], list[Value]]:
+    """A collective's input and output tensors."""
+    return op.args[0], op.args[1] or op.results
+
+
+def _issue(op: Op, groups: tuple[int, ...]) -> Issue:
+    collective = op.collective
+    assert collective is not None
+    inputs, outputs = sides(op)
+    agreed = outputs if collective.kind in ("recv", "scatter", "all_gather") else inputs
+    dtype = agreed[0].dtype if agreed else None
+    size = tuple(value.numel for value in agreed)
+    sends: tuple[int, ...] = ()
+    receives: tuple[int, ...] = ()
+    if collective.form == "all_to_all":
+        size, sends, receives = (), size, tuple(value.numel for value in outputs)
+    elif collective.form == "all_to_all_base" and inputs and outputs:
+        if collective.input_splits or collective.output_splits:
+            members = len(collective.input_splits or collective.output_splits)
+            size = ()
+            sends = _elements(inputs[0], collective.input_splits, members)
+            receives = _elements(outputs[0], collective.output_splits, members)
+    kind, form, peer, tag = collective.kind, collective.form, collective.peer, collective.tag
+    return Issue(op.id, kind, form, groups, dtype, size, peer, tag, collective.reduce_op, sends, receives)
+
+
+def _elements(value: Value, splits: tuple[int, ...], members: int) -> tuple[int, ...]:
+    row = prod(value.shape[1:])
+    return tuple(rows * row for rows in splits) if splits else (value.numel // members,) * members

@@ -1,0 +1,215 @@
+"""Choosing the ops that a replay runs, each recorded call exactly once."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from etreplay.errors import InputError
+from etreplay.graph import collectives
+from etreplay.graph.collectives import RECORD, Found
+from etreplay.graph.descent import Descent, inner_ops, tensors
+from etreplay.graph.kernels import is_kernel, kernel_operator
+from etreplay.graph.model import COLLECTIVE, KERNEL, WAIT, Context, Op, Selection
+from etreplay.graph.steps import OPTIMIZER_LABEL, STEP_LABEL
+from etreplay.operators import rules
+from etreplay.operators.resolve import Operator, Operators
+from etreplay.trace.model import SCOPE_BACKWARD, SCOPE_USER, Node, Trace
+from etreplay.trace.tree import MARKER_PREFIX
+
+_NOT_A_SCOPE = (MARKER_PREFIX, STEP_LABEL, "gloo:", "nccl:")
+_BACKWARD_LABEL = "autograd::engine::evaluate_function"
+_COMPILER_LABELS = ("(dynamo_timed)", "_compile.compile_inner")
+_COMMUNICATION = ("c10d::", "_c10d_functional")
+_WAIT_TENSOR = "_c10d_functional::wait_tensor"
+_SIZES_ONLY = "the trace gives only its duration, not its operator or arguments"
+_COPIED_OUT_OF_SCRATCH = ("reduce_scatter_base", "reduce_scatter_coalesced")
+
+
+@dataclass
+class Outline:
+    """The top of a trace's tree."""
+
+    work: list[Node] = field(default_factory=list)  # The outermost nodes that do any, in start order.
+    contexts: dict[int, Context] = field(default_factory=dict)  # By the id of the label above them.
+    labels: list[Node] = field(default_factory=list)
+    compilations: list[Node] = field(default_factory=list)
+
+
+def outline(trace: Trace) -> Outline:
+    found = Outline()
+    pending = [(root, Context()) for root in trace.roots]
+    while pending:
+        node, context = pending.pop()
+        if _does_work(node):
+            found.work.append(node)
+        elif node.name.endswith(_COMPILER_LABELS):
+            found.compilations.append(node)
+        else:
+            found.labels.append(node)
+            context = found.contexts[node.id] = _within(node, context)
+            for child in node.children:
+                if child.schema:
+                    found.work.append(child)
+                else:
+                    pending.append((child, context))
+    found.work.sort(key=attrgetter("id"))
+    found.labels.sort(key=attrgetter("id"))
+    return found
+
+
+def _does_work(node: Node) -> bool:
+    return bool(node.schema or node.name == RECORD or node.attr("chakra_type") or is_kernel(node))
+
+
+def _within(label: Node, context: Context) -> Context:
+    name = label.name
+    if label.scope == SCOPE_BACKWARD or name.startswith(_BACKWARD_LABEL):
+        return context if context.phase == "backward" else Context("backward", context.scope)
+    if label.scope != SCOPE_USER or name.startswith(_NOT_A_SCOPE):
+        return context
+    phase = "optimizer" if name.startswith(OPTIMIZER_LABEL) else context.phase
+    return Context(phase, (*context.scope[-15:], name))
+
+
+class Selector:
+    """Turns outermost nodes into ops, whose arguments are still as recorded."""
+
+    def __init__(self, trace: Trace, selection: Selection, opened: Iterable[int]) -> None:
+        self._trace, self._selection = trace, selection
+        self._operators = Operators()
+        self._descent = Descent(self._operators, selection.skip, opened)
+        self._declared = rules.declared_collectives()
+        self._scratch: set[tuple[int, int]] = set()
+        self.ops: list[Op] = []
+        self.unknown_opened: Counter[Operator] = Counter()
+
+    def select(self, work: list[Node], contexts: dict[int, Context]) -> list[Op]:
+        self._descent.survey([node for node in work if node.schema])
+        around_collectives = self._open_around_collectives()
+        for outermost in work:
+            context = contexts.get(outermost.parent.id if outermost.parent else 0) or Context()
+            pending = [outermost]
+            while pending:
+                node = pending.pop()
+                if not node.schema:
+                    below = self._label(node, context)
+                elif node.name.startswith(_COMMUNICATION):
+                    below = self._communication(node, context)
+                else:
+                    below = self._compute(node, context, node.id in around_collectives)
+                if below:
+                    pending += below[::-1]
+        self.ops.sort(key=attrgetter("node.id"))
+        return self.ops
+
+    def _open_around_collectives(self) -> set[int]:
+        around: set[int] = set()
+        for node in [
+            node for node in self._trace.nodes if node.name.startswith("c10d::") or node.name == RECORD
+        ]:
+            parent = node.parent
+            while parent is not None and parent.id not in around:
+                around.add(parent.id)
+                parent = parent.parent
+        return around
+
+    def _compute(self, node: Node, context: Context, holds_collective: bool) -> list[Node] | None:
+        """Like its siblings below, this returns the nodes to go on with."""
+        operator = self._operators[node.schema]
+        if operator.handle is None and operator.name in self._declared:
+            self._add_declared(node, operator, context)
+        elif node.name.startswith("profiler::"):
+            return node.children
+        elif (holds_collective and not operator.refused) or self._descent.opens(node, operator):
+            if operator.handle is None:
+                self.unknown_opened[operator] += 1
+            return node.children
+        elif not (self._scratch and self._is_backend_copy(node)):
+            op = Op(node, operator, context)
+            op.args, op.results = node.inputs, node.outputs
+            self.ops.append(op)
+        return None
+
+    def _label(self, node: Node, context: Context) -> list[Node] | None:
+        role = node.attr("chakra_type")
+        if role:
+            found = None if role == "compute" else collectives.from_sizes(node, self._trace)
+            problem = _SIZES_ONLY if role == "compute" else "the trace names no peer or kind for it"
+            self._add_collective(node, context, found, problem)
+        elif node.name == RECORD:
+            record = collectives.read_record(node)
+            if record and record.name == "wait":
+                self._add_wait(node, context, [(record.group_name, record.sequence)])
+            elif not record or record.name not in ("init", "coalesced", "split"):
+                found = record and collectives.from_record(node, record, self._trace)
+                self._add_collective(node, context, found, "it is no collective that etreplay knows")
+                return None
+        elif is_kernel(node):
+            op = Op(node, kernel_operator(node, self._trace, self._selection.trust_kernels), context, KERNEL)
+            op.args = node.inputs
+            self.ops.append(op)
+            return None
+        return node.children
+
+    def _communication(self, node: Node, context: Context) -> list[Node] | None:
+        if node.name.startswith("c10d::"):
+            found = collectives.from_c10d(node, self._operators[node.schema], self._trace)
+            if found is None:
+                return self._compute(node, context, False)
+            self._add_collective(node, context, found, "")
+            if found.collective.form in _COPIED_OUT_OF_SCRATCH:
+                clones = (child for child in inner_ops(node) if child.name == "aten::clone")
+                self._scratch |= {(ref.id, ref.storage) for clone in clones for ref in tensors(clone.outputs)}
+            # gloo files the caller's later ops under a pending send or receive.
+            return (
+                node.children
+                if found.collective.kind in collectives.POINT_TO_POINT and not found.collective.work
+                else None
+            )
+        if node.name == _WAIT_TENSOR and not any(child.name == "PythonSubclass" for child in node.children):
+            self._add_wait(node, context, node.inputs)
+            return None
+        if not node.children and not node.name.endswith("_wrap_tensor_autograd"):
+            self._add_collective(node, context, None, "the trace lacks the c10d call that it made")
+        return node.children
+
+    def _is_backend_copy(self, node: Node) -> bool:
+        """gloo reduces into a clone, then copies this rank's chunk out on the thread that waits."""
+        used = {(ref.id, ref.storage) for ref in tensors(node.inputs)} & self._scratch
+        if used and node.name == "aten::chunk":
+            self._scratch = self._scratch - used | {(ref.id, ref.storage) for ref in tensors(node.outputs)}
+            return True
+        if used and node.name == "aten::copy_":
+            done = {storage for _, storage in used}
+            self._scratch = {key for key in self._scratch if key[1] not in done}
+            return True
+        return False
+
+    def _add_collective(self, node: Node, context: Context, found: Found | None, problem: str) -> None:
+        if found is None:
+            op = Op(node, Operator(node.name, "", (), problem=problem), context)
+            op.args, op.results = node.inputs, node.outputs
+        else:
+            op = Op(node, Operator(node.name, "", (), written=(1,)), context, COLLECTIVE)
+            op.collective, op.args = found.collective, [found.inputs, found.outputs]
+        self.ops.append(op)
+
+    def _add_declared(self, node: Node, operator: Operator, context: Context) -> None:
+        try:
+            found = collectives.from_declared(node, operator, self._declared[operator.name], self._trace)
+        except KeyError as error:
+            raise InputError(
+                f"{self._trace.path}: {operator.name} is declared as a collective with the argument {error}, "
+                f"but its arguments are {', '.join(operator.names)}. Correct the declaration."
+            ) from error
+        self._add_collective(node, context, found, "")
+        if not {ref.storage for ref in found.outputs} <= {ref.storage for ref in tensors(node.inputs)}:
+            self.ops[-1].args[1], self.ops[-1].results = [], found.outputs
+
+    def _add_wait(self, node: Node, context: Context, what: list) -> None:
+        op = Op(node, Operator(node.name, "", ()), context, WAIT)
+        op.args = what
+        self.ops.append(op)

@@ -1,0 +1,94 @@
+"""Finding a trace's steps, and the stretch of it that a selection asks for."""
+
+from bisect import bisect_left
+from collections import Counter
+from fnmatch import fnmatchcase
+from itertools import pairwise
+from typing import NamedTuple
+
+from etreplay.errors import InputError
+from etreplay.graph.nesting import end_of
+from etreplay.trace.model import SCOPE_USER, Node, Trace
+from etreplay.trace.text import excerpt
+from etreplay.trace.tree import is_marker
+
+STEP_LABEL = "ProfilerStep#"
+OPTIMIZER_LABEL = "Optimizer.step#"
+_MOST_OPTIMIZERS = 4
+
+
+class Span(NamedTuple):
+    """A range of node ids. Ids count up across threads, so it holds the backward thread's ops too."""
+
+    start: float
+    end: float
+    label: Node | None = None
+
+
+EVERYTHING = Span(float("-inf"), float("inf"))
+
+
+def find_steps(trace: Trace, labels: list[Node], ops: list[Node]) -> dict[int, Span]:
+    """The steps that hold any of `ops`, by number."""
+    starts = [node.id for node in ops]
+    steps: dict[int, Span] = {}
+    for label in labels:
+        number = label.name[len(STEP_LABEL) :]
+        if label.name.startswith(STEP_LABEL) and number.isdecimal() and len(number) < 19:
+            span = Span(label.id, end_of(label, trace), label)
+            if _count(starts, span):
+                steps.setdefault(int(number), span)
+    return steps or _steps_from_optimizer(trace, labels, ops)
+
+
+def _steps_from_optimizer(trace: Trace, labels: list[Node], ops: list[Node]) -> dict[int, Span]:
+    """Without step labels, cut after optimizer updates, if that yields the same ops twice in a row."""
+    ends = [end_of(label, trace) for label in labels if label.name.startswith(OPTIMIZER_LABEL)]
+    starts = [node.id for node in ops]
+    for optimizers in range(1, min(len(ends) // 2, _MOST_OPTIMIZERS) + 1):
+        cuts = [EVERYTHING.start, *ends[optimizers - 1 :: optimizers]]
+        spans = [Span(start, end) for start, end in pairwise(cuts)]
+        names = [
+            [node.name for node in ops[bisect_left(starts, span.start) : bisect_left(starts, span.end)]]
+            for span in spans[-2:]
+        ]
+        if names[0] and names[0] == names[1]:
+            return dict(enumerate(spans))
+    return {}
+
+
+def choose_step(trace: Trace, steps: dict[int, Span], ops: list[Node], asked: int | str | None) -> int | None:
+    """None stands for the whole trace."""
+    if asked == "all" or (asked is None and not steps):
+        return None
+    if asked is None:
+        starts = [node.id for node in ops]
+        sizes = {number: _count(starts, span) for number, span in steps.items()}
+        # A first step does one-off work and a last one may be cut short: prefer a size that recurs.
+        largest = max(sizes.values())
+        frequency = Counter(sizes.values())
+        whole = [number for number, size in sizes.items() if 2 * size >= largest or frequency[size] > 1]
+        return max(whole, key=lambda number: (frequency[sizes[number]], number))
+    if not isinstance(asked, int) or asked not in steps:
+        found = f"Its steps are {', '.join(map(str, steps))}" if steps else "It marks no steps; omit --step"
+        raise InputError(f"{trace.path}: there is no step {asked} with ops in it. {found}.")
+    return asked
+
+
+def subgraph_spans(trace: Trace, labels: list[Node], within: Span, pattern: str) -> list[Span]:
+    """The labels named `pattern`; failing that those that match it as a glob, then those that contain it."""
+    inside = [label for label in labels if within.start <= label.id < within.end and not is_marker(label)]
+    for matches in (str.__eq__, fnmatchcase, str.__contains__):
+        spans: list[Span] = []
+        for label in inside:
+            if matches(label.name, pattern) and not (spans and label.id < spans[-1].end):
+                spans.append(Span(label.id, end_of(label, trace), label))
+        if spans:
+            return spans
+    names = list(dict.fromkeys(excerpt(label.name) for label in inside if label.scope == SCOPE_USER))
+    known = f"It has: {', '.join(names[:12])}" if names else "Add some with torch.profiler.record_function"
+    raise InputError(f"{trace.path}: no label in this step matches --subgraph {pattern!r}. {known}.")
+
+
+def _count(starts: list[int], span: Span) -> int:
+    return bisect_left(starts, span.end) - bisect_left(starts, span.start)

@@ -1,0 +1,78 @@
+"""Placing the wait of each asynchronous collective."""
+
+from etreplay.graph.collectives import POINT_TO_POINT
+from etreplay.graph.dataflow import READ_AFTER_WRITE, record_writes
+from etreplay.graph.model import Op, Value, extent
+from etreplay.trace.model import Group
+
+COLLECTIVE_ORDER = "collective order"
+
+
+class Pending:
+    """The collectives in flight.
+
+    Each is waited for at its recorded wait, or else before the first op that touches its memory.
+    """
+
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+        self._latest: dict[tuple[Group, ...], Op] = {}
+
+    def issue(self, op: Op) -> None:
+        collective = op.collective
+        assert collective is not None
+        if collective.kind not in POINT_TO_POINT:
+            if previous := self._latest.get(collective.groups):
+                op.after.setdefault(previous, COLLECTIVE_ORDER)
+            self._latest[collective.groups] = op
+        if collective.is_async:
+            self.ops.append(op)
+
+    def settle_before(self, op: Op) -> None:
+        if op.only_aliases:
+            return
+        self._finish(op, [pending for pending in self.ops if _conflicts(pending, op)])
+
+    def recorded_wait(self, op: Op) -> bool:
+        """False if what it waits for is not in flight: finished, or started before the selection."""
+        if op.reads:
+            waited = [pending for pending in self.ops if _overlap(pending.writes, op.reads)]
+        else:
+            waited = self._with_work(*op.args[0]) if op.args and type(op.args[0]) is tuple else []
+        self._finish(op, waited)
+        for pending in waited:
+            op.after[pending] = READ_AFTER_WRITE
+            record_writes(op, list(pending.writes))
+        return bool(waited)
+
+    def _with_work(self, group: str | None, sequence: object) -> list[Op]:
+        works = [(op, op.collective.work) for op in self.ops if op.collective and op.collective.work]
+        matching = [(op, work) for op, work in works if work[1] == sequence and group in (None, work[0])]
+        # Old waits name no group. A batch of sends and receives shares one work.
+        return [op for op, work in matching if work == matching[0][1]]
+
+    def _finish(self, op: Op, finished: list[Op]) -> None:
+        if finished:
+            op.waits = finished
+            self.ops = [pending for pending in self.ops if pending not in finished]
+
+
+def _conflicts(pending: Op, op: Op) -> bool:
+    return _overlap(pending.writes, op.reads) or _overlap(pending.reads, op.writes)
+
+
+def _overlap(these: list[Value] | tuple[()], those: list[Value] | tuple[()]) -> bool:
+    """By byte range: gradients and buckets are often slices of one buffer."""
+    return any(
+        this.buffer is that.buffer and _start(this) < _end(that) and _start(that) < _end(this)
+        for this in these
+        for that in those
+    )
+
+
+def _start(value: Value) -> int:
+    return value.ref.offset * value.ref.itemsize
+
+
+def _end(value: Value) -> int:
+    return max(extent(value.ref) * value.ref.itemsize, _start(value) + 1)

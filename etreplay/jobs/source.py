@@ -1,0 +1,28 @@
+"""Where a job's traces come from, in a form that another process can open again."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from etreplay.errors import InputError
+from etreplay.files import StrPath
+from etreplay.trace.job import open_job
+from etreplay.trace.model import Trace
+
+
+class JobSource:
+    def __init__(self, path: StrPath, kineto: StrPath | None = None) -> None:
+        self.path, self.kineto = Path(path), Path(kineto) if kineto else None
+        self._job = open_job(path, kineto)
+        self.name, self.ranks, self.warnings = self._job.name, self._job.ranks, self._job.warnings
+        self._latest: tuple[int, Trace] | None = None
+
+    def read(self, rank: int) -> Trace:
+        """Only the latest is kept, since a job's traces together may not fit in memory."""
+        if self._latest is None or self._latest[0] != rank:
+            if rank not in self.ranks:
+                found = ", ".join(map(str, self.ranks[:16])) + (", ..." if len(self.ranks) > 16 else "")
+                raise InputError(f"{self.path}: there is no trace of rank {rank}. Its ranks are {found}.")
+            self._latest = None
+            self._latest = rank, self._job.read(rank)
+        return self._latest[1]

@@ -1,0 +1,90 @@
+"""What a tensor must hold for an op to accept it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Between:
+    """Values spread from `low` to `high`, both included. `high` None sets no upper limit."""
+
+    low: float
+    high: float | None = None
+
+
+@dataclass(frozen=True)
+class Offsets:
+    """Where each bag of `total` items starts: sorted, from 0."""
+
+    total: int
+    closed: bool = False  # The last one is `total`.
+    ends: bool = False  # The leading 0 is left out.
+    even: bool = False  # The bags are of one size, as far as that is possible.
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """Counts that add up to `total`. With `longest`, they start at that and never rise."""
+
+    total: int
+    longest: int | None = None
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Exactly `count` non-zero elements."""
+
+    count: int
+
+
+@dataclass(frozen=True)
+class PositiveDefinite:
+    """Symmetric, well-conditioned matrices."""
+
+
+@dataclass(frozen=True)
+class Normal:
+    std: float
+
+
+@dataclass(frozen=True)
+class Made:
+    """Whatever `make(generator)` returns: a CPU tensor or a list of the recorded shape."""
+
+    make: Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The contents that were recorded, as row-major bytes."""
+
+    read: Callable[[], bytes]
+
+
+@dataclass(frozen=True)
+class Preferably:
+    """A wish rather than a need: other values give NaN or odd timings, but no error."""
+
+    domain: Between | Normal
+
+
+Domain = Between | Offsets | Lengths | Mask | PositiveDefinite | Normal | Made | Saved | Preferably
+
+
+def intersect(first: Between, second: Between) -> Between | None:
+    low = max(first.low, second.low)
+    high = min((limit for limit in (first.high, second.high) if limit is not None), default=None)
+    return None if high is not None and high < low else Between(low, high)
+
+
+def hull(first: Between | None, second: Between | None) -> Between | None:
+    """The smallest range that holds both. None is the empty range."""
+    if first is None or second is None:
+        return first or second
+    high = None if first.high is None or second.high is None else max(first.high, second.high)
+    return Between(min(first.low, second.low), high)
+
+
+def contains(outer: Between, inner: Between) -> bool:
+    return intersect(outer, inner) == inner

@@ -1,0 +1,120 @@
+"""From a recorded schema to the operator in this process, across schema changes."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from etreplay.torch_private import dispatcher
+from etreplay.torch_private.dispatcher import Overload, Parameter, Signature
+
+_MAX_SCHEMA_LENGTH = 20_000
+_TOUCH_THE_OUTSIDE = {"aten::save", "aten::from_file", "aten::_print", "debugprims::load_tensor"}
+_NAMES_A_PLACE = re.compile(
+    r"file|path|dir(?!ect)|directory|folder|url|uri|host|addr|socket|^src$", re.IGNORECASE
+)
+_PACKAGES = {"fbgemm": "fbgemm_gpu", "torchvision": "torchvision", "xformers": "xformers.ops"}
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Operator:
+    """A recorded schema, and what it resolves to here."""
+
+    name: str
+    overload_name: str
+    recorded: tuple[Parameter, ...]  # In the order of the trace's arguments.
+    live: Signature | None = None
+    handle: Overload | None = None  # None: it cannot be called here, for the reason in `problem`.
+    problem: str | None = None
+    refused: bool = False  # It reaches outside the process, so no flag may make it run.
+    composite: bool = False
+    takes_numbers: bool = False
+    view: bool = False
+    reshapes_in_place: bool = False  # Changes a tensor's sizes or storage, but none of its contents.
+    random: bool = False
+    dynamic_shape: bool = False  # The shape of its output can depend on the contents of its inputs.
+    reads_on_host: bool = False  # It returns a Python value that depends on a tensor's contents.
+    written: tuple[int, ...] = ()  # Positions in `recorded`.
+    has_out: bool = False
+
+    @property
+    def names(self) -> list[str]:
+        return [parameter.name for parameter in self.recorded]
+
+
+class Operators(dict[str, Operator]):
+    """Operators by recorded schema. Make a new one after importing a library that may register more."""
+
+    def __missing__(self, schema: str) -> Operator:
+        operator = self[schema] = _resolve(schema)
+        return operator
+
+
+def _resolve(schema: str) -> Operator:
+    recorded = dispatcher.parse_signature(schema) if len(schema) < _MAX_SCHEMA_LENGTH else None
+    name, _, overload = schema.partition("(")[0].strip().partition(".")
+    candidates = dispatcher.overloads_of(name)
+    handle = candidates.get(overload) or _renamed(recorded, candidates)
+    live = dispatcher.signature_of(handle) if handle else None
+    parameters = recorded.parameters if recorded else live.parameters if live else ()
+    written = tuple(position for position, parameter in enumerate(parameters) if parameter.written)
+    has_out = any(parameter.is_out for parameter in parameters)
+    if _reaches_outside(name, parameters + (live.parameters if live else ())):
+        problem = "it touches files or the terminal, which a trace is never allowed to do"
+        return Operator(name, overload, parameters, problem=problem, refused=True, written=written)
+    if handle is None or live is None:
+        problem = _why_unknown(name, overload, bool(candidates))
+        return Operator(name, overload, parameters, problem=problem, written=written, has_out=has_out)
+    tensors = sum(parameter.type == "Tensor" and not parameter.is_out for parameter in parameters)
+    return Operator(
+        name,
+        live.overload,
+        parameters,
+        live,
+        handle,
+        composite=dispatcher.is_composite(handle),
+        takes_numbers=tensors > 1 and dispatcher.takes_numbers(name),
+        view=live.returns_view,
+        reshapes_in_place=torch.Tag.inplace_view in handle.tags or name == "aten::requires_grad_",
+        random=torch.Tag.nondeterministic_seeded in handle.tags,
+        dynamic_shape=torch.Tag.dynamic_output_shape in handle.tags,
+        reads_on_host=torch.Tag.data_dependent_output in handle.tags or name == "aten::is_nonzero",
+        written=written,
+        has_out=has_out,
+    )
+
+
+def _renamed(recorded: Signature | None, candidates: dict[str, Overload]) -> Overload | None:
+    """An overload that has another name now, but begins with the recorded arguments."""
+    if recorded is None:
+        return None
+    wanted = [(parameter.name, parameter.type) for parameter in recorded.parameters]
+    for handle in candidates.values():
+        live = dispatcher.signature_of(handle).parameters
+        if [(parameter.name, parameter.type) for parameter in live[: len(wanted)]] == wanted and all(
+            parameter.has_default for parameter in live[len(wanted) :]
+        ):
+            return handle
+    return None
+
+
+def _reaches_outside(name: str, parameters: tuple[Parameter, ...]) -> bool:
+    return name in _TOUCH_THE_OUTSIDE or any(
+        "str" in parameter.type and _NAMES_A_PLACE.search(parameter.name) for parameter in parameters
+    )
+
+
+def _why_unknown(name: str, overload: str, has_other_overloads: bool) -> str:
+    namespace = name.partition("::")[0]
+    if has_other_overloads:
+        return f"it has no overload '{overload or 'default'}' here; use the version that recorded the trace"
+    if namespace == "aten":
+        return (
+            f"torch {torch.__version__} has no such operator; use the version that recorded the trace, "
+            "or supply a substitute with --import MODULE"
+        )
+    return (
+        f"no such operator is registered; load its library with --import {_PACKAGES.get(namespace, 'MODULE')}"
+    )

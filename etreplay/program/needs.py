@@ -1,0 +1,77 @@
+"""What one op needs its tensor arguments to hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from etreplay.graph.descent import inner_ops, tensors
+from etreplay.graph.model import Op, Value, leaves
+from etreplay.operators import rules
+from etreplay.operators.domains import Between, Domain
+from etreplay.operators.dtypes import is_inexact
+from etreplay.operators.realistic_inputs import wishes
+from etreplay.operators.resolve import Operators
+from etreplay.operators.rules import Call
+from etreplay.program.arguments import UnusableError
+from etreplay.trace.model import TensorRef
+
+
+def needs_of(op: Op, operators: Operators) -> list[tuple[Value, Domain]]:
+    if not op.reads or op.operator.view:
+        return []
+    call = op.call()
+    rule = rules.input_rule(op.operator.name, op.operator.overload_name)
+    try:
+        found = list(_paired(call, rule(call), Value)) if rule else []
+        settled = {value for value, _ in found}
+        discrete = [value for value in op.reads if not is_inexact(value.dtype) and value not in settled]
+        if discrete and not op.operator.reads_on_host:
+            found += _inherited(op, discrete, operators)
+        return found + list(_paired(call, wishes(call), Value))
+    except Exception as error:  # A rule may come from a user, and the arguments from a damaged trace.
+        raise UnusableError(f"the rule for its inputs failed on its recorded arguments: {error!r}") from error
+
+
+def _paired(call: Call, needs: Mapping[str, Any], kind: type) -> Iterator[tuple[Any, Domain]]:
+    for name, need in needs.items():
+        argument = call.arguments.get(name)
+        if isinstance(need, list | tuple):
+            pairs = list(zip(argument or (), need, strict=True))
+        else:
+            pairs = [(tensor, need) for tensor in leaves([argument], kind)]
+        yield from (
+            (tensor, domain) for tensor, domain in pairs if type(tensor) is kind and domain is not None
+        )
+
+
+def _inherited(op: Op, arguments: list[Value], operators: Operators) -> list[tuple[Value, Domain]]:
+    """The needs of the ops that it was seen to call on its own arguments."""
+    found: dict[Value, Domain] = {}
+    pending = inner_ops(op.node)[::-1]
+    while pending and len(found) < len(arguments):
+        node = pending.pop()
+        operator = operators[node.schema]
+        rule = rules.input_rule(operator.name, operator.overload_name)
+        pairs: list[tuple[TensorRef, Domain]] = []
+        if rule and len(node.inputs) == len(operator.recorded):
+            call = Call(operator.name, dict(zip(operator.names, node.inputs, strict=True)), node.outputs)
+            pairs = list(_paired(call, rule(call), TensorRef))
+        elif operator.name == "aten::item" and node.outputs and type(node.outputs[0]) is int:
+            # It read a size or a position from the tensor, and the rest of the trace builds on that one.
+            whole = {value.ref.storage for value in arguments if value.numel == 1}
+            recorded = Between(node.outputs[0], node.outputs[0])
+            pairs = [(ref, recorded) for ref in tensors(node.inputs) if ref.storage in whole]
+        pending += inner_ops(node)[::-1]
+        for ref, domain in pairs:
+            for value in arguments:
+                if ref.storage == value.ref.storage and (
+                    ref.shape == value.shape or isinstance(domain, Between)
+                ):
+                    found.setdefault(value, domain)
+    if op.facts and not op.name.startswith("aten::"):
+        # Nothing is known of a custom op, except that it accepted what was recorded.
+        for value in arguments:
+            if value in op.facts and (bounds := op.facts[value].range):
+                found.setdefault(value, Between(*bounds))
+    return list(found.items())

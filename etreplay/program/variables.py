@@ -1,0 +1,91 @@
+"""The variable that holds each value, and the inputs that stand in for those the step does not compute."""
+
+from __future__ import annotations
+
+import torch
+
+from etreplay.graph.model import Buffer, Op, Value, extent
+from etreplay.operators.domains import Between, Domain, hull
+from etreplay.program.model import GLUE, Instruction, Program, Storage, Var, strides_of
+from etreplay.trace.model import TensorRef
+
+_NO_TENSOR = TensorRef(0, 0, 0, 0, 0, "cpu", "uint8", (0,), (1,))
+
+
+class Variables:
+    """A value that no instruction has defined becomes an input, or a view of a buffer that one has."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._vars: dict[Value, Var] = {}
+        self._latest: dict[Buffer, Var] = {}
+        self._prepared: dict[tuple[Value, Domain], Var] = {}
+        self._count = 0
+
+    def get(self, value: Value, reader: Op) -> Var:
+        var = self._vars.get(value)
+        if var is None:
+            var = self._vars[value] = self._undefined(value, reader)
+            self._latest.setdefault(value.buffer, var)
+        return var
+
+    def define(self, value: Value, storage: Storage | None) -> Var:
+        """For an op's result: a view of `storage`, or of a new one."""
+        var = self._vars[value] = self._latest[value.buffer] = self.temporary(value.ref, storage)
+        return var
+
+    def rebind(self, value: Value, var: Var) -> None:
+        self._vars[value] = var
+
+    def temporary(self, ref: TensorRef, storage: Storage | None = None) -> Var:
+        return self._new("t", ref, storage or self._storage(ref, is_input=False))
+
+    def handle(self) -> Var:
+        return self._new("work", _NO_TENSOR, self._storage(_NO_TENSOR, is_input=False))
+
+    def prepared(self, value: Value, domain: Domain, recorded: TensorRef | None) -> Var:
+        """An input of the value's shape that lies in `domain`, for a reader that cannot use the value."""
+        var = self._prepared.get((value, domain))
+        if var is None or var.storage.written:
+            ref = value.ref._replace(offset=0, strides=value.strides if isinstance(domain, Between) else None)
+            var = self._prepared[value, domain] = self._input(ref, self._storage(ref, is_input=True))
+            var.storage.need = domain
+            note_range(var, recorded)
+        return var
+
+    def _undefined(self, value: Value, reader: Op) -> Var:
+        ref, base = value.ref, self._latest.get(value.buffer)
+        if base is not None and base.storage.is_input:
+            return self._input(ref, base.storage)
+        if base is None or base.ref.dtype != ref.dtype or base.reshaped or not ref.storage:
+            storage = self._storage(ref, is_input=True)
+            storage.stands_in = value.buffer.producer is not None
+            return self._input(ref, storage)
+        var = self.temporary(ref, base.storage)
+        args = [base, list(ref.shape), list(strides_of(ref)), ref.offset]
+        view = torch.ops.aten.as_strided.default
+        self._program.instructions.append(
+            Instruction(reader, GLUE, torch.as_strided, args, {}, [var], view, [base])
+        )
+        return var
+
+    def _input(self, ref: TensorRef, storage: Storage) -> Var:
+        var = self._new("x", ref, storage)
+        self._program.inputs.append(var)
+        return var
+
+    def _storage(self, ref: TensorRef, is_input: bool) -> Storage:
+        return Storage(self._program.placement(ref.device), ref.dtype, is_input)
+
+    def _new(self, prefix: str, ref: TensorRef, storage: Storage) -> Var:
+        # Without strides, an expanded view looks larger than the storage that it shares.
+        if ref.strides is not None or prefix == "x" or not storage.nbytes:
+            storage.nbytes = max(storage.nbytes, extent(ref) * ref.itemsize)
+        self._count += 1
+        return Var(f"{prefix}{self._count}", storage, ref)
+
+
+def note_range(var: Var, recorded: TensorRef | None) -> None:
+    storage = var.storage
+    if recorded and recorded.range and storage.is_input and not storage.written:
+        storage.recorded_range = hull(storage.recorded_range, Between(*recorded.range))

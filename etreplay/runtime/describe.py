@@ -1,0 +1,152 @@
+"""The parts of a result that follow from the program and the trace, with nothing run."""
+
+from __future__ import annotations
+
+from statistics import median
+
+from etreplay.graph.model import COLLECTIVE, KERNEL, Graph, Op, Value, leaves
+from etreplay.graph.schedule import sides
+from etreplay.operators.flops import flops
+from etreplay.program.lifetimes import MemoryPlan
+from etreplay.program.model import Program
+from etreplay.results.model import CollectiveRow, Coverage, OpRow, Original, Skip, Substitution
+from etreplay.results.notice import Notice
+from etreplay.trace.model import Group, Timing
+
+
+def coverage(program: Program) -> Coverage:
+    rank, ops = program.graph.trace.rank or 0, len(program.graph.ops)
+    return Coverage(
+        ops,
+        ops - len(program.skipped),
+        len(program.substituted),
+        [Skip(rank, op.id, op.name, reason) for op, reason in program.skipped.items()],
+        [Substitution(rank, op.id, op.name, by) for op, by in program.substituted.items()],
+    )
+
+
+def original(graph: Graph) -> Original:
+    trace = graph.trace
+    found = Original()
+    timings = [op.node.timing for op in graph.ops if op.node.timing]
+    if trace.baseline and timings:
+        found.source = found.op_source = trace.baseline.source
+        found.linked = len(timings) / len(graph.ops)
+        found.device, found.steps = trace.baseline.device, trace.baseline.steps
+        found.step_ms = found.profiled_step_ms = _profiled_us(graph, timings) / 1e3
+    if trace.recording:
+        saved = trace.recording.environment
+        found.device = saved["device"] if isinstance(saved.get("device"), str) else found.device
+        found.threads = saved["threads"] if type(saved.get("threads")) is int else None
+        if trace.recording.step_ms and graph.selection.subgraph is None:
+            found.step_ms, found.steps = median(trace.recording.step_ms), len(trace.recording.step_ms)
+            found.source = "unprofiled"
+    return found
+
+
+def _profiled_us(graph: Graph, timings: list[Timing]) -> float:
+    """From the start of the selection's labels, or else of its ops, to the end of their last kernel."""
+    labels = [label.timing for label in graph.spans if label.timing]
+    if len(graph.spans) > 1 and labels:
+        return sum(_end_us(label) - label.start_us for label in labels)
+    return max(map(_end_us, labels + timings)) - min(timing.start_us for timing in labels + timings)
+
+
+def _end_us(timing: Timing) -> float:
+    kernel_ends = (kernel.start_us + kernel.duration_us for kernel in timing.kernels)
+    return max(timing.start_us + timing.host_us, *kernel_ends, 0.0)
+
+
+def selection_notices(graph: Graph) -> list[Notice]:
+    if not graph.left_out:
+        return []
+    message = (
+        f"--ops and --skip left out {graph.left_out:,} op(s). The original's step time still includes them."
+    )
+    return [Notice("partial_selection", message)]
+
+
+def op_rows(program: Program, memory: MemoryPlan) -> list[OpRow]:
+    graph = program.graph
+    timed = [node.timing.start_us for node in (*graph.spans, *(op.node for op in graph.ops)) if node.timing]
+    origin_us = min(timed, default=0.0)
+    return [_op_row(program, op, origin_us, memory.live.get(op.id)) for op in graph.ops]
+
+
+def _op_row(program: Program, op: Op, origin_us: float, live_bytes: int | None) -> OpRow:
+    row = OpRow(
+        program.graph.trace.rank or 0,
+        op.id,
+        op.name,
+        status="skipped"
+        if op in program.skipped
+        else "substituted"
+        if op in program.substituted
+        else "replayed",
+        kind="compute" if op.kind == KERNEL else op.kind,
+        shapes=op.shapes,
+        phase=op.context.phase,
+        scope=list(op.context.scope),
+        stream=op.stream,
+        after=[earlier.id for earlier in op.after],
+        live_bytes=live_bytes,
+    )
+    if not op.only_aliases:
+        tensors = (
+            *op.reads,
+            *(value for value in leaves(op.results, Value) if value.producer is op),
+            *op.writes,
+        )
+        row.bytes = _nbytes(list(tensors))
+        row.flops = flops(op.operator.name, op.call(), op.results)
+    if timing := op.node.timing:
+        row.original_start_us, row.original_host_us = timing.start_us - origin_us, timing.host_us
+        on_gpu = timing.device_us is not None and (timing.device_us > 0 or uses_gpu(op))
+        row.original_us, row.original_clock = (
+            (timing.device_us, "device") if on_gpu else (timing.host_us, "host")
+        )
+    return row
+
+
+def uses_gpu(op: Op) -> bool:
+    return any(
+        value.ref.device not in ("cpu", "meta", "") for value in (*op.reads, *leaves(op.results, Value))
+    )
+
+
+def collective_rows(graph: Graph, groups: dict[int, Group] | None) -> list[CollectiveRow]:
+    """`groups` has the group of each node, where the ranks have agreed on them."""
+    rows = []
+    rank = graph.trace.rank or 0
+    for op in (op for op in graph.ops if op.kind == COLLECTIVE):
+        assert op.collective is not None
+        inputs, outputs = sides(op)
+        kind, members = op.collective.kind, (groups[op.id] if groups else op.collective.groups[0]).ranks
+        size = _nbytes(inputs if kind == "all_to_all" else max(inputs, outputs, key=_nbytes))
+        if kind in ("gather", "scatter") and not (inputs and outputs):
+            size *= len(members)
+        row = CollectiveRow(
+            rank, op.id, kind, list(members), size, dtype=next((v.dtype for v in inputs + outputs), None)
+        )
+        if kind == "all_to_all" and rank in members:
+            row.sent_bytes = size - _own_share(op, members.index(rank), len(members))
+        if timing := op.node.timing:
+            row.original_us = sum(kernel.duration_us for kernel in timing.kernels) or None
+        rows.append(row)
+    return rows
+
+
+def _own_share(op: Op, position: int, members: int) -> int:
+    assert op.collective is not None
+    inputs, splits = op.args[0], op.collective.input_splits
+    if op.collective.form == "all_to_all":
+        return _nbytes(inputs[position : position + 1])
+    return (
+        _nbytes(inputs) * sum(splits[position:][:1]) // max(sum(splits), 1)
+        if splits
+        else _nbytes(inputs) // members
+    )
+
+
+def _nbytes(values: list[Value]) -> int:
+    return sum(value.numel * value.ref.itemsize for value in values)

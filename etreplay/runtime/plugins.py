@@ -1,0 +1,52 @@
+"""Loading the modules named with --import."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from etreplay.errors import InputError
+from etreplay.trace.text import excerpt
+
+
+def load_modules(names: Iterable[str]) -> None:
+    """Each is a module's name, a Python file, or a shared library of operators."""
+    for name in names:
+        try:
+            _load(name)
+        except Exception as error:  # The user's own code, which may raise anything.
+            raise InputError(
+                f"--import {name} failed: {type(error).__name__}: {excerpt(error)}. "
+                "Name an installed module, a .py file or a shared library that loads by itself."
+            ) from error
+
+
+def _load(name: str) -> None:
+    if name.endswith((".so", ".dll", ".dylib")):
+        torch.ops.load_library(name)
+    elif name.endswith(".py"):
+        _load_file(Path(name).resolve())
+    else:
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # Last, so that a file that came with a trace shadows nothing.
+        importlib.import_module(name)
+
+
+def _load_file(path: Path) -> None:
+    if any(
+        getattr(module, "__dict__", {}).get("__file__") == str(path) for module in list(sys.modules.values())
+    ):
+        return
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_{len(sys.modules)}"
+    specification = importlib.util.spec_from_file_location(name, path)
+    assert specification is not None and specification.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(specification)
+    try:
+        specification.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise

@@ -1,0 +1,216 @@
+"""One rank's replay in this process: prepare it once, then time it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+from statistics import median
+
+from torch.profiler import profile, record_function
+
+from etreplay.errors import EtreplayError, ReplayError
+from etreplay.files import replacing
+from etreplay.graph.build import collector_paused, graph_for, require_ops
+from etreplay.options import Options
+from etreplay.program.build import build_program, refuse_outside_access
+from etreplay.program.lifetimes import plan_memory
+from etreplay.program.model import Fixes, Program
+from etreplay.progress import progress
+from etreplay.results.model import Memory, Result, StepTime, TraceInfo, Verification
+from etreplay.results.notice import Notice
+from etreplay.runtime import describe, machine, modes
+from etreplay.runtime.inputs import Inputs, count_inputs
+from etreplay.runtime.peers import Alone, Peers
+from etreplay.runtime.profiling import activities
+from etreplay.runtime.rehearsal import Findings, first_line, rehearse
+from etreplay.runtime.runner import Runner
+from etreplay.runtime.timing import synchronize, time_once
+from etreplay.torch_private.fake import fake_tensors
+from etreplay.torch_private.profiler import is_profiling
+from etreplay.trace.model import Trace
+
+_MOST_REHEARSALS = 50
+_OP_TIMING_SECONDS = 2.0
+_NOT_SETTINGS = ("profile", "timeout", "threads")
+
+
+class Session:
+    """Use it as `with session.prepared(): ...`, within which torch is set up for the replay."""
+
+    def __init__(self, trace: Trace, options: Options, peers: Peers | None = None) -> None:
+        self._started = time.perf_counter()
+        self.options = machine.with_recorded_settings(options, trace)
+        self.peers = peers or Alone()
+        self.graph = graph_for(trace, self.options)
+        refuse_outside_access(self.graph)
+        if peers is None:
+            require_ops(self.graph)
+        self.placement = machine.place(self.graph, self.options, self.peers.own_gpu)
+        self._fixes = Fixes()
+        self._setup_s: float | None = None
+        self.program: Program
+        self.inputs: Inputs
+        self.runner: Runner
+        self._findings: Findings
+
+    @contextmanager
+    def prepared(self) -> Iterator[Session]:
+        with machine.configured(self.options, self.placement):
+            communicator = self.peers.connect(self.graph, self.placement)
+            self._rehearse()
+            if not self.options.dry_run:
+                if communicator is not None:
+                    self.program = build_program(self.graph, self.placement, self._fixes, communicator)
+                    del self.inputs
+                    self.inputs = Inputs(self.program, self.options.seed)
+                    if self.options.verify:
+                        self.inputs.restore()
+                        self._findings = rehearse(self.program, self.inputs, Fixes())
+                self.runner = modes.make_runner(self.program, self.inputs, self.options)
+                self._setup_s = time.perf_counter() - self._started
+            yield self
+
+    def _rehearse(self) -> None:
+        """Build the program, and again after each finding. No rank needs another for this."""
+        options, fixes = self.options, self._fixes
+        for _ in range(_MOST_REHEARSALS):
+            opened = len(fixes.opened)
+            self.program = build_program(self.graph, self.placement, fixes)
+            if not options.dry_run:
+                machine.check_fits(self.program, plan_memory(self.program), self.peers.on_this_machine)
+            with fake_tensors() if options.dry_run else nullcontext():
+                self.inputs = Inputs(self.program, options.seed, filled=not options.dry_run)
+                if not options.dry_run:
+                    self.inputs.restore()
+                self._findings = rehearse(self.program, self.inputs, fixes, fake=options.dry_run)
+            if not self._findings.needs_another:
+                return
+            del self.inputs
+            if len(fixes.opened) > opened:
+                self.graph = graph_for(self.graph.trace, options, fixes.opened)
+        raise ReplayError(
+            f"{self.graph.trace.path}: ops kept failing, {len(fixes.failed)} so far. "
+            "See them with --dry-run, and leave them out with --skip."
+        )
+
+    def time_steps(self, count: int, label: str = "Timing") -> list[float]:
+        """Milliseconds for each of `count` steps."""
+        samples = []
+        with collector_paused(), self._naming_the_culprit():
+            for _ in progress(range(count), label, unit="step"):
+                self.inputs.restore()
+                self.peers.line_up()
+                samples.append(time_once(self.runner.step, self.placement.devices))
+        return samples
+
+    def measure(self) -> Result:
+        """Everything that the options ask for."""
+        if self.options.dry_run:
+            return self.result([])
+        self.time_steps(self.options.warmup, "Warming up")
+        return self.result(self.time_steps(self.options.iters))
+
+    def result(self, samples_ms: list[float]) -> Result:
+        """The result for these steps, after the untimed passes that look at ops and memory."""
+        result = self._untimed_result()
+        if self.options.dry_run:
+            result.plan = modes.dry_plan(self.program, self.options)
+            return result
+        result.step = StepTime(median(samples_ms), [samples_ms], self._setup_s)
+        result.warnings += self._not_finite()
+        with self._naming_the_culprit():
+            self._add_op_times(result, samples_ms)
+            if not is_profiling():
+                result.memory.peak_bytes = self.runner.peak_bytes()
+                if result.verification:
+                    self.runner.verify(result.verification)
+            self.peers.add_measurements(result, self.program, self.runner)
+            if self.options.profile:
+                self._write_profile(self.peers.own_file(self.options.profile))
+        result.plan = self.runner.plan
+        result.warnings += self.runner.warnings
+        return result
+
+    def _untimed_result(self) -> Result:
+        program, graph, options = self.program, self.graph, self.options
+        trace, target, memory = graph.trace, self.placement.target, plan_memory(program)
+        settings = {name: value for name, value in asdict(options).items() if name not in _NOT_SETTINGS}
+        settings |= {"device": target.type, "skip": list(options.skip), "imports": list(options.imports)}
+        result = Result(
+            TraceInfo(trace.name, trace.digest, trace.world_size, graph.step),
+            machine.environment(target),
+            settings,
+            describe.coverage(program),
+            memory=Memory(None, memory.peak[target], memory.inputs[target]),
+            original=describe.original(graph),
+            inputs=count_inputs(program),
+            ops=describe.op_rows(program, memory),
+            collectives=describe.collective_rows(graph, self.peers.groups),
+        )
+        result.warnings += [*trace.warnings, *graph.warnings, *program.warnings, *self.peers.notices(graph)]
+        result.warnings += describe.selection_notices(graph) + machine.placement_notices(
+            self.placement, options
+        )
+        if options.verify:
+            checks = ["shapes", "dtypes"] + ["strides", "scalars"] * (not options.dry_run)
+            mismatches = self._fixes.mismatches + self._findings.mismatches
+            result.verification = Verification(mismatches, self._findings.scalars, checks)
+        elif differing := self._fixes.mismatches:
+            message = (
+                f"{len(differing)} result(s) had another shape or dtype than recorded, first at node "
+                f"{differing[0].node} ({differing[0].name}); made-up tensors stood in. See them with --verify."
+            )
+            result.warnings.append(Notice("results_differ", message))
+        return result
+
+    def _add_op_times(self, result: Result, samples_ms: list[float]) -> None:
+        affordable = int(_OP_TIMING_SECONDS * 1e3 / max(median(samples_ms), 1e-3))
+        passes = self.peers.least(max(1, min(affordable, len(samples_ms), 9)))
+        with collector_paused():
+            times = self.runner.op_times(passes)
+        on_gpu = self.placement.target.type == "cuda"
+        for row, op in zip(result.ops, self.graph.ops, strict=True):
+            if measured := times.get(row.node):
+                row.replay_start_us, row.replay_host_us = measured.start_us, measured.host_us
+                if measured.device_us is not None or (
+                    on_gpu and (self.placement.moves_cpu or describe.uses_gpu(op))
+                ):
+                    row.replay_us, row.clock = measured.device_us or 0.0, "device"
+                else:
+                    row.replay_us = measured.host_us
+
+    def _not_finite(self) -> list[Notice]:
+        bad = set(self.inputs.not_finite())
+        writer = next((each for each in self.program.instructions if bad.intersection(each.writes)), None)
+        if writer is None:
+            return []
+        message = (
+            f"With made-up inputs the step leaves NaN or infinity in what node {writer.op.id} ({writer.op.name}) "
+            "writes. Every step starts from finite inputs again, but such values can change timings."
+        )
+        return [Notice("not_finite", message)]
+
+    def _write_profile(self, path: str) -> None:
+        self.inputs.restore()
+        self.peers.line_up()
+        synchronize(self.placement.devices)
+        with profile(activities=activities(self.program), record_shapes=True, acc_events=True) as profiler:
+            with record_function("ProfilerStep#0"):
+                self.runner.step()
+                synchronize(self.placement.devices)
+        with replacing(path) as scratch:
+            profiler.export_chrome_trace(str(scratch))
+
+    @contextmanager
+    def _naming_the_culprit(self) -> Iterator[None]:
+        try:
+            yield
+        except EtreplayError:
+            raise
+        except Exception as error:  # An operator's own, after a rehearsal that passed.
+            culprit = self.runner.culprit(error)
+            ops = (culprit.awaited or [culprit.op]) if culprit else []
+            where = self.program.describe(ops[0]) if ops else f"the replay of {self.graph.trace.path}"
+            raise ReplayError(f"{where} failed: {first_line(error)}") from error

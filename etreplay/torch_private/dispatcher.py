@@ -1,0 +1,136 @@
+"""Looking operators up in the dispatcher, and the cheapest ways to call them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Overload = torch._ops.OpOverload
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: str  # As the schema means it, such as "Optional[ScalarType]".
+    keyword_only: bool
+    written: bool
+    is_out: bool
+    has_default: bool
+    default: Any
+
+
+class Signature(NamedTuple):
+    name: str
+    overload: str
+    parameters: tuple[Parameter, ...]
+    returns: int
+    returns_view: bool
+
+
+def parse_signature(text: str) -> Signature | None:
+    """None if the text is no schema, or names a class that is not registered in this process."""
+    try:
+        return _signature(torch._C.parse_schema(text))
+    except (RuntimeError, ValueError, TypeError, IndexError):
+        return None
+
+
+def signature_of(overload: Overload) -> Signature:
+    return _signature(overload._schema)
+
+
+def _signature(schema: Any) -> Signature:
+    parameters = tuple(
+        Parameter(
+            argument.name,
+            str(argument.real_type),
+            argument.kwarg_only,
+            argument.alias_info is not None and argument.alias_info.is_write,
+            argument.is_out,
+            argument.has_default_value(),
+            argument.default_value,
+        )
+        for argument in schema.arguments
+    )
+    returns_view = any(r.alias_info is not None and not r.alias_info.is_write for r in schema.returns)
+    return Signature(schema.name, schema.overload_name, parameters, len(schema.returns), returns_view)
+
+
+def overloads_of(name: str) -> dict[str, Overload]:
+    """The dispatcher's overloads of `name`. TorchScript-only ops, such as aten::save, are not among them."""
+    namespace, _, base = name.partition("::")
+    if not (name.isascii() and namespace.isidentifier() and base.isidentifier()):
+        return {}
+    found = {}
+    for schema in torch._C._jit_get_schemas_for_operator(name):
+        overload = schema.overload_name
+        if torch._C._dispatch_has_kernel(f"{name}.{overload}" if overload else name):
+            found[overload] = getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
+    return found
+
+
+def is_composite(overload: Overload) -> bool:
+    """Whether it runs above autograd, where it can see requires_grad and save its inner results."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "CompositeImplicitAutograd")
+
+
+def has_kernel(overload: Overload, device_type: str) -> bool:
+    key = {"cpu": "CPU", "cuda": "CUDA"}[device_type]
+    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(overload.name(), key)
+
+
+def takes_numbers(name: str) -> bool:
+    """Whether a Python number may stand in its Tensor arguments."""
+    return name.startswith("aten::") and torch._C._should_allow_numbers_as_tensors(
+        name.removeprefix("aten::")
+    )
+
+
+def builtin(overload: Overload) -> Callable[..., Any]:
+    """The overload without its Python wrapper."""
+    return overload._op
+
+
+def bindings(name: str) -> Iterator[Callable[..., Any]]:
+    """torch's own Python functions of that name. Which overload each reaches depends on the arguments."""
+    if not name.startswith("aten::"):
+        return
+    native = torch._C
+    homes = (
+        native._VariableFunctions,
+        native._nn,
+        native.TensorBase,
+        native._linalg,
+        native._fft,
+        native._special,
+    )
+    for home in homes:
+        function = getattr(home, name.removeprefix("aten::"), None)
+        if callable(function):
+            yield function
+
+
+class _ReachedError(Exception):
+    pass
+
+
+class _StopAtDispatcher(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping means importing Dynamo, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise _ReachedError(func, args, kwargs or {})
+
+
+def call_reached(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Overload, tuple, dict] | None:
+    """The first overload that the call dispatches to, and its arguments less the defaults. No kernel runs."""
+    try:
+        # Without autograd's dispatch keys, composite ops arrive whole.
+        with torch.inference_mode(), _StopAtDispatcher():
+            function(*args, **kwargs)
+    except _ReachedError as reached:
+        return reached.args
+    except Exception:  # The binding takes other arguments than the schema, whatever it raises to say so.
+        return None
+    return None

@@ -1,0 +1,32 @@
+"""Fake tensors, which have shapes and devices but no contents."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch._subclasses import fake_tensor
+
+# The op is sound, but its result depends on contents, or torch cannot work out its shape without running it.
+NEEDS_REAL_DATA = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+    fake_tensor.UnsupportedFakeTensorException,
+)
+
+
+def fake_tensors() -> Any:
+    """A context in which every new tensor is fake, on any device, whether or not this machine has it."""
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+@contextmanager
+def quiet_failures() -> Iterator[None]:
+    """Fake tensors log a traceback for each op that fails; the replay reports those itself."""
+    logger = logging.getLogger(fake_tensor.__name__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
