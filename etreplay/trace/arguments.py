@@ -23,7 +23,11 @@ _CACHED_SIGNATURES = 50_000
 def pack(values: Any, shapes: Any, types: Any, strides: Any = None) -> bytes:
     """The bytes for arguments that arrived already parsed."""
     try:
-        raw = b'%b, "shapes": %b, "types": %b' % (orjson.dumps(values), orjson.dumps(shapes), orjson.dumps(types))
+        raw = b'%b, "shapes": %b, "types": %b' % (
+            orjson.dumps(values),
+            orjson.dumps(shapes),
+            orjson.dumps(types),
+        )
         return raw if strides is None else b'%b, "strides": %b' % (raw, orjson.dumps(strides))
     except orjson.JSONEncodeError:  # Too deep or too large. It is an error only if the node is decoded.
         return b"?"

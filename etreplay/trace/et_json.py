@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from itertools import compress, count, repeat
 from typing import Any
 
@@ -10,6 +12,7 @@ import orjson
 
 from etreplay.trace.arguments import JsonDecoder, pack
 from etreplay.trace.damage import REPAIRED, SALVAGED, Damage
+from etreplay.trace.kineto import GPU_CATEGORIES
 from etreplay.trace.model import Kernel, Node, Timing
 from etreplay.trace.repair import parse_repaired
 from etreplay.trace.scanner import Item, Layout, Scanner, frame_value, regions
@@ -58,7 +61,11 @@ class Parsed:
     documents: list[list[Node]] = field(default_factory=lambda: [[]])
     kernels: list[tuple[Node, Kernel]] = field(default_factory=list)  # With the node that launched each.
     timed: bool = False  # The file holds the original's timings itself.
-    device: str | None = None
+    has_ranges: bool = False
+    from_chakra: bool = False
+    is_flat: bool = False  # The nodes form no tree, and are already in order.
+    local_time_s: float | None = None  # When the observer was registered: its local time, read as UTC.
+    lasted_s: float | None = None
 
 
 class _Memo(dict):
@@ -87,7 +94,8 @@ class _Reader:
         self._names = _Memo(self._parse_name)
         self._commons = _Memo(self._parse_common)
         self._shared = _Memo(lambda text: text)
-        self._gpu_nodes: list[tuple[int, int, Kernel]] = []
+        self._gpu_nodes: list[tuple[int, Kernel]] = []
+        self._has_unreadable = False
 
     def read(self, chunks: Iterable[bytes]) -> Parsed:
         pattern = None
@@ -99,10 +107,18 @@ class _Reader:
                 self._take(self._scanner.feed(region))
         self._take(self._scanner.finish())
         self._attach_kernels()
-        schema, pid = frame_value(self._scanner.frame, "schema"), frame_value(self._scanner.frame, "pid")
+        self._read_header()
+        return self._parsed
+
+    def _read_header(self) -> None:
+        keys = "schema", "pid", "time", "start_ts", "finish_ts"
+        schema, pid, time, start, finish = (frame_value(self._scanner.frame, key) for key in keys)
         self._parsed.schema = "" if schema is None else str(schema)
         self._parsed.pid = pid if type(pid) is int else None
-        return self._parsed
+        if type(start) is type(finish) is int:
+            self._parsed.lasted_s = (finish - start) / 1000
+        with suppress(ValueError, TypeError):
+            self._parsed.local_time_s = datetime.fromisoformat(time).replace(tzinfo=timezone.utc).timestamp()
 
     def _read_lines(self, pattern: re.Pattern[bytes], region: bytes) -> None:
         parts = pattern.split(region)
@@ -142,8 +158,6 @@ class _Reader:
             nodes = sound
         self._parsed.documents[-1] += nodes
 
-    _has_unreadable = False
-
     def _parse_name(self, raw: bytes) -> str:
         try:
             return orjson.loads(b'"%b"' % raw)
@@ -172,7 +186,13 @@ class _Reader:
         if type(schema) is not str:
             raise TypeError(schema)
         attrs = {key: fields[key] for key in fields.keys() - _NOT_ATTRS if fields[key] not in ("", None)}
-        return abs(_whole(fields.get("scope", 0))), _whole(fields.get("tid", 1)), self._shared[schema], attrs
+        self._parsed.has_ranges |= "tensor_range" in attrs
+        return (
+            abs(whole_number(fields.get("scope", 0))),
+            whole_number(fields.get("tid", 1)),
+            self._shared[schema],
+            attrs,
+        )
 
     def _take(self, items: Iterable[Item | None]) -> None:
         for item in items:
@@ -189,22 +209,27 @@ class _Reader:
         if "attrs" in item:
             item = _named(item["attrs"]) | item
         parent = item["parent"] if "parent" in item else item.get("ctrl_deps", 0)
-        parent = _whole((parent or [0])[0] if type(parent) is list else parent)
+        parent = whole_number((parent or [0])[0] if type(parent) is list else parent)
         name = item["name"]
         if type(name) is not str:
             raise TypeError(name)
         duration = item.get("inclusive_dur", item.get("dur"))
         if item.get("cat") in GPU_CATEGORIES:
             stream = item.get("stream")
-            kernel = Kernel(name, float(item.get("ts", 0)), float(duration or 0), None if stream is None else _whole(stream))
-            self._gpu_nodes.append((parent, _whole(item["id"]), kernel))
+            kernel = Kernel(
+                name,
+                float(item.get("ts", 0)),
+                float(duration or 0),
+                None if stream is None else whole_number(stream),
+            )
+            self._gpu_nodes.append((parent, kernel))
             return
         node = Node(
-            _whole(item["id"]),
+            whole_number(item["id"]),
             self._shared[name],
             parent,
-            _whole(item.get("rf_id", 0)),
-            _whole(item.get("seq_id", -1)),
+            whole_number(item.get("rf_id", 0)),
+            whole_number(item.get("seq_id", -1)),
             *self._common(item),
             _raw_arguments(item, "input"),
             _raw_arguments(item, "output"),
@@ -219,18 +244,15 @@ class _Reader:
         """An ET+ GPU node copies the op that launched it, so as a node it would run that op twice."""
         if self._gpu_nodes:
             by_id = {node.id: node for node in self._parsed.documents[-1]}
-            self._parsed.kernels += [(by_id[at], kernel) for at, _, kernel in self._gpu_nodes if at in by_id]
+            self._parsed.kernels += [(by_id[at], kernel) for at, kernel in self._gpu_nodes if at in by_id]
             self._gpu_nodes.clear()
-
-
-GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset")
 
 
 def _named(attrs: list[Item]) -> Item:
     return {attr["name"]: attr.get("value") for attr in attrs}
 
 
-def _whole(number: Any) -> int:
+def whole_number(number: Any) -> int:
     if type(number) is int:
         return number
     if type(number) is float and number.is_integer():
@@ -244,5 +266,9 @@ def _raw_arguments(item: Item, side: str) -> bytes:
     values = item.get(f"{side}s", [])
     if type(values) is dict:
         fields = values
-        return pack(fields.get("values", []), fields.get("shapes", []), fields.get("types", []), fields.get("strides"))
-    return pack(values, item.get(f"{side}_shapes", []), item.get(f"{side}_types", []), item.get(f"{side}_strides"))
+        return pack(
+            fields.get("values", []), fields.get("shapes", []), fields.get("types", []), fields.get("strides")
+        )
+    return pack(
+        values, item.get(f"{side}_shapes", []), item.get(f"{side}_types", []), item.get(f"{side}_strides")
+    )

@@ -1,6 +1,7 @@
 """The files in a folder or an archive."""
 
 import os
+import re
 import tarfile
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -11,11 +12,15 @@ from etreplay.errors import InputError
 from etreplay.results.notice import Notice
 from etreplay.trace import limits
 from etreplay.trace.damage import SALVAGED
-from etreplay.trace.sniff import Kind, sniff
+from etreplay.trace.sniff import TRACE_KINDS, Kind, sniff
 from etreplay.trace.source import UNPACK_ERRORS, Source
 from etreplay.trace.text import excerpt, printable
 
 RESOURCES_SUFFIX = "_resources"
+_ARCHIVE_NAME = re.compile(r"\.(tar|tgz|zip)(\.|$)")
+_COMPANION_NAME = re.compile(r"\.(json|et|gz)$|kineto|trace|prof", re.IGNORECASE)
+_PROFILE_ARCHIVE = re.compile(r"kineto|prof|pt\.trace", re.IGNORECASE)
+_TRACE_ARCHIVE = re.compile(r"(?<![a-z])(et|eg|execution)(?![a-z])", re.IGNORECASE)
 _KEPT_BYTES = 128 * limits.MIB  # Of a tar archive's members, which are slow to reach a second time.
 
 
@@ -134,19 +139,58 @@ def files_under(folder: Path) -> Iterator[Source]:
     count = 0
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(
-            name for name in folders if not name.startswith((".", "__")) and not name.endswith(RESOURCES_SUFFIX)
+            name
+            for name in folders
+            if not name.startswith((".", "__")) and not name.endswith(RESOURCES_SUFFIX)
         )
         count += len(names)
         _check_count(count, folder)
         yield from _visible(Path(parent), names)
 
 
-def files_beside(path: Path) -> Iterator[Source]:
+def list_path(path: Path) -> Listing:
+    """What a file, a folder, an archive or a path into an archive holds."""
+    listing = Listing()
+    if os.path.isdir(path):
+        listing.add_all(files_under(path))
+    elif source := file_source(path):
+        listing.add(source)
+    elif os.path.exists(path):
+        raise InputError(f"{printable(path)}: it is a pipe or a device. Save the trace to a file first.")
+    else:
+        if archive := _archive_around(path):
+            listing.add(archive)
+        listing.entries = [entry for entry in listing.entries if entry.source.path.is_relative_to(path)]
+        if not listing.entries:
+            raise InputError(f"{printable(path)}: there is no such file or folder. Check the path.")
+    return listing
+
+
+def list_beside(path: Path, inside: Listing) -> Listing:
+    """The files next to a file, among which its companions may be."""
+    listing = Listing()
+    if os.path.isdir(path):
+        return listing
+    if archive := _archive_around(path):
+        listing.add(archive)
+        listing.entries = [entry for entry in listing.entries if not entry.source.path.is_relative_to(path)]
+        return listing
     try:
         names = os.listdir(path.parent)
     except OSError:
-        return
-    yield from _visible(path.parent, [name for name in names if name != path.name])
+        return listing
+    # Opening every archive in, say, a downloads folder would take long, so names narrow the search.
+    has_trace = any(entry.kind in TRACE_KINDS for entry in inside.entries)
+    hint = _PROFILE_ARCHIVE if has_trace else _TRACE_ARCHIVE
+    for source in _visible(path.parent, [name for name in names if name != path.name]):
+        name = source.path.name
+        if hint.search(name) if _ARCHIVE_NAME.search(name) else _COMPANION_NAME.search(name):
+            listing.add_all([source])
+    return listing
+
+
+def _archive_around(path: Path) -> Source | None:
+    return next(filter(None, map(file_source, path.parents)), None)
 
 
 def _visible(folder: Path, names: list[str]) -> Iterator[Source]:

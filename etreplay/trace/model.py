@@ -203,6 +203,7 @@ class Baseline:
     steps: int = 1  # How many steps each node's time is the median of.
     graph_launches: int = 0  # CUDA graph launches, whose work no node shows.
     unattributed_us: float = 0.0  # GPU time in the traced window that belongs to no node.
+    has_timeline: bool = True  # False if the file holds durations alone, so that no start_us means anything.
 
 
 @dataclass

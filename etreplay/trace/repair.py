@@ -21,6 +21,7 @@ _STRING_END = re.compile('"' + _AFTER_STRING)
 _MAY_FOLLOW_STRING = re.compile(_AFTER_STRING)
 # A name is free text, so only the key that its writer puts next shows where it ends.
 _NAME_END = re.compile(r'"(?=[\s,]*"(?:ctrl_deps|id|pid)"\s*:\s*["\d-])')
+_MAY_FOLLOW_NAME = re.compile(r'[\s,]*(?:"\w+"\s*:|\}\s*(?:[,\]]|\Z))')
 _NAME_AT_MOST = 8192
 _END_CANDIDATES = 4096
 _DEEPEST = 200
@@ -66,10 +67,10 @@ def parse_repaired(data: bytes) -> Repaired | None:
 
 def _read_string(text: str, start: int, is_name: bool, faults: set[str]) -> tuple[str, int] | None:
     """The string that opens before `start`, as JSON, and where it ends."""
-    end = _NAME_END.search(text, start, start + _NAME_AT_MOST) if is_name else None
     sound = _WELL_FORMED.match(text, start)
-    if sound and (sound.end() == end.end() if end else _MAY_FOLLOW_STRING.match(text, sound.end())):
+    if sound and (_MAY_FOLLOW_NAME if is_name else _MAY_FOLLOW_STRING).match(text, sound.end()):
         return f'"{sound[0]}', sound.end()
+    end = _NAME_END.search(text, start, start + _NAME_AT_MOST) if is_name else None
     end = end or _likely_end(text, start)
     if end is None:
         return None

@@ -31,6 +31,7 @@ class Layout:
     noun: str
     array: re.Pattern[bytes]  # Matches up to the bracket that opens the array.
     is_item: Callable[[Item], bool]
+    bare: bool = False  # Items follow each other without commas or a closing bracket.
 
 
 def regions(chunks: Iterable[bytes], label: str) -> Iterator[bytes]:
@@ -101,7 +102,7 @@ class Scanner:
     def finish(self) -> Iterator[Item | None]:
         self._at_end = True
         yield from self.feed(b"", whole=True)
-        if self.is_open:
+        if self.is_open and not self.layout.bare:
             self._note_cut()
 
     def _note_cut(self) -> None:
@@ -137,7 +138,7 @@ class Scanner:
             item, rest, after = self._parse_from(region, starts, index)
             if item is not None:
                 yield item
-                if rest.strip() == b"," or (not rest.strip() and after == last):
+                if rest.strip() == b"," or (not rest.strip() and (after == last or self.layout.bare)):
                     rest = b""
                 elif not rest.strip():
                     rest = b",,"  # A missing comma is noted like an extra one.
@@ -182,7 +183,11 @@ class Scanner:
 
     def _between_items(self, text: bytes, at_end: bool) -> Iterator[None]:
         body = text.lstrip(_SEPARATORS)
-        if self.is_open and b"," in text[: len(text) - len(body)] and (body[:1] == b"]" or not (body or at_end)):
+        if (
+            self.is_open
+            and b"," in text[: len(text) - len(body)]
+            and (body[:1] == b"]" or not (body or at_end))
+        ):
             self.damage.note(REPAIRED, f"repaired an extra or missing comma between {self.layout.noun}s")
         if not body:
             return
@@ -198,9 +203,12 @@ class Scanner:
                 self.frame += text
         elif not body.strip(b"}" + _SEPARATORS):
             self.damage.note(REPAIRED, "repaired an extra closing brace")
-        elif not at_end:
+        elif not at_end or self.layout.bare:
             self.damage.note(SALVAGED, f"left out a half-written or unreadable {self.layout.noun}")
-        elif re.search(rb"\]\s*(,\s*\"\w+\"\s*:[^][{}]*)\}\s*\Z", body[-1024:]) and b"finish_ts" in body[-1024:]:
+        elif (
+            re.search(rb"\]\s*(,\s*\"\w+\"\s*:[^][{}]*)\}\s*\Z", body[-1024:])
+            and b"finish_ts" in body[-1024:]
+        ):
             self.is_open = False
             self.damage.note(SALVAGED, f"left out a half-written or unreadable {self.layout.noun}")
 

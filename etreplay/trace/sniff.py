@@ -3,7 +3,9 @@
 import json
 import re
 from enum import Enum
+from typing import Any
 
+from etreplay.trace.chakra_proto import BrokenFrame, attributes, frames, messages
 from etreplay.trace.source import HEAD_BYTES, Source
 
 _LONG_HEAD_BYTES = 1 << 23  # Kineto lists every process group of a large job before its events.
@@ -15,7 +17,6 @@ class Kind(Enum):
     JSONIZER = "Chakra JSON"
     FEEDER = "Chakra feeder JSON"
     KINETO = "Kineto profile"
-    SIDECAR = "recording notes"
     TAR = "tar archive"
     ZIP = "zip archive"
     OTHER = "other"
@@ -30,6 +31,10 @@ _SIGNS = {
     Kind.JSONIZER: re.compile(rb'"(?:\w+Val|ctrlDeps|dataDeps|durationMicros)"\s*:|"type"\s*:\s*"\w+_NODE"'),
 }
 _ET_KEYS = re.compile(rb'"(?:schema|ctrl_deps|rf_id|op_schema)"\s*:')
+# A length, then the tag of the metadata's first or second field; or empty metadata, then a node's.
+_OPENS_PROTOBUF = re.compile(
+    rb"[\x80-\xff]{0,3}[\x01-\x7f][\x0a\x12]|\0[\x80-\xff]{0,3}[\x01-\x7f][\x08\x12\x18]"
+)
 _OPENS_JSON = re.compile(rb'\s*(?:\{\s*["}]|\[\s*\{)')
 
 
@@ -45,7 +50,31 @@ def sniff(source: Source) -> tuple[Kind, bytes]:
     if kind is Kind.OTHER and len(head) == HEAD_BYTES and b'"schemaVersion"' in text:
         text = _as_utf8(source.head(_LONG_HEAD_BYTES))
         kind = _json_kind(text)
+    if kind is Kind.OTHER and _is_protobuf(source, head):
+        return Kind.CHAKRA, head
     return kind, text
+
+
+def _is_protobuf(source: Source, head: bytes) -> bool:
+    """The format has no magic number, so its first two messages must make sense."""
+    if not _OPENS_PROTOBUF.match(head):
+        return False
+    if chakra_header(head) is not None:
+        return True
+    return len(head) == HEAD_BYTES and chakra_header(source.head(_LONG_HEAD_BYTES)) is not None
+
+
+def chakra_header(head: bytes) -> dict[str, Any] | None:
+    from google.protobuf.message import DecodeError
+
+    try:
+        bodies = frames([head])
+        first, second = next(bodies), next(bodies)
+        metadata, node = messages().GlobalMetadata.FromString(first), messages().Node.FromString(second)
+    except (BrokenFrame, DecodeError, StopIteration, UnicodeDecodeError):
+        return None
+    plausible = (node.name or node.type) and (metadata.version or metadata.attr or not first)
+    return attributes(metadata) if plausible else None
 
 
 def _as_utf8(head: bytes) -> bytes:

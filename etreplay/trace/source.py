@@ -150,7 +150,9 @@ class Source:
 
     def unreadable(self, error: Exception) -> InputError:
         if isinstance(error, OSError) and error.strerror:
-            return InputError(f"cannot read {self.label}: {error.strerror}. Check the path and its permissions.")
+            return InputError(
+                f"cannot read {self.label}: {error.strerror}. Check the path and its permissions."
+            )
         return InputError(f"cannot unpack {self.label}: {excerpt(error)}. Copy or pack it again.")
 
     def holding(self, content: bytes) -> Source:

@@ -16,7 +16,9 @@ def is_marker(node: Node) -> bool:
     return node.name.startswith(MARKER_PREFIX)
 
 
-def build_tree(documents: list[list[Node]], damage: Damage) -> tuple[list[Node], list[Node]]:
+def build_tree(
+    documents: list[list[Node]], damage: Damage, root_expected: bool
+) -> tuple[list[Node], list[Node]]:
     """Every node in start order, and the roots. A file's later traces follow its first."""
     traces = [trace for nodes in documents if nodes for trace in _separate(nodes, damage)]
     if len(traces) > 1:
@@ -32,6 +34,8 @@ def build_tree(documents: list[list[Node]], damage: Damage) -> tuple[list[Node],
         if index:
             _shift(nodes, everything[-1].id + 1 - min(0, nodes[0].id), index)
         everything += nodes
+    if root_expected and roots and not any(root.name.endswith("|process]") for root in roots):
+        damage.note(MENDED_TREE, "the root node is missing")
     return everything, roots
 
 
@@ -109,7 +113,9 @@ def _adopt(parentless: list[Node], nodes: list[Node], damage: Damage) -> list[No
     orphans = [node for node in parentless if not node.name.endswith("|process]")]
     if not orphans:
         return parentless
-    markers = {node.thread: node for node in reversed(nodes) if node.name.endswith("|thread]") and is_marker(node)}
+    markers = {
+        node.thread: node for node in reversed(nodes) if node.name.endswith("|thread]") and is_marker(node)
+    }
     markers = {thread: node for thread, node in markers.items() if _is_top(node)}
     adopters = {}
     for node in orphans:
@@ -122,9 +128,9 @@ def _adopt(parentless: list[Node], nodes: list[Node], damage: Damage) -> list[No
     ops = [node for node in orphans if not is_marker(node)]
     if ops:
         where = f"the first is node {ops[0].id}, {excerpt(ops[0].name)}"
-        damage.note(MENDED_TREE, f"a node has no parent in the file and now stands at the top ({where})", len(ops))
-    if len(orphans) == len(parentless) and len(ops) < len(orphans):
-        damage.note(MENDED_TREE, "the root node is missing")
+        damage.note(
+            MENDED_TREE, f"a node has no parent in the file and now stands at the top ({where})", len(ops)
+        )
     return [node for node in parentless if node.parent is None]
 
 

@@ -1,0 +1,221 @@
+"""Giving nodes the original's times, from a Kineto profile or from the trace file itself."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+from statistics import median
+
+from etreplay.errors import InputError
+from etreplay.results.notice import Notice
+from etreplay.trace.align import STEP_LABEL, Pairs, pair_by_id, pair_by_name
+from etreplay.trace.amendments import set_concrete_inputs
+from etreplay.trace.et_json import Parsed
+from etreplay.trace.kineto import KinetoFile
+from etreplay.trace.model import Baseline, Kernel, Node, Timing, Trace
+from etreplay.trace.source import Source
+from etreplay.trace.timeline import Call, Timeline, read_timeline
+from etreplay.trace.tree import is_marker
+
+OTHER_RUN = "kineto_other_run"
+_USABLE_SHARE = 0.5
+_FULL_SHARE = 0.9
+_ZONE_STEP_S = 15 * 60  # The trace's clock is local time in an unknown zone.
+_SAME_PROCESS_S = 2 * 24 * 3600
+_CLOCK_SLACK_S = 30
+
+
+@dataclass
+class _Link:
+    file: KinetoFile
+    timeline: Timeline
+    by_id: Pairs
+    steps: list[list[Pairs]]  # For each step of the trace, the windows that ran it.
+    observed: bool  # The observer ran meanwhile.
+    share: float
+    same_run: bool
+
+
+def link_profiles(trace: Trace, parsed: Parsed, sources: list[Source], named: bool) -> None:
+    """Use the best of the profiles. One of another run counts only if the user named it."""
+    best = None
+    others = []
+    for source in sources:
+        link = _link(trace, parsed, source)
+        if not link.same_run and not named:
+            others.append(source)
+            continue
+        if link.same_run:
+            _restore_floats(link.by_id)
+        if best is None or _merit(link) > _merit(best):
+            best = link
+    if best is None:
+        note_other_run(trace, others)
+    elif best.share > 0 and (best.share >= _USABLE_SHARE or (best.same_run and best.steps)):
+        _apply(trace, best)
+    elif named:
+        raise InputError(
+            f"{best.file.source.label}: only {best.share:.0%} of the trace's ops are in this profile, so it "
+            "shows other work. Name the Kineto file taken with the trace, or leave out --kineto."
+        )
+    else:
+        message = (
+            f"{best.file.source.label}: its steps ran other ops than the trace, so its times are not used."
+        )
+        trace.warnings.append(Notice("kineto_unmatched", message))
+
+
+def note_other_run(trace: Trace, sources: list[Source]) -> None:
+    if sources:
+        message = (
+            f"{sources[0].label}: it is from another run, so its times are not used. --kineto would use it."
+        )
+        trace.warnings.append(Notice(OTHER_RUN, message))
+
+
+def _merit(link: _Link) -> tuple[bool, bool, float, int]:
+    windows = max(map(len, link.steps), default=0)
+    return (
+        link.same_run and link.share > 0,
+        link.share >= _FULL_SHARE and not link.observed,
+        link.share,
+        windows,
+    )
+
+
+def _link(trace: Trace, parsed: Parsed, source: Source) -> _Link:
+    file = KinetoFile(source)
+    timeline = read_timeline(file, trace.pid)
+    ops = {node for node in trace.nodes if node.schema} or {
+        node for node in trace.nodes if not is_marker(node)
+    }
+
+    def share(steps: list[list[Pairs]]) -> float:
+        return sum(len(ops.intersection(_typical(windows))) for windows in steps) / max(1, len(ops))
+
+    same_process = trace.pid is None or trace.pid in timeline.pids or not timeline.pids
+    by_id = pair_by_id(trace.nodes, timeline) if same_process else {}
+    options = [([[by_id]], True)] if by_id else []
+    unobserved = any(call.record_id == 0 for thread in timeline.threads for call in thread)
+    if not by_id or unobserved or share([[by_id]]) < _FULL_SHARE:
+        options.append(_cleanest([windows for windows in pair_by_name(trace.nodes, timeline) if windows]))
+    steps, observed = max(options, key=lambda o: (share(o[0]) >= _FULL_SHARE and not o[1], share(o[0])))
+    same_run = same_process and _clocks_agree(parsed, timeline, by_id)
+    return _Link(file, timeline, by_id, steps, observed, share(steps), same_run)
+
+
+def _cleanest(steps: list[list[Pairs]]) -> tuple[list[list[Pairs]], bool]:
+    """The windows without the observer if every step has some, and whether the observer is in the result."""
+    clean = [[pairs for pairs in windows if _record_ids(pairs) == {0}] for windows in steps]
+    if all(clean):
+        return clean, False
+    # An old file does not tell, but the observer's own window is only one, and a median of three hides it.
+    return steps, not all(len(windows) >= 3 and _record_ids(windows[0]) == {None} for windows in steps)
+
+
+def _record_ids(pairs: Pairs) -> set[int | None]:
+    return {call.record_id for call in pairs.values()}
+
+
+def _clocks_agree(parsed: Parsed, timeline: Timeline, by_id: Pairs) -> bool:
+    """Containers give every run the same pid, and a rerun repeats the record ids."""
+    calls = list(by_id.values()) or [thread[0] for thread in timeline.threads]
+    if parsed.local_time_s is None or not calls:
+        return True
+    seconds = (timeline.epoch_us + calls[0].start_us) / 1e6
+    if seconds < 1e9:  # No date, as in files whose times were shifted to start at zero.
+        return True
+    later = seconds - parsed.local_time_s
+    if by_id and parsed.lasted_s is not None:
+        if (later + _CLOCK_SLACK_S) % _ZONE_STEP_S > parsed.lasted_s + 2 * _CLOCK_SLACK_S:
+            return False
+    return abs(later) < _SAME_PROCESS_S + (parsed.lasted_s or 0)
+
+
+def _restore_floats(pairs: Pairs) -> None:
+    for node, call in pairs.items():
+        if call.concrete:
+            node.amend(partial(set_concrete_inputs, call.concrete))
+
+
+def _extent(pairs: Pairs) -> tuple[float, float]:
+    return min(call.start_us for call in pairs.values()), max(call.end_us for call in pairs.values())
+
+
+def _typical(windows: list[Pairs]) -> Pairs:
+    """Of the most complete windows, the one of median length. Its clock places the nodes."""
+    most = max(map(len, windows))
+    complete = [pairs for pairs in windows if len(pairs) == most]
+    if len(complete) > 1:
+        complete.sort(key=lambda pairs: (extent := _extent(pairs))[1] - extent[0])
+    return complete[(len(complete) - 1) // 2]
+
+
+def _apply(trace: Trace, link: _Link) -> None:
+    for node in trace.nodes:
+        node.timing = None
+    timeline, source = link.timeline, link.file.source
+    baseline = Baseline("kineto+observer" if link.observed else "kineto", source.path, timeline.device)
+    baseline.steps = max(map(len, link.steps))
+    for windows in link.steps:
+        typical = _typical(windows)
+        for node, call in typical.items():
+            calls = [pairs[node] for pairs in windows if node in pairs]
+            node.timing = _timing(call, calls, on_gpu=bool(timeline.launches))
+        start, end = _extent(typical)
+        ops = {call for call in typical.values() if not call.is_label}
+        for launch in timeline.launches:
+            if start <= launch.at_us <= end and (launch.is_graph or ops.isdisjoint(launch.calls)):
+                baseline.graph_launches += launch.is_graph
+                baseline.unattributed_us += launch.device_us
+    trace.baseline = baseline
+    trace.warnings += link.file.damage.notices
+    if not link.same_run:
+        message = (
+            f"{source.label}: it is from another run than the trace. Its ops match, so its times are used."
+        )
+        trace.warnings.append(Notice(OTHER_RUN, message))
+
+
+def _timing(typical: Call, calls: list[Call], on_gpu: bool) -> Timing:
+    kernels = typical.kernels or typical.span or []
+    if len(calls) > 1 and kernels:
+        alike = [work for call in calls if len(work := call.kernels or call.span or []) == len(kernels)]
+        kernels = [
+            kernel._replace(duration_us=median(work[index].duration_us for work in alike))
+            for index, kernel in enumerate(kernels)
+        ]
+    device_us = sum(kernel.duration_us for kernel in kernels if kernel.stream is not None)
+    host_us = median(call.duration_us for call in calls)
+    return Timing(typical.start_us, host_us, device_us if on_gpu else None, _in_order(kernels))
+
+
+def _in_order(kernels: list[Kernel]) -> tuple[Kernel, ...]:
+    return tuple(sorted(kernels, key=lambda kernel: kernel.start_us))
+
+
+def use_own_timings(trace: Trace, parsed: Parsed) -> None:
+    """Sum up the times that an ET+ or Chakra file holds. Chakra's leave out the nodes below."""
+    kernels: dict[Node, list[Kernel]] = defaultdict(list)
+    for launcher, kernel in parsed.kernels:
+        kernels[launcher].append(kernel)
+    order = list(trace.roots)
+    for node in order:
+        order += node.children
+    for node in reversed(order):
+        below = [child.timing for child in node.children if child.timing]
+        work = [*kernels.get(node, ()), *(kernel for timing in below for kernel in timing.kernels)]
+        own = node.timing
+        if is_marker(node) or not (own or below or work):
+            node.timing = None
+            continue
+        host_us = own.host_us if own else 0.0
+        if parsed.from_chakra or not own:
+            host_us += sum(timing.host_us for timing in below)
+        start_us = own.start_us if own else min((each.start_us for each in [*below, *work]), default=0.0)  # type: ignore[attr-defined]
+        device_us = sum(kernel.duration_us for kernel in work) if parsed.kernels else None
+        node.timing = Timing(start_us, host_us, device_us, _in_order(work))
+    placed = any(node.timing and node.timing.start_us for node in trace.nodes)
+    trace.baseline = Baseline("kineto+observer", trace.path, has_timeline=placed)
+    for node in trace.nodes if not placed else ():
+        if node.name.startswith(STEP_LABEL):
+            node.timing = None  # The sum of its ops leaves out every wait, so it is not the step's time.

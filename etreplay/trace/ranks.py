@@ -1,0 +1,164 @@
+"""Telling which rank wrote each file. No field of an Execution Trace says so."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+from etreplay.errors import InputError
+from etreplay.results.notice import Notice
+from etreplay.trace import limits
+from etreplay.trace.damage import Damage
+from etreplay.trace.listing import Entry
+from etreplay.trace.scanner import frame_value
+from etreplay.trace.sniff import TRACE_KINDS, Kind, chakra_header
+from etreplay.trace.source import Source
+
+_NAMED_RANK = re.compile(r"(?<![a-z])(?:global)?(?:rank|worker)[-_. =]?([0-9]{1,7})(?![0-9])", re.IGNORECASE)
+_CHAKRA_RANK = re.compile(r"(?:(?<![0-9])|(?=\.[0-9]+\.et))\.([0-9]{1,7})\.(?:et|json)(?:\.gz)?$")
+_NUMBER = re.compile(r"[0-9]{1,18}")
+_STEP_WORD = re.compile(r"(step|iter|iteration|epoch|run|batch|bs|v)[-_.]?$", re.IGNORECASE)
+_PID = re.compile(rb'"pid"\s*:\s*"?(\d{1,18})')
+_HOST_EVENT = re.compile(rb'"cat"\s*:\s*"(?:cpu_op|user_annotation|Operator)"')
+# In record_param_comms: the world group, or an old trace's unnamed one, then the caller's own rank.
+_OWN_RANK = re.compile(rb'(?:"default_pg"\s*\]|\d)\s*,\s*(\d{1,7})\s*,\s*\Z')
+_ALL_REDUCE = b'"allreduce"'
+_SEARCHED_CHUNKS = 64
+_LISTED = 6
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What the start of a Kineto file tells."""
+
+    source: Source
+    pids: frozenset[int]  # Empty if the start does not show them.
+    rank: int | None
+    world_size: int
+
+
+@dataclass
+class Found:
+    """A trace, with what is known of it before it is read."""
+
+    entry: Entry
+    pid: int | None
+    rank: int | None = None
+    sidecar: Source | None = None
+    profiles: list[Profile] = field(default_factory=list)
+
+
+def trace_pid(entry: Entry) -> int | None:
+    if entry.kind is Kind.CHAKRA:
+        pid = (chakra_header(entry.head) or {}).get("pid")
+        return pid if type(pid) is int else None
+    found = _PID.search(entry.head.partition(b'"nodes"')[0]) if entry.kind is Kind.ET else None
+    return int(found[1]) if found else None
+
+
+def describe_profile(entry: Entry) -> Profile:
+    info = frame_value(entry.head, "distributedInfo")
+    if not isinstance(info, dict):  # The table of groups in it may reach past the head.
+        text = entry.head.partition(b'"distributedInfo"')[2][:200]
+        info = {key: frame_value(text, key) for key in ("rank", "world_size")}
+    rank, size = (
+        n if type(n := info.get(key)) is int and 0 <= n < limits.WORLD_SIZE else None
+        for key in ("rank", "world_size")
+    )
+    pids = map(int, _PID.findall(entry.head)) if _HOST_EVENT.search(entry.head) else ()
+    return Profile(entry.source, frozenset(pids), rank, size or 1)
+
+
+def named_rank(source: Source) -> int | None:
+    path = source.path
+    found = (
+        _NAMED_RANK.search(path.name)
+        or _CHAKRA_RANK.search(path.name)
+        or _NAMED_RANK.search(path.parent.name)
+    )
+    return int(found[1]) if found and int(found[1]) < limits.WORLD_SIZE else None
+
+
+def assign_ranks(traces: list[Found], label: str, warnings: list[Notice]) -> dict[int, Found]:
+    """In order of trust: the recorder's notes, a profile of the same process, the name, an all-reduce."""
+    for found in traces:
+        ranks = {profile.rank for profile in found.profiles if found.pid in profile.pids} - {None}
+        if found.rank is None:
+            found.rank = ranks.pop() if len(ranks) == 1 else named_rank(found.entry.source)
+    if any(found.rank is None for found in traces):
+        numbered = _ranks_by_numbering(traces)
+        for index, found in enumerate(traces):
+            if found.rank is None:
+                found.rank = numbered[index] if numbered else _rank_in_content(found.entry)
+    by_rank: dict[int, list[Found]] = {}
+    for found in traces:
+        by_rank.setdefault(found.rank or 0, []).append(found)
+    return {rank: _choose(rivals, label, warnings) for rank, rivals in sorted(by_rank.items())}
+
+
+def _ranks_by_numbering(traces: list[Found]) -> list[int] | None:
+    """The one number that sets otherwise equal names apart, and is small enough to be no pid or date."""
+    paths = [str(found.entry.source.path).removesuffix(".gz") for found in traces]
+    pids = Counter(found.pid for found in traces if found.pid is not None)
+    if len(paths) < 2 or len({_NUMBER.sub("#", path) for path in paths}) > 1:
+        return None
+    options = []
+    for column in zip(*map(_NUMBER.finditer, paths), strict=True):
+        numbers = [int(number[0]) for number in column]
+        counts_steps = _STEP_WORD.search(paths[0], 0, column[0].start())
+        is_pid = all(number == found.pid for number, found in zip(numbers, traces, strict=True))
+        if (
+            len(set(numbers)) == len(numbers)
+            and max(numbers) < 16 * len(numbers)
+            and not (counts_steps or is_pid)
+        ):
+            options.append(numbers)
+    if (
+        len(pids) == 1
+        and pids.total() > 1
+        and not any(b"c10d" in f.entry.head or b"process_group" in f.entry.head for f in traces)
+    ):
+        return None  # Several recordings by one process.
+    return min(options, key=max, default=None)
+
+
+def _rank_in_content(entry: Entry) -> int | None:
+    has_table = b"process_group:init" in entry.head
+    predates_table = re.search(rb'"schema"\s*:\s*"1\.0\.', entry.head)
+    if entry.kind is not Kind.ET or not (has_table or predates_table):
+        return None
+    for _, chunk in zip(range(_SEARCHED_CHUNKS), entry.source.text_chunks(Damage("")), strict=False):
+        position = 0
+        while (position := chunk.find(_ALL_REDUCE, position + 1)) > 0:
+            if (found := _OWN_RANK.search(chunk[max(0, position - 200) : position])) and int(
+                found[1]
+            ) < limits.WORLD_SIZE:
+                return int(found[1])
+    return None
+
+
+def _choose(rivals: list[Found], label: str, warnings: list[Notice]) -> Found:
+    """One of several traces for a rank: a conversion yields to its original. Otherwise the user must choose."""
+    rivals.sort(key=lambda f: (TRACE_KINDS.index(f.entry.kind), _is_linked(f), -f.entry.source.size))
+    best = rivals[0]
+    if len(rivals) == 1:
+        return best
+    equals = [f for f in rivals[1:] if (f.entry.kind, _is_linked(f)) == (best.entry.kind, _is_linked(best))]
+    copies = all(found.entry.head == best.entry.head for found in equals)
+    one_archive = best.entry.source.archive and all(
+        f.entry.source.archive == best.entry.source.archive for f in equals
+    )
+    unrelated = any(None not in (f.pid, best.pid) and f.pid != best.pid for f in rivals)
+    names = ", ".join(found.entry.source.label for found in rivals[:_LISTED]) + ", ..." * (
+        len(rivals) > _LISTED
+    )
+    if unrelated or not (copies or one_archive):
+        raise InputError(
+            f"{label}: it holds several traces that are not the ranks of one job: {names}. "
+            "Name one of them, or put rank0, rank1 and so on in their names."
+        )
+    warnings.append(Notice("several_traces", f"{label}: of {names}, only the first is used."))
+    return best
+
+
+def _is_linked(found: Found) -> bool:
+    return found.entry.kind is Kind.ET and bool(re.search(rb'"(?:inclusive_)?dur"\s*:', found.entry.head))

@@ -1,0 +1,118 @@
+"""From one rank's files to its Trace."""
+
+import gc
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from etreplay.errors import InputError
+from etreplay.trace.amendments import set_data, set_ranges
+from etreplay.trace.chakra import read_feeder, read_jsonizer, read_protobuf
+from etreplay.trace.damage import Damage
+from etreplay.trace.et_json import Parsed, read_et
+from etreplay.trace.groups import groups_in
+from etreplay.trace.link import link_profiles, note_other_run, use_own_timings
+from etreplay.trace.model import Trace
+from etreplay.trace.resources import Resources
+from etreplay.trace.sidecar import apply_sidecar
+from etreplay.trace.sniff import Kind
+from etreplay.trace.source import Source
+from etreplay.trace.text import excerpt
+from etreplay.trace.tree import build_tree, is_marker
+
+_READERS = {
+    Kind.ET: read_et,
+    Kind.CHAKRA: read_protobuf,
+    Kind.JSONIZER: read_jsonizer,
+    Kind.FEEDER: read_feeder,
+}
+# This decides only whether to warn: the layout is always told from the fields.
+_KNOWN_SCHEMA = re.compile(r"1\.0\.[0-4](-chakra\.0\.0\.\d)?|1\.1\.[01]-chakra\.(0\.0\.4|1\.0\.0)")
+
+
+@dataclass
+class RankFiles:
+    source: Source
+    kind: Kind
+    rank: int | None  # None if nothing tells.
+    world_size: int = 1  # At least.
+    sidecar: Source | None = None
+    profiles: list[Source] = field(default_factory=list)
+    profiles_named: bool = False  # By the user.
+    strangers: list[Source] = field(default_factory=list)  # Profiles beside it that are of no known process.
+    packed_resources: dict[Path, Source] = field(default_factory=dict)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Nothing built here is garbage, and looking for some would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def read_trace(name: str, files: RankFiles, timings: bool) -> Trace:
+    damage = Damage(files.source.label)
+    with collector_paused():
+        parsed = _READERS[files.kind](files.source, damage)
+        trace = _assemble(name, files, parsed, damage)
+        resources = Resources(files.source, files.packed_resources)
+        trace.resource = resources.read
+        _add_integer_inputs(trace, parsed, resources)
+        if files.sidecar:
+            apply_sidecar(trace, files.sidecar, resources)
+        trace.world_size = max([trace.world_size, *(max(group.ranks) + 1 for group in trace.groups)])
+        _add_timings(trace, parsed, files, timings)
+    return trace
+
+
+def _assemble(name: str, files: RankFiles, parsed: Parsed, damage: Damage) -> Trace:
+    if parsed.is_flat:
+        nodes, roots = parsed.documents[0], list(parsed.documents[0])
+    else:
+        nodes, roots = build_tree(parsed.documents, damage, root_expected=not parsed.from_chakra)
+    if not nodes or (damage.notices and all(map(is_marker, nodes))):
+        cause = (
+            "it is cut off or damaged before its first whole node" if damage.notices else "it holds no nodes"
+        )
+        raise InputError(
+            f"{damage.label}: {cause}. Record again with `etreplay record`, or start the observer before the "
+            "step and call unregister_callback() after it."
+        )
+    if files.kind is Kind.ET and not _KNOWN_SCHEMA.fullmatch(parsed.schema):
+        damage.note(
+            "unknown_schema", f"its schema '{excerpt(parsed.schema)}' is unknown; it was read by its fields"
+        )
+    world_size = max(files.world_size, (files.rank or 0) + 1)
+    trace = Trace(name, files.source.path, parsed.schema, parsed.pid, nodes, roots, files.rank, world_size)
+    trace.groups, trace.warnings = groups_in(nodes, damage), damage.notices
+    return trace
+
+
+def _add_integer_inputs(trace: Trace, parsed: Parsed, resources: Resources) -> None:
+    # Linking and converting renumber the nodes, but not the files that are named after them.
+    dumps = {} if parsed.timed or parsed.from_chakra else resources.dumps()
+    for node in trace.nodes if dumps or parsed.has_ranges or parsed.from_chakra else ():
+        if node.attr("tensor_range"):
+            node.amend(partial(set_ranges, node))
+        if node.id in dumps:
+            node.amend(partial(set_data, node, resources, dumps[node.id], True))
+
+
+def _add_timings(trace: Trace, parsed: Parsed, files: RankFiles, wanted: bool) -> None:
+    if not wanted:
+        for node in trace.nodes if parsed.timed else ():
+            node.timing = None
+    elif parsed.timed and not files.profiles_named:
+        use_own_timings(trace, parsed)
+    elif files.profiles and not parsed.is_flat:
+        link_profiles(trace, parsed, files.profiles, files.profiles_named)
+    elif not parsed.is_flat:
+        note_other_run(trace, files.strangers)

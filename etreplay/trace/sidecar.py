@@ -1,0 +1,104 @@
+"""X.recording.json, in which etreplay's recorder keeps what the observer loses."""
+
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from etreplay.errors import InputError
+from etreplay.results.notice import Notice
+from etreplay.trace.amendments import set_data, set_numbers, set_scalars
+from etreplay.trace.damage import Damage
+from etreplay.trace.groups import checked_world_size, parse_groups
+from etreplay.trace.model import Node, Recording, Trace
+from etreplay.trace.resources import Resources
+from etreplay.trace.source import Source
+
+FORMAT = 1
+_SUFFIXES = re.compile(r"(\.et)?(\.json)?(\.gz)?$")
+_FIELD_TYPES = {
+    "rank": int,
+    "world_size": int,
+    "pid": int,
+    "step_ms": list,
+    "environment": dict,
+    "groups": list,
+    "nodes": dict,
+}
+
+Notes = dict[str, Any]
+
+
+def sidecar_paths(trace: Path) -> list[Path]:
+    stem = _SUFFIXES.sub("", trace.name, count=1)
+    return [trace.with_name(f"{stem}.recording.json{suffix}") for suffix in ("", ".gz")]
+
+
+def read_sidecar(source: Source) -> Notes:
+    try:
+        notes = orjson.loads(b"".join(source.text_chunks(Damage(source.label))))
+    except orjson.JSONDecodeError:
+        raise _refusal(source, "it is not complete JSON") from None
+    if type(notes) is not dict or type(notes.get("format")) is not int:
+        raise _refusal(source, "it has no format number")
+    if notes["format"] > FORMAT:
+        raise InputError(
+            f"{source.label}: it has format {notes['format']}, and this etreplay reads up to {FORMAT}. "
+            "Upgrade etreplay."
+        )
+    notes = {key: value for key, value in notes.items() if value is not None}
+    for key, kind in _FIELD_TYPES.items():
+        if key in notes and (type(notes[key]) is not kind or (kind is int and notes[key] < 0)):
+            raise _refusal(source, f"its {key} is malformed")
+    if not all(type(time) in (int, float) and time > 0 for time in notes.get("step_ms", ())):
+        raise _refusal(source, "its step_ms are not all positive numbers")
+    checked_world_size(max(notes.get("rank", 0) + 1, notes.get("world_size", 1)), source.label)
+    return notes
+
+
+def belongs(notes: Notes, pid: int | None) -> bool:
+    return pid is None or notes.get("pid", pid) == pid
+
+
+def apply_sidecar(trace: Trace, source: Source, resources: Resources) -> None:
+    notes = read_sidecar(source)
+    if not belongs(notes, trace.pid):
+        message = f"{source.label}: it was written by another process than the trace, so it is ignored."
+        trace.warnings.append(Notice("recording_other_run", message))
+        return
+    trace.recording = Recording(
+        [float(time) for time in notes.get("step_ms", ())], notes.get("environment", {})
+    )
+    trace.world_size = max(trace.world_size, notes.get("world_size", 1))
+    groups = [*trace.groups, *parse_groups(notes.get("groups"), source.label)]
+    trace.groups = list({group.name: group for group in groups}.values())
+    try:
+        by_id = _by_number(notes.get("nodes", {}))
+        for node in trace.nodes if by_id else ():
+            if node.id in by_id:
+                _apply_to_node(node, by_id[node.id], resources)
+    except (AttributeError, ValueError):
+        raise _refusal(source, "its nodes are malformed") from None
+
+
+def _apply_to_node(node: Node, notes: Notes, resources: Resources) -> None:
+    if scalars := notes.get("scalars"):
+        node.amend(partial(set_scalars, _by_number(scalars)))
+    if numbers := notes.get("numbers"):
+        node.amend(partial(set_numbers, _by_number(numbers)))
+    if data := notes.get("data"):
+        names = {index: str(name) for index, name in _by_number(data).items()}
+        node.amend(partial(set_data, node, resources, names, False))
+    for key in ("pg_name", "reduce_op"):
+        if notes.get(key) is not None:
+            node.attrs[key] = str(notes[key])
+
+
+def _by_number(table: dict[str, Any]) -> dict[int, Any]:
+    return {int(key): value for key, value in table.items() if int(key) >= 0}
+
+
+def _refusal(source: Source, cause: str) -> InputError:
+    return InputError(f"{source.label}: {cause}. Record again, or remove this file to use the trace alone.")

@@ -1,0 +1,177 @@
+"""A Kineto profile as threads of host calls, each with the work that it launched."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from etreplay.trace.kineto import GPU_CATEGORIES, HOST_CATEGORIES, LAUNCH_CATEGORIES, Event, KinetoFile
+from etreplay.trace.model import Kernel
+
+_ROUNDING_US = 0.002
+# The words in the name of a c10d:: call that can lie behind each of gloo's spans.
+_GLOO_CALLS = {
+    "all_reduce": ("allreduce", "reduce_scatter"),
+    "sparse_all_reduce": ("allreduce",),
+    "all_gather": ("allgather",),
+    "all_to_all": ("alltoall",),
+    "reduce": ("::reduce_\0",),
+    "gather": ("::gather_",),
+    "scatter": ("::scatter_",),
+    "recvAnySource": ("recv_any",),
+}
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    name: str
+    start_us: float
+    duration_us: float
+    order: int  # Kineto's external id, which orders calls that start within one tick.
+    record_id: int | None  # 0 while no observer ran; None in files older than the field.
+    is_label: bool
+    concrete: list[Any] | None  # Its scalar inputs as text.
+    outer: "Call | None" = None
+    kernels: list[Kernel] | None = None  # Those of the calls inside it too.
+    span: list[Kernel] | None = None  # gloo's work for it.
+
+    @property
+    def end_us(self) -> float:
+        return self.start_us + self.duration_us
+
+
+@dataclass(slots=True)
+class Launch:
+    at_us: float
+    device_us: float
+    calls: list[Call]  # Those open at the time.
+    is_graph: bool
+
+
+@dataclass
+class Timeline:
+    threads: list[list[Call]] = field(default_factory=list)  # Each in start order.
+    launches: list[Launch] = field(default_factory=list)
+    pids: set[int | str] = field(default_factory=set)
+    device: str | None = None
+    epoch_us: float = 0.0  # What to add to a time to count it from 1970.
+
+
+def read_timeline(file: KinetoFile, pid: int | None) -> Timeline:
+    """Where the file merges several processes, that of `pid` alone."""
+    threads: dict[tuple[Any, Any], list[Call]] = defaultdict(list)
+    launchers: dict[int, Event] = {}
+    kernels: dict[Any, list[Kernel]] = defaultdict(list)
+    names: dict[str, str] = {}
+    device = None
+    for event in file.events():
+        args, name = event.args, names.setdefault(event.name, event.name)
+        if event.category in HOST_CATEGORIES:
+            threads[event.pid, event.tid].append(_call(event, name))
+        elif event.category in LAUNCH_CATEGORIES and type(args.get("correlation")) is int:
+            launchers[args["correlation"]] = event._replace(name=name, args={})
+        elif event.category in GPU_CATEGORIES:
+            stream = _integer(args.get("stream", event.tid)) or 0
+            key = _integer(args.get("correlation")), _integer(args.get("External id"))
+            kernels[key].append(Kernel(name, event.start_us, event.duration_us, stream))
+            device = _integer(args.get("device", event.pid))
+    if any(process == pid for process, _ in threads):
+        threads = {key: calls for key, calls in threads.items() if key[0] == pid}
+    for calls in threads.values():
+        _nest(calls)
+    timeline = Timeline(list(threads.values()), pids={process for process, _ in threads})
+    timeline.launches = _attribute(kernels, launchers, threads)
+    _attach_gloo_spans(timeline.threads)
+    timeline.device = _device_name(file.header("deviceProperties"), device) if kernels else None
+    timeline.epoch_us = (_integer(file.header("baseTimeNanoseconds")) or 0) / 1000
+    return timeline
+
+
+def _integer(value: Any) -> int | None:
+    return value if type(value) is int else None
+
+
+def _call(event: Event, name: str) -> Call:
+    args = event.args
+    concrete = args.get("Concrete Inputs")
+    return Call(
+        name,
+        event.start_us,
+        event.duration_us,
+        _integer(args.get("External id")) or 0,
+        _integer(args.get("Record function id")),
+        event.category == "user_annotation",
+        concrete if type(concrete) is list and any(concrete) else None,
+    )
+
+
+def _nest(calls: list[Call]) -> None:
+    calls.sort(key=lambda call: (call.start_us, call.order, -call.duration_us))
+    open_call = None
+    for call in calls:
+        while open_call and open_call.end_us < call.start_us:
+            open_call = open_call.outer
+        call.outer, open_call = open_call, call
+
+
+def _attribute(
+    kernels: dict[Any, list[Kernel]], launchers: dict[int, Event], threads: dict[tuple[Any, Any], list[Call]]
+) -> list[Launch]:
+    """Follow each kernel's correlation id to its launch, and give it to the calls around that."""
+    by_order = {call.order: call for calls in threads.values() for call in calls if call.order}
+    launches = []
+    for (correlation, external), launched in kernels.items():
+        launcher = launchers.get(correlation)
+        thread = threads.get((launcher.pid, launcher.tid)) if launcher else None
+        start = end = launcher.start_us if launcher else launched[0].start_us
+        inner = None
+        if launcher and thread:
+            end += launcher.duration_us
+            index = bisect_right(thread, start, key=lambda call: call.start_us)
+            inner = thread[index - 1] if index else None
+        elif external != correlation and (inner := by_order.get(external)):  # Old files repeat the former.
+            start, end = inner.start_us, inner.end_us
+        calls = _calls_around(inner, end)
+        for call in calls:
+            call.kernels = call.kernels or []
+            call.kernels += launched
+        is_graph = launcher is not None and "GraphLaunch" in launcher.name
+        launches.append(Launch(start, sum(kernel.duration_us for kernel in launched), calls, is_graph))
+    return launches
+
+
+def _calls_around(inner: Call | None, end_us: float) -> list[Call]:
+    calls = []
+    while inner:
+        if inner.end_us + _ROUNDING_US >= end_us:
+            calls.append(inner)
+        inner = inner.outer
+    return calls
+
+
+def _attach_gloo_spans(threads: list[list[Call]]) -> None:
+    """gloo starts work in the order of the calls, so a span belongs to the oldest fitting call without one."""
+    relevant = [call for calls in threads for call in calls if call.name.startswith(("c10d::", "gloo:"))]
+    if not any(call.name.startswith("gloo:") for call in relevant):
+        return
+    pending: list[Call] = []
+    served: dict[str, Call] = {}
+    for call in sorted(relevant, key=lambda call: call.start_us):
+        if call.name.startswith("c10d::"):
+            if not call.kernels:
+                pending.append(call)
+            continue
+        kind = call.name.removeprefix("gloo:")
+        words = _GLOO_CALLS.get(kind, (kind,))
+        owner = next((one for one in pending if any(word in one.name + "\0" for word in words)), None)
+        if owner:
+            pending.remove(owner)
+            served[kind] = owner
+        if owner := served.get(kind):  # Some calls take several spans.
+            owner.span = [*(owner.span or ()), Kernel(call.name, call.start_us, call.duration_us, None)]
+
+
+def _device_name(properties: Any, index: int | None) -> str | None:
+    devices = [row for row in properties if isinstance(row, dict)] if isinstance(properties, list) else []
+    used = [row for row in devices if row.get("id") == index] or devices
+    return str(used[0]["name"]) if used and used[0].get("name") else None
