@@ -2,13 +2,12 @@
 
 import os
 import platform
-import re
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from etreplay.host import cpu_name
 from etreplay.torch_private.recording import process_groups
 from etreplay.version import VERSION
 
@@ -28,7 +27,7 @@ def describe() -> dict[str, Any]:
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "etreplay": VERSION,
-        "device": torch.cuda.get_device_name() if torch.cuda.is_initialized() else _cpu_model(),
+        "device": torch.cuda.get_device_name() if torch.cuda.is_initialized() else cpu_name(),
         "threads": torch.get_num_threads(),
         "tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
         "cudnn_tf32": torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
@@ -60,9 +59,3 @@ def _backend(group: Any) -> str:
 
 def _is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
-
-
-def _cpu_model() -> str:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"^model name\s*: (.*)$", info.read_text(), re.MULTILINE) if info.exists() else None
-    return found[1].strip() if found else platform.processor() or platform.machine()
