@@ -1,30 +1,49 @@
 """Running a job: its ranks and its repeats."""
 
-from etreplay.analysis.bandwidth import fill_bandwidth
+from dataclasses import replace
+
 from etreplay.analysis.doubts import timing_doubts
+from etreplay.analysis.merge import merge_repeats
+from etreplay.jobs.launch import torchrun_seat
+from etreplay.jobs.replay import Replay, check_job
 from etreplay.jobs.source import JobSource
+from etreplay.jobs.worker import Worker
 from etreplay.options import Options
+from etreplay.progress import progress
 from etreplay.results.model import Result
-from etreplay.runtime import machine, modes, plugins
-from etreplay.runtime.session import Session
 
-
-def check_job(options: Options) -> None:
-    machine.check_device(options)
-    modes.check_mode(options)
+__all__ = ["check_job", "reports_here", "run_job"]
 
 
 def reports_here() -> bool:
     """Whether this process is the one that prints and saves the result."""
-    return True
+    seat = torchrun_seat()
+    return seat is None or seat.rank == 0
 
 
 def run_job(source: JobSource, options: Options) -> Result:
     check_job(options)
-    plugins.load_modules(options.imports)
-    session = Session(source.read(source.ranks[0] if options.rank is None else options.rank), options)
-    with session.prepared():
-        result = session.measure()
-    fill_bandwidth(result)
-    result.warnings = list(dict.fromkeys([*source.warnings, *result.warnings, *timing_doubts(result)]))
+    if options.dry_run or options.repeats == 1:
+        with Replay(source, options) as replay:
+            result = _measure(replay, options)
+    else:
+        result = _in_workers(source, options)
+    result.warnings = list(dict.fromkeys([*result.warnings, *timing_doubts(result)]))
     return result
+
+
+def _in_workers(source: JobSource, options: Options) -> Result:
+    results = []
+    for repeat in progress(range(options.repeats), "Repeats", unit="process"):
+        own = replace(options, profile=None) if repeat else options
+        with Worker(source.path, source.kineto, own) as worker:
+            results.append(_measure(worker, options))
+    return merge_repeats(results) if len(results) > 1 else results[0]
+
+
+def _measure(replay: Replay | Worker, options: Options) -> Result:
+    replay.prepare()
+    if not options.dry_run:
+        replay.warm_up(options.warmup)
+        replay.time(options.iters)
+    return replay.result()

@@ -1,0 +1,45 @@
+"""Who starts the ranks: torchrun, or etreplay itself."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from etreplay.errors import InputError
+from etreplay.jobs.source import JobSource
+from etreplay.options import Options
+
+# Tells apart the jobs that the processes of one torchrun replay in turn, in workers or by themselves.
+ROUND = "ETREPLAY_ROUND"
+
+
+class Seat(NamedTuple):
+    """A process's place in a job."""
+
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+
+def torchrun_seat() -> Seat | None:
+    """Schedulers set RANK and WORLD_SIZE for a whole container too, so those alone do not count."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    try:
+        return Seat(*(int(os.environ[name]) for name in names))
+    except (KeyError, ValueError):
+        raise InputError(
+            f"TORCHELASTIC_RUN_ID is set, as under torchrun, but not all of {', '.join(names)} are numbers. "
+            "Unset it, or start etreplay with torchrun."
+        ) from None
+
+
+def is_whole_job(source: JobSource, options: Options) -> bool:
+    """Whether several ranks are to be replayed."""
+    return options.rank is None and len(source.ranks) > 1
+
+
+def needs_crew(source: JobSource, options: Options) -> bool:
+    return is_whole_job(source, options) and not options.dry_run and torchrun_seat() is None
