@@ -6,6 +6,7 @@ from typing import Any
 
 from etreplay.analysis.evidence import ADVISED_PROCESSES, MIN_PROCESSES
 from etreplay.analysis.samples import repeat_medians
+from etreplay.analysis.timeline import is_partial
 from etreplay.errors import InputError
 from etreplay.results.model import Result
 from etreplay.results.notice import Notice
@@ -52,7 +53,7 @@ def unsound_work(base: Result, new: Result) -> list[Notice]:
     found = [_lost_coverage(base, new), _lost_communication(base, new), _mismatches(new)]
     for side, result in (("base", base), ("new", new)):
         if any(notice.code == "salvaged" for notice in result.warnings):
-            message = f"the {side} result comes from a salvaged trace, which may lack ops. Record it again."
+            message = f"The {side} result comes from a salvaged trace, which may lack ops. Record it again."
             found.append(Notice("salvaged", message))
     return [notice for notice in found if notice]
 
@@ -69,22 +70,29 @@ def _lost_coverage(base: Result, new: Result) -> Notice | None:
         names = ", ".join(f"{name} ({count:,})" for name, count in lost.most_common(_NAMED))
         names += f" and {len(lost) - _NAMED:,} more" if len(lost) > _NAMED else ""
         return Notice(
-            "lost-coverage", f"coverage fell: the new run skips ops that the base did not: {names}."
+            "lost_coverage", f"Coverage fell: the new run skips ops that the base did not: {names}."
         )
-    # Another trace may rightly have fewer ops. The same trace, or a narrower choice of one, may not.
-    narrowed = any(
-        new.settings.get(name) not in (base.settings.get(name), None, "all") for name in ("ops", "subgraph")
-    )
-    if new.coverage.replayed < base.coverage.replayed and (narrowed or base.trace.digest == new.trace.digest):
+    # Another trace may rightly have fewer ops, and its count cannot show what a narrower choice left out.
+    fewer = new.coverage.replayed < base.coverage.replayed
+    same_trace = base.trace.digest == new.trace.digest
+    narrowed = not same_trace and _is_narrower(new, base) and (fewer or is_partial(new))
+    if narrowed or (same_trace and fewer):
         counts = f"{new.coverage.replayed:,} ops where the base replayed {base.coverage.replayed:,}"
         advice = "Give both runs the same --ops, --subgraph, --skip, --step and --rank"
-        return Notice("lost-coverage", f"coverage fell: the new run replayed {counts}. {advice}.")
+        return Notice(
+            "lost_coverage", f"Coverage fell: the new run left work out, replaying {counts}. {advice}."
+        )
     return None
+
+
+def _is_narrower(new: Result, base: Result) -> bool:
+    choices = [(new.settings.get(name), base.settings.get(name)) for name in ("ops", "subgraph", "skip")]
+    return any(now and now not in ("all", before) for now, before in choices)
 
 
 def _lost_communication(base: Result, new: Result) -> Notice | None:
     if new.trace.world_size > 1 and base.step.rank_median_ms and not new.step.rank_median_ms:
-        return Notice("lost-coverage", "the new run is one rank alone, so its communication was not timed.")
+        return Notice("lost_coverage", "The new run is one rank alone, so its communication was not timed.")
     return None
 
 
@@ -92,4 +100,4 @@ def _mismatches(new: Result) -> Notice | None:
     if not new.verification or not new.verification.mismatches:
         return None
     first = new.verification.mismatches[0]
-    return Notice("mismatch", f"the new run failed --verify, first on the {first.what} of {first.name}.")
+    return Notice("mismatch", f"The new run failed --verify, first on the {first.what} of {first.name}.")

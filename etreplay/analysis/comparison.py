@@ -87,7 +87,7 @@ def independent_evidence(base: Result, new: Result, confidence: float) -> Eviden
         kept.append([times[position] for position in positions])
         if left_out := ", ".join(f"{time:.4g}" for i, time in enumerate(times) if i not in positions):
             message = (
-                f"set aside from the {side} result as far slower than its other processes: {left_out} ms."
+                f"Set aside from the {side} result as far slower than its other processes: {left_out} ms."
             )
             warnings.append(Notice("outlier", message))
     return Evidence(
@@ -115,7 +115,7 @@ def judge(base: Result, new: Result, evidence: Evidence, gate: Gate) -> Comparis
     attribution = attribute(base, new, step_delta_us, gate)
     warnings = [*evidence.warnings, *_inherited_warnings(base, new)]
     if time_verdict == "inconclusive":
-        message = f"the timings are too noisy to confirm or rule out a regression. {evidence.advice}"
+        message = f"The timings are too noisy to confirm or rule out a regression. {evidence.advice}"
         warnings.insert(0, Notice("inconclusive", message))
     return Comparison(
         name=new.trace.name,
@@ -159,20 +159,20 @@ def _memory_failures(change: float | None, gate: Gate) -> list[Notice]:
     if change is None or round(change, 9) <= gate.memory_threshold:
         return []
     limit = f"{gate.memory_threshold * 100:g}%"
-    return [Notice("memory", f"peak memory rose by {change:.1%}, past its threshold of {limit}.")]
+    return [Notice("memory", f"Peak memory rose by {change:.1%}, past its threshold of {limit}.")]
 
 
 def _inherited_warnings(base: Result, new: Result) -> list[Notice]:
     """Doubts about the original say nothing about base against new, so they are left behind."""
-    about_the_original = ("other-hardware", "other-threads", "observer-overhead", "faster-than-original")
+    about_the_original = ("other_hardware", "other_threads", "observer_overhead", "faster_than_original")
     warnings = []
     if base.environment.get("device") != new.environment.get("device"):
-        message = "the results come from different devices, so a change may be the hardware's."
-        warnings.append(Notice("other-device", message))
+        message = "The results come from different devices, so a change may be the hardware's."
+        warnings.append(Notice("other_device", message))
     if base.memory.peak_bytes is not None and new.memory.peak_bytes is None:
-        warnings.append(Notice("no-memory", "the new result has no peak memory, so memory was not gated."))
+        warnings.append(Notice("no_memory", "The new result has no peak memory, so memory was not gated."))
     for notice in dict.fromkeys([*base.warnings, *new.warnings]):
-        side = "base" if notice not in new.warnings else "new" if notice not in base.warnings else "both"
+        side = "Base" if notice not in new.warnings else "New" if notice not in base.warnings else "Both"
         if notice.code not in about_the_original:
             warnings.append(Notice(notice.code, f"{side}: {notice.message}"))
     return warnings

@@ -34,8 +34,8 @@ def _slow_first(result: Result) -> Notice | None:
     warmup = result.settings.get("warmup")
     more = max(5, 2 * warmup) if isinstance(warmup, int) else 10
     return Notice(
-        "slow-first-step",
-        f"the first timed step took {median(ratios):.1f} times as long as the rest, so warming up had not "
+        "slow_first_step",
+        f"The first timed step took {median(ratios):.1f} times as long as the rest, so warming up had not "
         f"finished. Try --warmup {more}.",
     )
 
@@ -45,19 +45,19 @@ def _unsteady(result: Result) -> Notice | None:
     if drifts and abs(drift := median(drifts)) > _DRIFT:
         way = "slower" if drift > 0 else "faster"
         advice = "Look for throttling or other load" if drift > 0 else "Try a larger --warmup"
-        return Notice("drift", f"steps got {abs(drift):.0%} {way} during the run. {advice}.")
+        return Notice("drift", f"Steps got {abs(drift):.0%} {way} during the run. {advice}.")
     spreads = [_spread(repeat) for repeat in result.step.samples_ms if len(repeat) >= 5]
     if spreads and (spread := median(spreads)) > _NOISY_SPREAD:
         return Notice(
             "noisy",
-            f"step times are noisy: their middle half spans {spread:.0%} of the median. Stop other work on "
+            f"Step times are noisy: their middle half spans {spread:.0%} of the median. Stop other work on "
             "this machine, or raise --iters.",
         )
     medians = repeat_medians(result)
     if max(medians) > min(medians) * (1 + _REPEAT_SPREAD):
         return Notice(
             "noisy",
-            f"the repeats disagree: their medians run from {min(medians):.4g} to {max(medians):.4g} ms. "
+            f"The repeats disagree: their medians run from {min(medians):.4g} to {max(medians):.4g} ms. "
             "Stop other work on this machine, or raise --repeats.",
         )
     return None
@@ -81,22 +81,22 @@ def _other_hardware(result: Result) -> Notice | None:
     difference = hardware_difference(result)
     if difference is None or (result.original.step_ms is None and not result.original.linked):
         return None
-    return Notice("other-hardware", f"{difference}, so differences in time are mostly the hardware's.")
+    return Notice("other_hardware", f"{difference}, so differences in time are mostly the hardware's.")
 
 
 def _other_threads(result: Result) -> Notice | None:
     difference = thread_difference(result)
     if difference is None or hardware_difference(result):
         return None
-    return Notice("other-threads", f"{difference}. To match it, pass --threads {result.original.threads}.")
+    return Notice("other_threads", f"{difference}. To match it, pass --threads {result.original.threads}.")
 
 
 def _observer_overhead(result: Result) -> Notice | None:
     if result.original.source != "kineto+observer":
         return None
     return Notice(
-        "observer-overhead",
-        "the original was timed while the trace observer ran, which slows every op on the host, so it "
+        "observer_overhead",
+        "The original was timed while the trace observer ran, which slows every op on the host, so it "
         "overstates the real step. `etreplay record` takes an unprofiled time.",
     )
 
@@ -114,8 +114,8 @@ def _too_fast(result: Result) -> Notice | None:
     if not names:
         return None
     return Notice(
-        "faster-than-original",
-        f"calls of {', '.join(names)} replayed over {_FAR_FASTER:.0f} times faster than the original. "
+        "faster_than_original",
+        f"Calls of {', '.join(names)} replayed over {_FAR_FASTER:.0f} times faster than the original. "
         "Either the original ran on a slower or colder machine, or their work depends on data that the "
         "trace lacks; `etreplay record` saves index ranges, and a rule loaded with --import can supply "
         "inputs.",

@@ -8,17 +8,17 @@ _KIND_ONLY = re.compile(r"(cpu|cuda)(:\d+)?")
 
 
 def hardware_difference(result: Result) -> str | None:
-    """A clause that says how the devices differ, or None if they are not known to."""
+    """How the devices differ, or None if they are not known to."""
     then, now = result.original.device, result.environment.get("device")
     if then and now and _are_different(then, str(now)):
-        return f"the original ran on {then} and the replay on {now}"
+        return f"The original ran on {then} and the replay on {now}"
     # Single ops can change clocks on like hardware, so only a clock that one side lacks is evidence.
     timed = [op for op in result.ops if op.replay_us is not None and op.original_us is not None]
     was_gpu = any(op.original_clock == "device" for op in timed)
     is_gpu = any(op.clock == "device" for op in timed)
     if was_gpu != is_gpu and (not then or _KIND_ONLY.fullmatch(then)):
         then, now = ("a GPU", "the CPU") if was_gpu else ("the CPU", "a GPU")
-        return f"the original ran on {then} and the replay on {now}"
+        return f"The original ran on {then} and the replay on {now}"
     return None
 
 
@@ -26,7 +26,7 @@ def thread_difference(result: Result) -> str | None:
     then, now = result.original.threads, result.environment.get("threads")
     if not then or not now or then == now or any(op.clock == "device" for op in result.ops):
         return None
-    return f"the original used {then} CPU thread{'s' * (then != 1)} and the replay {now}"
+    return f"The original used {then} CPU thread{'s' * (then != 1)} and the replay {now}"
 
 
 def _are_different(first: str, second: str) -> bool:

@@ -62,7 +62,7 @@ def compare_folders(base: Path, new: Path, gate: Gate) -> Suite:
             for name in sorted(before - after)
         ],
         [
-            Notice("no-base", f"{name} is not in {base}, so it was not gated.")
+            Notice("no_base", f"{name} is not in {base}, so it was not gated.")
             for name in sorted(after - before)
         ],
     )

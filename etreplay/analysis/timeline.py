@@ -104,7 +104,8 @@ def profiled_step_ms(result: Result) -> float | None:
 
 
 def is_partial(result: Result) -> bool:
-    return bool(result.settings.get("subgraph")) or result.settings.get("ops") not in (None, "all")
+    """Whether --ops or --skip left out ops that the original's step time includes."""
+    return any(notice.code == "partial_selection" for notice in result.warnings)
 
 
 def _rank_step_ms(result: Result, rank: int) -> float | None:

@@ -20,7 +20,7 @@ _SUITE_ROWS = 100
 _DETAILED = 5
 _FAILURES = {
     "memory": "uses more memory",
-    "lost-coverage": "lost coverage",
+    "lost_coverage": "lost coverage",
     "salvaged": "rests on a salvaged trace",
     "mismatch": "failed verification",
 }

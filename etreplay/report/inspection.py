@@ -88,7 +88,8 @@ def _facts(ranks: list[RankInspection]) -> list[tuple[str, str]]:
 def _steps(rank: RankInspection) -> str:
     if not rank.steps:
         return "none marked"
-    text = ", ".join(first_lines([str(step) for step in rank.steps], 10))
+    numbers = ", ".join(first_lines([str(step) for step in rank.steps], 10))
+    text = f"{len(rank.steps):,}, numbered {numbers}"
     if len(rank.steps) > 1 and rank.step is not None:
         text += f"; step {rank.step} is chosen, and --step picks another"
     return text

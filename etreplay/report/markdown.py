@@ -9,7 +9,7 @@ _WARNING_ROWS = 20
 
 
 def result_markdown(result: Result) -> str:
-    return document_markdown(full_document(result, rows=10))
+    return document_markdown(full_document(result))
 
 
 def document_markdown(document: Document, level: int = 2) -> str:

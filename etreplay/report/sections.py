@@ -24,6 +24,11 @@ from etreplay.report.units import (
 from etreplay.results.model import CollectiveRow, Result
 
 _PHASES = ("forward", "backward", "optimizer")
+_CLOCK_NOTES = {
+    "device": "Times are kernel time.",
+    "host against device": "The replay's CPU time against the original's kernel time: the hardware differs.",
+    "device against host": "The replay's kernel time against the original's CPU time: the hardware differs.",
+}
 _DIFFERENCE_TITLES = {
     "shape": ("Largest differences from the original", "Operator"),
     "annotation": ("Differences by annotation", "Annotation"),
@@ -195,7 +200,7 @@ def _against_original(title: str, subject: str, groups: list[OpGroup], note: str
             ]
         )
     if len(clocks) == 1 and clocks != {"host"}:
-        note = f"Times: {clocks.pop()}. {note}".strip()
+        note = f"{_CLOCK_NOTES.get(clocks.pop(), '')} {note}".strip()
     headers = [subject, "Shapes", "Where", "Clock", "Calls", "Replay", "Original", "Difference", "Change"]
     return Table(title, headers, rows, 4, note)
 

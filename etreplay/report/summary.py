@@ -29,7 +29,7 @@ def brief_document(result: Result) -> Document:
     return _document(result, [*tables, *sections.listings(result, 8)])
 
 
-def full_document(result: Result, rows: int = 15) -> Document:
+def full_document(result: Result, rows: int = 10) -> Document:
     tables = [
         sections.difference_table(result, "shape", rows),
         sections.phase_table(result),
@@ -89,6 +89,7 @@ def subject(result: Result) -> str:
         result.trace.world_size > 1 and f"job of {result.trace.world_size:,} ranks",
         result.trace.step is not None and f"step {result.trace.step}",
         settings.get("subgraph") and f"only {settings['subgraph']}",
+        settings.get("rank") is not None and f"rank {settings['rank']} alone",
         settings.get("ops") not in (None, "all") and f"only {settings['ops']} ops",
     ]
     return ", ".join(str(part) for part in parts if part)
@@ -150,10 +151,11 @@ def _outside(result: Result) -> str:
     outside = outside_ops(result)
     if outside is None:
         return ""
-    causes = "Python, data loading, the observer" if _observed(result) else "Python, data loading, profiling"
+    causes = "Python, data loading, " + "waiting for collectives, " * bool(result.collectives)
+    causes += "the observer" if _observed(result) else "profiling"
     return (
         f"{duration(outside.time_us)}, {percent(outside.share)} of the profiled original's "
-        f"{duration(outside.step_us)} ({causes}); not replayed"
+        f"{duration(outside.step_us)} ({causes})"
     )
 
 
@@ -215,7 +217,7 @@ def _split(result: Result) -> str:
     if split.exposed_us or split.overlapped_us:
         text += f", communication {duration(split.exposed_us)} exposed"
         text += f" and {duration(split.overlapped_us)} overlapped"
-    if split.compute_us > split.step_us:
+    if split.compute_us > split.step_us * (1 + _CLOSE):
         return f"{text}; ops are timed in a separate pass, which was slower than the step"
     return f"{text}, idle {duration(split.idle_us)}"
 

@@ -65,7 +65,10 @@ def percent(share: float | None) -> str:
 
 
 def change(fraction: float | None) -> str:
-    return MISSING if fraction is None else f"{fraction:+,.1%}"
+    """From tenfold, a factor is easier to read than thousands of percent."""
+    if fraction is None:
+        return MISSING
+    return f"{fraction + 1:,.0f}x" if fraction >= 9 else f"{fraction:+.1%}"
 
 
 def counted(count: int, noun: str) -> str:

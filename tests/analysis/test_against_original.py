@@ -9,6 +9,7 @@ from etreplay.analysis.original import coverage_by_time, outside_ops
 from etreplay.analysis.throughput import throughput
 from etreplay.analysis.timeline import TimeSplit, slowest_rank, time_split
 from etreplay.results.model import CollectiveRow, Original
+from etreplay.results.notice import Notice
 from tests.results.build import op, result_of, training_result
 
 GPU = {"clock": "device", "original_clock": "device"}
@@ -59,7 +60,7 @@ def test_time_outside_ops_is_host_time_of_the_profiled_step():
     ops = [op(1, "mm", 1, 900, original_host_us=100, **GPU), op(2, "add", 1, 150)]
     result = result_of(ops, original=Original(0.4, "unprofiled", 1.0, profiled_step_ms=1.0))
     assert (outside_ops(result).time_us, outside_ops(result).share) == (750, 0.75)
-    result.settings["ops"] = "compute"
+    result.warnings.append(Notice("partial_selection", "--skip left out 1 op"))
     assert outside_ops(result) is None
     assert outside_ops(result_of(ops, original=Original(1.0, "kineto", 0.5))) is None
 

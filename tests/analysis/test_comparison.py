@@ -98,11 +98,17 @@ def select_fewer(result):
     result.coverage.ops = result.coverage.replayed = 2
 
 
+def skip_part_of_another_trace(result):
+    result.trace.digest, result.settings["skip"] = "another", ["aten::mm"]
+    result.warnings.append(Notice("partial_selection", "--skip left out 1 op"))
+
+
 @pytest.mark.parametrize(
     ("spoil", "code"),
     [
-        (skip_one, "lost-coverage"),
-        (select_fewer, "lost-coverage"),
+        (skip_one, "lost_coverage"),
+        (select_fewer, "lost_coverage"),
+        (skip_part_of_another_trace, "lost_coverage"),
         (lambda result: result.warnings.append(Notice("salvaged", "cut off")), "salvaged"),
         (lambda result: setattr(result, "memory", Memory(120 << 20)), "memory"),
         (lambda result: setattr(result, "verification", Verification([Mismatch(0, 1, *"abcd")])), "mismatch"),
@@ -119,7 +125,7 @@ def test_a_faster_run_can_still_fail(spoil, code):
 def test_a_rank_alone_does_not_pass_for_the_job():
     base, new = repeated(STEP), repeated(FASTER, trace=TraceInfo("toy", "another", world_size=2))
     base.step.rank_median_ms = [37, 37]
-    assert [failure.code for failure in compare(base, new).failures] == ["lost-coverage"]
+    assert [failure.code for failure in compare(base, new).failures] == ["lost_coverage"]
 
 
 def test_what_is_not_doing_less():
@@ -137,7 +143,7 @@ def test_differences_in_set_up_are_listed():
         ("environment.torch", "2.13.0", "2.14.0"),
         ("environment.device", "Some CPU", "Another CPU"),
     ]
-    assert [notice.code for notice in found.warnings] == ["other-device"]
+    assert [notice.code for notice in found.warnings] == ["other_device"]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ def codes(result):
         ([], []),
         ([[10]], []),
         ([[10, 10.2, 9.9, 30, 10.1, 10, 9.8, 10, 10.3]], []),
-        ([[30, 10, 10.1, 9.9, 10]], ["slow-first-step"]),
+        ([[30, 10, 10.1, 9.9, 10]], ["slow_first_step"]),
         ([[10, 14, 8, 12, 10, 15, 9]], ["noisy"]),
         ([[10, 10, 10], [10, 10, 10], [14, 14, 14]], ["noisy"]),
         ([[10 + step / 4 for step in range(12)]], ["drift"]),
@@ -30,9 +30,9 @@ def test_doubts_about_samples(samples, expected):
     [
         (Original(10, "unprofiled", device="Some  CPU", threads=2), []),
         (Original(10, "unprofiled", device="cpu"), []),
-        (Original(10, "kineto", device="NVIDIA A100", threads=8), ["other-hardware"]),
-        (Original(10, "unprofiled", threads=8), ["other-threads"]),
-        (Original(10, "kineto+observer"), ["observer-overhead"]),
+        (Original(10, "kineto", device="NVIDIA A100", threads=8), ["other_hardware"]),
+        (Original(10, "unprofiled", threads=8), ["other_threads"]),
+        (Original(10, "kineto+observer"), ["observer_overhead"]),
     ],
 )
 def test_doubts_about_the_original(original, expected):
@@ -50,4 +50,4 @@ def test_an_op_far_faster_than_the_original_is_named_only_on_like_hardware():
     result.ops[1].original_us = 5000
     assert [("aten::add" in notice.message) for notice in timing_doubts(result)] == [True]
     result.original.device = "Another CPU"
-    assert codes(result) == ["other-hardware"]
+    assert codes(result) == ["other_hardware"]

@@ -77,7 +77,7 @@ def test_the_table_sorts_and_searches(visit):
 def test_the_charts_answer_the_pointer(visit):
     page = visit(result_page(training_result(ranks=2)))
     assert page.input_value("#rank") == "1"
-    page.hover("#timeline", position={"x": 170, "y": 24})
+    page.hover("#timeline", position={"x": 190, "y": 24})
     assert page.inner_text("#tooltip").startswith("aten::mm (rank 1, node 0)")
     whole, box = picture(page, "#timeline"), page.locator("#timeline").bounding_box()
     page.mouse.down()
@@ -106,7 +106,7 @@ def test_100_000_ops_can_be_sorted_searched_and_paged(visit):
 
 def test_trace_text_stays_text(visit, hostile):
     page = visit(result_page(hostile))
-    page.hover("#timeline", position={"x": 170, "y": 24})
+    page.hover("#timeline", position={"x": 190, "y": 24})
     assert printable(HOSTILE) in page.inner_text("#tooltip")
     assert column(page, "Operator")[0] == printable(HOSTILE)
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)

@@ -3,6 +3,7 @@
 const PHASES = ["forward", "backward", "optimizer"];
 const CHART_HEIGHT = 300;
 const LANE_HEIGHT = 32;
+const FONT = "12px system-ui, sans-serif";
 let shownRank = data.ranks[0];
 
 function palette() {
@@ -12,7 +13,7 @@ function palette() {
 }
 
 function colourOf(row, colours) {
-  if (textOf("kind", row) !== "compute") return colours.collective;
+  if (["collective", "wait"].includes(textOf("kind", row))) return colours.collective;
   return PHASES.includes(textOf("phase", row)) ? colours[textOf("phase", row)] : colours.faint;
 }
 
@@ -24,7 +25,7 @@ function openPlot(canvas, height, left) {
   canvas.height = height * devicePixelRatio;
   const pen = canvas.getContext("2d");
   pen.scale(devicePixelRatio, devicePixelRatio);
-  pen.font = "12px system-ui, sans-serif";
+  pen.font = FONT;
   pen.textBaseline = "middle";
   return { pen, colours: palette(), left, right: width - 24, top: 8, bottom: height - 24 };
 }
@@ -63,11 +64,12 @@ function yTick(plot, y, text) {
 
 function timelineChart() {
   const canvas = element("timeline");
+  const laneName = (lane) => `${lane.side}, ${lane.lane}`;
   let zoom = null, dragStart = null, plot, x;
 
   function drawLane(lane, top, chosen) {
     const { pen } = plot;
-    label(plot, `${lane.side}, ${lane.lane}`, plot.left - 10, top + LANE_HEIGHT / 2, "right", plot.colours.ink);
+    label(plot, laneName(lane), plot.left - 10, top + LANE_HEIGHT / 2, "right", plot.colours.ink);
     for (const [row, start, end] of lane.bars) {
       const left = Math.max(x(start), plot.left), width = Math.min(x(end), plot.right) - left;
       if (width < 0) continue;
@@ -82,11 +84,16 @@ function timelineChart() {
     pen.globalAlpha = 1;
   }
 
+  function labelWidth(lanes) {
+    const pen = Object.assign(canvas.getContext("2d"), { font: FONT });
+    return Math.max(0, ...lanes.map((lane) => pen.measureText(laneName(lane)).width)) + 14;
+  }
+
   function draw() {
     const { lanes, critical } = shownRank;
     element("timeline-section").hidden = !data.ranks.some((rank) => rank.lanes.length);
     element("critical-choice").hidden = !critical.length;
-    plot = openPlot(canvas, lanes.length * LANE_HEIGHT + 34, lanes.length > 2 ? 160 : 110);
+    plot = openPlot(canvas, lanes.length * LANE_HEIGHT + 34, labelWidth(lanes));
     const end = lanes.reduce((last, lane) => lane.bars.reduce((a, bar) => Math.max(a, bar[2]), last), 0);
     const [from, to] = zoom ?? [0, end];
     x = scale(from, to, plot.left, plot.right);

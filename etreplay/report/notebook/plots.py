@@ -51,7 +51,7 @@ def plot_steps(results: Sequence[Result], *, ax: Any = None) -> Any:
         ax.vlines(median(samples), row - 0.3, row + 0.3, color="black")
     if original_ms := results[0].original.step_ms:
         ax.axvline(original_ms, color=_ORANGE, linestyle="--", label="original")
-        ax.legend(frameon=False)
+        _legend_above(ax)
     ax.set_yticks(range(len(rows)), [label for label, _ in rows])
     ax.set(xlabel="ms", xlim=(0, ax.get_xlim()[1] * 1.05), ylim=(len(rows) - 0.5, -0.5))
     return ax
@@ -141,7 +141,7 @@ def _paired_bars(ax: Any, series: dict[str, list[float | None]]) -> Any:
         places = [row - 0.4 + height * (index + 0.5) for row in range(len(times_us))]
         ax.barh(places, [(us or 0) / 1e3 for us in times_us], height, label=label, color=colours[label])
     ax.set_xlabel("ms")
-    ax.legend(frameon=False)
+    _legend_above(ax)
     return ax
 
 
@@ -151,6 +151,12 @@ def _bar_axes(ax: Any, title: str, labels: list[str]) -> Any:
     ax.set_ylim(len(labels) - 0.5, -0.5)
     ax.grid(axis="x", color="#e4e7eb")
     return ax
+
+
+def _legend_above(ax: Any) -> None:
+    ax.legend(
+        frameon=False, fontsize="small", ncols=3, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0
+    )
 
 
 def _titled(ax: Any, title: str) -> Any:

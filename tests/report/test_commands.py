@@ -1,0 +1,66 @@
+"""Real recordings, through the real commands."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import etreplay
+from etreplay.analysis.differences import differences
+from tests.observe import observe
+
+ROOT = Path(__file__).parents[2]
+
+
+def record(folder, products=1, kineto=False):
+    folder.mkdir(parents=True)
+    x = torch.randn(256, 256)
+
+    def step():
+        y = x.relu().sin()
+        for _ in range(products):
+            y @ x
+
+    step()
+    return observe(step, folder, kineto=kineto)
+
+
+def test_an_op_inflated_in_the_kineto_file_heads_the_differences(tmp_path):
+    record(tmp_path / "trace", kineto=True)
+    path = tmp_path / "trace" / "trace.kineto.json"
+    profile = json.loads(path.read_text())
+    [inflated] = [event for event in profile["traceEvents"] if event.get("name") == "aten::sin"]
+    end, extra_us = inflated["ts"] + inflated["dur"], 2e6
+    for event in profile["traceEvents"]:
+        if event is not inflated and event.get("ts", 0) >= end:
+            event["ts"] += extra_us
+    inflated["dur"] += extra_us
+    path.write_text(json.dumps(profile))
+    result = etreplay.replay(etreplay.load(tmp_path / "trace"), iters=3, warmup=1)
+    first = differences(result, "op")[0]
+    assert first.name == "aten::sin" and first.original_us > extra_us
+
+
+def test_the_documented_github_actions_recipe_catches_a_slower_trace(tmp_path):
+    recipe = re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / "gate.md").read_text(), re.S)[1]
+    trace = re.search(r"TRACE: (.*)", recipe)[1]
+    record(tmp_path / "base" / trace)
+    record(tmp_path / "new" / trace, products=30)
+    summary = tmp_path / "summary"
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "OMP_NUM_THREADS": "1",
+        "TRACE": trace,
+        "GITHUB_STEP_SUMMARY": str(summary),
+    }
+    statuses = [
+        subprocess.run(command, shell=True, cwd=tmp_path, env=environment).returncode
+        for command in re.findall(r"- run: (.*)", recipe)
+    ]
+    assert statuses == [0, 0, 1]
+    assert re.search(r"\A## REGRESSION.*\| aten::(mm|matmul) ", summary.read_text(), re.S)
+    assert "<failure" in (tmp_path / "gate.xml").read_text()

@@ -1,0 +1,19 @@
+"""The notebooks, run in a real kernel."""
+
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+FOLDER = Path(__file__).parents[2] / "notebooks"
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_the_notebook_runs_and_shows_tables_and_plots(path):
+    notebook = nbformat.read(path, as_version=4)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": FOLDER}}).execute()
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    shown = {kind for cell in cells for output in cell.outputs for kind in output.get("data", ())}
+    assert all(cell.outputs for cell in cells)
+    assert {"text/html", "image/png"} <= shown
