@@ -4,6 +4,7 @@ import heapq
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from etreplay.errors import InputError
@@ -177,7 +178,7 @@ def _sized_nodes(records: list[Record], damage: Damage) -> list[Node]:
     for record in records:
         record.data_deps = sorted((known & {*record.data_deps, *record.ctrl_deps}) - {record.id})
     records = _issue_order(records, damage)
-    in_order = all(a.id < b.id for a, b in zip(records, records[1:], strict=False))
+    in_order = all(a.id < b.id for a, b in pairwise(records))
     new_id = {record.id: record.id if in_order else index for index, record in enumerate(records)}
     # Converted traces type both a collective's call and its kernel as communication.
     kernels_communicate = any(record.on_gpu and record.type in _COMMUNICATION for record in records)

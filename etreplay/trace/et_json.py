@@ -12,7 +12,7 @@ import orjson
 
 from etreplay.trace.arguments import JsonDecoder, pack
 from etreplay.trace.damage import REPAIRED, SALVAGED, Damage
-from etreplay.trace.kineto import GPU_CATEGORIES
+from etreplay.trace.kineto import HOST_CATEGORIES
 from etreplay.trace.model import Kernel, Node, Timing
 from etreplay.trace.repair import parse_repaired
 from etreplay.trace.scanner import Item, Layout, Scanner, frame_value, regions
@@ -23,18 +23,18 @@ LAYOUT = Layout("node", re.compile(rb'"nodes"\s*:\s*\['), lambda item: "id" in i
 
 # The observer's own lines. Matching them leaves arguments unparsed, which halves the time and the memory.
 _NESTED = re.compile(
-    rb'\{\n      "id": (\d{1,19}), "name": "([^"]*)", "ctrl_deps": (\d{1,19}),\n'
-    rb'      "inputs": \{"values": ([^\n]*)\},\n'
-    rb'      "outputs": \{"values": ([^\n]*)\},\n'
-    rb'      "attrs": \[\{"name": "rf_id", "type": "uint64", "value": (\d{1,19})\}, ?'
+    rb'\{\n +"id": (\d{1,19}), "name": "([^"]*)", "ctrl_deps": (\d{1,19}),\n'
+    rb' +"inputs": \{"values": ([^\n]*)\},\n'
+    rb' +"outputs": \{"values": ([^\n]*)\},\n'
+    rb' +"attrs": \[\{"name": "rf_id", "type": "uint64", "value": (\d{1,19})\}, ?'
     rb'\{"name": "fw_parent", "type": "uint64", "value": \d+\}, ?'
-    rb'\{"name": "seq_id", "type": "int64", "value": (-?\d{1,19})\},([^\n]*)\]\n    \},\n    (?=\{|\Z)'
+    rb'\{"name": "seq_id", "type": "int64", "value": (-?\d{1,19})\},([^\n]*)\]\n +\},\n +(?=\{|\Z)'
 )
 _FLAT = re.compile(
-    rb'\{\n      "name": "([^"]*)", "id": (\d{1,19}), "rf_id": (\d{1,19}), "parent": (\d{1,19}), '
+    rb'\{\n +"name": "([^"]*)", "id": (\d{1,19}), "rf_id": (\d{1,19}), "parent": (\d{1,19}), '
     rb'"fw_parent": \d+, "seq_id": (-?\d{1,19}), ([^\n]*),\n'
-    rb'      "inputs": ([^\n]*),\n'
-    rb'      "outputs": ([^\n]*)\n    \},\n    (?=\{|\Z)'
+    rb' +"inputs": ([^\n]*),\n'
+    rb' +"outputs": ([^\n]*)\n +\},\n +(?=\{|\Z)'
 )
 _GROUPS = 8
 # Where id, name, parent, record id, sequence, the remaining attributes, inputs and outputs are captured.
@@ -125,7 +125,7 @@ class _Reader:
         gaps = parts[:: _GROUPS + 1]
         nodes = self._build(*(parts[column :: _GROUPS + 1] for column in _COLUMNS[pattern]))
         taken = 0
-        for index in compress(count(), gaps):
+        for index in [0, *compress(count(1), gaps[1:])]:  # The first also settles what the last region left.
             self._keep(nodes[taken:index])
             self._take(self._scanner.feed(gaps[index], whole=index < len(nodes)))
             taken = index
@@ -214,7 +214,7 @@ class _Reader:
         if type(name) is not str:
             raise TypeError(name)
         duration = item.get("inclusive_dur", item.get("dur"))
-        if item.get("cat") in GPU_CATEGORIES:
+        if item.get("cat") and item["cat"] not in HOST_CATEGORIES:
             stream = item.get("stream")
             kernel = Kernel(
                 name,

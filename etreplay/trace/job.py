@@ -74,7 +74,8 @@ def open_job(path: StrPath, kineto: StrPath | None = None) -> Job:
     files = {}
     for rank, found in by_rank.items():
         source = found.entry.source
-        own = [profile for profile in found.profiles if len(by_rank) == 1 or profile.rank in (None, rank)]
+        own = [profile for profile in found.profiles if _rank_of(profile) in (None, found.rank)]
+        own = own or (found.profiles if len(by_rank) == 1 else [])
         size = max([max(by_rank) + 1, *(profile.world_size for profile in own if found.pid in profile.pids)])
         files[rank] = RankFiles(source, found.entry.kind, found.rank, size, found.sidecar)
         if kineto is not None and not own:
@@ -141,7 +142,8 @@ def _named_profiles(path: Path) -> list[Profile]:
     profiles = [describe_profile(entry) for entry in list_path(path).entries if entry.kind is Kind.KINETO]
     if not profiles:
         raise InputError(
-            f"{printable(path)}: there is no Kineto profile here. --kineto takes what export_chrome_trace() wrote."
+            f"{printable(path)}: there is no Kineto profile here. "
+            "--kineto takes what export_chrome_trace() wrote."
         )
     return profiles
 
@@ -159,10 +161,14 @@ def _find_companions(traces: list[Found], entries: list[Entry], profiles: list[P
         if found.sidecar and belongs(notes := read_sidecar(found.sidecar), found.pid):
             found.rank = notes.get("rank")
         # Where the start of either file shows no pid, only reading them can tell.
-        found.profiles = profiles if found.pid is None else by_pid.get(found.pid) or by_pid.get(None, [])
+        found.profiles = profiles if found.pid is None else [*by_pid[found.pid], *by_pid[None]]
+
+
+def _rank_of(profile: Profile) -> int | None:
+    return named_rank(profile.source) if profile.rank is None else profile.rank
 
 
 def _stand_ins(profiles: list[Profile], rank: int, alone: bool) -> list[Profile]:
     """Of the profiles that the user named, those to try for a rank whose own process is in none."""
-    ranked = [p for p in profiles if (named_rank(p.source) or 0 if p.rank is None else p.rank) == rank]
+    ranked = [p for p in profiles if (_rank_of(p) or 0) == rank]
     return ranked or (profiles[:1] if alone else [])

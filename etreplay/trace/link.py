@@ -125,9 +125,9 @@ def _clocks_agree(parsed: Parsed, timeline: Timeline, by_id: Pairs) -> bool:
     if seconds < 1e9:  # No date, as in files whose times were shifted to start at zero.
         return True
     later = seconds - parsed.local_time_s
-    if by_id and parsed.lasted_s is not None:
-        if (later + _CLOCK_SLACK_S) % _ZONE_STEP_S > parsed.lasted_s + 2 * _CLOCK_SLACK_S:
-            return False
+    into_trace = (later + _CLOCK_SLACK_S) % _ZONE_STEP_S
+    if by_id and parsed.lasted_s is not None and into_trace > parsed.lasted_s + 2 * _CLOCK_SLACK_S:
+        return False
     return abs(later) < _SAME_PROCESS_S + (parsed.lasted_s or 0)
 
 

@@ -123,7 +123,8 @@ class _BoundedInfo(tarfile.TarInfo):
 def _check_count(count: int, path: Path) -> None:
     if count > limits.FILES:
         raise InputError(
-            f"{printable(path)}: it holds more than the limit of {limits.FILES:,} files. Name the trace itself."
+            f"{printable(path)}: it holds more than the limit of {limits.FILES:,} files. "
+            "Name the trace itself."
         )
 
 

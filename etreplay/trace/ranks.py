@@ -137,7 +137,7 @@ def _rank_in_content(entry: Entry) -> int | None:
 
 
 def _choose(rivals: list[Found], label: str, warnings: list[Notice]) -> Found:
-    """One of several traces for a rank: a conversion yields to its original. Otherwise the user must choose."""
+    """Of several traces for a rank, a conversion yields to its original. Else the user must choose."""
     rivals.sort(key=lambda f: (TRACE_KINDS.index(f.entry.kind), _is_linked(f), -f.entry.source.size))
     best = rivals[0]
     if len(rivals) == 1:

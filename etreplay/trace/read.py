@@ -21,7 +21,7 @@ from etreplay.trace.sidecar import apply_sidecar
 from etreplay.trace.sniff import Kind
 from etreplay.trace.source import Source
 from etreplay.trace.text import excerpt
-from etreplay.trace.tree import build_tree, is_marker
+from etreplay.trace.tree import build_tree, is_marker, restore_start_order
 
 _READERS = {
     Kind.ET: read_et,
@@ -77,6 +77,8 @@ def _assemble(name: str, files: RankFiles, parsed: Parsed, damage: Damage) -> Tr
     if parsed.is_flat:
         nodes, roots = parsed.documents[0], list(parsed.documents[0])
     else:
+        for document in parsed.documents if parsed.timed or parsed.from_chakra else ():
+            restore_start_order(document)
         nodes, roots = build_tree(parsed.documents, damage, root_expected=not parsed.from_chakra)
     if not nodes or (damage.notices and all(map(is_marker, nodes))):
         cause = (

@@ -21,7 +21,7 @@ _STRING_END = re.compile('"' + _AFTER_STRING)
 _MAY_FOLLOW_STRING = re.compile(_AFTER_STRING)
 # A name is free text, so only the key that its writer puts next shows where it ends.
 _NAME_END = re.compile(r'"(?=[\s,]*"(?:ctrl_deps|id|pid)"\s*:\s*["\d-])')
-_MAY_FOLLOW_NAME = re.compile(r'[\s,]*(?:"\w+"\s*:|\}\s*(?:[,\]]|\Z))')
+_MAY_FOLLOW_NAME = re.compile(r'[\s,]*(?:"\w+"\s*:|\}[\s,]*(?:\{\s*"\w|\]|\Z))')
 _NAME_AT_MOST = 8192
 _END_CANDIDATES = 4096
 _DEEPEST = 200

@@ -138,7 +138,7 @@ class Scanner:
             item, rest, after = self._parse_from(region, starts, index)
             if item is not None:
                 yield item
-                if rest.strip() == b"," or (not rest.strip() and (after == last or self.layout.bare)):
+                if rest.strip() == b"," or (not rest.strip() and (self._at_end or self.layout.bare)):
                     rest = b""
                 elif not rest.strip():
                     rest = b",,"  # A missing comma is noted like an extra one.

@@ -139,8 +139,8 @@ class Source:
             outermost = outermost.archive
         if size > limits.UNPACKED_BYTES:
             raise InputError(
-                f"{self.label}: it unpacks to more than the limit of {limits.UNPACKED_BYTES // limits.GIB} GiB. "
-                "Record fewer steps."
+                f"{self.label}: it unpacks to more than the limit of "
+                f"{limits.UNPACKED_BYTES // limits.GIB} GiB. Record fewer steps."
             )
         if size > max(limits.UNPACK_RATIO_FREE_BYTES, limits.UNPACK_RATIO * outermost.size):
             raise InputError(

@@ -150,7 +150,7 @@ def _calls_around(inner: Call | None, end_us: float) -> list[Call]:
 
 
 def _attach_gloo_spans(threads: list[list[Call]]) -> None:
-    """gloo starts work in the order of the calls, so a span belongs to the oldest fitting call without one."""
+    """gloo starts work in call order, so a span belongs to the oldest fitting call without one."""
     relevant = [call for calls in threads for call in calls if call.name.startswith(("c10d::", "gloo:"))]
     if not any(call.name.startswith("gloo:") for call in relevant):
         return

@@ -16,6 +16,19 @@ def is_marker(node: Node) -> bool:
     return node.name.startswith(MARKER_PREFIX)
 
 
+def restore_start_order(nodes: list[Node]) -> None:
+    """Linkers and converters renumber nodes in orders of their own. Record ids still tell when each began."""
+    nodes.sort(key=_by_id)
+    ids = [node.id for node in nodes]
+    records = [node.record_id for node in nodes if not is_marker(node)]
+    if 0 in records or records == sorted(records) or len(set(ids)) < len(ids):
+        return
+    nodes.sort(key=attrgetter("record_id"))
+    new_id = dict(zip(map(_by_id, nodes), ids, strict=True))
+    for node in nodes:
+        node.id, node.parent_id = new_id[node.id], new_id.get(node.parent_id, node.parent_id)
+
+
 def build_tree(
     documents: list[list[Node]], damage: Damage, root_expected: bool
 ) -> tuple[list[Node], list[Node]]:
