@@ -133,7 +133,7 @@ def _step_windows(label: Node, nodes: list[Node], text: str, thread: _Thread) ->
 
 
 def _free_windows(nodes: list[Node], text: str, thread: _Thread) -> list[_Window]:
-    windows = []
+    windows: list[_Window] = []
     position = 0
     while position < len(thread.calls):
         if windows and text in thread.text and thread.text.find(text, position) < 0:

@@ -77,8 +77,8 @@ def _from_jsonizer(item: Item) -> Record:
         return item.get(camel, item.get(snake, absent))
 
     def side(name: str, strides: str) -> bytes:
-        fields = item.get(name, {})
-        return _raw(*(fields.get(key, "") for key in ("values", "shapes", "types")), attrs.pop(strides, ""))
+        values, shapes, types = (item.get(name, {}).get(key, "") for key in ("values", "shapes", "types"))
+        return _raw(values, shapes, types, attrs.pop(strides, ""))
 
     attrs = _json_attributes(item)
     return Record(

@@ -10,6 +10,7 @@ from typing import Any
 
 import orjson
 
+from etreplay.errors import InputError
 from etreplay.trace.arguments import JsonDecoder, pack
 from etreplay.trace.damage import REPAIRED, SALVAGED, Damage
 from etreplay.trace.kineto import HOST_CATEGORIES
@@ -108,7 +109,25 @@ class _Reader:
         self._take(self._scanner.finish())
         self._attach_kernels()
         self._read_header()
+        if self._scanner.lost_items:
+            self._drop_spliced()
         return self._parsed
+
+    def _drop_spliced(self) -> None:
+        """Where writers overwrote each other, halves of two nodes can look like one until it is decoded."""
+        for nodes in self._parsed.documents:
+            sound = [node for node in nodes if self._decodes(node)]
+            if len(sound) < len(nodes):
+                self._damage.note(SALVAGED, _UNREADABLE, len(nodes) - len(sound))
+                nodes[:] = sound
+
+    def _decodes(self, node: Node) -> bool:
+        try:
+            self._decoder.decode(node, node.raw_inputs)
+            self._decoder.decode(node, node.raw_outputs)
+        except InputError:
+            return False
+        return True
 
     def _read_header(self) -> None:
         keys = "schema", "pid", "time", "start_ts", "finish_ts"

@@ -70,6 +70,7 @@ class Scanner:
         self.frame = bytearray()  # The first document's text before and after the array.
         self.documents = 0
         self.is_open = False
+        self.lost_items = False  # Other than at the file's end.
         self._held = b""
         self._at_end = False
 
@@ -125,7 +126,7 @@ class Scanner:
         if not body.endswith(b",") or not self.is_open:
             return None
         try:
-            items = orjson.loads(b"[%b]" % memoryview(body)[:-1])
+            items = orjson.loads(b"".join((b"[", memoryview(body)[:-1], b"]")))
         except orjson.JSONDecodeError:
             return None
         is_item = self.layout.is_item
@@ -204,6 +205,7 @@ class Scanner:
         elif not body.strip(b"}" + _SEPARATORS):
             self.damage.note(REPAIRED, "repaired an extra closing brace")
         elif not at_end or self.layout.bare:
+            self.lost_items = True
             self.damage.note(SALVAGED, f"left out a half-written or unreadable {self.layout.noun}")
         elif (
             re.search(rb"\]\s*(,\s*\"\w+\"\s*:[^][{}]*)\}\s*\Z", body[-1024:])

@@ -58,7 +58,8 @@ def _separate(nodes: list[Node], damage: Damage) -> list[list[Node]]:
     if len(set(map(_by_id, nodes))) == len(nodes):
         return [nodes]
     traces: list[list[Node]] = []
-    previous, seen = None, set()
+    previous = None
+    seen: set[tuple[object, ...]] = set()
     for node in nodes:
         if node.id != previous:
             previous, seen = node.id, set()

@@ -99,9 +99,13 @@ def _list_converter(elements: list[Converter]) -> Converter:
 def _sizes(value: Any) -> tuple[int, ...] | None:
     if type(value) is not list or len(value) > limits.TENSOR_DIMENSIONS:
         return None
-    if all(type(size) is int and 0 <= size <= _INT64_MAX for size in value):
-        return tuple(value)
-    return None
+    sizes = _without_points(value)
+    return tuple(sizes) if all(type(size) is int and 0 <= size <= _INT64_MAX for size in sizes) else None
+
+
+def _without_points(numbers: list[Any]) -> list[Any]:
+    """Some JSON writers spell 4 as 4.0."""
+    return [int(number) if type(number) is float and number.is_integer() else number for number in numbers]
 
 
 def _tensor_converter(spelling: str, recorded_shape: Any, recorded_strides: Any) -> Converter:
@@ -123,7 +127,9 @@ def _tensor_converter(spelling: str, recorded_shape: Any, recorded_strides: Any)
             raise Malformed(f"{excerpt(value)} stands where a tensor belongs")
         if len(value) == 5:  # Schema 1.0.0 kept no device.
             value.append("cpu")
-        id, storage, offset, numel, itemsize, device = value
+        id, storage, offset, numel, itemsize, device = (
+            value if type(value[0]) is int else _without_points(value)
+        )
         if not (
             type(id) is type(storage) is type(offset) is type(numel) is type(itemsize) is int
             and type(device) is str

@@ -1,5 +1,6 @@
 import gzip
 import json
+import random
 import re
 
 import pytest
@@ -46,6 +47,9 @@ SAVED_OTHERWISE = {
     "crlf": lambda data: data.replace(b"\n", b"\r\n"),
     "cr": lambda data: data.replace(b"\n", b"\r"),
     "gzip twice": lambda data: gzip.compress(gzip.compress(data)),
+    "whole numbers with a point": lambda data: json.dumps(
+        json.loads(data, parse_int=float) | {"pid": json.loads(data)["pid"]}
+    ).encode(),
     "numbers as doubles": lambda data: data.replace(b"9223372036854775807", b"9223372036854776000"),
 }
 REPAIRABLE = {
@@ -188,3 +192,17 @@ def test_ops_after_an_exception_find_their_thread_again(tmp_path):
 
 def test_the_observers_own_lines_are_read_without_parsing_their_arguments(clean_path):
     assert b"-0.000000" in named(read(clean_path), "aten::clamp").raw_inputs
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_writers_that_overwrite_each_other_leave_only_nodes_that_decode(seed, clean, tmp_path):
+    rng, mixed = random.Random(seed), bytearray(clean)
+    for _ in range(6):
+        at, shift = rng.randrange(2000, len(clean) - 6000), rng.randrange(1, 2000)
+        mixed[at : at + 2000] = clean[at + shift : at + shift + 2000]
+    trace = read_bytes(bytes(mixed), tmp_path)
+    untouched = [
+        found for found in re.finditer(rb'\{\s+"id": (\d+).*?\n +\}', clean, re.DOTALL) if found[0] in mixed
+    ]
+    assert {int(found[1]) for found in untouched} <= {row[0] for row in outline(trace)}
+    assert "salvaged" in codes(trace)
