@@ -33,10 +33,13 @@ class Code:
         """The instruction that an exception came from."""
         while traceback is not None:
             if traceback.tb_frame.f_code is self.function.__code__:
-                index = traceback.tb_lineno - _HEADER_LINES - 1
-                return self.instructions[index] if 0 <= index < len(self.instructions) else None
+                return self.at_line(traceback.tb_lineno)
             traceback = traceback.tb_next
         return None
+
+    def at_line(self, number: int) -> Instruction | None:
+        index = number - _HEADER_LINES - 1
+        return self.instructions[index] if 0 <= index < len(self.instructions) else None
 
 
 def emit(

@@ -1,0 +1,74 @@
+"""Eager mode: one operator call after another, as the original made them."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from statistics import median
+
+from etreplay.graph.model import COMPUTE
+from etreplay.program.emit import emit
+from etreplay.program.model import WAIT, Instruction, Program
+from etreplay.results.model import Verification
+from etreplay.runtime.inputs import Inputs
+from etreplay.runtime.leaf_ops import check_leaf_ops
+from etreplay.runtime.plans import describe_streams
+from etreplay.runtime.profiling import kernel_times
+from etreplay.runtime.runner import OpTime, Runner
+from etreplay.runtime.streams import on_streams
+from etreplay.runtime.timing import synchronize
+
+
+class Eager(Runner):
+    def __init__(self, program: Program, inputs: Inputs) -> None:
+        super().__init__(program, inputs)
+        self._code = emit(on_streams(program, program.instructions), program.inputs)
+        self.plan = describe_streams(program)
+
+    def step(self) -> None:
+        self._code.function(self.inputs.tensors)
+
+    def culprit(self, error: BaseException) -> Instruction | None:
+        return self._code.culprit(error.__traceback__)
+
+    def op_times(self, passes: int) -> dict[int, OpTime]:
+        times: dict[int, OpTime] = defaultdict(OpTime)
+        for instruction, (start_us, host_us) in self._host_times(passes).items():
+            if instruction.role == WAIT:
+                for awaited in instruction.awaited:
+                    self.stalls_us[awaited.id] = host_us / len(instruction.awaited)
+                if instruction.op.kind == COMPUTE:
+                    continue  # A wait that the replay put before the op is not the op's time.
+            entry = times[instruction.op.id]
+            entry.start_us = start_us if entry.start_us is None else entry.start_us
+            entry.host_us = (entry.host_us or 0.0) + host_us
+        if self.program.placement.target.type == "cuda":
+            for node, device_us in kernel_times(self.program, self.inputs).items():
+                times[node].device_us = device_us
+        return dict(times)
+
+    def _host_times(self, passes: int) -> dict[Instruction, tuple[float, float]]:
+        """The median start and duration of each instruction, from the same code with a clock after each."""
+        program = self.program
+        stamps: list[int] = []
+        # A C-level callable: a Python function between calls would cost more than a tiny op.
+        clock = map(stamps.append, iter(time.perf_counter_ns, None)).__next__
+        code = emit(program.instructions, program.inputs, after_each=clock)
+        rounds = []
+        for _ in range(passes):
+            self.inputs.restore()
+            synchronize(program.placement.devices)
+            stamps.clear()
+            code.function(self.inputs.tensors)
+            rounds.append(stamps.copy())
+        times, start_us = {}, 0.0
+        for index, instruction in enumerate(program.instructions):
+            duration_us = median(each[index + 1] - each[index] for each in rounds) / 1e3
+            times[instruction] = start_us, duration_us
+            start_us += duration_us
+        return times
+
+    def verify(self, verification: Verification) -> None:
+        if self.program.placement.as_recorded:
+            verification.checks.append("leaf ops")
+            verification.mismatches += check_leaf_ops(self.program, self.inputs)
