@@ -2,7 +2,9 @@
 
 from collections import defaultdict, deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from math import log2
+from typing import NamedTuple
 
 from etreplay.errors import InputError
 from etreplay.graph.collectives import POINT_TO_POINT, REDUCING
@@ -14,11 +16,33 @@ from etreplay.trace.model import Group
 _ADVICE = "Check that all traces are of one job and one step, or replay one rank alone with --rank N."
 
 
+# How many bits a value of about 1 may grow by.
+_HEADROOM = {"float16": 10, "bfloat16": 100, "float32": 100, "float64": 100}
+
+
+class Terms(NamedTuple):
+    """What the members of one call have settled, since no single trace shows it."""
+
+    group: int  # A position in the agreement's groups.
+    reduce_op: str | None = None
+    avoids_overflow: bool = False  # The reduction was not recorded, and a sum would grow too large.
+    source: int | None = None  # For a transfer: the sender's global rank.
+    uneven: bool = False  # For an all-to-all: some member gives the sizes of its shares.
+
+
 @dataclass
 class Agreement:
     groups: list[Group]  # Every group in use, in the order in which all ranks create them.
-    chosen: dict[int, dict[int, int]]  # The position of each collective's group, by rank and node.
+    transfer_groups: set[int]  # The positions of those that carry sends.
+    # By rank, then node. The nodes follow one order of the whole job, so the calls can be run one at a time.
+    terms: dict[int, dict[int, Terms]]
     warnings: list[Notice] = field(default_factory=list)
+
+    def for_rank(self, rank: int) -> "Agreement":
+        return replace(self, terms={rank: self.terms[rank]})
+
+    def groups_of(self, rank: int) -> dict[int, Group]:
+        return {node: self.groups[terms.group] for node, terms in self.terms[rank].items()}
 
 
 @dataclass
@@ -39,22 +63,48 @@ def agree(schedules: Mapping[int, Schedule], job: str) -> Agreement:
     grouping = Grouping(schedules)
     try:
         meetings = _match(schedules, grouping)
-        _simulate(schedules, meetings)
+        completed = _simulate(schedules, meetings)
     except _DisagreementError as error:
         raise InputError(f"{job}: the ranks would hang: {error}. {_ADVICE}") from None
     used = sorted({group for chosen in grouping.chosen.values() for group in chosen.values()})
     positions = {group: position for position, group in enumerate(used)}
-    chosen = {rank: {node: positions[g] for node, g in own.items()} for rank, own in grouping.chosen.items()}
-    return Agreement([grouping.groups[group] for group in used], chosen, _doubts(schedules, grouping))
+    groups = [grouping.groups[group] for group in used]
+    agreement = Agreement(groups, set(), {rank: {} for rank in schedules}, _doubts(grouping))
+    for meeting in completed:
+        rank, issue = next(iter(meeting.calls.items()))
+        terms = _settle(meeting, positions[grouping.chosen[rank][issue.node]])
+        if issue.kind in POINT_TO_POINT:
+            agreement.transfer_groups.add(terms.group)
+        for rank, issue in meeting.calls.items():
+            agreement.terms[rank][issue.node] = terms
+    return agreement
 
 
-def _doubts(schedules: Mapping[int, Schedule], grouping: Grouping) -> list[Notice]:
+def _settle(meeting: _Meeting, group: int) -> Terms:
+    calls = meeting.calls.values()
+    first_rank, first = next(iter(meeting.calls.items()))
+    if first.kind in POINT_TO_POINT:
+        return Terms(group, source=first_rank)
+    if first.kind == "all_to_all":
+        if first.form == "all_to_all":
+            return Terms(group, uneven=len({count for issue in calls for count in issue.sends}) > 1)
+        return Terms(group, uneven=any(issue.sends for issue in calls))
+    if first.kind not in REDUCING:
+        return Terms(group)
+    if recorded := next((issue.reduce_op for issue in calls if issue.reduce_op), None):
+        return Terms(group, recorded)
+    growth = max(issue.depth for issue in calls) * log2(len(calls))
+    overflows = growth > _HEADROOM.get(first.dtype or "", growth)
+    return Terms(group, "max" if overflows else "sum", overflows)
+
+
+def _doubts(grouping: Grouping) -> list[Notice]:
     if not grouping.guessed:
         return []
     rank, issue = grouping.guessed[0]
     message = (
-        f"The trace does not name the group of {len(grouping.guessed)} collective(s), and several fit; the "
-        f"largest was taken (first: rank {rank}, node {issue.node}). `etreplay record` saves the groups."
+        f"The trace does not name the group of {len(grouping.guessed)} collective(s), so the largest that "
+        f"fits was taken (first: rank {rank}, node {issue.node}). `etreplay record` saves the groups."
     )
     return [Notice("guessed_group", message)]
 
@@ -69,7 +119,7 @@ def _match(schedules: Mapping[int, Schedule], grouping: Grouping) -> dict[tuple[
             members = grouping.groups[group].ranks
             if issue.peer is not None and not 0 <= issue.peer < len(members):
                 raise _DisagreementError(
-                    f"{_call(rank, issue)} names member {issue.peer} of {_ranks(members)}"
+                    f"{_call(rank, issue)} names member {issue.peer} of {name_ranks(members)}"
                 )
             if issue.kind not in POINT_TO_POINT:
                 lines[group,][rank].append(issue)
@@ -82,9 +132,7 @@ def _match(schedules: Mapping[int, Schedule], grouping: Grouping) -> dict[tuple[
     for key, calls in lines.items():
         members = grouping.groups[key[0]].ranks if len(key) == 1 else key[2:]
         if len(key) > 1:
-            spare = from_anyone[key[0], key[3], key[1]]
-            while spare and len(calls[key[3]]) < len(calls[key[2]]):
-                calls[key[3]].append(spare.popleft())
+            _lend(from_anyone[key[0], key[3], key[1]], calls[key[2]], calls[key[3]])
         for meeting in _line_up(members, calls, schedules):
             meetings.update({(rank, issue.node): meeting for rank, issue in meeting.calls.items()})
     for (_, rank, _), spare in from_anyone.items():
@@ -93,23 +141,34 @@ def _match(schedules: Mapping[int, Schedule], grouping: Grouping) -> dict[tuple[
     return meetings
 
 
+def _lend(from_anyone: deque[Issue], sends: list[Issue], receives: list[Issue]) -> None:
+    """Give each send that no receive names the first receive from any source that is of its size."""
+    for turn, send in enumerate(sends):
+        if not from_anyone or len(receives) >= len(sends):
+            return
+        if turn >= len(receives) or _outline(receives[turn]) != _outline(send):
+            fitting = next((each for each in from_anyone if _outline(each) == _outline(send)), from_anyone[0])
+            from_anyone.remove(fitting)
+            receives.insert(turn, fitting)
+
+
 def _line_up(
     members: tuple[int, ...], calls: dict[int, list[Issue]], schedules: Mapping[int, Schedule]
 ) -> list[_Meeting]:
     busiest = max(calls, key=lambda rank: len(calls[rank]))
     if missing := [rank for rank in members if rank not in schedules]:
         raise _DisagreementError(
-            f"{_call(busiest, calls[busiest][0])} needs {_ranks(missing)}, with no trace"
+            f"{_call(busiest, calls[busiest][0])} needs {name_ranks(missing)}, with no trace"
         )
     if strangers := sorted(calls.keys() - set(members)):
         rank = strangers[0]
-        raise _DisagreementError(f"{_call(rank, calls[rank][0])} is on a group of {_ranks(members)} only")
+        raise _DisagreementError(f"{_call(rank, calls[rank][0])} is on a group of {name_ranks(members)} only")
     meetings = []
     for turn, reference in enumerate(calls[busiest]):
         if short := [rank for rank in members if len(calls[rank]) <= turn]:
             raise _DisagreementError(
-                f"{_call(busiest, reference)} has no partner on {_ranks(short)}, which made {turn} of the "
-                f"{len(calls[busiest])} calls between {_ranks(members)}"
+                f"{_call(busiest, reference)} has no partner on {name_ranks(short)}, which made {turn} of "
+                f"the {len(calls[busiest])} calls between {name_ranks(members)}"
             )
         meeting = _Meeting({rank: calls[rank][turn] for rank in members})
         _compare(meeting, busiest, members)
@@ -120,16 +179,16 @@ def _line_up(
 
 def _compare(meeting: _Meeting, first: int, members: tuple[int, ...]) -> None:
     reference = meeting.calls[first]
-    expected = _terms(reference)
+    expected = _outline(reference)
     for rank, issue in meeting.calls.items():
         reductions = {issue.reduce_op, reference.reduce_op} - {None} if issue.kind in REDUCING else ()
-        if _terms(issue) != expected or len(reductions) > 1:
+        if _outline(issue) != expected or len(reductions) > 1:
             raise _DisagreementError(f"{_call(first, reference)} would meet {_call(rank, issue)}")
     if reference.kind == "all_to_all":
         _compare_shares(meeting, members)
 
 
-def _terms(issue: Issue) -> tuple:
+def _outline(issue: Issue) -> tuple:
     if issue.kind in POINT_TO_POINT:
         return issue.dtype, issue.size
     return issue.form, issue.dtype, issue.peer, () if issue.kind == "all_to_all" else issue.size
@@ -144,17 +203,21 @@ def _compare_shares(meeting: _Meeting, members: tuple[int, ...]) -> None:
     for position, (rank, issue) in enumerate(zip(members, calls, strict=True)):
         receives = issue.receives or even[position]
         if len(receives) != len(members) or len(sends[position]) != len(members):
-            raise _DisagreementError(f"{_call(rank, issue)} has {len(receives)} splits for {_ranks(members)}")
+            raise _DisagreementError(
+                f"{_call(rank, issue)} has {len(receives)} splits for {name_ranks(members)}"
+            )
         for source, expected in enumerate(receives):
             if sends[source][position : position + 1] != (expected,):
                 raise _DisagreementError(
                     f"{_call(rank, issue)} expects {expected} elements from "
-                    f"{_call(members[source], calls[source])}, which sends {sum(sends[source][position:][:1])}"
+                    f"{_call(members[source], calls[source])}, "
+                    f"which sends {sum(sends[source][position:][:1])}"
                 )
 
 
-def _simulate(schedules: Mapping[int, Schedule], meetings: dict[tuple[int, int], _Meeting]) -> None:
-    """Run each rank until it waits for a call that some member has yet to make."""
+def _simulate(schedules: Mapping[int, Schedule], meetings: dict[tuple[int, int], _Meeting]) -> list[_Meeting]:
+    """Run each rank until it waits for a call that a member has yet to make. Returns the calls in order."""
+    completed = []
     progress = dict.fromkeys(schedules, 0)
     runnable = deque(schedules)
     while runnable:
@@ -167,6 +230,7 @@ def _simulate(schedules: Mapping[int, Schedule], meetings: dict[tuple[int, int],
                 meeting.absent -= 1
                 if not meeting.absent:
                     runnable += meeting.blocked
+                    completed.append(meeting)
             elif meeting.absent > 0:
                 meeting.blocked.append(rank)
                 break
@@ -180,12 +244,13 @@ def _simulate(schedules: Mapping[int, Schedule], meetings: dict[tuple[int, int],
     if stuck:
         more = f" and {len(stuck) - 4} more" if len(stuck) > 4 else ""
         raise _DisagreementError(f"these wait for each other: {'; '.join(stuck[:4])}{more}")
+    return completed
 
 
 def _call(rank: int, issue: Issue) -> str:
     return f"rank {rank} node {issue.node} ({issue.describe()})"
 
 
-def _ranks(ranks: tuple[int, ...] | list[int]) -> str:
+def name_ranks(ranks: tuple[int, ...] | list[int]) -> str:
     shown = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
     return f"rank{'s' * (len(ranks) > 1)} {shown}"

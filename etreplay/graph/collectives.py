@@ -137,8 +137,8 @@ def from_record(node: Node, record: Record, trace: Trace) -> Found | None:
     return _with_groups(Found(collective, inputs, outputs), trace, record, None)
 
 
-def from_sizes(node: Node, trace: Trace) -> Found | None:
-    """For a Chakra node that has only the size of its input, in bytes."""
+def from_sizes(node: Node, trace: Trace, slot: int) -> Found | None:
+    """For a Chakra node that has only the size of its input, in bytes. Each `slot` has buffers of its own."""
     role = node.attr("chakra_type")
     kind = role if role in POINT_TO_POINT else node.attr("comm_type")
     nbytes, peer = node.attr("comm_size") or 0, node.attr("comm_dst" if kind == "send" else "comm_src")
@@ -152,7 +152,10 @@ def from_sizes(node: Node, trace: Trace) -> Found | None:
     part = nbytes // itemsize // parts
     # Negative ids cannot collide with recorded ones, and tensors of one size share a buffer.
     refs = [
-        [TensorRef(-key, -key, 0, count, itemsize, "", dtype, (count,), (1,)) for key, count in sized]
+        [
+            TensorRef(-key - (slot << 64), -key - (slot << 64), 0, count, itemsize, "", dtype, (count,), (1,))
+            for key, count in sized
+        ]
         for sized in _sized_tensors(kind, part, ranks, is_root, itemsize)
     ]
     if not refs:
@@ -196,8 +199,9 @@ def from_declared(node: Node, operator: Operator, declared: DeclaredCollective, 
     if isinstance(group, str):
         groups = _candidates(trace, group, None)
     else:
-        known = [candidate for candidate in _candidates(trace, None, None) if candidate.ranks == tuple(group)]
-        groups = (known[0] if known else Group("custom", "", tuple(group), ""),)
+        members = tuple(sorted(set(group)))
+        known = [candidate for candidate in _candidates(trace, None, None) if candidate.ranks == members]
+        groups = (known[0] if known else Group("custom", "", members, ""),)
     form = declared.kind if declared.kind == "all_reduce" else f"{declared.kind}_base"
     collective = Collective(declared.kind, form, groups, declared.reduce_op, is_async=False, stands_in=True)
     return Found(collective, inputs, outputs)

@@ -55,7 +55,9 @@ class Grouping:
             # Groups are numbered from the largest down. Taking a group of one rank could starve a real one.
             key = min(complete, key=lambda key: key[0])
             members = sorted(ready[key])
-            if any(other != key and other in complete for other in keys(members[0])):
+            others = [other for other in keys(members[0]) if other != key]
+            # A group of one rank fits any call, even one whose partners' traces have lost theirs.
+            if any(len(members) == 1 or other in complete for other in others):
                 self.guessed.append((members[0], queues[members[0]][0]))
             for rank in members:
                 for other in keys(rank):

@@ -1,9 +1,11 @@
 """One rank's communication, reduced to what the other ranks must agree with."""
 
+from collections import Counter, defaultdict
 from math import prod
 from typing import NamedTuple
 
-from etreplay.graph.model import Graph, Op, Value
+from etreplay.graph.collectives import REDUCING
+from etreplay.graph.model import WAIT, Buffer, Graph, Op, Value
 from etreplay.trace.model import Group
 
 
@@ -19,6 +21,7 @@ class Issue(NamedTuple):
     reduce_op: str | None
     sends: tuple[int, ...] = ()  # For an uneven all-to-all: elements for each member,
     receives: tuple[int, ...] = ()  # and from each.
+    depth: int = 1  # How many times in a row its memory has been reduced, this time included.
 
     def describe(self) -> str:
         size = "+".join(map(str, self.size[:6])) + ("+..." if len(self.size) > 6 else "")
@@ -35,13 +38,17 @@ class Schedule(NamedTuple):
 def schedule_of(graph: Graph) -> Schedule:
     positions: dict[Group, int] = {}
     events: list[Issue | int] = []
+    depths: dict[Buffer, Counter[int]] = defaultdict(Counter)  # By offset.
     for op in graph.ops:
         events += [waited.id for waited in op.waits]
         if collective := op.collective:
             groups = tuple(positions.setdefault(group, len(positions)) for group in collective.groups)
-            events.append(_issue(op, groups))
+            events.append(_issue(op, groups, _deepen(depths, op) if collective.kind in REDUCING else 1))
             if not collective.is_async:
                 events.append(op.id)
+        elif depths and op.kind != WAIT:
+            for value in op.writes:
+                depths.pop(value.buffer, None)
     return Schedule(list(positions), events + [op.id for op in graph.final_waits])
 
 
@@ -50,7 +57,14 @@ def sides(op: Op) -> tuple[list[Value], list[Value]]:
     return op.args[0], op.args[1] or op.results
 
 
-def _issue(op: Op, groups: tuple[int, ...]) -> Issue:
+def _deepen(depths: dict[Buffer, Counter[int]], op: Op) -> int:
+    in_place = [value for value in op.writes if value in op.args[0]]
+    for value in in_place:
+        depths[value.buffer][value.ref.offset] += 1
+    return max((depths[value.buffer][value.ref.offset] for value in in_place), default=1)
+
+
+def _issue(op: Op, groups: tuple[int, ...], depth: int) -> Issue:
     collective = op.collective
     assert collective is not None
     inputs, outputs = sides(op)
@@ -61,14 +75,14 @@ def _issue(op: Op, groups: tuple[int, ...]) -> Issue:
     receives: tuple[int, ...] = ()
     if collective.form == "all_to_all":
         size, sends, receives = (), size, tuple(value.numel for value in outputs)
-    elif collective.form == "all_to_all_base" and inputs and outputs:
-        if collective.input_splits or collective.output_splits:
-            members = len(collective.input_splits or collective.output_splits)
-            size = ()
-            sends = _elements(inputs[0], collective.input_splits, members)
-            receives = _elements(outputs[0], collective.output_splits, members)
+    elif inputs and outputs and (members := len(collective.input_splits or collective.output_splits)):
+        size = ()
+        sends = _elements(inputs[0], collective.input_splits, members)
+        receives = _elements(outputs[0], collective.output_splits, members)
     kind, form, peer, tag = collective.kind, collective.form, collective.peer, collective.tag
-    return Issue(op.id, kind, form, groups, dtype, size, peer, tag, collective.reduce_op, sends, receives)
+    return Issue(
+        op.id, kind, form, groups, dtype, size, peer, tag, collective.reduce_op, sends, receives, depth
+    )
 
 
 def _elements(value: Value, splits: tuple[int, ...], members: int) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ from etreplay.graph.descent import Descent, inner_ops, tensors
 from etreplay.graph.kernels import is_kernel, kernel_operator
 from etreplay.graph.model import COLLECTIVE, KERNEL, WAIT, Context, Op, Selection
 from etreplay.graph.steps import OPTIMIZER_LABEL, STEP_LABEL
+from etreplay.graph.waits import SizedReceives
 from etreplay.operators import rules
 from etreplay.operators.resolve import Operator, Operators
 from etreplay.trace.model import SCOPE_BACKWARD, SCOPE_USER, Node, Trace
@@ -23,6 +24,8 @@ _NOT_A_SCOPE = (MARKER_PREFIX, STEP_LABEL, "gloo:", "nccl:")
 _BACKWARD_LABEL = "autograd::engine::evaluate_function"
 _COMPILER_LABELS = ("(dynamo_timed)", "_compile.compile_inner")
 _COMMUNICATION = ("c10d::", "_c10d_functional")
+# torch registers these only once FSDP or DTensor is imported. All their work is in the ops that they call.
+_TORCH_WRAPPERS = ("fsdp::", "_dtensor::")
 _WAIT_TENSOR = "_c10d_functional::wait_tensor"
 _SIZES_ONLY = "the trace gives only its duration, not its operator or arguments"
 _COPIED_OUT_OF_SCRATCH = ("reduce_scatter_base", "reduce_scatter_coalesced")
@@ -64,6 +67,10 @@ def _does_work(node: Node) -> bool:
     return bool(node.schema or node.name == RECORD or node.attr("chakra_type") or is_kernel(node))
 
 
+def _only_wraps(node: Node, operator: Operator) -> bool:
+    return operator.handle is None and bool(node.children) and node.name.startswith(_TORCH_WRAPPERS)
+
+
 def _within(label: Node, context: Context) -> Context:
     name = label.name
     if label.scope == SCOPE_BACKWARD or name.startswith(_BACKWARD_LABEL):
@@ -83,6 +90,7 @@ class Selector:
         self._descent = Descent(self._operators, selection.skip, opened)
         self._declared = rules.declared_collectives()
         self._scratch: set[tuple[int, int]] = set()
+        self._receives = SizedReceives()
         self.ops: list[Op] = []
         self.unknown_opened: Counter[Operator] = Counter()
 
@@ -121,7 +129,7 @@ class Selector:
         operator = self._operators[node.schema]
         if operator.handle is None and operator.name in self._declared:
             self._add_declared(node, operator, context)
-        elif node.name.startswith("profiler::"):
+        elif node.name.startswith("profiler::") or _only_wraps(node, operator):
             return node.children
         elif (holds_collective and not operator.refused) or self._descent.opens(node, operator):
             if operator.handle is None:
@@ -136,7 +144,8 @@ class Selector:
     def _label(self, node: Node, context: Context) -> list[Node] | None:
         role = node.attr("chakra_type")
         if role:
-            found = None if role == "compute" else collectives.from_sizes(node, self._trace)
+            slot = self._receives.visit(node)
+            found = None if role == "compute" else collectives.from_sizes(node, self._trace, slot)
             problem = _SIZES_ONLY if role == "compute" else "the trace names no peer or kind for it"
             self._add_collective(node, context, found, problem)
         elif node.name == RECORD:

@@ -3,9 +3,34 @@
 from etreplay.graph.collectives import POINT_TO_POINT
 from etreplay.graph.dataflow import READ_AFTER_WRITE, record_writes
 from etreplay.graph.model import Op, Value, extent
-from etreplay.trace.model import Group
+from etreplay.trace.model import Group, Node
 
 COLLECTIVE_ORDER = "collective order"
+_AWAITS = "awaited_receives"
+
+
+class SizedReceives:
+    """Chakra nodes that have only sizes show no tensors, so their `data_deps` say when data must be there."""
+
+    def __init__(self) -> None:
+        self._slots: dict[int, int] = {}  # By node id, for the receives that no call has waited for.
+        self._free: list[int] = []
+        self._behind: dict[int, set[int]] = {}  # The receives that each node is, or passes on.
+
+    def visit(self, node: Node) -> int:
+        """Note what `node` waits for. Returns a number that no other receive in flight has."""
+        role = node.attr("chakra_type")
+        behind = (self._behind.get(earlier, ()) for earlier in node.attr("data_deps") or ())
+        awaited = node.attrs[_AWAITS] = {each for ids in behind for each in ids if each in self._slots}
+        if role == "compute":  # It may be left out of the replay, so the next call waits as well.
+            self._behind[node.id] = awaited
+            return 0
+        self._free += [self._slots.pop(each) for each in sorted(awaited)]
+        if role != "recv":
+            return 0
+        self._behind[node.id] = {node.id}
+        self._slots[node.id] = self._free.pop() if self._free else len(self._slots) + 1
+        return self._slots[node.id]
 
 
 class Pending:
@@ -31,7 +56,12 @@ class Pending:
     def settle_before(self, op: Op) -> None:
         if op.only_aliases:
             return
-        self._finish(op, [pending for pending in self.ops if _conflicts(pending, op)])
+        awaited = op.node.attr(_AWAITS) or ()
+        self._finish(
+            op, [pending for pending in self.ops if pending.id in awaited or _conflicts(pending, op)]
+        )
+        for pending in op.waits:
+            op.after.setdefault(pending, READ_AFTER_WRITE)
 
     def recorded_wait(self, op: Op) -> bool:
         """False if what it waits for is not in flight: finished, or started before the selection."""

@@ -20,15 +20,17 @@ from tqdm import tqdm
 
 from etreplay.errors import InputError, ReplayError
 from etreplay.jobs import protocol
-from etreplay.jobs.launch import Seat
+from etreplay.jobs.launch import LOOPBACK_INTERFACE, Seat
 from etreplay.jobs.replay import Replay
+from etreplay.jobs.roster import announce, whereabouts
 from etreplay.jobs.serve import flush
 from etreplay.jobs.source import JobSource
+from etreplay.jobs.whole_job import require_ranks, require_room
 from etreplay.options import Options
 
 _LOOPBACK = "127.0.0.1"
 _ON_LINUX = sys.platform == "linux"
-_LAST_WORDS_SECONDS = 3.0
+_EXIT_SECONDS = 3.0
 
 
 class Crew(ExitStack):
@@ -38,9 +40,10 @@ class Crew(ExitStack):
         super().__init__()
         self._path, self._timeout = source.path, options.timeout
         size = len(source.ranks)
-        require_all_ranks(source, size)
+        require_ranks(source, max(source.ranks) + 1)
+        require_room(source)
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, "lo" if _ON_LINUX else "lo0")
+            os.environ.setdefault(name, LOOPBACK_INTERFACE)
         self._channels, theirs = zip(*(Pipe() for _ in range(size)), strict=True)
         # Forked ranks share this process's import of torch, which has touched no GPU and no thread pool.
         context = start_processes(
@@ -79,14 +82,8 @@ class Crew(ExitStack):
 
     def _collect(self, replies: dict[int, dict[str, Any]], seconds: float | None) -> bool:
         """Wait for a reply or a death."""
-        awaited = {
-            channel: rank
-            for rank, channel in enumerate(self._channels)
-            if rank not in replies and self._processes[rank].is_alive()
-        }
-        if len(awaited) + len(replies) < len(self._channels) and seconds is None:
-            return True
-        ready = wait([*awaited, *(self._processes[rank].sentinel for rank in awaited.values())], seconds)
+        awaited = {channel: rank for rank, channel in enumerate(self._channels) if rank not in replies}
+        ready = wait([*awaited, *(process.sentinel for process in self._processes)], seconds)
         for channel, rank in awaited.items():
             if channel in ready:
                 with suppress(EOFError, OSError):
@@ -98,22 +95,20 @@ class Crew(ExitStack):
 
     def _failure(self, replies: dict[int, dict[str, Any]]) -> Exception:
         if dead := self._dead():
-            self._store.set(ABANDON, str(dead[0]))
-        deadline = time.monotonic() + _LAST_WORDS_SECONDS
-        while len({*replies, *self._dead()}) < len(self._channels) and time.monotonic() < deadline:
-            if any("error" in reply for reply in replies.values()):
-                break
-            self._collect(replies, 0.1)
-        errors = [reply for _, reply in sorted(replies.items()) if "error" in reply]
-        if dead := self._dead():
-            ending = protocol.describe_exit(self._processes[dead[0]].exitcode)
-            told = "".join(f"\n{reply['error']}" for reply in errors[:1])
-            return ReplayError(f"{self._path}: rank {dead[0]} {ending}.{told}")
-        return (InputError if errors[0]["bad_input"] else ReplayError)(errors[0]["error"])
+            message = (
+                f"{self._path}: rank {dead[0]} {protocol.describe_exit(self._processes[dead[0]].exitcode)}"
+            )
+            announce(self._store, protocol.error_reply(ReplayError(message)))
+            living = [rank for rank in range(len(self._processes)) if rank not in dead]
+            return ReplayError(
+                f"{message}.\nAt that time {whereabouts(self._store, living)}." if living else f"{message}."
+            )
+        reply = next(reply for reply in replies.values() if "error" in reply)
+        return (InputError if reply["bad_input"] else ReplayError)(reply["error"])
 
     def _stop(self) -> None:
         self._tell({"command": "stop"})
-        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        deadline = time.monotonic() + _EXIT_SECONDS
         for process in self._processes:
             process.join(max(deadline - time.monotonic(), 0))
             process.kill()

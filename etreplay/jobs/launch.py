@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import NamedTuple
 
 from etreplay.errors import InputError
@@ -11,6 +12,7 @@ from etreplay.options import Options
 
 # Tells apart the jobs that the processes of one torchrun replay in turn, in workers or by themselves.
 ROUND = "ETREPLAY_ROUND"
+LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
 
 class Seat(NamedTuple):
@@ -34,6 +36,12 @@ def torchrun_seat() -> Seat | None:
             f"TORCHELASTIC_RUN_ID is set, as under torchrun, but not all of {', '.join(names)} are numbers. "
             "Unset it, or start etreplay with torchrun."
         ) from None
+
+
+def seat_in_job(options: Options) -> Seat | None:
+    """The seat that torchrun gave this process, if it is to replay together with others."""
+    seat = torchrun_seat()
+    return seat if seat and options.rank is None and not options.dry_run else None
 
 
 def is_whole_job(source: JobSource, options: Options) -> bool:

@@ -1,12 +1,16 @@
 """Running a job: its ranks and its repeats."""
 
 from dataclasses import replace
+from itertools import count
+
+import torch.distributed as dist
 
 from etreplay.analysis.doubts import timing_doubts
 from etreplay.analysis.merge import merge_repeats
-from etreplay.jobs.launch import torchrun_seat
-from etreplay.jobs.replay import Replay, check_job
+from etreplay.jobs import launch
+from etreplay.jobs.replay import Replay, check_job, communicates_alone
 from etreplay.jobs.source import JobSource
+from etreplay.jobs.whole_job import check_ranks, require_room
 from etreplay.jobs.worker import Worker
 from etreplay.options import Options
 from etreplay.progress import progress
@@ -14,16 +18,21 @@ from etreplay.results.model import Result
 
 __all__ = ["check_job", "reports_here", "run_job"]
 
+_rounds = count()
+
 
 def reports_here() -> bool:
     """Whether this process is the one that prints and saves the result."""
-    seat = torchrun_seat()
+    seat = launch.torchrun_seat()
     return seat is None or seat.rank == 0
 
 
 def run_job(source: JobSource, options: Options) -> Result:
     check_job(options)
-    if options.dry_run or options.repeats == 1:
+    if launch.needs_crew(source, options):
+        require_room(source)
+        check_ranks(source, options)
+    if _fits_here(source, options):
         with Replay(source, options) as replay:
             result = _measure(replay, options)
     else:
@@ -32,11 +41,22 @@ def run_job(source: JobSource, options: Options) -> Result:
     return result
 
 
+def _fits_here(source: JobSource, options: Options) -> bool:
+    if options.dry_run:
+        return True
+    if options.repeats > 1 or launch.needs_crew(source, options):
+        return False
+    if not dist.is_initialized() or options.rank is not None:
+        return True
+    # The caller's own default group is in the way of the replay's.
+    return not (launch.torchrun_seat() or communicates_alone(source.read(source.ranks[0]), options))
+
+
 def _in_workers(source: JobSource, options: Options) -> Result:
     results = []
-    for repeat in progress(range(options.repeats), "Repeats", unit="process"):
+    for repeat in progress(range(options.repeats), "Repeats", unit="process", disable=options.repeats == 1):
         own = replace(options, profile=None) if repeat else options
-        with Worker(source.path, source.kineto, own) as worker:
+        with Worker(source.path, source.kineto, own, env={launch.ROUND: str(next(_rounds))}) as worker:
             results.append(_measure(worker, options))
     return merge_repeats(results) if len(results) > 1 else results[0]
 

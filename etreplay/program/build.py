@@ -129,7 +129,7 @@ class _Builder:
 
 
 def _continues_batch(op: Op, following: Op | None) -> bool:
-    if following is None or following.waits:
+    if following is None or following.waits or not (op.collective and op.collective.is_async):
         return False
     return all(each.collective and each.collective.kind in POINT_TO_POINT for each in (op, following))
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from statistics import median
 
-from etreplay.graph.model import COLLECTIVE, KERNEL, Graph, Op, Value, leaves
-from etreplay.graph.schedule import sides
+from etreplay.graph.model import KERNEL, Graph, Op, Value, leaves
 from etreplay.operators.flops import flops
 from etreplay.program.lifetimes import MemoryPlan
 from etreplay.program.model import Program
-from etreplay.results.model import CollectiveRow, Coverage, OpRow, Original, Skip, Substitution
+from etreplay.results.model import Coverage, OpRow, Original, Skip, Substitution
 from etreplay.results.notice import Notice
-from etreplay.trace.model import Group, Timing
+from etreplay.trace.model import Timing
 
 
 def coverage(program: Program) -> Coverage:
@@ -111,40 +110,6 @@ def _op_row(program: Program, op: Op, origin_us: float, live_bytes: int | None) 
 def uses_gpu(op: Op) -> bool:
     return any(
         value.ref.device not in ("cpu", "meta", "") for value in (*op.reads, *leaves(op.results, Value))
-    )
-
-
-def collective_rows(graph: Graph, groups: dict[int, Group] | None) -> list[CollectiveRow]:
-    """`groups` has the group of each node, where the ranks have agreed on them."""
-    rows = []
-    rank = graph.trace.rank or 0
-    for op in (op for op in graph.ops if op.kind == COLLECTIVE):
-        assert op.collective is not None
-        inputs, outputs = sides(op)
-        kind, members = op.collective.kind, (groups[op.id] if groups else op.collective.groups[0]).ranks
-        size = _nbytes(inputs if kind == "all_to_all" else max(inputs, outputs, key=_nbytes))
-        if kind in ("gather", "scatter") and not (inputs and outputs):
-            size *= len(members)
-        row = CollectiveRow(
-            rank, op.id, kind, list(members), size, dtype=next((v.dtype for v in inputs + outputs), None)
-        )
-        if kind == "all_to_all" and rank in members:
-            row.sent_bytes = size - _own_share(op, members.index(rank), len(members))
-        if timing := op.node.timing:
-            row.original_us = sum(kernel.duration_us for kernel in timing.kernels) or None
-        rows.append(row)
-    return rows
-
-
-def _own_share(op: Op, position: int, members: int) -> int:
-    assert op.collective is not None
-    inputs, splits = op.args[0], op.collective.input_splits
-    if op.collective.form == "all_to_all":
-        return _nbytes(inputs[position : position + 1])
-    return (
-        _nbytes(inputs) * sum(splits[position:][:1]) // max(sum(splits), 1)
-        if splits
-        else _nbytes(inputs) // members
     )
 
 

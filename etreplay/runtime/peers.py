@@ -11,8 +11,8 @@ from etreplay.runtime.runner import Runner
 from etreplay.trace.model import Group
 
 
-class Alone:
-    """A rank with no others. A job of several overrides these, and every rank calls them in one order."""
+class Peers:
+    """The defaults suit a rank with no others. Every rank of a job calls these in one order."""
 
     own_gpu: int | None = None
     on_this_machine = 1
@@ -35,12 +35,16 @@ class Alone:
         return path
 
     def notices(self, graph: Graph) -> list[Notice]:
+        return []
+
+
+class Alone(Peers):
+    """One rank of a larger job, with stand-ins for its collectives."""
+
+    def notices(self, graph: Graph) -> list[Notice]:
         count = sum(op.kind == COLLECTIVE for op in graph.ops)
         message = (
-            f"Communication was not timed: rank {graph.trace.rank or 0} of {graph.trace.world_size} ran alone, "
-            f"with stand-ins for its {count} collective(s)."
+            f"Communication was not timed: rank {graph.trace.rank or 0} of {graph.trace.world_size} ran "
+            f"alone, with stand-ins for its {count} collective(s)."
         )
         return [Notice("communication_not_timed", message)] if count else []
-
-
-Peers = Alone

@@ -21,6 +21,7 @@ from etreplay.progress import progress
 from etreplay.results.model import Memory, Result, StepTime, TraceInfo, Verification
 from etreplay.results.notice import Notice
 from etreplay.runtime import describe, machine, modes
+from etreplay.runtime.collective_rows import collective_rows
 from etreplay.runtime.inputs import Inputs, count_inputs
 from etreplay.runtime.peers import Alone, Peers
 from etreplay.runtime.profiling import activities
@@ -147,7 +148,7 @@ class Session:
             original=describe.original(graph),
             inputs=count_inputs(program),
             ops=describe.op_rows(program, memory),
-            collectives=describe.collective_rows(graph, self.peers.groups),
+            collectives=collective_rows(graph, self.peers.groups),
         )
         result.warnings += [*trace.warnings, *graph.warnings, *program.warnings, *self.peers.notices(graph)]
         result.warnings += describe.selection_notices(graph) + machine.placement_notices(

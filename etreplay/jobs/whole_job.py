@@ -1,0 +1,94 @@
+"""What one process can do for a job of any number of ranks: check it, and dry-run it."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import replace
+
+import psutil
+import torch
+
+from etreplay.analysis.merge import merge_ranks
+from etreplay.errors import InputError
+from etreplay.graph.agreement import Agreement, agree, name_ranks
+from etreplay.graph.build import graph_for, require_ops
+from etreplay.graph.schedule import schedule_of
+from etreplay.jobs.source import JobSource
+from etreplay.options import Options
+from etreplay.program.placement import CPU, Placement
+from etreplay.progress import progress
+from etreplay.results.model import Result
+from etreplay.runtime import machine, plugins
+from etreplay.runtime.peers import Peers
+from etreplay.runtime.session import Session
+
+_OTHER_WAYS = "replay one rank with --rank N, check all with --dry-run, or use more machines with torchrun"
+_PROCESS_BYTES = 100 << 20  # Less than any rank needs for itself, before it has a tensor.
+
+
+def check_ranks(source: JobSource, options: Options) -> Agreement:
+    """Raises InputError if a rank is missing, or if the ranks would hang."""
+    plugins.load_modules(options.imports)
+    require_ranks(source, max(source.ranks) + 1)
+    schedules, has_ops = {}, False
+    for rank in progress(source.ranks, "Checking ranks", unit="rank"):
+        graph = graph_for(source.read(rank), options)
+        require_ranks(source, graph.trace.world_size)
+        if not options.dry_run and not rank:
+            require_gpus(source, machine.place(graph, options), options, len(source.ranks))
+        schedules[rank], has_ops = schedule_of(graph), has_ops or bool(graph.ops)
+    if not has_ops:
+        require_ops(graph)
+    return agree(schedules, str(source.path))
+
+
+def require_ranks(source: JobSource, world_size: int) -> None:
+    if world_size > len(source.ranks):
+        missing = sorted(set(range(world_size)) - set(source.ranks))
+        raise InputError(
+            f"{source.path}: the job has {world_size} ranks, but there is no trace of {name_ranks(missing)}. "
+            "Add what is missing, or replay one rank alone with --rank N."
+        )
+
+
+def require_gpus(source: JobSource, placement: Placement, options: Options, ranks: int) -> None:
+    if placement.target.type == "cuda" and first_gpu(options) + ranks > torch.cuda.device_count():
+        raise InputError(
+            f"{source.path}: {ranks} ranks need a GPU each, and this machine has "
+            f"{torch.cuda.device_count() - first_gpu(options)} to use. Use --device cpu, {_OTHER_WAYS}."
+        )
+
+
+def require_room(source: JobSource) -> None:
+    """Before starting a process for each rank."""
+    free = min(machine.free_memory(CPU), psutil.virtual_memory().available)
+    if len(source.ranks) * _PROCESS_BYTES > free:
+        raise InputError(
+            f"{source.path}: {len(source.ranks):,} processes, one for each rank, do not fit in the "
+            f"{free / 2**30:,.1f} GiB of memory that is free. You can {_OTHER_WAYS}."
+        )
+
+
+def first_gpu(options: Options) -> int:
+    return torch.device(options.device or "cuda").index or 0
+
+
+def dry_run(source: JobSource, options: Options) -> Result:
+    agreement = check_ranks(source, options)
+    results = []
+    for rank in progress(source.ranks, "Checking ops", unit="rank"):
+        peers = Peers()
+        peers.groups = agreement.groups_of(rank)
+        with Session(source.read(rank), options, peers).prepared() as session:
+            results.append(session.measure())
+    result = merge_job(results)
+    result.warnings += agreement.warnings
+    return result
+
+
+def merge_job(results: list[Result]) -> Result:
+    merged = merge_ranks(results)
+    if len(results) > 1:
+        digest = hashlib.sha256(" ".join(result.trace.digest for result in results).encode())
+        merged.trace = replace(merged.trace, digest=digest.hexdigest()[: len(merged.trace.digest)])
+    return merged

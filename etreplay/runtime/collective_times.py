@@ -1,0 +1,139 @@
+"""Timing collectives: each by itself, and how long the step stands still for it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import torch
+
+from etreplay.errors import ReplayError
+from etreplay.graph.model import Op
+from etreplay.graph.schedule import sides
+from etreplay.operators import rules
+from etreplay.operators.dtypes import DTYPES
+from etreplay.program.model import Program
+from etreplay.progress import progress
+from etreplay.results.model import CollectiveRow, Mismatch, Result
+from etreplay.results.notice import Notice
+from etreplay.runtime.network import Network
+from etreplay.runtime.rehearsal import first_line
+from etreplay.runtime.runner import Runner
+from etreplay.runtime.stopwatch import Stopwatch
+from etreplay.runtime.timing import synchronize, time_once
+from etreplay.torch_private.collectives import Request, starter
+
+_STEPS = 3
+_RUNS = 5
+
+
+def add_exposed_times(result: Result, network: Network, runner: Runner, line_up: Callable[[], None]) -> None:
+    """A mode that makes no calls from Python during a step leaves them unknown."""
+    ops = (op for op in runner.program.graph.ops if op.collective)
+    on_gpu = {op.id for op in ops if network.device_of(op).type == "cuda"}
+    samples: dict[int, list[float]] = defaultdict(list)
+    for _ in range(_STEPS):
+        runner.inputs.restore()
+        line_up()
+        network.stopwatch = stopwatch = Stopwatch(on_gpu.__contains__)
+        runner.step()
+        network.stopwatch = None
+        for node, time_us in stopwatch.totals_us().items():
+            samples[node].append(time_us)
+    for row in result.collectives:
+        row.exposed_us = median(samples[row.node]) if samples[row.node] else None
+
+
+def add_latencies(result: Result, network: Network, program: Program) -> None:
+    ops = {op.id: op for op in program.graph.ops if op.collective and op not in program.skipped}
+    rows = {row.node: row for row in result.collectives}
+    for node in progress(network.terms, "Timing collectives", unit="call"):
+        op = ops.get(node)
+        if op is None or network.is_to_self(op):
+            continue
+        rows[node].replay_us = _latency_us(op, network)
+        if _has_implementation(op, network):
+            _try_implementation(op, network, rows[node], result)
+
+
+def _latency_us(op: Op, network: Network) -> float:
+    device = network.device_of(op)
+    # Zeros stay finite however often they are reduced, and their value means nothing to a link.
+    inputs, outputs = (
+        [_zeros(value.shape, DTYPES[value.dtype], device) for value in side] for side in sides(op)
+    )
+    issue, _ = network.issuer(op, True)
+    if op.collective and op.collective.stands_in and sides(op)[0] == sides(op)[1]:
+        outputs = inputs
+    return _median_us(lambda: issue(inputs, outputs).wait(), device)
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    tensor.untyped_storage().fill_(0)  # Not every dtype has a kernel that fills.
+    return tensor
+
+
+def _median_us(run: Callable[[], object], device: torch.device) -> float:
+    run()  # This also waits for the members that come late.
+    return median(time_once(run, [device]) for _ in range(_RUNS)) * 1e3
+
+
+def _has_implementation(op: Op, network: Network) -> bool:
+    """An implementation is given no reduction and no splits, so it stands only for even calls that sum."""
+    assert op.collective is not None
+    terms, (inputs, outputs) = network.terms[op.id], sides(op)
+    if op.collective.kind not in rules.collective_implementations() or not (inputs and outputs):
+        return False
+    is_list = op.collective.form in ("all_gather", "reduce_scatter")
+    uneven = terms.uneven or (is_list and len({value.numel for value in inputs + outputs}) > 1)
+    return not uneven and terms.reduce_op in (None, "sum") and inputs[0].dtype in _COMPARABLE
+
+
+_COMPARABLE = ("uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+
+
+def _try_implementation(op: Op, network: Network, row: CollectiveRow, result: Result) -> None:
+    function = rules.collective_implementations()[row.kind]
+    device, group, dtype = network.device_of(op), network.group_of(op), DTYPES[sides(op)[0][0].dtype]
+    given, returned = (sum(value.numel for value in side) for side in sides(op))
+    random = torch.Generator().manual_seed(network.rank)
+    source = (torch.rand(given, generator=random) * 8 + 1).to(device, dtype)
+    expected = source.clone() if row.kind == "all_reduce" else source.new_zeros(returned)
+    form = row.kind if row.kind == "all_reduce" else f"{row.kind}_base"
+    standard = starter(group, Request(form, network.terms[op.id].reduce_op))
+    network.attend(op, lambda: standard([source], [expected]).wait())
+
+    def run(source: torch.Tensor, output: torch.Tensor) -> None:
+        network.waiting_for = op
+        try:
+            function(source, output, group)
+        except Exception as error:  # The user's own code, which may raise anything.
+            raise ReplayError(
+                f"the {row.kind} from --import failed on the sizes of node {op.id}, on rank {network.rank}: "
+                f"{type(error).__name__}: {first_line(error)}"
+            ) from error
+        network.waiting_for = None
+
+    actual = torch.zeros_like(expected)
+    run(source, actual)
+    synchronize([device])
+    # Another order of additions rounds differently.
+    rounding = (
+        torch.finfo(dtype).eps * group.size() if dtype.is_floating_point and form.count("reduce") else 0
+    )
+    row.custom_matches = torch.allclose(actual, expected, rtol=rounding, atol=0)
+    if not row.custom_matches:
+        _report_difference(result, row, op, (actual.double() - expected.double()).abs().max().item())
+    source.zero_()
+    row.custom_us = _median_us(lambda: run(source, actual), device)
+
+
+def _report_difference(result: Result, row: CollectiveRow, op: Op, largest: Any) -> None:
+    message = f"The {row.kind} from --import gives other values than torch.distributed's."
+    result.warnings.append(Notice("custom_collective_differs", message))
+    if result.verification:
+        standard, custom = f"torch.distributed's {row.kind}", f"off by up to {largest:.3g} with --import"
+        result.verification.mismatches.append(Mismatch(row.rank, op.id, op.name, "value", standard, custom))
