@@ -11,7 +11,8 @@ from typing import Any
 from etreplay.trace.chakra_nodes import Record, assemble
 from etreplay.trace.chakra_proto import BrokenFrame, NodeType, attributes, frames, messages
 from etreplay.trace.damage import SALVAGED, Damage
-from etreplay.trace.et_json import Parsed, whole_number
+from etreplay.trace.et_json import whole_number
+from etreplay.trace.parsed import Parsed
 from etreplay.trace.scanner import Item, Layout, Scanner
 from etreplay.trace.source import Source
 

@@ -12,8 +12,8 @@ from etreplay.trace import limits
 from etreplay.trace.arguments import JsonDecoder, pack
 from etreplay.trace.chakra_proto import COMM_TYPES, NodeType
 from etreplay.trace.damage import MENDED_TREE, SALVAGED, Damage
-from etreplay.trace.et_json import Parsed
 from etreplay.trace.model import Kernel, Node, Timing
+from etreplay.trace.parsed import Parsed
 
 _COMMUNICATION = {
     NodeType.COMM_COLL_NODE.value: "collective",

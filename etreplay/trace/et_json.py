@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from itertools import compress, count, repeat
 from typing import Any
@@ -15,6 +14,7 @@ from etreplay.trace.arguments import JsonDecoder, pack
 from etreplay.trace.damage import REPAIRED, SALVAGED, Damage
 from etreplay.trace.kineto import HOST_CATEGORIES
 from etreplay.trace.model import Kernel, Node, Timing
+from etreplay.trace.parsed import Parsed
 from etreplay.trace.repair import parse_repaired
 from etreplay.trace.scanner import Item, Layout, Scanner, frame_value, regions
 from etreplay.trace.source import Source
@@ -47,26 +47,18 @@ _NOT_ATTRS = frozenset(
     | {"outputs", "output_shapes", "output_types", "output_strides"}
     | {"ts", "dur", "inclusive_dur", "exclusive_dur", "inter_thread_dep", "sync_dep", "data_deps"}
 )
+_NO_ARGUMENTS = {  # Stored once, not for each label.
+    raw: raw
+    for raw in (
+        pack([], [], []),
+        pack([], [], [], []),
+        *(b'[], "%b_shapes": [], "%b_types": []' % (side, side) for side in (b"input", b"output")),
+    )
+}
 _MEMO_ENTRIES = 20_000
 _UNREADABLE = "left out a half-written or unreadable node"
 
 Common = tuple[int, int, str, dict[str, Any] | None]  # Scope, thread, schema and attrs.
-
-
-@dataclass
-class Parsed:
-    """A file's nodes, not yet a tree."""
-
-    schema: str = ""
-    pid: int | None = None
-    documents: list[list[Node]] = field(default_factory=lambda: [[]])
-    kernels: list[tuple[Node, Kernel]] = field(default_factory=list)  # With the node that launched each.
-    timed: bool = False  # The file holds the original's timings itself.
-    has_ranges: bool = False
-    from_chakra: bool = False
-    is_flat: bool = False  # The nodes form no tree, and are already in order.
-    local_time_s: float | None = None  # When the observer was registered: its local time, read as UTC.
-    lasted_s: float | None = None
 
 
 class _Memo(dict):
@@ -163,8 +155,8 @@ class _Reader:
                 map(int, records),
                 map(int, sequences),
                 *zip(*map(self._commons.__getitem__, commons), strict=True),
-                inputs,
-                outputs,
+                map(_NO_ARGUMENTS.get, inputs, inputs),
+                map(_NO_ARGUMENTS.get, outputs, outputs),
                 repeat(self._decoder),
             )
         )

@@ -91,7 +91,7 @@ def _link(nodes: list[Node], damage: Damage) -> list[Node]:
         if parent is None or parent is node:
             parentless.append(node)
             continue
-        node.parent = parent
+        node.parent, node.parent_id = parent, parent.id  # The same number, but one object fewer.
         parent.children.append(node)
         if parent.id > node.id:  # Every cycle has such an edge.
             backward.append(node)
