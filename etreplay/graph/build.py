@@ -1,8 +1,6 @@
 """From a trace to the DAG of one step."""
 
-import gc
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from etreplay.errors import InputError
@@ -10,24 +8,15 @@ from etreplay.graph import nesting, steps
 from etreplay.graph.dataflow import Dataflow
 from etreplay.graph.hidden_work import hidden_work
 from etreplay.graph.model import COLLECTIVE, WAIT, Graph, Op, Selection
+from etreplay.graph.saved_copies import with_saved_copies
 from etreplay.graph.select import Selector, outline
+from etreplay.graph.streams import add_stream_order
 from etreplay.graph.waits import Pending
 from etreplay.operators import substitutes, valid_inputs  # noqa: F401 - importing registers their rules.
 from etreplay.options import Options
+from etreplay.results.collector import collector_paused
 from etreplay.results.notice import Notice
 from etreplay.trace.model import Node, Trace
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Building makes no garbage, but so many objects that the collector would scan them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @collector_paused()
@@ -47,9 +36,11 @@ def graph_for(trace: Trace, options: Options, opened: Iterable[int] = ()) -> Gra
     hull = steps.Span(spans[0].start, spans[-1].end)
 
     selector = Selector(trace, selection, opened)
-    candidates = selector.select(_within(work, hull), top.contexts)
+    candidates = with_saved_copies(selector.select(_within(work, hull), top.contexts))
     graph = Graph(trace, selection, [], list(found), step, [span.label for span in spans if span.label])
     _connect(graph, candidates, spans)
+    if trace.baseline:
+        add_stream_order(graph)
 
     graph.warnings += hidden_work(graph, _within(top.labels, hull), _within(top.compilations, hull))
     for operator, count in selector.unknown_opened.items():

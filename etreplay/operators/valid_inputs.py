@@ -210,7 +210,7 @@ def _segment_reduce(call: Call) -> Needs:
 def _grouped_mm(call: Call) -> Needs:
     left, right = call["self"].shape, call["mat2"].shape
     total = left[0] if len(right) == 3 else right[1] if len(left) == 3 else left[1]
-    return {"offs": Offsets(total, closed=True, ends=True)}
+    return {"offs": Offsets(total, closed=True, ends=True, even=True)}
 
 
 @inputs(

@@ -9,7 +9,6 @@ import torch
 
 from etreplay.errors import InputError
 from etreplay.graph import model as graphs
-from etreplay.graph.build import collector_paused
 from etreplay.graph.collectives import POINT_TO_POINT
 from etreplay.graph.model import Graph, Op, Value
 from etreplay.operators.dtypes import DTYPES
@@ -21,6 +20,7 @@ from etreplay.program.model import GLUE, ISSUE, WAIT, Communicator, Fixes, Instr
 from etreplay.program.placement import Placement
 from etreplay.program.uninitialised import read_before_written
 from etreplay.program.variables import Variables
+from etreplay.results.collector import collector_paused
 from etreplay.results.notice import Notice
 
 STAND_IN_COLLECTIVE = "a stand-in that does not communicate"

@@ -12,6 +12,9 @@ from etreplay.program.model import Program, Storage, Var
 
 
 def plan_frees(program: Program) -> None:
+    """Also drops the inputs that nothing reads, such as those that a prepared one replaced."""
+    read = {var for instruction in program.instructions for var in instruction.reads}
+    program.inputs = [var for var in program.inputs if var in read]
     seen = set(program.inputs)
     for instruction in reversed(program.instructions):
         touched = dict.fromkeys((*instruction.reads, *leaves(instruction.results, Var)))

@@ -32,7 +32,8 @@ def original(graph: Graph) -> Original:
         found.source = found.op_source = trace.baseline.source
         found.linked = len(timings) / len(graph.ops)
         found.device, found.steps = trace.baseline.device, trace.baseline.steps
-        found.step_ms = found.profiled_step_ms = _profiled_us(graph, timings) / 1e3
+        if trace.baseline.has_timeline:
+            found.step_ms = found.profiled_step_ms = _profiled_us(graph, timings) / 1e3
     if trace.recording:
         saved = trace.recording.environment
         found.device = saved["device"] if isinstance(saved.get("device"), str) else found.device
@@ -99,7 +100,9 @@ def _op_row(program: Program, op: Op, origin_us: float, live_bytes: int | None) 
         row.bytes = _nbytes(list(tensors))
         row.flops = flops(op.operator.name, op.call(), op.results)
     if timing := op.node.timing:
-        row.original_start_us, row.original_host_us = timing.start_us - origin_us, timing.host_us
+        baseline = program.graph.trace.baseline
+        row.original_start_us = timing.start_us - origin_us if baseline and baseline.has_timeline else None
+        row.original_host_us = timing.host_us
         on_gpu = timing.device_us is not None and (timing.device_us > 0 or uses_gpu(op))
         row.original_us, row.original_clock = (
             (timing.device_us, "device") if on_gpu else (timing.host_us, "host")

@@ -27,7 +27,7 @@ _OPAQUE = ("bits", "float4", *(f"{sign}int{bits}" for sign in ("", "u") for bits
 
 
 def domain_of(storage: Storage, elements: int) -> Domain:
-    """What to fill an input with: within its need, as near to the recording and to its wish as that allows."""
+    """What to fill an input with: within its need, and as near to the recording or its wish as it can be."""
     need = storage.need
     if need is not None and not isinstance(need, Between):
         return need

@@ -14,6 +14,7 @@ from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.profiling import profile_instructions
 from etreplay.torch_private import dispatcher
 
+_HOST_READ = "aten::_local_scalar_dense"
 _NO_KERNEL = traits.ALLOCATES | traits.aten(
     """resize_ resize_as_ as_strided_ detach_ squeeze_ unsqueeze_ t_ transpose_ set_ _unsafe_view result_type
     can_cast is_same_size is_pinned _has_compatible_shallow_copy_type _fused_sdp_choice _nnpack_available
@@ -23,14 +24,17 @@ _NO_KERNEL = traits.ALLOCATES | traits.aten(
 
 def check_leaf_ops(program: Program, inputs: Inputs) -> list[Mismatch]:
     mismatches = []
+    own_calls = {op.id for op in program.graph.ops}
     for instruction, event in profile_instructions(program, inputs).items():
         op = instruction.op
         if instruction.role != CALL or op in program.substituted or not op.node.schema:
             continue
         if not op.node.children and not program.graph.trace.schema[:1].isdigit():
             continue
-        recorded = _leaves([op.node], lambda node: node.children)
+        recorded = _leaves([op.node], lambda node: [c for c in node.children if c.id not in own_calls])
         replayed = _leaves(event.cpu_children, lambda inner: inner.cpu_children)
+        if _HOST_READ in recorded and len(recorded) > 1 and not instruction.exact:
+            continue  # It looks at its made-up data to decide what to call.
         # Inside a kernel, how often an inner op runs can depend on the data and on the thread count.
         counts_are_fixed = "_foreach_" in op.name
         if recorded.keys() != replayed.keys() or (counts_are_fixed and recorded != replayed):

@@ -21,7 +21,7 @@ from etreplay.progress import progress
 from etreplay.results.model import Mismatch, ScalarRow
 from etreplay.runtime.inputs import Inputs, placeholder
 from etreplay.runtime.interpreter import Interpreter
-from etreplay.torch_private.fake import NEEDS_REAL_DATA, quiet_failures
+from etreplay.torch_private.fake import needs_real_data, quiet_failures
 from etreplay.trace.text import excerpt
 
 _ITEMS = ("aten::item", "aten::_local_scalar_dense")
@@ -72,12 +72,11 @@ class _Rehearsal:
         returned = None
         if not (tainted and instruction.guarded and not self._fake):
             try:
-                returned = self._interpreter.call(instruction)
-            except NEEDS_REAL_DATA:
-                pass
+                returned = self._call_fake(instruction) if self._fake else self._interpreter.call(instruction)
             except Exception as error:  # Whatever an operator raises costs that op alone.
-                self._failed(instruction, error)
-                tainted = True
+                if not (self._fake and needs_real_data(error)):
+                    self._failed(instruction, error)
+                    tainted = True
         if returned is None:
             returned = self._placeholders(instruction.results)
         elif instruction.role == CALL:
@@ -90,6 +89,19 @@ class _Rehearsal:
                 var.storage for var in (*instruction.writes, *leaves(instruction.results, Var))
             )
         self._interpreter.finish(instruction, returned)
+
+    def _call_fake(self, instruction: Instruction) -> list[Any] | None:
+        """None if the op is sound, but there are no results to go on with."""
+        try:
+            return self._interpreter.call(instruction)
+        except RuntimeError as error:
+            if "not linked with support for cuda" not in str(error) or instruction.overload is None:
+                raise
+        # Some calls ask for the device's driver even when it is fake. Meta tensors check their shapes.
+        given = self._interpreter.lookup([instruction.args, list(instruction.kwargs.values())])
+        args, values = _on_meta(given)
+        instruction.overload(*args, **dict(zip(instruction.kwargs, values, strict=True)))
+        return None
 
     def _failed(self, instruction: Instruction, error: Exception) -> None:
         op, fixes = instruction.op, self._fixes
@@ -183,6 +195,14 @@ class _Rehearsal:
         if type(target) is list:
             return [self._placeholders(item) for item in target]
         return placeholder(target.ref, target.storage.device) if target else None
+
+
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+    if isinstance(value, torch.device):
+        return torch.device("meta")
+    return [_on_meta(item) for item in value] if type(value) is list else value
 
 
 def _strides_differ(tensor: torch.Tensor, var: Var) -> bool:

@@ -12,12 +12,13 @@ from torch.profiler import profile, record_function
 
 from etreplay.errors import EtreplayError, ReplayError
 from etreplay.files import replacing
-from etreplay.graph.build import collector_paused, graph_for, require_ops
+from etreplay.graph.build import graph_for, require_ops
 from etreplay.options import Options
 from etreplay.program.build import build_program, refuse_outside_access
 from etreplay.program.lifetimes import plan_memory
 from etreplay.program.model import Fixes, Program
 from etreplay.progress import progress
+from etreplay.results.collector import collector_paused
 from etreplay.results.model import Memory, Result, StepTime, TraceInfo, Verification
 from etreplay.results.notice import Notice
 from etreplay.runtime import describe, machine, modes
@@ -161,7 +162,7 @@ class Session:
         elif differing := self._fixes.mismatches:
             message = (
                 f"{len(differing)} result(s) had another shape or dtype than recorded, first at node "
-                f"{differing[0].node} ({differing[0].name}); made-up tensors stood in. See them with --verify."
+                f"{differing[0].node} ({differing[0].name}); made-up tensors stood in. --verify lists them."
             )
             result.warnings.append(Notice("results_differ", message))
         return result
@@ -188,8 +189,8 @@ class Session:
         if writer is None:
             return []
         message = (
-            f"With made-up inputs the step leaves NaN or infinity in what node {writer.op.id} ({writer.op.name}) "
-            "writes. Every step starts from finite inputs again, but such values can change timings."
+            f"With made-up inputs, node {writer.op.id} ({writer.op.name}) leaves NaN or infinity in an input. "
+            "Every step starts from finite inputs again, but such values can change timings."
         )
         return [Notice("not_finite", message)]
 
@@ -197,10 +198,10 @@ class Session:
         self.inputs.restore()
         self.peers.line_up()
         synchronize(self.placement.devices)
-        with profile(activities=activities(self.program), record_shapes=True, acc_events=True) as profiler:
-            with record_function("ProfilerStep#0"):
-                self.runner.step()
-                synchronize(self.placement.devices)
+        profiler = profile(activities=activities(self.program), record_shapes=True, acc_events=True)
+        with profiler, record_function("ProfilerStep#0"):
+            self.runner.step()
+            synchronize(self.placement.devices)
         with replacing(path) as scratch:
             profiler.export_chrome_trace(str(scratch))
 

@@ -16,6 +16,14 @@ NEEDS_REAL_DATA = (
 )
 
 
+def needs_real_data(error: Exception) -> bool:
+    """Some kernels that fake tensors reach read their arguments' memory directly."""
+    reads_memory = any(
+        text in str(error) for text in ("data pointer", "data is not allocated", "meta tensor")
+    )
+    return reads_memory or isinstance(error, NEEDS_REAL_DATA)
+
+
 def fake_tensors() -> Any:
     """A context in which every new tensor is fake, on any device, whether or not this machine has it."""
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)

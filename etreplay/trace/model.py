@@ -85,6 +85,7 @@ class Node:
         "_outputs",
         "children",
         "decoder",
+        "end_order",
         "id",
         "name",
         "parent",
@@ -125,6 +126,7 @@ class Node:
         self.raw_inputs = raw_inputs
         self.raw_outputs = raw_outputs
         self.decoder = decoder
+        self.end_order = 0  # Its place in the file, where the observer writes each node when it ends.
         self.parent: Node | None = None
         self.children: list[Node] = []  # In start order.
         self.timing: Timing | None = None

@@ -1,14 +1,12 @@
 """From one rank's files to its Trace."""
 
-import gc
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from etreplay.errors import InputError
+from etreplay.results.collector import collector_paused
 from etreplay.trace.amendments import set_data, set_ranges
 from etreplay.trace.chakra import read_feeder, read_jsonizer, read_protobuf
 from etreplay.trace.damage import Damage
@@ -45,18 +43,6 @@ class RankFiles:
     profiles_named: bool = False  # By the user.
     strangers: list[Source] = field(default_factory=list)  # Profiles beside it that are of no known process.
     packed_resources: dict[Path, Source] = field(default_factory=dict)
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Nothing built here is garbage, and looking for some would double the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def read_trace(name: str, files: RankFiles, timings: bool) -> Trace:

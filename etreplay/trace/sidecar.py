@@ -10,7 +10,7 @@ import orjson
 from etreplay.errors import InputError
 from etreplay.results.notice import Notice
 from etreplay.trace.amendments import set_data, set_numbers, set_scalars
-from etreplay.trace.damage import Damage
+from etreplay.trace.damage import SALVAGED, Damage
 from etreplay.trace.groups import checked_world_size, parse_groups
 from etreplay.trace.model import Node, Recording, Trace
 from etreplay.trace.resources import Resources
@@ -68,6 +68,11 @@ def apply_sidecar(trace: Trace, source: Source, resources: Resources) -> None:
         message = f"{source.label}: it was written by another process than the trace, so it is ignored."
         trace.warnings.append(Notice("recording_other_run", message))
         return
+    if notes.get("complete") is False:
+        message = (
+            f"{source.label}: the program failed during the recorded step, so the trace holds a part of it."
+        )
+        trace.warnings.append(Notice(SALVAGED, message))
     trace.recording = Recording(
         [float(time) for time in notes.get("step_ms", ())], notes.get("environment", {})
     )

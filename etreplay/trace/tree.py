@@ -54,6 +54,8 @@ def build_tree(
 
 def _separate(nodes: list[Node], damage: Damage) -> list[list[Node]]:
     """Sorted lists within which ids are unique. The n-th use of an id goes to the n-th list."""
+    for position, node in enumerate(nodes):
+        node.end_order = position
     nodes.sort(key=_by_id)
     if len(set(map(_by_id, nodes))) == len(nodes):
         return [nodes]

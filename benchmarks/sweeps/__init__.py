@@ -1,0 +1,1 @@
+"""Breadth checks that are too slow for CI: every operator sample, and many architectures."""

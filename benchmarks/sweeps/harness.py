@@ -1,0 +1,108 @@
+"""Record and replay many cases, in child processes so that a crash costs one case."""
+
+import argparse
+import json
+import multiprocessing
+import tempfile
+import warnings
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from torch.profiler import ExecutionTraceObserver
+
+import etreplay
+
+Step = Callable[[], object]
+Cases = dict[str, Callable[[], Step | None]]  # Each builds its step, or None if it cannot run here.
+
+WHOLE, UNRECORDABLE = "whole", "cannot be recorded"
+_CASE_SECONDS = 180
+
+
+def record(step: Step, path: Path) -> None:
+    observer = ExecutionTraceObserver().register_callback(str(path))
+    observer.start()
+    try:
+        step()
+    finally:
+        observer.stop()
+        observer.unregister_callback()
+
+
+def faults(path: Path, counted: tuple[str, ...]) -> list[str]:
+    try:
+        result = etreplay.replay(path, iters=1, warmup=0, verify=True, step="all")
+    except etreplay.EtreplayError as error:
+        return [] if "holds no operator calls" in str(error) else [str(error).replace(str(path), "the trace")]
+    found = [f"{skip.name} skipped: {skip.reason}" for skip in result.coverage.skipped]
+    found += [
+        f"{wrong.name} {wrong.what}: recorded {wrong.recorded}, replayed {wrong.replayed}"
+        for wrong in result.verification.mismatches
+        if wrong.what in counted
+    ]
+    return list(dict.fromkeys(found))
+
+
+def _serve(cases: Cases, names: list[str], counted: tuple[str, ...], folder: Path, pipe: Connection) -> None:
+    warnings.simplefilter("ignore")
+    for name in names:
+        path = folder / f"{name}.json"
+        try:
+            step = cases[name]()
+            if step:
+                record(step, path)
+        except Exception as error:
+            step = None
+            print(f"{name} does not run: {str(error)[:150]!r}", flush=True)
+        pipe.send(step is not None)
+        if step:
+            try:
+                pipe.send(faults(path, counted))
+            except Exception as error:
+                pipe.send([f"unexpected {error!r}"])
+
+
+def _receive(pipe: Connection) -> object:
+    if not pipe.poll(_CASE_SECONDS):
+        raise EOFError
+    return pipe.recv()
+
+
+def sweep(cases: Cases, names: list[str], counted: tuple[str, ...], folder: Path) -> dict[str, str]:
+    outcomes: dict[str, str] = {}
+    context = multiprocessing.get_context("fork")
+    while remaining := [name for name in names if name not in outcomes]:
+        ours, theirs = context.Pipe(duplex=False)
+        child = context.Process(target=_serve, args=(cases, remaining, counted, folder, theirs))
+        child.start()
+        theirs.close()
+        try:
+            for name in remaining:
+                outcomes[name] = UNRECORDABLE
+                if _receive(ours):
+                    outcomes[name] = "the replay crashed or hung"
+                    outcomes[name] = "; ".join(_receive(ours)[:3]) or WHOLE
+        except EOFError:
+            child.kill()
+        child.join()
+    return outcomes
+
+
+def main(cases: Cases, what: str, counted: tuple[str, ...]) -> None:
+    parser = argparse.ArgumentParser(description=f"Record and replay {what}.")
+    parser.add_argument("names", nargs="*", help="only these")
+    parser.add_argument("--keep", type=Path, help="a folder to keep the traces and outcomes in")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = args.keep or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        outcomes = sweep(cases, args.names or list(cases), counted, folder)
+        (folder / "outcomes").write_text(json.dumps(outcomes, indent=1))
+    for name, outcome in outcomes.items():
+        if outcome not in (WHOLE, UNRECORDABLE):
+            print(f"{name}: {outcome[:400]}")
+    unrecordable = [name for name, outcome in outcomes.items() if outcome == UNRECORDABLE]
+    whole, recorded = list(outcomes.values()).count(WHOLE), len(outcomes) - len(unrecordable)
+    print(f"Not run or not recordable here: {', '.join(unrecordable) or 'none'}")
+    print(f"{whole} of {recorded} {what} replay whole ({whole / max(recorded, 1):.1%})")
