@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from math import log2
 from typing import NamedTuple
@@ -60,12 +61,26 @@ class _DisagreementError(Exception):
 
 def agree(schedules: Mapping[int, Schedule], job: str) -> Agreement:
     """Takes time in proportion to the number of calls. Raises InputError naming ranks and nodes."""
-    grouping = Grouping(schedules)
+    if any(type(event) is Issue and event.likely for own in schedules.values() for event in own.events):
+        with suppress(_DisagreementError):  # The hints may be wrong.
+            return _agree({rank: _narrowed(schedule) for rank, schedule in schedules.items()})
     try:
-        meetings = _match(schedules, grouping)
-        completed = _simulate(schedules, meetings)
+        return _agree(schedules)
     except _DisagreementError as error:
         raise InputError(f"{job}: the ranks would hang: {error}. {_ADVICE}") from None
+
+
+def _narrowed(schedule: Schedule) -> Schedule:
+    events = [
+        event._replace(groups=event.likely) if isinstance(event, Issue) and event.likely else event
+        for event in schedule.events
+    ]
+    return schedule._replace(events=events)
+
+
+def _agree(schedules: Mapping[int, Schedule]) -> Agreement:
+    grouping = Grouping(schedules)
+    completed = _simulate(schedules, _match(schedules, grouping))
     used = sorted({group for chosen in grouping.chosen.values() for group in chosen.values()})
     positions = {group: position for position, group in enumerate(used)}
     groups = [grouping.groups[group] for group in used]

@@ -5,6 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from etreplay.graph.collectives import REDUCING
+from etreplay.graph.gloo_threads import likely_members
 from etreplay.graph.model import WAIT, Buffer, Graph, Op, Value
 from etreplay.trace.model import Group
 
@@ -22,6 +23,7 @@ class Issue(NamedTuple):
     sends: tuple[int, ...] = ()  # For an uneven all-to-all: elements for each member,
     receives: tuple[int, ...] = ()  # and from each.
     depth: int = 1  # How many times in a row its memory has been reduced, this time included.
+    likely: tuple[int, ...] = ()  # Those of `groups` that a profile points to, if it rules any out.
 
     def describe(self) -> str:
         size = "+".join(map(str, self.size[:6])) + ("+..." if len(self.size) > 6 else "")
@@ -39,11 +41,17 @@ def schedule_of(graph: Graph) -> Schedule:
     positions: dict[Group, int] = {}
     events: list[Issue | int] = []
     depths: dict[Buffer, Counter[int]] = defaultdict(Counter)  # By offset.
+    hints = likely_members(graph)
     for op in graph.ops:
         events += [waited.id for waited in op.waits]
         if collective := op.collective:
             groups = tuple(positions.setdefault(group, len(positions)) for group in collective.groups)
-            events.append(_issue(op, groups, _deepen(depths, op) if collective.kind in REDUCING else 1))
+            issue = _issue(op, groups, _deepen(depths, op) if collective.kind in REDUCING else 1)
+            hint = hints.get(op.id, ()) if len(groups) > 1 else ()
+            likely = tuple(
+                at for at, group in zip(groups, collective.groups, strict=True) if group.ranks in hint
+            )
+            events.append(issue._replace(likely=likely) if 0 < len(likely) < len(groups) else issue)
             if not collective.is_async:
                 events.append(op.id)
         elif depths and op.kind != WAIT:

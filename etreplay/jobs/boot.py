@@ -1,6 +1,7 @@
 """The first code in a worker, run as a script by an interpreter that need not have etreplay installed."""
 
 import json
+import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 
@@ -16,15 +17,15 @@ class _Lender:
 
 
 def _main() -> None:
-    setup = json.loads(sys.argv.pop())
+    setup = json.loads(os.environ["ETREPLAY_WORKER"])
     sys.path[:] = setup["path"] or sys.path
     sys.meta_path.insert(0, _Lender({"etreplay": setup["home"]}))
     sys.meta_path.append(_Lender(setup["spares"]))
+    if __name__ == "__main__":
+        from etreplay.jobs.serve import serve
 
-    from etreplay.jobs.serve import serve
-
-    serve(setup["channel"])
+        serve(setup["channel"])
 
 
-if __name__ == "__main__":
+if __name__ in ("__main__", "__mp_main__"):  # The latter in a rank that was not forked.
     _main()

@@ -14,6 +14,7 @@ from functools import partialmethod
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
 from tqdm import tqdm
@@ -27,9 +28,9 @@ from etreplay.jobs.serve import flush
 from etreplay.jobs.source import JobSource
 from etreplay.jobs.whole_job import require_ranks, require_room
 from etreplay.options import Options
+from etreplay.torch_private.collectives import preload
 
 _LOOPBACK = "127.0.0.1"
-_ON_LINUX = sys.platform == "linux"
 _EXIT_SECONDS = 3.0
 
 
@@ -45,13 +46,16 @@ class Crew(ExitStack):
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, LOOPBACK_INTERFACE)
         self._channels, theirs = zip(*(Pipe() for _ in range(size)), strict=True)
-        # Forked ranks share this process's import of torch, which has touched no GPU and no thread pool.
+        # Forked ranks share this process's imports, which take seconds. CUDA does not survive a fork.
+        forks = sys.platform == "linux" and not torch.cuda.is_available()
+        if forks:
+            preload()
         context = start_processes(
             _serve_rank,
             (theirs, source.path, source.kineto, options),
             nprocs=size,
             join=False,
-            start_method="fork" if _ON_LINUX else "spawn",
+            start_method="fork" if forks else "spawn",
         )
         self._processes = context.processes
         self.callback(self._stop)

@@ -148,10 +148,10 @@ def _start(python: str, channel: int, env: Mapping[str, str]) -> subprocess.Pope
     }
     try:
         return subprocess.Popen(
-            [python, "-c", _BOOT, str(here.with_name("boot.py")), json.dumps(setup)],
+            [python, "-c", _BOOT, str(here.with_name("boot.py"))],
             stdin=subprocess.DEVNULL,
             stdout=_STDERR,  # What a plugin prints must not mix with a report.
-            env={**os.environ, **env},
+            env={**os.environ, **env, "ETREPLAY_WORKER": json.dumps(setup)},
             pass_fds=[channel],
             start_new_session=True,  # Ctrl-C reaches only the parent, which ends the whole group.
         )

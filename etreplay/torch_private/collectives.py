@@ -7,6 +7,7 @@ their arguments in Python on every call, which DDP and the functional collective
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,12 @@ class Request(NamedTuple):
     input_splits: Sequence[int] = ()
     output_splits: Sequence[int] = ()
     is_async: bool = True
+
+
+def preload() -> None:
+    """Import what the profiler and fake tensors would import on first use, in every rank."""
+    import_module("torch._dynamo")
+    import_module("torch._inductor.config")
 
 
 def starter(group: Any, request: Request) -> Start:
