@@ -48,7 +48,9 @@ class Attribution(NamedTuple):
 
 def attribute(base: Result, new: Result, step_delta_us: float | None, gate: Gate) -> Attribution:
     """The largest changes, from the largest loss to the largest gain."""
-    before, after = _groups(base), _groups(new)
+    # A compiled step has no times for single ops, which does not mean that they were removed.
+    with_ops = all(any(op.replay_us is not None for op in result.ops) for result in (base, new))
+    before, after = _groups(base, with_ops), _groups(new, with_ops)
     if not before or not after:
         return Attribution([], [])
     ranks = (_rank_count(base), _rank_count(new))
@@ -60,10 +62,11 @@ def attribute(base: Result, new: Result, step_delta_us: float | None, gate: Gate
     )
 
 
-def _groups(result: Result) -> dict[_Key, _Rows]:
+def _groups(result: Result, with_ops: bool) -> dict[_Key, _Rows]:
     groups: dict[_Key, _Rows] = defaultdict(list)
     for key, row in _timed_rows(result):
-        groups[key].append(row)
+        if with_ops or isinstance(row, CollectiveRow):
+            groups[key].append(row)
     return dict(groups)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from etreplay.results.model import OpRow, Result
 
@@ -11,8 +11,7 @@ Side = Literal["replay", "original"]
 COMMUNICATION = "communication"
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(NamedTuple):
     op: OpRow
     lane: str  # "host", "device", "stream N" or COMMUNICATION
     start_us: float
@@ -43,8 +42,10 @@ def work_times(result: Result, rank: int, side: Side) -> list[tuple[OpRow, float
     """Each op with the time that its work takes.
 
     A collective takes its whole latency, not the moment of its launch. A wait takes none, or that latency
-    would count twice.
+    would count twice. If ops were not timed, as in a compiled step, collectives alone would mislead.
     """
+    if all((op.replay_us if side == "replay" else op.original_us) is None for op in result.ops):
+        return []
     latency: dict[int, float] = {}
     for row in result.collectives:
         time_us = row.replay_us if side == "replay" else row.original_us

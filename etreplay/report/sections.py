@@ -55,7 +55,7 @@ def costliest_table(result: Result, limit: int) -> Table:
         for group in shown
     ]
     headers = ["Operator", "Clock", "Calls", "Replay", "Share", "Original"]
-    return Table("Costliest operators", headers, rows, 2, _per_rank(result))
+    return Table("Costliest operators" + _whose(groups), headers, rows, 2, _per_rank(result))
 
 
 def difference_table(result: Result, by: str, limit: int) -> Table:
@@ -68,7 +68,9 @@ def phase_table(result: Result) -> Table:
     groups = differences(result, "phase") or costliest(result, "phase")
     groups.sort(key=lambda group: (_PHASES.index(group.name) if group.name in _PHASES else 3, group.clock))
     several = len({group.name for group in groups}) > 1
-    return _against_original("Op time by phase", "Phase", groups if several else [], _per_rank(result))
+    return _against_original(
+        "Op time by phase" + _whose(groups), "Phase", groups if several else [], _per_rank(result)
+    )
 
 
 def host_table(result: Result, limit: int) -> Table:
@@ -139,7 +141,8 @@ def collective_table(result: Result, limit: int) -> Table:
     ranked = sorted(groups.values(), key=lambda rows: -sum(row.replay_us or row.bytes / 1e6 for row in rows))
     headers = ["Collective", "Ranks", "Size", "Calls", "Latency", "Exposed", "Alg GB/s", "Bus GB/s"]
     headers += ["Original", "Orig. alg", "Orig. bus", "Custom"]
-    note = f"Calls are counted on every rank; figures are medians. {part_note(limit, len(ranked))}"
+    note = "Medians over the calls of all ranks. The original's latency includes waiting for late ranks. "
+    note += part_note(limit, len(ranked))
     return Table(
         "Collectives", headers, [_collective_cells(rows) for rows in ranked[:limit]], 1, note.strip()
     )
@@ -247,6 +250,10 @@ def cause_line(name: str, count: int, first_place: str, cause: str) -> str:
 
 def _place(rank: int, node: int | None, with_rank: bool) -> str:
     return " ".join([f"rank {rank}"] * with_rank + [f"node {node}"] * (node is not None))
+
+
+def _whose(groups: list[OpGroup]) -> str:
+    return ", in the original" if all(group.replay_us is None for group in groups) else ""
 
 
 def _cost(group: OpGroup) -> float:

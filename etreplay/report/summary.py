@@ -8,6 +8,7 @@ from etreplay.analysis.timeline import is_partial, slowest_rank, time_split
 from etreplay.report import sections
 from etreplay.report.document import Document, Section, Tone
 from etreplay.report.units import counted, duration, percent, size, step_time
+from etreplay.results.collector import collector_paused
 from etreplay.results.model import Original, Result
 
 _SOURCES = {
@@ -18,6 +19,7 @@ _SOURCES = {
 _CLOSE = 0.05
 
 
+@collector_paused()
 def brief_document(result: Result) -> Document:
     """What fits on one screen."""
     tables = [
@@ -29,6 +31,7 @@ def brief_document(result: Result) -> Document:
     return _document(result, [*tables, *sections.listings(result, 8)])
 
 
+@collector_paused()
 def full_document(result: Result, rows: int = 10) -> Document:
     tables = [
         sections.difference_table(result, "shape", rows),

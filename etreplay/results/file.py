@@ -1,9 +1,6 @@
 """The result file, format 1. Its schema is result.schema.json, beside this module."""
 
-import gc
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -12,6 +9,7 @@ import orjson
 from etreplay.errors import InputError
 from etreplay.files import StrPath, write_atomically
 from etreplay.results.codec import ShapeError, decode, encode
+from etreplay.results.collector import collector_paused
 from etreplay.results.model import Result
 
 FORMAT = 1
@@ -24,7 +22,7 @@ _INDENTED_ROWS = 5_000
 
 
 def to_dict(result: Result) -> dict[str, Any]:
-    with _collector_paused():
+    with collector_paused():
         data = {"format": FORMAT} | encode(result)
     for row in data["verification"]["scalars"] if data["verification"] else ():
         for key in ("recorded", "replayed"):
@@ -41,7 +39,7 @@ def from_dict(data: Any, cls: type[Result] = Result, *, source: str = "the resul
     """Check `data` and build a `cls` from it. `source` names it in errors."""
     _check_format(data, source)
     try:
-        with _collector_paused():
+        with collector_paused():
             result = decode(Result, {key: value for key, value in data.items() if key != "format"}, cls)
         _check_values(result)
     except ShapeError as error:
@@ -62,7 +60,7 @@ def load_result(path: StrPath) -> Result: ...
 def load_result(path: StrPath, cls: type[AnyResult]) -> AnyResult: ...
 def load_result(path: StrPath, cls: type[Result] = Result) -> Result:
     try:
-        with _collector_paused():
+        with collector_paused():
             data = orjson.loads(Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf"))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. {_MAKE_ONE}") from None
@@ -126,15 +124,3 @@ def _check_values(result: Result) -> None:
     for path, values in amounts.items():
         if not all(0 <= value < 1e30 for value in values if value is not None):
             raise ShapeError("must not be negative or beyond any measurement", path)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Rows hold no cycles, and collecting while making 100,000 of them doubles the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -129,3 +129,11 @@ def test_throughput_is_work_over_time():
     ]
     [row] = throughput(result_of(ops))
     assert (row.flops_per_s, row.bytes_per_s, row.original_flops_per_s) == pytest.approx((1e11, 1e8, 5e10))
+
+
+def test_a_compiled_step_has_no_split_or_path_made_of_its_collectives_alone():
+    result = training_result(ranks=2)
+    for row in result.ops:
+        row.replay_us = None
+    assert (time_split(result, 0), critical_path(result, 0), differences(result)) == (None, None, [])
+    assert time_split(result, 0, "original").compute_us > 0

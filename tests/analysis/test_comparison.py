@@ -175,3 +175,11 @@ def test_thresholds_are_percentages_or_fractions():
     for text in ("-1", "nan", "inf", "five", ""):
         with pytest.raises(InputError):
             parse_threshold(text)
+
+
+def test_a_compiled_step_does_not_look_as_if_its_ops_were_removed():
+    def job(op_us, collective_us):
+        row = CollectiveRow(0, 2, "all_reduce", [0, 1], 64, collective_us)
+        return result_of([op(1, "mm", op_us), op(2, kind="collective")], [[9]] * 3, collectives=[row])
+
+    assert [row.name for row in compare(job(5000, 100), job(None, 300)).ops] == ["all_reduce"]

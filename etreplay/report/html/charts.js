@@ -65,7 +65,7 @@ function yTick(plot, y, text) {
 function timelineChart() {
   const canvas = element("timeline");
   const laneName = (lane) => `${lane.side}, ${lane.lane}`;
-  let zoom = null, dragStart = null, plot, x;
+  let zoom = null, dragStart = null, backdrop, plot, x;
 
   function drawLane(lane, top, chosen) {
     const { pen } = plot;
@@ -105,11 +105,16 @@ function timelineChart() {
   const inside = (event) => Math.min(Math.max(event.offsetX, plot.left), plot.right);
   canvas.addEventListener("pointerdown", (event) => {
     dragStart = inside(event);
+    // A large timeline is too slow to redraw at each move, so the selection is drawn over a copy.
+    backdrop = new OffscreenCanvas(canvas.width, canvas.height);
+    backdrop.getContext("2d").drawImage(canvas, 0, 0);
     canvas.setPointerCapture(event.pointerId);
   });
   canvas.addEventListener("pointermove", (event) => {
     if (dragStart === null) return;
-    draw();
+    const whole = [0, 0, canvas.width / devicePixelRatio, canvas.height / devicePixelRatio];
+    plot.pen.clearRect(...whole);
+    plot.pen.drawImage(backdrop, ...whole);
     plot.pen.fillStyle = "#8884";
     plot.pen.fillRect(dragStart, plot.top, inside(event) - dragStart, plot.bottom - plot.top);
   });

@@ -14,6 +14,7 @@ from etreplay.report.document import Document, Listing, Table
 from etreplay.report.html.chart_data import chart_data
 from etreplay.report.summary import full_document
 from etreplay.report.text import printable
+from etreplay.results.collector import collector_paused
 from etreplay.results.file import to_json
 from etreplay.results.model import Result
 from etreplay.version import VERSION
@@ -25,6 +26,7 @@ def write_html(result: Result, path: StrPath) -> None:
     write_atomically(path, result_page(result))
 
 
+@collector_paused()
 def result_page(result: Result) -> str:
     document = full_document(result)
     script = "\n".join(_asset(name) for name in _SCRIPTS)

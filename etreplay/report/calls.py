@@ -1,0 +1,147 @@
+"""The operator benchmark's tables. Its results have a CallRow for each distinct call."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import cast
+
+from etreplay.report import units
+from etreplay.report.document import Document, Listing, Table, first_lines, part_note
+from etreplay.report.spreadsheet import table_csv
+from etreplay.report.text import clipped
+from etreplay.results.calls import CallRow
+from etreplay.results.model import Result
+
+_USUAL_ROWS = 20
+_ARGUMENTS_WIDTH = 60
+_LISTED = 10
+_CSV_COLUMNS = """node name overload phase arguments status reason count call_us replay_us kernel_us
+original_us backward_us flops flops_per_s bytes bytes_per_s peak_bytes calls_per_sample nvtx"""
+
+
+def calls_csv(results: Sequence[Result]) -> str:
+    """A row for each mode and call."""
+    columns = _CSV_COLUMNS.split()
+    rows = (
+        [result.settings["mode"], *(getattr(row, name) for name in columns)]
+        for result in results
+        for row in result.ops
+    )
+    return table_csv(["mode", *columns], rows)
+
+
+def calls_document(results: Sequence[Result]) -> Document:
+    """The first result gives the order. The other modes stand beside it."""
+    first = results[0]
+    settings, coverage = first.settings, first.coverage
+    timed = [row for row in _rows(first) if row.call_us is not None]
+    shown = timed[: settings["top"] or _USUAL_ROWS]
+    calls = units.counted(first.plan["distinct_calls"], "distinct call")
+    repeats = f" in each of {settings['repeats']} processes" * (settings["repeats"] > 1)
+    facts = [
+        ("Coverage", f"{coverage.replayed:,} of {units.counted(coverage.ops, 'op')} timed"),
+        (
+            "Method",
+            f"{settings['timing']}, {settings['cache']} cache, median of {settings['iters']}{repeats}",
+        ),
+    ]
+    return Document(
+        f"{first.trace.name}: {calls}, {units.step_time(first.step.median_ms)} in all (count times cost)",
+        f"{', '.join(result.settings['mode'] for result in results)} on {first.environment['device']}, "
+        f"{units.counted(first.environment['threads'], 'thread')}, torch {first.environment['torch']}",
+        "doubtful" if any(result.coverage.skipped for result in results) else "neutral",
+        facts,
+        [
+            _costliest(first, shown),
+            *([_side_by_side(results, shown)] if len(results) > 1 else []),
+            _with_backward(timed, len(shown) if settings["top"] else _LISTED),
+            _substituted(results),
+            _skipped(results),
+        ],
+        list(dict.fromkeys(notice for result in results for notice in result.warnings)),
+    )
+
+
+def _rows(result: Result) -> list[CallRow]:
+    return cast(list[CallRow], result.ops)
+
+
+def _labels(row: CallRow) -> list[str]:
+    return [row.name, row.phase, clipped(row.arguments, _ARGUMENTS_WIDTH)]
+
+
+def _costliest(result: Result, shown: list[CallRow]) -> Table:
+    step_us = (result.step.median_ms or 0.0) * 1e3
+    rows = [
+        [
+            *_labels(row),
+            row.nvtx or "",
+            f"{row.node}",
+            f"{row.count:,}",
+            units.duration(row.call_us),
+            units.duration(row.kernel_us),
+            units.duration(row.original_us and row.original_us / row.count),
+            units.duration(row.replay_us),
+            units.percent(min((row.replay_us or 0.0) / step_us, 1.0) if step_us else None),
+            units.rate(row.flops_per_s, "FLOP"),
+            units.rate(row.bytes_per_s, "B"),
+            units.size(row.peak_bytes),
+        ]
+        for row in shown
+    ]
+    headers = ["op", "phase", "arguments", "NVTX range", "node", "count", "each", "kernels", "original"]
+    note = part_note(len(shown), result.plan["distinct_calls"])
+    if note and not result.settings["top"]:
+        note += " --top N shows more; --csv and --json hold all."
+    title = f"Costliest calls ({result.settings['mode']})"
+    return Table(title, [*headers, "total", "share", "compute", "traffic", "peak memory"], rows, 4, note)
+
+
+def _side_by_side(results: Sequence[Result], shown: list[CallRow]) -> Table:
+    tables = [{row.node: row.call_us for row in _rows(result)} for result in results[1:]]
+    headers = ["op", "phase", "arguments", results[0].settings["mode"]]
+    for result in results[1:]:
+        headers += [result.settings["mode"], "speed-up"]
+    rows = []
+    for row in shown:
+        rows.append([*_labels(row), units.duration(row.call_us)])
+        for call_us in (table.get(row.node) for table in tables):
+            ratio = f"{row.call_us / call_us:.2f}x" if call_us and row.call_us else units.MISSING
+            rows[-1] += [units.duration(call_us), ratio]
+    return Table("Each call, by mode", headers, rows, 3)
+
+
+def _with_backward(timed: list[CallRow], limit: int) -> Table:
+    paired = [row for row in timed if row.backward_us is not None]
+    paired.sort(key=lambda row: -(row.replay_us or 0.0) - (row.backward_us or 0.0))
+    order = {row.node: position for position, row in enumerate(timed)}
+    rows = []
+    for row in paired[:limit]:
+        costliest_first = sorted(row.backward, key=lambda each: order.get(each.node, len(order)))
+        names = list(dict.fromkeys(each.name.removeprefix("aten::") for each in costliest_first))
+        rows.append(
+            [
+                row.name,
+                clipped(row.arguments, _ARGUMENTS_WIDTH),
+                ", ".join(first_lines(names, 3)),
+                f"{row.count:,}",
+                units.duration(row.call_us),
+                units.duration((row.backward_us or 0.0) / row.count),
+                units.duration((row.replay_us or 0.0) + (row.backward_us or 0.0)),
+            ]
+        )
+    headers = ["op", "arguments", "its backward", "count", "forward", "backward", "total"]
+    return Table("Forward with its backward", headers, rows, 3, part_note(len(rows), len(paired)))
+
+
+def _substituted(results: Sequence[Result]) -> Listing:
+    counts = Counter((each.name, each.by) for each in results[0].coverage.substitutions)
+    lines = [f"{name} ({count:,}x) by {by}" for (name, by), count in counts.most_common()]
+    return Listing("Substituted", first_lines(lines, _LISTED))
+
+
+def _skipped(results: Sequence[Result]) -> Listing:
+    counts: Counter[tuple[str, str]] = Counter()
+    for result in results:
+        counts |= Counter((skip.name, skip.reason) for skip in result.coverage.skipped)
+    lines = [f"{name} ({count:,}x): {reason}" for (name, reason), count in counts.most_common()]
+    return Listing("Skipped", first_lines(lines, 2 * _LISTED), "doubtful")
