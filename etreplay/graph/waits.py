@@ -2,7 +2,7 @@
 
 from etreplay.graph.collectives import POINT_TO_POINT
 from etreplay.graph.dataflow import READ_AFTER_WRITE, record_writes
-from etreplay.graph.model import Op, Value, extent
+from etreplay.graph.model import Buffer, Op, Value, extent
 from etreplay.trace.model import Group, Node
 
 COLLECTIVE_ORDER = "collective order"
@@ -41,6 +41,7 @@ class Pending:
 
     def __init__(self) -> None:
         self.ops: list[Op] = []
+        self._buffers: set[Buffer] = set()  # All that any has used, so that most ops need no search.
         self._latest: dict[tuple[Group, ...], Op] = {}
 
     def issue(self, op: Op) -> None:
@@ -52,11 +53,12 @@ class Pending:
             self._latest[collective.groups] = op
         if collective.is_async:
             self.ops.append(op)
+            self._buffers.update(value.buffer for value in op.reads)
 
     def settle_before(self, op: Op) -> None:
-        if op.only_aliases:
-            return
         awaited = op.node.attr(_AWAITS) or ()
+        if op.only_aliases or not (awaited or any(value.buffer in self._buffers for value in op.reads)):
+            return
         self._finish(
             op, [pending for pending in self.ops if pending.id in awaited or _conflicts(pending, op)]
         )

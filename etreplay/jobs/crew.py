@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 from etreplay.errors import InputError, ReplayError
 from etreplay.jobs import protocol
-from etreplay.jobs.launch import LOOPBACK_INTERFACE, Seat
+from etreplay.jobs.launch import INTERFACE_VARIABLES, LOOPBACK_INTERFACE, Seat
 from etreplay.jobs.replay import Replay
 from etreplay.jobs.roster import announce, whereabouts
 from etreplay.jobs.serve import flush
@@ -43,7 +43,7 @@ class Crew(ExitStack):
         size = len(source.ranks)
         require_ranks(source, max(source.ranks) + 1)
         require_room(source)
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        for name in INTERFACE_VARIABLES:
             os.environ.setdefault(name, LOOPBACK_INTERFACE)
         self._channels, theirs = zip(*(Pipe() for _ in range(size)), strict=True)
         # Forked ranks share this process's imports, which take seconds. CUDA does not survive a fork.

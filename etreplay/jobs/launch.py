@@ -12,6 +12,7 @@ from etreplay.options import Options
 
 # Tells apart the jobs that the processes of one torchrun replay in turn, in workers or by themselves.
 ROUND = "ETREPLAY_ROUND"
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
 

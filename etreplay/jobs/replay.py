@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from datetime import timedelta
@@ -117,9 +118,17 @@ class Replay(ExitStack):
         source, options = self._source, self._options
         trace = source.read(source.ranks[0] if options.rank is None else options.rank)
         if communicates_alone(trace, options):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", launch.LOOPBACK_INTERFACE)
+            self._spare_the_caller()
             self._join(Seat(), dist.HashStore())
         return Session(trace, options, self._ranks)
+
+    def _spare_the_caller(self) -> None:
+        """Stay on loopback, and afterwards leave the process as it was, which matters in a notebook."""
+        self.callback(setattr, sys, "excepthook", sys.excepthook)  # torch.distributed puts in its own.
+        for name in launch.INTERFACE_VARIABLES:
+            if name not in os.environ:
+                os.environ[name] = launch.LOOPBACK_INTERFACE
+                self.callback(os.environ.pop, name)
 
     def _rank_session(self, seat: Seat) -> Session:
         source = self._source

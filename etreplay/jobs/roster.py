@@ -75,7 +75,7 @@ class Roster:
         first = announce(self._store, own)
         if first.get("waited"):
             places = whereabouts(self._store, range(self._size))
-            first["error"] = f"{job}: the job stalled: {places}.\nThe first error: {first['error']}."
+            first["error"] = f"{job}: the job stopped while {places}.\nThe first error: {first['error']}."
         # A launcher ends all ranks once one has left, so let the others come to the same verdict.
         self._store.add(_AWARE, 1)
         _poll(lambda: self._store.add(_AWARE, 0) >= self._size, 0 if first.get("waited") else _ANSWER_SECONDS)

@@ -1,0 +1,28 @@
+"""A job of one rank issues its collectives for real, in this process."""
+
+import pytest
+import torch.distributed as dist
+
+import etreplay
+from benchmarks.generated_job import RankTrace
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_collectives_run_on_the_backend(tmp_path, device):
+    trace = RankTrace(0, {"0": [0]})
+    trace.wait(trace.all_reduce(reduced := trace.full(2.0, 4)))
+    trace.total(reduced, 8)
+    for name, more in (
+        ("_allgather_base_", []),
+        ("_reduce_scatter_base_", []),
+        ("alltoall_base_", [[4], [4]]),
+    ):
+        trace.wait(trace.exchange(name, output := trace.tensor(4), trace.full(3.0, 4), *more))
+        trace.total(output, 12)
+    trace.save(tmp_path)
+    for _ in range(2):  # The first leaves torch.distributed as it found it.
+        result = etreplay.replay(tmp_path, device=device, iters=1, warmup=0, verify=True)
+        assert not dist.is_initialized()
+    assert [row.replayed for row in result.verification.scalars] == [8, 12, 12, 12]
+    assert result.coverage.substituted == 0
+    assert len(result.collectives) == 4 and all(row.replay_us is not None for row in result.collectives)
