@@ -1,6 +1,7 @@
 """Record and replay many cases, in child processes so that a crash costs one case."""
 
 import argparse
+import gc
 import json
 import multiprocessing
 import tempfile
@@ -34,7 +35,7 @@ def faults(path: Path, counted: tuple[str, ...]) -> list[str]:
     try:
         result = etreplay.replay(path, iters=1, warmup=0, verify=True, step="all")
     except etreplay.EtreplayError as error:
-        return [] if "holds no operator calls" in str(error) else [str(error).replace(str(path), "the trace")]
+        return [str(error).replace(str(path), "the trace")]
     found = [f"{skip.name} skipped: {skip.reason}" for skip in result.coverage.skipped]
     found += [
         f"{wrong.name} {wrong.what}: recorded {wrong.recorded}, replayed {wrong.replayed}"
@@ -46,8 +47,10 @@ def faults(path: Path, counted: tuple[str, ...]) -> list[str]:
 
 def _serve(cases: Cases, names: list[str], counted: tuple[str, ...], folder: Path, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
+    gc.freeze()  # The cases are a great many objects, and each profile triggers a collection.
     for name in names:
-        path = folder / f"{name}.json"
+        path = folder / name / "trace.json"
+        path.parent.mkdir(exist_ok=True)
         try:
             step = cases[name]()
             if step:
@@ -55,8 +58,9 @@ def _serve(cases: Cases, names: list[str], counted: tuple[str, ...], folder: Pat
         except Exception as error:
             step = None
             print(f"{name} does not run: {str(error)[:150]!r}", flush=True)
-        pipe.send(step is not None)
-        if step:
+        recorded = step is not None and b'"name": "aten::' in path.read_bytes()
+        pipe.send(recorded)
+        if recorded:
             try:
                 pipe.send(faults(path, counted))
             except Exception as error:

@@ -82,6 +82,7 @@ class Descent:
     def _kernels_of(self, outer: Node) -> list[Node]:
         """The ops that `outer` comes to once all composites are opened. Forces those that must be."""
         kernels, pending = [], [outer]
+        transformed = _is_transformed(outer)
         while pending:
             node = pending.pop()
             if not node.schema:
@@ -92,7 +93,11 @@ class Descent:
                 self.force(node.parent)
             if not node.children:
                 kernels.append(node)
-            elif _only_redispatches(node) or (operator.composite and node.name in traits.PATH_VARIES):
+            elif (
+                _only_redispatches(node)
+                or (operator.composite and node.name in traits.PATH_VARIES)
+                or (transformed and _takes_wrappers(node))
+            ):
                 self.force(node)
                 pending += node.children[::-1]
             elif operator.composite and not self._has_rule(operator):
@@ -162,6 +167,15 @@ def _only_redispatches(node: Node) -> bool:
         return True
     # Autocast may also pick the overload that takes a dtype.
     return "dtype" in last.schema and "dtype" not in node.schema and _widens(node)
+
+
+def _is_transformed(node: Node) -> bool:
+    """Under vmap and the other torch.func transforms, an op calls itself on tensors that have no storage."""
+    return node.children[0].schema == node.schema and _takes_wrappers(node)
+
+
+def _takes_wrappers(node: Node) -> bool:
+    return any(not ref.storage for ref in tensors([*node.inputs, *node.outputs]))
 
 
 def _widens(node: Node) -> bool:

@@ -53,8 +53,9 @@ class Inputs:
         for position, var in self._remade:
             self.tensors[position] = self._view(var)
         torch.default_generator.manual_seed(self._seed)
-        if self._program.placement.target.type == "cuda":
-            torch.cuda.manual_seed_all(self._seed)
+        for device in self._program.placement.devices:
+            if device.type == "cuda":
+                torch.cuda.default_generators[device.index].manual_seed(self._seed)
 
     def not_finite(self) -> list[Var]:
         """The inputs that the last step left with a NaN or an infinity."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from etreplay.program.lifetimes import MemoryPlan
 from etreplay.program.model import Program
 from etreplay.program.placement import CPU, Placement, recorded_devices
 from etreplay.results.notice import Notice
-from etreplay.trace.model import Trace
+from etreplay.trace.model import Recording, Trace
 from etreplay.version import VERSION
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -79,33 +80,37 @@ def with_recorded_settings(options: Options, trace: Trace) -> Options:
 
 
 @contextmanager
-def configured(options: Options, placement: Placement) -> Iterator[None]:
+def configured(options: Options, placement: Placement, recording: Recording | None = None) -> Iterator[None]:
     """Apply the options to torch, and leave it as it was, which matters in a notebook."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     on_gpu = placement.target.type == "cuda" and not options.dry_run
-    threads, dtype = torch.get_num_threads(), torch.get_default_dtype()
-    precision, benchmark = matmul.fp32_precision, cudnn.benchmark
-    try:
-        torch.set_default_dtype(torch.float32)
-        if options.threads and options.threads != threads:
-            torch.set_num_threads(options.threads)
-        if options.tf32 is not None and on_gpu:
-            matmul.fp32_precision = "tf32" if options.tf32 else "ieee"
-        if options.cudnn_benchmark is not None:
-            cudnn.benchmark = options.cudnn_benchmark
-        with (
-            torch.random.fork_rng(devices=range(torch.cuda.device_count()) if on_gpu else []),
-            torch.cuda.device(placement.target if on_gpu else -1),
-            torch.no_grad(),
-        ):
+    with ExitStack() as undo:
+
+        def change(read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -> None:
+            if value is not None and value != read():
+                undo.callback(write, read())
+                write(value)
+
+        change(torch.get_default_dtype, torch.set_default_dtype, torch.float32)
+        change(torch.get_num_threads, torch.set_num_threads, options.threads)
+        if on_gpu:
+            for owner, name, value in _gpu_switches(options, recording.environment if recording else {}):
+                change(partial(getattr, owner, name), partial(setattr, owner, name), value)
+            undo.enter_context(torch.cuda.device(placement.target))
+        gpus = [device.index for device in placement.devices if on_gpu and device.type == "cuda"]
+        with torch.random.fork_rng(devices=gpus), torch.no_grad():
             yield
-    finally:
-        torch.set_default_dtype(dtype)
-        if torch.get_num_threads() != threads:
-            torch.set_num_threads(threads)
-        if options.tf32 is not None and on_gpu:
-            matmul.fp32_precision = precision
-        cudnn.benchmark = benchmark
+
+
+def _gpu_switches(options: Options, saved: dict[str, Any]) -> list[tuple[Any, str, Any]]:
+    """Through the older flags, which keep the newer `fp32_precision` in step. The reverse does not hold."""
+    cudnn = torch.backends.cudnn
+    recorded = {name: value for name, value in saved.items() if type(value) is bool}
+    return [
+        (torch.backends.cuda.matmul, "allow_tf32", options.tf32),
+        (cudnn, "allow_tf32", recorded.get("cudnn_tf32")),
+        (cudnn, "benchmark", options.cudnn_benchmark),
+        (cudnn, "deterministic", recorded.get("cudnn_deterministic")),
+    ]
 
 
 def environment(device: torch.device) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from etreplay.errors import ReplayError
-from etreplay.graph.descent import children_compute
+from etreplay.graph.descent import children_compute, inner_ops
 from etreplay.graph.model import Op, Value, leaves
 from etreplay.operators.dtypes import DTYPES, name_of
 from etreplay.operators.resolve import Operators
@@ -62,7 +62,7 @@ class _Rehearsal:
     def __init__(self, program: Program, inputs: Inputs, fixes: Fixes, fake: bool) -> None:
         self._program, self._fixes, self._fake = program, fixes, fake
         self._interpreter = Interpreter(program.inputs, inputs.tensors)
-        self._operators = Operators()
+        self._operators, self._opened_before = Operators(), frozenset(fixes.opened)
         self._rank = program.graph.trace.rank or 0
         self._tainted: set[Storage] = set()  # They hold placeholders, or what was computed from those.
         self.findings = Findings()
@@ -116,9 +116,9 @@ class _Rehearsal:
             fixes.failed.setdefault(op.id, f"it failed here: {first_line(error)}")
 
     def _open(self, op: Op) -> bool:
-        if op.id in self._fixes.opened or op in self._program.substituted or not op.node.children:
+        if op.id in self._opened_before or op in self._program.substituted or not inner_ops(op.node):
             return False
-        if not children_compute(op.node, op.operator, self._operators):
+        if not (op.operator.composite or children_compute(op.node, op.operator, self._operators)):
             return False
         self._fixes.opened.add(op.id)
         self.findings.needs_another = True
@@ -157,12 +157,16 @@ class _Rehearsal:
             return actual
         self.findings.needs_another = True
         self._tainted.add(target.storage)
-        if not (is_tensor and actual.shape == value.shape and self._open(op)):
+        # Another dtype points to autocast inside the op; another shape, to sizes that a composite read.
+        may_open = is_tensor and (actual.shape == value.shape or op.operator.composite)
+        if not (may_open and self._open(op)):
             self._fixes.unusable_results.add((op.id, position))
             self._note_unusable(op, value, actual, position)
         return placeholder(target.ref, target.storage.device)
 
     def _note_unusable(self, op: Op, value: Value, actual: Any, position: int) -> None:
+        if any(not value.ref.storage for value in op.reads):
+            return  # How many elements a sparse tensor holds depends on data.
         # Later results are what a kernel saves for its backward, which is its own affair on each device.
         if position and (
             self._fake or op in self._program.substituted or not self._program.placement.as_recorded

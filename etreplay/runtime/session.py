@@ -59,7 +59,7 @@ class Session:
 
     @contextmanager
     def prepared(self) -> Iterator[Session]:
-        with machine.configured(self.options, self.placement):
+        with machine.configured(self.options, self.placement, self.graph.trace.recording):
             communicator = self.peers.connect(self.graph, self.placement)
             self._rehearse()
             if not self.options.dry_run:

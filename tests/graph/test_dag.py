@@ -94,7 +94,7 @@ def test_one_typical_step_by_default(three_steps):
 def test_subgraph_and_skip(three_steps):
     assert names(three_steps.graph(subgraph="head").to_networkx()) == ["sin"]
     assert names(three_steps.graph(skip=["aten::s*"]).to_networkx()) == ["cos"]
-    with pytest.raises(etreplay.InputError, match="It has: .*## head ##"):
+    with pytest.raises(etreplay.InputError, match=r"It has: .*## head ##"):
         three_steps.graph(subgraph="tail")
 
 

@@ -54,6 +54,7 @@ CASES = {
     "sampling": lambda: (torch.multinomial(PROBABILITIES, 2), torch.bernoulli(PROBABILITIES)),
     "integer divisor": lambda: IDS[:3] // (LENGTHS - LENGTHS + 1),
     "cholesky": lambda: torch.linalg.cholesky(SPD),
+    "splits from a tensor": lambda: DATA.tensor_split(LENGTHS.flip(0))[1].view(8),
     "size from a tensor": lambda: DATA.narrow(0, LENGTHS[0], 6),
 }
 

@@ -1,0 +1,87 @@
+"""What etreplay itself costs: per op, at start-up, and over many steps. `python -m benchmarks.overhead`."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+from benchmarks.sweeps.harness import record
+from etreplay.jobs.source import JobSource
+from etreplay.options import Options
+from etreplay.runtime.session import Session
+from etreplay.runtime.timing import time_once
+
+OPS_PER_ROUND = 6
+CPU = [torch.device("cpu")]
+WEIGHT, BIAS, START = torch.randn(8, 8) / 3, torch.randn(8, 8), torch.randn(8, 8)
+
+# Runs the real command, and stops the clock as its first timed step begins.
+_UNTIL_FIRST_STEP = """
+import os, sys
+from etreplay.cli.main import main
+from etreplay.runtime import session
+session.time_once = lambda *_: os._exit(0)
+main([sys.argv[1], "--warmup", "0"])
+sys.exit(1)
+"""
+
+
+def by_hand(ops: int) -> None:
+    x = START
+    for _ in range(ops // OPS_PER_ROUND):
+        x = torch.mm(x, WEIGHT)
+        x = torch.add(x, BIAS)
+        x = torch.relu(x)
+        x = torch.mul(x, BIAS)
+        x = torch.t(x)
+        x = torch.tanh(x)
+
+
+def trace_of(ops: int, folder: Path) -> Path:
+    path = folder / f"{ops}" / "trace.json"
+    path.parent.mkdir()
+    record(lambda: by_hand(ops), path)
+    return path
+
+
+def per_op(folder: Path) -> bool:
+    written, replayed = [], []
+    with Session(JobSource(trace_of(3000, folder)).read(0), Options()).prepared() as session:
+        for _ in range(40):
+            written += [time_once(lambda: by_hand(3000), CPU) for _ in range(3)]
+            replayed += session.time_steps(3)
+        process = psutil.Process()
+        before = process.memory_info().rss
+        session.time_steps(1000)
+        growth = process.memory_info().rss - before
+    hand, replay = statistics.median(written), statistics.median(replayed)
+    print(f"3,000 tiny ops: {hand:.2f} ms by hand, {replay:.2f} ms replayed: {replay / hand:.2f} times")
+    print(f"Resident memory over 1,000 more steps: {growth / 2**20:+.2f} MiB")
+    return replay <= 1.1 * hand and growth < 2**20
+
+
+def start_up(folder: Path) -> bool:
+    commands = {"torch": ["import os, torch; os._exit(0)"]}
+    commands |= {ops: [_UNTIL_FIRST_STEP, str(trace_of(ops, folder))] for ops in (10_002, 100_020)}
+    seconds: dict = {key: [] for key in commands}
+    for _ in range(3):
+        for key, arguments in commands.items():
+            start = time.perf_counter()
+            subprocess.run([sys.executable, "-c", *arguments], check=True, stderr=subprocess.DEVNULL)
+            seconds[key].append(time.perf_counter() - start)
+    base, small, large = map(statistics.median, seconds.values())
+    print(
+        f"To the first timed step, beyond {base:.2f} s for importing torch: {small - base:.2f} s for 10,000 ops, "
+        f"{large - base:.2f} s for 100,000 ({(large - base) / (small - base):.1f} times)"
+    )
+    return small - base <= 2 and large - base <= 12 * (small - base)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(not all([per_op(Path(scratch)), start_up(Path(scratch))]))
