@@ -11,7 +11,7 @@ from etreplay.graph.model import Op, Value, leaves
 from etreplay.operators import traits
 from etreplay.program.model import CALL, ISSUE, WAIT, Instruction, Var
 from etreplay.program.regions import Cut
-from etreplay.program.work import Work, draws_random_numbers, results_of
+from etreplay.program.work import Work, draws_random_numbers, is_plain, results_of
 from etreplay.trace.model import Node, TensorRef
 
 _TRANSFERS = traits.aten("copy_ _foreach_copy_ to _to_copy type_as")
@@ -112,6 +112,8 @@ def _why_not_captured(step: Instruction, gpu: torch.device) -> str | None:
         )
         return None if on_gpu and not is_barrier else "the host waits for this collective"
     touched = [*step.reads, *results_of(step)]
+    if not all(map(is_plain, touched)):
+        return "it uses a sparse, quantised or opaque tensor, whose memory is not fixed"
     elsewhere = [var for var in touched if var.storage.device != gpu]
     if any(var.storage.device.type == "cuda" for var in elsewhere):
         return "it uses another GPU"

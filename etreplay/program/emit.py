@@ -6,6 +6,7 @@ is looked up by a name made here.
 
 from __future__ import annotations
 
+import builtins
 import keyword
 import math
 from collections.abc import Callable, Sequence
@@ -63,7 +64,8 @@ def emit(
 
 class _Writer:
     def __init__(self, kept: set[Var]) -> None:
-        self.namespace: dict[str, Any] = {"__builtins__": {}}
+        # torch's C++ imports modules through the builtins of the calling frame, and Dynamo wants a name.
+        self.namespace: dict[str, Any] = {"__builtins__": vars(builtins), "__name__": "etreplay_step"}
         self._names: dict[int, str] = {}
         self._kept = kept
 

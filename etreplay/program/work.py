@@ -19,7 +19,7 @@ from etreplay.program.model import CALL, GLUE, ISSUE, WAIT, Instruction, Program
 
 aten = torch.ops.aten
 
-_OUT_OF_PLACE = traits.aten("t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_")
+_OUT_OF_PLACE = traits.aten("t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_")
 _BY_SHAPE = {
     aten.view_as.default: aten.view.default,
     aten.expand_as.default: aten.expand.default,
@@ -37,7 +37,7 @@ class Work:
         self._views: dict[Var, Instruction] = {}
         self._roots: dict[Var, Var] = {}
         self.original = [self._with_all_results(each) for each in program.instructions]
-        self.resized = {var for each in self.original for var in _resized_by(each)}
+        self.resized = _resized(self.original)
         self.steps: list[Instruction] = []
         self._issues: dict[Var, Instruction] = {}
         last_write = {var.storage: index for index, each in enumerate(self.original) for var in each.writes}
@@ -224,14 +224,17 @@ def with_frees(instructions: Sequence[Instruction], kept: Iterable[Var]) -> list
     return planned[::-1]
 
 
-def _resized_by(instruction: Instruction) -> list[Var]:
-    op = instruction.op
-    if instruction.role != CALL or not op.operator.written or not results_of(instruction):
-        return []
-    if op.name in _OUT_OF_PLACE and op.name != "aten::as_strided_":
-        return []
-    changed = instruction.reads[:1] if op.operator.reshapes_in_place else instruction.writes
-    return [var for var in changed if var.reshaped]
+def _resized(instructions: Sequence[Instruction]) -> set[Var]:
+    """The tensor objects whose sizes or storage change in a way that no view can stand in for."""
+    resized: set[Var] = set()
+    for instruction in reversed(instructions):
+        operator, results = instruction.op.operator, results_of(instruction)
+        if instruction.role != CALL or not operator.written:
+            continue
+        if operator.name not in _OUT_OF_PLACE or resized.intersection(results):
+            changed = instruction.reads[:1] if operator.reshapes_in_place else instruction.writes
+            resized.update(var for var in changed if var.reshaped and results)
+    return resized
 
 
 def _has_no_effect(instruction: Instruction) -> bool:

@@ -48,7 +48,8 @@ class Gpu:
         capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-            with capturing:
+            # A capture that fails leaves its stream current, so the outer context puts ours back.
+            with torch.cuda.stream(self._stream), capturing:
                 outputs = run()
         return graph.replay, outputs
 

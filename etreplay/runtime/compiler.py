@@ -80,8 +80,6 @@ class Compiler:
         key = (*block.steps, *block.outputs)
         if key not in self._compiled:
             function = _code(block).function
-            # Dynamo traces into substitutes, which use builtins, and wants a module name.
-            function.__globals__.update(__builtins__=__builtins__, __name__=__name__ + ".region")
             self._compiled[key] = torch.compile(function, fullgraph=True, dynamic=False)
             weakref.finalize(self, inductor.forget, function).atexit = False
         return self._compiled[key]

@@ -9,7 +9,7 @@ from etreplay.errors import InputError
 from etreplay.graph.model import Op
 from etreplay.options import Options
 from etreplay.program.build import build_program
-from etreplay.program.model import Fixes, Program
+from etreplay.program.model import Program
 from etreplay.program.placement import Placement, recorded_devices
 from etreplay.results.notice import Notice
 from etreplay.runtime.eager import Eager
@@ -59,10 +59,10 @@ def dry_plan(program: Program, options: Options) -> dict[str, Any]:
     """What the mode would do, found without running anything."""
     if options.mode == "eager":
         return describe_streams(program)
-    placement, fixes = program.placement, Fixes({op.id: reason for op, reason in program.skipped.items()})
+    placement = program.placement
     if captures(options.mode) and placement.target.type != "cuda":
-        placement, fixes = Placement(recorded_devices(program.graph), torch.device("cuda", 0)), Fixes()
-    return static_plan(build_program(program.graph, placement, fixes, _NeverCalled()), options.mode)
+        placement = Placement(recorded_devices(program.graph), torch.device("cuda", 0))
+    return static_plan(build_program(program.graph, placement, communicator=_NeverCalled()), options.mode)
 
 
 class _NeverCalled:

@@ -25,6 +25,8 @@ def merged(*plans: Plan) -> Plan:
 def describe_regions(program: Program, cut: Cut) -> Plan:
     regions, share, outside = _counts(program, cut)
     line = f"{share:.1%} of ops compiled, in {regions:,} region(s); {outside:,} op(s) run eagerly"
+    reads = count_ops(step for step in cut.groups if isinstance(step, Instruction) and step not in cut.breaks)
+    line += f", {reads:,} of them host reads that wait for their region's end" * bool(reads)
     return {"summary": [line], "breaks": _breaks(cut), "regions": regions, "compiled_share": share}
 
 

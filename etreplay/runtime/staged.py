@@ -8,7 +8,7 @@ from etreplay.options import Options
 from etreplay.program.blocks import BLOCK
 from etreplay.program.captures import cut_graphs, lift, uncapturable
 from etreplay.program.emit import Code, emit
-from etreplay.program.model import Instruction, Program
+from etreplay.program.model import ISSUE, Instruction, Program
 from etreplay.program.regions import cut_regions
 from etreplay.program.work import Work, draws_random_numbers, with_frees
 from etreplay.results.model import Verification
@@ -107,7 +107,9 @@ class Staged(Runner):
     def verify(self, verification: Verification) -> None:
         code = self._code
         draws = [step for step in self._work.steps if draws_random_numbers(step)]
-        if self._compiler and draws:
+        # Capturing runs the collectives, so every rank must do it as often as the others.
+        in_step = self._capturer and any(step.role == ISSUE for step in self._work.steps)
+        if self._compiler and (draws or in_step):
             # Inductor has a generator of its own. With these ops outside, all runs draw the same numbers.
             code, _ = self._prepare(dict.fromkeys(draws, "it draws random numbers"))
         compared, mismatches = check_values(self._work, self.inputs, code.function, self._kept)

@@ -61,6 +61,8 @@ def _trial(work: Work, step: Instruction) -> str | None:
     try:
         tensors = [_like(var) for var in step.reads]
         interpreter = Interpreter(step.reads, tensors)
+        if step.op.operator.has_out and not all(interpreter.values[v].is_contiguous() for v in step.writes):
+            return "torch.compile takes only contiguous tensors for `out`"
         interpreter.run(replace(step, frees=[]))
     except NEEDS_REAL_DATA:
         if step.role == CALL and step.op.operator.dynamic_shape:

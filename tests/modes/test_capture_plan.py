@@ -1,0 +1,99 @@
+"""What goes into CUDA graphs, planned without a GPU."""
+
+import pytest
+import torch
+
+import etreplay
+from etreplay.cli.main import main
+from etreplay.errors import ReplayError
+from etreplay.graph.model import Value, leaves
+from etreplay.program import captures
+from etreplay.program.model import CALL, ISSUE, WAIT
+from etreplay.program.work import Work
+from etreplay.runtime import staged as staging
+from tests.modes.preparing import cuda_program, staged
+from tests.observe import observe
+
+TRACES = ["simple-add", "linear", "resnet-1.0.1", "resnet-1.1.0-rank1of2", "dlrm-8-ranks"]
+
+
+def cut_of(program):
+    work = Work(program)
+    outside = captures.uncapturable(work)
+    return captures.cut_graphs(captures.lift(work, outside).steps, outside)
+
+
+def recorded_below(node):
+    yield node
+    for child in node.children:
+        yield from recorded_below(child)
+
+
+@pytest.mark.parametrize("name", TRACES)
+def test_no_graph_holds_what_cannot_be_captured(corpus, name):
+    """Judged by what the recording shows each op to have done."""
+    cut = cut_of(cuda_program(corpus / name))
+    graphs = [group for group in cut.groups if isinstance(group, list)]
+    assert graphs
+    for graph in graphs:
+        issued = {step.results[0] for step in graph if step.role == ISSUE}
+        assert issued == {step.args[0] for step in graph if step.role == WAIT}
+        for op in (step.op for step in graph if step.role == CALL):
+            values = [*op.reads, *leaves(op.results, Value)]
+            assert all(value.ref.device != "cpu" for value in values if value.shape and value.numel), op
+            assert any(value.ref.device != "cpu" for value in values), op
+            assert "aten::nonzero" not in {node.name for node in recorded_below(op.node)}
+            assert op.name != "aten::item"
+            kernels = op.node.timing.kernels if op.node.timing else ()
+            assert not [each for each in kernels if "HtoD" in each.name or "DtoH" in each.name], op
+
+
+@pytest.mark.parametrize("name", ["resnet-1.0.1", "dlrm-8-ranks"])
+def test_lifting_keeps_every_edge_of_the_dag(corpus, name):
+    program = cuda_program(corpus / name)
+    steps = [
+        step for group in cut_of(program).groups for step in (group if isinstance(group, list) else [group])
+    ]
+    # A host read takes its copy where the recording read.
+    position = {step.op: index for index, step in reversed(list(enumerate(steps))) if step.role != WAIT}
+    assert list(position)[::-1] != sorted(position, key=lambda op: op.id)
+    edges = [(earlier, op) for op in position for earlier in op.after if earlier in position]
+    assert len(edges) > 100
+    assert [edge for edge in edges if position[edge[0]] > position[edge[1]]] == []
+
+
+def test_nccl_collectives_are_captured(corpus):
+    [graph] = cut_of(cuda_program(corpus / "resnet-1.1.0-rank1of2")).groups
+    assert sum(step.role == ISSUE for step in graph) == 7
+
+
+def test_host_reads_are_lifted_and_masks_split(tmp_path):
+    values, mask = torch.randn(8), torch.arange(8) < 3
+
+    def step():
+        loss = (values + torch.rand(8)).sum()
+        loss.item()
+        loss.mul_(loss)
+        values.sin()[mask].cos()
+
+    plan = etreplay.replay(observe(step, tmp_path), mode="cuda-graph", dry_run=True).plan
+    assert [row["name"] for row in plan["breaks"]] == ["aten::item", "aten::index"]
+    assert (plan["graphs"], plan["captured_share"]) == (2, pytest.approx(6 / 8))
+
+
+@pytest.mark.parametrize("mode", ["cuda-graph", "pt2-cuda-graph"])
+def test_without_a_gpu_there_is_only_the_plan(tmp_path, capsys, monkeypatch, mode):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    trace = str(observe(torch.ones(4).sin, tmp_path))
+    assert main([trace, "--mode", mode]) == 2
+    assert "needs a GPU" in capsys.readouterr().err
+    assert main([trace, "--mode", mode, "--dry-run"]) == 0
+    assert "100.0% of ops captured" in capsys.readouterr().out
+
+
+def test_a_failed_capture_names_the_op(tmp_path, tape, monkeypatch):
+    monkeypatch.setattr(staging, "uncapturable", lambda work: {})
+    values = torch.ones(4)
+    trace = observe(lambda: values.sum().item(), tmp_path)
+    with pytest.raises(ReplayError, match=r"aten::item.* could not be captured"), staged(trace, "cuda-graph"):
+        pass

@@ -1,0 +1,117 @@
+"""Cutting a step into regions and graphs must not change what it computes."""
+
+import tempfile
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+import etreplay
+from tests.modes.preparing import mismatches, staged
+from tests.observe import observe
+from tests.replay.test_dataflow_property import ACTIONS
+from tests.replaying import assert_whole, replay
+
+
+@torch.library.custom_op("etreplay_modes::opaque", mutates_args=())
+def opaque(values: torch.Tensor) -> torch.Tensor:
+    """It has no fake kernel, so it cannot be traced."""
+    return values + 1
+
+
+BREAKS = [
+    lambda live, x, n: opaque(x),
+    lambda live, x, n: x[torch.arange(len(x)) % 2 == 0],
+    lambda live, x, n: x.add_(torch.randint(3, x.shape, dtype=x.dtype)),
+]
+PROGRAMS = st.lists(
+    st.tuples(st.sampled_from(ACTIONS + BREAKS * 2), st.integers(0, 9), st.integers(0, 5)),
+    min_size=10,
+    max_size=30,
+)
+
+
+def examples(count):
+    checks = [HealthCheck.function_scoped_fixture, HealthCheck.too_slow]
+    return settings(
+        phases=[Phase.generate],
+        max_examples=count,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=checks,
+    )
+
+
+def check(program, mode):
+    bucket = torch.randn(8, 4)
+    inputs = [bucket[:4], bucket[2:6], bucket[4:], bucket]
+
+    def step():
+        live = list(inputs)
+        for action, which, number in program:
+            result = action(live, live[which % len(live)], number)
+            if isinstance(result, torch.Tensor):
+                live.append(result)
+            del result
+        for tensor in live:
+            tensor.clone()
+
+    with tempfile.TemporaryDirectory() as folder, staged(observe(step, folder), mode) as runner:
+        assert not [row for row in runner.plan["breaks"] if "failed to compile" in row["reason"]]
+        runner.inputs.restore()
+        runner.step()
+        assert mismatches(runner) == []
+
+
+@examples(12)
+@given(PROGRAMS)
+def test_random_programs_in_regions(without_inductor, program):
+    check(program, "pt2")
+
+
+@examples(60)
+@given(PROGRAMS)
+def test_random_programs_in_graphs(tape, program):
+    check(program, "cuda-graph")
+
+
+@examples(20)
+@given(PROGRAMS)
+def test_random_programs_in_regions_in_graphs(tape, monkeypatch, program):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    check(program, "pt2-cuda-graph")
+
+
+def test_each_break_has_its_reason(tmp_path, without_inductor):
+    values = torch.randn(6)
+
+    def step():
+        opaque(values.sin()).cos().nonzero()
+        values.exp()
+
+    result = replay(step, tmp_path, mode="pt2")
+    assert_whole(result)
+    assert [row["name"] for row in result.plan["breaks"]] == ["etreplay_modes::opaque", "aten::nonzero"]
+    assert "depends on data" in result.plan["breaks"][1]["reason"]
+    assert (result.plan["regions"], result.plan["compiled_share"]) == (3, pytest.approx(3 / 5))
+    dry = etreplay.replay(tmp_path / "trace.et.json", mode="pt2", dry_run=True)
+    assert (dry.plan["regions"], dry.plan["breaks"]) == (3, result.plan["breaks"])
+
+
+def test_a_step_with_nothing_to_compile_says_so(tmp_path):
+    values = torch.randn(6)
+    result = replay(lambda: opaque(values), tmp_path, mode="pt2")
+    assert result.plan["compiled_share"] == 0
+    assert "nothing_compiled" in {warning.code for warning in result.warnings}
+
+
+def test_a_recompile_is_a_warning(tmp_path, without_inductor):
+    values = torch.randn(6)
+    with staged(observe(values.sin, tmp_path), "pt2") as runner:
+        runner.step()
+        assert runner.warnings == []
+        runner.inputs.tensors[0] = torch.randn(7)
+        runner.step()
+        assert [warning.code for warning in runner.warnings] == ["recompiled"]

@@ -1,0 +1,137 @@
+"""The calls that order CUDA streams, played on fake tensors against a model of streams and events."""
+
+from dataclasses import replace
+
+import networkx
+import pytest
+import torch
+
+import etreplay
+from etreplay.graph.streams import STREAM_ORDER, add_stream_order
+from etreplay.program import streams as planning
+from etreplay.program.model import GLUE
+from etreplay.program.work import results_of
+from etreplay.runtime import streams
+from tests.modes.preparing import cuda_program
+
+
+class Device:
+    """Whatever is put on a stream becomes a node, with edges from all that it must follow."""
+
+    def __init__(self, monkeypatch):
+        self.order, self.held = networkx.DiGraph(), set()
+        self.main = self.current = Stream(self)
+        monkeypatch.setattr(torch.cuda, "Stream", lambda device: Stream(self))
+        monkeypatch.setattr(torch.cuda, "Event", Event)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: self.current)
+        monkeypatch.setattr(torch.cuda, "set_stream", lambda stream: setattr(self, "current", stream))
+
+
+class Stream:
+    def __init__(self, device):
+        self.device, self.last = device, object()
+
+    def put(self, node, *after):
+        self.device.order.add_edges_from((earlier, node) for earlier in (self.last, *after))
+        self.last = node
+
+    def wait_event(self, event):
+        self.put(object(), event.after)
+
+    def wait_stream(self, other):
+        self.put(object(), other.last)
+
+
+class Event:
+    def record(self, stream):
+        self.after = stream.last
+
+
+class Memory:
+    def __init__(self, device, storage):
+        self.record_stream = lambda stream: device.held.add((storage, stream))
+
+
+def play(program, monkeypatch):
+    device, ran_on = Device(monkeypatch), {}
+    own = set(program.instructions)
+    device.main.put("start")
+    for each in streams.on_streams(program, program.instructions):
+        if each not in own:
+            each.function(*(Memory(device, var.storage) for var in each.args))
+        elif each.role != GLUE and not each.op.only_aliases:
+            ran_on[each] = device.current
+            device.current.put(each)
+    device.current.put("end")
+    return device, ran_on
+
+
+def on_gpu(variables):
+    return {var.storage for var in variables if var.storage.device.type == "cuda"}
+
+
+def races(device, ran_on):
+    found, history = [], {}
+    for later in ran_on:
+        writes = on_gpu([*later.writes, *results_of(later)])
+        for storage in on_gpu(later.reads) | writes:
+            for earlier, wrote in history.setdefault(storage, []):
+                if (wrote or storage in writes) and not networkx.has_path(device.order, earlier, later):
+                    found.append((earlier.op, later.op))
+            history[storage].append((later, storage in writes))
+    return found
+
+
+@pytest.fixture(scope="module")
+def dlrm(corpus):
+    return cuda_program(corpus / "dlrm-8-ranks")
+
+
+def test_every_cross_stream_hazard_has_an_event(dlrm, monkeypatch):
+    device, ran_on = play(dlrm, monkeypatch)
+    assert len(set(ran_on.values())) == 3
+    assert races(device, ran_on) == []
+    assert device.current is device.main
+    assert set(ran_on) <= networkx.ancestors(device.order, "end") & networkx.descendants(
+        device.order, "start"
+    )
+
+
+def test_without_the_events_there_would_be_races(dlrm, monkeypatch):
+    monkeypatch.setattr(
+        streams, "plan_streams", lambda *args: replace(planning.plan_streams(*args), waits={})
+    )
+    assert races(*play(dlrm, monkeypatch))
+
+
+def test_ops_share_a_stream_where_they_did(dlrm, monkeypatch):
+    _, ran_on = play(dlrm, monkeypatch)
+    pairs = {
+        (each.op.stream, stream) for each, stream in ran_on.items() if each.op.stream and each.role == "call"
+    }
+    assert len(pairs) == len(dict(pairs)) == 3
+
+
+def test_memory_is_held_for_every_other_stream_that_uses_it(dlrm, monkeypatch):
+    device, ran_on = play(dlrm, monkeypatch)
+    owner, borrowed = {}, set()
+    for each, stream in ran_on.items():
+        borrowed |= {(used, stream) for used in on_gpu(each.reads) if owner.get(used, stream) is not stream}
+        owner = {made: stream for made in on_gpu(results_of(each)) if not made.is_input} | owner
+    assert borrowed
+    assert borrowed <= device.held
+
+
+@pytest.mark.parametrize(("name", "ordered"), [("dlrm-8-ranks", True), ("linear", False)])
+def test_stream_order_is_an_edge_only_with_several_streams(corpus, name, ordered):
+    graph = cuda_program(corpus / name).graph
+    add_stream_order(graph)
+    edges = [(earlier, op) for op in graph.ops for earlier, why in op.after.items() if why == STREAM_ORDER]
+    assert bool(edges) == ordered
+    assert all(earlier.stream == op.stream and earlier.id < op.id for earlier, op in edges)
+
+
+def test_unknown_streams_are_said_to_be(corpus):
+    plan = etreplay.replay(corpus / "triton", device="cuda", dry_run=True).plan
+    assert plan["recorded_streams"] is None
+    assert "unknown" in plan["summary"][0]
