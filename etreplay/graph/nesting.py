@@ -74,3 +74,16 @@ def backend_work(trace: Trace, outermost: list[Node]) -> set[int]:
     within = {node.id for node in foreign if own[bisect_left(starts, node.id) - 1].end_order > node.end_order}
     independent = {node.thread for node in foreign if node.id not in within}
     return {node.id for node in foreign if node.thread not in independent}
+
+
+def end_of(node: Node, trace: Trace) -> float:
+    """The id at which `node` is over: where the next node of its thread starts."""
+    last = node
+    while last.children:
+        last = last.children[-1]
+    start = bisect_left(trace.nodes, max(last.id, node.id) + 1, key=attrgetter("id"))
+    for index in range(start, len(trace.nodes)):
+        later = trace.nodes[index]
+        if later.thread == node.thread and not later.name.startswith(_GLOO):
+            return later.id
+    return float("inf")
