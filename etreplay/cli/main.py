@@ -19,6 +19,9 @@ _COMMANDS = {
     "inspect": "describe a trace and list every obstacle to replaying it",
     "record": "record an unmodified training script",
     "compare": "gate on two saved results",
+    "ab": "gate on two set-ups, measured in alternation",
+    "ops": "benchmark each distinct operator call alone",
+    "export": "write the step as a Python script, a Chakra trace or a graph",
     "report": "make an HTML, Markdown or CSV report from a saved result",
 }
 

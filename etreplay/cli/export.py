@@ -1,0 +1,80 @@
+"""`etreplay export`: write the step for other tools."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from etreplay.cli.options import add_trace_arguments, check_outputs, options_from
+from etreplay.errors import InputError
+from etreplay.options import Options
+from etreplay.trace.text import counted, printable
+
+_FORMATS = ("python", "chakra", "graphml", "dot")
+_SCRIPT_ONLY = ("iters", "warmup", "threads", "seed", "tf32", "cudnn_benchmark", "dry_run", "device")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_trace_arguments(parser)
+    add = parser.add_argument_group("output").add_argument
+    add("--to", choices=_FORMATS, required=True, help="a standalone benchmark, a Chakra trace, or the DAG")
+    add(
+        "-o",
+        "--output",
+        metavar="FILE",
+        type=Path,
+        required=True,
+        help="for chakra with several ranks, FILE becomes FILE.RANK.et; it may also be a folder",
+    )
+    add("--result", metavar="FILE", type=Path, help="take the times of a saved replay, not the original's")
+    add = parser.add_argument_group("for --to python").add_argument
+    add("--iters", metavar="N", type=int, help=f"the script's timed steps (default: {Options.iters})")
+    add("--warmup", metavar="N", type=int, help=f"its untimed steps (default: {Options.warmup})")
+    add("--threads", metavar="N", type=int, help="its CPU threads (default: as recorded, else torch's)")
+    add("--seed", metavar="N", type=int, help=f"for made-up inputs and random ops (default: {Options.seed})")
+    add("--tf32", action=argparse.BooleanOptionalAction, help="TF32 matrix products (default: as recorded)")
+    add("--cudnn-benchmark", action=argparse.BooleanOptionalAction, help="(default: as recorded)")
+    add("--dry-run", action="store_true", default=None, help="check ops on fake tensors, for any --device")
+
+
+def run(args: argparse.Namespace) -> int:
+    _check_flags(args)
+    options, inputs = options_from(args), [args.trace, args.kineto, args.result]
+    inputs += [Path(name) for name in options.imports]
+    if not (args.to == "chakra" and args.output.is_dir()):
+        check_outputs([args.output], inputs)
+
+    from etreplay.export.job import Export
+    from etreplay.export.timings import Timings
+    from etreplay.jobs.source import JobSource
+    from etreplay.report.terminal import print_warnings
+
+    timings, source = Timings(args.result), JobSource(args.trace, args.kineto)
+    export = Export(source, options)
+    paths = export.chakra_paths(args.output) if args.to == "chakra" else [args.output]
+    check_outputs(paths, [*inputs, *export.trace_files()])
+    if args.to == "python":
+        done = export.python(args.output)
+    elif args.to == "chakra":
+        done = export.chakra(paths, timings)
+    else:
+        done = export.dag(args.output, args.to, timings)
+    print_warnings(dict.fromkeys(done.warnings))
+    where = printable(paths[0]) + (f" to {printable(paths[-1])}" if len(paths) > 1 else "")
+    # Not on stdout, which may be where the export went.
+    print(
+        f"Wrote {counted(done.ops, 'op')} of {counted(len(export.ranks), 'rank')}: {where}", file=sys.stderr
+    )
+    return 0
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    if args.to != "python":
+        if given := next((name for name in _SCRIPT_ONLY if getattr(args, name) is not None), None):
+            raise InputError(f"--{given.replace('_', '-')} is only for --to python. Drop it.")
+    elif args.result:
+        raise InputError("--result gives times, and a script takes its own. Drop it.")
+    elif args.trust_kernels:
+        raise InputError(
+            "--trust-kernels would put the trace's own Python into the script, which is never done. "
+            "Drop it, and the script leaves Triton kernels out."
+        )

@@ -1,0 +1,69 @@
+"""`etreplay ops`: benchmark each distinct call alone."""
+
+import argparse
+from pathlib import Path
+
+from etreplay.cli.options import (
+    add_timing_arguments,
+    add_trace_arguments,
+    check_outputs,
+    modes_from,
+    options_from,
+)
+from etreplay.errors import ReplayError
+from etreplay.files import write_atomically
+from etreplay.ops.settings import BACK_TO_BACK, CACHES, FLUSHED, SEPARATE, TIMINGS, WARM, Settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_trace_arguments(parser)
+    add = parser.add_argument_group("which calls, and how to time them").add_argument
+    add("--top", metavar="N", type=int, help="keep only the N costliest calls")
+    add("--name", metavar="GLOB", action="append", help="only ops of this name, such as '*mm'; repeatable")
+    add("--with-backward", action="store_true", help="add the backward calls of the ops that --name picks")
+    add(
+        "--timing",
+        choices=TIMINGS,
+        help="many calls between two readings of the clock, or one (default: many, if the cache is warm)",
+    )
+    add("--cache", choices=CACHES, default=WARM, help="L2 on a GPU, the last level on a CPU (default: warm)")
+    add("--nvtx", action="store_true", help="put each call in an NVTX range of its own, for Nsight")
+    add("--strict", action="store_true", help="exit 3 if a call is skipped")
+    add_timing_arguments(parser)
+    add = parser.add_argument_group("output").add_argument
+    add("--json", metavar="FILE", type=Path, help="save the result; with several modes, as NAME.MODE.json")
+    add("--csv", metavar="FILE", type=Path, help="write a row for each mode and call")
+
+
+def run(args: argparse.Namespace) -> int:
+    timing = args.timing or (SEPARATE if args.cache == FLUSHED else BACK_TO_BACK)
+    settings = Settings(tuple(args.name or ()), args.with_backward, args.top, timing, args.cache, args.nvtx)
+    runs = [options_from(args, mode=mode) for mode in modes_from(args)]
+    paths = [_own(args.json, options.mode) if args.json and len(runs) > 1 else args.json for options in runs]
+    check_outputs([*paths, args.csv], [args.trace, args.kineto])
+
+    from etreplay.jobs.outcome import strict_failure
+    from etreplay.ops.job import benchmark_ops
+    from etreplay.report.calls import calls_csv, calls_document
+    from etreplay.report.terminal import print_document, print_warnings
+    from etreplay.results.file import save_result
+
+    results = benchmark_ops(args.trace, args.kineto, runs, settings)
+    for result, path in zip(results, paths, strict=True):
+        if path:
+            save_result(result, path)
+    if args.csv:
+        write_atomically(args.csv, calls_csv(results))
+    document = calls_document(results)
+    print_document(document)
+    print_warnings(document.warnings)
+    for result in results:
+        if args.strict and (failure := strict_failure(result)):
+            raise ReplayError(failure)
+        if not result.coverage.replayed:
+            raise ReplayError(f"no call of {args.trace} could be timed; the reasons are listed above.")
+    return 0
+
+
+def _own(path: Path, mode: str) -> Path:
+    return path.with_name(f"{path.stem}.{mode}{path.suffix}")

@@ -1,0 +1,224 @@
+"""One rank's step as a Chakra protobuf trace.
+
+As in the output of Chakra's own converter, a call is a CPU node, and its kernels or its transfer are a
+second node that depends on it. Unlike there, `data_deps` follow the tensors, and not the order of issue.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
+from itertools import count
+from typing import Any
+
+import orjson
+
+from etreplay.export.chakra_arguments import ArgumentWriter, ranges_text
+from etreplay.export.timings import Times
+from etreplay.graph.collectives import POINT_TO_POINT
+from etreplay.graph.descent import inner_ops
+from etreplay.graph.model import COLLECTIVE, COMPUTE, WAIT, Graph, Op
+from etreplay.graph.schedule import sides
+from etreplay.operators.dtypes import is_inexact
+from etreplay.operators.resolve import Operators
+from etreplay.program.arguments import UnusableError
+from etreplay.program.needs import needs_of
+from etreplay.results.model import OpRow
+from etreplay.runtime.describe import uses_gpu
+from etreplay.trace.chakra_proto import COMM_TYPES, NodeType, frame, messages
+from etreplay.trace.groups import GROUP_TABLE
+from etreplay.trace.model import Group, Node
+
+_VERSION = "1.0.0"
+_ROOT, _TABLE = 1, 2
+_ROOT_NAME = "[pytorch|profiler|execution_trace|process]"
+_WAIT_NAME = "_c10d_functional::wait_tensor"
+_TYPES = {"send": NodeType.COMM_SEND_NODE, "recv": NodeType.COMM_RECV_NODE}
+# Chakra's feeder reads each of these from one field only. Other whole numbers are int64.
+_FIELDS = {
+    **dict.fromkeys(("comm_src", "comm_dst", "comm_tag"), "int32_val"),
+    "tensor_size": "uint64_val",
+}
+_FIELD_OF_TYPE = {bool: "bool_val", int: "int64_val", str: "string_val"}
+_LARGEST = 2**63 - 1
+
+
+def numbered_groups(groups: Sequence[Group], world_size: int) -> tuple[Group, list[Group]]:
+    """The default group, and `groups` under the numbers that simulators expect, with "0" for the default."""
+    world = Group("0", "default_pg", tuple(range(world_size)), "")
+    default = next((position for position, group in enumerate(groups) if group.ranks == world.ranks), None)
+    return world, [
+        world if position == default else Group(str(position + 1), "", group.ranks, "")
+        for position, group in enumerate(groups)
+    ]
+
+
+class ChakraWriter:
+    def __init__(
+        self, graph: Graph, rows: dict[int, OpRow], times: dict[int, Times], groups: Mapping[int, Group]
+    ) -> None:
+        """`groups` has each collective's, by node id."""
+        self._graph, self._rows, self._times, self._groups = graph, rows, times, groups
+        self._arguments, self._operators = ArgumentWriter(), Operators()
+        nodes = graph.trace.nodes
+        self._shift = max(0, _TABLE + 1 - graph.ops[0].id) if graph.ops else 0
+        self._spare_ids = count(max(node.id for node in nodes) + self._shift + _TABLE + 1)
+        # A trace of sizes alone stays one: readers tell it by there being no arguments anywhere.
+        self._has_calls = any(op.node.schema for op in graph.ops)
+        self._done: dict[Op, int] = {}  # The node after which each op's results exist.
+
+    def frames(self, world: Group, source: str) -> Iterator[bytes]:
+        metadata = messages().GlobalMetadata(version=_VERSION)
+        # It names no observer's schema, which would promise every call inside an op too.
+        _set(metadata, {"durations": source})
+        yield frame(metadata)
+        if self._has_calls:
+            yield frame(self._node(_ROOT, _ROOT_NAME, None, [], []))
+        if self._has_calls and (len(world.ranks) > 1 or self._groups):
+            yield frame(self._table(world))
+        for op in self._graph.ops:
+            yield from map(frame, self._nodes_of(op))
+
+    def _table(self, world: Group) -> Any:
+        groups = dict.fromkeys((world, *self._groups.values()))
+        table = [
+            {"pg_name": g.name, "pg_desc": g.description, "ranks": g.ranks, "group_size": len(g.ranks)}
+            for g in groups
+        ]
+        node = self._node(_TABLE, GROUP_TABLE, _ROOT, [orjson.dumps(table).decode()], [])
+        node.type = NodeType.METADATA_NODE
+        return node
+
+    def _nodes_of(self, op: Op) -> list[Any]:
+        self._arguments.start(op)
+        times, row, id = self._times[op.id], self._rows[op.id], op.id + self._shift
+        earlier = list(dict.fromkeys((*op.after, *op.waits)))
+        finished = sorted({self._done[each] for each in earlier if each in self._done})
+        if op.kind == COLLECTIVE and not op.node.name.startswith("c10d::"):
+            self._done[op] = id
+            return [self._transfer(op, id, _ROOT if self._has_calls else None, finished, None)]
+        call = self._call(op, id)
+        _time(
+            call, times.start_us, 0.0 if op.kind == WAIT else times.host_us
+        )  # A simulator does the waiting.
+        nodes = [call, *self._inner_calls(op, id)]
+        if op.kind == COLLECTIVE:
+            work = self._transfer(op, next(self._spare_ids), id, [id, *finished], sides(op))
+        elif times.device_us and op.kind != WAIT and self._has_calls:
+            work = self._node(next(self._spare_ids), op.name, id, None, None)
+            work.data_deps.extend([id, *finished])
+            _set(work, {"is_cpu_op": False, "stream": op.stream or 0})
+            _time(work, times.start_us, times.device_us)
+        else:
+            work = call
+        # The host launches a kernel without waiting for the kernels before it.
+        is_ahead = work is not call and (op.kind != COLLECTIVE or uses_gpu(op))
+        launched = sorted({each.id + self._shift for each in earlier if each in self._done})
+        call.data_deps.extend(launched if is_ahead else finished)
+        if op.kind not in (COLLECTIVE, WAIT):
+            _set(work, {"num_ops": row.flops, "tensor_size": row.bytes})
+        self._done[op] = work.id
+        return nodes if work is call else [*nodes, work]
+
+    def _call(self, op: Op, id: int) -> Any:
+        source, parent = op.node, _ROOT if self._has_calls else None
+        if op.kind == WAIT:
+            awaited = [value for each in op.waits for value in each.writes][:1]
+            node = self._node(id, _WAIT_NAME if awaited else "wait", parent, awaited, awaited)
+            _set(node, {"op_schema": f"{_WAIT_NAME}(Tensor tensor) -> Tensor" * bool(awaited)})
+        elif op.kind == COLLECTIVE:
+            assert op.collective is not None
+            names = self._operators[source.schema].names
+            inputs = [
+                op.collective.is_async if name == "async_op" else value
+                for name, value in zip([*names, *[""] * len(source.inputs)], source.inputs, strict=False)
+            ]
+            node = self._node(id, op.name, parent, inputs, source.outputs)
+            group = self._groups[op.id].name
+            _set(node, {"op_schema": source.schema, "pg_name": group, "reduce_op": op.collective.reduce_op})
+        else:
+            has_call = self._has_calls
+            node = self._node(
+                id, op.name, parent, op.args if has_call else None, op.results if has_call else None
+            )
+            _set(node, {"op_schema": source.schema, "tensor_range": ranges_text(op)})
+            _set(node, {name: source.attr(name) for name in ("kernel_backend", "kernel_file")})
+        attrs = {"rf_id": source.record_id, "seq_id": source.sequence, "scope": 0, "tid": 1}
+        _set(node, attrs | {"fw_parent": 0, "fw_tid": 0, "stream": 0, "phase": op.context.phase})
+        return node
+
+    def _inner_calls(self, op: Op, id: int) -> list[Any]:
+        """Only where they alone show what the op's indices or masks must hold. Their time is the op's."""
+        if op.kind != COMPUTE or not op.operator.handle or not self._inherits_needs(op):
+            return []
+        found, pending = [], [(inner, id) for inner in inner_ops(op.node)[::-1]]
+        while pending:
+            inner, parent = pending.pop()
+            found.append(self._node(inner.id + self._shift, inner.name, parent, inner.inputs, inner.outputs))
+            _set(found[-1], {"op_schema": inner.schema})
+            pending += [(each, found[-1].id) for each in inner_ops(inner)[::-1]]
+        return found
+
+    def _inherits_needs(self, op: Op) -> bool:
+        if not op.node.children or all(is_inexact(value.dtype) for value in op.reads):
+            return False
+        bare = copy(op)
+        bare.node = Node(op.id, op.name)
+        try:
+            return len(needs_of(op, self._operators)) > len(needs_of(bare, self._operators))
+        except UnusableError:
+            return False
+
+    def _transfer(self, op: Op, id: int, parent: int | None, deps: list[int], tensors: Any) -> Any:
+        collective, group, rank = op.collective, self._groups[op.id], self._graph.trace.rank or 0
+        assert collective is not None
+        node = self._node(id, collective.kind, parent, *(tensors or (None, None)))
+        node.type = _TYPES.get(collective.kind, NodeType.COMM_COLL_NODE)
+        node.data_deps.extend(deps)
+        inputs, outputs = ([value.numel * value.ref.itemsize for value in side] for side in sides(op))
+        # Off the root, a scatter has no input, but every member must state the same size.
+        size = sum(outputs) * len(group.ranks) if collective.kind == "scatter" else sum(inputs or outputs)
+        attrs: dict[str, Any] = {"is_cpu_op": False, "comm_size": size, "pg_name": group.name}
+        if collective.kind in POINT_TO_POINT:
+            peer = group.ranks[collective.peer] if collective.peer in range(len(group.ranks)) else None
+            ends = (rank, peer) if collective.kind == "send" else (peer, rank)
+            attrs |= {"comm_src": ends[0], "comm_dst": ends[1], "comm_tag": collective.tag % 2**31}
+        else:
+            attrs["comm_type"] = COMM_TYPES.index(collective.kind)
+        _set(node, attrs | {"stream": op.stream or 0})
+        _time(node, self._times[op.id].start_us, self._times[op.id].device_us)
+        return node
+
+    def _node(self, id: int, name: str, parent: int | None, inputs: Any, outputs: Any) -> Any:
+        node = messages().Node(id=id, name=_encodable(name), type=NodeType.COMP_NODE)
+        node.ctrl_deps.extend([parent] if parent else [])
+        _set(node, {"is_cpu_op": True})
+        for side, arguments, attr in (
+            (node.inputs, inputs, "strides"),
+            (node.outputs, outputs, "output_strides"),
+        ):
+            if arguments is not None:
+                written = self._arguments.write(list(arguments))
+                side.values, side.shapes, side.types = map(ascii, written[:3])
+                _set(node, {attr: ascii(written.strides)})
+        return node
+
+
+def _set(message: Any, attrs: dict[str, Any]) -> None:
+    """None leaves an attribute out."""
+    present = {attribute.name: attribute for attribute in message.attr}
+    for name, value in attrs.items():
+        if type(value) in _FIELD_OF_TYPE and not (type(value) is int and not -1 <= value <= _LARGEST):
+            attribute = present.get(name) or message.attr.add(name=name)
+            field = _FIELDS.get(name, _FIELD_OF_TYPE[type(value)])
+            setattr(attribute, field, _encodable(value) if type(value) is str else value)
+
+
+def _time(node: Any, start_us: float | None, duration_us: float | None) -> None:
+    node.start_time_micros, node.duration_micros = (
+        min(max(round(us or 0.0), 0), _LARGEST) for us in (start_us, duration_us)
+    )
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,137 @@
+"""Exporting a job in each format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from etreplay.export.chakra import ChakraWriter, numbered_groups
+from etreplay.export.graphs import Dag
+from etreplay.export.script import Script
+from etreplay.export.timings import Timings, described
+from etreplay.files import replacing, write_atomically
+from etreplay.graph.agreement import Agreement
+from etreplay.graph.build import graph_for, require_ops
+from etreplay.graph.model import Graph
+from etreplay.jobs.replay import communicates_alone
+from etreplay.jobs.source import JobSource
+from etreplay.jobs.whole_job import check_ranks
+from etreplay.options import Options
+from etreplay.progress import progress
+from etreplay.results.notice import Notice
+from etreplay.runtime import machine, plugins
+from etreplay.runtime.peers import Alone, Peers
+from etreplay.runtime.session import Session
+from etreplay.trace.job import open_job
+from etreplay.trace.model import Group
+
+
+@dataclass
+class Exported:
+    ops: int = 0
+    warnings: list[Notice] = field(default_factory=list)
+
+
+class Export:
+    def __init__(self, source: JobSource, options: Options) -> None:
+        plugins.load_modules(options.imports)
+        self._source, self._options = source, options
+        self.ranks = source.ranks if options.rank is None else [options.rank]
+        self._done = Exported(warnings=list(source.warnings))
+
+    def trace_files(self) -> list[Path]:
+        """What an output must not replace, although only their folder was named."""
+        files = open_job(self._source.path, self._source.kineto).files.values()
+        return [source.path for own in files for source in (own.source, own.sidecar, *own.profiles) if source]
+
+    def python(self, path: Path) -> Exported:
+        source, options = self._source, self._options
+        machine.check_device(options)
+        communicates = len(self.ranks) > 1 or communicates_alone(
+            source.read(self.ranks[0]), replace(options, dry_run=False)
+        )
+        agreement = self._agreement() if communicates else None
+        script, peers = Script(agreement), Peers() if communicates else Alone()
+        if len(self.ranks) > 1:
+            peers.own_gpu = int((options.device or "").partition(":")[2] or 0)
+        for rank in progress(self.ranks, "Exporting", unit="rank"):
+            trace = source.read(rank)
+            trace.rank = rank
+            session = Session(trace, options, peers if communicates else None)
+            self._done.warnings += script.add(session)
+            self._done.warnings += peers.notices(session.graph)
+            self._done.warnings += machine.placement_notices(session.placement, options)
+            self._note(session.graph)
+        write_atomically(path, script.source())
+        return self._done
+
+    def chakra_paths(self, path: Path) -> list[Path]:
+        """Simulators take a prefix, and add the rank and the suffix to it."""
+        if path.is_dir():
+            return [path / f"{Path(self._source.name).name}.{rank}.et" for rank in self.ranks]
+        if len(self.ranks) == 1:
+            return [path]
+        return [path.with_name(f"{path.name.removesuffix('.et')}.{rank}.et") for rank in self.ranks]
+
+    def chakra(self, paths: list[Path], timings: Timings) -> Exported:
+        agreement = self._agreement() if self._is_whole() else None
+        with ExitStack() as stack:  # No rank's file appears unless all do.
+            for path, graph in zip(paths, self._graphs(), strict=True):
+                rows = described(graph)
+                times = timings.of(graph, rows)
+                if all(each.cost_us is None for each in times.values()):
+                    self._done.warnings.append(_NO_DURATIONS)
+                world, groups = self._groups(graph, agreement)
+                with stack.enter_context(replacing(path)).open("wb") as file:
+                    file.writelines(ChakraWriter(graph, rows, times, groups).frames(world, timings.source))
+        return self._done
+
+    def dag(self, path: Path, form: str, timings: Timings) -> Exported:
+        dag = Dag(self._source.name, timings.source, several=len(self.ranks) > 1)
+        for graph in self._graphs():
+            rows = described(graph)
+            dag.add(graph, rows, timings.of(graph, rows))
+        write_atomically(path, dag.graphml() if form == "graphml" else dag.dot())
+        return self._done
+
+    def _graphs(self) -> Iterator[Graph]:
+        graph = None
+        for rank in progress(self.ranks, "Exporting", unit="rank"):
+            graph = graph_for(self._source.read(rank), self._options)
+            self._note(graph)
+            yield graph
+        if graph and not self._done.ops:
+            require_ops(graph)
+
+    def _note(self, graph: Graph) -> None:
+        self._done.ops += len(graph.ops)
+        self._done.warnings += [*graph.trace.warnings, *graph.warnings]
+
+    def _is_whole(self) -> bool:
+        return len(self.ranks) > 1 and self._source.read(self.ranks[0]).world_size == len(self.ranks)
+
+    def _agreement(self) -> Agreement:
+        # Like a dry run, an export needs no GPU for each rank.
+        agreement = check_ranks(self._source, replace(self._options, dry_run=True))
+        self._done.warnings += agreement.warnings
+        return agreement
+
+    def _groups(self, graph: Graph, agreement: Agreement | None) -> tuple[Group, dict[int, Group]]:
+        """The default group, and that of each collective."""
+        if agreement:
+            own, everyones = agreement.groups_of(graph.trace.rank or 0), agreement.groups
+        else:
+            own = {op.id: op.collective.groups[0] for op in graph.ops if op.collective}
+            everyones = list(dict.fromkeys(own.values()))
+        world, numbered = numbered_groups(everyones, graph.trace.world_size)
+        renamed = dict(zip(everyones, numbered, strict=True))
+        return world, {node: renamed[group] for node, group in own.items()}
+
+
+_NO_DURATIONS = Notice(
+    "no_durations",
+    "Every duration is 0, since no profile of the original was found. Pass --kineto FILE, or save a replay "
+    "with `etreplay TRACE --json FILE` and pass --result FILE.",
+)

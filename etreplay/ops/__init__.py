@@ -1,0 +1,1 @@
+"""Benchmarking each distinct call of a trace alone."""

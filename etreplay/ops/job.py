@@ -1,0 +1,120 @@
+"""The operator benchmark as a whole: its modes, its repeats, and the ranking."""
+
+from __future__ import annotations
+
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
+from multiprocessing import get_context
+from pathlib import Path
+from typing import cast
+
+from etreplay.analysis.merge import merge_repeats
+from etreplay.errors import InputError, ReplayError
+from etreplay.jobs.source import JobSource
+from etreplay.ops.kineto_calls import profiles_in, read_calls
+from etreplay.ops.measure import Benchmark
+from etreplay.ops.settings import Settings
+from etreplay.options import Options
+from etreplay.progress import progress
+from etreplay.results.calls import CallRow
+from etreplay.results.model import Result
+from etreplay.results.notice import Notice
+from etreplay.runtime import machine, modes, plugins
+
+
+class Subject:
+    """One rank of a trace, or else of the Kineto profiles that `path` holds."""
+
+    def __init__(self, path: Path, kineto: Path | None, options: Options) -> None:
+        self.path, self.kineto = path, kineto
+        plugins.load_modules(options.imports)
+        try:
+            source = JobSource(path, kineto)
+        except InputError:
+            if kineto or not (profiles := profiles_in(path)):
+                raise
+            self._trace, self._knows_results = read_calls(path, profiles, options.rank), False
+            self._warnings = []
+        else:
+            self._trace = source.read(source.ranks[0] if options.rank is None else options.rank)
+            self._knows_results, self._warnings = True, source.warnings
+
+    def measure(self, options: Options, settings: Settings, only: set[int] | None = None) -> Result:
+        result = Benchmark(self._trace, options, settings, self._knows_results).run(only)
+        result.warnings = list(dict.fromkeys([*self._warnings, *result.warnings]))
+        return result
+
+
+def benchmark_ops(path: Path, kineto: Path | None, runs: list[Options], settings: Settings) -> list[Result]:
+    """A result for each of `runs`, which differ in their mode. Their rows are CallRows."""
+    for options in runs:
+        machine.check_device(options)
+        modes.check_mode(options)
+    subject = Subject(path, kineto, runs[0])
+    eager = next((options for options in runs if options.mode == "eager"), None)
+    results = {"eager": _repeated(subject, eager, settings, None)} if eager else {}
+    only = None
+    if settings.top and len(results) < len(runs):
+        # Compiling takes seconds for each call, so eager mode picks those that are worth it.
+        ranking = results.get("eager") or _ranked(subject.measure(replace(runs[0], mode="eager"), settings))
+        only = {row.node for row in ranking.ops[: settings.top]}
+        if len(ranking.ops) <= settings.top:
+            only = None
+    for options in runs:
+        if options.mode not in results:
+            results[options.mode] = _repeated(subject, options, settings, only)
+    for result in results.values():
+        result.plan = {"distinct_calls": len(result.ops)}
+        result.ops = result.ops[: settings.top]
+    return [results[options.mode] for options in runs]
+
+
+def _repeated(subject: Subject, options: Options, settings: Settings, only: set[int] | None) -> Result:
+    if options.repeats == 1:
+        result = subject.measure(options, settings, only)
+    else:
+        repeats = progress(range(options.repeats), "Repeats", unit="process")
+        result = merge_repeats([_in_fresh_process(subject, options, settings, only) for _ in repeats])
+    if only is not None:
+        message = (
+            f"In {options.mode} mode only the {len(only)} calls that cost most in eager mode were timed. "
+            "Which they are can vary between runs, so choose calls with --name for `etreplay compare`."
+        )
+        result.warnings.append(Notice("top_calls_only", message))
+    return _ranked(result)
+
+
+def _in_fresh_process(
+    subject: Subject, options: Options, settings: Settings, only: set[int] | None
+) -> Result:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        try:
+            return pool.submit(_measure, subject.path, subject.kineto, options, settings, only).result()
+        except BrokenProcessPool:
+            raise ReplayError(
+                f"{subject.path}: a measuring process died, as when an op crashes or memory runs out. "
+                "Run without --repeats to see why, and leave the op out with --skip."
+            ) from None
+
+
+def _measure(
+    path: Path, kineto: Path | None, options: Options, settings: Settings, only: set[int] | None
+) -> Result:
+    return Subject(path, kineto, options).measure(options, settings, only)
+
+
+def _ranked(result: Result) -> Result:
+    """Fill in what follows from the times, and put the costliest first and skipped calls last."""
+    rows = cast(list[CallRow], result.ops)
+    for row in rows:
+        if row.replay_us:
+            row.call_us = row.replay_us / row.count
+            row.flops_per_s = row.flops / row.call_us * 1e6 if row.flops else None
+            row.bytes_per_s = row.bytes / row.call_us * 1e6 if row.bytes else None
+    call_us = {row.node: row.call_us for row in rows if row.call_us is not None}
+    for row in rows:
+        if row.backward and all(each.node in call_us for each in row.backward):
+            row.backward_us = sum(each.count * call_us[each.node] for each in row.backward)
+    rows.sort(key=lambda row: (row.replay_us is None, -(row.replay_us or row.original_us or 0.0)))
+    return result

@@ -1,0 +1,267 @@
+"""A Kineto profile recorded with shapes, as a trace whose calls share no tensors and show no results."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate, count
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from etreplay.errors import InputError
+from etreplay.graph.collectives import RECORD
+from etreplay.operators import traits
+from etreplay.operators.dtypes import DTYPES, NUMBER_DTYPES
+from etreplay.ops import kineto_hints as hints
+from etreplay.ops.kineto_arguments import Overloads, Recovered, Shape, Shown, bare_type, shown_arguments
+from etreplay.results.collector import collector_paused
+from etreplay.results.notice import Notice
+from etreplay.torch_private import dispatcher
+from etreplay.torch_private.naming import schema_text
+from etreplay.trace.kineto import HOST_CATEGORIES, Event, KinetoFile
+from etreplay.trace.listing import list_path
+from etreplay.trace.model import SCOPE_USER, Baseline, Node, TensorRef, Timing, Trace
+from etreplay.trace.ranks import Profile, describe_profile, named_rank
+from etreplay.trace.sniff import TRACE_KINDS, Kind
+from etreplay.trace.text import excerpt, printable
+from etreplay.trace.timeline import Call, read_timeline
+
+_OPERATOR = re.compile(r"\w+::\w+", re.ASCII)
+_KEPT = ("Input type", "Input Dims", "Input Strides", "Concrete Inputs", "Sequence number")
+_ROUNDING_US = 0.002
+_COUNTS_TRUE = ("aten::nonzero", "aten::masked_select")
+
+
+def profiles_in(path: Path) -> list[Profile]:
+    """Empty if `path` holds a trace too."""
+    entries = list_path(path).entries
+    if any(entry.kind in TRACE_KINDS for entry in entries):
+        return []
+    return [describe_profile(entry) for entry in entries if entry.kind is Kind.KINETO]
+
+
+def read_calls(path: Path, profiles: list[Profile], rank: int | None) -> Trace:
+    ranks = [(named_rank(p.source) or 0) if p.rank is None else p.rank for p in profiles]
+    rank = min(ranks) if rank is None else rank
+    if rank not in ranks:
+        found = ", ".join(map(str, sorted(set(ranks))[:16]))
+        raise InputError(f"{printable(path)}: there is no profile of rank {rank}. Its ranks are {found}.")
+    profile = profiles[ranks.index(rank)]
+    file = _KeepingArguments(profile.source)
+    with collector_paused():
+        timeline = read_timeline(file, None)
+        nodes, shown = _tree(_own_work(timeline.threads), file.arguments, used_gpu=bool(timeline.launches))
+        if not any(shown.values()):
+            raise InputError(
+                f"{profile.source.label}: this Kineto profile was recorded without shapes, so its ops cannot "
+                "be called. Pass record_shapes=True to torch.profiler.profile, or use `etreplay record`."
+            )
+        reader = _Reader(shown, used_gpu=bool(timeline.launches))
+        for node in nodes:
+            reader.read(node)
+    name = re.sub(r"(\.(json|gz|kineto|pt|trace))+$", "", profile.source.path.name)
+    roots = [node for node in nodes if node.parent is None]
+    trace = Trace(
+        printable(name), profile.source.path, "kineto", None, nodes, roots, rank, profile.world_size
+    )
+    observed = any(call.record_id for calls in timeline.threads for call in calls)
+    trace.baseline = Baseline("kineto+observer" if observed else "kineto", trace.path, timeline.device)
+    trace.warnings = [*file.damage.notices, reader.notice()]
+    if ranks.count(rank) > 1:
+        message = (
+            f"{printable(path)} holds several profiles of rank {rank}; {profile.source.label} was taken."
+        )
+        trace.warnings.append(Notice("several_profiles", message))
+    return trace
+
+
+class _KeepingArguments(KinetoFile):
+    """Keeps what a timeline has no use for, so that the file is read once."""
+
+    def events(self) -> Iterator[Event]:
+        self.arguments: dict[tuple, dict[str, Any]] = {}
+        for event in super().events():
+            if event.category in HOST_CATEGORIES:
+                order = event.args.get("External id")
+                key = event.name, event.start_us, order if type(order) is int else 0
+                self.arguments[key] = {name: event.args[name] for name in _KEPT if name in event.args}
+            yield event
+
+
+def _own_work(threads: list[list[Call]]) -> list[list[Call]]:
+    """Without what workers did on behalf of another thread's op: gloo's, and those of a parallel loop."""
+    has_gloo = any(call.name.startswith("gloo:") for calls in threads for call in calls)
+    threads = [kept for calls in threads if (kept := [c for c in calls if not c.name.startswith("gloo:")])]
+    threads.sort(key=lambda calls: calls[0].start_us)
+    # Labels come from Python and autograd, never from a kernel.
+    own = [
+        calls
+        for calls in threads
+        if calls is threads[0] or any(not _OPERATOR.fullmatch(c.name) or "c10d" in c.name for c in calls)
+    ]
+    ops = sorted((c.start_us, c.end_us) for calls in own for c in calls if _OPERATOR.fullmatch(c.name))
+    busy_until = list(accumulate((end_us for _, end_us in ops), max, initial=float("-inf")))
+
+    def is_on_behalf(call: Call) -> bool:
+        return has_gloo or busy_until[bisect_right(ops, (call.start_us, float("inf")))] >= call.end_us
+
+    return [
+        calls for calls in threads if any(calls is each for each in own) or not all(map(is_on_behalf, calls))
+    ]
+
+
+def _tree(
+    threads: list[list[Call]], arguments: dict[tuple, dict[str, Any]], used_gpu: bool
+) -> tuple[list[Node], dict[int, list[Shown] | None]]:
+    calls = [(call, thread) for thread, own in enumerate(threads, start=1) for call in own]
+    calls.sort(key=lambda pair: pair[0].start_us)
+    nodes: dict[Call, Node] = {}
+    shown: dict[int, list[Shown] | None] = {}
+    parsed: dict[bytes, list[Shown] | None] = {}
+    for id, (call, thread) in enumerate(calls, start=1):
+        args = dict(arguments.get((call.name, call.start_us, call.order), {}))
+        sequence = args.pop("Sequence number", -1)
+        # The record of a collective has arguments only in an Execution Trace.
+        name = f"{RECORD}:" if call.name == RECORD else call.name
+        node = nodes[call] = Node(id, name, 1, scope=SCOPE_USER * call.is_label, thread=thread)
+        node.sequence, node.raw_inputs = sequence if type(sequence) is int else -1, orjson.dumps(args)
+        kernels = tuple(call.kernels or ())
+        device_us = sum(kernel.duration_us for kernel in kernels) if used_gpu else None
+        node.timing = Timing(call.start_us, call.duration_us, device_us, kernels)
+        if node.raw_inputs not in parsed:
+            parsed[node.raw_inputs] = shown_arguments(args)
+        shown[id] = parsed[node.raw_inputs]
+        outer = call.outer
+        while outer and (outer.end_us + _ROUNDING_US < call.end_us or outer.end_us <= call.start_us):
+            outer = outer.outer
+        if outer and outer in nodes:
+            node.parent, node.parent_id = nodes[outer], nodes[outer].id
+            nodes[outer].children.append(node)
+    return list(nodes.values()), shown
+
+
+class _Reader:
+    """Gives nodes their schemas and inputs, in start order."""
+
+    def __init__(self, shown: dict[int, list[Shown] | None], used_gpu: bool) -> None:
+        self._shown, self._used_gpu = shown, used_gpu
+        self._overloads = Overloads()
+        self._recovered: dict[tuple[str, bytes], Recovered] = {}
+        self._dtypes: dict[tuple[int, ...], str] = {}  # That of the latest tensor of each shape.
+        self._tensors: dict[
+            tuple, TensorRef
+        ] = {}  # Those of the outermost op, which the ops inside it share.
+        self._ids = count(1)
+        self._assumed: Counter[str] = Counter()
+        for shape in (shape for each in reversed(shown.values()) for shape in hints.tensors_of(each)):
+            self._dtypes[shape.sizes] = shape.dtype or "float32"
+
+    def notice(self) -> Notice:
+        message = (
+            "A Kineto profile shows less than an Execution Trace: no strings, no Python numbers, no dtypes "
+            "within lists of tensors, and no ranges of indices."
+        )
+        assumed = ", ".join(name for name, _ in self._assumed.most_common(6))
+        return Notice("kineto_only", message + f" These were assumed: {assumed}." * bool(assumed))
+
+    def read(self, node: Node) -> None:
+        shown = self._shown[node.id]
+        if node.scope == SCOPE_USER or not _OPERATOR.fullmatch(node.name):
+            is_op = node.parent is not None and node.parent.schema
+            if (
+                node.timing
+                and node.timing.kernels
+                and not (node.children or is_op or node.name.startswith("nccl"))
+            ):
+                self._lose(node, "it is a kernel, such as Triton's, and no operator")
+            return
+        if node.parent is None or not node.parent.schema:
+            self._tensors = {}
+        if not self._overloads.of(node.name) or "c10d" in node.name:
+            node.schema, node.children = node.name, []
+            return
+        key = node.name, node.raw_inputs
+        if key not in self._recovered:
+            self._recovered[key] = self._overloads.recover(node.name, shown or [])
+        self._bind(node, self._recovered[key])
+        self._dtypes.update({shape.sizes: shape.dtype or "float32" for shape in hints.tensors_of(shown)})
+
+    def _bind(self, node: Node, found: Recovered) -> None:
+        arguments, missing = list(found.arguments), list(found.missing)
+        if missing == ["indices"] and (indices := hints.index_list(node, self._shown)):
+            arguments[1], missing = indices, []
+        if found.overload is None or missing:
+            # Composites, and the loops behind _foreach_ ops on a CPU, are the sum of the ops that they call.
+            overloads = [found.overload] if found.overload else [o for o, _ in self._overloads.of(node.name)]
+            if not (
+                node.children and ("_foreach_" in node.name or all(map(dispatcher.is_composite, overloads)))
+            ):
+                lacks = (
+                    f"lacks its argument '{missing[0]}'"
+                    if missing
+                    else "shows arguments that fit no overload"
+                )
+                self._lose(node, f"the Kineto profile {lacks}; an Execution Trace has them all")
+            else:
+                self._assumed[f"that {node.name} costs what the calls inside it do"] += 1
+            return
+        node.schema = schema_text(found.overload)
+        idles = "Tensor(a" in node.schema.rpartition("->")[2] and "!" not in node.schema
+        first, other, target = hints.devices(node, idles or node.name in traits.ALLOCATES, self._used_gpu)
+        seen: Counter[Shape] = Counter()
+        inputs = [self._argument(node, a, other if at else first, seen) for at, a in enumerate(arguments)]
+        for position, parameter in enumerate(found.parameters[: len(inputs)]):
+            # A blank is also what None looks like, and only a factory or a transfer needs more.
+            is_needed = parameter.type == "Device" or not seen or first != target
+            if bare_type(parameter) == "Device" and is_needed:
+                inputs[position] = target
+        node.inputs = inputs
+        self._assumed.update(f"the default '{name}' of {excerpt(node.name)}" for name in found.assumed)
+        if node.name in _COUNTS_TRUE and type(source := inputs[0]) is TensorRef:
+            node.outputs = [self._true_elements(node, source)]
+
+    def _lose(self, node: Node, reason: str) -> None:
+        node.schema, node.children = "lost::call", []
+        node.attrs["lost_call"] = reason
+        shapes = hints.tensors_of(self._shown[node.id])
+        node.inputs = [self._tensor(shape, shape.dtype or "float32", "cpu") for shape in shapes]
+
+    def _argument(self, node: Node, value: Any, device: str, seen: Counter[Shape]) -> Any:
+        if type(value) is list:
+            return [self._argument(node, item, device, seen) for item in value]
+        if type(value) is not Shape:
+            return value
+        shape = value if value.dtype else value._replace(dtype=self._dtype_in_list(node, value))
+        assert shape.dtype is not None
+        if not shape.sizes and shape.dtype in NUMBER_DTYPES and dispatcher.takes_numbers(node.name):
+            device = "cpu" if seen else device  # That is how a Python number is shown.
+        seen[shape] += 1
+        key = shape, device, seen[shape]
+        if key not in self._tensors:
+            self._tensors[key] = self._tensor(shape, shape.dtype, device)
+        return self._tensors[key]
+
+    def _dtype_in_list(self, node: Node, shape: Shape) -> str:
+        for inner, _ in zip(hints.within(node), range(200), strict=False):
+            for other in hints.tensors_of(self._shown[inner.id])[:1]:
+                if other.sizes == shape.sizes and other.dtype:
+                    return other.dtype
+        # A lone number in a list is a norm or a step count, and not the Python number seen last.
+        return self._dtypes.get(shape.sizes, "float32") if shape.sizes else "float32"
+
+    def _tensor(self, shape: Shape, dtype: str, device: str) -> TensorRef:
+        id = next(self._ids)
+        return TensorRef(id, id, 0, shape.numel, DTYPES[dtype].itemsize, device, dtype, *shape[1:])
+
+    def _true_elements(self, node: Node, source: TensorRef) -> TensorRef:
+        found = hints.true_elements(node, self._shown)
+        if found is None or found > source.numel:
+            found = (source.numel + 1) // 2
+            self._assumed[f"that {node.name} finds half of the elements"] += 1
+        if node.name == "aten::nonzero":
+            return self._tensor(Shape(None, (found, len(source.shape)), None), "int64", source.device)
+        return self._tensor(Shape(None, (found,), None), source.dtype, source.device)

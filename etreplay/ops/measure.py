@@ -1,0 +1,214 @@
+"""Measuring the distinct calls of one trace in this process."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field, replace
+from statistics import median
+
+from etreplay.errors import EtreplayError, InputError, ReplayError
+from etreplay.graph.build import graph_for, require_ops
+from etreplay.graph.model import Graph
+from etreplay.ops.distinct import Distinct, arguments_text, communicates, distinct_calls
+from etreplay.ops.settings import Settings
+from etreplay.ops.single import Cutter, Single
+from etreplay.ops.timer import Timer
+from etreplay.options import Options
+from etreplay.program.build import refuse_outside_access
+from etreplay.program.lifetimes import MemoryPlan
+from etreplay.program.model import Program
+from etreplay.progress import progress
+from etreplay.results.calls import BENCHMARK, Backward, CallRow
+from etreplay.results.model import Coverage, Memory, OpRow, Result, Skip, StepTime, Substitution, TraceInfo
+from etreplay.results.notice import Notice
+from etreplay.runtime import describe, machine, modes
+from etreplay.runtime.rehearsal import first_line, is_fatal
+from etreplay.torch_private.profiler import is_profiling
+from etreplay.trace.model import Trace
+
+_NEEDS_RANKS = "it needs the other ranks; `etreplay TRACE --ops comms` times collectives"
+_RAN_EAGERLY = {
+    "nothing_compiled": "it could not be compiled",
+    "nothing_captured": "it could not be captured",
+}
+_NOT_SETTINGS = ("profile", "timeout", "threads", "verify", "dry_run")
+
+
+@dataclass
+class _Measured:
+    row: OpRow | None = None  # Of the call alone.
+    skipped: str | None = None
+    substitute: str | None = None
+    fallback: str | None = None
+    samples_us: list[float] = field(default_factory=list)
+    clock: str = "host"
+    calls_per_sample: int | None = None
+    kernel_us: float | None = None
+    peak_bytes: int | None = None
+    nvtx: str | None = None
+    warnings: list[Notice] = field(default_factory=list)
+
+
+class Benchmark:
+    def __init__(self, trace: Trace, options: Options, settings: Settings, knows_results: bool) -> None:
+        self._options = machine.with_recorded_settings(options, trace)
+        self._settings, self._knows_results = settings, knows_results
+        self._graph = graph_for(trace, self._options)
+        refuse_outside_access(self._graph)
+        require_ops(self._graph)
+        self._placement = machine.place(self._graph, self._options)
+        if settings.nvtx and self._placement.target.type != "cuda":
+            raise InputError("--nvtx marks work on a GPU, and this runs on the CPU. Add --device cuda.")
+        self._opened: set[int] = set()
+        self._measured: dict[int, _Measured] = {}  # By the node of a call's first op.
+
+    def run(self, only: Collection[int] | None = None) -> Result:
+        """`only` names calls by their first nodes."""
+        with machine.configured(self._options, self._placement):
+            timer = Timer(self._options, self._settings, self._placement.target)
+            while True:
+                opened = len(self._opened)
+                calls = self._chosen(only)
+                cutter = Cutter(self._graph, self._placement, self._options.seed, self._knows_results)
+                for call in progress(calls, f"Timing calls ({self._options.mode})", unit="call"):
+                    if call.first.id not in self._measured:
+                        self._measured[call.first.id] = self._guarded(call, cutter, timer)
+                if len(self._opened) == opened:
+                    return self._result(calls)
+                self._graph = graph_for(self._graph.trace, self._options, self._opened)
+
+    def _chosen(self, only: Collection[int] | None) -> list[Distinct]:
+        calls = distinct_calls(self._graph)
+        named = [call for call in calls if self._settings.selects(call.first.name)]
+        if not named:
+            names = ", ".join(list(dict.fromkeys(call.first.name for call in calls))[:12])
+            raise InputError(
+                f"{self._graph.trace.path}: no op matches --name {' or '.join(self._settings.names)}. "
+                f"Use a name or a glob such as '*mm'; its first ops are {names}."
+            )
+        if self._settings.with_backward:
+            wanted = {*named, *(backward for call in named for backward in call.backward)}
+            named = [call for call in calls if call in wanted]
+        return [call for call in named if only is None or call.first.id in only]
+
+    def _guarded(self, call: Distinct, cutter: Cutter, timer: Timer) -> _Measured:
+        """A call that cannot run costs that call alone."""
+        op = call.first
+        if lost := _NEEDS_RANKS if communicates(op) else op.node.attr("lost_call"):
+            return _Measured(skipped=lost)
+        try:
+            single = cutter.cut(op)
+        except InputError as error:  # It does not fit in memory, or a rule gave it the wrong inputs.
+            return _Measured(skipped=str(error).removeprefix(f"{self._graph.trace.path}: "))
+        if single.fixes.opened:
+            self._opened.update(each.id for each in call.ops)
+            return _Measured(skipped="it failed here, and so did the ops recorded inside it")
+        try:
+            return _Measured(skipped=single.skipped) if single.skipped else self._measure(single, timer)
+        except InputError:
+            raise
+        except Exception as error:  # An operator's or a compiler's own.
+            cause = error.__cause__ if isinstance(error, EtreplayError) and error.__cause__ else error
+            if is_fatal(cause):
+                where = f"node {op.id} ({op.name}) of {self._graph.trace.path}"
+                raise ReplayError(
+                    f"{where} failed: {first_line(cause)}. Leave it out with --skip '{op.name}'."
+                ) from error
+            return _Measured(skipped=f"it failed in {self._options.mode} mode: {first_line(cause)}")
+
+    def _measure(self, single: Single, timer: Timer) -> _Measured:
+        op, program = single.op, single.program
+        runner = modes.make_runner(program, single.inputs, self._options)
+        found = _Measured(describe.op_rows(program, MemoryPlan())[0], substitute=program.substituted.get(op))
+        found.nvtx = re.sub(r"[^A-Za-z0-9]+", "_", f"{op.name}_{op.id}") if self._settings.nvtx else None
+        found.samples_us, found.calls_per_sample = timer.time(runner, found.nvtx)
+        found.clock = "device" if self._placement.target.type == "cuda" else "host"
+        if not is_profiling():
+            found.peak_bytes = runner.peak_bytes()
+            # Nsight and torch's profiler cannot both watch the GPU.
+            if self._placement.target.type == "cuda" and not self._settings.nvtx:
+                times = runner.op_times(1).get(op.id)
+                found.kernel_us = times.device_us if times else None
+        found.warnings = [*program.warnings, *(n for n in runner.warnings if n.code not in _RAN_EAGERLY)]
+        if not op.only_aliases:
+            found.fallback = next(
+                (_RAN_EAGERLY[n.code] for n in runner.warnings if n.code in _RAN_EAGERLY), None
+            )
+        return found
+
+    def _result(self, calls: list[Distinct]) -> Result:
+        graph, target = self._graph, self._placement.target
+        trace, measured = graph.trace, [self._measured[call.first.id] for call in calls]
+        settings = {name: value for name, value in asdict(self._options).items() if name not in _NOT_SETTINGS}
+        settings |= {"device": target.type, "benchmark": BENCHMARK} | asdict(self._settings)
+        settings = {name: list(value) if type(value) is tuple else value for name, value in settings.items()}
+        in_step = _rows_in_step(Program(graph, self._placement))
+        rows = [_row(call, found, in_step) for call, found in zip(calls, measured, strict=True)]
+        # The n-th fastest samples add up to a step, so that the median step is the sum of the rows.
+        ranked = [
+            [row.count * us for us in sorted(m.samples_us)] for row, m in zip(rows, measured, strict=True)
+        ]
+        samples_ms = [sum(times) / 1e3 for times in zip(*filter(None, ranked), strict=True)]
+        peaks = [found.peak_bytes for found in measured if found.peak_bytes is not None]
+        result = Result(
+            TraceInfo(trace.name, trace.digest, trace.world_size, graph.step),
+            machine.environment(target),
+            settings,
+            _coverage(graph, calls, measured),
+            StepTime(median(samples_ms), [samples_ms]) if samples_ms else StepTime(),
+            Memory(max(peaks, default=None)),
+            # A sum of calls has none of the time between them, so the original's step is no measure for it.
+            replace(describe.original(graph), step_ms=None, profiled_step_ms=None),
+            ops=list(rows),
+        )
+        by_code = {notice.code: notice for found in reversed(measured) for notice in found.warnings}
+        result.warnings += [*trace.warnings, *graph.warnings, *by_code.values()]
+        result.warnings += machine.placement_notices(self._placement, self._options)
+        if eager := sorted({row.name for row, found in zip(rows, measured, strict=True) if found.fallback}):
+            message = (
+                f"In {self._options.mode} mode these could not be compiled or captured: {', '.join(eager)}."
+            )
+            result.warnings.append(Notice("ran_eagerly", message))
+        return result
+
+
+def _rows_in_step(program: Program) -> dict[int, OpRow]:
+    return {row.node: row for row in describe.op_rows(program, MemoryPlan())}
+
+
+def _row(call: Distinct, found: _Measured, in_step: dict[int, OpRow]) -> CallRow:
+    op, count = call.first, len(call.ops)
+    alone = found.row or in_step[op.id]
+    kept = ("rank", "node", "name", "kind", "shapes", "phase", "flops", "bytes", "original_clock")
+    row = CallRow(**{name: getattr(alone, name) for name in kept}, count=count)
+    row.calls_per_sample, row.kernel_us = found.calls_per_sample, found.kernel_us
+    row.peak_bytes, row.nvtx = found.peak_bytes, found.nvtx
+    row.overload, row.arguments = op.operator.overload_name, arguments_text(op)
+    row.status = "skipped" if found.skipped else "substituted" if found.substitute else "replayed"
+    row.reason = found.skipped or "; ".join(filter(None, (found.substitute, found.fallback))) or None
+    row.backward = [Backward(other.first.id, other.first.name, n) for other, n in call.backward.items()]
+    if found.samples_us:
+        row.clock = found.clock
+        row.replay_us = count * median(found.samples_us)
+    originals = [us for each in call.ops if (us := in_step[each.id].original_us) is not None]
+    if originals:
+        row.original_us = sum(originals) * count / len(originals)
+    return row
+
+
+def _coverage(graph: Graph, calls: list[Distinct], measured: list[_Measured]) -> Coverage:
+    rank, coverage = graph.trace.rank or 0, Coverage()
+    for call, found in zip(calls, measured, strict=True):
+        coverage.ops += len(call.ops)
+        if found.skipped:
+            coverage.skipped += [Skip(rank, op.id, op.name, found.skipped) for op in call.ops]
+        elif found.substitute:
+            coverage.substitutions += [
+                Substitution(rank, op.id, op.name, found.substitute) for op in call.ops
+            ]
+    coverage.replayed, coverage.substituted = (
+        coverage.ops - len(coverage.skipped),
+        len(coverage.substitutions),
+    )
+    return coverage
