@@ -1,0 +1,222 @@
+"""One round of `ab`: a fresh worker for each side, timed in turns. This needs no torch."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+from statistics import median
+
+from etreplay.analysis.paired import Pair, round_pair
+from etreplay.errors import EtreplayError
+from etreplay.jobs import usage
+from etreplay.jobs.worker import Worker
+from etreplay.options import Options
+from etreplay.results.model import Result
+
+_BLOCK_MS = 80.0
+_BLOCKS, _LONG_BLOCKS, _LONG_MS = 8, 4, 250.0
+_SETTLE_SECONDS = 0.02  # A thread pool spins for a while after its last op.
+_STRAGGLER_SECONDS = 5.0  # Inductor's helper processes may still be starting when a worker is ready.
+_RESTLESS_SHARE, _RESTLESS_SECONDS = 0.25, 0.1
+_HEADROOM = 1.1
+_NO_ROOM = re.compile(r"GiB of memory on|out of memory|OutOfMemory")
+_TOO_LARGE = "two do not fit in memory"
+
+
+@dataclass(frozen=True)
+class Setup:
+    trace: Path
+    options: Options = field(default_factory=Options)
+    python: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Round:
+    pair: Pair
+    results: tuple[Result, Result] | None
+
+
+class Crowded(Exception):
+    """Two workers cannot share this machine. The text says why."""
+
+
+def side_by_side(
+    setups: Sequence[Setup],
+    steps: int | None,
+    draw: Random,
+    wants_results: Callable[[Pair], bool],
+    known_to_fit: bool,
+) -> Round:
+    """Both workers stay warm, and take turns. `steps` is a block's length, by default chosen by time."""
+    try:
+        with _seats(setups) as seats:
+            if known_to_fit:
+                _prepare_together(seats)
+            else:
+                _prepare_if_room(*seats)
+            usage.wait_until_idle([seat.pid for seat in seats], _STRAGGLER_SECONDS)
+            for seat in draw.sample(seats, 2):
+                seat.warm_up()
+            pair = _alternate(seats, steps, draw)
+            if not wants_results(pair):
+                return Round(pair, None)
+            results = {seat: seat.result() for seat in draw.sample(seats, 2)}
+            return Round(pair, (results[seats[0]], results[seats[1]]))
+    except EtreplayError as error:  # Only the worker can see how full a GPU is.
+        if _NO_ROOM.search(str(error)):
+            raise Crowded(_TOO_LARGE) from error
+        raise
+
+
+def one_by_one(setups: Sequence[Setup], steps: int | None, base_first: bool) -> Round:
+    """Each worker is gone before the other starts."""
+    times, results = {}, {}
+    with _seats(setups) as seats:
+        for seat in seats if base_first else reversed(seats):
+            seat.start()
+            seat.prepare()
+            seat.warm_up()
+            times[seat] = seat.time((steps or _block_steps(seat.step_ms)) * _block_count(seat.step_ms))
+            results[seat] = seat.result()
+            seat.stop()
+    return Round(Pair(times[seats[0]], times[seats[1]]), (results[seats[0]], results[seats[1]]))
+
+
+def turns(count: int, draw: Random) -> list[bool]:
+    """Whether the base goes first, for each of `count` turns: at random, but equally often."""
+    return draw.sample([True, False] * (count // 2), count)
+
+
+class _Seat:
+    """A side's worker, whose errors name the side."""
+
+    def __init__(self, side: str, setup: Setup) -> None:
+        self._side, self._setup = side, setup
+        self._worker: Worker | None = None
+        self._tensor_bytes = 0
+        self.step_ms = math.nan  # By the parent's clock, so with the restoring of inputs.
+
+    @property
+    def pid(self) -> int:
+        assert self._worker is not None
+        return self._worker.pid
+
+    def start(self) -> None:
+        setup = self._setup
+        self._worker = Worker(setup.trace, None, setup.options, setup.python, setup.env)
+
+    def prepare(self) -> None:
+        with self._asking() as worker:
+            self._tensor_bytes = worker.prepare()
+
+    def footprint(self) -> usage.Footprint:
+        return usage.footprint(self.pid, self._tensor_bytes)
+
+    def warm_up(self) -> None:
+        """The last step tells how many make a block, so there is always one."""
+        with self._asking() as worker:
+            worker.warm_up(max(self._setup.options.warmup - 1, 0))
+            started = time.perf_counter()
+            worker.warm_up(1)
+            self.step_ms = (time.perf_counter() - started) * 1e3
+
+    def time(self, steps: int) -> float:
+        with self._asking() as worker:
+            return max(median(worker.time(steps)), 1e-6)  # A GPU's clock can read 0 for an empty step.
+
+    def result(self) -> Result:
+        with self._asking() as worker:
+            return worker.result()
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+    def stop(self) -> None:
+        if self._worker:
+            self._worker.stop()
+
+    @contextmanager
+    def _asking(self) -> Iterator[Worker]:
+        assert self._worker is not None
+        try:
+            yield self._worker
+        except EtreplayError as error:
+            raise type(error)(f"on the {self._side} side, {error}") from error
+
+
+@contextmanager
+def _seats(setups: Sequence[Setup]) -> Iterator[list[_Seat]]:
+    seats = [_Seat(side, setup) for side, setup in zip(("base", "new"), setups, strict=True)]
+    try:
+        yield seats
+    finally:
+        with ThreadPoolExecutor(2) as pool:  # Torch takes a while to exit.
+            list(pool.map(_Seat.stop, seats))
+
+
+def _prepare_together(seats: list[_Seat]) -> None:
+    for seat in seats:
+        seat.start()
+    with ThreadPoolExecutor(2) as pool:
+        waiting = {pool.submit(seat.prepare): seat for seat in seats}
+        try:
+            for future in wait(waiting, return_when=FIRST_EXCEPTION).done:
+                future.result()
+        finally:  # After an error or Ctrl-C, a compilation is not worth waiting for.
+            for future, seat in waiting.items():
+                if not future.done():
+                    seat.kill()
+
+
+def _prepare_if_room(base: _Seat, new: _Seat) -> None:
+    """One after the other, since running out of main memory may kill any process on the machine."""
+    base.start()
+    base.prepare()
+    first = base.footprint()
+    if usage.free_memory() < _HEADROOM * (first.peak + first.peak - first.now):
+        raise Crowded(_TOO_LARGE)
+    new.start()
+    new.prepare()
+    if usage.free_memory() < _HEADROOM * sum(used.peak - used.now for used in (first, new.footprint())):
+        raise Crowded(_TOO_LARGE)
+
+
+def _alternate(seats: list[_Seat], steps: int | None, draw: Random) -> Pair:
+    slowest_ms = max(seat.step_ms for seat in seats)
+    # A block's first step finds cold caches, so sides that are at all close get blocks of equal length.
+    close = slowest_ms < 4 * min(seat.step_ms for seat in seats)
+    counts = {seat: steps or _block_steps(slowest_ms if close else seat.step_ms) for seat in seats}
+    working, waiting = dict.fromkeys(seats, 0.0), dict.fromkeys(seats, 0.0)  # CPU seconds.
+    blocks = []
+    for base_first in turns(_block_count(slowest_ms), draw):
+        times = {}
+        for seat in seats if base_first else reversed(seats):
+            time.sleep(_SETTLE_SECONDS)
+            before = {each: usage.cpu_seconds(each.pid) for each in seats}
+            times[seat] = seat.time(counts[seat])
+            for each in seats:
+                (working if each is seat else waiting)[each] += usage.cpu_seconds(each.pid) - before[each]
+        blocks.append(Pair(times[seats[0]], times[seats[1]]))
+    for seat, other in (seats, seats[::-1]):
+        if waiting[seat] > max(_RESTLESS_SHARE * working[other], _RESTLESS_SECONDS):
+            raise Crowded("a waiting one kept the CPU busy, which slows the other")
+    return round_pair(blocks)
+
+
+def _block_steps(step_ms: float) -> int:
+    return math.ceil(_BLOCK_MS / step_ms)
+
+
+def _block_count(step_ms: float) -> int:
+    return _LONG_BLOCKS if step_ms > _LONG_MS else _BLOCKS
