@@ -97,7 +97,8 @@ def scale() -> bool:
         growth = (seconds[LARGE] / LARGE) / (seconds[SMALL] / SMALL)
         print(
             f"Cross-rank check: {SMALL} ranks {seconds[SMALL]:.2f} s, {LARGE:,} ranks {seconds[LARGE]:.2f} s "
-            f"of CPU, {growth:.2f} times as long for each rank (targets: {MOST_CHECK_SECONDS} s, {MOST_GROWTH})"
+            f"of CPU, {growth:.2f} times as long for each rank "
+            f"(targets: {MOST_CHECK_SECONDS} s, {MOST_GROWTH})"
         )
         for arguments in (["inspect", str(folder)], ["run", str(folder), "--dry-run"]):
             start = time.perf_counter()

@@ -1,7 +1,9 @@
 """Deciding which group each collective ran on, where gloo did not record it."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
+from heapq import heappop, heappush
+from itertools import count
 
 from etreplay.graph.collectives import POINT_TO_POINT
 from etreplay.graph.schedule import Issue, Schedule
@@ -32,40 +34,13 @@ class Grouping:
 
     def _infer_collectives(self) -> None:
         """Take, again and again, a group whose members all have the same call next in line."""
-        queues = {
-            rank: deque(issue for issue in issues if issue.kind not in POINT_TO_POINT)
-            for rank, issues in self._issues.items()
-        }
-        ready: dict[tuple, set[int]] = defaultdict(set)
-        complete: set[tuple] = set()
-
-        def keys(rank: int) -> list[tuple]:
-            head = queues[rank][0] if queues[rank] else None
-            return [(group, *_signature(head)) for group in head.groups] if head else []
-
-        def enter(rank: int) -> None:
-            for key in keys(rank):
-                ready[key].add(rank)
-                if len(ready[key]) == len(self.groups[key[0]].ranks):
-                    complete.add(key)
-
-        for rank in queues:
-            enter(rank)
-        while complete:
-            # Groups are numbered from the largest down. Taking a group of one rank could starve a real one.
-            key = min(complete, key=lambda key: key[0])
-            members = sorted(ready[key])
-            others = [other for other in keys(members[0]) if other != key]
-            # A group of one rank fits any call, even one whose partners' traces have lost theirs.
-            if any(len(members) == 1 or other in complete for other in others):
-                self.guessed.append((members[0], queues[members[0]][0]))
-            for rank in members:
-                for other in keys(rank):
-                    ready[other].discard(rank)
-                    complete.discard(other)
-                self.chosen[rank][queues[rank].popleft().node] = key[0]
-            for rank in members:
-                enter(rank)
+        lines = _Lines(self._issues, self.groups)
+        while key := lines.next_call():
+            first = min(lines.ready[key])
+            if lines.is_doubtful(key):
+                self.guessed.append((first, lines.queues[first][0]))
+            for rank, issue in lines.take(key):
+                self.chosen[rank][issue.node] = key[0]
 
     def _infer_transfers(self) -> None:
         """A peer is a rank within the group, so a send fits only a group in which its receive points back."""
@@ -97,5 +72,74 @@ class Grouping:
         ]
 
 
-def _signature(issue: Issue) -> tuple:
-    return issue.form, issue.dtype, () if issue.kind == "all_to_all" else issue.size, issue.peer
+class _Lines:
+    """Each rank's collectives that have no group yet. A key is a group's number and what a call looks like."""
+
+    def __init__(self, issues: dict[int, list[Issue]], groups: list[Group]) -> None:
+        self._sizes = [len(group.ranks) for group in groups]
+        self.queues = {
+            rank: deque(issue for issue in own if issue.kind not in POINT_TO_POINT)
+            for rank, own in issues.items()
+        }
+        self.ready: dict[tuple, set[int]] = defaultdict(set)  # The ranks that could make that call next,
+        self._left: dict[tuple, Counter[int]] = defaultdict(Counter)  # and those that could at all.
+        self._complete: list[
+            tuple[int, int, tuple]
+        ] = []  # A heap. Groups are numbered from the largest down.
+        self._put_off: dict[tuple, None] = {}
+        self._turns = count()
+        for rank, queue in self.queues.items():
+            for key in (key for issue in queue for key in _keys(issue)):
+                self._left[key][rank] += 1
+        for rank in self.queues:
+            self._enter(rank)
+
+    def next_call(self) -> tuple | None:
+        """The largest, but last of all one that might belong to a larger group whose members are behind."""
+        while self._complete:
+            key = heappop(self._complete)[2]
+            if self._is_complete(key):
+                if not self._may_be_larger(key):
+                    return key
+                self._put_off[key] = None
+        self._put_off = dict.fromkeys(filter(self._is_complete, self._put_off))
+        sure = (key for key in self._put_off if not self._may_be_larger(key))
+        return next(sure, None) or min(self._put_off, key=lambda key: key[0], default=None)
+
+    def is_doubtful(self, key: tuple) -> bool:
+        # A group of one rank fits any call, even one whose partners' traces have lost theirs.
+        alone = self._sizes[key[0]] == 1
+        return self._may_be_larger(key) or any(alone or self._is_complete(each) for each in self._rivals(key))
+
+    def take(self, key: tuple) -> list[tuple[int, Issue]]:
+        taken = [(rank, self.queues[rank].popleft()) for rank in sorted(self.ready[key])]
+        for rank, issue in taken:
+            for each in _keys(issue):
+                self.ready[each].discard(rank)
+                self._left[each][rank] -= 1
+                if not self._left[each][rank]:
+                    del self._left[each][rank]
+        for rank, _ in taken:
+            self._enter(rank)
+        return taken
+
+    def _enter(self, rank: int) -> None:
+        for key in _keys(self.queues[rank][0]) if self.queues[rank] else ():
+            self.ready[key].add(rank)
+            if self._is_complete(key):
+                heappush(self._complete, (key[0], next(self._turns), key))
+
+    def _is_complete(self, key: tuple) -> bool:
+        return len(self.ready[key]) == self._sizes[key[0]]
+
+    def _rivals(self, key: tuple) -> set[tuple]:
+        return {each for rank in self.ready[key] for each in _keys(self.queues[rank][0])} - {key}
+
+    def _may_be_larger(self, key: tuple) -> bool:
+        sizes = self._sizes
+        return any(len(self._left[each]) == sizes[each[0]] > sizes[key[0]] for each in self._rivals(key))
+
+
+def _keys(issue: Issue) -> list[tuple]:
+    size = () if issue.kind == "all_to_all" else issue.size
+    return [(group, issue.form, issue.dtype, size, issue.peer) for group in issue.groups]

@@ -53,8 +53,8 @@ def _fits_here(source: JobSource, options: Options) -> bool:
 
 
 def _in_workers(source: JobSource, options: Options) -> Result:
-    results = []
-    for repeat in progress(range(options.repeats), "Repeats", unit="process", disable=options.repeats == 1):
+    results, quiet = [], options.repeats == 1 or not reports_here()
+    for repeat in progress(range(options.repeats), "Repeats", unit="process", disable=quiet):
         own = replace(options, profile=None) if repeat else options
         with Worker(source.path, source.kineto, own, env={launch.ROUND: str(next(_rounds))}) as worker:
             results.append(_measure(worker, options))

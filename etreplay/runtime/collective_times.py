@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from math import prod
 from statistics import median
-from typing import Any
 
 import torch
 
@@ -27,6 +27,7 @@ from etreplay.torch_private.collectives import Request, starter
 
 _STEPS = 3
 _RUNS = 5
+_COMPARABLE = ("uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 
 
 def add_exposed_times(result: Result, network: Network, runner: Runner, line_up: Callable[[], None]) -> None:
@@ -71,9 +72,9 @@ def _latency_us(op: Op, network: Network) -> float:
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device=device)
-    tensor.untyped_storage().fill_(0)  # Not every dtype has a kernel that fills.
-    return tensor
+    """By way of bytes, since not every dtype has a kernel that fills."""
+    memory = torch.zeros(max(prod(shape), 1) * dtype.itemsize, dtype=torch.uint8, device=device)
+    return memory.view(dtype)[: prod(shape)].view(shape)
 
 
 def _median_us(run: Callable[[], object], device: torch.device) -> float:
@@ -90,9 +91,6 @@ def _has_implementation(op: Op, network: Network) -> bool:
     is_list = op.collective.form in ("all_gather", "reduce_scatter")
     uneven = terms.uneven or (is_list and len({value.numel for value in inputs + outputs}) > 1)
     return not uneven and terms.reduce_op in (None, "sum") and inputs[0].dtype in _COMPARABLE
-
-
-_COMPARABLE = ("uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 
 
 def _try_implementation(op: Op, network: Network, row: CollectiveRow, result: Result) -> None:
@@ -131,7 +129,7 @@ def _try_implementation(op: Op, network: Network, row: CollectiveRow, result: Re
     row.custom_us = _median_us(lambda: run(source, actual), device)
 
 
-def _report_difference(result: Result, row: CollectiveRow, op: Op, largest: Any) -> None:
+def _report_difference(result: Result, row: CollectiveRow, op: Op, largest: float) -> None:
     message = f"The {row.kind} from --import gives other values than torch.distributed's."
     result.warnings.append(Notice("custom_collective_differs", message))
     if result.verification:

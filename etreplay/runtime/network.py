@@ -87,7 +87,7 @@ class Network:
 
     def _new_group(self, group: Group) -> Any:
         ranks, target = list(group.ranks), self._placement.target
-        keeps_order = {} if ranks == sorted(ranks) else {"sort_ranks": False}
+        keeps_order: dict[str, Any] = {} if ranks == sorted(ranks) else {"sort_ranks": False}
         if keeps_order and "sort_ranks" not in inspect.signature(dist.new_group).parameters:
             raise InputError(f"This torch cannot make a group of ranks in the order {ranks}. Upgrade torch.")
         made = dist.new_group(ranks, self._timeout, backend_for(target), **keeps_order)
@@ -119,8 +119,9 @@ class Network:
             collective.output_splits,
             collective.is_async,
         )
+        notes: list[str] = []
         if on_gpu and collective.kind in POINT_TO_POINT:
-            start, notes = self._batch.starter(self._transfer_groups[terms.group], request, ends_batch), []
+            start = self._batch.starter(self._transfer_groups[terms.group], request, ends_batch)
         else:
             start, notes = adapt(
                 Nccl() if on_gpu else self._gloo, self.group_of(op), request, sides(op), terms.uneven

@@ -43,8 +43,9 @@ class Alone(Peers):
 
     def notices(self, graph: Graph) -> list[Notice]:
         count = sum(op.kind == COLLECTIVE for op in graph.ops)
+        trace = graph.trace
+        who = f"rank {trace.rank or 0}" + (f" of {trace.world_size}" if trace.world_size > 1 else "")
         message = (
-            f"Communication was not timed: rank {graph.trace.rank or 0} of {graph.trace.world_size} ran "
-            f"alone, with stand-ins for its {count} collective(s)."
+            f"Communication was not timed: {who} ran alone, with stand-ins for its {count} collective(s)."
         )
         return [Notice("communication_not_timed", message)] if count else []

@@ -2,7 +2,8 @@
 
     python -m tests.distributed.forked_job RANKS PLAN.json
 
-The plan is a list of steps that every rank takes: ["record", WORKLOAD, FOLDER, RECORDER] or ["run", ARGUMENT...].
+The plan is a list of steps that every rank takes:
+["record", WORKLOAD, FOLDER, RECORDER] or ["run", ARGUMENT...].
 """
 
 import json
@@ -28,7 +29,6 @@ def record_workload(store, rank, size, name, folder, recorder):
     if recorder == "plain":
         record_plain(step, folder, name=f"rank{rank}")
     else:
-        # The ranks must take the same number of steps, which the recorder sees to.
         with record(folder) as recording:
             while not recording.done:
                 step()

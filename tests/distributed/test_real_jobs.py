@@ -103,3 +103,14 @@ def test_four_ranks_find_their_subgroups(tmp_path):
             assert guessed or groups == [[rank & 2, rank | 1], [rank & 1, rank | 2], [0, 1, 2, 3]]
             recorded = calls_in(tmp_path / "plain" / f"rank{rank}.kineto.json")
             assert calls_in(tmp_path / f"{name}.profile.rank{rank}.json") == recorded
+
+
+def test_the_public_synthetic_collectives_replay(corpus, tmp_path):
+    kinds = ["all_gather", "all_reduce", "all_to_all", "reduce_scatter"]
+    plan = [replay_step(corpus / "chakra-synthetic" / kind, tmp_path, kind) for kind in kinds]
+    command, statuses = run_forked(4, plan, tmp_path)
+    assert statuses == [[0] * 4] * 4, command.stderr
+    for kind in kinds:
+        rows = load_result(tmp_path / f"{kind}.json").collectives
+        assert [(row.kind, row.group) for row in rows] == [(kind, [0, 1, 2, 3])] * 4
+        assert all(row.busbw_gbps for row in rows)
