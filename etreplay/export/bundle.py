@@ -11,10 +11,11 @@ import inspect
 import io
 import symtable
 import sys
+import textwrap
 import tokenize
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from etreplay.operators import rules
@@ -58,6 +59,22 @@ class Bundle:
             raise NotCopyableError("it is not defined at the top level of a Python module")
         return f"{self._take(module, name).alias}.{name}"
 
+    def maker(self, function: FunctionType) -> tuple[str, list[Any]]:
+        """For an inner function: a function that makes it again, and the arguments for that."""
+        module, code = sys.modules.get(function.__module__), function.__code__
+        own = (self._modules.get(module.__name__) or self._open(module)) if module else None
+        nodes = ast.walk(ast.parse("\n".join(own.lines))) if own else ()
+        definitions = (
+            node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == code.co_name
+        )
+        found = next((node for node in definitions if _first_line(node) == code.co_firstlineno), None)
+        if own is None or found is None:
+            raise NotCopyableError("it is no function that a `def` in a Python module makes")
+        name = f"make_{found.name}_{found.lineno}"
+        body = _indented(f"{textwrap.dedent(_text(own, found))}\n\nreturn {found.name}")
+        self._copy(own, found, f"def {name}({', '.join(code.co_freevars)}):\n{body}")
+        return f"{own.alias}.{name}", [cell.cell_contents for cell in function.__closure__ or ()]
+
     def source(self) -> str:
         ordered: dict[str, _Module] = {}
 
@@ -84,12 +101,15 @@ class Bundle:
         for statement in own.statements.get(name, ()):
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 self._import(own, statement, name)
-                continue
-            text = own.copied[statement.lineno] = _text(own, statement)
-            for used in _globals_of(text):
-                self._take(module, used)
-                self._take_attributes(own, statement, used)
+            else:
+                self._copy(own, statement, _text(own, statement))
         return own
+
+    def _copy(self, own: _Module, statement: ast.stmt, text: str) -> None:
+        own.copied[statement.lineno] = text
+        for used in _globals_of(text):
+            self._take(own.module, used)
+            self._take_attributes(own, statement, used)
 
     def _import(self, own: _Module, statement: ast.Import | ast.ImportFrom, name: str) -> None:
         value = getattr(own.module, name, None)
@@ -169,11 +189,15 @@ def _text(own: _Module, statement: ast.stmt) -> str:
     if any(isinstance(node, ast.Global) for node in ast.walk(statement)):
         raise NotCopyableError("it assigns to a global variable")
     decorators = [
-        f"@{ast.unparse(decorator)}"
+        f"{' ' * statement.col_offset}@{ast.unparse(decorator)}"
         for decorator in getattr(statement, "decorator_list", ())
         if not (isinstance(decorator, ast.Call) and _looked_up(own.module, decorator.func) in _REGISTERS)
     ]
     return "\n".join([*decorators, *own.lines[statement.lineno - 1 : statement.end_lineno]])
+
+
+def _first_line(definition: ast.FunctionDef) -> int:
+    return min([definition.lineno, *(decorator.lineno for decorator in definition.decorator_list)])
 
 
 def _looked_up(module: ModuleType, node: ast.expr) -> Any:

@@ -19,6 +19,7 @@ from etreplay.graph.collectives import POINT_TO_POINT
 from etreplay.graph.descent import inner_ops
 from etreplay.graph.model import COLLECTIVE, COMPUTE, WAIT, Graph, Op
 from etreplay.graph.schedule import sides
+from etreplay.operators import traits
 from etreplay.operators.dtypes import is_inexact
 from etreplay.operators.resolve import Operators
 from etreplay.program.arguments import UnusableError
@@ -112,7 +113,8 @@ class ChakraWriter:
         else:
             work = call
         # The host launches a kernel without waiting for the kernels before it.
-        is_ahead = work is not call and (op.kind != COLLECTIVE or uses_gpu(op))
+        only_launches = work is not call or op.only_aliases or op.name in traits.ALLOCATES
+        is_ahead = only_launches and uses_gpu(op) and not op.operator.reads_on_host
         launched = sorted({each.id + self._shift for each in earlier if each in self._done})
         call.data_deps.extend(launched if is_ahead else finished)
         if op.kind not in (COLLECTIVE, WAIT):
@@ -180,7 +182,7 @@ class ChakraWriter:
         size = sum(outputs) * len(group.ranks) if collective.kind == "scatter" else sum(inputs or outputs)
         attrs: dict[str, Any] = {"is_cpu_op": False, "comm_size": size, "pg_name": group.name}
         if collective.kind in POINT_TO_POINT:
-            peer = group.ranks[collective.peer] if collective.peer in range(len(group.ranks)) else None
+            peer = dict[Any, int](enumerate(group.ranks)).get(collective.peer)  # None for any source.
             ends = (rank, peer) if collective.kind == "send" else (peer, rank)
             attrs |= {"comm_src": ends[0], "comm_dst": ends[1], "comm_tag": collective.tag % 2**31}
         else:

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -49,7 +50,7 @@ class Statements:
             op = instruction.op
             raise InputError(
                 f"{self._program.describe(op)} cannot be written into a script: {reason}. Make its "
-                f"substitute a plain function, or leave the op out with --skip '{op.name}'."
+                f"substitute a plain `def`, or leave the op out with --skip '{op.name}'."
             ) from None
         results, freed = instruction.results, [var.name for var in instruction.frees]
         bound = set(leaves(results, Var))
@@ -147,6 +148,11 @@ class Statements:
             return f"{self._bundle.path(type(value))}({items})"
         if isinstance(value, tuple):
             return f"{self._bundle.path(type(value))}({', '.join(map(self.value, value))})"
+        if type(value) is FunctionType and "<locals>" in value.__qualname__:
+            maker, captured = self._bundle.maker(value)
+            if any(item is value for item in captured):
+                raise NotCopyableError("it is an inner function that calls itself")
+            return f"{maker}({', '.join(map(self.value, captured))})"
         return binding_path(value) or self._bundle.path(value)
 
 

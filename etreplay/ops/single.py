@@ -65,19 +65,21 @@ class Cutter:
 
     def _rehearsed(self, original: Op, results: list[Any] | None = None) -> Single:
         fixes = Fixes()
-        for attempt in count(1):
-            op = _alone(original, results)
-            if attempt == _MOST_REHEARSALS:
-                fixes.failed.setdefault(op.id, "its results kept differing from the recorded ones")
-            graph = replace(self._graph, ops=[op], final_waits=[], warnings=[])
-            program = build_program(graph, self._placement, fixes)
-            machine.check_fits(program, plan_memory(program))
-            single = Single(op, program, Inputs(program, self._seed), fixes)
-            single.inputs.restore()
-            if not rehearse(program, single.inputs, fixes).needs_another or fixes.opened:
-                break
+        for _ in range(_MOST_REHEARSALS):
+            single = self._built(_alone(original, results), fixes)
+            if not rehearse(single.program, single.inputs, fixes).needs_another or fixes.opened:
+                return single
             del single
-        return single
+        fixes.failed.setdefault(original.id, "its results kept differing from the recorded ones")
+        return self._built(_alone(original, results), fixes)
+
+    def _built(self, op: Op, fixes: Fixes) -> Single:
+        graph = replace(self._graph, ops=[op], final_waits=[], warnings=[])
+        program = build_program(graph, self._placement, fixes)
+        machine.check_fits(program, plan_memory(program))
+        inputs = Inputs(program, self._seed)
+        inputs.restore()
+        return Single(op, program, inputs, fixes)
 
     def _take_from_producer(self, single: Single, value: Value) -> None:
         """Indices and workspaces that a forward kernel saved have a structure that only it can make."""
@@ -91,7 +93,7 @@ class Cutter:
         ]
         if not saved or (maker := self._rehearsed(producer)).skipped:
             return
-        made = next(iter(maker.run()[saved[0] :]), None) if not maker.fixes.opened else None
+        made: Any = next(iter(maker.run()[saved[0] :]), None) if not maker.fixes.opened else None
         for var, tensor in zip(single.program.inputs, single.inputs.tensors, strict=True):
             is_it = var.ref.id == value.ref.id and not var.storage.written and 0 not in tensor.stride()
             if is_it and _suits(made, tensor, var.storage.need):

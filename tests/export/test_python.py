@@ -15,6 +15,7 @@ from torch.profiler import profile
 
 from benchmarks.zoo import WORKLOADS, record_plain
 from etreplay.export.bundle import Bundle
+from etreplay.export.statements import Statements
 from etreplay.jobs.source import JobSource
 from etreplay.operators import rules
 from etreplay.options import Options
@@ -87,8 +88,8 @@ def test_every_built_in_substitute_can_be_copied():
     functions = {rule.function for found in rules._substitutes.values() for rule in found}
     functions = [function for function in functions if function.__module__.startswith("etreplay.")]
     bundle = Bundle()
-    paths = list(map(bundle.path, functions))
-    names = {"SimpleNamespace": SimpleNamespace}
+    paths = list(map(Statements(None, bundle).value, functions))
+    names = {"SimpleNamespace": SimpleNamespace, "torch": torch}
     exec(f"from __future__ import annotations\n{bundle.source()}", names)
     assert len(functions) > 30
     for function, path in zip(functions, paths, strict=True):
@@ -166,6 +167,18 @@ def test_no_text_of_the_trace_becomes_code(tmp_path, text):
 
 def takes_anything(x, **_):
     return x.clone()
+
+
+def test_a_substitute_keeps_what_it_captured(tmp_path):
+    x, power = torch.randn(4), 7
+
+    @rules.substitute("lib::by_a_closure")
+    def raised(x):
+        return torch.pow(x, power)
+
+    trace = edited(observe(x.sin, tmp_path), rename("aten::sin", "lib::by_a_closure"))
+    inputs, step = built(export(trace, "python", tmp_path / "step.py"))
+    assert calls_of(inputs, lambda: step(inputs.tensors)) == [("aten::pow", [[4], []], [None, 7])]
 
 
 def test_a_substitute_that_cannot_be_copied_is_refused(tmp_path, capsys):

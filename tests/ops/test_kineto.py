@@ -108,7 +108,7 @@ def test_damaged_arguments_cost_their_call_alone(tmp_path, junk):
 
 def test_a_gpu_profile_runs_on_the_cpu(corpus, tmp_path):
     path = next((corpus / "kineto-only").glob("mi250*"))
-    [addmm, *_] = [node for node in calls_of(path).nodes if node.name == "aten::addmm"]
-    assert {tensor.device for tensor in leaves(addmm.inputs, TensorRef)} == {"cuda:0"}
+    [linear] = [node for node in calls_of(path).nodes if node.name == "aten::linear"]
+    assert {tensor.device for tensor in leaves(linear.inputs, TensorRef)} == {"cuda:0"}
     result = ops(path, tmp_path, "--strict", "--device", "cpu")
-    assert named(result, "addmm")[0]["original_clock"] == "device"
+    assert [named(result, name)[0]["original_clock"] for name in ("linear", "randn")] == ["device", "host"]
