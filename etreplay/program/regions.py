@@ -11,6 +11,7 @@ from etreplay.operators import traits
 from etreplay.program.blocks import Group
 from etreplay.program.model import CALL, ISSUE, WAIT, Instruction, Storage, Var
 from etreplay.program.work import (
+    Unread,
     Work,
     byte_range,
     contents_read,
@@ -98,7 +99,7 @@ class _Region:
         self._work = work
         self._steps: list[Instruction] = []
         self._roots: dict[Storage, dict[Var, bool]] = defaultdict(dict)  # With whether it is written.
-        self._unread: dict[Storage, list[Var]] = defaultdict(list)
+        self._unread = Unread()
         self.host_reads: list[Instruction] = []  # They wait until the region has run.
 
     def groups(self) -> list[Group]:
@@ -113,9 +114,8 @@ class _Region:
                 if other is not root and (writes or written) and overlap(root, other):
                     return "it uses memory that the region before it changes through another tensor"
         if overwrites(step):
-            read = {var.storage for var in contents_read(step)}
-            for var in step.writes:
-                if var.storage not in read and any(_covers(var, old) for old in self._unread[var.storage]):
+            for old in (old for var in step.writes for old in self._unread.of(var) if _covers(var, old)):
+                if not any(overlap(old, var) for var in contents_read(step)):
                     return "it overwrites a result that nothing has read, which a compiler would delete"
         return None
 
@@ -124,11 +124,7 @@ class _Region:
         for var in (*step.reads, *results_of(step)):
             roots, root = self._roots[var.storage], self._work.root(var)
             roots[root] = roots.get(root, False) or var in step.writes
-        for var in contents_read(step):
-            self._unread.pop(var.storage, None)
-        if step.role == CALL and step.op.name not in _COSTS_NOTHING:
-            for var in (*results_of(step), *step.writes):
-                self._unread[var.storage].append(var)
+        self._unread.add(step, counts=step.role == CALL and step.op.name not in _COSTS_NOTHING)
 
 
 def _covers(new: Var, old: Var) -> bool:

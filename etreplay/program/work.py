@@ -6,6 +6,7 @@ one tensor per storage passes between pieces and no compiler has to preserve ali
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import count
@@ -143,15 +144,28 @@ class Work:
 
     def _unread(self) -> dict[Var, Instruction]:
         """The results whose final contents no step reads, each with the step that wrote it last."""
-        unread: dict[Storage, tuple[Var, Instruction]] = {}
+        unread = Unread()
         for step in self.steps:
-            for var in contents_read(step):
-                unread.pop(var.storage, None)
-            made = [] if step.op.name in traits.ALLOCATES or step.role == ISSUE else results_of(step)
-            for var in (*made, *step.writes):
-                if not var.storage.is_input:
-                    unread[var.storage] = self.root(var), step
-        return dict(unread.values())
+            unread.add(step, counts=step.role != ISSUE and step.op.name not in traits.ALLOCATES)
+        writes = (write for each in unread.writes.values() for write in each.items())
+        return {self.root(var): step for var, step in writes if not var.storage.is_input}
+
+
+class Unread:
+    """What the steps so far have written, and none has read since."""
+
+    def __init__(self) -> None:
+        self.writes: dict[Storage, dict[Var, Instruction]] = defaultdict(dict)
+
+    def of(self, var: Var) -> list[Var]:
+        return [written for written in self.writes[var.storage] if overlap(written, var)]
+
+    def add(self, step: Instruction, counts: bool) -> None:
+        for var in contents_read(step):
+            for written in self.of(var):
+                del self.writes[var.storage][written]
+        for var in (*results_of(step), *step.writes) if counts else ():
+            self.writes[var.storage][var] = step
 
 
 def results_of(instruction: Instruction) -> list[Var]:

@@ -13,7 +13,7 @@ from etreplay.program.regions import why_not_compiled
 from etreplay.program.work import Work, is_host_read, results_of
 from etreplay.runtime.interpreter import Interpreter
 from etreplay.runtime.rehearsal import first_line
-from etreplay.torch_private.fake import NEEDS_REAL_DATA, fake_tensors, quiet_failures
+from etreplay.torch_private.fake import fake_tensors, needs_real_data, quiet_failures
 
 
 def for_compiler(instruction: Instruction) -> Instruction:
@@ -64,12 +64,14 @@ def _trial(work: Work, step: Instruction) -> str | None:
         if step.op.operator.has_out and not all(interpreter.values[v].is_contiguous() for v in step.writes):
             return "torch.compile takes only contiguous tensors for `out`"
         interpreter.run(replace(step, frees=[]))
-    except NEEDS_REAL_DATA:
+    except Exception as error:  # Whatever an operator raises costs that op alone.
+        if "not linked with support for cuda" in str(error):  # A dry run; only a real one can tell.
+            return None
+        if not needs_real_data(error):
+            return f"torch cannot trace it: {first_line(error)}"
         if step.role == CALL and step.op.operator.dynamic_shape:
             return "the shape of its result depends on data"
         return "torch cannot trace it without real data"
-    except Exception as error:  # Whatever an operator raises costs that op alone.
-        return f"torch cannot trace it: {first_line(error)}"
     needed = [var for var in results_of(step) if var not in work.unread]
     for var in needed:
         if getattr(interpreter.values[var], "shape", None) != var.ref.shape:

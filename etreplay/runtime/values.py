@@ -33,7 +33,7 @@ def final_results(work: Work) -> dict[Var, Instruction]:
     found = {
         var: step
         for var, step in work.unread.items()
-        if var in step.writes or "backward" in step.op.name or not _is_saved_state(var, step)
+        if step.writes or "backward" in step.op.name or not _is_saved_state(var, step)
     }
     makers = {var: step for step in work.original for var in results_of(step)}
     for step in filter(is_host_read, work.original):

@@ -7,6 +7,7 @@ import etreplay
 from etreplay.cli.main import main
 from etreplay.errors import ReplayError
 from etreplay.graph.model import Value, leaves
+from etreplay.graph.streams import STREAM_ORDER
 from etreplay.program import captures
 from etreplay.program.model import CALL, ISSUE, WAIT
 from etreplay.program.work import Work
@@ -49,7 +50,7 @@ def test_no_graph_holds_what_cannot_be_captured(corpus, name):
 
 
 @pytest.mark.parametrize("name", ["resnet-1.0.1", "dlrm-8-ranks"])
-def test_lifting_keeps_every_edge_of_the_dag(corpus, name):
+def test_lifting_keeps_every_hazard_of_the_dag(corpus, name):
     program = cuda_program(corpus / name)
     steps = [
         step for group in cut_of(program).groups for step in (group if isinstance(group, list) else [group])
@@ -57,7 +58,8 @@ def test_lifting_keeps_every_edge_of_the_dag(corpus, name):
     # A host read takes its copy where the recording read.
     position = {step.op: index for index, step in reversed(list(enumerate(steps))) if step.role != WAIT}
     assert list(position)[::-1] != sorted(position, key=lambda op: op.id)
-    edges = [(earlier, op) for op in position for earlier in op.after if earlier in position]
+    hazards = [(earlier, op) for op in position for earlier, why in op.after.items() if why != STREAM_ORDER]
+    edges = [edge for edge in hazards if edge[0] in position]
     assert len(edges) > 100
     assert [edge for edge in edges if position[edge[0]] > position[edge[1]]] == []
 
