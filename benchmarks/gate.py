@@ -179,6 +179,8 @@ def main() -> int:
             f"A step of {sizes['step_ms']:.1f} ms; the slower one takes {sizes['true_change']:+.1%}",
             flush=True,
         )
+        if abs(sizes["true_change"] - SLOWDOWN) > 0.01:
+            print("That is not a tenth. Start a new log, on a quieter machine or with more --turns.")
         done = {(row["gate"], row["case"], row["index"]) for row in entries[1:]}
         for gate, case, index in schedule(gates, args.same, args.slower):
             if (gate, case, index) not in done:
