@@ -83,9 +83,7 @@ class _Lines:
         }
         self.ready: dict[tuple, set[int]] = defaultdict(set)  # The ranks that could make that call next,
         self._left: dict[tuple, Counter[int]] = defaultdict(Counter)  # and those that could at all.
-        self._complete: list[
-            tuple[int, int, tuple]
-        ] = []  # A heap. Groups are numbered from the largest down.
+        self._complete: list[tuple[int, int, tuple]] = []  # A heap; the largest group has number 0.
         self._put_off: dict[tuple, None] = {}
         self._turns = count()
         for rank, queue in self.queues.items():
