@@ -73,7 +73,7 @@ class Grouping:
 
 
 class _Lines:
-    """Each rank's collectives that have no group yet. A key is a group's number and what a call looks like."""
+    """The collectives that have no group yet. A key is a group's number and what a call looks like."""
 
     def __init__(self, issues: dict[int, list[Issue]], groups: list[Group]) -> None:
         self._sizes = [len(group.ranks) for group in groups]
