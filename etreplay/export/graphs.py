@@ -57,7 +57,7 @@ class Dag:
         lines = [
             f"digraph {_quoted(excerpt(dag.name))} {{",
             # Without limits on its passes, dot takes minutes over a few thousand nodes.
-            "  graph [nslimit=1, nslimit1=1, mclimit=0.1, splines=line];",
+            "  graph [nslimit=1, nslimit1=1, mclimit=0.1, splines=line, outputorder=edgesfirst];",
             '  node [shape=box, style="filled,rounded", fontname=Helvetica, fontsize=10];',
         ]
         for rank, nodes in by_rank.items():

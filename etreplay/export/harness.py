@@ -89,9 +89,10 @@ def main(ranks: Sequence[tuple[Builder, list[str]]], communicates: bool, **setti
             parser.error(f"there is no {device} here; export again with --device cpu")
     build, recorded = ranks[rank]
     placement = Placement(recorded, device, torch.cuda.device_count() if len(ranks) == 1 else 1)
+    recording = SimpleNamespace(environment=options.switches)
     try:
         load_modules(options.imports)
-        with configured(cast(Any, options), placement):
+        with configured(cast(Any, options), placement, cast(Any, recording)):
             if communicates:
                 _connect(device, len(ranks), options.timeout)
             samples_ms = _time(*build(placement, options.timeout), placement, options)

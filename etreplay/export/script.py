@@ -74,7 +74,10 @@ class Script:
             writer.source(f"rank_{rank}", agreement, issuers.ends_batch if issuers else {})
         )
         self._ranks.append(f"(rank_{rank}, {recorded_devices(program.graph)!a})")
+        recording = program.graph.trace.recording
+        saved = recording.environment if recording else {}
         self._settings = self._settings or {
+            "switches": {name: value for name, value in saved.items() if type(value) is bool},
             "device": str(session.placement.target),
             **{name: getattr(session.options, name) for name in _SETTINGS},
         }

@@ -65,7 +65,7 @@ class Benchmark:
 
     def run(self, only: Collection[int] | None = None) -> Result:
         """`only` names calls by their first nodes."""
-        with machine.configured(self._options, self._placement):
+        with machine.configured(self._options, self._placement, self._graph.trace.recording):
             timer = Timer(self._options, self._settings, self._placement.target)
             while True:
                 opened = len(self._opened)
