@@ -1,5 +1,6 @@
 """Progress bars on stderr, shown only for work that turns out to be long."""
 
+import os
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -13,6 +14,8 @@ _LOG_INTERVAL_SECONDS = 10.0
 def progress(iterable: Iterable[Any] | None, label: str, **options: Any) -> tqdm:
     """A tqdm bar. Without a terminal it redraws rarely, so that CI logs stay short."""
     live = sys.stderr.isatty() or "ipykernel" in sys.modules
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") != "0":
+        options["disable"] = True  # All ranks share one terminal.
     return tqdm(
         iterable,
         desc=label,

@@ -28,4 +28,4 @@ def _worker(op: Op) -> int | None:
     assert op.collective is not None
     if op.collective.kind in POINT_TO_POINT or not op.node.timing:
         return None
-    return next((getattr(kernel, "thread", None) for kernel in op.node.timing.kernels), None)
+    return next((kernel.thread for kernel in op.node.timing.kernels), None)

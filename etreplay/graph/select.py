@@ -64,7 +64,13 @@ def outline(trace: Trace) -> Outline:
 
 
 def _does_work(node: Node) -> bool:
-    return bool(node.schema or node.name == RECORD or node.attr("chakra_type") or is_kernel(node))
+    is_special = node.name == RECORD or node.attr("chakra_type") or is_kernel(node)
+    return bool(node.schema or is_special or _lacks_schema(node))
+
+
+def _lacks_schema(node: Node) -> bool:
+    """An operator call that could pass for a label, and so vanish."""
+    return node.name.startswith("aten::") and node.scope != SCOPE_USER and not node.children
 
 
 def _only_wraps(node: Node, operator: Operator) -> bool:
@@ -161,6 +167,8 @@ class Selector:
             op.args = node.inputs
             self.ops.append(op)
             return None
+        elif _lacks_schema(node):
+            self._add_unreplayable(node, context, "the trace does not give its schema")
         return node.children
 
     def _communication(self, node: Node, context: Context) -> list[Node] | None:
@@ -182,7 +190,7 @@ class Selector:
             self._add_wait(node, context, node.inputs)
             return None
         if not node.children and not node.name.endswith("_wrap_tensor_autograd"):
-            self._add_collective(node, context, None, "the trace lacks the c10d call that it made")
+            self._add_unreplayable(node, context, "the trace lacks the c10d call that it made")
         return node.children
 
     def _is_backend_copy(self, node: Node) -> bool:
@@ -199,11 +207,15 @@ class Selector:
 
     def _add_collective(self, node: Node, context: Context, found: Found | None, problem: str) -> None:
         if found is None:
-            op = Op(node, Operator(node.name, "", (), problem=problem), context)
-            op.args, op.results = node.inputs, node.outputs
-        else:
-            op = Op(node, Operator(node.name, "", (), written=(1,)), context, COLLECTIVE)
-            op.collective, op.args = found.collective, [found.inputs, found.outputs]
+            self._add_unreplayable(node, context, problem)
+            return
+        op = Op(node, Operator(node.name, "", (), written=(1,)), context, COLLECTIVE)
+        op.collective, op.args = found.collective, [found.inputs, found.outputs]
+        self.ops.append(op)
+
+    def _add_unreplayable(self, node: Node, context: Context, problem: str) -> None:
+        op = Op(node, Operator(node.name, "", (), problem=problem), context)
+        op.args, op.results = node.inputs, node.outputs
         self.ops.append(op)
 
     def _add_declared(self, node: Node, operator: Operator, context: Context) -> None:

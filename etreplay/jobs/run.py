@@ -10,7 +10,7 @@ from etreplay.analysis.merge import merge_repeats
 from etreplay.jobs import launch
 from etreplay.jobs.replay import Replay, check_job, communicates_alone
 from etreplay.jobs.source import JobSource
-from etreplay.jobs.whole_job import check_ranks, require_room
+from etreplay.jobs.whole_job import check_ranks, require_ranks, require_room
 from etreplay.jobs.worker import Worker
 from etreplay.options import Options
 from etreplay.progress import progress
@@ -32,6 +32,8 @@ def run_job(source: JobSource, options: Options) -> Result:
     if launch.needs_crew(source, options):
         require_room(source)
         check_ranks(source, options)
+    elif _seems_whole(source, options):
+        require_ranks(source, source.read(source.ranks[0]).world_size)
     if _fits_here(source, options):
         with Replay(source, options) as replay:
             result = _measure(replay, options)
@@ -39,6 +41,12 @@ def run_job(source: JobSource, options: Options) -> Result:
         result = _in_workers(source, options)
     result.warnings = list(dict.fromkeys([*result.warnings, *timing_doubts(result)]))
     return result
+
+
+def _seems_whole(source: JobSource, options: Options) -> bool:
+    """A job's folder with one file left is a job that lacks ranks, not a request to run one alone."""
+    wants_all = options.rank is None and options.ops != "compute" and launch.torchrun_seat() is None
+    return wants_all and len(source.ranks) == 1 and source.is_folder_of_ranks
 
 
 def _fits_here(source: JobSource, options: Options) -> bool:

@@ -8,6 +8,7 @@ from etreplay.errors import InputError
 from etreplay.files import StrPath
 from etreplay.trace.job import open_job
 from etreplay.trace.model import Trace
+from etreplay.trace.ranks import is_named_for_a_rank
 
 
 class JobSource:
@@ -16,6 +17,11 @@ class JobSource:
         self._job = open_job(path, kineto)
         self.name, self.ranks, self.warnings = self._job.name, self._job.ranks, self._job.warnings
         self._latest: tuple[int, Trace] | None = None
+
+    @property
+    def is_folder_of_ranks(self) -> bool:
+        """Whether it was meant to hold a whole job, however few files it has now."""
+        return self.path.is_dir() and all(is_named_for_a_rank(f.source) for f in self._job.files.values())
 
     def read(self, rank: int) -> Trace:
         """Only the latest is kept, since a job's traces together may not fit in memory."""

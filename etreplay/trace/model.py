@@ -53,6 +53,7 @@ class Kernel(NamedTuple):
     start_us: float
     duration_us: float
     stream: int | None
+    thread: int | None = None  # The system's number for a gloo worker.
 
 
 @dataclass(slots=True)

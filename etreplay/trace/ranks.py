@@ -78,6 +78,10 @@ def named_rank(source: Source) -> int | None:
     return int(found[1]) if found and int(found[1]) < limits.WORLD_SIZE else None
 
 
+def is_named_for_a_rank(source: Source) -> bool:
+    return bool(_NAMED_RANK.search(source.path.name) or _CHAKRA_RANK.search(source.path.name))
+
+
 def assign_ranks(traces: list[Found], label: str, warnings: list[Notice]) -> dict[int, Found]:
     """In order of trust: the recorder's notes, a profile of the same process, the name, an all-reduce."""
     for found in traces:

@@ -31,6 +31,7 @@ class Call:
     record_id: int | None  # 0 while no observer ran; None in files older than the field.
     is_label: bool
     concrete: list[Any] | None  # Its scalar inputs as text.
+    thread: int | None = None
     outer: "Call | None" = None
     kernels: list[Kernel] | None = None  # Those of the calls inside it too.
     span: list[Kernel] | None = None  # gloo's work for it.
@@ -102,6 +103,7 @@ def _call(event: Event, name: str) -> Call:
         _integer(args.get("Record function id")),
         event.category == "user_annotation",
         concrete if type(concrete) is list and any(concrete) else None,
+        _integer(event.tid),
     )
 
 
@@ -168,7 +170,8 @@ def _attach_gloo_spans(threads: list[list[Call]]) -> None:
             pending.remove(owner)
             served[kind] = owner
         if owner := served.get(kind):  # Some calls take several spans.
-            owner.span = [*(owner.span or ()), Kernel(call.name, call.start_us, call.duration_us, None)]
+            span = Kernel(call.name, call.start_us, call.duration_us, None, call.thread)
+            owner.span = [*(owner.span or ()), span]
 
 
 def _device_name(properties: Any, index: int | None) -> str | None:

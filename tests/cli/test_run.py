@@ -1,6 +1,8 @@
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -180,3 +182,13 @@ def test_help_does_not_import_torch():
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def test_a_jobs_folder_with_one_file_left_lacks_a_rank(cli, tmp_path):
+    lone = shutil.copy(Path(__file__).parents[2] / "traces/ddp/rank0.et.json.gz", tmp_path)
+    status, _, err = cli(tmp_path)
+    assert status == 2
+    assert "no trace of rank 1" in err
+    status, _, err = cli(lone, *QUICK)
+    assert status == 0
+    assert "Communication was not timed" in err

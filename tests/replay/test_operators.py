@@ -280,3 +280,15 @@ def test_ops_that_a_parallel_loop_ran_on_other_threads_run_once(tmp_path):
     finally:
         torch.set_num_threads(before)
     assert "add_" not in names(etreplay.replay(path, iters=1))
+
+
+def test_an_op_without_a_schema_is_skipped_rather_than_lost(tmp_path):
+    def drop_schema(node):
+        if node["name"] == "aten::sin":
+            schema_of(node)["value"] = ""
+
+    result = etreplay.replay(
+        edited(observe(lambda: torch.ones(4).sin().cos(), tmp_path), drop_schema), iters=1
+    )
+    assert [skip.name for skip in result.coverage.skipped] == ["aten::sin"]
+    assert names(result) == ["ones", "sin", "cos"]
