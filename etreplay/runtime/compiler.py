@@ -22,8 +22,9 @@ from etreplay.program.work import Work, results_of, with_frees
 from etreplay.progress import progress
 from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.interpreter import Interpreter
+from etreplay.runtime.layouts import compiled_body
 from etreplay.runtime.rehearsal import first_line, is_fatal
-from etreplay.runtime.traceable import for_compiler, not_compilable
+from etreplay.runtime.traceable import not_compilable
 from etreplay.torch_private import inductor
 
 _MOST_FAILURES = 30
@@ -79,10 +80,13 @@ class Compiler:
     def _function(self, block: Block) -> Compiled:
         key = (*block.steps, *block.outputs)
         if key not in self._compiled:
-            function = _code(block).function
+            function = self._code(block).function
             self._compiled[key] = torch.compile(function, fullgraph=True, dynamic=False)
             weakref.finalize(self, inductor.forget, function).atexit = False
         return self._compiled[key]
+
+    def _code(self, block: Block) -> Code:
+        return emit(compiled_body(block, self._work.unread), block.inputs, block.outputs)
 
     def _first_run(self, steps: list[Instruction], blocks: dict[Compiled, Block]) -> bool:
         """This compiles each region. Collectives are left out, so that no rank has to wait for another."""
@@ -108,7 +112,7 @@ class Compiler:
         if not self._blamed:
             _require_working_toolchain(self._work.program.placement.target)
         line = inductor.line_of(error, FILENAME)
-        traced = _code(block).at_line(line) if line else None
+        traced = self._code(block).at_line(line) if line else None
         culprit = next((step for step in block.steps if traced and step.op is traced.op), None)
         if culprit is None:
             culprit, error = self._bisect(block, values, error)
@@ -137,10 +141,6 @@ class Compiler:
                     raise ReplayError(f"torch.compile failed: {_reason(failure)}") from failure
                 bad, error = middle, failure
         return block.steps[bad - 1], error
-
-
-def _code(block: Block) -> Code:
-    return emit([for_compiler(each) for each in block.body], block.inputs, block.outputs)
 
 
 def _reason(error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from etreplay.options import Options
@@ -58,7 +59,7 @@ class Staged(Runner):
         self._capturer = Capturer(work, inputs) if captures(options.mode) else None
         self._outside = self._capturer.synchronising() | uncapturable(work) if self._capturer else {}
         self._compiler: Any = None
-        self._graphs_compiled = int
+        self._graphs_compiled: Callable[[], int] = int
         if compiles(options.mode):
             from etreplay.runtime.compiler import Compiler
             from etreplay.torch_private.inductor import graphs_compiled

@@ -59,7 +59,7 @@ def not_compilable(work: Work) -> dict[Instruction, str]:
 
 def _trial(work: Work, step: Instruction) -> str | None:
     try:
-        tensors = [_like(var) for var in step.reads]
+        tensors = [like(var) for var in step.reads]
         interpreter = Interpreter(step.reads, tensors)
         if step.op.operator.has_out and not all(interpreter.values[v].is_contiguous() for v in step.writes):
             return "torch.compile takes only contiguous tensors for `out`"
@@ -79,6 +79,6 @@ def _trial(work: Work, step: Instruction) -> str | None:
     return None
 
 
-def _like(var: Var) -> torch.Tensor:
+def like(var: Var) -> torch.Tensor:
     ref = var.ref
     return torch.empty_strided(ref.shape, strides_of(ref), dtype=DTYPES[ref.dtype], device=var.storage.device)

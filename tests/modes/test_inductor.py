@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 from torch.profiler import profile
 
-from etreplay.runtime import compiler
+from etreplay.runtime import layouts
 from tests.modes.preparing import mismatches, staged
 from tests.observe import observe
 from tests.replaying import assert_whole, replay
@@ -85,9 +85,9 @@ def test_an_op_that_inductor_rejects_runs_eagerly(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("wrong", [torch.cos, lambda x: x.sin() * 1.001, lambda x: x.sin().half().float()])
 def test_verify_catches_a_wrong_op(tmp_path, monkeypatch, without_inductor, wrong):
-    real = compiler.for_compiler
+    real = layouts.for_compiler
     monkeypatch.setattr(
-        compiler,
+        layouts,
         "for_compiler",
         lambda each: replace(each, function=wrong) if each.op.name == "aten::sin" else real(each),
     )

@@ -8,17 +8,19 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import etreplay
+from etreplay.program.blocks import wire
+from etreplay.program.work import Work
+from etreplay.runtime.layouts import compiled_body
 from tests.modes.preparing import mismatches, staged
 from tests.observe import observe
 from tests.replay.test_dataflow_property import ACTIONS
 from tests.replaying import assert_whole, replay
 
-
-@torch.library.custom_op("etreplay_modes::opaque", mutates_args=())
-def opaque(values: torch.Tensor) -> torch.Tensor:
-    """It has no fake kernel, so it cannot be traced."""
-    return values + 1
-
+# It has no fake kernel, so it cannot be traced.
+LIBRARY = torch.library.Library("etreplay_modes", "DEF")
+LIBRARY.define("opaque(Tensor values) -> Tensor")
+LIBRARY.impl("opaque", lambda values: values + 1, "CPU")
+opaque = torch.ops.etreplay_modes.opaque
 
 BREAKS = [
     lambda live, x, n: opaque(x),
@@ -97,7 +99,7 @@ def test_each_break_has_its_reason(tmp_path, without_inductor):
     assert "depends on data" in result.plan["breaks"][1]["reason"]
     assert (result.plan["regions"], result.plan["compiled_share"]) == (3, pytest.approx(3 / 5))
     dry = etreplay.replay(tmp_path / "trace.et.json", mode="pt2", dry_run=True)
-    assert result.plan["breaks"][1] in dry.plan["breaks"]
+    assert (dry.plan["regions"], dry.plan["breaks"]) == (3, result.plan["breaks"])
 
 
 def test_a_step_with_nothing_to_compile_says_so(tmp_path):
@@ -115,3 +117,18 @@ def test_a_recompile_is_a_warning(tmp_path, without_inductor):
         runner.inputs.tensors[0] = torch.randn(7)
         runner.step()
         assert [warning.code for warning in runner.warnings] == ["recompiled"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "changes"), [(lambda x: x.relu(), True), (lambda x: x.view(2, -1), False)]
+)
+def test_convolutions_go_channels_last_unless_a_view_forbids_it(tmp_path, without_inductor, ending, changes):
+    convolution, images = torch.nn.Conv2d(3, 4, 3), torch.randn(2, 3, 6, 6)
+    trace = observe(lambda: ending(convolution(images)).square().sum().backward(), tmp_path)
+    with staged(trace, "pt2") as runner:
+        assert runner.plan["breaks"] == []
+        assert mismatches(runner) == []
+        work = Work(runner.program)
+        [block] = wire(work, [work.steps], work.unread)
+        [call] = [each for each in compiled_body(block, work.unread) if each.op.name == "aten::conv2d"]
+        assert (call.overload is None) == changes
