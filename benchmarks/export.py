@@ -1,9 +1,10 @@
 """Whether the exported script of each workload takes as long as etreplay's own replay.
 
-    python -m benchmarks.export [--device cuda] [--steps N] [WORKLOAD ...]
+    python -m benchmarks.export [--device cuda] [--steps N] [--rounds N] [WORKLOAD ...]
 
 Each script runs in a process that cannot import etreplay. It takes turns with the replay, a step at a time,
-so that both see the same machine.
+so that both see the same machine. Processes differ by a few percent in how often the allocator hands memory
+back to the system, which more rounds average out.
 """
 
 import argparse
@@ -67,6 +68,7 @@ def main() -> int:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--size", default="full")
     parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=1, help="pairs of fresh processes")
     args = parser.parse_args()
     missed = False
     print(f"{'workload':16}{'replay ms':>11}{'script ms':>11}{'ratio':>8}")
@@ -76,7 +78,8 @@ def main() -> int:
             trace = record_plain(workload.build(args.device, args.size), Path(scratch) / name, kineto=False)
             script = Path(scratch) / f"{name}.py"
             Export(JobSource(trace), Options()).python(script)
-            replayed, scripted = side_by_side(trace, script, args.steps)
+            rounds = [side_by_side(trace, script, args.steps) for _ in range(args.rounds)]
+        replayed, scripted = ([ms for times in side for ms in times] for side in zip(*rounds, strict=True))
         ratio = median(own / theirs for own, theirs in zip(scripted, replayed, strict=True))
         missed |= workload.compute_bound and abs(ratio - 1) > TOLERANCE
         note = "" if workload.compute_bound else "  not compute-bound"
