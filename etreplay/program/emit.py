@@ -64,8 +64,8 @@ def emit(
 
 class _Writer:
     def __init__(self, kept: set[Var]) -> None:
-        # torch's C++ imports modules through the builtins of the calling frame, and Dynamo wants a name.
-        self.namespace: dict[str, Any] = {"__builtins__": vars(builtins), "__name__": "etreplay_step"}
+        # torch's C++ imports modules through the builtins of the calling frame.
+        self.namespace: dict[str, Any] = {"__builtins__": vars(builtins)}
         self._names: dict[int, str] = {}
         self._kept = kept
 

@@ -80,7 +80,7 @@ class Compiler:
     def _function(self, block: Block) -> Compiled:
         key = (*block.steps, *block.outputs)
         if key not in self._compiled:
-            function = self._code(block).function
+            function = inductor.in_a_module(self._code(block).function)
             self._compiled[key] = torch.compile(function, fullgraph=True, dynamic=False)
             weakref.finalize(self, inductor.forget, function).atexit = False
         return self._compiled[key]

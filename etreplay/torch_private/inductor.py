@@ -1,12 +1,18 @@
 """What torch.compile does not tell through its public interface. Importing this takes seconds."""
 
+import linecache
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch._dynamo.utils import counters
+
+_modules = count()
 
 
 def graphs_compiled() -> int:
@@ -31,9 +37,21 @@ def has_cpp_compiler() -> bool:
     return True
 
 
+def in_a_module(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo in torch 2.11 finds a function's globals by importing its module, which emitted code lacks."""
+    module = ModuleType(f"etreplay_region_{next(_modules)}")
+    vars(module).update(function.__globals__)
+    sys.modules[module.__name__] = module
+    # It also sends every function without a source file through one wrapper, which may compile only 8 times.
+    filename = function.__code__.co_filename
+    linecache.cache.setdefault(filename, (0, None, [], filename))
+    return FunctionType(function.__code__, vars(module))
+
+
 def forget(function: Callable[..., Any]) -> None:
     """Dynamo holds on to what it compiled for as long as the process lives."""
     torch._dynamo.eval_frame.remove_from_cache(function)
+    sys.modules.pop(function.__module__, None)
 
 
 def cause_of(error: BaseException) -> BaseException:

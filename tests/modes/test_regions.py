@@ -61,7 +61,7 @@ def check(program, mode):
             tensor.clone()
 
     with tempfile.TemporaryDirectory() as folder, staged(observe(step, folder), mode) as runner:
-        assert not [row for row in runner.plan["breaks"] if "failed to compile" in row["reason"]]
+        assert not [row for row in runner.plan["breaks"] if "failed to compile" in row["reason"]], runner.plan
         runner.inputs.restore()
         runner.step()
         assert mismatches(runner) == []
@@ -132,3 +132,9 @@ def test_convolutions_go_channels_last_unless_a_view_forbids_it(tmp_path, withou
         [block] = wire(work, [work.steps], work.unread)
         [call] = [each for each in compiled_body(block, work.unread) if each.op.name == "aten::conv2d"]
         assert (call.overload is None) == changes
+
+
+def test_regions_do_not_count_as_recompiles_of_one_another(tmp_path, without_inductor):
+    rows = [torch.randn(length) for length in range(2, 12)]
+    result = replay(lambda: [opaque(row.sin()) for row in rows], tmp_path, mode="pt2")
+    assert result.plan["regions"] == len(rows)
