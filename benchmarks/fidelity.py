@@ -2,6 +2,7 @@
 
 Each workload is recorded with PyTorch's own observer. The model and its replay then live in processes of
 their own, as they do for users, and take turns, so that a change in the machine's speed meets both alike.
+Each row is the median of several such pairs of processes.
 """
 
 import argparse
@@ -80,13 +81,15 @@ def measure(name: str, turns: int) -> tuple[float, float, float, int]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--turns", type=int, default=8)
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--pairs", type=int, default=3, help="of processes: page faults differ by process")
     args = parser.parse_args()
     errors, memory, faults = [], [], 0
     print(f"{'workload':<16}{'real ms':>10}{'replay ms':>11}{'error':>8}{'memory':>8}{'faults':>8}")
     for name in args.names:
-        real, replayed, ratio, found = measure(name, args.turns)
-        error, faults = replayed / real - 1, faults + found
+        pairs = [measure(name, args.turns) for _ in range(args.pairs)]
+        real, replayed, ratio, found = sorted(pairs, key=lambda pair: pair[1] / pair[0])[len(pairs) // 2]
+        error, faults = replayed / real - 1, faults + sum(pair[3] for pair in pairs)
         note = "" if WORKLOADS[name].compute_bound else "  (host-bound: not counted)"
         print(
             f"{name:<16}{real:>10.1f}{replayed:>11.1f}{error:>+8.1%}{ratio:>8.2f}{found:>8}{note}", flush=True

@@ -23,8 +23,9 @@ from etreplay.operators.domains import Made, Saved
 from etreplay.operators.dtypes import DTYPES
 from etreplay.options import Options
 from etreplay.program.build import build_program
+from etreplay.program.lifetimes import plan_memory
 from etreplay.program.model import Program, Storage, Var, strides_of
-from etreplay.program.placement import recorded_devices
+from etreplay.program.placement import CPU, recorded_devices
 from etreplay.program.streams import plan_streams, replayed_streams
 from etreplay.program.work import is_plain
 from etreplay.results.notice import Notice
@@ -64,7 +65,7 @@ class Script:
     def add(self, session: Session) -> list[Notice]:
         """The next rank. It is rehearsed first, so that the script runs what a replay would."""
         with session.prepared():
-            fixes = session._fixes
+            fixes = session.fixes
         issuers = _Issuers() if self._agreement else None
         program = build_program(session.graph, session.placement, fixes, issuers)
         rank = program.graph.trace.rank or 0
@@ -79,6 +80,7 @@ class Script:
         self._settings = self._settings or {
             "switches": {name: value for name, value in saved.items() if type(value) is bool},
             "device": str(session.placement.target),
+            "working_bytes": plan_memory(program).working_bytes(CPU),
             **{name: getattr(session.options, name) for name in _SETTINGS},
         }
         return [*program.warnings, *_left_out(program)]
@@ -196,7 +198,7 @@ class _Rank:
             return [], body + [line for each in program.instructions for line in self._statements.lines(each)]
         plan, current = plan_streams(program.instructions, recorded), 0
         events = plan.events
-        setup = [f"lanes = {self._call(streams._Lanes, Expression('device'), len(recorded))}"]
+        setup = [f"lanes = {self._call(streams.Lanes, Expression('device'), len(recorded))}"]
         setup += [f"event_{position} = torch.cuda.Event()" for position in sorted(events)]
         body.append("lanes.fork()")
         for position, (instruction, lane) in enumerate(zip(program.instructions, plan.lanes, strict=True)):

@@ -21,7 +21,8 @@ from etreplay.trace.model import SCOPE_BACKWARD, SCOPE_USER, Node, Trace
 from etreplay.trace.tree import MARKER_PREFIX
 
 _NOT_A_SCOPE = (MARKER_PREFIX, STEP_LABEL, "gloo:", "nccl:")
-_BACKWARD_LABEL = "autograd::engine::evaluate_function"
+# DDP copies the reduced gradients back when backward ends, outside the engine's own labels.
+_BACKWARD_LABELS = ("autograd::engine::evaluate_function", "torch.distributed.ddp.reducer::")
 _COMPILER_LABELS = ("(dynamo_timed)", "_compile.compile_inner")
 _COMMUNICATION = ("c10d::", "_c10d_functional")
 # torch registers these only once FSDP or DTensor is imported. All their work is in the ops that they call.
@@ -79,7 +80,7 @@ def _only_wraps(node: Node, operator: Operator) -> bool:
 
 def _within(label: Node, context: Context) -> Context:
     name = label.name
-    if label.scope == SCOPE_BACKWARD or name.startswith(_BACKWARD_LABEL):
+    if label.scope == SCOPE_BACKWARD or name.startswith(_BACKWARD_LABELS):
         return context if context.phase == "backward" else Context("backward", context.scope)
     if label.scope != SCOPE_USER or name.startswith(_NOT_A_SCOPE):
         return context

@@ -34,11 +34,8 @@ class Eager(Runner):
     def op_times(self, passes: int) -> dict[int, OpTime]:
         times: dict[int, OpTime] = defaultdict(OpTime)
         for instruction, (start_us, host_us) in self._host_times(passes).items():
-            if instruction.role == WAIT:
-                for awaited in instruction.awaited:
-                    self.stalls_us[awaited.id] = host_us / len(instruction.awaited)
-                if instruction.op.kind == COMPUTE:
-                    continue  # A wait that the replay put before the op is not the op's time.
+            if instruction.role == WAIT and instruction.op.kind == COMPUTE:
+                continue  # A wait that the replay put before the op is not the op's time.
             entry = times[instruction.op.id]
             entry.start_us = start_us if entry.start_us is None else entry.start_us
             entry.host_us = (entry.host_us or 0.0) + host_us

@@ -28,7 +28,6 @@ class Runner:
         self.program, self.inputs = program, inputs
         self.plan: dict[str, Any] = {}
         self.warnings: list[Notice] = []
-        self.stalls_us: dict[int, float] = {}  # How long the step waited for each collective, by node id.
 
     def step(self) -> None:
         raise NotImplementedError

@@ -17,12 +17,14 @@ from etreplay.options import Options
 from etreplay.program.build import build_program, refuse_outside_access
 from etreplay.program.lifetimes import plan_memory
 from etreplay.program.model import Fixes, Program
+from etreplay.program.placement import CPU
 from etreplay.progress import progress
 from etreplay.results.collector import collector_paused
 from etreplay.results.model import Memory, Result, StepTime, TraceInfo, Verification
 from etreplay.results.notice import Notice
 from etreplay.runtime import describe, machine, modes
 from etreplay.runtime.collective_rows import collective_rows
+from etreplay.runtime.heap import HeapGuard
 from etreplay.runtime.inputs import Inputs, count_inputs
 from etreplay.runtime.peers import Alone, Peers
 from etreplay.runtime.profiling import activities
@@ -50,12 +52,13 @@ class Session:
         if peers is None:
             require_ops(self.graph)
         self.placement = machine.place(self.graph, self.options, self.peers.own_gpu)
-        self._fixes = Fixes()
+        self.fixes = Fixes()
         self._setup_s: float | None = None
         self.program: Program
         self.inputs: Inputs
         self.runner: Runner
         self._findings: Findings
+        self._heap: HeapGuard
 
     @contextmanager
     def prepared(self) -> Iterator[Session]:
@@ -64,7 +67,7 @@ class Session:
             self._rehearse()
             if not self.options.dry_run:
                 if communicator is not None:
-                    self.program = build_program(self.graph, self.placement, self._fixes, communicator)
+                    self.program = build_program(self.graph, self.placement, self.fixes, communicator)
                     del self.inputs
                     self.inputs = Inputs(self.program, self.options.seed)
                     if self.options.verify:
@@ -72,16 +75,21 @@ class Session:
                         self._findings = rehearse(self.program, self.inputs, Fixes())
                 self.runner = modes.make_runner(self.program, self.inputs, self.options)
                 self._setup_s = time.perf_counter() - self._started
-            yield self
+            try:
+                yield self
+            finally:
+                self._heap.release()
 
     def _rehearse(self) -> None:
         """Build the program, and again after each finding. No rank needs another for this."""
-        options, fixes = self.options, self._fixes
+        options, fixes = self.options, self.fixes
         for _ in range(_MOST_REHEARSALS):
             opened = len(fixes.opened)
             self.program = build_program(self.graph, self.placement, fixes)
+            memory = plan_memory(self.program)
+            self._heap = HeapGuard(memory.working_bytes(CPU))
             if not options.dry_run:
-                machine.check_fits(self.program, plan_memory(self.program), self.peers.on_this_machine)
+                machine.check_fits(self.program, memory, self.peers.on_this_machine)
             with fake_tensors() if options.dry_run else nullcontext():
                 self.inputs = Inputs(self.program, options.seed, filled=not options.dry_run)
                 if not options.dry_run:
@@ -105,6 +113,7 @@ class Session:
                 self.inputs.restore()
                 self.peers.line_up()
                 samples.append(time_once(self.runner.step, self.placement.devices))
+                self._heap.after_step()
         return samples
 
     def measure(self) -> Result:
@@ -157,9 +166,9 @@ class Session:
         )
         if options.verify:
             checks = ["shapes", "dtypes"] + ["strides", "scalars"] * (not options.dry_run)
-            mismatches = self._fixes.mismatches + self._findings.mismatches
+            mismatches = self.fixes.mismatches + self._findings.mismatches
             result.verification = Verification(mismatches, self._findings.scalars, checks)
-        elif differing := self._fixes.mismatches:
+        elif differing := self.fixes.mismatches:
             message = (
                 f"{len(differing)} result(s) had another shape or dtype than recorded, first at node "
                 f"{differing[0].node} ({differing[0].name}); made-up tensors stood in. --verify lists them."

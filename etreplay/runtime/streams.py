@@ -19,7 +19,7 @@ def on_streams(program: Program, instructions: Sequence[Instruction]) -> Sequenc
     if len(streams) < 2 or not instructions:
         return instructions
     plan = plan_streams(instructions, streams)
-    lanes = _Lanes(program.placement.target, len(streams))
+    lanes = Lanes(program.placement.target, len(streams))
     events = {position: torch.cuda.Event() for position in plan.events}
     woven: list[Instruction] = []
 
@@ -43,7 +43,7 @@ def on_streams(program: Program, instructions: Sequence[Instruction]) -> Sequenc
     return woven
 
 
-class _Lanes:
+class Lanes:
     def __init__(self, device: torch.device, count: int) -> None:
         self._device = device
         self._streams = [torch.cuda.current_stream(device)]

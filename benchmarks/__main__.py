@@ -1,0 +1,28 @@
+"""Every figure in docs/measurements.md: `make bench`. It takes hours, and needs a quiet machine."""
+
+import subprocess
+import sys
+
+BENCHMARKS = (
+    "fidelity",
+    "recorded",
+    "overhead",
+    "loading speed",
+    "loading size",
+    "distributed",
+    "pt2",
+    "ops",
+    "export",
+    "sweeps.architectures",
+    "sweeps.operators",
+    "fuzz_readers",
+    "gate",
+)
+
+missed = []
+for benchmark in BENCHMARKS:
+    module, *arguments = benchmark.split()
+    print(f"\n== {benchmark}", flush=True)
+    if subprocess.run([sys.executable, "-m", f"benchmarks.{module}", *arguments]).returncode:
+        missed.append(benchmark)
+sys.exit(f"Missed a target or failed: {', '.join(missed)}" if missed else 0)
