@@ -31,10 +31,11 @@ _TINY = {
 }
 _STAGES = {"hidden_sizes": [8, 16, 32, 64], "depths": [1, 1, 1, 1]}
 
-_CAUSAL = """bloom codegen cohere falcon gemma gemma2 gemma3_text gpt_bigcode gpt_neox gptj granite mamba mistral
-mixtral mpt olmo2 olmoe opt phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe rwkv stablelm starcoder2 xglm"""
-_MASKED = """albert bert convbert deberta deberta-v2 distilbert electra fnet longformer mobilebert modernbert mpnet
-roformer"""
+_CAUSAL = """bloom codegen cohere falcon gemma gemma2 gemma3_text gpt_bigcode gpt_neox gptj granite mamba
+mistral mixtral mpt olmo2 olmoe opt phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe rwkv stablelm starcoder2
+xglm"""
+_MASKED = """albert bert convbert deberta deberta-v2 distilbert electra fnet longformer mobilebert modernbert
+mpnet roformer"""
 _TRANSLATING = "bart marian mt5 pegasus switch_transformers t5"
 _SEEING = "beit convnext dinov2 mobilenet_v2 poolformer regnet segformer swin"
 _PARTICULAR = {

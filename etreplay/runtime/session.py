@@ -198,8 +198,8 @@ class Session:
         if writer is None:
             return []
         message = (
-            f"With made-up inputs, node {writer.op.id} ({writer.op.name}) leaves NaN or infinity in an input. "
-            "Every step starts from finite inputs again, but such values can change timings."
+            f"With made-up inputs, node {writer.op.id} ({writer.op.name}) leaves NaN or infinity in an "
+            "input. Every step starts from finite inputs again, but such values can change timings."
         )
         return [Notice("not_finite", message)]
 
