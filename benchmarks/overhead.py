@@ -77,7 +77,8 @@ def start_up(folder: Path) -> bool:
     base, small, large = map(statistics.median, seconds.values())
     print(
         f"To the first timed step, beyond {base:.2f} s for importing torch: "
-        f"{small - base:.2f} s for 10,000 ops, {large - base:.2f} s for 100,000 ({(large - base) / (small - base):.1f} times)"
+        f"{small - base:.2f} s for 10,000 ops, {large - base:.2f} s for 100,000 "
+        f"({(large - base) / (small - base):.1f} times)"
     )
     return small - base <= 2 and large - base <= 12 * (small - base)
 

@@ -40,7 +40,8 @@ def as_subscript(overload: Overload | None, args: list[Any]) -> Any:
     """The `index` for which `x[index]` is this call, or None. Slicing has no other binding."""
     if overload is not torch.ops.aten.slice.Tensor or type(args[0]) is not Var:
         return None
-    tensor, dim, start, end, step = (*args, *(0, None, None, 1)[len(args) - 1 :])
+    defaults: list[Any] = [None, 0, None, None, 1]
+    tensor, dim, start, end, step = args + defaults[len(args) :]
     shape = tensor.ref.shape
     if (
         not 0 <= dim < len(shape)

@@ -95,7 +95,7 @@ def bindings(name: str) -> Iterator[Callable[..., Any]]:
     """torch's own Python functions of that name. Which overload each reaches depends on the arguments."""
     if not name.startswith("aten::"):
         return
-    native = torch._C
+    native: Any = torch._C
     homes = (
         native._VariableFunctions,
         native._nn,
