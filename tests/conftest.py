@@ -15,6 +15,17 @@ def corpus():
     return Path(folder)
 
 
+@pytest.fixture
+def one_thread():
+    """For comparing whole recordings: a parallel loop's workers add nodes, in no fixed order."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

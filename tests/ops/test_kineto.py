@@ -26,7 +26,7 @@ def layout(argument):
 
 
 @pytest.mark.parametrize("name", ["resnet", "expert_routing", "embedding_bags", "vit"])
-def test_a_profile_gives_the_overloads_that_the_trace_has(tmp_path, name):
+def test_a_profile_gives_the_overloads_that_the_trace_has(tmp_path, name, one_thread):
     trace = record_plain(WORKLOADS[name].build(), tmp_path)
     alone = tmp_path / profile_alone(trace)
     recorded, recovered = (
