@@ -23,6 +23,6 @@ def last_steps_faults(working_bytes):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it works only with glibc")
-def test_the_heap_is_kept_only_if_nearly_all_of_a_steps_memory_is_lost(monkeypatch):
+def test_the_heap_is_kept_only_if_most_of_a_steps_memory_is_lost(monkeypatch):
     monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
     assert last_steps_faults(40 << 20) < last_steps_faults(400 << 20) / 10
