@@ -249,22 +249,26 @@ def test_an_op_that_fails_here_costs_that_op_alone(tmp_path):
     assert "out of range" in result.coverage.skipped[0].reason
 
 
-@torch.library.custom_op("etreplay_tests::visible", mutates_args=())
-def visible(x: torch.Tensor) -> torch.Tensor:
+def visible(x):
     return x.sin().cos()
 
 
-@torch.library.custom_op("etreplay_tests::hidden", mutates_args=())
-def hidden(x: torch.Tensor) -> torch.Tensor:
+def hidden(x):
     out = torch.zeros_like(x)
     out.numpy()[:] = 1
     return out
 
 
+# Newer torches call a `custom_op` without the dispatcher, and the observer then records no node for it.
+for function in (visible, hidden):
+    torch.library.define(f"etreplay_tests::{function.__name__}", "(Tensor x) -> Tensor")
+    torch.library.impl(f"etreplay_tests::{function.__name__}", "cpu", function)
+
+
 @pytest.mark.parametrize(("op", "ran", "skipped"), [(visible, ["sin", "cos"], 0), (hidden, ["gone::op"], 1)])
 def test_an_unknown_op_runs_as_its_children_only_if_they_compute_it(tmp_path, op, ran, skipped):
     x = torch.randn(4)
-    path = observe(lambda: op(x), tmp_path)
+    path = observe(lambda: getattr(torch.ops.etreplay_tests, op.__name__)(x), tmp_path)
     assert etreplay.replay(path, iters=1).coverage.replayed == 1
     name = f"etreplay_tests::{'hidden' if skipped else 'visible'}"
     result = etreplay.replay(edited(path, rename(name, "gone::op")), iters=1)
