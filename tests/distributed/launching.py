@@ -69,4 +69,6 @@ def calls_in(profile):
     """Each c10d call of a Kineto file with the shapes of its tensors, in order."""
     text = gzip.decompress(profile.read_bytes()) if profile.suffix == ".gz" else profile.read_bytes()
     events = [event for event in json.loads(text)["traceEvents"] if event["name"].startswith("c10d::")]
-    return [(event["name"], event["args"]["Input Dims"]) for event in sorted(events, key=lambda e: e["ts"])]
+    events.sort(key=lambda event: event["ts"])
+    # Other arguments have no shape, and their number differs between torch versions.
+    return [(event["name"], [dims for dims in event["args"]["Input Dims"] if dims]) for event in events]
