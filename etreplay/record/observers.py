@@ -4,6 +4,8 @@ import os
 import re
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -24,6 +26,7 @@ _CHATTER = re.compile(
     re.MULTILINE,
 )
 
+_SETTLE_SECONDS = 0.1
 _open_traces: list[Path] = []
 
 
@@ -70,6 +73,10 @@ def tracing(draft: Draft, ranges: bool) -> Iterator[None]:
 
 def _unregister(observer: ExecutionTraceObserver) -> None:
     with _quietly():
+        observer.stop()
+        if threading.active_count() > 1:
+            # An op that another thread has under way would write its node into the file's last lines.
+            time.sleep(_SETTLE_SECONDS)
         observer.unregister_callback()
 
 
