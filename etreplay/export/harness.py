@@ -23,7 +23,6 @@ from etreplay.operators.dtypes import DTYPES
 from etreplay.program.model import Storage, Var
 from etreplay.program.placement import Placement
 from etreplay.results.collector import collector_paused
-from etreplay.runtime.heap import HeapGuard
 from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.machine import configured
 from etreplay.runtime.network import Network, backend_for
@@ -131,14 +130,12 @@ def _time(variables: list[Var], step: Step, placement: Placement, options: Any) 
     storages = list(dict.fromkeys(var.storage for var in variables))
     program = SimpleNamespace(inputs=variables, input_storages=storages, placement=placement)
     inputs, samples_ms = Inputs(cast(Any, program), options.seed), []
-    heap = HeapGuard(options.working_bytes)
     with collector_paused():
         for _ in range(options.warmup + options.iters):
             inputs.restore()
             synchronize(placement.devices)
             _slowest([0.0])  # So that the ranks start together.
             samples_ms.append(time_once(lambda: step(inputs.tensors), placement.devices))
-            heap.after_step()
     return _slowest(samples_ms[options.warmup :])
 
 

@@ -23,9 +23,8 @@ from etreplay.operators.domains import Made, Saved
 from etreplay.operators.dtypes import DTYPES
 from etreplay.options import Options
 from etreplay.program.build import build_program
-from etreplay.program.lifetimes import plan_memory
 from etreplay.program.model import Program, Storage, Var, strides_of
-from etreplay.program.placement import CPU, recorded_devices
+from etreplay.program.placement import recorded_devices
 from etreplay.program.streams import plan_streams, replayed_streams
 from etreplay.program.work import is_plain
 from etreplay.results.notice import Notice
@@ -80,7 +79,6 @@ class Script:
         self._settings = self._settings or {
             "switches": {name: value for name, value in saved.items() if type(value) is bool},
             "device": str(session.placement.target),
-            "working_bytes": plan_memory(program).working_bytes(CPU),
             **{name: getattr(session.options, name) for name in _SETTINGS},
         }
         return [*program.warnings, *_left_out(program)]

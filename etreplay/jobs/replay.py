@@ -21,7 +21,6 @@ from etreplay.jobs.launch import Seat
 from etreplay.jobs.ranks import Ranks
 from etreplay.jobs.source import JobSource
 from etreplay.options import Options
-from etreplay.program.lifetimes import plan_memory
 from etreplay.results.file import to_dict
 from etreplay.results.model import Result
 from etreplay.runtime import machine, modes, plugins
@@ -68,7 +67,7 @@ class Replay(ExitStack):
                 return 0
             session = self._session = self._rank_session(self._seat) if self._seat else self._lone_session()
             self.enter_context(session.prepared())
-            peak_bytes = plan_memory(session.program).peak[session.placement.target]
+            peak_bytes = session.memory.peak[session.placement.target]
             if not self._ranks:
                 return peak_bytes
             self._ranks.runner = session.runner

@@ -51,9 +51,6 @@ class MemoryPlan:
     peak: Counter[torch.device] = field(default_factory=Counter)
     live: dict[int, int] = field(default_factory=dict)  # On the target device when each node ends.
 
-    def working_bytes(self, device: torch.device) -> int:
-        return self.peak[device] - self.inputs[device]
-
 
 def plan_memory(program: Program) -> MemoryPlan:
     plan = MemoryPlan()

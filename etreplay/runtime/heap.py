@@ -1,44 +1,35 @@
-"""Stopping glibc from giving a whole step's memory back to the system after every step."""
+"""Stopping glibc from giving a step's memory back to the system, only to fault it in again in the next."""
 
 import ctypes
-import mmap
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_HEAP_BLOCK = 32 << 20  # Where glibc's own threshold ends up in a program that frees large tensors.
-_NEVER = 2**31 - 1
+_NEVER = -1
 
 
-class HeapGuard:
-    """A replay frees all that it allocates, so glibc may drop the whole heap and fault it in again each step.
+@contextmanager
+def heap_kept() -> Iterator[None]:
+    """How much glibc gives back depends on where small objects happen to lie, so it differs by process.
 
-    A real program faults a part of its memory in again, as a replay usually does too, but its long-lived
-    objects keep the rest. So the allocator is left alone unless most of the step's memory is lost.
+    A replay has few of them, and loses far more of its heap than the original did.
     """
-
-    def __init__(self, working_bytes: int) -> None:
-        """`working_bytes` is the most CPU memory that a step holds besides its inputs."""
-        is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-        self._watching = not is_tuned and platform.libc_ver()[0] == "glibc"
-        self._most_faults = max(working_bytes // 2, 1 << 20) // mmap.PAGESIZE
-        self._faults: int | None = None
-        self._holds_heap = False
-
-    def after_step(self) -> None:
-        if not self._watching:
-            return
-        import resource  # Not on Windows.
-
-        before, self._faults = self._faults, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        if before is not None and self._faults - before > self._most_faults:
-            libc = ctypes.CDLL(None)
-            libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
-            libc.mallopt(_M_TRIM_THRESHOLD, _NEVER)
-            self._watching, self._holds_heap = False, True
-
-    def release(self) -> None:
-        if self._holds_heap:
-            libc = ctypes.CDLL(None)
-            libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_HEAP_BLOCK)
-            libc.malloc_trim(0)
+    is_tuned = any(name.startswith(("MALLOC_TRIM_", "MALLOC_MMAP_")) for name in os.environ)
+    if (
+        is_tuned
+        or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
+        or platform.libc_ver()[0] != "glibc"
+    ):
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
+    libc.mallopt(_M_TRIM_THRESHOLD, _NEVER)
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_HEAP_BLOCK)
+        libc.malloc_trim(0)

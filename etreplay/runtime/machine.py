@@ -21,6 +21,7 @@ from etreplay.program.lifetimes import MemoryPlan
 from etreplay.program.model import Program
 from etreplay.program.placement import CPU, Placement, recorded_devices
 from etreplay.results.notice import Notice
+from etreplay.runtime.heap import heap_kept
 from etreplay.trace.model import Recording, Trace
 from etreplay.version import VERSION
 
@@ -97,7 +98,7 @@ def configured(options: Options, placement: Placement, recording: Recording | No
                 change(partial(getattr, owner, name), partial(setattr, owner, name), value)
             undo.enter_context(torch.cuda.device(placement.target))
         gpus = [device.index for device in placement.devices if on_gpu and device.type == "cuda"]
-        with torch.random.fork_rng(devices=gpus), torch.no_grad():
+        with torch.random.fork_rng(devices=gpus), torch.no_grad(), heap_kept():
             yield
 
 

@@ -15,16 +15,14 @@ from etreplay.files import replacing
 from etreplay.graph.build import graph_for, require_ops
 from etreplay.options import Options
 from etreplay.program.build import build_program, refuse_outside_access
-from etreplay.program.lifetimes import plan_memory
+from etreplay.program.lifetimes import MemoryPlan, plan_memory
 from etreplay.program.model import Fixes, Program
-from etreplay.program.placement import CPU
 from etreplay.progress import progress
 from etreplay.results.collector import collector_paused
 from etreplay.results.model import Memory, Result, StepTime, TraceInfo, Verification
 from etreplay.results.notice import Notice
 from etreplay.runtime import describe, machine, modes
 from etreplay.runtime.collective_rows import collective_rows
-from etreplay.runtime.heap import HeapGuard
 from etreplay.runtime.inputs import Inputs, count_inputs
 from etreplay.runtime.peers import Alone, Peers
 from etreplay.runtime.profiling import activities
@@ -55,10 +53,10 @@ class Session:
         self.fixes = Fixes()
         self._setup_s: float | None = None
         self.program: Program
+        self.memory: MemoryPlan
         self.inputs: Inputs
         self.runner: Runner
         self._findings: Findings
-        self._heap: HeapGuard
 
     @contextmanager
     def prepared(self) -> Iterator[Session]:
@@ -68,6 +66,7 @@ class Session:
             if not self.options.dry_run:
                 if communicator is not None:
                     self.program = build_program(self.graph, self.placement, self.fixes, communicator)
+                    self.memory = plan_memory(self.program)
                     del self.inputs
                     self.inputs = Inputs(self.program, self.options.seed)
                     if self.options.verify:
@@ -75,10 +74,7 @@ class Session:
                         self._findings = rehearse(self.program, self.inputs, Fixes())
                 self.runner = modes.make_runner(self.program, self.inputs, self.options)
                 self._setup_s = time.perf_counter() - self._started
-            try:
-                yield self
-            finally:
-                self._heap.release()
+            yield self
 
     def _rehearse(self) -> None:
         """Build the program, and again after each finding. No rank needs another for this."""
@@ -86,10 +82,9 @@ class Session:
         for _ in range(_MOST_REHEARSALS):
             opened = len(fixes.opened)
             self.program = build_program(self.graph, self.placement, fixes)
-            memory = plan_memory(self.program)
-            self._heap = HeapGuard(memory.working_bytes(CPU))
+            self.memory = plan_memory(self.program)
             if not options.dry_run:
-                machine.check_fits(self.program, memory, self.peers.on_this_machine)
+                machine.check_fits(self.program, self.memory, self.peers.on_this_machine)
             with fake_tensors() if options.dry_run else nullcontext():
                 self.inputs = Inputs(self.program, options.seed, filled=not options.dry_run)
                 if not options.dry_run:
@@ -113,7 +108,6 @@ class Session:
                 self.inputs.restore()
                 self.peers.line_up()
                 samples.append(time_once(self.runner.step, self.placement.devices))
-                self._heap.after_step()
         return samples
 
     def measure(self) -> Result:
@@ -146,7 +140,7 @@ class Session:
 
     def _untimed_result(self) -> Result:
         program, graph, options = self.program, self.graph, self.options
-        trace, target, memory = graph.trace, self.placement.target, plan_memory(program)
+        trace, target, memory = graph.trace, self.placement.target, self.memory
         settings = {name: value for name, value in asdict(options).items() if name not in _NOT_SETTINGS}
         settings |= {"device": target.type, "skip": list(options.skip), "imports": list(options.imports)}
         result = Result(

@@ -1,28 +1,40 @@
+import os
 import platform
 import subprocess
 import sys
 
 import pytest
 
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it works only with glibc")
+
+PAGES = (40 << 20) // os.sysconf("SC_PAGESIZE")
+
 # Each step frees all that it allocated, in blocks that glibc serves from the top of its heap.
 STEPS = """
-import resource, sys
-from etreplay.runtime.heap import HeapGuard
-guard = HeapGuard(int(sys.argv[1]))
-for _ in range(6):
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    blocks = [b"x" * (1 << 20) for _ in range(40)]
-    del blocks
-    guard.after_step()
-print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+import resource, psutil
+from etreplay.runtime.heap import heap_kept
+with heap_kept():
+    for _ in range(3):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        blocks = [b"x" * (1 << 20) for _ in range(40)]
+        del blocks
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    held = psutil.Process().memory_info().rss
+print(held - psutil.Process().memory_info().rss)
 """
 
 
-def last_steps_faults(working_bytes):
-    return int(subprocess.check_output([sys.executable, "-c", STEPS, str(working_bytes)]))
+def faults_and_bytes_returned(**variables):
+    output = subprocess.check_output([sys.executable, "-c", STEPS], env=os.environ | variables)
+    return tuple(map(int, output.split()))
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it works only with glibc")
-def test_the_heap_is_kept_only_if_most_of_a_steps_memory_is_lost(monkeypatch):
-    monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
-    assert last_steps_faults(40 << 20) < last_steps_faults(400 << 20) / 10
+def test_steps_reuse_the_heap_and_it_is_given_back_afterwards():
+    faults, returned = faults_and_bytes_returned(MALLOC_ARENA_MAX="2")
+    assert faults < PAGES / 10
+    assert returned > 30 << 20
+
+
+def test_a_users_own_setting_stands():
+    faults, _ = faults_and_bytes_returned(MALLOC_TRIM_THRESHOLD_="0")
+    assert faults > PAGES / 2
