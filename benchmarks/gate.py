@@ -1,7 +1,8 @@
 """How often the gates are wrong, counted over real runs. `python -m benchmarks.gate --log FILE`.
 
 Each gate, with its default settings, judges a 50 ms step against itself, a third of the time beside a busy
-process, and against a step with one more matrix product, sized to add a tenth.
+process, and against a step with one more matrix product, sized to add a tenth. As in CI, the baseline of
+`compare` is the latest result of the unchanged step, taken under the same load.
 """
 
 import argparse
@@ -26,7 +27,7 @@ from etreplay.options import Options
 STEP_MS, SLOWDOWN, CLOSE_ENOUGH = 50.0, 0.10, 0.004
 WIDTH, LAYERS = 768, 12
 CULPRIT = "aten::mm"
-GATES = ("ab", "compare")
+GATES, CASES = ("ab", "compare"), ("quiet", "busy", "slower")
 
 
 def write_trace(path: Path, batch: int, extra_rows: int = 0) -> Path:
@@ -93,16 +94,19 @@ def etreplay(*arguments: object) -> None:
         sys.exit(f"{' '.join(command)} exited with {done.returncode}:\n{done.stderr}")
 
 
-def judge(gate: str, base: Path, new: Path) -> dict:
-    before, after, verdict = (base.with_name(f"{name}.result") for name in ("before", "after", "verdict"))
+def judge(gate: str, base: Path, new: Path, load: str = "quiet") -> dict:
+    before, after, verdict = (base.with_name(f"{name}.result") for name in (load, "after", "verdict"))
+    if gate == "compare" and not before.exists():
+        etreplay(base, "--repeats", 5, "--json", before)
     verdict.unlink(missing_ok=True)
     started = time.monotonic()
     if gate == "ab":
         etreplay("ab", base, new, "--json", verdict)
     else:
-        etreplay(base, "--repeats", 5, "--json", before)
         etreplay(new, "--repeats", 5, "--json", after)
         etreplay("compare", before, after, "--json", verdict)
+        if new == base:
+            after.replace(before)
     seconds, found = time.monotonic() - started, json.loads(verdict.read_text())
     named = [op["name"] for op in found["ops"] if op["significant"]]
     kept = {key: found[key] for key in ("verdict", "time_verdict", "change", "interval", "method")}
@@ -113,7 +117,7 @@ def run_case(gate: str, case: str, folder: Path) -> dict:
     base = folder / "base.json"
     if case == "busy":
         with neighbour():
-            return judge(gate, base, base)
+            return judge(gate, base, base, "busy")
     return judge(gate, base, folder / "slower.json" if case == "slower" else base)
 
 
@@ -131,7 +135,7 @@ def describe(row: dict) -> str:
 
 
 def summarise(gate: str, rows: list[dict]) -> bool:
-    cases = {case: [row for row in rows if row["case"] == case] for case in ("quiet", "busy", "slower")}
+    cases = {case: [row for row in rows if row["case"] == case] for case in CASES}
     for case, own in cases.items():
         if own:
             verdicts, seconds = Counter(row["verdict"] for row in own), [row["seconds"] for row in own]
@@ -153,6 +157,7 @@ def summarise(gate: str, rows: list[dict]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=GATES, help="count for one gate (default: both)")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES, help="run only these")
     parser.add_argument("--same", type=int, default=60, help="runs of a step against itself")
     parser.add_argument("--slower", type=int, default=20, help="runs against the slower step")
     parser.add_argument("--turns", type=int, default=150, help="pairs of steps that size the slowdown")
@@ -183,7 +188,7 @@ def main() -> int:
             print("That is not a tenth. Start a new log, on a quieter machine or with more --turns.")
         done = {(row["gate"], row["case"], row["index"]) for row in entries[1:]}
         for gate, case, index in schedule(gates, args.same, args.slower):
-            if (gate, case, index) not in done:
+            if case in args.cases and (gate, case, index) not in done:
                 row = run_case(gate, case, folder)
                 keep({"gate": gate, "case": case, "index": index} | row)
                 print(f"{gate} {case} {index + 1}: {describe(row)}", flush=True)

@@ -1,6 +1,15 @@
+"""The `etreplay` process."""
+
 import sys
 
 from etreplay.cli.main import main
+from etreplay.results.collector import exit_without_collecting
+
+
+def run() -> None:
+    exit_without_collecting()
+    sys.exit(main())
+
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run()

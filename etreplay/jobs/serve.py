@@ -13,11 +13,13 @@ from typing import Any
 from etreplay.errors import InputError
 from etreplay.jobs import protocol
 from etreplay.options import Options
+from etreplay.results.collector import collector_paused, exit_without_collecting
 
 _ABANDONED = 3
 
 
 def serve(descriptor: int) -> None:
+    exit_without_collecting()
     os.set_inheritable(descriptor, False)
     channel = Connection(descriptor)
     requests: SimpleQueue[dict[str, Any]] = SimpleQueue()
@@ -46,10 +48,11 @@ def flush() -> None:
 
 def _open(start: dict[str, Any], stack: ExitStack) -> Any:
     try:
-        from etreplay.jobs.crew import Crew
-        from etreplay.jobs.launch import needs_crew
-        from etreplay.jobs.replay import Replay
-        from etreplay.jobs.source import JobSource
+        with collector_paused():
+            from etreplay.jobs.crew import Crew
+            from etreplay.jobs.launch import needs_crew
+            from etreplay.jobs.replay import Replay
+            from etreplay.jobs.source import JobSource
     except ImportError as error:
         raise InputError(
             f"{sys.executable} cannot replay: {error}. Install etreplay's dependencies for that interpreter."

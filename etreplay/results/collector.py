@@ -1,5 +1,6 @@
-"""Pausing the garbage collector while making or timing many objects."""
+"""Keeping the garbage collector from scanning objects in vain."""
 
+import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,3 +16,8 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def exit_without_collecting() -> None:
+    """For etreplay's own processes. Scanning torch's objects at exit takes a third of a second."""
+    atexit.register(gc.freeze)
