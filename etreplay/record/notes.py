@@ -13,6 +13,7 @@ import torch
 
 from etreplay.record.annotate import ASIDE_MARK, NOTE_MARK, Note
 from etreplay.record.kineto_events import INTEGER_TYPES
+from etreplay.record.threads import others_at_rest
 from etreplay.torch_private import recording
 from etreplay.torch_private.recording import Operator, name_of, parameters_of
 
@@ -37,7 +38,7 @@ class Notebook:
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        with recording.watching({*_lossy_operators(), *self._integer_readers}, self._watch):
+        with recording.watching({*_lossy_operators(), *self._integer_readers}, self._watch, others_at_rest):
             yield
         if self._failure is not None:
             raise self._failure

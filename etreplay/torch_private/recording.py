@@ -6,7 +6,7 @@ passing the call on from there adds no node.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -50,20 +50,25 @@ def takes_numbers_as_tensors(operator: Operator) -> bool:
 
 
 @contextmanager
-def watching(operators: Iterable[Operator], watcher: Watcher) -> Iterator[None]:
-    """Show `watcher` each call first, with the arguments in schema order and None for defaults."""
-    libraries: dict[str, torch.library.Library] = {}
+def watching(
+    operators: Iterable[Operator], watcher: Watcher, alone: Callable[[], AbstractContextManager[None]]
+) -> Iterator[None]:
+    """Show `watcher` each call first, with the arguments in schema order and None for defaults.
+
+    The dispatcher's tables change only within `alone`.
+    """
+    kernels = {operator: _watching_kernel(operator, watcher) for operator in operators}
+    libraries = {name: torch.library.Library(name, "IMPL") for name in {op.namespace for op in kernels}}
     try:
-        for operator in operators:
-            if operator.namespace not in libraries:
-                libraries[operator.namespace] = torch.library.Library(operator.namespace, "IMPL")
-            kernel = _watching_kernel(operator, watcher)
-            libraries[operator.namespace].impl(operator, kernel, _KEY.name, with_keyset=True)
-            _kernels_in_use.append(torch.library.get_kernel(operator, _KEY))
+        with alone():
+            for operator, kernel in kernels.items():
+                libraries[operator.namespace].impl(operator, kernel, _KEY.name, with_keyset=True)
+                _kernels_in_use.append(torch.library.get_kernel(operator, _KEY))
         yield
     finally:
-        for library in libraries.values():
-            library._destroy()
+        with alone():
+            for library in libraries.values():
+                library._destroy()
 
 
 def _watching_kernel(operator: Operator, watcher: Watcher) -> Callable[..., Any]:
