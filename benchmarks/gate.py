@@ -108,7 +108,7 @@ def judge(gate: str, base: Path, new: Path, load: str = "quiet") -> dict:
         if new == base:
             after.replace(before)
     seconds, found = time.monotonic() - started, json.loads(verdict.read_text())
-    named = [op["name"] for op in found["ops"] if op["significant"]]
+    named = [op["name"] for op in found["ops"][:1] if op["significant"]]
     kept = {key: found[key] for key in ("verdict", "time_verdict", "change", "interval", "method")}
     return kept | {"first_op": named[0] if named else None, "seconds": round(seconds, 1)}
 

@@ -5,6 +5,7 @@ after every round, so each look's interval is widened until all of them hold tog
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, geometric_mean, median, stdev
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 from etreplay.analysis.comparison import Evidence
 from etreplay.analysis.evidence import MIN_PROCESSES, Estimate, Gate, t_quantile, verdict_of
+from etreplay.results.model import Result
 from etreplay.results.notice import Notice
 
 MIN_ROUNDS = MIN_PROCESSES
@@ -41,6 +43,22 @@ def round_pair(blocks: Sequence[Pair]) -> Pair:
     """A round's figures, from the middle half of its pairs of blocks. A short disturbance hits one block."""
     ordered, cut = sorted(blocks, key=lambda pair: pair.log_ratio), len(blocks) // 4
     return Pair(*map(geometric_mean, zip(*ordered[cut : len(ordered) - cut], strict=True)))
+
+
+def at_speed_of_round(result: Result, step_ms: float) -> Result:
+    """Ops are timed after the turns, when the machine may be faster or slower. Their shares still hold.
+
+    Only on the CPU do the ops' times add up to the step's.
+    """
+    totals_us: dict[int, float] = defaultdict(float)
+    for op in result.ops:
+        totals_us[op.rank] += op.replay_us or 0.0
+    if not any(totals_us.values()) or any(op.clock == "device" for op in result.ops):
+        return result
+    scale = step_ms * 1e3 / max(totals_us.values())
+    return replace(
+        result, ops=[replace(op, replay_us=op.replay_us and op.replay_us * scale) for op in result.ops]
+    )
 
 
 def look_confidence(rounds: int, confidence: float) -> float:

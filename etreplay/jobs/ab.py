@@ -72,7 +72,7 @@ class _Contest:
         self.apart = effort.one_at_a_time
         self.latest_s = 0.0
         self.pairs: list[Pair] = []
-        self.results: list[tuple[Result, Result]] = []
+        self.results: list[list[Result]] = []
         self.warnings: list[Notice] = []
 
     def add_round(self) -> None:
@@ -81,7 +81,7 @@ class _Contest:
         self.latest_s = time.monotonic() - started
         self.pairs.append(measured.pair)
         if measured.results:
-            self.results.append(measured.results)
+            self.results.append(list(map(paired.at_speed_of_round, measured.results, measured.pair)))
 
     def _measure(self) -> Round:
         if not self.apart:

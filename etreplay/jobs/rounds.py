@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-import os
 import re
-import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
@@ -139,8 +137,8 @@ class _Seat:
             return worker.result()
 
     def kill(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
+        if self._worker:
+            self._worker.kill()
 
     def stop(self) -> None:
         if self._worker:

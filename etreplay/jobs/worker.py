@@ -99,9 +99,13 @@ class Worker:
                 self._process.wait(_EXIT_SECONDS / 4)
         finally:
             self._channel.close()
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+            self.kill()
             self._process.wait()
+
+    def kill(self) -> None:
+        """Safe to call from another thread, where a call that is under way then fails."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
 
     def _ask(self, command: str, **arguments: Any) -> Any:
         if self._channel.closed:

@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 from scipy.special import stdtrit
 
+from etreplay.analysis.attribution import attribute
 from etreplay.analysis.evidence import Gate, verdict_of
 from etreplay.analysis.paired import (
     MAX_ROUNDS,
     MIN_ROUNDS,
     Pair,
+    at_speed_of_round,
     hints_at_change,
     is_clear,
     look_confidence,
@@ -22,6 +24,7 @@ from etreplay.analysis.paired import (
     sequential_estimate,
 )
 from etreplay.jobs.rounds import turns
+from tests.results.build import op, result_of
 
 GATE = Gate()
 RUNS = 400
@@ -137,3 +140,16 @@ def test_each_side_leads_equally_often_in_no_fixed_order():
     draw = Random(0)
     orders = {tuple(turns(8, draw)) for _ in range(20)}
     assert len(orders) > 10 and {sum(order) for order in orders} == {4}
+
+
+def test_a_slow_moment_while_ops_are_timed_does_not_shift_the_blame():
+    base = result_of([op(1, "aten::mm", 9000.0), op(2, "aten::gelu", 1000.0)])
+    new = result_of([op(1, "aten::mm", 1.3 * 9000), op(2, "aten::gelu", 1.3 * 2000)])
+    assert attribute(base, new, 1000.0, GATE).ops[0].name == "aten::mm"
+    blamed = attribute(at_speed_of_round(base, 10.0), at_speed_of_round(new, 11.0), 1000.0, GATE).ops
+    assert [(change.name, round(change.share, 6)) for change in blamed] == [("aten::gelu", 1.0)]
+
+
+def test_kernel_times_are_not_scaled_to_the_step():
+    result = result_of([op(1, "aten::mm", 100.0, clock="device")])
+    assert at_speed_of_round(result, 10.0).ops[0].replay_us == 100.0
