@@ -164,7 +164,13 @@ def _memory_failures(change: float | None, gate: Gate) -> list[Notice]:
 
 def _inherited_warnings(base: Result, new: Result) -> list[Notice]:
     """Doubts about the original say nothing about base against new, so they are left behind."""
-    about_the_original = ("other_hardware", "other_threads", "observer_overhead", "faster_than_original")
+    about_the_original = (
+        "other_hardware",
+        "other_threads",
+        "observer_overhead",
+        "page_faults",
+        "faster_than_original",
+    )
     warnings = []
     if base.environment.get("device") != new.environment.get("device"):
         message = "The results come from different devices, so a change may be the hardware's."

@@ -16,12 +16,22 @@ _FAR_FASTER = 5.0
 # Below these, the profiler's own cost can explain an op that looks far slower in the original.
 _TELLING_OP_US = {"kineto": 500.0, "kineto+observer": 2000.0}
 _TELLING_KERNEL_US = 50.0
+_FAULT_US = 0.5, 3.0  # Roughly, from bare metal to a virtual machine.
+_TELLING_FAULT_SHARE = 0.05
 
 
 def timing_doubts(result: Result) -> list[Notice]:
     if not all_samples(result) or not result.step.median_ms:
         return []
-    checks = (_slow_first, _unsteady, _other_hardware, _other_threads, _observer_overhead, _too_fast)
+    checks = (
+        _slow_first,
+        _unsteady,
+        _other_hardware,
+        _other_threads,
+        _observer_overhead,
+        _page_faults,
+        _too_fast,
+    )
     return [notice for check in checks if (notice := check(result))]
 
 
@@ -98,6 +108,21 @@ def _observer_overhead(result: Result) -> Notice | None:
         "observer_overhead",
         "The original was timed while the trace observer ran, which slows every op on the host, so it "
         "overstates the real step. `etreplay record` takes an unprofiled time.",
+    )
+
+
+def _page_faults(result: Result) -> Notice | None:
+    before, now, step_ms = result.original.page_faults, result.step.page_faults, result.original.step_ms
+    if before is None or now is None or not step_ms or result.settings.get("device") != "cpu":
+        return None
+    least, most = (min((before - now) * cost_us / 1e3 / step_ms, 1) for cost_us in _FAULT_US)
+    if most < _TELLING_FAULT_SHARE:
+        return None
+    return Notice(
+        "page_faults",
+        f"The original took {before:,} page faults a step and the replay {now:,}, since it keeps its heap. "
+        f"At their usual cost that is {least:.0%} to {most:.0%} of the original's time, which it may save "
+        "with MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=33554432.",
     )
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, replace
-from statistics import median
+from statistics import median, median_low
 from typing import Any, TypeVar
 
 from etreplay.analysis.bandwidth import fill_bandwidth
@@ -57,6 +57,7 @@ def merge_repeats(results: Sequence[AnyResult]) -> AnyResult:
             samples_ms=samples,
             setup_s=_over_known(max, (result.step.setup_s for result in results)),  # Later ones hit caches.
             rank_median_ms=[median(times) for times in zip(*by_rank, strict=True)] or None,
+            page_faults=_over_known(median_low, (result.step.page_faults for result in results)),
         ),
         memory=_largest_memory(results),
         ops=_median_rows(least_covered.ops, [result.ops for result in results], _OP_TIMES),
@@ -95,7 +96,8 @@ def _slowest_steps(steps: list[StepTime]) -> StepTime:
     if not all(by_rank):
         return StepTime(setup_s=setup_s)
     slowest = [max(samples) for samples in zip(*by_rank, strict=True)]
-    return StepTime(median(slowest), [slowest], setup_s, [median(samples) for samples in by_rank])
+    faults = _over_known(max, (step.page_faults for step in steps))
+    return StepTime(median(slowest), [slowest], setup_s, [median(samples) for samples in by_rank], faults)
 
 
 def _largest_memory(results: Sequence[Result]) -> Memory:

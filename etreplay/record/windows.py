@@ -6,9 +6,12 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median_low
+from typing import Any
 
 import torch
 
+from etreplay.host import page_faults
 from etreplay.record import annotate, environment, kineto_events
 from etreplay.record.folder import Draft
 from etreplay.record.notes import Notebook
@@ -22,14 +25,16 @@ def run_windows(folder: Path, plan: Plan, first_step: int) -> Generator[None, bo
     for _ in range(plan.warmup):
         if not (yield):
             return False
-    step_ms = []
+    step_ms, faults = [], []
     for _ in range(plan.iters):
         _synchronize()
-        start = time.perf_counter()
+        faults_before, start = page_faults(), time.perf_counter()
         if not (yield) or profiler_is_running():
             return False
         _synchronize()
         step_ms.append(round((time.perf_counter() - start) * 1e3, 4))
+        faults.append(page_faults() - faults_before)
+    timings = {"step_ms": step_ms, "page_faults": median_low(faults) if faults else None}
 
     numbers = itertools.count(first_step + plan.warmup + plan.iters)
     with Draft(folder, *environment.rank_and_world_size()) as draft:
@@ -44,7 +49,7 @@ def run_windows(folder: Path, plan: Plan, first_step: int) -> Generator[None, bo
         next(numbers)
         if not (yield):
             return False
-        return (yield from _trace(draft, plan, step_ms, input_types, numbers))
+        return (yield from _trace(draft, plan, timings, input_types, numbers))
 
 
 class _Interrupted(RuntimeError):
@@ -52,7 +57,11 @@ class _Interrupted(RuntimeError):
 
 
 def _trace(
-    draft: Draft, plan: Plan, step_ms: list[float], input_types: dict[str, set[str]], numbers: Iterator[int]
+    draft: Draft,
+    plan: Plan,
+    timings: dict[str, Any],
+    input_types: dict[str, set[str]],
+    numbers: Iterator[int],
 ) -> Generator[None, bool, bool]:
     draft.make_way()
     ranges = _ranges_are_safe(draft.kineto, input_types)
@@ -73,7 +82,7 @@ def _trace(
             "pid": os.getpid(),
             "complete": whole,
             "ranges": ranges,
-            "step_ms": step_ms if whole else [],
+            **(timings if whole else {"step_ms": []}),
             "environment": environment.describe(),
             "groups": environment.groups(),
             "nodes": trace.nodes,

@@ -59,6 +59,7 @@ class StepTime:
     samples_ms: list[list[float]] = field(default_factory=list)  # One list per repeat.
     setup_s: float | None = None  # Compiling and capturing included.
     rank_median_ms: list[float] | None = None  # By rank, when several ran.
+    page_faults: int | None = None  # In one timed step.
 
 
 @dataclass
@@ -78,6 +79,7 @@ class Original:
     steps: int | None = None  # How many steps `step_ms` is the median of.
     device: str | None = None
     threads: int | None = None
+    page_faults: int | None = None  # In one unprofiled step.
 
 
 @dataclass

@@ -40,7 +40,7 @@ def original(graph: Graph) -> Original:
         found.threads = saved["threads"] if type(saved.get("threads")) is int else None
         if trace.recording.step_ms and graph.selection.subgraph is None:
             found.step_ms, found.steps = median(trace.recording.step_ms), len(trace.recording.step_ms)
-            found.source = "unprofiled"
+            found.source, found.page_faults = "unprofiled", trace.recording.page_faults
     return found
 
 

@@ -6,13 +6,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
-from statistics import median
+from statistics import median, median_low
 
 from torch.profiler import profile, record_function
 
 from etreplay.errors import EtreplayError, ReplayError
 from etreplay.files import replacing
 from etreplay.graph.build import graph_for, require_ops
+from etreplay.host import page_faults
 from etreplay.options import Options
 from etreplay.program.build import build_program, refuse_outside_access
 from etreplay.program.lifetimes import MemoryPlan, plan_memory
@@ -52,6 +53,7 @@ class Session:
         self.placement = machine.place(self.graph, self.options, self.peers.own_gpu)
         self.fixes = Fixes()
         self._setup_s: float | None = None
+        self._page_faults: list[int] = []
         self.program: Program
         self.memory: MemoryPlan
         self.inputs: Inputs
@@ -107,7 +109,9 @@ class Session:
             for _ in progress(range(count), label, unit="step"):
                 self.inputs.restore()
                 self.peers.line_up()
+                faults_before = page_faults()
                 samples.append(time_once(self.runner.step, self.placement.devices))
+                self._page_faults.append(page_faults() - faults_before)
         return samples
 
     def measure(self) -> Result:
@@ -124,6 +128,7 @@ class Session:
             result.plan = modes.dry_plan(self.program, self.options)
             return result
         result.step = StepTime(median(samples_ms), [samples_ms], self._setup_s)
+        result.step.page_faults = median_low(self._page_faults[-len(samples_ms) :])
         result.warnings += self._not_finite()
         with self._naming_the_culprit():
             self._add_op_times(result, samples_ms)

@@ -215,6 +215,7 @@ class Recording:
 
     step_ms: list[float] = field(default_factory=list)  # Unprofiled.
     environment: dict[str, Any] = field(default_factory=dict)  # torch, device, threads, tf32, cudnn_benchmark
+    page_faults: int | None = None  # In an unprofiled step.
 
 
 @dataclass

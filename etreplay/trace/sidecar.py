@@ -23,6 +23,7 @@ _FIELD_TYPES = {
     "world_size": int,
     "pid": int,
     "step_ms": list,
+    "page_faults": int,
     "environment": dict,
     "groups": list,
     "nodes": dict,
@@ -74,7 +75,9 @@ def apply_sidecar(trace: Trace, source: Source, resources: Resources) -> None:
         )
         trace.warnings.append(Notice(SALVAGED, message))
     trace.recording = Recording(
-        [float(time) for time in notes.get("step_ms", ())], notes.get("environment", {})
+        [float(time) for time in notes.get("step_ms", ())],
+        notes.get("environment", {}),
+        notes.get("page_faults"),
     )
     trace.world_size = max(trace.world_size, notes.get("world_size", 1))
     groups = [*trace.groups, *parse_groups(notes.get("groups"), source.label)]

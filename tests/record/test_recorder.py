@@ -1,15 +1,19 @@
 import json
 import math
+import mmap
 import os
+import sys
 import threading
 
 import numpy
 import pytest
 import torch
 
+import etreplay
 from benchmarks.zoo import WORKLOADS, record_plain
 from etreplay.errors import InputError
 from etreplay.record.recorder import record
+from etreplay.record.threads import others_at_rest
 from tests.record.files import Recorded, attribute, files_of, listing, nodes_of
 
 SHORT = {"warmup": 1, "iters": 1, "profiled": 1}
@@ -156,8 +160,60 @@ def test_a_label_that_breaks_the_json_does_not_break_the_sidecar(tmp_path):
     assert {"scalars": {"2": 1e-8}, "numbers": {"1": 1e-9}} in saved
 
 
+def test_a_busy_thread_is_not_disturbed(tmp_path):
+    stop, values = threading.Event(), set()
+
+    def load():
+        while not stop.is_set():
+            values.add((torch.ones(1) / 4).item())
+
+    loader = threading.Thread(target=load)
+    loader.start()
+    try:
+        result = recorded(lambda: torch.ones(2) * 3.5, tmp_path)
+        assert loader.is_alive()
+    finally:
+        stop.set()
+        loader.join()
+    assert result.saved("aten::mul", "numbers") == [{"1": 3.5}]
+    assert values == {0.25}
+
+
+def test_other_threads_finish_their_op_and_start_no_other_while_kernels_are_registered(one_thread):
+    stop, counts, interval = threading.Event(), torch.zeros(1 << 22), sys.getswitchinterval()
+    seen = counts.numpy()
+
+    def count():
+        while not stop.is_set():
+            counts.add_(1)
+
+    counter = threading.Thread(target=count)
+    counter.start()
+    try:
+        with others_at_rest():
+            before = seen[0], seen[-1]
+            sum(range(2_000_000))
+            after = seen[0], seen[-1]
+    finally:
+        stop.set()
+        counter.join()
+    assert len({*before, *after}) == 1
+    assert sys.getswitchinterval() == interval
+
+
+def test_page_faults_of_the_original_are_counted_and_explain_a_faster_replay(tmp_path):
+    def step():
+        with mmap.mmap(-1, 4000 * mmap.PAGESIZE) as fresh:
+            fresh[:: mmap.PAGESIZE] = bytes(4000)
+        torch.ones(2) * 3.5
+
+    recorded(step, tmp_path)
+    result = etreplay.replay(tmp_path, iters=2)
+    assert result.original.page_faults >= 4000 > result.step.page_faults
+    assert "page_faults" in [warning.code for warning in result.warnings]
+
+
 def test_another_threads_ops_within_a_step_are_not_disturbed(tmp_path):
-    """Not between steps: there the recorder registers its kernels, which is a documented limit."""
     values = set()
 
     def load():
