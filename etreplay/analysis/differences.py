@@ -67,8 +67,8 @@ def _times(op: OpRow, host: bool) -> _Times:
     return 0.0 if op.status == "skipped" else replay_us, original_us
 
 
-def _clock(op: OpRow) -> str:
-    if op.replay_us is None:
+def _clock(op: OpRow, replayed_on_cpu: bool) -> str:
+    if op.replay_us is None and not replayed_on_cpu:
         return op.original_clock
     if op.original_us is None or op.clock == op.original_clock:
         return op.clock
@@ -81,8 +81,11 @@ def _grouped(result: Result, timed: Iterable[tuple[OpRow, _Times]], by: str, hos
     members: dict[tuple[str, str, str, int | None, int | None], list[_Times]] = defaultdict(list)
     for op, times in timed:
         rank, node = (op.rank, op.node) if by == "op" else (None, None)
+        clock = (
+            "host" if host else _clock(op, times[0] is not None and result.settings.get("device") == "cpu")
+        )
         for name, shapes in _GROUPINGS[by](op):
-            members[name, shapes, "host" if host else _clock(op), rank, node].append(times)
+            members[name, shapes, clock, rank, node].append(times)
     ranks = 1 if by == "op" else len({op.rank for op in result.ops})
     return [
         OpGroup(name, shapes, clock, len(rows), _total(rows, 0, ranks), _total(rows, 1, ranks), rank, node)

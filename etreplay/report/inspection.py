@@ -75,7 +75,9 @@ def _facts(ranks: list[RankInspection]) -> list[tuple[str, str]]:
         f"{counted(sum(rank.ops for rank in ranks), 'op')} to replay",
         counted(sum(rank.collectives for rank in ranks), "collective"),
     ]
-    devices = list(dict.fromkeys(device for rank in ranks for device in rank.devices))
+    devices = sorted(
+        {device for rank in ranks for device in rank.devices}, key=lambda name: (len(name), name)
+    )
     return [
         ("Contents", ", ".join(contents)),
         ("Steps", _steps(ranks[0])),

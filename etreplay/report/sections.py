@@ -8,6 +8,7 @@ from etreplay.analysis.critical_path import critical_path
 from etreplay.analysis.differences import OpGroup, costliest, differences
 from etreplay.analysis.throughput import throughput
 from etreplay.analysis.timeline import Side, slowest_rank, time_split
+from etreplay.analysis.waiting import original_waiting
 from etreplay.report.document import Listing, Table, first_lines, part_note
 from etreplay.report.units import (
     MISSING,
@@ -55,7 +56,8 @@ def costliest_table(result: Result, limit: int) -> Table:
         for group in shown
     ]
     headers = ["Operator", "Clock", "Calls", "Replay", "Share", "Original"]
-    return Table("Costliest operators" + _whose(groups), headers, rows, 2, _per_rank(result))
+    note = "Shares are of the time on the same clock. " * (len(totals) > 1) + _per_rank(result)
+    return Table("Costliest operators" + _whose(groups), headers, rows, 2, note.strip())
 
 
 def difference_table(result: Result, by: str, limit: int) -> Table:
@@ -141,7 +143,11 @@ def collective_table(result: Result, limit: int) -> Table:
     ranked = sorted(groups.values(), key=lambda rows: -sum(row.replay_us or row.bytes / 1e6 for row in rows))
     headers = ["Collective", "Ranks", "Size", "Calls", "Latency", "Exposed", "Alg GB/s", "Bus GB/s"]
     headers += ["Original", "Orig. alg", "Orig. bus", "Custom"]
-    note = "Medians over the calls of all ranks. The original's latency includes waiting for late ranks. "
+    note = ""
+    if any(row.replay_us or row.original_us for row in result.collectives):
+        note += "Medians over the calls of all ranks; bandwidths in GB/s. "
+    if any(row.original_us for row in result.collectives):
+        note += "The original's latency includes waiting for late ranks. "
     note += part_note(limit, len(ranked))
     return Table(
         "Collectives", headers, [_collective_cells(rows) for rows in ranked[:limit]], 1, note.strip()
@@ -159,6 +165,20 @@ def rank_table(result: Result, limit: int) -> Table:
     rows = [[str(rank), f"{ops[rank]:,}", step_time(ms), duration(exposed.get(rank))] for rank, ms in ranked]
     note = f"The rank that waits least is the one that the others wait for. {part_note(limit, len(medians))}"
     return Table("Ranks, slowest first", ["Rank", "Ops", "Step", "Exposed communication"], rows, 1, note)
+
+
+def waiting_table(result: Result, limit: int) -> Table:
+    ranks = original_waiting(result)
+    time = durations(own.total_us for own in ranks)
+    rows = [
+        [str(own.rank), f"{own.came_last:,} of {own.calls:,}", time(own.total_us), time(own.waited_us)]
+        for own in ranks[:limit]
+    ]
+    note = "Waiting is the time beyond a call's shortest on any rank. Who waits least holds the others up. "
+    headers = ["Rank", "Came last", "In collectives", "Waiting"]
+    return Table(
+        "Late ranks, in the original", headers, rows, 1, (note + part_note(limit, len(ranks))).strip()
+    )
 
 
 def listings(result: Result, limit: int) -> list[Listing]:

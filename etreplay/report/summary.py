@@ -27,6 +27,7 @@ def brief_document(result: Result) -> Document:
         sections.difference_table(result, "shape", 5),
         sections.phase_table(result),
         sections.collective_table(result, 6),
+        sections.waiting_table(result, 3),
     ]
     return _document(result, [*tables, *sections.listings(result, 8)])
 
@@ -45,6 +46,7 @@ def full_document(result: Result, rows: int = 10) -> Document:
         sections.throughput_table(result, rows),
         sections.collective_table(result, 4 * rows),
         sections.rank_table(result, 4 * rows),
+        sections.waiting_table(result, 2 * rows),
     ]
     return _document(result, [*sections.listings(result, 4 * rows), *tables])
 
@@ -106,6 +108,7 @@ def describe_original(original: Original) -> str:
         parts += [f"median of {original.steps:,} steps"] if (original.steps or 0) > 1 else []
         parts += [f"on {original.device}"] if original.device else []
     if original.linked is not None:
+        parts += [] if parts else ["no step time"]
         parts.append(f"{percent(original.linked)} of ops linked")
     return ", ".join(parts) or "unknown; `etreplay record` takes its times, or pass --kineto FILE"
 
