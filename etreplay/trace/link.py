@@ -12,6 +12,7 @@ from etreplay.trace.amendments import set_concrete_inputs
 from etreplay.trace.kineto import KinetoFile
 from etreplay.trace.model import Baseline, Kernel, Node, Timing, Trace
 from etreplay.trace.parsed import Parsed
+from etreplay.trace.shapes import alike_windows
 from etreplay.trace.source import Source
 from etreplay.trace.timeline import Call, Timeline, read_timeline
 from etreplay.trace.tree import is_marker
@@ -155,8 +156,13 @@ def _apply(trace: Trace, link: _Link) -> None:
         node.timing = None
     timeline, source = link.timeline, link.file.source
     baseline = Baseline("kineto+observer" if link.observed else "kineto", source.path, timeline.device)
-    baseline.steps = max(map(len, link.steps))
-    for windows in link.steps:
+    judged = [
+        (windows, None) if windows[0] is link.by_id else alike_windows(windows, source.label)
+        for windows in link.steps
+    ]
+    trace.warnings += [notice for _, notice in judged if notice][:1]
+    baseline.steps = max(len(windows) for windows, _ in judged)
+    for windows, _ in judged:
         typical = _typical(windows)
         for node, call in typical.items():
             calls = [pairs[node] for pairs in windows if node in pairs]

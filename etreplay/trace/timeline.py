@@ -32,6 +32,7 @@ class Call:
     is_label: bool
     concrete: list[Any] | None  # Its scalar inputs as text.
     thread: int | None = None
+    dims: list[Any] | None = None  # The shape of each input, if shapes were recorded.
     outer: "Call | None" = None
     kernels: list[Kernel] | None = None  # Those of the calls inside it too.
     span: list[Kernel] | None = None  # gloo's work for it.
@@ -94,7 +95,7 @@ def _integer(value: Any) -> int | None:
 
 def _call(event: Event, name: str) -> Call:
     args = event.args
-    concrete = args.get("Concrete Inputs")
+    concrete, dims = args.get("Concrete Inputs"), args.get("Input Dims")
     return Call(
         name,
         event.start_us,
@@ -104,6 +105,7 @@ def _call(event: Event, name: str) -> Call:
         event.category == "user_annotation",
         concrete if type(concrete) is list and any(concrete) else None,
         _integer(event.tid),
+        dims if type(dims) is list and any(dims) else None,
     )
 
 

@@ -1,0 +1,37 @@
+from itertools import cycle
+
+import torch
+
+import etreplay
+from etreplay.jobs.source import JobSource
+
+WEIGHT = torch.randn(256, 256)
+
+
+def replayed(lengths, folder):
+    """The steps are: one timed, three profiled, one at rest, one traced."""
+    with etreplay.record(folder, warmup=0, iters=1, profiled=3) as recorder:
+        for length in cycle(lengths):
+            (torch.ones(length, 256) @ WEIGHT).relu()
+            recorder.step()
+            if recorder.done:
+                break
+    result = etreplay.replay(folder, dry_run=True)
+    return result.original, [notice.message for notice in result.warnings if notice.code == "shapes_vary"]
+
+
+def test_steps_of_one_shape_are_all_used(tmp_path):
+    original, warnings = replayed([40], tmp_path)
+    assert (original.linked, warnings) == (1, [])
+
+
+def test_times_of_other_shapes_are_named_as_such(tmp_path):
+    original, [warning] = replayed([66, 66, 66, 66, 66, 42], tmp_path)
+    assert original.linked == 1
+    assert "traced with [42, 256] and profiled with [66, 256]" in warning and "for those ops" in warning
+
+
+def test_the_profiled_step_with_the_traced_shapes_is_preferred(tmp_path):
+    _, [warning] = replayed([8, 4000, 8, 4000, 8, 8], tmp_path)
+    assert "for those ops" not in warning
+    assert JobSource(tmp_path).read(0).baseline.steps == 1
