@@ -12,6 +12,7 @@ from etreplay.results.model import Result
 from etreplay.results.notice import Notice
 
 _NAMED = 5
+_UNSEEN_RISE = 1.25  # Recorded times come from one process each, so smaller rises may be noise.
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,31 @@ def unsound_work(base: Result, new: Result) -> list[Notice]:
             message = f"The {side} result comes from a salvaged trace, which may lack ops. Record it again."
             found.append(Notice("salvaged", message))
     return [notice for notice in found if notice]
+
+
+def blind_spots(base: Result, new: Result, change: float) -> list[Notice]:
+    """Ways in which a verdict on two recordings may not be one on the two programs."""
+    found, before, after = [], base.original, new.original
+    alike = before.source == after.source == "unprofiled" and before.device == after.device
+    if alike and before.step_ms and (after.step_ms or 0) > before.step_ms * max(1 + change, 1) * _UNSEEN_RISE:
+        message = (
+            f"The recorded step rose from {before.step_ms:.4g} to {after.step_ms:.4g} ms, much more than the "
+            "replay. The gate sees only operators: look for new time in Python or in loading data."
+        )
+        found.append(Notice("slower_outside_ops", message))
+    if [op.name for op in base.ops] == [op.name for op in new.ops]:
+        reshaped = [
+            (old, now) for old, now in zip(base.ops, new.ops, strict=True) if old.shapes != now.shapes
+        ]
+        if len(reshaped) > len(base.ops) / 4:
+            old, now = reshaped[0]
+            message = (
+                f"Both traces have the same ops, but {len(reshaped):,} have other shapes, first {old.name}: "
+                f"{old.shapes} before, {now.shapes} now. If the model is the same, the batches differ: "
+                "seed the data or pad it to a fixed length."
+            )
+            found.append(Notice("other_shapes", message))
+    return found
 
 
 def _setup(result: Result) -> dict[str, Any]:

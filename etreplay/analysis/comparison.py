@@ -6,7 +6,13 @@ from statistics import geometric_mean
 from typing import Any
 
 from etreplay.analysis.attribution import OpChange, attribute
-from etreplay.analysis.comparability import SetupDifference, check_comparable, setup_differences, unsound_work
+from etreplay.analysis.comparability import (
+    SetupDifference,
+    blind_spots,
+    check_comparable,
+    setup_differences,
+    unsound_work,
+)
 from etreplay.analysis.evidence import Estimate, Gate, Verdict, independent_estimate, undisturbed, verdict_of
 from etreplay.analysis.samples import repeat_medians
 from etreplay.errors import InputError
@@ -36,6 +42,7 @@ class Run:
     peak_bytes: int | None
     ops: int
     replayed: int
+    recorded_ms: float | None  # The unprofiled step of the recorded program.
 
 
 @dataclass(repr=False)
@@ -113,7 +120,7 @@ def judge(base: Result, new: Result, evidence: Evidence, gate: Gate) -> Comparis
     changed = time_verdict in ("regression", "improvement")
     step_delta_us = before.step_ms * estimate.change * 1e3 if changed else None
     attribution = attribute(base, new, step_delta_us, gate)
-    warnings = [*evidence.warnings, *_inherited_warnings(base, new)]
+    warnings = [*evidence.warnings, *blind_spots(base, new, estimate.change), *_inherited_warnings(base, new)]
     if time_verdict == "inconclusive":
         message = f"The timings are too noisy to confirm or rule out a regression. {evidence.advice}"
         warnings.insert(0, Notice("inconclusive", message))
@@ -152,7 +159,10 @@ def parse_threshold(value: str | float, name: str = "threshold") -> float:
 def _run(result: Result, process_ms: list[float]) -> Run:
     coverage, peak_bytes = result.coverage, result.memory.peak_bytes
     step_ms = geometric_mean(process_ms)
-    return Run(result.trace.name, step_ms, process_ms, peak_bytes, coverage.ops, coverage.replayed)
+    recorded_ms = result.original.step_ms if result.original.source == "unprofiled" else None
+    return Run(
+        result.trace.name, step_ms, process_ms, peak_bytes, coverage.ops, coverage.replayed, recorded_ms
+    )
 
 
 def _memory_failures(change: float | None, gate: Gate) -> list[Notice]:

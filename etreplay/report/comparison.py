@@ -16,6 +16,7 @@ TONES: dict[str, Tone] = {
     "unchanged": "good",
 }
 _OP_ROWS = 8
+_TELLING_PART = 0.02  # Of the largest change.
 _SUITE_ROWS = 100
 _DETAILED = 5
 _FAILURES = {
@@ -45,12 +46,21 @@ def comparison_document(comparison: Comparison) -> Document:
         ("Base", _run(base)),
         ("New", _run(new)),
         ("Change", f"{change(comparison.change)}, {confidence} interval {_interval(comparison)}"),
+        ("Recorded", _recorded(base, new)),
         ("Memory", _memory(comparison)),
         ("Coverage", f"{base.replayed:,} of {base.ops:,} ops before, {new.replayed:,} of {new.ops:,} now"),
+        (
+            "Set-up",
+            "" if comparison.differences else "the same trace, environment and settings on both sides",
+        ),
     ]
     differences = [[row.name, _value(row.base), _value(row.new)] for row in comparison.differences]
     sections: list[Table | Listing] = [
-        Listing("Fails the gate", [failure.message for failure in comparison.failures], "bad"),
+        Listing(
+            "Also fails the gate" if comparison.time_verdict == "regression" else "Fails the gate",
+            [failure.message for failure in comparison.failures],
+            "bad",
+        ),
         *_op_tables(comparison),
         Table(
             "Differences in set-up",
@@ -135,12 +145,16 @@ def _op_tables(comparison: Comparison) -> list[Table]:
         guesses = sorted(comparison.ops, key=lambda row: -row.delta_us * comparison.change)[:3]
         return [_op_table("Largest op changes", guesses, "No single op changed by more than its own noise.")]
     repeats_ops = [(row.name, row.delta_us) for row in ops] == [(row.name, row.delta_us) for row in operators]
+    added, removed = ({row.name for row in ops if row.status == status} for status in ("added", "removed"))
+    if added & removed and operators:  # A new shape shows as one op added and one removed.
+        return [_op_table(title, operators), _op_table("By shape and scope", ops)]
     return [_op_table(title, ops), _op_table("Summed by operator", [] if repeats_ops else operators)]
 
 
 def _leading(rows: list[OpChange], comparison: Comparison) -> list[OpChange]:
     """The significant changes, starting from the end that explains the verdict."""
     largest = sorted((row for row in rows if row.significant), key=lambda row: -abs(row.delta_us))[:_OP_ROWS]
+    largest = [row for row in largest if abs(row.delta_us) >= _TELLING_PART * abs(largest[0].delta_us)]
     return sorted(largest, key=lambda row: row.delta_us, reverse=comparison.time_verdict != "improvement")
 
 
@@ -166,6 +180,12 @@ def _op_table(title: str, changes: list[OpChange], note: str = "") -> Table:
 def _run(run: Run) -> str:
     spread = f"{step_time(min(run.process_ms))} to {step_time(max(run.process_ms))}"
     return f"{step_time(run.step_ms)}; {len(run.process_ms):,} processes, from {spread}"
+
+
+def _recorded(base: Run, new: Run) -> str:
+    if not base.recorded_ms or not new.recorded_ms or base.recorded_ms == new.recorded_ms:
+        return ""
+    return f"{step_time(base.recorded_ms)} before, {step_time(new.recorded_ms)} now; not gated"
 
 
 def _memory(comparison: Comparison) -> str:

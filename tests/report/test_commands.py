@@ -14,16 +14,25 @@ from etreplay.analysis.differences import differences
 from tests.observe import observe
 
 ROOT = Path(__file__).parents[2]
+TRAINING = """
+import torch
+weight = torch.nn.Parameter(torch.eye(192))
+optimizer = torch.optim.SGD([weight], lr=0.0)
+for _ in range(20):
+    x = torch.randn(192, 192)
+    for _ in range({products}):
+        x = x @ weight
+    x.sum().backward()
+    optimizer.step()
+"""
 
 
-def record(folder, products=1, kineto=False):
+def record(folder, kineto=False):
     folder.mkdir(parents=True)
     x = torch.randn(256, 256)
 
     def step():
-        y = x.relu().sin()
-        for _ in range(products):
-            y @ x
+        x.relu().sin() @ x
 
     step()
     return observe(step, folder, kineto=kineto)
@@ -45,16 +54,17 @@ def test_an_op_inflated_in_the_kineto_file_heads_the_differences(tmp_path):
     assert first.name == "aten::sin" and first.original_us > extra_us
 
 
-def test_the_documented_github_actions_recipe_catches_a_slower_trace(tmp_path):
+def test_the_documented_github_actions_recipe_catches_a_slower_model(tmp_path):
     recipe = re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / "gate.md").read_text(), re.S)[1]
-    trace = re.search(r"TRACE: (.*)", recipe)[1]
-    record(tmp_path / "base" / trace)
-    record(tmp_path / "new" / trace, products=30)
+    script = re.search(r"SCRIPT: (.*)", recipe)[1]
+    for side, products in (("base", 1), ("new", 30)):
+        (tmp_path / side).mkdir()
+        (tmp_path / side / script).write_text(TRAINING.format(products=products))
     summary = tmp_path / "summary"
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "OMP_NUM_THREADS": "1",
-        "TRACE": trace,
+        "SCRIPT": script,
         "GITHUB_STEP_SUMMARY": str(summary),
     }
     statuses = [
