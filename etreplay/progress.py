@@ -11,12 +11,21 @@ _QUIET_SECONDS = 1.0
 _LOG_INTERVAL_SECONDS = 10.0
 
 
+class _LogLines(tqdm):
+    """A log cannot redraw a line."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if msg != "":
+            print(msg or self, file=sys.stderr, flush=True)
+        return False
+
+
 def progress(iterable: Iterable[Any] | None, label: str, **options: Any) -> tqdm:
-    """A tqdm bar. Without a terminal it redraws rarely, so that CI logs stay short."""
+    """A tqdm bar. Without a terminal it prints a line now and then, so that CI logs stay short."""
     live = sys.stderr.isatty() or "ipykernel" in sys.modules
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") != "0":
         options["disable"] = True  # All ranks share one terminal.
-    return tqdm(
+    return (tqdm if live else _LogLines)(
         iterable,
         desc=label,
         file=sys.stderr,

@@ -1,6 +1,6 @@
 """Reasons to doubt a result's timings, found from the result alone."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from statistics import median
 
 from etreplay.analysis.hardware import hardware_difference, thread_difference
@@ -131,23 +131,32 @@ def _too_fast(result: Result) -> Notice | None:
         return None
     total_us = sum(op.original_us or 0 for op in result.ops)
     host_floor_us = _TELLING_OP_US.get(result.original.op_source or "", _TELLING_OP_US["kineto+observer"])
-    lost: Counter[str] = Counter()
+    alike: dict[tuple[str, str, str], list[OpRow]] = defaultdict(list)
     for op in result.ops:
-        if _is_far_faster(op, _TELLING_KERNEL_US if op.clock == "device" else host_floor_us):
-            lost[op.name] += int((op.original_us or 0) - (op.replay_us or 0))
+        if (
+            op.kind == "compute"
+            and op.clock == op.original_clock
+            and op.replay_us is not None
+            and op.original_us
+        ):
+            alike[op.name, op.shapes, op.clock].append(op)
+    lost: Counter[str] = Counter()
+    for (name, shapes, clock), ops in alike.items():  # By medians: one call may just have been interrupted.
+        original_us, replay_us = (
+            median(op.original_us or 0 for op in ops),
+            median(op.replay_us or 0 for op in ops),
+        )
+        if original_us >= max(
+            _TELLING_KERNEL_US if clock == "device" else host_floor_us, _FAR_FASTER * replay_us
+        ):
+            lost[f"{name} ({shapes})" if shapes else name] += int((original_us - replay_us) * len(ops))
     names = [name for name, time_us in lost.most_common(3) if time_us >= 0.02 * total_us]
     if not names:
         return None
+    advice = "" if result.original.source == "unprofiled" else "`etreplay record` saves index ranges, and "
     return Notice(
         "faster_than_original",
-        f"Calls of {', '.join(names)} replayed over {_FAR_FASTER:.0f} times faster than the original. "
-        "Either the original ran on a slower or colder machine, or their work depends on data that the "
-        "trace lacks; `etreplay record` saves index ranges, and a rule loaded with --import can supply "
-        "inputs.",
+        f"These replayed over {_FAR_FASTER:.0f} times faster than the original: {'; '.join(names)}. "
+        "Either the original was slowed by other work, cold memory or its machine, or their work depends on "
+        f"data that the trace lacks; {advice}a rule loaded with --import can supply inputs.",
     )
-
-
-def _is_far_faster(op: OpRow, floor_us: float) -> bool:
-    if op.kind != "compute" or op.clock != op.original_clock or op.replay_us is None or not op.original_us:
-        return False
-    return op.original_us >= max(floor_us, _FAR_FASTER * op.replay_us)

@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from difflib import get_close_matches
 from importlib import import_module
 
 from etreplay.errors import InputError, ReplayError
@@ -59,6 +60,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"etreplay {VERSION}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     if argv and argv[0] not in (*_COMMANDS, "-h", "--help", "--version"):
+        if not os.path.exists(argv[0]) and (meant := get_close_matches(argv[0], _COMMANDS, 1, 0.75)):
+            raise InputError(
+                f"{argv[0]} is neither a command nor a trace. Did you mean `etreplay {meant[0]}`?"
+            )
         argv.insert(0, "run")
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

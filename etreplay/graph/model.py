@@ -158,8 +158,10 @@ class Op:
 
     @property
     def shapes(self) -> str:
-        shown = ", ".join(map(repr, self.reads[:8]))
-        return shown if len(self.reads) <= 8 else f"{shown} and {len(self.reads) - 8} more"
+        texts = [repr(value) for value in self.reads[:8]]
+        if len(self.reads) > 3 and len(set(texts)) == 1 and len(set(map(repr, self.reads))) == 1:
+            return f"{len(self.reads)} of {texts[0]}"
+        return ", ".join(texts) + (f" and {len(self.reads) - 8} more" if len(self.reads) > 8 else "")
 
     def call(self) -> Call:
         return Call(self.operator.name, dict(zip(self.operator.names, self.args, strict=False)), self.results)

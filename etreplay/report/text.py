@@ -5,6 +5,7 @@ import re
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#!]")
 # Mentions, emoji codes and bare links come alive on GitHub even when escaped. A word joiner parts them.
 _MARKDOWN_LIVE = re.compile(r"(?<=@)(?=\w)|(?<=#)(?=\d)|(?<=:)(?=//|[\w+-]+:(?!:))|(?<=www)(?=\.)", re.I)
+_COMMAND = re.compile(r"(?<!\S)(`etreplay [a-z]+`)(?!`)")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -28,8 +29,12 @@ def clipped(text: str, limit: int) -> str:
 
 
 def markdown_text(text: object) -> str:
-    """Shown as written, inside a table cell too."""
-    return _MARKDOWN_LIVE.sub("&#8288;", _MARKDOWN_SPECIAL.sub(r"\\\g<0>", printable(text)))
+    """Shown as written, inside a table cell too. Only etreplay's own commands become code."""
+    parts = _COMMAND.split(printable(text))
+    parts[::2] = (
+        _MARKDOWN_LIVE.sub("&#8288;", _MARKDOWN_SPECIAL.sub(r"\\\g<0>", part)) for part in parts[::2]
+    )
+    return "".join(parts)
 
 
 def csv_text(text: object) -> str:

@@ -92,7 +92,7 @@ def _writable(value: Any) -> Any:
 
 def _check_format(data: Any, source: str) -> None:
     if not isinstance(data, dict) or "format" not in data or "verdict" in data:
-        raise InputError(f"{source} is not an etreplay result{_what_it_is(data)}. {_MAKE_ONE}")
+        raise InputError(f"{source} is not an etreplay result{_what_it_is(data)}. {_advice(data)}")
     version = data["format"]
     if type(version) is not int or version < 1:
         raise InputError(f"{source} is damaged: format must be a whole number from 1. {_MAKE_ONE}")
@@ -107,6 +107,11 @@ def _what_it_is(data: Any) -> str:
     telltales = {"nodes": "an Execution Trace", "traceEvents": "a Kineto file", "verdict": "a comparison"}
     found = [name for key, name in telltales.items() if isinstance(data, dict) and key in data]
     return f" but {found[0]}" if found else ""
+
+
+def _advice(data: Any) -> str:
+    is_recording = isinstance(data, dict) and ("nodes" in data or "traceEvents" in data)
+    return "`etreplay ab` compares two traces directly. " * is_recording + _MAKE_ONE
 
 
 def _check_values(result: Result) -> None:

@@ -19,6 +19,7 @@ from etreplay.trace.source import Source
 from etreplay.trace.text import printable
 
 _SUFFIXES = re.compile(r"(\.(et|json|gz|bz2|xz|tar|tgz|zip))+$")
+_RESULT = re.compile(rb'\s*\{\s*"format":\s*\d+,\s*"trace":')
 _HOW_TO_RECORD = (
     "Record one with `etreplay record -o DIR -- python train.py`, "
     "or pass torch.profiler.profile an execution_trace_observer."
@@ -102,6 +103,10 @@ def _traces_of_profile(path: Path, inside: Listing, beside: Listing, warnings: l
     profiles = [describe_profile(entry) for entry in inside.entries if entry.kind is Kind.KINETO]
     if not profiles and inside.refusals:
         raise inside.refusals[0]
+    if not profiles and path.is_file() and any(_RESULT.match(entry.head) for entry in inside.entries):
+        raise InputError(
+            f"{label}: this is a saved result, not a trace. Use `etreplay report` or `etreplay compare`."
+        )
     if not profiles:
         raise InputError(f"{label}: {_what_it_is(path, inside)}. {_HOW_TO_RECORD}")
     pids = {pid for profile in profiles for pid in profile.pids}

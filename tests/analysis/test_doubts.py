@@ -48,6 +48,9 @@ def test_an_op_far_faster_than_the_original_is_named_only_on_like_hardware():
     result = training_result()
     assert codes(result) == []
     result.ops[1].original_us = 5000
+    assert codes(result) == []  # One call of several may just have been interrupted.
+    for row in result.ops[1::12]:
+        row.original_us = 5000
     assert [("aten::add" in notice.message) for notice in timing_doubts(result)] == [True]
     result.original.device = "Another CPU"
     assert codes(result) == ["other_hardware"]

@@ -27,7 +27,7 @@ def result_table(result: Result, name: str = "ops", *, by: str = "operator") -> 
     tables: dict[str, Callable[[], pd.DataFrame]] = {
         "ops": lambda: _ops(result.ops),
         "differences": lambda: _groups(differences(result, by), by, ["delta_us"]),
-        "costliest": lambda: _groups(costliest(result, by), by, []),
+        "costliest": lambda: _costliest(result, by),
         "throughput": lambda: _records(throughput(result), [field.name for field in fields(Throughput)]),
         "critical_path": lambda: _ops(_path_ops(result)),
         "collectives": lambda: _records(result.collectives, [field.name for field in fields(CollectiveRow)]),
@@ -64,6 +64,15 @@ def _steps(result: Result) -> "pd.DataFrame":
     repeats = enumerate(result.step.samples_ms)
     rows = [[repeat, step, time_ms] for repeat, samples in repeats for step, time_ms in enumerate(samples)]
     return _frame(rows, ["repeat", "step", "time_ms"])
+
+
+def _costliest(result: Result, by: str) -> "pd.DataFrame":
+    """`share` is of all op time on the same clock."""
+    frame, whole = _groups(costliest(result, by), by, []), _groups(costliest(result), "operator", [])
+    cost = "replay_us" if whole.replay_us.notna().any() else "original_us"
+    clock = {name: name.split()[0] for name in {*whole.clock, *frame.clock}}
+    totals = whole[cost].groupby(whole.clock.map(clock)).sum()
+    return frame.assign(share=frame[cost] / frame.clock.map(clock).map(totals).astype(float))
 
 
 def _groups(groups: Iterable[object], by: str, extra: list[str]) -> "pd.DataFrame":
