@@ -6,7 +6,8 @@ Built-in rules and modules loaded with --import register here alike; the later r
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import count
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -23,20 +24,23 @@ class Call(Mapping[str, Any]):
     """
 
     name: str
-    arguments: Mapping[str, Any]
+    _arguments: Mapping[str, Any]
     outputs: Sequence[Any]
 
     def __getitem__(self, name: str) -> Any:
-        return self.arguments[name]
+        return self._arguments[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._arguments.get(name, default)
 
     def items(self) -> Any:
-        return self.arguments.items()
+        return self._arguments.items()
 
     def __iter__(self) -> Any:
-        return iter(self.arguments)
+        return iter(self._arguments)
 
     def __len__(self) -> int:
-        return len(self.arguments)
+        return len(self._arguments)
 
 
 InputRule = Callable[[Call], "Mapping[str, Domain | Sequence[Domain | None] | None]"]
@@ -48,6 +52,7 @@ class Substitute:
     by: str
     on: str | None
     when: Callable[[Call], bool] | None
+    turn: int = field(default_factory=count().__next__)  # Rises with each registration.
 
 
 @dataclass(frozen=True)
@@ -67,8 +72,11 @@ _substitutes: dict[str, list[Substitute]] = {}
 
 def inputs(*names: str) -> Callable[[Function], Function]:
     """Register a function from a Call to what each of its tensor arguments must hold."""
+    _check_names(names)
 
     def register(rule: Function) -> Function:
+        for overload in [known for known in _input_rules if known.partition(".")[0] in names]:
+            del _input_rules[overload]
         _input_rules.update(dict.fromkeys(names, rule))
         return rule
 
@@ -79,6 +87,9 @@ def substitute(
     *names: str, on: str | None = None, by: str | None = None, when: Callable[[Call], bool] | None = None
 ) -> Callable[[Function], Function]:
     """Register a function to call in place of the named ops: always, or only `on` one type of device."""
+    _check_names(names)
+    if on not in (None, "cpu", "cuda"):
+        raise ValueError(f"`on` cannot be {on!r}; use 'cpu' or 'cuda'")
 
     def register(function: Function) -> Function:
         rule = Substitute(function, by or function.__name__, on, when)
@@ -103,6 +114,7 @@ def collective(
     `input` and `output` name its arguments. Without `output` the result is what the op returns, or else
     `input` itself. `group` gives the global ranks or the group's name; by default all ranks take part.
     """
+    _check_names([name])
     _check_kind(kind)
     _declared_collectives[name] = DeclaredCollective(kind, input, output, group, reduce_op)
 
@@ -116,6 +128,12 @@ def implementation(kind: str) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+def _check_names(names: Sequence[object]) -> None:
+    """A rule that no op can match would be ignored without a word."""
+    if not names or not all(isinstance(name, str) and "::" in name for name in names):
+        raise ValueError(f"a rule takes the names of ops, such as 'lib::op', not {list(names)}")
 
 
 def _check_kind(kind: str) -> None:
@@ -137,6 +155,7 @@ def input_rule(name: str, overload: str) -> InputRule | None:
 
 
 def substitutes_for(name: str, overload: str, has_out: bool) -> list[Substitute]:
-    """The candidates, best first. A bare name leaves out= overloads alone: they take other arguments."""
+    """The candidates, latest first. A bare name leaves out= overloads alone: they take other arguments."""
     own = _substitutes.get(f"{name}.{overload or 'default'}", [])
-    return own if has_out else own + _substitutes.get(name, [])
+    shared = [] if has_out else _substitutes.get(name, [])
+    return sorted(own + shared, key=lambda rule: -rule.turn) if own and shared else own or shared

@@ -139,7 +139,7 @@ def _replaces_all(op: Op, variables: Mapping[Value, Var]) -> bool:
 
 
 def _operands(call: Call, names: tuple[str, ...], position: int) -> list[Value]:
-    arguments = [call.arguments.get(name) for name in names]
+    arguments = [call.get(name) for name in names]
     if "_foreach_" in call.name:
         arguments = [a[position : position + 1] if type(a) is list else a for a in arguments]
     return list(leaves(arguments, Value))

@@ -35,7 +35,7 @@ def needs_of(op: Op, operators: Operators) -> list[tuple[Value, Domain]]:
 
 def _paired(call: Call, needs: Mapping[str, Any], kind: type) -> Iterator[tuple[Any, Domain]]:
     for name, need in needs.items():
-        argument = call.arguments.get(name)
+        argument = call.get(name)
         if isinstance(need, list | tuple):
             pairs = list(zip(argument or (), need, strict=True))
         else:
