@@ -83,7 +83,10 @@ class Graph:
         return len(self._graph.ops)
 
     def to_networkx(self) -> networkx.DiGraph:
-        """Nodes are the trace's node ids, with `name`, `shapes`, `phase` and `kind`; edges have `hazard`."""
+        """Nodes are the trace's node ids, and edges have `hazard`.
+
+        A node has `name`, `shapes`, `phase`, `kind` and, if known, `original_us`, as its row in a result has.
+        """
         return self._graph.to_networkx()
 
     def to_pandas(self) -> pandas.DataFrame:

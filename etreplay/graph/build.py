@@ -36,13 +36,14 @@ def graph_for(trace: Trace, options: Options, opened: Iterable[int] = ()) -> Gra
     hull = steps.Span(spans[0].start, spans[-1].end)
 
     selector = Selector(trace, selection, opened)
-    candidates = with_saved_copies(selector.select(_within(work, hull), top.contexts))
+    work = _within(work, hull)
+    candidates = with_saved_copies(selector.select(work, top.contexts))
     graph = Graph(trace, selection, [], list(found), step, [span.label for span in spans if span.label])
     _connect(graph, candidates, spans)
     if trace.baseline:
         add_stream_order(graph)
 
-    graph.warnings += hidden_work(graph, _within(top.labels, hull), _within(top.compilations, hull))
+    graph.warnings += hidden_work(graph, work, _within(top.labels, hull), _within(top.compilations, hull))
     for operator, count in selector.unknown_opened.items():
         message = f"{operator.name} ({count}x) ran as the ops recorded inside it, because {operator.problem}."
         graph.warnings.append(Notice("ran_as_children", message))

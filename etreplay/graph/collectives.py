@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from etreplay.graph.model import Collective, leaves
 from etreplay.operators.resolve import Operator
 from etreplay.operators.rules import Call, DeclaredCollective
+from etreplay.trace import limits
 from etreplay.trace.model import Group, Node, TensorRef, Trace
 
 RECORD = "record_param_comms"
@@ -37,7 +38,6 @@ IN_PLACE = ("all_reduce", "broadcast", "reduce")
 POINT_TO_POINT = ("send", "recv")
 REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 _ROOTED = ("broadcast", "reduce", "gather", "scatter", *POINT_TO_POINT)
-_MOST_RANKS = 1 << 20
 
 
 class Found(NamedTuple):
@@ -66,7 +66,7 @@ def read_record(node: Node) -> Record | None:
         return None
     sequence, group, rank = inputs[at - 3 : at]
     numbers = [value for value in inputs[at + 3 :] if type(value) is int]
-    size = numbers[-1] if numbers and 0 < numbers[-1] <= _MOST_RANKS else None
+    size = numbers[-1] if numbers and 0 < numbers[-1] <= limits.WORLD_SIZE else None
     members = None
     if size and len(numbers) == 3 and numbers[0] >= 0 and (numbers[1] > 0 or size == 1):
         members = tuple(numbers[0] + index * numbers[1] for index in range(size))
@@ -146,7 +146,7 @@ def from_sizes(node: Node, trace: Trace, slot: int) -> Found | None:
         return None
     groups = _candidates(trace, None if kind in POINT_TO_POINT else node.attr("pg_name"), None)[:1]
     ranks = len(groups[0].ranks)
-    is_root = groups[0].ranks[0] == trace.rank
+    is_root = groups[0].ranks[0] == (trace.rank or 0)
     parts = ranks if kind in ("reduce_scatter", "all_to_all", "scatter") else 1
     dtype, itemsize = ("float32", 4) if nbytes % (4 * parts) == 0 else ("uint8", 1)
     part = nbytes // itemsize // parts
@@ -246,7 +246,7 @@ def _implied_size(found: Found) -> int | None:
         return max(len(inputs), len(outputs))
     if collective.kind in ("all_gather", "reduce_scatter", "gather", "scatter") and inputs and outputs:
         small, large = sorted(sum(ref.numel * ref.itemsize for ref in side) for side in (inputs, outputs))
-        return large // small if small and large // small <= _MOST_RANKS else None
+        return large // small if small and large // small <= limits.WORLD_SIZE else None
     return None
 
 

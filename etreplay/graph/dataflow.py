@@ -14,6 +14,8 @@ READ_AFTER_WRITE, WRITE_AFTER_READ, WRITE_AFTER_WRITE = (
     "write after read",
     "write after write",
 )
+_VIEW = slice(1, 9)  # Of a TensorRef: from its storage to its strides.
+_VIEW_LESS_STRIDES = slice(1, 8)
 _WIDEST = ("float64", "complex128")
 _STORAGE = Opaque("Storage")
 _MAKES_FROM_DATA = traits.aten("empty to _to_copy _pin_memory pin_memory")
@@ -66,7 +68,9 @@ class Dataflow:
         if value is None or value.retired:
             return None
         seen = value.ref
-        same = seen[1:9] == ref[1:9] or (seen[1:8] == ref[1:8] and not (seen.strides and ref.strides))
+        same = seen[_VIEW] == ref[_VIEW] or (
+            seen[_VIEW_LESS_STRIDES] == ref[_VIEW_LESS_STRIDES] and not (seen.strides and ref.strides)
+        )
         return value if same and self._buffers.get(_address(ref)) is value.buffer else None
 
     def _unannounced(self, ref: TensorRef) -> Value:
@@ -170,7 +174,7 @@ class Dataflow:
         # Arguments are alive during the call, so a result with one of their ids really is that argument.
         same_object = self._objects.get(ref.id)
         if same_object is not None and same_object in op.reads:
-            unchanged = same_object.buffer is buffer and same_object.ref[1:9] == ref[1:9]
+            unchanged = same_object.buffer is buffer and same_object.ref[_VIEW] == ref[_VIEW]
             # Without strides, transposing a square matrix in place would look like no change.
             if unchanged and (ref.strides is not None or op.name not in _TRANSPOSES_IN_PLACE):
                 return same_object

@@ -1,14 +1,18 @@
 """Warnings about work that ran, but that the trace could not see."""
 
-from etreplay.graph.model import KERNEL, Graph, Value, leaves
+from collections import defaultdict
+
+from etreplay.graph.model import KERNEL, Graph
 from etreplay.results.notice import Notice
-from etreplay.trace.model import Node
+from etreplay.trace.model import Kernel, Node
+from etreplay.trace.text import excerpt
 
 _COMPILED = ("Torch-Compiled Region", "CompiledFunction", "## Call CompiledFxGraph")
 _ADVICE = "Record the model in eager mode, and replay that with"
+_NOTABLE_SHARE = 0.02  # Of the GPU's time.
 
 
-def hidden_work(graph: Graph, labels: list[Node], compilations: list[Node]) -> list[Notice]:
+def hidden_work(graph: Graph, work: list[Node], labels: list[Node], compilations: list[Node]) -> list[Notice]:
     notices = []
     if compilations:
         message = "torch.compile compiled during this step; its own ops are left out. Record after warm-up."
@@ -26,14 +30,43 @@ def hidden_work(graph: Graph, labels: list[Node], compilations: list[Node]) -> l
             f"original did. {_ADVICE} --mode pt2."
         )
         notices.append(Notice("hidden_work", message))
+    elif baseline:
+        notices += _kernels_outside_ops(work, labels)
     return notices
+
+
+def _kernels_outside_ops(work: list[Node], labels: list[Node]) -> list[Notice]:
+    """An extension that bypasses the dispatcher launches its kernels straight from a label."""
+    outside_us: dict[str, float] = defaultdict(float)
+    for label in labels:
+        kernels = _gpu_kernels(label)
+        # The kernels of an op that the profile lacks would pass for the label's own.
+        if kernels and all(child.timing for child in label.children):
+            below = {(each.start_us, each.stream) for child in label.children for each in _gpu_kernels(child)}
+            own = (each for each in kernels if (each.start_us, each.stream) not in below)
+            outside_us[label.name] += sum(each.duration_us for each in own)
+    hidden_us = sum(outside_us.values())
+    if not hidden_us:
+        return []
+    share = hidden_us / (hidden_us + sum(each.duration_us for node in work for each in _gpu_kernels(node)))
+    message = (
+        f"{share:.0%} of the original's GPU time was in kernels that no operator launched, most of it under "
+        f"{excerpt(max(outside_us, key=outside_us.__getitem__))}. The replay lacks that work. Register such "
+        "code with torch.library, and record again."
+    )
+    return [Notice("hidden_work", message)] if share >= _NOTABLE_SHARE else []
+
+
+def _gpu_kernels(node: Node) -> list[Kernel]:
+    """Without NCCL's, which spend most of their time waiting."""
+    kernels = node.timing.kernels if node.timing else ()
+    return [kernel for kernel in kernels if kernel.stream is not None and not kernel.name.startswith("nccl")]
 
 
 def _why_unseen(graph: Graph) -> str | None:
     """Triton launches are nodes, so a trace that has some has them all."""
     if any(op.kind == KERNEL for op in graph.ops):
         return None
-    values = (value for op in graph.ops for value in (*op.reads, *leaves(op.results, Value)))
-    if any(value.ref.device.startswith("cuda") for value in values):
+    if any(value.ref.device.startswith("cuda") for op in graph.ops for value in op.tensors):
         return "the trace shows no Triton kernel: they ran in a CUDA graph, or without torch.profiler"
     return "its fused kernels leave no node in a trace"

@@ -131,9 +131,7 @@ class Op:
         self.after: dict[Op, str] = {}  # The ops that it must follow, each with the hazard between them.
         self.waits: list[Op] | tuple[()] = ()  # Collectives that must finish before it starts.
         self.facts: dict[Value, TensorRef] | None = None  # Recorded ranges and contents of its arguments.
-        self.doubtful: Value | None = (
-            None  # An operand that may really be a Python number at the same address.
-        )
+        self.doubtful: Value | None = None  # An operand that may really be a Python number.
 
     @property
     def id(self) -> int:
@@ -148,6 +146,27 @@ class Op:
         """The CUDA stream that its first kernel ran on in the original, if that is known."""
         timing = self.node.timing
         return timing.kernels[0].stream if timing and timing.kernels else None
+
+    @property
+    def tensors(self) -> list[Value]:
+        """Its arguments' and its results'."""
+        return [*self.reads, *leaves(self.results, Value)]
+
+    @property
+    def uses_gpu(self) -> bool:
+        return any(value.ref.device not in ("cpu", "meta", "") for value in self.tensors)
+
+    @property
+    def original_time(self) -> tuple[float | None, str]:
+        """Microseconds, and their clock: its kernels' if it ran on a GPU, else the host's."""
+        timing = self.node.timing
+        if timing and timing.device_us is not None and (timing.device_us > 0 or self.uses_gpu):
+            return timing.device_us, "device"
+        return timing.host_us if timing else None, "host"
+
+    @property
+    def reported_kind(self) -> str:
+        return COMPUTE if self.kind == KERNEL else self.kind
 
     @property
     def only_aliases(self) -> bool:
@@ -199,10 +218,9 @@ class Graph:
 
         dag = networkx.DiGraph(name=self.trace.name)
         for op in self.ops:
-            timing = op.node.timing
-            dag.add_node(op.id, name=op.name, shapes=op.shapes, phase=op.context.phase, kind=op.kind)
-            if timing:
-                dag.nodes[op.id]["original_us"] = timing.device_us or timing.host_us
+            dag.add_node(op.id, name=op.name, shapes=op.shapes, phase=op.context.phase, kind=op.reported_kind)
+            if op.node.timing:
+                dag.nodes[op.id]["original_us"] = op.original_time[0]
             dag.add_edges_from(
                 (earlier.id, op.id, {"hazard": hazard}) for earlier, hazard in op.after.items()
             )

@@ -3,8 +3,7 @@
 from bisect import bisect_left
 from operator import attrgetter
 
-from etreplay.trace.model import Node, Trace
-from etreplay.trace.tree import is_marker
+from etreplay.trace.model import Node, Trace, is_marker
 
 _GLOO = "gloo:"
 

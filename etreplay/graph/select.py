@@ -13,12 +13,11 @@ from etreplay.graph.collectives import RECORD, Found
 from etreplay.graph.descent import Descent, inner_ops, tensors
 from etreplay.graph.kernels import is_kernel, kernel_operator
 from etreplay.graph.model import COLLECTIVE, KERNEL, WAIT, Context, Op, Selection
-from etreplay.graph.steps import OPTIMIZER_LABEL, STEP_LABEL
+from etreplay.graph.steps import OPTIMIZER_LABEL
 from etreplay.graph.waits import SizedReceives
 from etreplay.operators import rules
 from etreplay.operators.resolve import Operator, Operators
-from etreplay.trace.model import SCOPE_BACKWARD, SCOPE_USER, Node, Trace
-from etreplay.trace.tree import MARKER_PREFIX
+from etreplay.trace.model import MARKER_PREFIX, SCOPE_BACKWARD, SCOPE_USER, STEP_LABEL, Node, Trace
 
 _NOT_A_SCOPE = (MARKER_PREFIX, STEP_LABEL, "gloo:", "nccl:")
 # DDP copies the reduced gradients back when backward ends, outside the engine's own labels.

@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 from etreplay.errors import InputError
 from etreplay.graph.nesting import end_of
-from etreplay.trace.model import SCOPE_USER, Node, Trace
+from etreplay.trace.model import SCOPE_USER, STEP_LABEL, Node, Trace, is_marker
 from etreplay.trace.text import excerpt
-from etreplay.trace.tree import is_marker
 
-STEP_LABEL = "ProfilerStep#"
 OPTIMIZER_LABEL = "Optimizer.step#"
 _MOST_OPTIMIZERS = 4
 

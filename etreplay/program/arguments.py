@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from etreplay.graph.model import Number, Op, Value, leaves
+from etreplay.graph.model import Number, Op, Value
 from etreplay.operators import lost_values
 from etreplay.operators.dtypes import DTYPES, ENUMS
 from etreplay.program.placement import Placement
@@ -130,6 +130,6 @@ class Arguments:
 
 
 def check_dtypes(op: Op) -> None:
-    for value in (*op.reads, *leaves(op.results, Value)):
+    for value in op.tensors:
         if value.dtype not in DTYPES:
             raise UnusableError(f"it uses a dtype that this torch does not have: {value.dtype}")

@@ -74,8 +74,7 @@ class Calls:
         placement = self._program.placement
         if op.name in traits.PINS_MEMORY:
             return "cpu" if placement.moves_cpu else placement.target.type
-        values = (*op.reads, *leaves(op.results, Value))
-        return "cuda" if any(placement(value.ref.device).type == "cuda" for value in values) else "cpu"
+        return "cuda" if any(placement(value.ref.device).type == "cuda" for value in op.tensors) else "cpu"
 
     def _substitute(self, op: Op) -> Substitute | None:
         operator = op.operator

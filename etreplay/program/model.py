@@ -40,9 +40,7 @@ class Var:
     name: str
     storage: Storage
     ref: TensorRef
-    reshaped: bool = (
-        False  # An op changes this object's sizes or storage, so an input needs a new one each step.
-    )
+    reshaped: bool = False  # An op changes its sizes or storage, so an input needs a new object each step.
 
 
 @dataclass(eq=False, slots=True)
@@ -69,9 +67,7 @@ class Fixes:
     """What a rehearsal found that the trace alone did not show, by node id."""
 
     failed: dict[int, str] = field(default_factory=dict)
-    unusable_results: set[tuple[int, int]] = field(
-        default_factory=set
-    )  # With the position among its tensors.
+    unusable_results: set[tuple[int, int]] = field(default_factory=set)  # With the tensor's position.
     restrided: set[int] = field(default_factory=set)  # Ops that need their inputs laid out as recorded.
     opened: set[int] = field(default_factory=set)  # Ops to replay through their children.
     mismatches: list[Mismatch] = field(default_factory=list)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from etreplay.graph.model import Graph, Value, leaves
+from etreplay.graph.model import Graph
 
 CPU = torch.device("cpu")
 _STAY = ("cpu", "meta")
@@ -12,7 +12,7 @@ _STAY = ("cpu", "meta")
 
 def recorded_devices(graph: Graph) -> list[str]:
     """In order of first use."""
-    values = (value for op in graph.ops for value in (*op.reads, *leaves(op.results, Value)))
+    values = (value for op in graph.ops for value in op.tensors)
     return [device for device in dict.fromkeys(value.ref.device for value in values) if device]
 
 

@@ -2,26 +2,13 @@
 
 import re
 
+from etreplay.trace.text import printable
+
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#!]")
 # Mentions, emoji codes and bare links come alive on GitHub even when escaped. A word joiner parts them.
 _MARKDOWN_LIVE = re.compile(r"(?<=@)(?=\w)|(?<=#)(?=\d)|(?<=:)(?=//|[\w+-]+:(?!:))|(?<=www)(?=\.)", re.I)
 _COMMAND = re.compile(r"(?<!\S)(`etreplay [a-z]+`)(?!`)")
 _FORMULA_STARTS = ("=", "+", "-", "@")
-
-
-def printable(text: object, *, keep_lines: bool = False) -> str:
-    """`text` with control, direction and other invisible characters written out as escapes.
-
-    Print it as `rich.text.Text` or with `print`, so that brackets are not read as markup.
-    """
-    string = str(text)
-    if string.isprintable():
-        return string
-    kept = "\n" if keep_lines else ""
-    return "".join(
-        char if char.isprintable() or char == kept else char.encode("unicode_escape").decode()
-        for char in string
-    )
 
 
 def clipped(text: str, limit: int) -> str:

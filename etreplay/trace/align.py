@@ -8,11 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from etreplay.trace.groups import GROUP_TABLE
-from etreplay.trace.model import Node
+from etreplay.trace.model import MARKER_PREFIX, STEP_LABEL, Node
 from etreplay.trace.timeline import Call, Timeline
-from etreplay.trace.tree import MARKER_PREFIX
 
-STEP_LABEL = "ProfilerStep#"
 SAME_WORK = 0.8  # The share of names that must pair up, on both sides, for a window to be the same step.
 _UNORDERED = (MARKER_PREFIX, GROUP_TABLE, STEP_LABEL, "gloo:")
 _ANCHOR = 4  # Equal names in a row that end a stretch of differences.

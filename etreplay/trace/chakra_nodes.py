@@ -144,8 +144,6 @@ def _plain_attrs(record: Record) -> dict[str, Any]:
 
 def _sized_attrs(record: Record, kind: str, damage: Damage) -> dict[str, Any]:
     attrs: dict[str, Any] = _plain_attrs(record) | {"chakra_type": kind, "data_deps": record.data_deps}
-    if record.duration_us:
-        attrs["duration_us"] = record.duration_us
     attrs.pop("comm_type", None)
     if kind == "collective" and (comm_type := _comm_type(record)):
         attrs["comm_type"] = comm_type

@@ -6,6 +6,8 @@ REPAIRED = "repaired"
 SALVAGED = "salvaged"
 MENDED_TREE = "mended_tree"
 
+UNREADABLE_NODE = "left out a half-written or unreadable node"
+
 
 class Damage:
     """Keeps one warning for each kind of fault, however often it occurs."""

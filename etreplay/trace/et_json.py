@@ -11,7 +11,7 @@ import orjson
 
 from etreplay.errors import InputError
 from etreplay.trace.arguments import JsonDecoder, pack
-from etreplay.trace.damage import REPAIRED, SALVAGED, Damage
+from etreplay.trace.damage import REPAIRED, SALVAGED, UNREADABLE_NODE, Damage
 from etreplay.trace.kineto import HOST_CATEGORIES
 from etreplay.trace.model import Kernel, Node, Timing
 from etreplay.trace.parsed import Parsed
@@ -56,7 +56,6 @@ _NO_ARGUMENTS = {  # Stored once, not for each label.
     )
 }
 _MEMO_ENTRIES = 20_000
-_UNREADABLE = "left out a half-written or unreadable node"
 
 Common = tuple[int, int, str, dict[str, Any] | None]  # Scope, thread, schema and attrs.
 
@@ -110,7 +109,7 @@ class _Reader:
         for nodes in self._parsed.documents:
             sound = [node for node in nodes if self._decodes(node)]
             if len(sound) < len(nodes):
-                self._damage.note(SALVAGED, _UNREADABLE, len(nodes) - len(sound))
+                self._damage.note(SALVAGED, UNREADABLE_NODE, len(nodes) - len(sound))
                 nodes[:] = sound
 
     def _decodes(self, node: Node) -> bool:
@@ -165,7 +164,7 @@ class _Reader:
         if self._has_unreadable:
             sound = [node for node in nodes if node.scope >= 0]
             if len(sound) < len(nodes):
-                self._damage.note(SALVAGED, _UNREADABLE, len(nodes) - len(sound))
+                self._damage.note(SALVAGED, UNREADABLE_NODE, len(nodes) - len(sound))
             nodes = sound
         self._parsed.documents[-1] += nodes
 
@@ -214,7 +213,7 @@ class _Reader:
             try:
                 self._add(item)
             except (TypeError, KeyError, ValueError, AttributeError, IndexError):
-                self._damage.note(SALVAGED, _UNREADABLE)
+                self._damage.note(SALVAGED, UNREADABLE_NODE)
 
     def _add(self, item: Item) -> None:
         if "attrs" in item:

@@ -31,16 +31,13 @@ class Job:
     name: str
     path: Path
     files: dict[int, RankFiles]
-    warnings: list[Notice] = field(
-        default_factory=list
-    )  # About the files as a whole. Each trace has its own.
+    warnings: list[Notice] = field(default_factory=list)  # Of the files as a whole; a trace has its own.
 
     @property
     def ranks(self) -> list[int]:
         return sorted(self.files)
 
-    def read(self, rank: int, timings: bool = True) -> Trace:
-        """Without `timings` no Kineto file is read, so floats that only it keeps whole stay rounded."""
+    def read(self, rank: int) -> Trace:
         if rank not in self.files:
             ranks = self.ranks
             have = (
@@ -51,7 +48,7 @@ class Job:
             raise InputError(
                 f"{printable(self.path)}: there is no trace of rank {rank}. Its ranks are: {have}."
             )
-        return read_trace(self.name, self.files[rank], timings)
+        return read_trace(self.name, self.files[rank])
 
 
 def open_job(path: StrPath, kineto: StrPath | None = None) -> Job:

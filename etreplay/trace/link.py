@@ -7,15 +7,14 @@ from statistics import median
 
 from etreplay.errors import InputError
 from etreplay.results.notice import Notice
-from etreplay.trace.align import STEP_LABEL, Pairs, pair_by_id, pair_by_name
+from etreplay.trace.align import Pairs, pair_by_id, pair_by_name
 from etreplay.trace.amendments import set_concrete_inputs
 from etreplay.trace.kineto import KinetoFile
-from etreplay.trace.model import Baseline, Kernel, Node, Timing, Trace
+from etreplay.trace.model import STEP_LABEL, Baseline, Kernel, Node, Timing, Trace, is_marker
 from etreplay.trace.parsed import Parsed
 from etreplay.trace.shapes import alike_windows
 from etreplay.trace.source import Source
 from etreplay.trace.timeline import Call, Timeline, read_timeline
-from etreplay.trace.tree import is_marker
 
 OTHER_RUN = "kineto_other_run"
 _USABLE_SHARE = 0.5

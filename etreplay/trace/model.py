@@ -13,6 +13,8 @@ from etreplay.results.notice import Notice
 
 SCOPE_BACKWARD = 1
 SCOPE_USER = 7
+STEP_LABEL = "ProfilerStep#"
+MARKER_PREFIX = "[pytorch|profiler|"  # The observer's own nodes, for the process and for each thread.
 
 
 class TensorRef(NamedTuple):
@@ -171,10 +173,6 @@ class Node:
             self._attrs = {}
         return self._attrs
 
-    @attrs.setter
-    def attrs(self, attrs: dict[str, Any]) -> None:
-        self._attrs = attrs
-
     def attr(self, name: str) -> Any:
         """`attrs.get(name)`, without the cost of a dictionary for each node that has none."""
         return self._attrs.get(name) if self._attrs else None
@@ -184,6 +182,10 @@ class Node:
             self._amendments += (amendment,)
         else:
             amendment(self._inputs)
+
+
+def is_marker(node: Node) -> bool:
+    return node.name.startswith(MARKER_PREFIX)
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,14 @@ from etreplay.trace.damage import Damage
 from etreplay.trace.et_json import read_et
 from etreplay.trace.groups import groups_in
 from etreplay.trace.link import link_profiles, note_other_run, use_own_timings
-from etreplay.trace.model import Trace
+from etreplay.trace.model import Trace, is_marker
 from etreplay.trace.parsed import Parsed
 from etreplay.trace.resources import Resources
 from etreplay.trace.sidecar import apply_sidecar
 from etreplay.trace.sniff import Kind
 from etreplay.trace.source import Source
 from etreplay.trace.text import excerpt
-from etreplay.trace.tree import build_tree, is_marker, restore_start_order
+from etreplay.trace.tree import build_tree, restore_start_order
 
 _READERS = {
     Kind.ET: read_et,
@@ -45,7 +45,7 @@ class RankFiles:
     packed_resources: dict[Path, Source] = field(default_factory=dict)
 
 
-def read_trace(name: str, files: RankFiles, timings: bool) -> Trace:
+def read_trace(name: str, files: RankFiles) -> Trace:
     damage = Damage(files.source.label)
     with collector_paused():
         parsed = _READERS[files.kind](files.source, damage)
@@ -56,7 +56,7 @@ def read_trace(name: str, files: RankFiles, timings: bool) -> Trace:
         if files.sidecar:
             apply_sidecar(trace, files.sidecar, resources)
         trace.world_size = max([trace.world_size, *(max(group.ranks) + 1 for group in trace.groups)])
-        _add_timings(trace, parsed, files, timings)
+        _add_timings(trace, parsed, files)
     return trace
 
 
@@ -95,11 +95,8 @@ def _add_integer_inputs(trace: Trace, parsed: Parsed, resources: Resources) -> N
             node.amend(partial(set_data, node, resources, dumps[node.id], True))
 
 
-def _add_timings(trace: Trace, parsed: Parsed, files: RankFiles, wanted: bool) -> None:
-    if not wanted:
-        for node in trace.nodes if parsed.timed else ():
-            node.timing = None
-    elif parsed.timed and not files.profiles_named:
+def _add_timings(trace: Trace, parsed: Parsed, files: RankFiles) -> None:
+    if parsed.timed and not files.profiles_named:
         use_own_timings(trace, parsed)
     elif files.profiles and not parsed.is_flat:
         link_profiles(trace, parsed, files.profiles, files.profiles_named)

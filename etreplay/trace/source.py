@@ -48,9 +48,6 @@ class Source:
     member: str | int | None = None  # The name in a zip archive, or the offset in a tar archive.
     content: bytes | None = field(default=None, compare=False, repr=False)  # Saves unpacking twice.
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Source, (self.path, self.size, self.archive, self.member)
-
     @property
     def label(self) -> str:
         return printable(self.path)

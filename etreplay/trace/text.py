@@ -7,8 +7,14 @@ _SHOWN_LENGTH = 200
 
 
 def printable(text: object) -> str:
-    """`text` with control characters spelled out, so that it cannot drive a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+    """`text` with control, direction and other invisible characters spelled out, so that it drives nothing.
+
+    Print it as `rich.text.Text` or with `print`, so that brackets are not read as markup.
+    """
+    string = str(text)
+    if string.isprintable():
+        return string
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in string)
 
 
 def excerpt(text: object) -> str:

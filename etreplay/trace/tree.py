@@ -4,16 +4,11 @@ from operator import attrgetter
 
 from etreplay.trace.arguments import ShiftedDecoder
 from etreplay.trace.damage import MENDED_TREE, REPAIRED, SALVAGED, Damage
-from etreplay.trace.model import Node
+from etreplay.trace.model import Node, is_marker
 from etreplay.trace.text import excerpt
 
-MARKER_PREFIX = "[pytorch|profiler|"
 _TENSOR_ID_SHIFT = 1 << 40
 _by_id = attrgetter("id")
-
-
-def is_marker(node: Node) -> bool:
-    return node.name.startswith(MARKER_PREFIX)
 
 
 def restore_start_order(nodes: list[Node]) -> None:

@@ -120,3 +120,11 @@ def test_a_step_holds_its_backward_thread(corpus):
     dag = etreplay.load(corpus / "resnet-1.1.1").graph().to_networkx()
     assert networkx.is_directed_acyclic_graph(dag)
     assert names(dag).count("conv2d") == names(dag).count("convolution_backward") == 53
+
+
+@pytest.mark.parametrize("name", ["linear", "triton"])
+def test_nodes_say_what_the_rows_of_a_result_say(corpus, name):
+    trace = etreplay.load(corpus / name)
+    dag, rows = trace.graph().to_networkx(), etreplay.replay(trace, dry_run=True).ops
+    for key in ("name", "shapes", "phase", "kind", "original_us"):
+        assert dict(dag.nodes(data=key)) == {row.node: getattr(row, key) for row in rows}

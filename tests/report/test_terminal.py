@@ -84,7 +84,7 @@ def test_an_ascii_stream_gets_ascii():
 
 def test_printable_keeps_ordinary_text():
     assert printable("größe [1] 模型") == "größe [1] 模型"
-    assert printable("a\n\u202e\udc80", keep_lines=True) == "a\n\\u202e\\udc80"
+    assert printable("a\n\u202e\udc80") == "a\\n\\u202e\\udc80"
 
 
 def test_units():

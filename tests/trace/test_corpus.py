@@ -55,7 +55,7 @@ def test_execution_traces_hold_what_plain_json_holds(pattern, corpus):
         nodes = [node for node in json.loads(content)["nodes"] if "cat" not in node]
         fields = [node | {attr["name"]: attr["value"] for attr in node.get("attrs", ())} for node in nodes]
         ops = [node["name"] for node in fields if node["op_schema"]]
-        trace = job.read(rank, timings=False)
+        trace = job.read(rank)
         assert counts(trace) == (len(nodes), len(ops), sum(name.startswith("c10d::") for name in ops))
         assert trace.warnings == job.warnings == []
 

@@ -1,6 +1,5 @@
 import gzip
 import os
-import pickle
 import random
 import re
 
@@ -17,7 +16,7 @@ from tests.trace.reading import codes, outline, read, read_bytes
 def test_an_archive_is_known_by_content_and_brings_its_resources(kind, clean, clean_path, tmp_path):
     files = {"run/._t.json": b"\0\5", "run/t.json": gzip.compress(clean), "run/t_resources/k.py": b"kernel"}
     (tmp_path / "download").write_bytes(packed(files, kind))
-    job = pickle.loads(pickle.dumps(open_job(tmp_path / "download")))
+    job = open_job(tmp_path / "download")
     for trace in job.read(0), read(tmp_path / "download/run/t.json"):
         assert outline(trace) == outline(read(clean_path))
         assert trace.resource("k.py") == b"kernel"

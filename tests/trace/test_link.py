@@ -7,6 +7,8 @@ import torch
 from torch.profiler import profile, record_function
 
 from etreplay.errors import InputError
+from etreplay.graph.build import graph_for
+from etreplay.options import Options
 from etreplay.trace.job import open_job
 from etreplay.trace.model import Exact
 from tests.observe import observe
@@ -69,7 +71,6 @@ def test_a_profile_of_the_same_step_links_by_id_and_restores_floats(pair):
     assert (mm.host_us, mm.device_us) == (pair.call("aten::mm")["dur"], None)
     low = named(trace, "aten::clamp").inputs[1]
     assert (low, type(low), trace.baseline.source, trace.warnings) == (1e-9, Exact, "kineto+observer", [])
-    assert not any(node.timing for node in open_job(pair.path).read(0, timings=False).nodes)
 
 
 def test_without_ids_names_link_past_ops_that_only_one_side_has(pair):
@@ -105,6 +106,15 @@ def test_kernels_follow_their_launch_and_sum_over_the_subtree(pair):
     assert device_us == [11, 111, 0]
     assert [kernel.stream for kernel in named(trace, "aten::softmax").timing.kernels] == [7, 7]
     assert (trace.baseline.graph_launches, trace.baseline.unattributed_us) == (1, 7)
+
+
+@pytest.mark.parametrize(("own_us", "expected"), [(1, []), (300, ["75% of the original's GPU time"])])
+def test_kernels_that_no_operator_launched_are_a_warning(pair, own_us, expected):
+    pair.launch("aten::mm", correlation=1, durations=[100])
+    pair.launch("layer", correlation=2, durations=[own_us])
+    warnings = graph_for(pair.read(), Options()).warnings
+    assert [warning.message.partition(" was")[0] for warning in warnings] == expected
+    assert all(warning.code == "hidden_work" and "under layer" in warning.message for warning in warnings)
 
 
 def another_pid(pair):
