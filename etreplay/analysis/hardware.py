@@ -34,4 +34,6 @@ def _are_different(first: str, second: str) -> bool:
     kinds = [_KIND_ONLY.fullmatch(name) for name in (first, second)]
     if kinds[0] and kinds[1]:
         return kinds[0][1] != kinds[1][1]
-    return not any(kinds) and first not in second and second not in first
+    # One name may say more than the other, but only in whole words: an A10 is no A100.
+    shorter, longer = sorted((first, second), key=len)
+    return not any(kinds) and not re.search(rf"(?<!\w){re.escape(shorter)}(?!\w)", longer)

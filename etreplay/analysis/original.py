@@ -25,8 +25,9 @@ def outside_ops(result: Result) -> OutsideOps | None:
     step_ms = profiled_step_ms(result)
     inside_us: dict[int, float] = {}
     for op in result.ops:
-        host_us = op.original_us if op.original_clock == "host" else op.original_host_us
-        host_us = host_us if op.original_host_us is None else op.original_host_us
+        host_us = op.original_host_us
+        if host_us is None and op.original_clock == "host":
+            host_us = op.original_us
         if host_us is not None:
             inside_us[op.rank] = inside_us.get(op.rank, 0.0) + host_us
     if not step_ms or not inside_us or (result.original.linked or 0.0) < _WELL_LINKED:

@@ -39,6 +39,18 @@ def test_doubts_about_the_original(original, expected):
     assert codes(result_of(original=original)) == expected
 
 
+@pytest.mark.parametrize(
+    ("then", "now", "expected"),
+    [
+        ("NVIDIA A100", "NVIDIA A100-SXM4-80GB", []),
+        ("NVIDIA A10", "NVIDIA A100-SXM4-80GB", ["other_hardware"]),
+        ("NVIDIA L40S", "NVIDIA L4", ["other_hardware"]),
+    ],
+)
+def test_a_device_whose_name_starts_another_is_not_that_one(then, now, expected):
+    assert codes(result_of(original=Original(10, device=then), environment={"device": now})) == expected
+
+
 def test_kernel_times_show_other_hardware_when_no_device_is_named():
     result = result_of([op(1, replay_us=900, original_us=9, original_clock="device")], original=Original(1))
     assert "ran on a GPU and the replay on the CPU" in timing_doubts(result)[0].message
