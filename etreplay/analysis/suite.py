@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from etreplay.analysis.attribution import OpChange
 from etreplay.analysis.comparison import Comparison, compare_results
 from etreplay.analysis.evidence import Gate, Verdict
 from etreplay.errors import InputError
@@ -15,6 +16,8 @@ _WORST_FIRST = ("regression", "inconclusive", "improvement", "unchanged")
 
 @dataclass(repr=False)
 class Suite:
+    """`name`, `change`, `interval` and `ops` are the worst result's, so one script reads this and a pair."""
+
     results: list[Comparison]  # The worst first. There is at least one.
     failures: list[Notice]  # Results that the new folder lacks.
     warnings: list[Notice]
@@ -27,8 +30,23 @@ class Suite:
     def passed(self) -> bool:
         return not self.failures and all(result.passed for result in self.results)
 
+    @property
+    def name(self) -> str:
+        return self.results[0].name
+
+    @property
+    def change(self) -> float:
+        return self.results[0].change
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.results[0].interval
+
+    @property
+    def ops(self) -> list[OpChange]:
+        return self.results[0].ops
+
     def to_dict(self) -> dict[str, Any]:
-        """`change`, `interval` and `ops` are the worst result's, so one script reads this and a pair."""
         results = [result.to_dict() for result in self.results]
         return {
             "verdict": self.verdict,

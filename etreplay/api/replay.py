@@ -5,7 +5,7 @@ from typing import Any
 from etreplay.api.result import Result
 from etreplay.api.trace import Trace, source_of
 from etreplay.errors import ReplayError
-from etreplay.files import StrPath
+from etreplay.files import StrPath, check_writable
 from etreplay.options import Options
 
 
@@ -23,6 +23,8 @@ def replay(trace: Trace | StrPath, *, kineto: StrPath | None = None, **options: 
     from etreplay.jobs.run import run_job
 
     settings = Options(**options)
+    if settings.profile:
+        check_writable(settings.profile)
     result = Result(**vars(run_job(source_of(trace, kineto), settings)))
     if settings.strict and (failure := strict_failure(result)):
         raise ReplayError(failure)

@@ -21,13 +21,8 @@ class Result(model.Result):
     def save(self, path: StrPath) -> None:
         file.save_result(self, path)
 
-    def save_html(self, path: StrPath) -> None:
-        """Write one self-contained page."""
-        from etreplay.report.html import write_html
-
-        write_html(self, path)
-
     def to_dict(self) -> dict[str, Any]:
+        """What `save` writes."""
         return file.to_dict(self)
 
     def to_pandas(self, table: str = "ops", *, by: str = "operator") -> pandas.DataFrame:
