@@ -3,8 +3,8 @@
 python -m benchmarks.gpu_check --out out/gpu-check
 python -m benchmarks.gpu_check --device cpu --size small      a rehearsal of what a CPU can run
 
-Each part is a process of its own, so a failure, a crash or a hang costs that part alone. The folder gets the
-traces, each replay's result, a log of each part and figures.json.
+Each test file and each model is a process of its own, so a failure, a hang or a lost CUDA context costs that
+part alone. The folder gets the traces, each replay's result, a log of each part and figures.json.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
@@ -24,7 +25,7 @@ import torch
 
 import etreplay
 from benchmarks.zoo import WORKLOADS, workload
-from etreplay.files import replacing
+from etreplay.files import write_atomically
 from etreplay.options import MODES
 from etreplay.runtime.staged import captures, compiles
 from etreplay.runtime.timing import time_once
@@ -89,8 +90,7 @@ def compare_model(name: str, modes: list[str], args: argparse.Namespace) -> None
 
 def write_json(content: Any, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as scratch:
-        scratch.write_text(json.dumps(content, indent=1) + "\n")
+    write_atomically(path, json.dumps(content, indent=1) + "\n")
 
 
 def run_part(command: list[str], log: Path, seconds: float) -> str | None:
@@ -112,6 +112,24 @@ def run_part(command: list[str], log: Path, seconds: float) -> str | None:
     return f"exit status {status}; see {log}" if status else None
 
 
+def run_tests(out: Path, seconds: float) -> dict[str, tuple[str, str | None]]:
+    """By file: pytest's last line, which counts skips too, and the failure. No test times anything."""
+    deadline = time.monotonic() + seconds
+
+    def run(file: Path) -> tuple[str, str | None]:
+        log = out / f"{'.'.join(file.with_suffix('').parts)}.log"
+        log.write_text("")
+        command = [sys.executable, "-m", "pytest", "-m", "gpu", "-v", "-ra", str(file)]
+        problem = run_part(command, log, deadline - time.monotonic())
+        return log.read_text(errors="replace").strip().rpartition("\n")[2].strip("= "), problem
+
+    # Other files may need packages that a machine with a GPU lacks.
+    marked = (path for path in sorted(ROOT.glob("tests/**/test_*.py")) if b"mark.gpu" in path.read_bytes())
+    files = [path.relative_to(ROOT) for path in marked]
+    with ThreadPoolExecutor(max((psutil.cpu_count() or 1) // 2, 1)) as pool:
+        return dict(zip(map(str, files), pool.map(run, files), strict=True))
+
+
 def judge(name: str, mode: str, row: dict[str, Any], timed: bool) -> tuple[str, str | None]:
     """The line for the table, and the failure if it is one."""
     if "error" in row:
@@ -130,9 +148,8 @@ def check(args: argparse.Namespace) -> int:
     deadline = time.monotonic() + args.seconds
     on_gpu = args.device == "cuda"
     args.out.mkdir(parents=True, exist_ok=True)
-    failures: dict[str, str | None] = {}
-    tests = [sys.executable, "-m", "pytest", "-m", "gpu", "-v", "-ra", "--continue-on-collection-errors"]
-    failures["tests"] = run_part(tests, args.out / "tests.log", args.seconds * TESTS_SHARE)
+    tests = run_tests(args.out, args.seconds * TESTS_SHARE)
+    failures = {file: problem for file, (_, problem) in tests.items()}
 
     # The quick modes of every model come first, so that slow compiling cannot crowd them out.
     usable = [mode for mode in MODES if on_gpu or not captures(mode)]
@@ -150,6 +167,8 @@ def check(args: argparse.Namespace) -> int:
             rows[name][mode] = json.loads(file.read_text()) if file.exists() else {"error": problem}
             file.unlink(missing_ok=True)
 
+    for file, (outcome, _) in tests.items():
+        print(f"{file:52}{outcome}")
     print(f"{'model':10}{'mode':16}{'real ms':>10}{'replay ms':>11}{'change':>9}")
     for name, mode in ((name, mode) for name in args.models for mode in usable):
         line, failures[f"{name} {mode}"] = judge(name, mode, rows[name][mode], on_gpu and args.size == "full")
@@ -160,6 +179,7 @@ def check(args: argparse.Namespace) -> int:
         "torch": torch.__version__,
         "device": device,
         "size": args.size,
+        "tests": {file: outcome for file, (outcome, _) in tests.items()},
         "models": rows,
         "failures": failed,
     }
