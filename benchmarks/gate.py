@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.sweeps.harness import record
+from benchmarks.observe import record
 from etreplay.jobs.replay import Replay
 from etreplay.jobs.source import JobSource
 from etreplay.options import Options

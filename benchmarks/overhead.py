@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks.sweeps.harness import record
+from benchmarks.observe import record
 from etreplay.jobs.source import JobSource
 from etreplay.options import Options
 from etreplay.runtime.session import Session

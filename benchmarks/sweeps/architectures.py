@@ -1,5 +1,6 @@
 """A training step of many transformers architectures: `python -m benchmarks.sweeps.architectures`."""
 
+import sys
 from functools import partial
 
 import torch
@@ -114,4 +115,5 @@ if __name__ == "__main__":
         ("whisper", "AutoModelForSpeechSeq2Seq", _spectra),
     )
     cases = {name: partial(_build, name, *rest) for names, *rest in families for name in names.split()}
-    main(cases, "architectures", counted=("shape", "dtype", "strides", "leaf_ops", "scalar"))
+    counted = ("shape", "dtype", "strides", "leaf_ops", "scalar")
+    sys.exit(main(cases, "architectures", counted, target=0.95))

@@ -10,25 +10,14 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from torch.profiler import ExecutionTraceObserver
-
 import etreplay
+from benchmarks.observe import record
 
 Step = Callable[[], object]
 Cases = dict[str, Callable[[], Step | None]]  # Each builds its step, or None if it cannot run here.
 
 WHOLE, UNRECORDABLE = "whole", "cannot be recorded"
 _CASE_SECONDS = 180
-
-
-def record(step: Step, path: Path) -> None:
-    observer = ExecutionTraceObserver().register_callback(str(path))
-    observer.start()
-    try:
-        step()
-    finally:
-        observer.stop()
-        observer.unregister_callback()
 
 
 def faults(path: Path, counted: tuple[str, ...]) -> list[str]:
@@ -93,7 +82,7 @@ def sweep(cases: Cases, names: list[str], counted: tuple[str, ...], folder: Path
     return outcomes
 
 
-def main(cases: Cases, what: str, counted: tuple[str, ...]) -> None:
+def main(cases: Cases, what: str, counted: tuple[str, ...], target: float) -> int:
     parser = argparse.ArgumentParser(description=f"Record and replay {what}.")
     parser.add_argument("names", nargs="*", help="only these")
     parser.add_argument("--keep", type=Path, help="a folder to keep the traces and outcomes in")
@@ -110,3 +99,4 @@ def main(cases: Cases, what: str, counted: tuple[str, ...]) -> None:
     whole, recorded = list(outcomes.values()).count(WHOLE), len(outcomes) - len(unrecordable)
     print(f"Not run or not recordable here: {', '.join(unrecordable) or 'none'}")
     print(f"{whole} of {recorded} {what} replay whole ({whole / max(recorded, 1):.1%})")
+    return int(whole < target * recorded)

@@ -1,5 +1,6 @@
 """PyTorch's own operator samples, forward and backward: `python -m benchmarks.sweeps.operators`."""
 
+import sys
 from functools import partial
 
 import torch
@@ -12,10 +13,13 @@ SAMPLES_PER_OPERATOR = 8
 _DTYPES = (torch.float32, torch.int64, torch.complex64, torch.bool, torch.float16)
 
 
-def _run(info, sample) -> None:
+def _run(info, sample, backward: bool) -> None:
+    for given in tree_leaves([sample.input, sample.args, sample.kwargs]):
+        if isinstance(given, torch.Tensor) and given.is_leaf:
+            given.grad = None
     outputs = tree_leaves(info.op(sample.input, *sample.args, **sample.kwargs))
     tracked = [output for output in outputs if isinstance(output, torch.Tensor) and output.requires_grad]
-    if tracked:
+    if tracked and backward:
         torch.autograd.backward(tracked, [torch.ones_like(output) for output in tracked])
 
 
@@ -28,15 +32,17 @@ def _build(info) -> Step | None:
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=with_backward))
     working = []
     for sample in samples[:: -(-len(samples) // SAMPLES_PER_OPERATOR) or 1]:
-        try:
-            _run(info, sample)
-        except Exception:
-            continue
-        working.append(sample)
-    return (lambda: [_run(info, sample) for sample in working]) if working else None
+        for backward in (True, False):
+            try:
+                _run(info, sample, backward)
+            except Exception:
+                continue
+            working.append((sample, backward))
+            break
+    return (lambda: [_run(info, *each) for each in working]) if working else None
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     cases = {info.full_name: partial(_build, info) for info in op_db}
-    main(cases, "operators", counted=("shape", "dtype"))
+    sys.exit(main(cases, "operators", counted=("shape", "dtype"), target=0.98))
