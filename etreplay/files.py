@@ -49,3 +49,9 @@ def write_atomically(path: StrPath, content: bytes | str) -> None:
 def _is_special(path: Path) -> bool:
     """Pipes and devices, such as /dev/stdout, must be written to and never replaced."""
     return path.exists() and not path.is_file()
+
+
+def tagged(path: Path, tag: str) -> Path:
+    """NAME.TAG.json for NAME.json, where one name must serve for several files."""
+    suffix = ".json.gz" if path.name.endswith(".json.gz") else path.suffix
+    return path.with_name(f"{path.name.removesuffix(suffix)}.{tag}{suffix}")

@@ -1,15 +1,29 @@
-"""What recordings and results both say about the machine and the process."""
+"""Facts about this machine and process that need no torch."""
 
 import platform
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     found = re.search(r"^model name\s*: (.*)$", info.read_text(), re.MULTILINE) if info.exists() else None
     return found[1].strip() if found else platform.processor() or platform.machine()
+
+
+def free_main_memory(held_bytes: int) -> int:
+    """A container may have less than its host. `held_bytes` is what our processes hold of it."""
+    import psutil
+
+    available = psutil.virtual_memory().available
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            available = min(available, int((_CGROUP / name).read_text()) - held_bytes)
+    return available
 
 
 def page_faults() -> int:

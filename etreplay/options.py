@@ -11,6 +11,11 @@ from etreplay.errors import InputError
 MODES = ("eager", "pt2", "cuda-graph", "pt2-cuda-graph")
 OP_KINDS = ("all", "compute", "comms")
 _LEAST = {"iters": 1, "warmup": 0, "repeats": 1, "threads": 1, "seed": 0, "rank": 0}
+# What a result keeps for ever, so a new option is not among them by default.
+_SETTINGS = (
+    *("mode", "device", "iters", "warmup", "repeats", "seed", "tf32", "cudnn_benchmark"),
+    *("step", "subgraph", "ops", "skip", "imports", "trust_kernels", "strict", "rank"),
+)
 _MOST = {"threads": 4096, "seed": 2**63 - 1}
 
 
@@ -59,6 +64,11 @@ class Options:
         _require(bool(is_device), "device", self.device, "cpu, cuda or cuda:N")
         if self.dry_run and self.profile:
             raise InputError("--profile needs a real step, and --dry-run runs none. Drop one of them.")
+
+    def settings(self) -> dict[str, Any]:
+        """As a result file holds them."""
+        chosen = {name: getattr(self, name) for name in _SETTINGS}
+        return chosen | {"skip": list(self.skip), "imports": list(self.imports)}
 
 
 def _require(holds: bool, name: str, value: Any, expected: str) -> None:

@@ -48,12 +48,12 @@ def round_pair(blocks: Sequence[Pair]) -> Pair:
 def at_speed_of_round(result: Result, step_ms: float) -> Result:
     """Ops are timed after the turns, when the machine may be faster or slower. Their shares still hold.
 
-    Only on the CPU do the ops' times add up to the step's.
+    Only on the CPU, and without collectives to wait for, do the ops' times add up to the step's.
     """
     totals_us: dict[int, float] = defaultdict(float)
     for op in result.ops:
         totals_us[op.rank] += op.replay_us or 0.0
-    if not any(totals_us.values()) or any(op.clock == "device" for op in result.ops):
+    if result.collectives or not any(totals_us.values()) or any(op.clock == "device" for op in result.ops):
         return result
     scale = step_ms * 1e3 / max(totals_us.values())
     return replace(

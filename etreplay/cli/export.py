@@ -7,14 +7,15 @@ from pathlib import Path
 from etreplay.cli.options import add_trace_arguments, check_outputs, options_from
 from etreplay.errors import InputError
 from etreplay.options import Options
-from etreplay.trace.text import counted, printable
+from etreplay.report.units import counted
+from etreplay.trace.text import printable
 
 _FORMATS = ("python", "chakra", "graphml", "dot")
 _SCRIPT_ONLY = ("iters", "warmup", "threads", "seed", "tf32", "cudnn_benchmark", "dry_run", "device")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_trace_arguments(parser)
+    add_trace_arguments(parser, kernels=False)  # A trace's own Python never goes into an export.
     add = parser.add_argument_group("output").add_argument
     add("--to", choices=_FORMATS, required=True, help="a standalone benchmark, a Chakra trace, or the DAG")
     add(
@@ -73,8 +74,3 @@ def _check_flags(args: argparse.Namespace) -> None:
             raise InputError(f"--{given.replace('_', '-')} is only for --to python. Drop it.")
     elif args.result:
         raise InputError("--result gives times, and a script takes its own. Drop it.")
-    elif args.trust_kernels:
-        raise InputError(
-            "--trust-kernels would put the trace's own Python into the script, which is never done. "
-            "Drop it, and the script leaves Triton kernels out."
-        )

@@ -7,6 +7,7 @@ from etreplay.cli.options import (
     add_timing_arguments,
     add_trace_arguments,
     check_outputs,
+    file_of_mode,
     modes_from,
     options_from,
 )
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cache", choices=CACHES, default=WARM, help="L2 on a GPU, the last level on a CPU (default: warm)")
     add("--nvtx", action="store_true", help="put each call in an NVTX range of its own, for Nsight")
     add("--strict", action="store_true", help="exit 3 if a call is skipped")
-    add_timing_arguments(parser)
+    add_timing_arguments(parser, collectives=False)
     add = parser.add_argument_group("output").add_argument
     add("--json", metavar="FILE", type=Path, help="save the result; with several modes, as NAME.MODE.json")
     add("--csv", metavar="FILE", type=Path, help="write a row for each mode and call")
@@ -38,8 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     timing = args.timing or (SEPARATE if args.cache == FLUSHED else BACK_TO_BACK)
     settings = Settings(tuple(args.name or ()), args.with_backward, args.top, timing, args.cache, args.nvtx)
-    runs = [options_from(args, mode=mode) for mode in modes_from(args)]
-    paths = [_own(args.json, options.mode) if args.json and len(runs) > 1 else args.json for options in runs]
+    modes = modes_from(args)
+    runs = [options_from(args, mode=mode) for mode in modes]
+    paths = [file_of_mode(args.json, mode, modes) for mode in modes]
     check_outputs([*paths, args.csv], [args.trace, args.kineto])
 
     from etreplay.jobs.outcome import strict_failure
@@ -63,7 +65,3 @@ def run(args: argparse.Namespace) -> int:
         if not result.coverage.replayed:
             raise ReplayError(f"no call of {args.trace} could be timed; the reasons are listed above.")
     return 0
-
-
-def _own(path: Path, mode: str) -> Path:
-    return path.with_name(f"{path.stem}.{mode}{path.suffix}")

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from etreplay.errors import InputError
-from etreplay.files import check_writable
+from etreplay.files import check_writable, tagged
 from etreplay.options import MODES, OP_KINDS, Options
 
 
-def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
+def add_trace_arguments(parser: argparse.ArgumentParser, kernels: bool = True) -> None:
     parser.add_argument("trace", metavar="TRACE", type=Path, help="a trace file, a folder or an archive")
     parser.add_argument(
         "--kineto",
@@ -19,10 +19,10 @@ def add_trace_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="the original's timings (default: a matching file beside the trace)",
     )
-    add_selection_arguments(parser)
+    add_selection_arguments(parser, kernels)
 
 
-def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
+def add_selection_arguments(parser: argparse.ArgumentParser, kernels: bool = True) -> None:
     add = parser.add_argument_group("what to replay").add_argument
     add("--step", metavar="N", type=_step, help="a step's number, or 'all' (default: one typical step)")
     add("--subgraph", metavar="LABEL", help="only the ops under this record_function label")
@@ -41,13 +41,18 @@ def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="load custom operators or rules from a module, .py file or shared library; repeatable",
     )
-    add("--trust-kernels", action="store_true", help="run the trace's Triton sources, which are Python code")
+    if kernels:
+        add(
+            "--trust-kernels",
+            action="store_true",
+            help="run the trace's Triton sources, which are Python code",
+        )
     add(
         "--device", help="cpu, cuda or cuda:N (default: a GPU for a CUDA trace if there is one, else the CPU)"
     )
 
 
-def add_timing_arguments(parser: argparse.ArgumentParser) -> None:
+def add_timing_arguments(parser: argparse.ArgumentParser, collectives: bool = True) -> None:
     add = parser.add_argument_group("how to run it").add_argument
     add(
         "--mode",
@@ -67,6 +72,8 @@ def add_timing_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="let cuDNN try its algorithms (default: as recorded)",
     )
+    if not collectives:
+        return
     add(
         "--timeout",
         metavar="SECONDS",
@@ -82,6 +89,10 @@ def options_from(args: argparse.Namespace, **overrides: Any) -> Options:
 
 def modes_from(args: argparse.Namespace) -> list[str]:
     return list(dict.fromkeys(mode.strip() for mode in args.mode.split(",")))
+
+
+def file_of_mode(path: Path | None, mode: str, modes: list[str]) -> Path | None:
+    return tagged(path, mode) if path and len(modes) > 1 else path
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:

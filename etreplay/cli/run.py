@@ -1,12 +1,14 @@
 """`etreplay run`: replay a trace and show the result."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from etreplay.cli.options import (
     add_timing_arguments,
     add_trace_arguments,
     check_outputs,
+    file_of_mode,
     modes_from,
     options_from,
 )
@@ -32,10 +34,7 @@ def run(args: argparse.Namespace) -> int:
     from etreplay.jobs.source import JobSource
 
     modes = modes_from(args)
-
-    def own(path: Path | None, mode: str) -> Path | None:
-        return path.with_name(f"{path.stem}.{mode}{path.suffix}") if path and len(modes) > 1 else path
-
+    own = partial(file_of_mode, modes=modes)
     runs = [options_from(args, mode=mode, profile=own(args.profile, mode)) for mode in modes]
     outputs = [own(path, mode) for path in (args.json, args.html, args.profile) for mode in modes]
     check_outputs(outputs, [args.trace, args.kineto])

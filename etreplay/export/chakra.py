@@ -25,7 +25,6 @@ from etreplay.operators.resolve import Operators
 from etreplay.program.arguments import UnusableError
 from etreplay.program.needs import needs_of
 from etreplay.results.model import OpRow
-from etreplay.runtime.describe import uses_gpu
 from etreplay.trace.chakra_proto import COMM_TYPES, NodeType, frame, messages
 from etreplay.trace.groups import GROUP_TABLE
 from etreplay.trace.model import Group, Node
@@ -114,7 +113,7 @@ class ChakraWriter:
             work = call
         # The host launches a kernel without waiting for the kernels before it.
         only_launches = work is not call or op.only_aliases or op.name in traits.ALLOCATES
-        is_ahead = only_launches and uses_gpu(op) and not op.operator.reads_on_host
+        is_ahead = only_launches and op.uses_gpu and not op.operator.reads_on_host
         launched = sorted({each.id + self._shift for each in earlier if each in self._done})
         call.data_deps.extend(launched if is_ahead else finished)
         if op.kind not in (COLLECTIVE, WAIT):

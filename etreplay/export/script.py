@@ -25,8 +25,7 @@ from etreplay.options import Options
 from etreplay.program.build import build_program
 from etreplay.program.model import Program, Storage, Var, strides_of
 from etreplay.program.placement import recorded_devices
-from etreplay.program.streams import plan_streams, replayed_streams
-from etreplay.program.work import is_plain
+from etreplay.program.streams import replayed_streams
 from etreplay.results.notice import Notice
 from etreplay.runtime import streams
 from etreplay.runtime.filling import Filler, domain_of
@@ -194,20 +193,19 @@ class _Rank:
         recorded = replayed_streams(program)
         if len(recorded) < 2:
             return [], body + [line for each in program.instructions for line in self._statements.lines(each)]
-        plan, current = plan_streams(program.instructions, recorded), 0
-        events = plan.events
+        events = set()
+        for each in streams.woven(program.instructions, recorded):
+            if isinstance(each, streams.LaneCall):
+                event = None if each.event is None else f"event_{each.event}"
+                given = each.lane, event, each.tensor and each.tensor.name
+                body.append(
+                    f"lanes.{each.method}({', '.join(str(item) for item in given if item is not None)})"
+                )
+                events.add(event)
+            else:
+                body += self._statements.lines(each)
         setup = [f"lanes = {self._call(streams.Lanes, Expression('device'), len(recorded))}"]
-        setup += [f"event_{position} = torch.cuda.Event()" for position in sorted(events)]
-        body.append("lanes.fork()")
-        for position, (instruction, lane) in enumerate(zip(program.instructions, plan.lanes, strict=True)):
-            if lane is not None and lane != current:
-                body.append(f"lanes.switch({(current := lane)})")
-            body += [f"lanes.wait({current}, event_{earlier})" for earlier in plan.waits.get(position, ())]
-            borrowed = filter(is_plain, plan.borrowed.get(position, ()))
-            body += [f"lanes.hold({current}, {var.name})" for var in borrowed]
-            body += self._statements.lines(instruction)
-            body += [f"lanes.record({current}, event_{position})"] * (position in events)
-        return setup, [*body, "lanes.join()"]
+        return setup + [f"{event} = torch.cuda.Event()" for event in sorted(filter(None, events))], body
 
 
 def _names(variables: list[Var]) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -245,3 +245,7 @@ def extent(ref: TensorRef) -> int:
     return (
         ref.offset + 1 + sum((size - 1) * stride for size, stride in zip(ref.shape, ref.strides, strict=True))
     )
+
+
+def total_bytes(values: Iterable[Value]) -> int:
+    return sum(value.numel * value.ref.itemsize for value in values)

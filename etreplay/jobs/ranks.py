@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from etreplay.errors import ReplayError
+from etreplay.files import tagged
 from etreplay.graph.agreement import Agreement, agree
 from etreplay.graph.build import require_ops
 from etreplay.graph.collectives import REDUCING
@@ -96,9 +97,7 @@ class Ranks(Peers):
     def own_file(self, path: str) -> str:
         if self._seat.world_size == 1:
             return path
-        name = Path(path).name
-        suffix = ".json.gz" if name.endswith(".json.gz") else Path(name).suffix
-        return str(Path(path).with_name(f"{name.removesuffix(suffix)}.rank{self._seat.rank}{suffix}"))
+        return str(tagged(Path(path), f"rank{self._seat.rank}"))
 
     def notices(self, graph: Graph) -> list[Notice]:
         calls = (op.collective for op in graph.ops if op.collective)

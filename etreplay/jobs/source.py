@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from etreplay.errors import InputError
 from etreplay.files import StrPath
 from etreplay.trace.job import open_job
 from etreplay.trace.model import Trace
@@ -26,9 +25,6 @@ class JobSource:
     def read(self, rank: int) -> Trace:
         """Only the latest is kept, since a job's traces together may not fit in memory."""
         if self._latest is None or self._latest[0] != rank:
-            if rank not in self.ranks:
-                found = ", ".join(map(str, self.ranks[:16])) + (", ..." if len(self.ranks) > 16 else "")
-                raise InputError(f"{self.path}: there is no trace of rank {rank}. Its ranks are {found}.")
             self._latest = None
             self._latest = rank, self._job.read(rank)
         return self._latest[1]

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import psutil
 
-_CGROUP = Path("/sys/fs/cgroup")
+from etreplay.host import free_main_memory
+
 _GLANCE_SECONDS = 0.05
 
 
@@ -27,12 +28,7 @@ def footprint(pid: int, tensor_bytes: int) -> Footprint:
 
 
 def free_memory() -> int:
-    available = psutil.virtual_memory().available
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # A container may have less than its host.
-        with suppress(OSError, ValueError):
-            limit = int((_CGROUP / name).read_text())
-            available = min(available, limit - int(_summed(psutil.Process().pid, _resident)))
-    return available
+    return free_main_memory(int(_summed(psutil.Process().pid, _resident)))
 
 
 def cpu_seconds(pid: int) -> float:

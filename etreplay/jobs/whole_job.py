@@ -80,7 +80,7 @@ def dry_run(source: JobSource, options: Options) -> Result:
         peers = Peers()
         peers.groups = agreement.groups_of(rank)
         with Session(source.read(rank), options, peers).prepared() as session:
-            results.append(session.measure())
+            results.append(session.result([]))
     result = merge_job(results)
     result.warnings += agreement.warnings
     return result

@@ -32,7 +32,6 @@ _RAN_EAGERLY = {
     "nothing_compiled": "it could not be compiled",
     "nothing_captured": "it could not be captured",
 }
-_NOT_SETTINGS = ("profile", "timeout", "threads", "verify", "dry_run")
 
 
 @dataclass
@@ -140,9 +139,8 @@ class Benchmark:
     def _result(self, calls: list[Distinct]) -> Result:
         graph, target = self._graph, self._placement.target
         trace, measured = graph.trace, [self._measured[call.first.id] for call in calls]
-        settings = {name: value for name, value in asdict(self._options).items() if name not in _NOT_SETTINGS}
-        settings |= {"device": target.type, "benchmark": BENCHMARK} | asdict(self._settings)
-        settings = {name: list(value) if type(value) is tuple else value for name, value in settings.items()}
+        settings = self._options.settings() | {"device": target.type, "benchmark": BENCHMARK}
+        settings |= asdict(self._settings) | {"names": list(self._settings.names)}
         in_step = _rows_in_step(Program(graph, self._placement))
         rows = [_row(call, found, in_step) for call, found in zip(calls, measured, strict=True)]
         # The n-th fastest samples add up to a step, so that the median step is the sum of the rows.

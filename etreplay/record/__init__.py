@@ -1,4 +1,10 @@
-"""Capture a trace that replays well."""
+"""Capture a trace that replays well.
+
+with etreplay.record("traces/model") as recorder:
+    while not recorder.done:
+        model(batch)
+        recorder.step()
+"""
 
 import sys
 from types import ModuleType
@@ -12,6 +18,14 @@ class _CallablePackage(ModuleType):
         from etreplay.record.recorder import record
 
         return record(*args, **kwargs)
+
+    @property
+    def __signature__(self) -> Any:
+        from inspect import signature
+
+        from etreplay.record.recorder import record
+
+        return signature(record)
 
 
 sys.modules[__name__].__class__ = _CallablePackage

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 import tempfile
 import threading
 import time
@@ -15,7 +14,7 @@ from torch.profiler import ExecutionTraceObserver, ProfilerActivity
 
 from etreplay.errors import InputError
 from etreplay.record.folder import Draft
-from etreplay.torch_private.recording import disown, set_observed
+from etreplay.torch_private.recording import disown, has_inductor_sources, set_observed
 
 _RANGES = "ENABLE_PYTORCH_EXECUTION_TRACE_SAVE_INTEGRAL_TENSOR_RANGE"
 _AUTOMATIC_OBSERVER = "ENABLE_PYTORCH_EXECUTION_TRACE"
@@ -63,8 +62,7 @@ def tracing(draft: Draft, ranges: bool) -> Iterator[None]:
         stack.callback(_open_traces.clear)
         stack.callback(set_observed, True)  # A failure inside the observer leaves the thread unobserved.
         stack.callback(_unregister, observer)
-        # Collecting the kernels' sources imports Inductor, which is slow where nothing else has.
-        observer.set_extra_resource_collection("torch._inductor.codecache" in sys.modules)
+        observer.set_extra_resource_collection(has_inductor_sources())
         stack.enter_context(profiling(draft.traced_kineto))
         with _quietly():
             observer.start()

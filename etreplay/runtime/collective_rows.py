@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from etreplay.graph.model import Graph, Op, Value
+from etreplay.graph.model import Graph, Op, total_bytes
 from etreplay.graph.schedule import sides
 from etreplay.results.model import CollectiveRow
 from etreplay.trace.model import Group
@@ -21,7 +21,7 @@ def _row(op: Op, rank: int, members: tuple[int, ...]) -> CollectiveRow:
     assert op.collective is not None
     inputs, outputs = sides(op)
     kind = op.collective.kind
-    size = _nbytes(inputs if kind == "all_to_all" else max(inputs, outputs, key=_nbytes))
+    size = total_bytes(inputs if kind == "all_to_all" else max(inputs, outputs, key=total_bytes))
     if kind in ("gather", "scatter") and not (inputs and outputs):
         size *= len(members)
     dtype = next((value.dtype for value in inputs + outputs), None)
@@ -37,11 +37,7 @@ def _own_share(op: Op, position: int, members: int) -> int:
     assert op.collective is not None
     inputs, splits = op.args[0], op.collective.input_splits
     if op.collective.form == "all_to_all":
-        return _nbytes(inputs[position : position + 1])
+        return total_bytes(inputs[position : position + 1])
     if not splits:
-        return _nbytes(inputs) // members
-    return _nbytes(inputs) * sum(splits[position : position + 1]) // max(sum(splits), 1)
-
-
-def _nbytes(values: list[Value]) -> int:
-    return sum(value.numel * value.ref.itemsize for value in values)
+        return total_bytes(inputs) // members
+    return total_bytes(inputs) * sum(splits[position : position + 1]) // max(sum(splits), 1)

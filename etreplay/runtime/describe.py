@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from statistics import median
 
-from etreplay.graph.model import KERNEL, Graph, Op, Value, leaves
+from etreplay.graph.model import Graph, Op, Value, leaves, total_bytes
 from etreplay.operators.flops import flops
 from etreplay.program.lifetimes import MemoryPlan
 from etreplay.program.model import Program
@@ -83,7 +83,7 @@ def _op_row(program: Program, op: Op, origin_us: float, live_bytes: int | None) 
         else "substituted"
         if op in program.substituted
         else "replayed",
-        kind="compute" if op.kind == KERNEL else op.kind,
+        kind=op.reported_kind,
         shapes=op.shapes,
         phase=op.context.phase,
         scope=list(op.context.scope),
@@ -97,24 +97,11 @@ def _op_row(program: Program, op: Op, origin_us: float, live_bytes: int | None) 
             *(value for value in leaves(op.results, Value) if value.producer is op),
             *op.writes,
         )
-        row.bytes = _nbytes(list(tensors))
+        row.bytes = total_bytes(tensors)
         row.flops = flops(op.operator.name, op.call(), op.results)
     if timing := op.node.timing:
         baseline = program.graph.trace.baseline
         row.original_start_us = timing.start_us - origin_us if baseline and baseline.has_timeline else None
         row.original_host_us = timing.host_us
-        on_gpu = timing.device_us is not None and (timing.device_us > 0 or uses_gpu(op))
-        row.original_us, row.original_clock = (
-            (timing.device_us, "device") if on_gpu else (timing.host_us, "host")
-        )
+        row.original_us, row.original_clock = op.original_time
     return row
-
-
-def uses_gpu(op: Op) -> bool:
-    return any(
-        value.ref.device not in ("cpu", "meta", "") for value in (*op.reads, *leaves(op.results, Value))
-    )
-
-
-def _nbytes(values: list[Value]) -> int:
-    return sum(value.numel * value.ref.itemsize for value in values)

@@ -6,7 +6,6 @@ import time
 from collections import defaultdict
 from statistics import median
 
-from etreplay.graph.model import COMPUTE
 from etreplay.program.emit import emit
 from etreplay.program.model import WAIT, Instruction, Program
 from etreplay.results.model import Verification
@@ -34,8 +33,8 @@ class Eager(Runner):
     def op_times(self, passes: int) -> dict[int, OpTime]:
         times: dict[int, OpTime] = defaultdict(OpTime)
         for instruction, (start_us, host_us) in self._host_times(passes).items():
-            if instruction.role == WAIT and instruction.op.kind == COMPUTE:
-                continue  # A wait that the replay put before the op is not the op's time.
+            if instruction.role == WAIT and not _is_own_wait(instruction):
+                continue
             entry = times[instruction.op.id]
             entry.start_us = start_us if entry.start_us is None else entry.start_us
             entry.host_us = (entry.host_us or 0.0) + host_us
@@ -69,3 +68,9 @@ class Eager(Runner):
         if self.program.placement.as_recorded:
             verification.checks.append("leaf ops")
             verification.mismatches += check_leaf_ops(self.program, self.inputs)
+
+
+def _is_own_wait(wait: Instruction) -> bool:
+    """Those that the replay put before an op, or at the step's end, are not that op's time."""
+    op = wait.op
+    return op.kind == "wait" or (wait.awaited == [op] and not (op.collective and op.collective.is_async))

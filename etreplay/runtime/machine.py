@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -15,7 +14,7 @@ import torch
 
 from etreplay.errors import InputError
 from etreplay.graph.model import Graph
-from etreplay.host import cpu_name
+from etreplay.host import cpu_name, free_main_memory
 from etreplay.options import Options
 from etreplay.program.lifetimes import MemoryPlan
 from etreplay.program.model import Program
@@ -24,8 +23,6 @@ from etreplay.results.notice import Notice
 from etreplay.runtime.heap import heap_kept
 from etreplay.trace.model import Recording, Trace
 from etreplay.version import VERSION
-
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 def check_device(options: Options) -> None:
@@ -146,10 +143,4 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    available = psutil.virtual_memory().available
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # A container may have less than its host.
-        try:
-            available = min(available, int((_CGROUP / name).read_text()) - psutil.Process().memory_info().rss)
-        except (OSError, ValueError):
-            continue
-    return available
+    return free_main_memory(psutil.Process().memory_info().rss)

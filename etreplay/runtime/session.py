@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
 from statistics import median, median_low
 
 from torch.profiler import profile, record_function
@@ -36,7 +35,6 @@ from etreplay.trace.model import Trace
 
 _MOST_REHEARSALS = 50
 _OP_TIMING_SECONDS = 2.0
-_NOT_SETTINGS = ("profile", "timeout", "threads")
 
 
 class Session:
@@ -114,13 +112,6 @@ class Session:
                 self._page_faults.append(page_faults() - faults_before)
         return samples
 
-    def measure(self) -> Result:
-        """Everything that the options ask for."""
-        if self.options.dry_run:
-            return self.result([])
-        self.time_steps(self.options.warmup, "Warming up")
-        return self.result(self.time_steps(self.options.iters))
-
     def result(self, samples_ms: list[float]) -> Result:
         """The result for these steps, after the untimed passes that look at ops and memory."""
         result = self._untimed_result()
@@ -146,8 +137,11 @@ class Session:
     def _untimed_result(self) -> Result:
         program, graph, options = self.program, self.graph, self.options
         trace, target, memory = graph.trace, self.placement.target, self.memory
-        settings = {name: value for name, value in asdict(options).items() if name not in _NOT_SETTINGS}
-        settings |= {"device": target.type, "skip": list(options.skip), "imports": list(options.imports)}
+        settings = options.settings() | {
+            "device": target.type,
+            "verify": options.verify,
+            "dry_run": options.dry_run,
+        }
         result = Result(
             TraceInfo(trace.name, trace.digest, trace.world_size, graph.step),
             machine.environment(target),
@@ -164,7 +158,9 @@ class Session:
             self.placement, options
         )
         if options.verify:
-            checks = ["shapes", "dtypes"] + ["strides", "scalars"] * (not options.dry_run)
+            has_strides = any(value.strides for op in graph.ops for value in op.tensors)
+            compared = ["strides"] * (has_strides and self.placement.as_recorded) + ["scalars"]
+            checks = ["shapes", "dtypes"] + compared * (not options.dry_run)
             mismatches = self.fixes.mismatches + self._findings.mismatches
             result.verification = Verification(mismatches, self._findings.scalars, checks)
         elif differing := self.fixes.mismatches:
@@ -184,9 +180,7 @@ class Session:
         for row, op in zip(result.ops, self.graph.ops, strict=True):
             if measured := times.get(row.node):
                 row.replay_start_us, row.replay_host_us = measured.start_us, measured.host_us
-                if measured.device_us is not None or (
-                    on_gpu and (self.placement.moves_cpu or describe.uses_gpu(op))
-                ):
+                if measured.device_us is not None or (on_gpu and (self.placement.moves_cpu or op.uses_gpu)):
                     row.replay_us, row.clock = measured.device_us or 0.0, "device"
                 else:
                     row.replay_us = measured.host_us

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
@@ -13,34 +14,49 @@ from etreplay.program.streams import plan_streams, replayed_streams
 from etreplay.program.work import is_plain
 
 
-def on_streams(program: Program, instructions: Sequence[Instruction]) -> Sequence[Instruction]:
+class LaneCall(NamedTuple):
+    """A method of `Lanes`, to be called beside an instruction."""
+
+    near: Instruction
+    method: str
+    lane: int | None = None
+    event: int | None = None  # Named by the position of the instruction that it follows.
+    tensor: Var | None = None
+
+
+def woven(instructions: Sequence[Instruction], streams: list[int]) -> Iterator[Instruction | LaneCall]:
     """The instructions, with the calls between them that switch and order streams."""
+    plan, current = plan_streams(instructions, streams), 0
+    events = plan.events
+    yield LaneCall(instructions[0], "fork")
+    for position, (instruction, lane) in enumerate(zip(instructions, plan.lanes, strict=True)):
+        if lane is not None and lane != current:
+            current = lane
+            yield LaneCall(instruction, "switch", lane)
+        for earlier in plan.waits.get(position, ()):
+            yield LaneCall(instruction, "wait", current, earlier)
+        for var in filter(is_plain, plan.borrowed.get(position, ())):
+            yield LaneCall(instruction, "hold", current, tensor=var)
+        yield instruction
+        if position in events:
+            yield LaneCall(instruction, "record", current, position)
+    yield LaneCall(instructions[-1], "join")
+
+
+def on_streams(program: Program, instructions: Sequence[Instruction]) -> Sequence[Instruction]:
     streams = replayed_streams(program)
     if len(streams) < 2 or not instructions:
         return instructions
-    plan = plan_streams(instructions, streams)
     lanes = Lanes(program.placement.target, len(streams))
-    events = {position: torch.cuda.Event() for position in plan.events}
-    woven: list[Instruction] = []
+    events: dict[int, torch.cuda.Event] = defaultdict(torch.cuda.Event)
 
-    def add(near: Instruction, function: Callable[..., Any], *tensors: Var) -> None:
-        woven.append(Instruction(near.op, GLUE, function, list(tensors), reads=list(tensors)))
+    def bound(call: LaneCall) -> Instruction:
+        fixed = [call.lane] * (call.lane is not None) + ([] if call.event is None else [events[call.event]])
+        tensors = [call.tensor] if call.tensor else []
+        function = partial(getattr(lanes, call.method), *fixed)
+        return Instruction(call.near.op, GLUE, function, list(tensors), reads=tensors)
 
-    add(instructions[0], lanes.fork)
-    current = 0
-    for position, (instruction, lane) in enumerate(zip(instructions, plan.lanes, strict=True)):
-        if lane is not None and lane != current:
-            add(instruction, partial(lanes.switch, lane))
-            current = lane
-        for earlier in plan.waits.get(position, ()):
-            add(instruction, partial(lanes.wait, current, events[earlier]))
-        for var in filter(is_plain, plan.borrowed.get(position, ())):
-            add(instruction, partial(lanes.hold, current), var)
-        woven.append(instruction)
-        if position in events:
-            add(instruction, partial(lanes.record, current, events[position]))
-    add(instructions[-1], lanes.join)
-    return woven
+    return [bound(each) if isinstance(each, LaneCall) else each for each in woven(instructions, streams)]
 
 
 class Lanes:

@@ -5,6 +5,7 @@ at the BackendSelect key does neither: it runs just before the backend's, also f
 passing the call on from there adds no node.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -143,7 +144,13 @@ def disown(observer: torch.profiler.ExecutionTraceObserver) -> None:
 
 
 def profiler_is_running() -> bool:
+    """Not from `profiler`, since importing that would silence Kineto in the recorded program."""
     return torch.autograd._profiler_enabled()
+
+
+def has_inductor_sources() -> bool:
+    """Without importing Inductor, which is slow."""
+    return "torch._inductor.codecache" in sys.modules
 
 
 @contextmanager

@@ -35,7 +35,3 @@ def mend_string(text: str) -> str:
     if "\uffff" not in text:
         return text
     return _WIDE_ESCAPES.sub(lambda run: to_text(bytes.fromhex(run[0].replace("\uffffff", ""))), text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

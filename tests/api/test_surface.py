@@ -13,14 +13,14 @@ import pytest
 import etreplay
 from etreplay.cli import main
 from etreplay.options import Options
-from etreplay.record.recorder import record
 from etreplay.results.file import save_result
 from tests.results.build import repeated
 
 ROOT = Path(__file__).parents[2]
 MANUAL = "".join(path.read_text() for path in sorted(ROOT.glob("docs/*.md")))
 
-SELECTION = "--step --subgraph --ops --skip --rank --import --trust-kernels --device"
+CHOICE = "--step --subgraph --ops --skip --rank --import --device"
+SELECTION = f"{CHOICE} --trust-kernels"
 TORCH = "--iters --warmup --threads --seed --tf32 --no-tf32 --cudnn-benchmark --no-cudnn-benchmark"
 TIMING = f"{TORCH} --mode --repeats --timeout"
 GATE = "--threshold --memory-threshold --fail-inconclusive --json --markdown --junit --html"
@@ -31,9 +31,9 @@ FLAGS = {
     "record": "-o --output --warmup --iters --profiled --calls-per-step --save-data",
     "compare": GATE,
     "ab": f"{SIDES} {SELECTION} {TIMING} --budget --one-at-a-time {GATE}",
-    "ops": f"--kineto {SELECTION} {TIMING} --top --name --with-backward --timing --cache --nvtx --strict "
-    "--json --csv",
-    "export": f"--kineto {SELECTION} {TORCH} --to -o --output --result --dry-run",
+    "ops": f"--kineto {SELECTION} {TORCH} --mode --repeats --top --name --with-backward --timing --cache "
+    "--nvtx --strict --json --csv",
+    "export": f"--kineto {CHOICE} {TORCH} --to -o --output --result --dry-run",
     "report": "-o --output --format",
 }
 
@@ -67,7 +67,7 @@ def test_keywords():
     selection = "rank step subgraph ops skip"
     assert set(keywords(etreplay.load)) == {"path", "kineto"}
     assert set(keywords(etreplay.Trace.graph)) == {"self", *selection.split()}
-    assert set(keywords(record)) == {"folder", "warmup", "iters", "profiled", "save_data"}
+    assert set(keywords(etreplay.record)) == {"folder", "warmup", "iters", "profiled", "save_data"}
     gate = {"threshold", "memory_threshold", "fail_inconclusive"}
     assert set(keywords(etreplay.compare)) == {"base", "new", *gate}
     # Each field of Options is a keyword of `replay`, and most become keys of a result's settings.

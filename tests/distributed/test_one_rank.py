@@ -1,10 +1,13 @@
 """A job of one rank issues its collectives for real, in this process."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch.distributed as dist
 
 import etreplay
 from benchmarks.generated_job import RankTrace
+from etreplay.program.build import wait_for
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -26,3 +29,28 @@ def test_collectives_run_on_the_backend(tmp_path, device):
     assert [row.replayed for row in result.verification.scalars] == [8, 12, 12, 12]
     assert result.coverage.substituted == 0
     assert len(result.collectives) == 4 and all(row.replay_us is not None for row in result.collectives)
+
+
+def test_a_collectives_row_is_its_launch_and_not_the_steps_last_wait(tmp_path, monkeypatch):
+    trace, clock = RankTrace(0, {"0": [0]}), [0]
+    trace.wait(trace.all_reduce(trace.full(2.0, 4)))
+    trace.all_reduce(trace.full(2.0, 4))
+    trace.save(tmp_path)
+
+    def slow_wait(*works):
+        wait_for(*works)
+        clock[0] += 10**9
+
+    monkeypatch.setattr("etreplay.program.build.wait_for", slow_wait)
+    monkeypatch.setattr("etreplay.runtime.eager.time", SimpleNamespace(perf_counter_ns=lambda: clock[0]))
+    result = etreplay.replay(tmp_path, device="cpu", iters=1, warmup=0)
+    times = [(op.kind, op.replay_us) for op in result.ops if op.kind != "compute"]
+    assert times == [("collective", 0), ("wait", 1e6), ("collective", 0)]
+
+
+def test_verify_does_not_claim_strides_on_another_kind_of_device(tmp_path):
+    trace = RankTrace(0, {"0": [0]})
+    trace.full(2.0, 4)
+    trace.save(tmp_path)
+    result = etreplay.replay(tmp_path, device="cpu", iters=1, warmup=0, verify=True)
+    assert result.verification.checks == ["shapes", "dtypes", "scalars"]

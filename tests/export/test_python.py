@@ -192,7 +192,6 @@ def test_a_substitute_that_cannot_be_copied_is_refused(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("form", "flags", "message"),
     [
-        ("python", ["--trust-kernels"], "never done"),
         ("python", ["--result", "r.json"], "--result"),
         ("dot", ["--iters", "3"], "only for --to python"),
     ],

@@ -1,7 +1,7 @@
 """Views for Jupyter. pandas and matplotlib are an extra, and are imported only when called for."""
 
 from etreplay.report.notebook.dag import draw_graph
-from etreplay.report.notebook.display import graph_html, inspection_html, modes_html, result_html
+from etreplay.report.notebook.display import graph_html, inspection_html, result_html
 from etreplay.report.notebook.plots import plot_result, plot_steps
 from etreplay.report.notebook.tables import graph_table, inspection_table, result_table
 
@@ -11,7 +11,6 @@ __all__ = [
     "graph_table",
     "inspection_html",
     "inspection_table",
-    "modes_html",
     "plot_result",
     "plot_steps",
     "result_html",

@@ -1,13 +1,11 @@
 """What `_repr_html_` returns."""
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from etreplay.report.document import Document, Table, part_note
 from etreplay.report.html import document_fragment
 from etreplay.report.inspection import inspection_document
-from etreplay.report.modes import modes_document
 from etreplay.report.summary import brief_document
 from etreplay.report.units import counted, duration
 from etreplay.results.inspection import Inspection
@@ -21,10 +19,6 @@ _ROWS = 8
 
 def result_html(result: Result) -> str:
     return document_fragment(brief_document(result))
-
-
-def modes_html(results: Sequence[Result]) -> str:
-    return document_fragment(modes_document(results))
 
 
 def inspection_html(inspection: Inspection) -> str:
