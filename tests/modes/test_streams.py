@@ -1,5 +1,6 @@
 """The calls that order CUDA streams, played on fake tensors against a model of streams and events."""
 
+import re
 from dataclasses import replace
 
 import networkx
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import etreplay
+from etreplay.cli.main import main
 from etreplay.graph.streams import STREAM_ORDER, add_stream_order
 from etreplay.program import streams as planning
 from etreplay.program.model import GLUE
@@ -135,3 +137,16 @@ def test_unknown_streams_are_said_to_be(corpus):
     plan = etreplay.replay(corpus / "triton", device="cuda", dry_run=True).plan
     assert plan["recorded_streams"] is None
     assert "unknown" in plan["summary"][0]
+
+
+def test_an_exported_script_orders_its_streams_too(corpus, tmp_path):
+    script = tmp_path / "step.py"
+    flags = ["--rank", "0", "--device", "cuda", "--dry-run", "--to", "python", "-o", str(script)]
+    assert main(["export", str(corpus / "dlrm-8-ranks"), *flags]) == 0
+    source = script.read_text()
+    compile(source, script, "exec")
+    calls = re.findall(r"^ +lanes\.(\w+)\((?:\d(?:, (\w+))?)?\)$", source, re.MULTILINE)
+    assert (calls[0][0], calls[-1][0]) == ("fork", "join")
+    waits = [position for position, (method, _) in enumerate(calls) if method == "wait"]
+    assert waits and all(("record", calls[position][1]) in calls[:position] for position in waits)
+    assert all(f"{calls[position][1]} = torch.cuda.Event()" in source for position in waits)

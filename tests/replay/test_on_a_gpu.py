@@ -9,6 +9,7 @@ import torch
 import etreplay
 from benchmarks.generated_job import RankTrace
 from benchmarks.zoo import record_plain
+from etreplay.cli.main import main
 from etreplay.runtime.eager import Eager
 from tests.export.exporting import export, run_alone
 from tests.observe import observe
@@ -71,3 +72,13 @@ def test_two_gpus_in_one_process(tmp_path):
     result = etreplay.replay(trace, iters=2, verify=True)
     assert_whole(result)
     assert "fewer_gpus" not in {warning.code for warning in result.warnings}
+
+
+def test_ab_of_eager_mode_against_a_cuda_graph(tmp_path):
+    square = torch.randn(256, 256, device="cuda")
+    trace = record_plain(lambda: [square @ square for _ in range(20)], tmp_path / "trace")
+    flags = ["--new-mode", "cuda-graph", "--repeats", "3", "--json", str(tmp_path / "verdict.json")]
+    assert main(["ab", str(trace), *flags]) in (0, 1)
+    verdict = json.loads((tmp_path / "verdict.json").read_text())
+    assert verdict["new"]["replayed"] == 20 and len(verdict["new"]["process_ms"]) == 3
+    assert {"name": "settings.mode", "base": "eager", "new": "cuda-graph"} in verdict["differences"]
