@@ -13,6 +13,7 @@ from etreplay.cli.options import (
     options_from,
 )
 from etreplay.errors import ReplayError
+from etreplay.results.collector import long_lived
 from etreplay.results.model import Result
 
 
@@ -40,7 +41,8 @@ def run(args: argparse.Namespace) -> int:
     check_outputs(outputs, [args.trace, args.kineto])
     source = JobSource(args.trace, args.kineto)
 
-    from etreplay.jobs.run import check_job, reports_here, run_job
+    with long_lived():
+        from etreplay.jobs.run import check_job, reports_here, run_job
 
     for options in runs:
         check_job(options)

@@ -14,12 +14,12 @@ from etreplay.graph.streams import add_stream_order
 from etreplay.graph.waits import Pending
 from etreplay.operators import substitutes, valid_inputs  # noqa: F401 - importing registers their rules.
 from etreplay.options import Options
-from etreplay.results.collector import collector_paused
+from etreplay.results.collector import long_lived
 from etreplay.results.notice import Notice
 from etreplay.trace.model import Node, Trace
 
 
-@collector_paused()
+@long_lived()
 def graph_for(trace: Trace, options: Options, opened: Iterable[int] = ()) -> Graph:
     """`opened` names further nodes to replay through their children."""
     selection = Selection(options.step, options.subgraph, options.ops, options.skip, options.trust_kernels)

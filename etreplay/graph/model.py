@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from operator import mul
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from etreplay.operators.resolve import Operator
@@ -242,9 +243,7 @@ def extent(ref: TensorRef) -> int:
         return 0
     if ref.strides is None:
         return ref.offset + ref.numel
-    return (
-        ref.offset + 1 + sum((size - 1) * stride for size, stride in zip(ref.shape, ref.strides, strict=True))
-    )
+    return ref.offset + 1 + sum(map(mul, ref.shape, ref.strides)) - sum(ref.strides)
 
 
 def total_bytes(values: Iterable[Value]) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 from etreplay.errors import InputError
 from etreplay.jobs import protocol
 from etreplay.options import Options
-from etreplay.results.collector import collector_paused, exit_without_collecting
+from etreplay.results.collector import exit_without_collecting, long_lived
 
 _ABANDONED = 3
 
@@ -48,7 +48,7 @@ def flush() -> None:
 
 def _open(start: dict[str, Any], stack: ExitStack) -> Any:
     try:
-        with collector_paused():
+        with long_lived():
             from etreplay.jobs.crew import Crew
             from etreplay.jobs.launch import needs_crew
             from etreplay.jobs.replay import Replay

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -38,10 +38,10 @@ class Operator:
     reads_on_host: bool = False  # It returns a Python value that depends on a tensor's contents.
     written: tuple[int, ...] = ()  # Positions in `recorded`.
     has_out: bool = False
+    names: list[str] = field(init=False)  # Of `recorded`.
 
-    @property
-    def names(self) -> list[str]:
-        return [parameter.name for parameter in self.recorded]
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "names", [parameter.name for parameter in self.recorded])
 
 
 class Operators(dict[str, Operator]):

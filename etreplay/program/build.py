@@ -20,14 +20,14 @@ from etreplay.program.model import GLUE, ISSUE, WAIT, Communicator, Fixes, Instr
 from etreplay.program.placement import Placement
 from etreplay.program.uninitialised import read_before_written
 from etreplay.program.variables import Variables
-from etreplay.results.collector import collector_paused
+from etreplay.results.collector import long_lived
 from etreplay.results.notice import Notice
 
 STAND_IN_COLLECTIVE = "a stand-in that does not communicate"
 _LONGEST_RECORDED_LIST = 4097
 
 
-@collector_paused()
+@long_lived()
 def build_program(
     graph: Graph, placement: Placement, fixes: Fixes | None = None, communicator: Communicator | None = None
 ) -> Program:

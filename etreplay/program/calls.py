@@ -62,8 +62,7 @@ class Calls:
         for value, var in variables.items():
             var.reshaped |= value.retired and bool(op.operator.written) and _reshapes(op, value)
 
-        inputs_exact = all(self.contents[var.storage].exact for var in instruction.reads)
-        made = self._bind_results(instruction, variables, keeps_shape=inputs_exact and trusted)
+        made = self._bind_results(instruction, variables, self._shape_varies(instruction, trusted))
         instruction.exact = self.contents.update(
             op, variables, made, arguments.exact and trusted and not substitute
         )
@@ -163,22 +162,23 @@ class Calls:
             return partial(_with_grad_mode, handle), None
         return self._binder.function(op.operator.name, handle, args, kwargs), handle
 
+    def _shape_varies(self, instruction: Instruction, trusted: bool) -> bool:
+        operator = instruction.op.operator
+        if not operator.dynamic_shape or operator.name in traits.SHAPE_FOLLOWS_FROM_RULE:
+            return False
+        return not (trusted and all(self.contents[var.storage].exact for var in instruction.reads))
+
     def _bind_results(
-        self, instruction: Instruction, variables: dict[Value, Var], keeps_shape: bool
+        self, instruction: Instruction, variables: dict[Value, Var], varies: bool
     ) -> dict[Value, Var]:
         """Returns the results that have new storages. One left unbound becomes an input when it is read."""
         op = instruction.op
         operator = op.operator
-        varies = (
-            operator.dynamic_shape and not keeps_shape and operator.name not in traits.SHAPE_FOLLOWS_FROM_RULE
-        )
         storages = {value.buffer: var.storage for value, var in variables.items()}
         made: dict[Value, Var] = {}
         positions = count()
 
         def bind(result: Any) -> Any:
-            if type(result) is list:
-                return [bind(item) for item in result]
             if type(result) is not Value:
                 return None
             unusable = (op.id, next(positions)) in self._fixes.unusable_results
@@ -195,10 +195,14 @@ class Calls:
                 storages[result.buffer] = self._storages[result.buffer] = var.storage
             return var
 
-        results = [bind(result) for result in op.results]
+        results = _mapped(bind, op.results)
         returns = operator.live.returns if operator.live else len(results)
         instruction.results = (results + [None] * returns)[:returns]
         return made
+
+
+def _mapped(function: Callable[[Any], Any], tree: list[Any]) -> list[Any]:
+    return [_mapped(function, item) if type(item) is list else function(item) for item in tree]
 
 
 def with_strides(tensor: torch.Tensor, strides: list[int]) -> torch.Tensor:

@@ -70,7 +70,8 @@ class Contents:
         """Account for a call, given its arguments and new storages. Returns whether it is exact."""
         name = op.operator.name
         reads = op.reads[1:] if name in traits.IGNORES_FIRST_CONTENTS else op.reads
-        if _replaces_all(op, variables):
+        replaces_all = _replaces_all(op, variables)
+        if replaces_all:
             reads = [value for value in reads if value not in op.writes or reads.count(value) > 1]
         exact = (
             exact
@@ -86,9 +87,8 @@ class Contents:
         for position, value in enumerate(outputs):
             if var := made.get(value) or (variables.get(value) if value in op.writes else None):
                 content = self._produced(call, position, value, variables, bounds.get(position))
-                updates.append(
-                    (var, content._replace(exact=exact), value in made or _replaces_all(op, variables))
-                )
+                content = content if content.exact == exact else content._replace(exact=exact)
+                updates.append((var, content, replaces_all or value in made))
         listed = set(outputs)
         updates += [(variables[value], Content(exact), False) for value in op.writes if value not in listed]
         for var, content, replaces in updates:

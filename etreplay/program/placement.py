@@ -24,6 +24,7 @@ class Placement:
         self.target = target
         accelerators = [device for device in recorded if device not in _STAY]
         self.recorded_type = accelerators[0].partition(":")[0] if accelerators else "cpu"
+        self.as_recorded = target.type == self.recorded_type
         self.moves_cpu = not accelerators and target.type != "cpu"
         self._devices = {"cpu": target if self.moves_cpu else CPU, "meta": torch.device("meta")}
         if target.type == "cuda":
@@ -37,10 +38,6 @@ class Placement:
 
     def __call__(self, recorded: str) -> torch.device:
         return self._devices.get(recorded, self.target)
-
-    @property
-    def as_recorded(self) -> bool:
-        return self.target.type == self.recorded_type
 
     @property
     def devices(self) -> list[torch.device]:

@@ -5,6 +5,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_FROZEN_BY_PYTHON = 1000  # More means that the program froze objects of its own, which must stay so.
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
@@ -16,6 +18,18 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def long_lived() -> Iterator[None]:
+    """For making a great many objects that will stay, and hold no tensors. They go straight to the oldest
+    generation, or the next two collections would scan them after all."""
+    gc.collect(1)  # Young garbage may hold tensors, and must not be promoted with them.
+    with collector_paused():
+        yield
+        if gc.get_freeze_count() < _FROZEN_BY_PYTHON:
+            gc.freeze()
+            gc.unfreeze()
 
 
 def exit_without_collecting() -> None:

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from etreplay.errors import InputError
-from etreplay.results.collector import collector_paused
+from etreplay.results.collector import long_lived
 from etreplay.trace.amendments import set_data, set_ranges
 from etreplay.trace.chakra import read_feeder, read_jsonizer, read_protobuf
 from etreplay.trace.damage import Damage
@@ -47,7 +47,7 @@ class RankFiles:
 
 def read_trace(name: str, files: RankFiles) -> Trace:
     damage = Damage(files.source.label)
-    with collector_paused():
+    with long_lived():
         parsed = _READERS[files.kind](files.source, damage)
         trace = _assemble(name, files, parsed, damage)
         resources = Resources(files.source, files.packed_resources)
