@@ -1,5 +1,9 @@
-"""Every figure in docs/measurements.md: `make bench`. It takes hours, and needs a quiet machine."""
+"""Every figure in docs/measurements.md: `make bench`. It takes hours, and needs a quiet machine.
 
+OTHER_PYTHONS names interpreters with other releases of torch, for `versions`.
+"""
+
+import os
 import subprocess
 import sys
 
@@ -15,6 +19,7 @@ BENCHMARKS = (
     "export",
     "sweeps.architectures",
     "sweeps.operators",
+    f"versions {os.environ.get('OTHER_PYTHONS', '')}",
     "fuzz_readers",
     "gate",
 )
