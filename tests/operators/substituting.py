@@ -9,6 +9,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import etreplay.operators.substitutes  # noqa: F401
 from etreplay.operators.rules import Call, substitutes_for
 
+# Before 2.13, torch's fake kernels give what these save for backward another dtype than the real ones do.
+FAKED_WITH_WRONG_DTYPES = (
+    "_fused_dropout",
+    "miopen_batch_norm",
+    "_scaled_dot_product_flash_attention_for_cpu",
+)
+
 
 def overload(name):
     packet, _, which = name.partition(".")
@@ -71,13 +78,15 @@ def run(name, *args, on="cpu", like_real=(), fake=True, **kwargs):
         result = function(*positional, **keywords)
     returns = len(overload(name)._schema.returns)
     assert len(result) == returns if returns > 1 else not isinstance(result, tuple)
+    with_dtype = torch.__version__ >= "2.13" or name not in FAKED_WITH_WRONG_DTYPES
+    of = layout if with_dtype else lambda tensor: layout(tensor)[::2]
     if fake:
         faked = on_fake(function, positional, keywords, "cpu")
-        assert [layout(t)[:2] for t in tensors(faked)] == [layout(t)[:2] for t in tensors(result)]
+        assert [of(t)[:-1] for t in tensors(faked)] == [of(t)[:-1] for t in tensors(result)]
     if like_real:
         real = on_fake(overload(name), args, kwargs, "cuda" if on == "cpu" else "cpu")
         ours, real = (result, real) if returns > 1 else ([result], [real])
-        assert [layout(ours[i]) for i in like_real] == [layout(real[i]) for i in like_real]
+        assert [of(ours[i]) for i in like_real] == [of(real[i]) for i in like_real]
     return result
 
 
