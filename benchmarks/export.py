@@ -3,8 +3,7 @@
     python -m benchmarks.export [--device cuda] [--steps N] [--rounds N] [WORKLOAD ...]
 
 Each script runs in a process that cannot import etreplay. It takes turns with the replay, a step at a time,
-so that both see the same machine. Processes differ by a few percent in how often the allocator hands memory
-back to the system, which more rounds average out.
+so that both see the same machine.
 """
 
 import argparse
@@ -67,7 +66,7 @@ def main() -> int:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), metavar="WORKLOAD")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--size", default="full")
-    parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--steps", type=int, default=25)
     parser.add_argument("--rounds", type=int, default=1, help="pairs of fresh processes")
     args = parser.parse_args()
     missed = False

@@ -33,7 +33,7 @@ def main() -> int:
     parser.add_argument("workloads", nargs="*", default=["gpt2", "resnet"], metavar="WORKLOAD")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--size", default="full")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     timing = ("--iters", 7, "--warmup", 2)
     missed = False

@@ -5,6 +5,8 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -83,6 +85,22 @@ def start_up(folder: Path) -> bool:
     return small - base <= 2 and large - base <= 12 * (small - base)
 
 
+def without_torch(folder: Path) -> bool:
+    result = folder / "result.json"
+    etreplay = [sys.executable, "-m", "etreplay"]
+    subprocess.run(
+        [*etreplay, "traces/gpt2", "--repeats", "3", "--iters", "2", "--json", result],
+        capture_output=True,
+        check=True,
+    )
+    seconds = {}
+    for arguments in (["--help"], ["compare", str(result), str(result)]):
+        call = partial(subprocess.run, [*etreplay, *arguments], capture_output=True, check=True)
+        seconds[arguments[0]] = statistics.median(timeit.repeat(call, number=1, repeat=5))
+    print("; ".join(f"`{command}` answers in {taken:.2f} s" for command, taken in seconds.items()))
+    return max(seconds.values()) < 1
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(not all([per_op(Path(scratch)), start_up(Path(scratch))]))
+        sys.exit(not all([check(Path(scratch)) for check in (per_op, start_up, without_torch)]))
