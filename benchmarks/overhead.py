@@ -103,4 +103,5 @@ def without_torch(folder: Path) -> bool:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(not all([check(Path(scratch)) for check in (per_op, start_up, without_torch)]))
+        met = [check(Path(scratch)) for check in (per_op, start_up, without_torch)]
+    sys.exit(not all(met))
