@@ -5,11 +5,10 @@ etreplay ragged --import examples/custom_op.py --strict --verify
 """
 
 import sys
-from pathlib import Path
 
 import torch
-from torch.profiler import ExecutionTraceObserver
 
+import etreplay
 from etreplay import rules
 
 
@@ -52,12 +51,10 @@ def ragged_sum_on_gpu(values, offsets, order):
 def record(folder):
     values, weight = torch.randn(1000, 64), torch.randn(64, 64)
     offsets, order = torch.tensor([0, 10, 400, 410, 1000]), torch.tensor([2, 0, 3, 1])
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    observer = ExecutionTraceObserver().register_callback(str(Path(folder) / "ragged.et.json"))
-    observer.start()
-    ragged_sum(values @ weight, offsets, order).relu()
-    observer.stop()
-    observer.unregister_callback()
+    with etreplay.record(folder) as recorder:
+        while not recorder.done:
+            ragged_sum(values @ weight, offsets, order).relu()
+            recorder.step()
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from etreplay.program.kernels import Kernels
 from etreplay.program.lifetimes import plan_frees, share_stand_ins
 from etreplay.program.model import GLUE, ISSUE, WAIT, Communicator, Fixes, Instruction, Program, Var
 from etreplay.program.placement import Placement
-from etreplay.program.uninitialised import read_before_written
+from etreplay.program.uninitialised import filled_unseen, read_before_written
 from etreplay.program.variables import Variables
 from etreplay.results.collector import long_lived
 from etreplay.results.notice import Notice
@@ -77,7 +77,7 @@ class _Builder:
             self._wait(program.graph.final_waits[-1], program.graph.final_waits)
         plan_frees(program)
         share_stand_ins(program)
-        program.warnings += _limits(program)
+        program.warnings += _limits(program) + filled_unseen(program.graph)
         return program
 
     def _runs(self, op: Op) -> bool:

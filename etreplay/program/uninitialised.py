@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 
-from etreplay.graph.model import COLLECTIVE, Buffer, Graph, Op, Value, leaves
+from etreplay.graph.model import COLLECTIVE, COMPUTE, Buffer, Graph, Op, Value, leaves
 from etreplay.operators import traits
+from etreplay.results.notice import Notice
 
 _LEAVE_BLANK = traits.ALLOCATES | traits.aten("resize_ resize_as_")
+_SMALL = 1024  # Elements. torch's own C++ fills such tensors from lists without an op.
+_TAKE_IN_DATA = traits.aten("lift_fresh to _to_copy copy_ pin_memory _pin_memory is_pinned record_stream")
 
 
 def read_before_written(graph: Graph, runs: Callable[[Op], bool]) -> set[Buffer]:
@@ -22,6 +25,37 @@ def read_before_written(graph: Graph, runs: Callable[[Op], bool]) -> set[Buffer]
         if op.operator.name in _LEAVE_BLANK:
             blank |= {v.buffer for v in leaves(op.results, Value) if v.numel and v.buffer.producer is op}
     return found
+
+
+def filled_unseen(graph: Graph) -> list[Notice]:
+    """Arithmetic on a buffer that no op has written shows that something outside the trace wrote it."""
+    if graph.left_out or any(notice.code == "hidden_work" for notice in graph.warnings):
+        return []
+    blank: set[Buffer] = set()
+    readers = []
+    for op in graph.ops:
+        touched = [value for value in op.reads if value.buffer in blank] if blank else ()
+        if touched and _uses_contents(op):
+            if _computes(op) and not any(value in op.writes for value in touched):
+                readers.append(op)
+            blank -= {value.buffer for value in touched}
+        if op.operator.name in traits.ALLOCATES:
+            blank |= {
+                v.buffer for v in leaves(op.results, Value) if v.numel > _SMALL and v.buffer.producer is op
+            }
+    if not readers:
+        return []
+    message = (
+        f"{len(readers):,} op(s) read a tensor that no op wrote, first node {readers[0].id} "
+        f"({readers[0].name}). Code outside the trace filled it, such as an extension's kernel, and the "
+        "replay lacks that work. Register such code with torch.library, and use `etreplay record`."
+    )
+    return [Notice("hidden_work", message)]
+
+
+def _computes(op: Op) -> bool:
+    """Data from Python arrives through a copy, and a custom op may write without saying so."""
+    return op.kind == COMPUTE and op.name.startswith("aten::") and op.name not in _TAKE_IN_DATA
 
 
 def _uses_contents(op: Op) -> bool:

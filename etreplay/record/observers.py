@@ -14,7 +14,7 @@ from torch.profiler import ExecutionTraceObserver, ProfilerActivity
 
 from etreplay.errors import InputError
 from etreplay.record.folder import Draft
-from etreplay.torch_private.recording import disown, has_inductor_sources, set_observed
+from etreplay.torch_private.recording import custom_ops_observable, disown, has_inductor_sources, set_observed
 
 _RANGES = "ENABLE_PYTORCH_EXECUTION_TRACE_SAVE_INTEGRAL_TENSOR_RANGE"
 _AUTOMATIC_OBSERVER = "ENABLE_PYTORCH_EXECUTION_TRACE"
@@ -37,7 +37,8 @@ def profiling(path: Path) -> Iterator[None]:
         profiler = torch.profiler.profile(activities=activities, record_shapes=True)
         profiler.start()
     try:
-        yield
+        with custom_ops_observable():
+            yield
     finally:
         with _quietly():
             profiler.stop()

@@ -88,7 +88,8 @@ def takes_numbers(name: str) -> bool:
 
 def builtin(overload: Overload) -> Callable[..., Any]:
     """The overload without its Python wrapper."""
-    return overload._op
+    # In newer releases `_op` of a custom op is a shortcut that profilers miss.
+    return getattr(overload, "_cpp_dispatch_handle", overload._op)
 
 
 def bindings(name: str) -> Iterator[Callable[..., Any]]:

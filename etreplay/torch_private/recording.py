@@ -115,6 +115,20 @@ def _call_with_numbers(
     return operator.redispatch(keys, *args, **kwargs)
 
 
+@contextmanager
+def custom_ops_observable() -> Iterator[None]:
+    """Newer releases call a `torch.library.custom_op` by a shortcut that profilers and observers miss."""
+    operators = [definition._opoverload for definition in torch._library.custom_ops.OPDEFS.values()]
+    shortcut: list[Any] = [each for each in operators if getattr(each, "_pyobj_dispatcher", None) is not None]
+    for operator in shortcut:
+        operator._enable_pyobj_dispatch(False)
+    try:
+        yield
+    finally:
+        for operator in shortcut:
+            operator._enable_pyobj_dispatch(True)
+
+
 def mark(label: str) -> None:
     """Leave an empty node in the trace, below the op that is running."""
     torch.autograd._record_function_with_args_exit(torch.autograd._record_function_with_args_enter(label))

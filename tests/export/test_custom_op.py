@@ -48,10 +48,10 @@ def test_it_is_benchmarked_alone(trace, tmp_path):
 
 def test_its_script_needs_the_operator_but_not_the_rules(trace, tmp_path):
     script = export(trace, "python", tmp_path / "step.py", "--import", EXAMPLE)
-    operator = (
-        Path(EXAMPLE).read_text().partition("@rules.inputs")[0].replace("from etreplay import rules", "")
+    lines = Path(EXAMPLE).read_text().partition("@ragged_sum.register_fake")[0].splitlines(keepends=True)
+    (tmp_path / "operator_alone.py").write_text(
+        "".join(line for line in lines if not line.startswith(("import etreplay", "from etreplay")))
     )
-    (tmp_path / "operator_alone.py").write_text(operator.partition("@ragged_sum.register_fake")[0])
     assert len(run_alone(script, "--import", "operator_alone.py")) == 2
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
     assert done.returncode and f"{OP} is not registered" in done.stderr
