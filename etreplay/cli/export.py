@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o",
         "--output",
         metavar="FILE",
-        type=Path,
+        type=_output,
         required=True,
         help="for chakra with several ranks, FILE becomes FILE.RANK.et; it may also be a folder",
     )
@@ -66,6 +66,13 @@ def run(args: argparse.Namespace) -> int:
         f"Wrote {counted(done.ops, 'op')} of {counted(len(export.ranks), 'rank')}: {where}", file=sys.stderr
     )
     return 0
+
+
+def _output(text: str) -> Path:
+    """A Path forgets its last slash, and the files would land beside the folder that was meant."""
+    if text.endswith("/") and not Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {text}. Create it first")
+    return Path(text)
 
 
 def _check_flags(args: argparse.Namespace) -> None:

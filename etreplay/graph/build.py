@@ -18,6 +18,11 @@ from etreplay.results.collector import long_lived
 from etreplay.results.notice import Notice
 from etreplay.trace.model import Node, Trace
 
+_FAILED_HERE = (
+    "it failed here or gave other results than were recorded. If it needs structured inputs, describe them "
+    "with `rules.inputs` in a module for --import"
+)
+
 
 @long_lived()
 def graph_for(trace: Trace, options: Options, opened: Iterable[int] = ()) -> Graph:
@@ -44,8 +49,9 @@ def graph_for(trace: Trace, options: Options, opened: Iterable[int] = ()) -> Gra
         add_stream_order(graph)
 
     graph.warnings += hidden_work(graph, work, _within(top.labels, hull), _within(top.compilations, hull))
-    for operator, count in selector.unknown_opened.items():
-        message = f"{operator.name} ({count}x) ran as the ops recorded inside it, because {operator.problem}."
+    for operator, count in selector.not_run.items():
+        cause = operator.problem or _FAILED_HERE
+        message = f"{operator.name} ({count}x) ran as the ops recorded inside it, because {cause}."
         graph.warnings.append(Notice("ran_as_children", message))
     return graph
 

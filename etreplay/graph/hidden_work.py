@@ -9,7 +9,7 @@ from etreplay.trace.text import excerpt
 
 _COMPILED = ("Torch-Compiled Region", "CompiledFunction", "## Call CompiledFxGraph")
 _ADVICE = "Record the model in eager mode, and replay that with"
-_NOTABLE_SHARE = 0.02  # Of the GPU's time.
+_ROUND_SHARES = (0.02, 0.1, 0.25, 0.5)  # Of the GPU's time. Less than the first is not worth a warning.
 
 
 def hidden_work(graph: Graph, work: list[Node], labels: list[Node], compilations: list[Node]) -> list[Notice]:
@@ -31,11 +31,11 @@ def hidden_work(graph: Graph, work: list[Node], labels: list[Node], compilations
         )
         notices.append(Notice("hidden_work", message))
     elif baseline:
-        notices += _kernels_outside_ops(work, labels)
+        notices += _kernels_outside_ops(work, labels, graph.trace.world_size > 1)
     return notices
 
 
-def _kernels_outside_ops(work: list[Node], labels: list[Node]) -> list[Notice]:
+def _kernels_outside_ops(work: list[Node], labels: list[Node], of_a_job: bool) -> list[Notice]:
     """An extension that bypasses the dispatcher launches its kernels straight from a label."""
     outside_us: dict[str, float] = defaultdict(float)
     for label in labels:
@@ -49,12 +49,18 @@ def _kernels_outside_ops(work: list[Node], labels: list[Node]) -> list[Notice]:
     if not hidden_us:
         return []
     share = hidden_us / (hidden_us + sum(each.duration_us for node in work for each in _gpu_kernels(node)))
+    if share < _ROUND_SHARES[0]:
+        return []
+    # In round figures, the ranks of a job say the same, and it is said once.
+    amount = (
+        f"Over {max(part for part in _ROUND_SHARES if part <= share):.0%}" if of_a_job else f"{share:.0%}"
+    )
     message = (
-        f"{share:.0%} of the original's GPU time was in kernels that no operator launched, most of it under "
+        f"{amount} of the original's GPU time was in kernels that no operator launched, most of it under "
         f"{excerpt(max(outside_us, key=outside_us.__getitem__))}. The replay lacks that work. Register such "
         "code with torch.library, and record again."
     )
-    return [Notice("hidden_work", message)] if share >= _NOTABLE_SHARE else []
+    return [Notice("hidden_work", message)]
 
 
 def _gpu_kernels(node: Node) -> list[Kernel]:

@@ -91,14 +91,14 @@ class Selector:
     """Turns outermost nodes into ops, whose arguments are still as recorded."""
 
     def __init__(self, trace: Trace, selection: Selection, opened: Iterable[int]) -> None:
-        self._trace, self._selection = trace, selection
+        self._trace, self._selection, self._failed = trace, selection, frozenset(opened)
         self._operators = Operators()
-        self._descent = Descent(self._operators, selection.skip, opened)
+        self._descent = Descent(self._operators, selection.skip, self._failed)
         self._declared = rules.declared_collectives()
         self._scratch: set[tuple[int, int]] = set()
         self._receives = SizedReceives()
         self.ops: list[Op] = []
-        self.unknown_opened: Counter[Operator] = Counter()
+        self.not_run: Counter[Operator] = Counter()
 
     def select(self, work: list[Node], contexts: dict[int, Context]) -> list[Op]:
         self._descent.survey([node for node in work if node.schema])
@@ -138,8 +138,8 @@ class Selector:
         elif node.name.startswith("profiler::") or _only_wraps(node, operator):
             return node.children
         elif (holds_collective and not operator.refused) or self._descent.opens(node, operator):
-            if operator.handle is None:
-                self.unknown_opened[operator] += 1
+            if operator.handle is None or (node.id in self._failed and not node.name.startswith("aten::")):
+                self.not_run[operator] += 1
             return node.children
         elif not (self._scratch and self._is_backend_copy(node)):
             op = Op(node, operator, context)

@@ -175,7 +175,7 @@ def _max_pool_backward(call: Call) -> Needs:
 
 @inputs(*aten("max_unpool2d max_unpool3d"))
 def _max_unpool(call: Call) -> Needs:
-    return {"indices": pooled_plane(call.name, call.outputs[0])}
+    return {"indices": below(prod(call["output_size"]))}
 
 
 @inputs(*aten("fractional_max_pool2d fractional_max_pool3d"))

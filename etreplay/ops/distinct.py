@@ -6,7 +6,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from etreplay.graph.model import COLLECTIVE, WAIT, Buffer, Graph, Number, Op, StorageOf, Value, leaves
+from etreplay.operators.dtypes import ENUMS
 from etreplay.program.model import strides_of
 from etreplay.trace.model import SCOPE_BACKWARD, Node, Opaque
 
@@ -94,6 +97,12 @@ def arguments_text(op: Op) -> str:
     shown = []
     for parameter, value in zip(op.operator.recorded, op.args, strict=False):
         if value is None or (parameter.has_default and value == parameter.default):
+            continue
+        enum = ENUMS.get(parameter.type.removeprefix("Optional[").removesuffix("]"), {})
+        if type(value) is int and value in enum:
+            shown += [f"{parameter.name}={str(enum[value]).removeprefix('torch.')}"] * (
+                enum[value] != torch.strided
+            )
             continue
         is_tensor = any(leaves([value], Value))
         shown.append(_text(value) if is_tensor else f"{parameter.name}={_text(value)}")

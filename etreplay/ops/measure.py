@@ -84,7 +84,8 @@ class Benchmark:
             names = ", ".join(list(dict.fromkeys(call.first.name for call in calls))[:12])
             raise InputError(
                 f"{self._graph.trace.path}: no op matches --name {' or '.join(self._settings.names)}. "
-                f"Use a name or a glob such as '*mm'; its first ops are {names}."
+                f"Use a name or a glob such as '*mm'; its first ops are {names}. A composite op may have "
+                "been replaced by the ops inside it."
             )
         if self._settings.with_backward:
             wanted = {*named, *(backward for call in named for backward in call.backward)}

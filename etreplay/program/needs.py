@@ -23,13 +23,24 @@ def needs_of(op: Op, operators: Operators) -> list[tuple[Value, Domain]]:
     call = op.call()
     rule = rules.input_rule(op.operator.name, op.operator.overload_name)
     try:
-        found = list(_paired(call, rule(call), Value)) if rule else []
+        needs = rule(call) if rule else {}
+        if (
+            needs
+            and not getattr(rule, "__module__", "").startswith("etreplay.")
+            and (unknown := needs.keys() - set(call))
+        ):
+            raise UnusableError(f"its rule names {min(unknown)!r}, but its arguments are {', '.join(call)}")
+        found = list(_paired(call, needs, Value))
         settled = {value for value, _ in found}
         discrete = [value for value in op.reads if not is_inexact(value.dtype) and value not in settled]
         if discrete and not op.operator.reads_on_host:
             found += _inherited(op, discrete, operators)
         return found + list(_paired(call, wishes(call), Value))
+    except UnusableError:
+        raise
     except Exception as error:  # A rule may come from a user, and the arguments from a damaged trace.
+        if not op.results and isinstance(error, IndexError | ValueError):
+            raise UnusableError("its inputs follow from its results, which were not recorded") from error
         raise UnusableError(f"the rule for its inputs failed on its recorded arguments: {error!r}") from error
 
 

@@ -39,11 +39,10 @@ def inspection_document(inspection: Inspection) -> Document:
         Listing("Obstacles", obstacles, "doubtful"),  # All of them, so that one round of fixes is enough.
         Listing("Problems", inspection.problems, "bad"),
     ]
-    subject = f"schema {inspection.schema}"
-    if inspection.world_size > 1:
-        subject += f", {len(ranks):,} of {inspection.world_size:,} ranks"
+    parts = [f"schema {inspection.schema}"] * bool(inspection.schema)
+    parts += [f"{len(ranks):,} of {inspection.world_size:,} ranks"] * (inspection.world_size > 1)
     headline, tone = _answer(inspection)
-    return Document(headline, subject, tone, _facts(ranks), sections, inspection.warnings)
+    return Document(headline, ", ".join(parts), tone, _facts(ranks), sections, inspection.warnings)
 
 
 def _answer(inspection: Inspection) -> tuple[str, Tone]:

@@ -93,7 +93,7 @@ def _op_row(program: Program, op: Op, origin_us: float, live_bytes: int | None) 
     )
     if not op.only_aliases:
         tensors = (
-            *op.reads,
+            *(dict.fromkeys(op.reads) if op.collective else op.reads),  # One in place is on both its sides.
             *(value for value in leaves(op.results, Value) if value.producer is op),
             *op.writes,
         )

@@ -69,7 +69,7 @@ class Inputs:
 
     def _view(self, var: Var) -> torch.Tensor:
         ref, flat = var.ref, self._flat[var.storage]
-        if not ref.numel or ref.dtype.startswith("q"):
+        if not ref.numel or not ref.storage or ref.dtype.startswith("q"):
             return placeholder(ref, flat.device)
         if ref.dtype != var.storage.dtype:
             flat = flat.view(torch.uint8)[: extent(ref) * ref.itemsize].view(DTYPES[ref.dtype])
