@@ -161,10 +161,15 @@ class Op:
     def original_time(self) -> tuple[float | None, str]:
         """Microseconds, and their clock: its kernels' if it ran on a GPU, else the host's."""
         timing = self.node.timing
-        if timing and timing.device_us is not None and (timing.device_us > 0 or self.uses_gpu):
-            # Chakra files show every transfer as a device's work, gloo's too.
-            if not (self.collective and {value.ref.device for value in self.tensors} == {"cpu"}):
-                return timing.device_us, "device"
+        # Chakra files show every transfer as a device's work, gloo's too.
+        on_gloo = self.collective and {value.ref.device for value in self.tensors} == {"cpu"}
+        if (
+            timing
+            and timing.device_us is not None
+            and (timing.device_us > 0 or self.uses_gpu)
+            and not on_gloo
+        ):
+            return timing.device_us, "device"
         return timing.host_us if timing else None, "host"
 
     @property
