@@ -13,7 +13,7 @@ import torch
 
 from etreplay.record.annotate import ASIDE_MARK, NOTE_MARK, Note
 from etreplay.record.kineto_events import INTEGER_TYPES
-from etreplay.record.threads import others_at_rest
+from etreplay.record.threads import Turnstile
 from etreplay.torch_private import recording
 from etreplay.torch_private.recording import Operator, name_of, parameters_of
 
@@ -31,6 +31,7 @@ class Notebook:
         """`input_types` has the ops of earlier steps. Contents are saved only if there is a `data_folder`."""
         self.notes: dict[int, Note] = {}
         self._failure: Exception | None = None
+        self._turnstile = Turnstile()
         self._numbers = itertools.count()
         self._data_folder = data_folder
         self._copying: set[int] = set()  # Threads whose ops are ours for the moment.
@@ -38,13 +39,16 @@ class Notebook:
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        with recording.watching({*_lossy_operators(), *self._integer_readers}, self._watch, others_at_rest):
+        with recording.watching(
+            {*_lossy_operators(), *self._integer_readers}, self._watch, self._turnstile.closed
+        ):
             yield
         if self._failure is not None:
             raise self._failure
 
     def _watch(self, operator: Operator, arguments: list[Any]) -> None:
         """A failure, such as a full disk, must not come out of the program's op."""
+        self._turnstile.pass_through()
         if self._failure is None and threading.get_ident() not in self._copying:
             try:
                 self._take(operator, arguments)

@@ -4,6 +4,7 @@ import mmap
 import os
 import sys
 import threading
+import time
 
 import numpy
 import pytest
@@ -13,7 +14,8 @@ import etreplay
 from benchmarks.zoo import WORKLOADS, record_plain
 from etreplay.errors import InputError
 from etreplay.record.recorder import record
-from etreplay.record.threads import others_at_rest
+from etreplay.record.threads import Turnstile
+from etreplay.torch_private.recording import watching
 from tests.record.files import Recorded, attribute, files_of, listing, nodes_of
 
 SHORT = {"warmup": 1, "iters": 1, "profiled": 1}
@@ -179,26 +181,24 @@ def test_a_busy_thread_is_not_disturbed(tmp_path):
     assert values == {0.25}
 
 
-def test_other_threads_finish_their_op_and_start_no_other_while_kernels_are_registered(one_thread):
-    stop, counts, interval = threading.Event(), torch.zeros(1 << 22), sys.getswitchinterval()
-    seen = counts.numpy()
+def test_kernels_come_and_go_under_a_thread_that_keeps_dispatching():
+    stop, values, interval = threading.Event(), set(), sys.getswitchinterval()
 
-    def count():
+    def load():
         while not stop.is_set():
-            counts.add_(1)
+            values.add((torch.ones(1) / 4).item())
 
-    counter = threading.Thread(target=count)
-    counter.start()
+    loader, turnstile = threading.Thread(target=load), Turnstile()
+    loader.start()
     try:
-        with others_at_rest():
-            before = seen[0], seen[-1]
-            sum(range(2_000_000))
-            after = seen[0], seen[-1]
+        for _ in range(30):
+            with watching([torch.ops.aten.div.Tensor], lambda *_: turnstile.pass_through(), turnstile.closed):
+                time.sleep(0.002)
+        assert loader.is_alive()
     finally:
         stop.set()
-        counter.join()
-    assert len({*before, *after}) == 1
-    assert sys.getswitchinterval() == interval
+        loader.join()
+    assert values == {0.25} and sys.getswitchinterval() == interval
 
 
 def test_page_faults_of_the_original_are_counted_and_explain_a_faster_replay(tmp_path):
