@@ -1,16 +1,28 @@
-# Every target makes the virtual environment first. TORCH names another torch, as in TORCH=torch==2.13.0.
+# Every target but gpu-check makes its environment first. TORCH names another torch, as in TORCH=torch==2.13.0.
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench gpu-check install
+# The null GPU stands in for CUDA 13, so it has an environment of its own with a torch that is built for that.
+CUDA_VENV ?= .venv-cuda
+CUDA_TORCH ?= torch==2.14.1
+NULL_GPU := NULL_GPU_COUNT=8 tests/null_gpu/run $(CUDA_VENV)/bin/python
+
+OUT ?= out/gpu-check
+
+.PHONY: demo test test-cuda lint bench bench-cuda gpu-check install install-cuda
 
 demo: install
 	$(BIN)/etreplay traces/gpt2
 
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+# The CUDA tests on the null GPU, and then gpu-check's models as a rehearsal of it.
+test-cuda: install-cuda
+	$(NULL_GPU) -m pytest -n 2 --dist loadfile -m 'not real_values' tests/cuda
+	$(NULL_GPU) -m benchmarks.gpu_check --out out/rehearsal --seconds 1500 --part eager modes tests/switches
 
 lint: install
 	$(BIN)/ruff check .
@@ -21,9 +33,16 @@ lint: install
 bench: install
 	$(BIN)/python -m benchmarks
 
+bench-cuda: install-cuda
+	NULL_GPU_KERNEL_US=5000 $(NULL_GPU) -m benchmarks.gpu_check --out out/null-gpu --part eager
+	$(NULL_GPU) -m benchmarks.overhead cuda
+
 # Installs nothing, so that it works offline: without the environment it uses PYTHON as it is.
 gpu-check:
-	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check --out out/gpu-check
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check --out '$(OUT)' $(if $(PART),--part $(PART))
+
+install-cuda:
+	@$(MAKE) --no-print-directory install VENV='$(CUDA_VENV)' TORCH='$(CUDA_TORCH)'
 
 # The stamp holds what was asked for, so that another TORCH or a changed pyproject.toml installs again.
 WANTED := $(TORCH) $(shell cksum < pyproject.toml)

@@ -1,4 +1,8 @@
-"""What etreplay itself costs: per op, at start-up, and over many steps. `python -m benchmarks.overhead`."""
+"""What etreplay itself costs: per op, at start-up, and over many steps.
+
+python -m benchmarks.overhead         on the CPU
+python -m benchmarks.overhead cuda    the host's time for each op, on a GPU or on the null GPU
+"""
 
 import statistics
 import subprocess
@@ -19,8 +23,8 @@ from etreplay.runtime.session import Session
 from etreplay.runtime.timing import time_once
 
 OPS_PER_ROUND = 6
-CPU = [torch.device("cpu")]
-WEIGHT, BIAS, START = torch.randn(8, 8) / 3, torch.randn(8, 8), torch.randn(8, 8)
+DEVICE = torch.device("cuda:0" if sys.argv[1:] == ["cuda"] else "cpu")
+WEIGHT, BIAS, START = (torch.randn(8, 8, device=DEVICE) / scale for scale in (3, 1, 1))
 
 # Runs the real command, and stops the clock as its first timed step begins.
 _UNTIL_FIRST_STEP = """
@@ -55,7 +59,7 @@ def per_op(folder: Path) -> bool:
     written, replayed = [], []
     with Session(JobSource(trace_of(3000, folder)).read(0), Options()).prepared() as session:
         for _ in range(40):
-            written += [time_once(lambda: by_hand(3000), CPU) for _ in range(3)]
+            written += [time_once(lambda: by_hand(3000), [DEVICE]) for _ in range(3)]
             replayed += session.time_steps(3)
         process = psutil.Process()
         before = process.memory_info().rss
@@ -64,7 +68,7 @@ def per_op(folder: Path) -> bool:
     hand, replay = statistics.median(written), statistics.median(replayed)
     print(f"3,000 tiny ops: {hand:.2f} ms by hand, {replay:.2f} ms replayed: {replay / hand:.2f} times")
     print(f"Resident memory over 1,000 more steps: {growth / 2**20:+.2f} MiB")
-    return replay <= 1.1 * hand and growth < 2**20
+    return replay <= (1.1 if DEVICE.type == "cpu" else 1.05) * hand and growth < 2**20
 
 
 def start_up(folder: Path) -> bool:
@@ -103,5 +107,6 @@ def without_torch(folder: Path) -> bool:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        met = [check(Path(scratch)) for check in (per_op, start_up, without_torch)]
+        checks = (per_op, start_up, without_torch) if DEVICE.type == "cpu" else (per_op,)
+        met = [check(Path(scratch)) for check in checks]
     sys.exit(not all(met))

@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         check_job(options)
     results = []
     for options in runs:
-        results.append(run_job(source, options))
+        results.append(run_job(source, options, one_of_several=len(runs) > 1))
         if reports_here():
             _save(results[-1], own(args.json, options.mode), own(args.html, options.mode))
     if reports_here():

@@ -35,9 +35,11 @@ Step = Callable[[list[torch.Tensor]], None]
 Builder = Callable[[Placement, float], tuple[list[Var], Step]]
 
 
-def memory(device: torch.device, dtype: str, nbytes: int, fill: Domain, written: bool = False) -> Storage:
+def memory(
+    device: torch.device, dtype: str, nbytes: int, fill: Domain, written: bool = False, pinned: bool = False
+) -> Storage:
     """What is `written` is filled again before each step."""
-    return Storage(device, dtype, True, nbytes, written, need=fill)
+    return Storage(device, dtype, True, nbytes, written, pinned, need=fill)
 
 
 def view(storage: Storage, dtype: str, shape: Sizes, strides: Sizes, offset: int = 0, **rare: bool) -> Var:
@@ -89,10 +91,9 @@ def main(ranks: Sequence[tuple[Builder, list[str]]], communicates: bool, **setti
             parser.error(f"there is no {device} here; export again with --device cpu")
     build, recorded = ranks[rank]
     placement = Placement(recorded, device, torch.cuda.device_count() if len(ranks) == 1 else 1)
-    recording = SimpleNamespace(environment=options.switches)
     try:
         load_modules(options.imports)
-        with configured(cast(Any, options), placement, cast(Any, recording)):
+        with configured(cast(Any, options), placement, options.switches):
             if communicates:
                 _connect(device, len(ranks), options.timeout)
             samples_ms = _time(*build(placement, options.timeout), placement, options)

@@ -29,6 +29,7 @@ from etreplay.program.streams import replayed_streams
 from etreplay.results.notice import Notice
 from etreplay.runtime import streams
 from etreplay.runtime.filling import Filler, domain_of
+from etreplay.runtime.machine import recorded_switches
 from etreplay.runtime.network import Network
 from etreplay.runtime.session import Session
 from etreplay.version import VERSION
@@ -73,10 +74,8 @@ class Script:
             writer.source(f"rank_{rank}", agreement, issuers.ends_batch if issuers else {})
         )
         self._ranks.append(f"(rank_{rank}, {recorded_devices(program.graph)!a})")
-        recording = program.graph.trace.recording
-        saved = recording.environment if recording else {}
         self._settings = self._settings or {
-            "switches": {name: value for name, value in saved.items() if type(value) is bool},
+            "switches": recorded_switches(program.graph.trace),
             "device": str(session.placement.target),
             **{name: getattr(session.options, name) for name in _SETTINGS},
         }
@@ -159,7 +158,8 @@ class _Rank:
             if storage not in made:
                 made.add(storage)
                 layout = storage.device, storage.dtype, storage.nbytes, self._fill(var, numbers[storage])
-                lines.append(f"{name} = {self._call(harness.memory, *layout, written=storage.written)}")
+                memory = self._call(harness.memory, *layout, written=storage.written, pinned=storage.pinned)
+                lines.append(f"{name} = {memory}")
             place = ref.dtype, ref.shape, strides_of(ref), *[ref.offset] * bool(ref.offset)
             view = self._call(harness.view, name, *place, sparse=not ref.storage, reshaped=var.reshaped)
             lines.append(f"{var.name} = {view}")

@@ -7,10 +7,12 @@ from etreplay.errors import InputError
 from etreplay.graph import nesting, steps
 from etreplay.graph.dataflow import Dataflow
 from etreplay.graph.hidden_work import hidden_work
+from etreplay.graph.loader_threads import loader_work
 from etreplay.graph.model import COLLECTIVE, WAIT, Graph, Op, Selection
+from etreplay.graph.pinned import mark_pinned
 from etreplay.graph.saved_copies import with_saved_copies
 from etreplay.graph.select import Selector, outline
-from etreplay.graph.streams import add_stream_order
+from etreplay.graph.streams import add_streams
 from etreplay.graph.waits import Pending
 from etreplay.operators import substitutes, valid_inputs  # noqa: F401 - importing registers their rules.
 from etreplay.options import Options
@@ -30,7 +32,7 @@ def graph_for(trace: Trace, options: Options, opened: Iterable[int] = ()) -> Gra
     selection = Selection(options.step, options.subgraph, options.ops, options.skip, options.trust_kernels)
     nesting.renest(trace)
     top = outline(trace)
-    internal = nesting.backend_work(trace, top.work)
+    internal = nesting.backend_work(trace, top.work) | loader_work(top.work)
     work = [node for node in top.work if node.id not in internal]
 
     found = steps.find_steps(trace, top.labels, work)
@@ -46,7 +48,8 @@ def graph_for(trace: Trace, options: Options, opened: Iterable[int] = ()) -> Gra
     graph = Graph(trace, selection, [], list(found), step, [span.label for span in spans if span.label])
     _connect(graph, candidates, spans)
     if trace.baseline:
-        add_stream_order(graph)
+        add_streams(graph)
+    mark_pinned(graph)
 
     graph.warnings += hidden_work(graph, work, _within(top.labels, hull), _within(top.compilations, hull))
     for operator, count in selector.not_run.items():

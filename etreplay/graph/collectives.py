@@ -114,6 +114,8 @@ def from_c10d(node: Node, operator: Operator, trace: Trace) -> Found | None:
         input_splits=_integers(named.get("input_split_sizes")),
         output_splits=_integers(named.get("output_split_sizes")),
         is_async=is_async and kind != "barrier",
+        on_callers_stream=named.get("async_op") is False,
+        barrier_device=first[0].device if first and kind == "barrier" else "",
     )
     group_name = node.attr("pg_name") or outer.get("group_name")
     return _with_groups(Found(collective, inputs, outputs), trace, record, group_name)
@@ -132,6 +134,7 @@ def from_record(node: Node, record: Record, trace: Trace) -> Found | None:
         form = "all_to_all_base"
     collective = Collective(kind, form, (), peer=record.rank if kind in _ROOTED else None)
     collective.is_async = kind != "barrier" and node.inputs[-1] is not False
+    collective.on_callers_stream = node.inputs[-1] is False
     if form == "all_to_all_base":
         collective.input_splits, collective.output_splits = record.splits
     return _with_groups(Found(collective, inputs, outputs), trace, record, None)

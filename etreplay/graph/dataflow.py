@@ -38,6 +38,8 @@ class Dataflow:
         op.args = self.resolve(op, recorded)
         if operator.reshapes_in_place and _STORAGE in op.args:
             self._bind_storage(op)
+        elif operator.name in traits.READS_SAVED_STATE:
+            _link_saved_state(op)
         if op.results:
             op.results = self._define(op, op.results)
         self._add_hazards(op)
@@ -185,6 +187,21 @@ class Dataflow:
         value = self._objects[ref.id] = buffer.latest = Value(ref, buffer, op)
         buffer.views.setdefault(_layout(ref), value)
         return value
+
+
+def _link_saved_state(op: Op) -> None:
+    """State that was empty in the original has no address to know it by, and need not be empty here."""
+    beside, positions = traits.READS_SAVED_STATE[op.operator.name]
+    call = op.call()
+    forward = call[beside].buffer.producer if type(call.get(beside)) is Value else None
+    for name, position in positions.items():
+        state = call.get(name)
+        if type(state) is not Value:
+            continue
+        made = forward.results[position] if forward and position < len(forward.results) else None
+        if type(made) is Value and not (state.numel or made.numel):
+            op.args[op.operator.names.index(name)] = op.reads[op.reads.index(state)] = state = made
+        state.buffer.is_saved_state = True
 
 
 def record_writes(op: Op, written: list[Value]) -> None:

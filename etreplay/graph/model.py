@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from etreplay.operators.resolve import Operator
 from etreplay.operators.rules import Call
 from etreplay.results.notice import Notice
-from etreplay.trace.model import Group, Node, TensorRef, Trace
+from etreplay.trace.model import Group, Kernel, Node, TensorRef, Trace
 
 if TYPE_CHECKING:
     import networkx
@@ -21,7 +21,7 @@ COMPUTE, COLLECTIVE, WAIT, KERNEL = "compute", "collective", "wait", "kernel"
 class Buffer:
     """One life of a storage: from its allocation to the next tensor that gets its address."""
 
-    __slots__ = ("dtype", "latest", "producer", "readers", "views", "writer")
+    __slots__ = ("dtype", "is_saved_state", "latest", "pinned", "producer", "readers", "views", "writer")
 
     def __init__(self, dtype: str, producer: Op | None) -> None:
         self.dtype = dtype
@@ -30,6 +30,8 @@ class Buffer:
         self.readers: list[Op] = []  # Since the last write.
         self.views: dict[tuple[Any, ...], Value] = {}
         self.latest: Value | None = None
+        self.pinned = False  # It is page-locked host memory.
+        self.is_saved_state = False  # A kernel left it for its backward, in a form of its own.
 
 
 class Value:
@@ -96,6 +98,8 @@ class Collective:
     input_splits: tuple[int, ...] = ()
     output_splits: tuple[int, ...] = ()
     is_async: bool = True
+    on_callers_stream: bool = False  # As synchronous calls are since torch 2.8; else on the backend's own.
+    barrier_device: str = ""  # A barrier has no tensors to tell its backend by.
     work: tuple[Any, ...] | None = None  # What its recorded wait will refer to.
     stands_in: bool = False  # It replaces a custom op.
 
@@ -110,11 +114,13 @@ class Op:
         "context",
         "doubtful",
         "facts",
+        "held_by",
         "kind",
         "node",
         "operator",
         "reads",
         "results",
+        "stream",
         "waits",
         "writes",
     )
@@ -133,6 +139,8 @@ class Op:
         self.waits: list[Op] | tuple[()] = ()  # Collectives that must finish before it starts.
         self.facts: dict[Value, TensorRef] | None = None  # Recorded ranges and contents of its arguments.
         self.doubtful: Value | None = None  # An operand that may really be a Python number.
+        self.stream: int | None = None  # The CUDA stream that it ran on in the original, if that is known.
+        self.held_by: list[Op] | tuple[()] = ()  # Its stream was seen to wait for one of these, on another.
 
     @property
     def id(self) -> int:
@@ -143,10 +151,9 @@ class Op:
         return self.node.name
 
     @property
-    def stream(self) -> int | None:
-        """The CUDA stream that its first kernel ran on in the original, if that is known."""
-        timing = self.node.timing
-        return timing.kernels[0].stream if timing and timing.kernels else None
+    def kernels(self) -> tuple[Kernel, ...]:
+        """What it ran in the original, as far as a profile shows."""
+        return self.node.timing.kernels if self.node.timing else ()
 
     @property
     def tensors(self) -> list[Value]:

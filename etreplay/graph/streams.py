@@ -3,13 +3,15 @@
 from collections import Counter
 
 from etreplay.graph.model import COMPUTE, KERNEL, Graph, Op
+from etreplay.trace.model import KernelKey
 
 STREAM_ORDER = "stream order"
 
 
 def compute_stream(op: Op) -> int | None:
-    """A collective's stream is its backend's affair."""
-    return op.stream if op.kind in (COMPUTE, KERNEL) else None
+    """The stream that was current when `op` was called. Most collectives run on their backend's instead."""
+    on_callers = op.collective.on_callers_stream if op.collective else op.kind in (COMPUTE, KERNEL)
+    return op.stream if on_callers else None
 
 
 def compute_streams(graph: Graph) -> list[int]:
@@ -18,14 +20,22 @@ def compute_streams(graph: Graph) -> list[int]:
     return [stream for stream, _ in counts.most_common() if stream is not None]
 
 
-def add_stream_order(graph: Graph) -> None:
-    """On a single stream this order is that of the list, and would only hide the dataflow."""
+def add_streams(graph: Graph) -> None:
+    """Give each op its stream, and what orders it against the ops of its own stream and of the others."""
+    launching = [op for op in graph.ops if op.kernels]
+    usage = Counter(stream for op in launching for stream in {kernel.stream for kernel in op.kernels})
+    for op in launching:
+        # A library such as cuDNN spreads one call over streams of its own, which fewer ops use.
+        op.stream = max((kernel.stream for kernel in op.kernels), key=usage.__getitem__)
     if len(compute_streams(graph)) < 2:
-        return
+        return  # On a single stream the order is that of the list, and would only hide the dataflow.
+
     latest: dict[int, Op] = {}
-    for op in graph.ops:
-        stream = compute_stream(op)
-        if stream is not None:
+    launchers: dict[KernelKey, Op] = {}
+    for op in launching:
+        if (stream := compute_stream(op)) is not None:
             if stream in latest:
                 op.after.setdefault(latest[stream], STREAM_ORDER)
             latest[stream] = op
+        op.held_by = [launchers[key] for key in op.kernels[0].held_by if key in launchers]
+        launchers.update({kernel.key: op for kernel in op.kernels})

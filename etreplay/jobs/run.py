@@ -15,6 +15,7 @@ from etreplay.jobs.worker import Worker
 from etreplay.options import Options
 from etreplay.progress import progress
 from etreplay.results.model import Result
+from etreplay.runtime.machine import may_use_gpu
 
 __all__ = ["check_job", "reports_here", "run_job"]
 
@@ -27,14 +28,15 @@ def reports_here() -> bool:
     return seat is None or seat.rank == 0
 
 
-def run_job(source: JobSource, options: Options) -> Result:
+def run_job(source: JobSource, options: Options, one_of_several: bool = False) -> Result:
+    """On a GPU, each of several replays gets a fresh process, which no profiler has slowed down."""
     check_job(options)
     if launch.needs_crew(source, options):
         require_room(source)
         check_ranks(source, options)
     elif _seems_whole(source, options):
         require_ranks(source, source.read(source.ranks[0]).world_size)
-    if _fits_here(source, options):
+    if _fits_here(source, options) and not (one_of_several and may_use_gpu(options)):
         with Replay(source, options) as replay:
             result = _measure(replay, options)
     else:

@@ -63,13 +63,20 @@ class Saved:
 
 
 @dataclass(frozen=True)
+class DropoutState:
+    """The random state of cuDNN's recurrent layers. Only cuDNN can make it, in a size that suits the GPU."""
+
+
+@dataclass(frozen=True)
 class Preferably:
     """A wish rather than a need: other values give NaN or odd timings, but no error."""
 
     domain: Between | Normal
 
 
-Domain = Between | Offsets | Lengths | Mask | PositiveDefinite | Normal | Made | Saved | Preferably
+Domain = (
+    Between | Offsets | Lengths | Mask | PositiveDefinite | Normal | Made | Saved | DropoutState | Preferably
+)
 
 
 def intersect(first: Between, second: Between) -> Between | None:

@@ -25,6 +25,42 @@ NEEDS_GRAD_MODE = aten("mkldnn_rnn_layer")
 # They take CPU tensors, but need a GPU.
 PINS_MEMORY = aten("pin_memory _pin_memory is_pinned")
 
+# They can copy between the host and a GPU.
+TRANSFERS = aten("copy_ _foreach_copy_ to _to_copy type_as")
+
+
+def _reads_state(ops: str, beside: str, **positions: int) -> dict[str, tuple[str, dict[str, int]]]:
+    return dict.fromkeys(aten(ops), (beside, positions))
+
+
+# Backward ops that take state whose size and type are up to the forward kernel, and differ between GPUs and
+# library releases. Each has an ordinary argument that the same forward op returned, and then the position of
+# each state argument among that op's results.
+READS_SAVED_STATE = {
+    **_reads_state("cudnn_batch_norm_backward", "save_mean", reserveSpace=3),
+    **_reads_state("batch_norm_backward", "save_mean", reserve=3),
+    **_reads_state("_cudnn_rnn_backward miopen_rnn_backward", "output", reserve=3),
+    **_reads_state("mkldnn_rnn_layer_backward", "output", workspace=3),
+    **_reads_state("_flash_attention_backward", "out", rng_state=2, unused=3, philox_seed=2, philox_offset=3),
+    **_reads_state(
+        "_efficient_attention_backward _scaled_dot_product_efficient_attention_backward",
+        "logsumexp",
+        philox_seed=2,
+        philox_offset=3,
+    ),
+    **_reads_state(
+        """_scaled_dot_product_flash_attention_backward _scaled_dot_product_cudnn_attention_backward
+        _cudnn_attention_backward""",
+        "logsumexp",
+        philox_seed=6,
+        philox_offset=7,
+    ),
+}
+
+# Their random state must lie on the CPU, except while a CUDA graph is captured: then it must be on the GPU.
+TAKES_SEED_FROM_HOST = aten("_efficient_attention_backward _scaled_dot_product_efficient_attention_backward")
+SEED_ARGUMENTS = ("philox_seed", "philox_offset")
+
 ALLOCATES = aten("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 
 FILLS_WITH_CONSTANT = aten(

@@ -7,7 +7,7 @@ rule, and any other op inherits the rules of the ops that it calls on its own ar
 from math import prod
 from typing import Any
 
-from etreplay.operators.domains import Between, Lengths, Mask, Offsets, PositiveDefinite
+from etreplay.operators.domains import Between, DropoutState, Lengths, Mask, Offsets, PositiveDefinite
 from etreplay.operators.dtypes import is_integral
 from etreplay.operators.rules import Call, inputs
 from etreplay.operators.traits import aten, with_in_place
@@ -297,3 +297,8 @@ def _quantization(call: Call) -> Needs:
     scales = dict.fromkeys(("scale", "scales"), Between(0.01, 0.1))
     switches = dict.fromkeys(("observer_on", "fake_quant_on", "fake_quant_enabled"), Between(1, 1))
     return scales | switches | dict.fromkeys(("zero_point", "zero_points"), Between(0, 0))
+
+
+@inputs(*aten("_cudnn_rnn _cudnn_rnn_backward"))
+def _dropout_state(call: Call) -> Needs:
+    return {"dropout_state": DropoutState()}

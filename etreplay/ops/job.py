@@ -53,7 +53,9 @@ def benchmark_ops(path: Path, kineto: Path | None, runs: list[Options], settings
         modes.check_mode(options)
     subject = Subject(path, kineto, runs[0])
     eager = next((options for options in runs if options.mode == "eager"), None)
-    results = {"eager": _repeated(subject, eager, settings, None)} if eager else {}
+    # A pass ends with a profile of the GPU, after which its process is no longer fit for timing.
+    fresh = machine.may_use_gpu(runs[0]) and (len(runs) > 1 or bool(settings.top and not eager))
+    results = {"eager": _repeated(subject, eager, settings, None, fresh)} if eager else {}
     only = None
     if settings.top and len(results) < len(runs):
         # Compiling takes seconds for each call, so eager mode picks those that are worth it.
@@ -63,16 +65,18 @@ def benchmark_ops(path: Path, kineto: Path | None, runs: list[Options], settings
             only = None
     for options in runs:
         if options.mode not in results:
-            results[options.mode] = _repeated(subject, options, settings, only)
+            results[options.mode] = _repeated(subject, options, settings, only, fresh)
     for result in results.values():
         result.plan = {"distinct_calls": len(result.ops)}
         result.ops = result.ops[: settings.top]
     return [results[options.mode] for options in runs]
 
 
-def _repeated(subject: Subject, options: Options, settings: Settings, only: set[int] | None) -> Result:
+def _repeated(
+    subject: Subject, options: Options, settings: Settings, only: set[int] | None, fresh: bool
+) -> Result:
     if options.repeats == 1:
-        result = subject.measure(options, settings, only)
+        result = (_in_fresh_process if fresh else Subject.measure)(subject, options, settings, only)
     else:
         repeats = progress(range(options.repeats), "Repeats", unit="process")
         result = merge_repeats([_in_fresh_process(subject, options, settings, only) for _ in repeats])

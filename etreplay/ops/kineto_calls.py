@@ -213,7 +213,11 @@ class _Reader:
         idles = "Tensor(a" in node.schema.rpartition("->")[2] and "!" not in node.schema
         first, other, target = hints.devices(node, idles or node.name in traits.ALLOCATES, self._used_gpu)
         seen: Counter[Shape] = Counter()
-        inputs = [self._argument(node, a, other if at else first, seen) for at, a in enumerate(arguments)]
+        devices = [
+            first,
+            *("cpu" if hints.is_host_seed(node, each.name) else other for each in found.parameters[1:]),
+        ]
+        inputs = [self._argument(node, *pair, seen) for pair in zip(arguments, devices, strict=False)]
         for position, parameter in enumerate(found.parameters[: len(inputs)]):
             # A blank is also what None looks like, and only a factory or a transfer needs more.
             is_needed = parameter.type == "Device" or not seen or first != target

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from etreplay.operators import traits
 from etreplay.ops.kineto_arguments import NUMBERS, TENSOR, Shape, Shown
 from etreplay.trace.model import Node
 
@@ -79,6 +80,11 @@ def devices(node: Node, is_view: bool, used_gpu: bool) -> tuple[str, str, str]:
         return (target, source, target) if node.name == "aten::copy_" else (source, target, target)
     device = GPU if kernels or is_view else "cpu"
     return device, device, device
+
+
+def is_host_seed(node: Node, parameter: str) -> bool:
+    """The host reads such a tensor's memory directly, and crashes if it is on the GPU."""
+    return node.name in traits.TAKES_SEED_FROM_HOST and parameter in traits.SEED_ARGUMENTS
 
 
 def _numbers(shown: list[Shown], position: int) -> list[int]:

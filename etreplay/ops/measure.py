@@ -23,7 +23,9 @@ from etreplay.results.calls import BENCHMARK, Backward, CallRow
 from etreplay.results.model import Coverage, Memory, OpRow, Result, Skip, StepTime, Substitution, TraceInfo
 from etreplay.results.notice import Notice
 from etreplay.runtime import describe, machine, modes
+from etreplay.runtime.profiling import attached_notices, lost_notices, profile_instructions
 from etreplay.runtime.rehearsal import first_line, is_fatal
+from etreplay.runtime.staged import compiles
 from etreplay.torch_private.profiler import is_profiling
 from etreplay.trace.model import Trace
 
@@ -64,7 +66,9 @@ class Benchmark:
 
     def run(self, only: Collection[int] | None = None) -> Result:
         """`only` names calls by their first nodes."""
-        with machine.configured(self._options, self._placement, self._graph.trace.recording):
+        on_gpu = self._placement.target.type == "cuda"
+        warnings = attached_notices(on_gpu)
+        with machine.configured(self._options, self._placement, machine.recorded_switches(self._graph.trace)):
             timer = Timer(self._options, self._settings, self._placement.target)
             while True:
                 opened = len(self._opened)
@@ -74,8 +78,26 @@ class Benchmark:
                     if call.first.id not in self._measured:
                         self._measured[call.first.id] = self._guarded(call, cutter, timer)
                 if len(self._opened) == opened:
-                    return self._result(calls)
+                    break
                 self._graph = graph_for(self._graph.trace, self._options, self._opened)
+            # Nsight and torch's profiler cannot both watch the GPU, and a fused kernel belongs to no one op.
+            if on_gpu and not (self._settings.nvtx or is_profiling() or compiles(self._options.mode)):
+                warnings += self._add_kernel_times(calls, cutter)
+            result = self._result(calls)
+        result.warnings += warnings
+        return result
+
+    def _add_kernel_times(self, calls: list[Distinct], cutter: Cutter) -> list[Notice]:
+        """Only once every call has been timed: CUPTI stays attached, and slows each later launch."""
+        lost = []
+        for call in progress(calls, "Timing kernels", unit="call"):
+            if (found := self._measured[call.first.id]).samples_us:
+                single = cutter.cut(call.first)
+                profile = profile_instructions(single.program, single.inputs, single.program.instructions)
+                kernel_us = profile.kernel_times()[single.op]
+                found.kernel_us = kernel_us or None
+                lost += [call.first.name] if kernel_us is None else []
+        return lost_notices(lost)
 
     def _chosen(self, only: Collection[int] | None) -> list[Distinct]:
         calls = distinct_calls(self._graph)
@@ -126,10 +148,6 @@ class Benchmark:
         found.clock = "device" if self._placement.target.type == "cuda" else "host"
         if not is_profiling():
             found.peak_bytes = runner.peak_bytes()
-            # Nsight and torch's profiler cannot both watch the GPU.
-            if self._placement.target.type == "cuda" and not self._settings.nvtx:
-                times = runner.op_times(1).get(op.id)
-                found.kernel_us = times.device_us if times else None
         found.warnings = [*program.warnings, *(n for n in runner.warnings if n.code not in _RAN_EAGERLY)]
         if not op.only_aliases:
             found.fallback = next(
@@ -164,6 +182,7 @@ class Benchmark:
         by_code = {notice.code: notice for found in reversed(measured) for notice in found.warnings}
         result.warnings += [*trace.warnings, *graph.warnings, *by_code.values()]
         result.warnings += machine.placement_notices(self._placement, self._options)
+        result.warnings += machine.tf32_notices(trace, self._placement, self._options)
         if eager := sorted({row.name for row, found in zip(rows, measured, strict=True) if found.fallback}):
             message = (
                 f"In {self._options.mode} mode these could not be compiled or captured: {', '.join(eager)}."

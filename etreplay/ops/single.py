@@ -67,6 +67,7 @@ class Cutter:
         fixes = Fixes()
         for _ in range(_MOST_REHEARSALS):
             single = self._built(_alone(original, results), fixes)
+            self._take_saved_state(single, original)
             if not rehearse(single.program, single.inputs, fixes).needs_another or fixes.opened:
                 return single
             del single
@@ -81,10 +82,28 @@ class Cutter:
         inputs.restore()
         return Single(op, program, inputs, fixes)
 
+    def _take_saved_state(self, single: Single, original: Op) -> None:
+        """Only the forward kernel knows the size and the form that its backward expects here."""
+        states = {value.ref.id: value.buffer for value in original.reads if value.buffer.is_saved_state}
+        for producer in {buffer.producer for buffer in states.values()}:
+            if not producer or (maker := self._rehearsed(producer)).skipped or maker.fixes.opened:
+                continue
+            pairs = zip(producer.results, maker.run(), strict=False)
+            made = {result.buffer: tensor for result, tensor in pairs if type(result) is Value}
+            for position, var in enumerate(single.program.inputs):
+                state = made.get(states[var.ref.id]) if var.ref.id in states else None
+                if isinstance(state, torch.Tensor) and not maker.program.substituted:
+                    single.inputs.tensors[position] = state
+
     def _take_from_producer(self, single: Single, value: Value) -> None:
         """Indices and workspaces that a forward kernel saved have a structure that only it can make."""
         producer = value.buffer.producer
-        if producer is None or producer.kind != COMPUTE or is_inexact(value.dtype):
+        if (
+            producer is None
+            or producer.kind != COMPUTE
+            or is_inexact(value.dtype)
+            or value.buffer.is_saved_state
+        ):
             return
         saved = [
             position
@@ -119,6 +138,8 @@ def _alone(original: Op, results: list[Any] | None) -> Op:
         starts[value.buffer] = min(start, starts.get(value.buffer, start))
     counts_from_start = "storage_offset" in original.operator.names
     buffers = {buffer: Buffer(buffer.dtype, None if buffer in given else op) for buffer in starts}
+    for buffer, copy in buffers.items():
+        copy.pinned, copy.is_saved_state = buffer.pinned, buffer.is_saved_state
     values: dict[Value, Value] = {}
 
     def copied(item: Any, producer: Op | None = None) -> Any:

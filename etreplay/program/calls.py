@@ -121,7 +121,7 @@ class Calls:
         variables = {value: self._variables.get(value, op) for value in op.reads}
         facts = op.facts or {}
         for value, recorded in facts.items():
-            if value not in variables:
+            if value not in variables or value.buffer.is_saved_state:
                 continue
             note_range(variables[value], recorded)
             if recorded.data and not op.operator.view and not self.contents[variables[value].storage].exact:
@@ -139,7 +139,7 @@ class Calls:
         return variables, any(not isinstance(domain, Preferably) for _, domain in needs)
 
     def _restrided(self, op: Op, value: Value, var: Var) -> Var:
-        if value in op.writes or not value.ref.storage:
+        if value in op.writes or not value.ref.storage or value.buffer.is_saved_state:
             return var
         copy = self._variables.temporary(var.ref, var.storage)
         glue = Instruction(

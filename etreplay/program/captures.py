@@ -14,7 +14,6 @@ from etreplay.program.regions import Cut
 from etreplay.program.work import Work, draws_random_numbers, is_plain, results_of
 from etreplay.trace.model import Node, TensorRef
 
-_TRANSFERS = traits.aten("copy_ _foreach_copy_ to _to_copy type_as")
 _TAKES_MASKS = traits.aten("index index_put index_put_ _index_put_impl_ _unsafe_index_put")
 _READS_BACK = traits.aten("item _local_scalar_dense is_nonzero equal nonzero")
 # Their CUDA kernels bring a status or a size back to the host, although no tag says so.
@@ -49,9 +48,10 @@ def uncapturable(work: Work) -> dict[Instruction, str]:
 
 
 def lift(work: Work, outside: Mapping[Instruction, str]) -> Lifted:
-    before, rest = _movable(work, work.steps, outside)
-    after, middle = _movable(work, rest[::-1], outside)
-    return Lifted(before, middle[::-1], after[::-1])
+    """Where either end would do, the last: there host work overlaps the graph, and does not delay it."""
+    after, rest = _movable(work, work.steps[::-1], outside)
+    before, middle = _movable(work, rest[::-1], outside)
+    return Lifted(before, middle, after[::-1])
 
 
 def cut_graphs(steps: Sequence[Instruction], outside: Mapping[Instruction, str]) -> Cut:
@@ -120,13 +120,13 @@ def _why_not_captured(step: Instruction, gpu: torch.device) -> str | None:
     if elsewhere and len(elsewhere) == len(touched):
         return "it runs on the CPU"
     if not all(_is_launch_argument(step, var) for var in elsewhere):
-        return "it copies between the GPU and pageable host memory"
+        return "it copies between the GPU and host memory"
     return _why_it_synchronises(step.op) if step.role == CALL else None
 
 
 def _is_launch_argument(step: Instruction, var: Var) -> bool:
     """A kernel takes a CPU scalar by value. Uncaptured attention returns its random state as such."""
-    if var.ref.shape or var in step.writes or step.op.name in _TRANSFERS | _TAKES_MASKS:
+    if var.ref.shape or var in step.writes or step.op.name in traits.TRANSFERS | _TAKES_MASKS:
         return False
     return var in step.reads or step.op.operator.random
 
@@ -136,8 +136,7 @@ def _why_it_synchronises(op: Op) -> str | None:
         return "it reads a value back to the host"
     if _shape_depends_on_data(op):
         return "the shape of its result, or of a mask's selection, depends on data"
-    kernels = op.node.timing.kernels if op.node.timing else ()
-    copied = any(mark in kernel.name for kernel in kernels for mark in _BLOCKING_COPIES)
+    copied = any(mark in kernel.name for kernel in op.kernels for mark in _BLOCKING_COPIES)
     if op.name in _SYNCHRONISES or copied or _reads_back_inside(op.node):
         return "it makes the host wait for the GPU"
     return None

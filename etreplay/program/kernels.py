@@ -19,7 +19,7 @@ _INDEX_DTYPES = ("int32", "int64")
 class Kernels:
     def __init__(self, program: Program, variables: Variables, contents: Contents, fixes: Fixes) -> None:
         self._program, self._variables, self._contents, self._fixes = program, variables, contents, fixes
-        self._loaded: dict[KernelSource, TritonKernel] = {}
+        self._loaded: dict[tuple[KernelSource, str], TritonKernel] = {}
 
     def can_run(self, op: Op) -> bool:
         return self._problem(op) is None
@@ -35,14 +35,22 @@ class Kernels:
         if not all(isinstance(each, Value | int | float) for each in recorded):
             raise UnusableError("it is a Triton kernel with an argument that the trace did not keep")
         args = [self._argument(op, each, source) for each in recorded]
-        kernel = self._loaded.setdefault(source, TritonKernel(source.function, source.text))
-        instruction = Instruction(op, CALL, kernel, args, guarded=source.index_limit is not None)
+        instruction = Instruction(
+            op, CALL, self._kernel(op, source), args, guarded=source.index_limit is not None
+        )
         instruction.reads = list(dict.fromkeys(each for each in args if type(each) is Var))
         instruction.writes = [args[position] for position in op.operator.written]
         for var in instruction.writes:
             var.storage.written = True
             self._contents.forget(var.storage)
         self._program.instructions.append(instruction)
+
+    def _kernel(self, op: Op, source: KernelSource) -> TritonKernel:
+        baseline, config = self._program.graph.trace.baseline, op.node.attr("triton_config")
+        tuned = {baseline.device: config} if baseline and baseline.device and config else {}
+        return self._loaded.setdefault(
+            (source, str(config)), TritonKernel(source.function, source.text, tuned)
+        )
 
     def _problem(self, op: Op) -> str | None:
         if problem := op.operator.problem or self._fixes.failed.get(op.id):

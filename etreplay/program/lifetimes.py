@@ -32,6 +32,7 @@ def share_stand_ins(program: Program) -> None:
                 storage.device,
                 storage.dtype,
                 storage.nbytes,
+                storage.pinned,
                 storage.need,
                 storage.wish,
                 storage.recorded_range,

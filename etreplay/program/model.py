@@ -27,6 +27,7 @@ class Storage:
     is_input: bool  # It is allocated and filled before the step.
     nbytes: int = 0
     written: bool = False
+    pinned: bool = False
     stands_in: bool = False  # An input that takes the place of an op's result.
     need: Domain | None = None  # For an input: what it must hold,
     wish: Between | Normal | None = None  # what it had better hold,

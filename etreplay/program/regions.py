@@ -15,6 +15,7 @@ from etreplay.program.work import (
     Work,
     byte_range,
     contents_read,
+    host_seeds,
     is_host_read,
     is_plain,
     overlap,
@@ -55,8 +56,10 @@ def why_not_compiled(work: Work, step: Instruction) -> str | None:
     return None
 
 
-def cut_regions(work: Work, steps: Sequence[Instruction], eager: Mapping[Instruction, str]) -> Cut:
-    """`eager` has the steps that must stay outside, with the reasons."""
+def cut_regions(
+    work: Work, steps: Sequence[Instruction], eager: Mapping[Instruction, str], captured: bool = False
+) -> Cut:
+    """`eager` has the steps that must stay outside, with the reasons. `captured`: for a CUDA graph."""
     cut, region = Cut(), _Region(work)
     in_flight: dict[Var, list[Var]] = {}
     for step in steps:
@@ -69,7 +72,12 @@ def cut_regions(work: Work, steps: Sequence[Instruction], eager: Mapping[Instruc
             region.host_reads.append(step)
             continue
         reason = reason or _unsafe(work, step, in_flight)
-        if boundary := reason or region.refuses(step):
+        boundary = reason or region.refuses(step)
+        if captured and not reason and any(boundary or not region.makes(var) for var in host_seeds(step)):
+            boundary = reason = (
+                "its random state comes from outside its region, and moves to the GPU under capture"
+            )
+        if boundary:
             cut.breaks[step] = boundary
             cut.groups += region.groups()
             region = _Region(work)
@@ -104,6 +112,9 @@ class _Region:
 
     def groups(self) -> list[Group]:
         return [self._steps, *self.host_reads] if self._steps else [*self.host_reads]
+
+    def makes(self, var: Var) -> bool:
+        return any(var.storage is made.storage for step in self._steps for made in results_of(step))
 
     def refuses(self, step: Instruction) -> str | None:
         if len(self._steps) >= _MOST_STEPS:

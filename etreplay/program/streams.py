@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from etreplay.graph.model import Op
 from etreplay.graph.streams import compute_stream, compute_streams
 from etreplay.operators import traits
 from etreplay.program.model import CALL, ISSUE, WAIT, Instruction, Program, Storage, Var
@@ -40,6 +41,13 @@ def plan_streams(instructions: Sequence[Instruction], streams: Sequence[int]) ->
     # For each lane, the last position on every lane that is known to come before its next instruction.
     clocks = [[-1] * len(streams) for _ in streams]
     clock_at: dict[int, list[int]] = {}
+    launches: dict[Op, tuple[int, int]] = {}
+
+    def follow(position: int, lane: int, other: int, earlier: int) -> None:
+        if clocks[lane][other] < earlier:
+            plan.waits.setdefault(position, []).append(earlier)
+            clocks[lane] = list(map(max, clocks[lane], clock_at[earlier]))
+
     for position, (instruction, lane) in enumerate(zip(instructions, plan.lanes, strict=True)):
         if lane is None:
             continue
@@ -48,9 +56,13 @@ def plan_streams(instructions: Sequence[Instruction], streams: Sequence[int]) ->
         hazards = [writer[var.storage] for var in reads if var.storage in writer]
         hazards += [use for var in writes for use in readers[var.storage].items()]
         for other, earlier in sorted(hazards, key=lambda hazard: -hazard[1]):
-            if clocks[lane][other] < earlier:
-                plan.waits.setdefault(position, []).append(earlier)
-                clocks[lane] = list(map(max, clocks[lane], clock_at[earlier]))
+            follow(position, lane, other, earlier)
+        if instruction.role in (CALL, ISSUE) and compute_stream(instruction.op) is not None:
+            # Any one of them explains the original's wait, so a hazard with one leaves nothing to add.
+            holders = [launches.get(op) for op in instruction.op.held_by]
+            if holders and all(each and clocks[lane][each[0]] < each[1] for each in holders):
+                follow(position, lane, *min(filter(None, holders), key=lambda launch: launch[1]))
+            launches[instruction.op] = lane, position
         clocks[lane][lane] = position
         clock_at[position] = clocks[lane].copy()
         for var in reads:
@@ -71,10 +83,12 @@ def _lanes(instructions: Sequence[Instruction], streams: Sequence[int]) -> list[
     lanes: list[int | None] = []
     last_writer: dict[Storage, int] = {}
     for instruction in instructions:
-        stream = compute_stream(instruction.op) if instruction.role == CALL else None
+        stream = compute_stream(instruction.op) if instruction.role in (CALL, ISSUE) else None
         lane = numbers.get(stream, 0) if stream is not None else 0
-        if instruction.role == ISSUE:  # A backend starts it after what the current stream holds.
+        if instruction.role == ISSUE and stream is None:  # It starts after what the current stream holds.
             lane = next((last_writer[v.storage] for v in instruction.reads if v.storage in last_writer), 0)
+        elif _ends_blocking_call(instruction):
+            lane = lanes[-1] or 0
         if _needs_stream(instruction):
             last_writer.update({var.storage: lane for var in (*instruction.writes, *results_of(instruction))})
         lanes.append(lane if _needs_stream(instruction) else None)
@@ -84,14 +98,23 @@ def _lanes(instructions: Sequence[Instruction], streams: Sequence[int]) -> list[
         instruction, own = instructions[position], lanes[position]
         if own is None:
             continue
-        if instruction.role == WAIT or (instruction.role == CALL and instruction.op.name in traits.ALLOCATES):
+        allocates = instruction.role == CALL and instruction.op.name in traits.ALLOCATES
+        if allocates or (instruction.role == WAIT and not _ends_blocking_call(instruction)):
             memory = (*instruction.writes, *results_of(instruction))
             own = lanes[position] = next((next_user[v.storage] for v in memory if v.storage in next_user), 0)
         next_user.update({var.storage: own for var in instruction.reads})
     return lanes
 
 
+def _ends_blocking_call(instruction: Instruction) -> bool:
+    """The wait that directly follows a synchronous collective, and holds up that call's stream alone."""
+    calls = (op.collective for op in instruction.awaited)
+    return any(call and not call.is_async for call in calls)
+
+
 def _needs_stream(instruction: Instruction) -> bool:
+    if instruction.role == ISSUE and compute_stream(instruction.op) is not None:
+        return True  # A barrier too, which has no tensors.
     if instruction.overload is not None and not instruction.writes and returns_only_aliases(instruction):
         return False
     return bool(_on_gpu([*instruction.reads, *results_of(instruction)]))

@@ -48,7 +48,7 @@ class Variables:
         var = self._prepared.get((value, domain))
         if var is None or var.storage.written:
             ref = value.ref._replace(offset=0, strides=value.strides if isinstance(domain, Between) else None)
-            var = self._prepared[value, domain] = self._input(ref, self._storage(ref, is_input=True))
+            var = self._prepared[value, domain] = self._input(ref, self._input_storage(value))
             var.storage.need = domain
             note_range(var, recorded)
         return var
@@ -58,7 +58,7 @@ class Variables:
         if base is not None and base.storage.is_input:
             return self._input(ref, base.storage)
         if base is None or base.ref.dtype != ref.dtype or base.reshaped or not ref.storage:
-            storage = self._storage(ref, is_input=True)
+            storage = self._input_storage(value)
             storage.stands_in = value.buffer.producer is not None
             return self._input(ref, storage)
         var = self.temporary(ref, base.storage)
@@ -73,6 +73,12 @@ class Variables:
         var = self._new("x", ref, storage)
         self._program.inputs.append(var)
         return var
+
+    def _input_storage(self, value: Value) -> Storage:
+        storage = self._storage(value.ref, is_input=True)
+        has_gpu = self._program.placement.target.type == "cuda"
+        storage.pinned = value.buffer.pinned and has_gpu and storage.device.type == "cpu"
+        return storage
 
     def _storage(self, ref: TensorRef, is_input: bool) -> Storage:
         return Storage(self._program.placement(ref.device), ref.dtype, is_input)

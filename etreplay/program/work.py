@@ -197,6 +197,16 @@ def draws_random_numbers(instruction: Instruction) -> bool:
     return not any(call.get(name, 1) in (0, False) for name in _DROPOUT_ARGUMENTS)
 
 
+def host_seeds(instruction: Instruction) -> list[Var]:
+    """The random state that efficient attention's backward takes from the CPU, outside a capture."""
+    op = instruction.op
+    if instruction.role != CALL or op.name not in traits.TAKES_SEED_FROM_HOST or not op.operator.live:
+        return []
+    named = zip(op.operator.live.parameters, instruction.args, strict=False)
+    seeds = (var for parameter, var in named if parameter.name in traits.SEED_ARGUMENTS and type(var) is Var)
+    return [var for var in seeds if var.ref.device == "cpu"]
+
+
 def overwrites(instruction: Instruction) -> bool:
     """Whether it replaces what it writes to, without reading it."""
     op = instruction.op

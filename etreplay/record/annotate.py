@@ -18,6 +18,7 @@ END_MARK = "etreplay|end"
 ASIDE_MARK = "etreplay|aside"  # From here to the next note, the ops on this thread are the recorder's.
 
 _ROUNDING = 1e-6  # The observer keeps six decimals.
+_STORAGE_ID = 1  # Its place among the numbers that stand for a tensor.
 
 Entries = defaultdict[int, dict[str, Any]]
 
@@ -30,6 +31,7 @@ class Note:
     numbers: dict[int, complex] = field(default_factory=dict)
     lists: dict[int, list[float]] = field(default_factory=dict)
     data: dict[tuple[int, int | None], str] = field(default_factory=dict)
+    pinned: list[int] = field(default_factory=list)
     collective: dict[str, str] = field(default_factory=dict)
 
 
@@ -100,9 +102,14 @@ def _add_note(entries: Entries, trace: RawTrace, node: RawNode, note: Note) -> N
     files = [
         (values[at] if item is None else values[at][item], name) for (at, item), name in note.data.items()
     ]
+    pinned = {values[position][_STORAGE_ID] for position in note.pinned}
     # The ops around this one were given the very same tensors, and a replay may run one of those instead.
-    for holder in (node, *takewhile(_is_compute, trace.ancestors(node))) if numbers or files else ():
+    for holder in (
+        (node, *takewhile(_is_compute, trace.ancestors(node))) if numbers or files or pinned else ()
+    ):
         for index, (slot, tensor) in enumerate(_tensors(*trace.inputs(holder))):
+            if tensor[_STORAGE_ID] in pinned:
+                entries[holder.id].setdefault("pinned", []).append(tensor[_STORAGE_ID])
             for noted, number in numbers:
                 if tensor == noted and slot is not None:
                     entries[holder.id].setdefault("numbers", {}).setdefault(slot, number)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from etreplay import switches
 from etreplay.host import cpu_name
-from etreplay.torch_private.recording import process_groups
+from etreplay.torch_private.recording import gpus_in_use, process_groups
 from etreplay.version import VERSION
 
 
@@ -23,17 +24,14 @@ def rank_and_world_size() -> tuple[int, int]:
 
 
 def describe() -> dict[str, Any]:
+    gpus = gpus_in_use()
     facts = {
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "etreplay": VERSION,
-        "device": torch.cuda.get_device_name() if torch.cuda.is_initialized() else cpu_name(),
+        "device": torch.cuda.get_device_name(gpus[0]) if gpus else cpu_name(),
         "threads": torch.get_num_threads(),
-        "tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
-        "cudnn_tf32": torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
-        "cudnn_benchmark": torch.backends.cudnn.benchmark,
-        "cudnn_deterministic": torch.backends.cudnn.deterministic,
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        **switches.current(),
     }
     if torch.cuda.is_initialized():
         facts |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from etreplay.errors import InputError
+from etreplay.record.kineto_events import kernel_files
 
 _RECORDED = re.compile(r"rank(\d+)\.(?:(?:et|kineto|recording)\.json(?:\.gz)?|et_resources)")
 _DRAFT = re.compile(r"\.draft-rank(\d+)")
@@ -64,6 +65,9 @@ class Draft:
 
     def publish(self, sidecar: dict[str, Any], with_kineto: bool) -> None:
         self._resources.mkdir(exist_ok=True)
+        # The observer leaves out the kernels that were compiled in other processes, or came from a cache.
+        for source in filter(Path.is_file, kernel_files(self.traced_kineto)):
+            shutil.copyfile(source, self._resources / source.name)
         for name in {name for node in sidecar["nodes"].values() for name in node.get("data", {}).values()}:
             (self.data / name).replace(self._resources / name)
         drafted_sidecar = self._scratch / "sidecar.draft"

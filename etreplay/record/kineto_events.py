@@ -5,6 +5,7 @@ Searched rather than parsed: the file can be huge, and one quote in a label make
 
 import json
 import mmap
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ _STRINGS = rb'\[(?:\s*"[^"\n]*",?)*\s*\]'
 _OPERATOR = re.compile(rb'"cat": "cpu_op",\s*"name": "([^"\n]*)",[^{}]*\{([^{}]*)\}')
 _RECORD_ID = re.compile(rb'"Record function id": (\d+)')
 _CONCRETE_INPUTS = re.compile(rb'"Concrete Inputs": (' + _STRINGS + rb")")
+_KERNEL_FILE = re.compile(rb'"kernel_file": "([^"\n]+\.py)"')
 _INPUT_TYPES = re.compile(rb'"Input type": (' + _STRINGS + rb")")
 
 
@@ -57,6 +59,12 @@ def concrete_inputs(path: Path) -> dict[int, list[str]]:
             if record_id and listed:
                 inputs[int(record_id[1])] = json.loads(listed[1])
     return inputs
+
+
+def kernel_files(path: Path) -> set[Path]:
+    """The source files of the Triton kernels that ran."""
+    with mapped(path) as text:
+        return {Path(os.fsdecode(name)) for name in _KERNEL_FILE.findall(text)}
 
 
 def _operators(text: mmap.mmap) -> Iterator[tuple[bytes, bytes]]:

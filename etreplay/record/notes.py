@@ -20,7 +20,9 @@ from etreplay.torch_private.recording import Operator, name_of, parameters_of
 _ARITHMETIC = {
     f"aten::{name}{suffix}" for name in ("add", "sub", "mul", "div", "floor_divide") for suffix in ("", "_")
 }
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _INTEGER_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_COPY = torch.ops.aten.copy_.default  # Every transfer ends in it.
 _GROUP, _REDUCE_OP = "c10d.ProcessGroup", "c10d.ReduceOp"
 
 
@@ -39,9 +41,10 @@ class Notebook:
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        with recording.watching(
-            {*_lossy_operators(), *self._integer_readers}, self._watch, self._turnstile.closed
-        ):
+        operators = {*_lossy_operators(), *self._integer_readers}
+        if torch.cuda.is_initialized():
+            operators.add(_COPY)
+        with recording.watching(operators, self._watch, self._turnstile.closed):
             yield
         if self._failure is not None:
             raise self._failure
@@ -69,7 +72,9 @@ class Notebook:
                 note.collective["reduce_op"] = recording.reduce_op_name(value)
             elif operator in self._integer_readers and not _is_written(parameter):
                 self._save_contents(note, position, value)
-        if note.numbers or note.lists or note.collective or note.data:
+        if operator is _COPY:
+            note.pinned = _pinned_sides(*arguments[:2])
+        if note.numbers or note.lists or note.collective or note.data or note.pinned:
             number = next(self._numbers)
             self.notes[number] = note
             recording.mark(f"{NOTE_MARK}{number}")
@@ -92,6 +97,18 @@ class Notebook:
             return ctypes.string_at(copy.data_ptr(), copy.nbytes)
         finally:
             self._copying.remove(threading.get_ident())
+
+
+def _pinned_sides(*sides: Any) -> list[int]:
+    """For a copy between the host and a GPU."""
+    is_plain = all(type(side) in _PLAIN and side.layout == torch.strided for side in sides)
+    if not is_plain or sides[0].is_cuda == sides[1].is_cuda:
+        return []
+    recording.set_observed(False)  # Asking is an op too.
+    try:
+        return [position for position, side in enumerate(sides) if side.is_cpu and side.is_pinned()]
+    finally:
+        recording.set_observed(True)
 
 
 def _lossy_operators() -> Iterator[Operator]:
@@ -124,7 +141,7 @@ def _is_written(parameter: Any) -> bool:
 
 def _has_integers(value: Any) -> bool:
     return (
-        type(value) in (torch.Tensor, torch.nn.Parameter)
+        type(value) in _PLAIN
         and value.dtype in _INTEGER_DTYPES
         and value.layout == torch.strided
         and not (value.is_meta or value.is_nested)

@@ -10,10 +10,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
-from torch.profiler import ExecutionTraceObserver, ProfilerActivity
+from torch.profiler import ExecutionTraceObserver
 
 from etreplay.errors import InputError
 from etreplay.record.folder import Draft
+from etreplay.torch_private.profiler import activities
 from etreplay.torch_private.recording import custom_ops_observable, disown, has_inductor_sources, set_observed
 
 _RANGES = "ENABLE_PYTORCH_EXECUTION_TRACE_SAVE_INTEGRAL_TENSOR_RANGE"
@@ -32,9 +33,10 @@ _open_traces: list[Path] = []
 @contextmanager
 def profiling(path: Path) -> Iterator[None]:
     """Run Kineto, with shapes, and export to `path` unless the block fails."""
-    activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * torch.cuda.is_initialized()
     with _quietly(), _variable(_AUTOMATIC_OBSERVER, None):
-        profiler = torch.profiler.profile(activities=activities, record_shapes=True)
+        profiler = torch.profiler.profile(
+            activities=activities(torch.cuda.is_initialized()), record_shapes=True
+        )
         profiler.start()
     try:
         with custom_ops_observable():

@@ -17,7 +17,8 @@ from etreplay.record.folder import Draft
 from etreplay.record.notes import Notebook
 from etreplay.record.observers import profiling, tracing
 from etreplay.record.plan import Plan
-from etreplay.torch_private.recording import mark, profiler_is_running
+from etreplay.torch_private.profiler import is_profiling
+from etreplay.torch_private.recording import gpus_in_use, mark
 
 
 def run_windows(folder: Path, plan: Plan, first_step: int) -> Generator[None, bool, bool]:
@@ -29,7 +30,7 @@ def run_windows(folder: Path, plan: Plan, first_step: int) -> Generator[None, bo
     for _ in range(plan.iters):
         _synchronize()
         faults_before, start = page_faults(), time.perf_counter()
-        if not (yield) or profiler_is_running():
+        if not (yield) or is_profiling():
             return False
         _synchronize()
         step_ms.append(round((time.perf_counter() - start) * 1e3, 4))
@@ -106,5 +107,5 @@ def _step_label(number: int) -> Iterator[None]:
 
 
 def _synchronize() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    for index in gpus_in_use():
+        torch.cuda.synchronize(index)

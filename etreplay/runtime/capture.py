@@ -20,6 +20,7 @@ from etreplay.program.work import Work, results_of, with_frees
 from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.interpreter import Interpreter
 from etreplay.runtime.rehearsal import first_line
+from etreplay.runtime.seeds import with_movable_seeds
 from etreplay.runtime.streams import on_streams
 
 # Libraries choose algorithms, allocate workspaces and connect to other ranks in their first calls.
@@ -33,6 +34,12 @@ class Gpu:
         self._device = device
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+
+    def close(self) -> None:
+        """NCCL cannot destroy a communicator while a graph holds one of its calls, and waits for ever."""
+        while self._graphs:
+            self._graphs.pop().reset()
 
     @contextmanager
     def side_stream(self) -> Iterator[None]:
@@ -44,6 +51,7 @@ class Gpu:
     def capture(self, run: Callable[[], list[Any]]) -> tuple[Callable[[], None], list[Any]]:
         """The launch of a graph, and the tensors that it fills. Graphs must run in the order of capture."""
         graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
         # NCCL's watchdog thread queries events meanwhile, which would spoil a capture in the global mode.
         capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
         with warnings.catch_warnings():
@@ -84,6 +92,9 @@ class Capturer:
         self._gpu = Gpu(work.program.placement.target)
         self.peak_bytes = 0  # Beyond the inputs. A launch allocates nothing, so it is taken while capturing.
 
+    def close(self) -> None:
+        self._gpu.close()
+
     def synchronising(self) -> dict[Instruction, str]:
         """The steps that torch sees waiting for the GPU, which neither a schema nor the trace may show."""
         work, found = self._work, {}
@@ -99,7 +110,7 @@ class Capturer:
     def capture(self, cut: Cut, kept: Sequence[Var]) -> list[Instruction]:
         """The steps with a launch in place of each graph."""
         work, program = self._work, self._work.program
-        pieces = wire(work, cut.groups, kept)
+        pieces = wire(work, [with_movable_seeds(group) for group in cut.groups], kept)
         codes = {each: self._code(each) for each in pieces if isinstance(each, Block)}
         plain = [each.called_as(codes[each].function) if isinstance(each, Block) else each for each in pieces]
         warm_up = emit(with_frees(work.with_views(plain), (*program.inputs, *kept)), program.inputs)

@@ -56,12 +56,16 @@ class Compiler:
         self.cached = 0  # Regions that Inductor found in its cache.
 
     def compile(
-        self, steps: Sequence[Instruction], eager: Mapping[Instruction, str], kept: Sequence[Var]
+        self,
+        steps: Sequence[Instruction],
+        eager: Mapping[Instruction, str],
+        kept: Sequence[Var],
+        captured: bool,
     ) -> tuple[list[Instruction], Cut]:
         """The steps with a call in place of each region. `kept` must outlive them."""
         started, hits = time.perf_counter(), inductor.cache_hits()
         for _ in range(_MOST_FAILURES):
-            cut = cut_regions(self._work, steps, {**self._eager, **eager})
+            cut = cut_regions(self._work, steps, {**self._eager, **eager}, captured)
             pieces = wire(self._work, cut.groups, (*self._work.unread, *kept))
             calls = {each: each.called_as(self._function(each)) for each in pieces if isinstance(each, Block)}
             called = [calls[each] if isinstance(each, Block) else each for each in pieces]

@@ -9,10 +9,12 @@ from statistics import median
 from etreplay.program.emit import emit
 from etreplay.program.model import WAIT, Instruction, Program
 from etreplay.results.model import Verification
+from etreplay.results.notice import Notice
+from etreplay.runtime import kernel_check
 from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.leaf_ops import check_leaf_ops
 from etreplay.runtime.plans import describe_streams
-from etreplay.runtime.profiling import kernel_times
+from etreplay.runtime.profiling import profile_instructions
 from etreplay.runtime.runner import OpTime, Runner
 from etreplay.runtime.streams import on_streams
 from etreplay.runtime.timing import synchronize
@@ -38,9 +40,6 @@ class Eager(Runner):
             entry = times[instruction.op.id]
             entry.start_us = start_us if entry.start_us is None else entry.start_us
             entry.host_us = (entry.host_us or 0.0) + host_us
-        if self.program.placement.target.type == "cuda":
-            for node, device_us in kernel_times(self.program, self.inputs).items():
-                times[node].device_us = device_us
         return dict(times)
 
     def _host_times(self, passes: int) -> dict[Instruction, tuple[float, float]]:
@@ -65,9 +64,22 @@ class Eager(Runner):
         return times
 
     def verify(self, verification: Verification) -> None:
-        if self.program.placement.as_recorded:
-            verification.checks.append("leaf ops")
-            verification.mismatches += check_leaf_ops(self.program, self.inputs)
+        program = self.program
+        if not program.placement.as_recorded:
+            return
+        profile = profile_instructions(program, self.inputs, self._code.instructions)
+        verification.checks.append("leaf ops")
+        verification.mismatches += check_leaf_ops(program, profile)
+        if program.placement.target.type != "cuda":
+            return
+        if cause := kernel_check.why_not_comparable(program):
+            message = f"--verify did not compare the GPU's kernels with the original's: {cause}."
+            self.warnings.append(Notice("kernels_not_compared", message))
+            return
+        verification.checks += ["kernels", "streams"]
+        verification.mismatches += kernel_check.check_kernels(program, profile)
+        verification.mismatches += kernel_check.check_nothing_is_left(program)
+        verification.mismatches += kernel_check.check_streams(program, profile)
 
 
 def _is_own_wait(wait: Instruction) -> bool:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from math import prod
+from math import isfinite, prod
 
 import torch
 
 from etreplay.graph.model import extent
-from etreplay.operators.domains import Saved
+from etreplay.operators.domains import DropoutState, Saved
 from etreplay.operators.dtypes import DTYPES
 from etreplay.program.model import Program, Storage, Var, strides_of
 from etreplay.progress import progress
@@ -25,12 +25,17 @@ class Inputs:
         self._program, self._seed, self._filler = program, seed, Filler(seed)
         first_views = {var.storage: var for var in reversed(program.inputs)}
         self._flat: dict[Storage, torch.Tensor] = {}
+        self._made: dict[Storage, torch.Tensor] = {}  # By a library, in a size of its choosing.
         self._fills: dict[Storage, tuple] = {}
         for index, storage in enumerate(progress(program.input_storages, "Making inputs", unit="tensor")):
             dtype = torch.uint8 if storage.dtype.startswith("q") else DTYPES[storage.dtype]
-            flat = torch.empty(-(-storage.nbytes // dtype.itemsize), dtype=dtype, device=storage.device)
+            elements, pinned = -(-storage.nbytes // dtype.itemsize), filled and storage.pinned
+            flat = torch.empty(elements, dtype=dtype, device=storage.device, pin_memory=pinned)
             self._flat[storage] = flat
-            if filled and flat.numel() and storage.device.type != "meta":
+            if isinstance(storage.need, DropoutState):
+                if filled and flat.is_cuda:
+                    self._made[storage] = _dropout_state(seed, storage.device)
+            elif filled and flat.numel() and storage.device.type != "meta":
                 self._fills[storage] = (
                     flat,
                     first_views[storage].ref.shape,
@@ -63,11 +68,13 @@ class Inputs:
             storage
             for storage, (flat, *_) in self._fills.items()
             if storage.written and flat.is_floating_point() and flat.itemsize > 1
-            if not all(extreme.isfinite() for extreme in torch.aminmax(flat))
+            if not all(isfinite(extreme.item()) for extreme in torch.aminmax(flat))
         }
         return [var for var in self._program.inputs if var.storage in bad]
 
     def _view(self, var: Var) -> torch.Tensor:
+        if var.storage in self._made:
+            return self._made[var.storage]
         ref, flat = var.ref, self._flat[var.storage]
         if not ref.numel or not ref.storage or ref.dtype.startswith("q"):
             return placeholder(ref, flat.device)
@@ -75,6 +82,12 @@ class Inputs:
             flat = flat.view(torch.uint8)[: extent(ref) * ref.itemsize].view(DTYPES[ref.dtype])
         # Detached, it is a tensor in its own right, as a parameter is, and not a view that autograd tracks.
         return flat.as_strided(ref.shape, strides_of(ref), ref.offset).detach()
+
+
+def _dropout_state(seed: int, device: torch.device) -> torch.Tensor:
+    """The state does not depend on the probability, which each call gives again."""
+    with torch.cuda.device(device):
+        return torch.ops.aten._cudnn_init_dropout_state(0.5, True, seed, dtype=torch.uint8, device=device)
 
 
 def placeholder(ref: TensorRef, device: torch.device) -> torch.Tensor:

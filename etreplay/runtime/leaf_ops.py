@@ -1,4 +1,4 @@
-"""Checking that a replay runs the kernels that the recording ran."""
+"""Checking that each op of a replay calls the innermost ops that it called in the recording."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from typing import Any
 from etreplay.operators import traits
 from etreplay.program.model import CALL, Program
 from etreplay.results.model import Mismatch
-from etreplay.runtime.inputs import Inputs
-from etreplay.runtime.profiling import profile_instructions
+from etreplay.runtime.profiling import Profile
 from etreplay.torch_private import dispatcher
 
 _HOST_READ = "aten::_local_scalar_dense"
@@ -22,17 +21,17 @@ _NO_KERNEL = traits.ALLOCATES | traits.aten(
 )
 
 
-def check_leaf_ops(program: Program, inputs: Inputs) -> list[Mismatch]:
+def check_leaf_ops(program: Program, profile: Profile) -> list[Mismatch]:
     mismatches = []
     own_calls = {op.id for op in program.graph.ops}
-    for instruction, event in profile_instructions(program, inputs).items():
+    for instruction, call in profile.steps[-1].items():
         op = instruction.op
         if instruction.role != CALL or op in program.substituted or not op.node.schema:
             continue
         if not op.node.children and not program.graph.trace.schema[:1].isdigit():
             continue
         recorded = _leaves([op.node], lambda node: [c for c in node.children if c.id not in own_calls])
-        replayed = _leaves(event.cpu_children, lambda inner: inner.cpu_children)
+        replayed = _leaves(profile.inner[call], profile.inner.__getitem__)
         if _HOST_READ in recorded and len(recorded) > 1 and not instruction.exact:
             continue  # It looks at its made-up data to decide what to call.
         # Inside a kernel, how often an inner op runs can depend on the data and on the thread count.
@@ -46,7 +45,7 @@ def check_leaf_ops(program: Program, inputs: Inputs) -> list[Mismatch]:
 
 
 def _leaves(roots: list[Any], children: Callable[[Any], list[Any]]) -> Counter[str]:
-    """The innermost ops that do work, from a tree of recorded nodes or of profiler events."""
+    """The innermost ops that do work, from a tree of recorded nodes or of profiled calls."""
     found: Counter[str] = Counter()
     pending: list[tuple[Any, list[str] | None]] = [(root, None) for root in roots]
     while pending:

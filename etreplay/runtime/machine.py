@@ -6,7 +6,6 @@ import platform
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import psutil
@@ -14,6 +13,7 @@ import torch
 
 from etreplay.errors import InputError
 from etreplay.graph.model import Graph
+from etreplay.graph.tf32 import used_tf32
 from etreplay.host import cpu_name, free_main_memory
 from etreplay.options import Options
 from etreplay.program.lifetimes import MemoryPlan
@@ -21,8 +21,11 @@ from etreplay.program.model import Program
 from etreplay.program.placement import CPU, Placement, recorded_devices
 from etreplay.results.notice import Notice
 from etreplay.runtime.heap import heap_kept
-from etreplay.trace.model import Recording, Trace
+from etreplay.switches import among, set_to
+from etreplay.trace.model import Trace
 from etreplay.version import VERSION
+
+_SWITCH_OPTIONS = ("tf32", "cudnn_benchmark")
 
 
 def check_device(options: Options) -> None:
@@ -40,6 +43,10 @@ def check_device(options: Options) -> None:
         raise InputError(
             f"--device {options.device}: there are {torch.cuda.device_count()} GPUs, counted from 0."
         )
+
+
+def may_use_gpu(options: Options) -> bool:
+    return options.device != "cpu" and not options.dry_run and torch.cuda.is_available()
 
 
 def place(graph: Graph, options: Options, own_gpu: int | None = None) -> Placement:
@@ -64,23 +71,39 @@ def placement_notices(placement: Placement, options: Options) -> list[Notice]:
     return [] if options.dry_run else [Notice("no_gpu", message)]
 
 
+def tf32_notices(trace: Trace, placement: Placement, options: Options) -> list[Notice]:
+    if placement.target.type != "cuda" or trace.recording or not used_tf32(trace):
+        return []
+    here = "so the replay allows it too; --no-tf32 would not" if options.tf32 else "but --no-tf32 forbids it"
+    return [Notice("tf32_in_profile", f"The profile shows float32 matrix products that used TF32, {here}.")]
+
+
+def recorded_switches(trace: Trace) -> dict[str, Any]:
+    if trace.recording:
+        return among(trace.recording.environment)
+    return {"tf32": True} if used_tf32(trace) else {}
+
+
 def with_recorded_settings(options: Options, trace: Trace) -> Options:
-    """Fill in what was left open from what the recorder saved."""
-    saved = trace.recording.environment if trace.recording else {}
-    threads = saved.get("threads")
+    """Fill in what was left open from what is known of the original."""
+    threads = trace.recording.environment.get("threads") if trace.recording else None
     fits = type(threads) is int and 0 < threads <= (psutil.cpu_count() or 1)
-    switches = {
-        name: saved[name]
-        for name in ("tf32", "cudnn_benchmark")
-        if getattr(options, name) is None and type(saved.get(name)) is bool
+    saved = recorded_switches(trace)
+    chosen: dict[str, Any] = {
+        name: saved.get(name) for name in _SWITCH_OPTIONS if getattr(options, name) is None
     }
-    return replace(options, threads=options.threads or (threads if fits else None), **switches)
+    return replace(options, threads=options.threads or (threads if fits else None), **chosen)
 
 
 @contextmanager
-def configured(options: Options, placement: Placement, recording: Recording | None = None) -> Iterator[None]:
-    """Apply the options to torch, and leave it as it was, which matters in a notebook."""
+def configured(options: Options, placement: Placement, recorded: dict[str, Any]) -> Iterator[None]:
+    """Apply the options and the recorded switches, and leave torch as it was, which matters in a notebook."""
     on_gpu = placement.target.type == "cuda" and not options.dry_run
+    wanted = recorded | {
+        name: value for name in _SWITCH_OPTIONS if (value := getattr(options, name)) is not None
+    }
+    if not placement.as_recorded:
+        wanted.pop("deterministic", None)  # Another kind of device has no deterministic kernel for some ops.
     with ExitStack() as undo:
 
         def change(read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -> None:
@@ -91,24 +114,10 @@ def configured(options: Options, placement: Placement, recording: Recording | No
         change(torch.get_default_dtype, torch.set_default_dtype, torch.float32)
         change(torch.get_num_threads, torch.set_num_threads, options.threads)
         if on_gpu:
-            for owner, name, value in _gpu_switches(options, recording.environment if recording else {}):
-                change(partial(getattr, owner, name), partial(setattr, owner, name), value)
             undo.enter_context(torch.cuda.device(placement.target))
         gpus = [device.index for device in placement.devices if on_gpu and device.type == "cuda"]
-        with torch.random.fork_rng(devices=gpus), torch.no_grad(), heap_kept():
+        with set_to(wanted), torch.random.fork_rng(devices=gpus), torch.no_grad(), heap_kept():
             yield
-
-
-def _gpu_switches(options: Options, saved: dict[str, Any]) -> list[tuple[Any, str, Any]]:
-    """Through the older flags, which keep the newer `fp32_precision` in step. The reverse does not hold."""
-    cudnn = torch.backends.cudnn
-    recorded = {name: value for name, value in saved.items() if type(value) is bool}
-    return [
-        (torch.backends.cuda.matmul, "allow_tf32", options.tf32),
-        (cudnn, "allow_tf32", recorded.get("cudnn_tf32")),
-        (cudnn, "benchmark", options.cudnn_benchmark),
-        (cudnn, "deterministic", recorded.get("cudnn_deterministic")),
-    ]
 
 
 def environment(device: torch.device) -> dict[str, Any]:

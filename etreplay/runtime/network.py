@@ -54,8 +54,10 @@ class Network:
         return self._groups[self.terms[op.id].group]
 
     def device_of(self, op: Op) -> torch.device:
+        assert op.collective is not None
         inputs, outputs = sides(op)
-        return next((self._placement(value.ref.device) for value in inputs + outputs), self._placement.target)
+        devices = (value.ref.device for value in inputs + outputs)
+        return self._placement(next(devices, op.collective.barrier_device))
 
     def is_to_self(self, op: Op) -> bool:
         assert op.collective is not None
@@ -118,6 +120,7 @@ class Network:
             collective.input_splits,
             collective.output_splits,
             collective.is_async,
+            self.device_of(op).index,
         )
         notes: list[str] = []
         if on_gpu and collective.kind in POINT_TO_POINT:

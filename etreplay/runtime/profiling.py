@@ -2,52 +2,103 @@
 
 from __future__ import annotations
 
-from typing import Any
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
 
-import torch
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import profile, record_function
 
+from etreplay.graph.model import Op
 from etreplay.program.model import Instruction, Program
+from etreplay.results.notice import Notice
 from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.interpreter import Interpreter
 from etreplay.runtime.timing import synchronize
-from etreplay.torch_private.profiler import is_profiling
+from etreplay.torch_private.profiler import activities, gpu_was_profiled
+from etreplay.trace.model import Kernel
+from etreplay.trace.timeline import Call, read_profile
+
+# Otherwise Kineto writes a line to stderr whenever it starts or stops.
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 _LABEL = "etreplay#"
+_GPU_STEPS = 3  # The profiler now and then loses a kernel, most often among the first.
 
 
-def activities(program: Program) -> list[ProfilerActivity]:
-    return [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (program.placement.target.type == "cuda")
+@dataclass
+class Profile:
+    steps: list[dict[Instruction, Call]] = field(default_factory=list)  # The span of each instruction.
+    inner: dict[Call, list[Call]] = field(default_factory=lambda: defaultdict(list))
+
+    def kernels(self) -> dict[Op, list[list[Kernel]]]:
+        """What each op launched, in each step in which the profiler lost none of it."""
+        runs: dict[Op, list[list[Kernel]]] = defaultdict(list)
+        for step in self.steps:
+            calls: dict[Op, list[Call]] = defaultdict(list)
+            for instruction, call in step.items():
+                calls[instruction.op].append(call)
+            for op, own in calls.items():
+                is_whole = not any(call.lost_kernels for call in own)
+                runs[op] += [[kernel for call in own for kernel in call.kernels or ()]] if is_whole else []
+        return runs
+
+    def kernel_times(self) -> dict[Op, float | None]:
+        """Microseconds in each op's own kernels; None where the profiler lost some in every step."""
+        return {
+            op: median(sum(kernel.duration_us for kernel in run) for run in runs) if runs else None
+            for op, runs in self.kernels().items()
+        }
 
 
-def profile_instructions(program: Program, inputs: Inputs) -> dict[Instruction, Any]:
-    """The profiler's event for each instruction, with its `cpu_children` and `kernels`."""
-    inputs.restore()
-    interpreter = Interpreter(program.inputs, inputs.tensors)
-    with profile(activities=activities(program), acc_events=True) as profiler:
-        for index, instruction in enumerate(program.instructions):
-            with record_function(f"{_LABEL}{index}"):
-                interpreter.run(instruction)
-        synchronize(program.placement.devices)
-    return {
-        program.instructions[int(event.name.removeprefix(_LABEL))]: event
-        for event in profiler.events() or ()
-        if event.name.startswith(_LABEL) and event.device_type == torch.autograd.DeviceType.CPU
-    }
+def start_profiler(on_gpu: bool, record_shapes: bool = False) -> profile:
+    """Without `acc_events` torch warns, in some releases, that it keeps only the events of one cycle."""
+    return profile(activities=activities(on_gpu), record_shapes=record_shapes, acc_events=True)
 
 
-def kernel_times(program: Program, inputs: Inputs) -> dict[int, float]:
-    """Microseconds in each op's own kernels, by node id. All run on one stream here, so none overlap."""
-    times: dict[int, float] = {}
-    if is_profiling():
-        return times
-    for instruction, event in profile_instructions(program, inputs).items():
-        if device_us := _kernel_us(event):
-            times[instruction.op.id] = times.get(instruction.op.id, 0.0) + device_us
-    return times
+def profile_instructions(program: Program, inputs: Inputs, instructions: Sequence[Instruction]) -> Profile:
+    on_gpu = program.placement.target.type == "cuda"
+    found = Profile([{} for _ in range(_GPU_STEPS if on_gpu else 1)])
+    with start_profiler(on_gpu) as profiler:
+        for step in range(len(found.steps)):
+            inputs.restore()
+            interpreter = Interpreter(program.inputs, inputs.tensors)
+            for index, instruction in enumerate(instructions):
+                with record_function(f"{_LABEL}{step * len(instructions) + index}"):
+                    interpreter.run(instruction)
+            synchronize(program.placement.devices)
+
+    # The file names kernels as the original's does. torch's own events also count some of them twice.
+    with tempfile.TemporaryDirectory(prefix="etreplay-") as folder:
+        profiler.export_chrome_trace(str(path := Path(folder) / "profile.json"))
+        timeline = read_profile(path)
+    for call in (call for thread in timeline.threads for call in thread):
+        if call.name.startswith(_LABEL):
+            step, index = divmod(int(call.name.removeprefix(_LABEL)), len(instructions))
+            found.steps[step][instructions[index]] = call
+        elif call.outer:
+            found.inner[call.outer].append(call)
+    return found
 
 
-def _kernel_us(event: Any) -> float:
-    """A label also shows on the GPU, as a span over its kernels, which is no work of its own."""
-    own = sum(kernel.duration for kernel in event.kernels if kernel.name != event.name)
-    return own + sum(map(_kernel_us, event.cpu_children))
+def attached_notices(on_gpu: bool) -> list[Notice]:
+    """To be asked before anything is timed."""
+    message = (
+        "This process has profiled the GPU before, and CUPTI has stayed attached, which slows each launch. "
+        "If the host bounds the step, use repeats=2 or more, which measures in fresh processes."
+    )
+    return [Notice("profiler_attached", message)] if on_gpu and gpu_was_profiled() else []
+
+
+def lost_notices(names: list[str]) -> list[Notice]:
+    """`names` has the ops whose kernel time is unknown."""
+    if not names:
+        return []
+    message = (
+        f"The profiler lost kernels of {len(names):,} op(s), first {names[0]}, so their GPU times are "
+        "unknown. Check that no other profiler is attached, and that CUPTI may be used here."
+    )
+    return [Notice("kernels_lost", message)]

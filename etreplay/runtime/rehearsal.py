@@ -21,6 +21,7 @@ from etreplay.progress import progress
 from etreplay.results.model import Mismatch, ScalarRow
 from etreplay.runtime.inputs import Inputs, placeholder
 from etreplay.runtime.interpreter import Interpreter
+from etreplay.runtime.timing import synchronize
 from etreplay.torch_private.fake import needs_real_data, quiet_failures
 from etreplay.trace.text import excerpt
 
@@ -64,6 +65,9 @@ class _Rehearsal:
         self._interpreter = Interpreter(program.inputs, inputs.tensors)
         self._operators, self._opened_before = Operators(), frozenset(fixes.opened)
         self._rank = program.graph.trace.rank or 0
+        # A GPU reports an op's error only when the host waits. That could deadlock with calls in flight.
+        is_local = not fake and not any(each.role == ISSUE for each in program.instructions)
+        self._awaited_devices = program.placement.devices if is_local else []
         self._tainted: set[Storage] = set()  # They hold placeholders, or what was computed from those.
         self.findings = Findings()
 
@@ -73,6 +77,7 @@ class _Rehearsal:
         if not (tainted and instruction.guarded and not self._fake):
             try:
                 returned = self._call_fake(instruction) if self._fake else self._interpreter.call(instruction)
+                synchronize(self._awaited_devices)
             except Exception as error:  # Whatever an operator raises costs that op alone.
                 if not (self._fake and needs_real_data(error)):
                     self._failed(instruction, error)
@@ -146,6 +151,8 @@ class _Rehearsal:
     ) -> Any:
         op = instruction.op
         is_tensor = isinstance(actual, torch.Tensor)
+        if is_tensor and value.buffer.is_saved_state and op not in self._program.substituted:
+            return actual  # Its backward needs this very tensor, whatever size it has here.
         if is_tensor and (
             actual.is_nested or (actual.shape == value.shape and actual.dtype == DTYPES[value.dtype])
         ):

@@ -16,9 +16,10 @@ from etreplay.torch_private.profiler import peak_cpu_allocation
 
 @dataclass
 class OpTime:
+    """On the host's clock."""
+
     start_us: float | None = None
     host_us: float | None = None
-    device_us: float | None = None  # Its own kernels; None if it ran on the CPU.
 
 
 class Runner:
@@ -42,6 +43,9 @@ class Runner:
 
     def verify(self, verification: Verification) -> None:
         """Add the checks of this mode."""
+
+    def close(self) -> None:
+        """Release what must not outlive the process groups."""
 
     def input_bytes(self) -> int:
         target = self.program.placement.target

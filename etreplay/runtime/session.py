@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from statistics import median, median_low
 
-from torch.profiler import profile, record_function
+from torch.profiler import record_function
 
 from etreplay.errors import EtreplayError, ReplayError
 from etreplay.files import replacing
@@ -24,10 +24,12 @@ from etreplay.results.notice import Notice
 from etreplay.runtime import describe, machine, modes
 from etreplay.runtime.collective_rows import collective_rows
 from etreplay.runtime.inputs import Inputs, count_inputs
+from etreplay.runtime.op_times import add_host_times, add_kernel_times
 from etreplay.runtime.peers import Alone, Peers
-from etreplay.runtime.profiling import activities
+from etreplay.runtime.profiling import attached_notices, start_profiler
 from etreplay.runtime.rehearsal import Findings, first_line, rehearse
 from etreplay.runtime.runner import Runner
+from etreplay.runtime.staged import compiles
 from etreplay.runtime.timing import synchronize, time_once
 from etreplay.torch_private.fake import fake_tensors
 from etreplay.torch_private.profiler import is_profiling
@@ -49,6 +51,8 @@ class Session:
         if peers is None:
             require_ops(self.graph)
         self.placement = machine.place(self.graph, self.options, self.peers.own_gpu)
+        self._on_gpu = self.placement.target.type == "cuda" and not self.options.dry_run
+        self._attached = attached_notices(self._on_gpu)
         self.fixes = Fixes()
         self._setup_s: float | None = None
         self._page_faults: list[int] = []
@@ -60,7 +64,8 @@ class Session:
 
     @contextmanager
     def prepared(self) -> Iterator[Session]:
-        with machine.configured(self.options, self.placement, self.graph.trace.recording):
+        switches = machine.recorded_switches(self.graph.trace)
+        with machine.configured(self.options, self.placement, switches), ExitStack() as stack:
             communicator = self.peers.connect(self.graph, self.placement)
             self._rehearse()
             if not self.options.dry_run:
@@ -73,6 +78,7 @@ class Session:
                         self.inputs.restore()
                         self._findings = rehearse(self.program, self.inputs, Fixes())
                 self.runner = modes.make_runner(self.program, self.inputs, self.options)
+                stack.callback(self.runner.close)
                 self._setup_s = time.perf_counter() - self._started
             yield self
 
@@ -120,14 +126,19 @@ class Session:
             return result
         result.step = StepTime(median(samples_ms), [samples_ms], self._setup_s)
         result.step.page_faults = median_low(self._page_faults[-len(samples_ms) :])
-        result.warnings += self._not_finite()
+        result.warnings += self._attached + self._not_finite()
         with self._naming_the_culprit():
-            self._add_op_times(result, samples_ms)
+            affordable = int(_OP_TIMING_SECONDS * 1e3 / max(median(samples_ms), 1e-3))
+            add_host_times(result, self.runner, self.peers.least(max(1, min(affordable, len(samples_ms), 9))))
+            self.peers.add_measurements(result, self.program, self.runner)
+            # Whatever profiles comes last: CUPTI stays attached, and would slow what is timed after it.
             if not is_profiling():
                 result.memory.peak_bytes = self.runner.peak_bytes()
+                # A graph launches the kernels that eager mode does. A fused kernel belongs to no one op.
+                if self._on_gpu and not compiles(self.options.mode):
+                    add_kernel_times(result, self.runner)
                 if result.verification:
                     self.runner.verify(result.verification)
-            self.peers.add_measurements(result, self.program, self.runner)
             if self.options.profile:
                 self._write_profile(self.peers.own_file(self.options.profile))
         result.plan = self.runner.plan
@@ -154,9 +165,9 @@ class Session:
             collectives=collective_rows(graph, self.peers.groups),
         )
         result.warnings += [*trace.warnings, *graph.warnings, *program.warnings, *self.peers.notices(graph)]
-        result.warnings += describe.selection_notices(graph) + machine.placement_notices(
-            self.placement, options
-        )
+        result.warnings += describe.selection_notices(graph)
+        result.warnings += machine.placement_notices(self.placement, options)
+        result.warnings += machine.tf32_notices(trace, self.placement, options)
         if options.verify:
             has_strides = any(value.strides for op in graph.ops for value in op.tensors)
             compared = ["strides"] * (has_strides and self.placement.as_recorded) + ["scalars"]
@@ -170,20 +181,6 @@ class Session:
             )
             result.warnings.append(Notice("results_differ", message))
         return result
-
-    def _add_op_times(self, result: Result, samples_ms: list[float]) -> None:
-        affordable = int(_OP_TIMING_SECONDS * 1e3 / max(median(samples_ms), 1e-3))
-        passes = self.peers.least(max(1, min(affordable, len(samples_ms), 9)))
-        with collector_paused():
-            times = self.runner.op_times(passes)
-        on_gpu = self.placement.target.type == "cuda"
-        for row, op in zip(result.ops, self.graph.ops, strict=True):
-            if measured := times.get(row.node):
-                row.replay_start_us, row.replay_host_us = measured.start_us, measured.host_us
-                if measured.device_us is not None or (on_gpu and (self.placement.moves_cpu or op.uses_gpu)):
-                    row.replay_us, row.clock = measured.device_us or 0.0, "device"
-                else:
-                    row.replay_us = measured.host_us
 
     def _not_finite(self) -> list[Notice]:
         bad = set(self.inputs.not_finite())
@@ -200,7 +197,7 @@ class Session:
         self.inputs.restore()
         self.peers.line_up()
         synchronize(self.placement.devices)
-        profiler = profile(activities=activities(self.program), record_shapes=True, acc_events=True)
+        profiler = start_profiler(self._on_gpu, record_shapes=True)
         with profiler, record_function("ProfilerStep#0"):
             self.runner.step()
             synchronize(self.placement.devices)

@@ -17,8 +17,7 @@ from etreplay.results.notice import Notice
 from etreplay.runtime import plans
 from etreplay.runtime.capture import Capturer
 from etreplay.runtime.inputs import Inputs
-from etreplay.runtime.profiling import kernel_times
-from etreplay.runtime.runner import OpTime, Runner
+from etreplay.runtime.runner import Runner
 from etreplay.runtime.traceable import not_compilable
 from etreplay.runtime.values import check_values, final_results
 
@@ -43,7 +42,7 @@ def static_plan(program: Program, mode: str) -> plans.Plan:
     outside = uncapturable(work) if captures(mode) else {}
     lifted = lift(work, outside)
     if compiles(mode):
-        cut = cut_regions(work, lifted.steps, not_compilable(work) | outside)
+        cut = cut_regions(work, lifted.steps, not_compilable(work) | outside, captures(mode))
         parts.append(plans.describe_regions(program, cut))
     if captures(mode):
         moved = plans.count_ops(lifted.before + lifted.after)
@@ -65,7 +64,11 @@ class Staged(Runner):
             from etreplay.torch_private.inductor import graphs_compiled
 
             self._compiler, self._graphs_compiled = Compiler(work, inputs), graphs_compiled
-        self._code, self.plan = self._prepare({})
+        try:
+            self._code, self.plan = self._prepare({})
+        except BaseException:
+            self.close()
+            raise
         for key, what in (("regions", "compiled"), ("graphs", "captured")):
             if self.plan.get(key) == 0:
                 message = f"No op could be {what}, so the step ran eagerly. The breaks say why."
@@ -76,7 +79,7 @@ class Staged(Runner):
         lifted = lift(work, self._outside)
         steps, parts = lifted.steps, []
         if self._compiler:
-            steps, cut = self._compiler.compile(steps, self._outside | eager, kept)
+            steps, cut = self._compiler.compile(steps, self._outside | eager, kept, bool(self._capturer))
             parts.append(plans.describe_regions(program, cut))
             parts.append(plans.describe_compiling(self._compiler.seconds, self._compiler.cached))
         if self._capturer:
@@ -96,11 +99,9 @@ class Staged(Runner):
         instruction = self._code.culprit(error.__traceback__)
         return instruction if instruction and instruction.role != BLOCK else None
 
-    def op_times(self, passes: int) -> dict[int, OpTime]:
-        """A graph launches the kernels that eager mode does. A fused kernel belongs to no one op."""
-        if self._compiler or self.program.placement.target.type != "cuda":
-            return {}
-        return {node: OpTime(device_us=us) for node, us in kernel_times(self.program, self.inputs).items()}
+    def close(self) -> None:
+        if self._capturer:
+            self._capturer.close()
 
     def peak_bytes(self) -> int:
         return self.input_bytes() + self._capturer.peak_bytes if self._capturer else super().peak_bytes()

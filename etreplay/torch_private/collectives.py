@@ -38,6 +38,7 @@ class Request(NamedTuple):
     input_splits: Sequence[int] = ()
     output_splits: Sequence[int] = ()
     is_async: bool = True
+    gpu: int | None = None  # For a barrier on NCCL.
 
 
 def preload() -> None:
@@ -53,7 +54,8 @@ def starter(group: Any, request: Request) -> Start:
     if form == "recv":
         return lambda inputs, outputs: group.recv(outputs, peer, tag)
     if form == "barrier":
-        return lambda inputs, outputs: dist.barrier(group, async_op=True)
+        barrier = _barrier_options(request)
+        return lambda inputs, outputs: group.barrier(barrier)
     options, splits = _options(request), (list(request.output_splits), list(request.input_splits))
 
     def method(new: str, old: str) -> Any:
@@ -93,6 +95,15 @@ def _options(request: Request) -> Any:
         options.reduceOp = getattr(dist.ReduceOp, request.reduce_op.upper())
     if hasattr(options, "rootRank"):
         options.rootRank = request.peer
+    return options
+
+
+def _barrier_options(request: Request) -> Any:
+    """torch.distributed's `barrier` takes gloo wherever a group has both backends."""
+    options: Any = c10d.BarrierOptions()
+    options.asyncOp, options.device = request.is_async, torch.device("cpu")
+    if request.gpu is not None:
+        options.device, options.device_ids = torch.device("cuda", request.gpu), [request.gpu]
     return options
 
 

@@ -1,13 +1,27 @@
-"""The profiler's raw events, which are far cheaper to read than its event tree."""
+"""The state of torch's profiler, and its raw events, which are far cheaper to read than its event tree."""
 
-import os
 from collections.abc import Callable
 from itertools import accumulate
 
 import torch
+from torch.profiler import ProfilerActivity
 
-# Otherwise Kineto writes a line to stderr whenever it starts or stops.
-os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+_gpu_was_profiled = False
+
+
+def activities(on_gpu: bool) -> list[ProfilerActivity]:
+    """What a profiler that is about to start should record."""
+    global _gpu_was_profiled
+    _gpu_was_profiled |= on_gpu
+    return [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
+
+
+def gpu_was_profiled() -> bool:
+    """By etreplay, in this process. Kineto then leaves CUPTI attached, which slows every later launch.
+
+    TEARDOWN_CUPTI would detach it, but torch itself turns that off beside CUDA graphs, where it can crash.
+    """
+    return _gpu_was_profiled
 
 
 def peak_cpu_allocation(run: Callable[[], object]) -> int:

@@ -157,9 +157,10 @@ def disown(observer: torch.profiler.ExecutionTraceObserver) -> None:
     observer._registered = False
 
 
-def profiler_is_running() -> bool:
-    """Not from `profiler`, since importing that would silence Kineto in the recorded program."""
-    return torch.autograd._profiler_enabled()
+def gpus_in_use() -> list[int]:
+    """Those with a context. To synchronise any other would create one, and take memory there."""
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    return [index for index in range(count) if torch._C._cuda_hasPrimaryContext(index)]  # type: ignore[attr-defined]
 
 
 def has_inductor_sources() -> bool:

@@ -12,7 +12,7 @@ from etreplay.trace.amendments import set_concrete_inputs
 from etreplay.trace.kineto import KinetoFile
 from etreplay.trace.model import STEP_LABEL, Baseline, Kernel, Node, Timing, Trace, is_marker
 from etreplay.trace.parsed import Parsed
-from etreplay.trace.shapes import alike_windows
+from etreplay.trace.shapes import alike_windows, with_other_shapes
 from etreplay.trace.source import Source
 from etreplay.trace.timeline import Call, Timeline, read_timeline
 
@@ -143,8 +143,8 @@ def _extent(pairs: Pairs) -> tuple[float, float]:
 
 def _typical(windows: list[Pairs]) -> Pairs:
     """Of the most complete windows, the one of median length. Its clock places the nodes."""
-    most = max(map(len, windows))
-    complete = [pairs for pairs in windows if len(pairs) == most]
+    sizes = [(len(pairs), -sum(call.lost_kernels for call in pairs.values())) for pairs in windows]
+    complete = [pairs for pairs, size in zip(windows, sizes, strict=True) if size == max(sizes)]
     if len(complete) > 1:
         complete.sort(key=lambda pairs: (extent := _extent(pairs))[1] - extent[0])
     return complete[(len(complete) - 1) // 2]
@@ -166,6 +166,11 @@ def _apply(trace: Trace, link: _Link) -> None:
         for node, call in typical.items():
             calls = [pairs[node] for pairs in windows if node in pairs]
             node.timing = _timing(call, calls, on_gpu=bool(timeline.launches))
+            if call.triton_config:
+                node.attrs["triton_config"] = call.triton_config
+        for node in with_other_shapes(typical) if timeline.launches else ():
+            if node.timing:
+                node.timing.other_shapes = True
         start, end = _extent(typical)
         ops = {call for call in typical.values() if not call.is_label}
         for launch in timeline.launches:
@@ -191,7 +196,8 @@ def _timing(typical: Call, calls: list[Call], on_gpu: bool) -> Timing:
         ]
     device_us = sum(kernel.duration_us for kernel in kernels if kernel.stream is not None)
     host_us = median(call.duration_us for call in calls)
-    return Timing(typical.start_us, host_us, device_us if on_gpu else None, _in_order(kernels))
+    is_known = on_gpu and not typical.lost_kernels
+    return Timing(typical.start_us, host_us, device_us if is_known else None, _in_order(kernels))
 
 
 def _in_order(kernels: list[Kernel]) -> tuple[Kernel, ...]:

@@ -48,6 +48,9 @@ class Exact(float):
 Argument = Any
 
 
+KernelKey = tuple[int | None, float]  # The stream and the start, which no two kernels share.
+
+
 class Kernel(NamedTuple):
     """A span of work that ran apart from the calling thread: on a GPU stream, or in a gloo worker."""
 
@@ -56,6 +59,13 @@ class Kernel(NamedTuple):
     duration_us: float
     stream: int | None
     thread: int | None = None  # The system's number for a gloo worker.
+    grid: tuple[int, ...] = ()  # Three numbers for the grid, then three for the block.
+    nbytes: int | None = None  # For a copy or a memset.
+    held_by: tuple[KernelKey, ...] = ()  # It was kept from starting until one of these had ended.
+
+    @property
+    def key(self) -> KernelKey:
+        return self.stream, self.start_us
 
 
 @dataclass(slots=True)
@@ -64,8 +74,9 @@ class Timing:
 
     start_us: float  # On the profile's clock; only differences within one trace mean anything.
     host_us: float
-    device_us: float | None = None  # None if the profile has no GPU activity at all.
+    device_us: float | None = None  # None if the profile has no GPU activity, or lost some of this node's.
     kernels: tuple[Kernel, ...] = ()
+    other_shapes: bool = False  # The profiled step gave this op other shapes than the traced one.
 
 
 class Decoder(Protocol):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from etreplay.trace.listing import RESOURCES_SUFFIX
 from etreplay.trace.source import Source
+from etreplay.trace.triton import embedded_kernels
 
 _DUMP = re.compile(r"nid_([0-9]{1,19})_tid_([0-9]{1,9})\.dat")
 
@@ -41,9 +42,14 @@ class Resources:
                 continue
         return files
 
+    @cached_property
+    def _embedded(self) -> dict[str, bytes]:
+        modules = (source.read() for name, source in self._files.items() if name.endswith(".py"))
+        return {name: kernel for module in modules for name, kernel in embedded_kernels(module).items()}
+
     def read(self, name: str) -> bytes | None:
-        source = self._files.get(re.split(r"[/\\]", name)[-1])  # Some releases wrote a cache path.
-        return source.read() if source else None
+        name = re.split(r"[/\\]", name)[-1]  # Some releases wrote a cache path.
+        return self._files[name].read() if name in self._files else self._embedded.get(name)
 
     def size(self, name: str) -> int | None:
         return self._files[name].size if name in self._files else None

@@ -34,6 +34,14 @@ def alike_windows(windows: list[Pairs], label: str) -> tuple[list[Pairs], Notice
     return alike or windows, Notice("shapes_vary", message)
 
 
+def with_other_shapes(pairs: Pairs) -> list[Node]:
+    """The ops that this profiled step gave other shapes, and those inside them."""
+    nodes = [node for node, _ in _unlike(pairs)]
+    for node in nodes:
+        nodes += node.children
+    return nodes
+
+
 def _outermost(pairs: Pairs) -> _Linked:
     """The inner ones follow from these, and decoding them all would be slow."""
     return [

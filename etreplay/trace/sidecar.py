@@ -99,6 +99,8 @@ def _apply_to_node(node: Node, notes: Notes, resources: Resources) -> None:
     if data := notes.get("data"):
         names = {index: str(name) for index, name in _by_number(data).items()}
         node.amend(partial(set_data, node, resources, names, False))
+    if type(pinned := notes.get("pinned")) is list:
+        node.attrs["pinned"] = pinned
     for key in ("pg_name", "reduce_op"):
         if notes.get(key) is not None:
             node.attrs[key] = str(notes[key])

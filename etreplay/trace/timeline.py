@@ -3,10 +3,15 @@
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from etreplay.trace.kineto import GPU_CATEGORIES, HOST_CATEGORIES, LAUNCH_CATEGORIES, Event, KinetoFile
 from etreplay.trace.model import Kernel
+from etreplay.trace.source import Source
+from etreplay.trace.stream_waits import find_waits
+from etreplay.trace.triton import launch_config
 
 _ROUNDING_US = 0.002
 # The words in the name of a c10d:: call that can lie behind each of gloo's spans.
@@ -33,8 +38,10 @@ class Call:
     concrete: list[Any] | None  # Its scalar inputs as text.
     thread: int | None = None
     dims: list[Any] | None = None  # The shape of each input, if shapes were recorded.
+    triton_config: dict[str, int] | None = None
     outer: "Call | None" = None
     kernels: list[Kernel] | None = None  # Those of the calls inside it too.
+    lost_kernels: bool = False  # It launched a kernel of which the profiler kept no record.
     span: list[Kernel] | None = None  # gloo's work for it.
 
     @property
@@ -59,6 +66,11 @@ class Timeline:
     epoch_us: float = 0.0  # What to add to a time to count it from 1970.
 
 
+def read_profile(path: Path) -> Timeline:
+    """Of a profile that this process has just written."""
+    return read_timeline(KinetoFile(Source(path, path.stat().st_size)), None)
+
+
 def read_timeline(file: KinetoFile, pid: int | None) -> Timeline:
     """Where the file merges several processes, that of `pid` alone."""
     threads: dict[tuple[Any, Any], list[Call]] = defaultdict(list)
@@ -73,16 +85,17 @@ def read_timeline(file: KinetoFile, pid: int | None) -> Timeline:
         elif event.category in LAUNCH_CATEGORIES and type(args.get("correlation")) is int:
             launchers[args["correlation"]] = event._replace(name=name, args={})
         elif event.category in GPU_CATEGORIES:
-            stream = _integer(args.get("stream", event.tid)) or 0
             key = _integer(args.get("correlation")), _integer(args.get("External id"))
-            kernels[key].append(Kernel(name, event.start_us, event.duration_us, stream))
+            kernels[key].append(_kernel(event, name))
             device = _integer(args.get("device", event.pid))
     if any(process == pid for process, _ in threads):
         threads = {key: calls for key, calls in threads.items() if key[0] == pid}
     for calls in threads.values():
         _nest(calls)
     timeline = Timeline(list(threads.values()), pids={process for process, _ in threads})
+    _add_waits(kernels, launchers)
     timeline.launches = _attribute(kernels, launchers, threads)
+    _mark_lost_kernels(kernels, launchers, threads)
     _attach_gloo_spans(timeline.threads)
     timeline.device = _device_name(file.header("deviceProperties"), device) if kernels else None
     timeline.epoch_us = (_integer(file.header("baseTimeNanoseconds")) or 0) / 1000
@@ -106,7 +119,34 @@ def _call(event: Event, name: str) -> Call:
         concrete if type(concrete) is list and any(concrete) else None,
         _integer(event.tid),
         dims if type(dims) is list and any(dims) else None,
+        launch_config(args) if "num_warps" in args else None,
     )
+
+
+def _kernel(event: Event, name: str) -> Kernel:
+    args = event.args
+    lists = (args[key] for key in ("grid", "block") if type(args.get(key)) is list)
+    grid = _shared(tuple(size for sizes in lists for size in sizes if type(size) is int))
+    stream = _integer(args.get("stream", event.tid)) or 0
+    return Kernel(name, event.start_us, event.duration_us, stream, None, grid, _integer(args.get("bytes")))
+
+
+@lru_cache(maxsize=4096)
+def _shared(grid: tuple[int, ...]) -> tuple[int, ...]:
+    """One object for equal grids, of which a profile has millions."""
+    return grid
+
+
+def _add_waits(kernels: dict[Any, list[Kernel]], launchers: dict[int, Event]) -> None:
+    launched_at = {
+        kernel: launcher.start_us + launcher.duration_us
+        for (correlation, _), launched in kernels.items()
+        if (launcher := launchers.get(correlation))
+        for kernel in launched
+    }
+    waits = find_waits(launched_at)
+    for launched in kernels.values() if waits else ():
+        launched[:] = [each._replace(held_by=waits[each]) if each in waits else each for each in launched]
 
 
 def _nest(calls: list[Call]) -> None:
@@ -130,9 +170,7 @@ def _attribute(
         start = end = launcher.start_us if launcher else launched[0].start_us
         inner = None
         if launcher and thread:
-            end += launcher.duration_us
-            index = bisect_right(thread, start, key=lambda call: call.start_us)
-            inner = thread[index - 1] if index else None
+            inner, end = _latest_call(thread, start), end + launcher.duration_us
         elif external != correlation and (inner := by_order.get(external)):  # Old files repeat the former.
             start, end = inner.start_us, inner.end_us
         calls = _calls_around(inner, end)
@@ -142,6 +180,23 @@ def _attribute(
         is_graph = launcher is not None and "GraphLaunch" in launcher.name
         launches.append(Launch(start, sum(kernel.duration_us for kernel in launched), calls, is_graph))
     return launches
+
+
+def _mark_lost_kernels(
+    kernels: dict[Any, list[Kernel]], launchers: dict[int, Event], threads: dict[tuple[Any, Any], list[Call]]
+) -> None:
+    """The profiler drops a kernel when its buffers are full, or its time falls outside the profile's."""
+    for correlation in launchers.keys() - {correlation for correlation, _ in kernels}:
+        launcher = launchers[correlation]
+        if "Launch" in launcher.name and "Kernel" in launcher.name:
+            inner = _latest_call(threads.get((launcher.pid, launcher.tid), []), launcher.start_us)
+            for call in _calls_around(inner, launcher.start_us + launcher.duration_us):
+                call.lost_kernels = True
+
+
+def _latest_call(thread: list[Call], at_us: float) -> Call | None:
+    index = bisect_right(thread, at_us, key=lambda call: call.start_us)
+    return thread[index - 1] if index else None
 
 
 def _calls_around(inner: Call | None, end_us: float) -> list[Call]:

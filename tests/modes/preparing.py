@@ -48,6 +48,9 @@ class TapeRecorder:
     def __init__(self, device):
         pass
 
+    def close(self):
+        pass
+
     @contextmanager
     def side_stream(self):
         yield

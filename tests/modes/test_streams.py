@@ -9,7 +9,7 @@ import torch
 
 import etreplay
 from etreplay.cli.main import main
-from etreplay.graph.streams import STREAM_ORDER, add_stream_order
+from etreplay.graph.streams import STREAM_ORDER
 from etreplay.program import streams as planning
 from etreplay.program.model import GLUE
 from etreplay.program.work import results_of
@@ -127,7 +127,6 @@ def test_memory_is_held_for_every_other_stream_that_uses_it(dlrm, monkeypatch):
 @pytest.mark.parametrize(("name", "ordered"), [("dlrm-8-ranks", True), ("linear", False)])
 def test_stream_order_is_an_edge_only_with_several_streams(corpus, name, ordered):
     graph = cuda_program(corpus / name).graph
-    add_stream_order(graph)
     edges = [(earlier, op) for op in graph.ops for earlier, why in op.after.items() if why == STREAM_ORDER]
     assert bool(edges) == ordered
     assert all(earlier.stream == op.stream and earlier.id < op.id for earlier, op in edges)

@@ -1,0 +1,153 @@
+"""The parts of the check. Each returns a line for the summary, or raises NotPassedError."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from benchmarks.gpu_check import profiles, train
+from benchmarks.gpu_check.machine import Machine
+from benchmarks.gpu_check.workspace import ROOT, NotPassedError, Workspace
+
+OTHER_MODES = ("cuda-graph", "pt2", "pt2-cuda-graph")
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node")
+CHECKED = ("--strict", "--verify", "--trust-kernels")
+# For the files of tests that need more than a GPU: what this machine lacks for each, if anything.
+NEEDS: dict[str, Callable[[Machine], str | None]] = {
+    "two_gpus": lambda machine: None if machine.gpus >= 2 else "a second GPU",
+    "public_traces": lambda machine: None if _has_corpus() else "the public traces, in ETREPLAY_CORPUS",
+    "eight_gpus": lambda machine: (
+        None if machine.gpus >= 8 and _has_corpus() else "8 GPUs and the public traces"
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    run: Callable[[Workspace], str]
+    timed: bool = False  # Nothing else may run beside it, where its times are judged.
+    lacks: Callable[[Machine], str | None] | None = None
+
+    def answers_to(self, word: str) -> bool:
+        return word in (self.name, *self.name.split("/"))
+
+
+def all_parts() -> list[Part]:
+    """The most telling first: if eager replay is wrong, little else matters."""
+    files = {file.stem.removeprefix("test_"): file for file in sorted(ROOT.glob("tests/cuda/test_*.py"))}
+    testing = [
+        Part(f"tests/{name}", partial(tests, file), lacks=NEEDS.get(name)) for name, file in files.items()
+    ]
+    return [
+        *(Part(f"eager/{model}", partial(eager, model), timed=True) for model in train.MODELS),
+        *(part for part in testing if not part.lacks),
+        *(Part(f"modes/{model}", partial(other_modes, model)) for model in train.MODELS),
+        *(part for part in testing if part.lacks),
+    ]
+
+
+def eager(model: str, space: Workspace) -> str:
+    """Exactly the recorded kernels, in the real step's time."""
+    machine = space.machine
+    trace = _recorded(model, "small" if machine.is_null else "full", "eager", space)
+    profile = trace / "replayed.json"
+    space.python(
+        "-m", "etreplay", trace, *CHECKED, "--iters", 7, "--json", trace / "eager.json", "--profile", profile
+    )
+    result = _whole(trace / "eager.json")
+    if not {"kernels", "streams"} <= set(result["verification"]["checks"]):
+        raise NotPassedError("--verify did not compare the kernels")
+
+    recorded = trace / "rank0.kineto.json"
+    launches = len(profiles.last_step(recorded))
+    differences = profiles.differences(
+        recorded, next(p for p in (profile, trace / "replayed.rank0.json") if p.exists())
+    )
+    if differences or not launches:
+        raise NotPassedError(f"{len(differences)} difference(s) in {launches} launches: {differences[:2]}")
+
+    real_ms, replay_ms = result["original"]["step_ms"], result["step"]["median_ms"]
+    change = replay_ms / real_ms - 1
+    line = f"{launches} launches as recorded; real {real_ms:.2f} ms, replay {replay_ms:.2f} ms, {change:+.2%}"
+    if machine.tolerance and abs(change) > machine.tolerance:
+        raise NotPassedError(f"{line}, beyond {machine.tolerance:.0%}")
+    if machine.kernel_us:
+        _check_op_times(result, launches, machine.kernel_us)
+    return line if machine.tolerance else f"{launches} launches as recorded"
+
+
+def other_modes(model: str, space: Workspace) -> str:
+    """On a small model, since compiling takes long and nothing here is judged by its time."""
+    trace = _recorded(model, "small", "modes", space)
+    flags = ["--mode", ",".join(OTHER_MODES), "--iters", 2, "--warmup", 1, "--json", trace / "result.json"]
+    # Comparing values compiles a step with random ops twice, and tells nothing where no kernel computes.
+    checks = [flag for flag in CHECKED if flag != "--verify" or not space.machine.is_null]
+    space.python("-m", "etreplay", trace, *checks, *flags)
+    shares = []
+    for mode in OTHER_MODES:
+        plan = _whole(trace / f"result.{mode}.json")["plan"]
+        taken = [plan[key] for key in ("compiled_share", "captured_share") if key in plan]
+        if not all(taken):
+            raise NotPassedError(f"{mode} ran every op eagerly")
+        shares.append(f"{mode} {'/'.join(f'{share:.0%}' for share in taken)}")
+    return f"whole; ops compiled/captured: {', '.join(shares)}"
+
+
+def tests(path: Path, space: Workspace) -> str:
+    report = space.log.with_suffix(".xml")
+    marks = "not real_values" if space.machine.is_null else "gpu"
+    space.python("-m", "pytest", path, "-m", marks, "-v", "-ra", f"--junitxml={report}", may_fail=True)
+    if not report.exists():
+        raise NotPassedError(f"pytest died: {space.last_error()}")
+    return judge_tests(report)
+
+
+def judge_tests(report: Path) -> str:
+    cases = list(ElementTree.parse(report).iter("testcase"))
+    others = [
+        f"{case.get('name')} ({outcome.tag})"
+        for case in cases
+        for outcome in case
+        if outcome.tag in ("failure", "error", "skipped")
+    ]
+    if others or not cases:
+        raise NotPassedError(
+            f"{len(cases) - len(others)} of {len(cases)} tests passed; not {', '.join(others[:4])}"
+        )
+    return f"{len(cases)} tests"
+
+
+def _recorded(model: str, size: str, purpose: str, space: Workspace) -> Path:
+    trace = space.folder / f"{model}-{size}-{purpose}"
+    launcher = (*TORCHRUN, min(space.machine.gpus, 2)) if model in train.DISTRIBUTED else ()
+    script = (sys.executable, *launcher, train.__file__, model, "--size", size)
+    space.python("-m", "etreplay", "record", "-o", trace, "--", *script)
+    return trace
+
+
+def _whole(path: Path) -> dict[str, Any]:
+    result = json.loads(path.read_text())
+    coverage = result["coverage"]
+    if coverage["substituted"] or not coverage["ops"] == coverage["replayed"] > 0:
+        raise NotPassedError(f"{path.name}: not every op ran as recorded: {coverage}"[:300])
+    return result
+
+
+def _check_op_times(result: dict[str, Any], launches: int, kernel_us: float) -> None:
+    rows = [row for row in result["ops"] if row["rank"] == 0 and row["original_clock"] == "device"]
+    counts = [round(row["original_us"] / kernel_us) for row in rows]
+    if sum(counts) != launches:
+        raise NotPassedError(f"the ops account for {sum(counts)} of {launches} launches")
+    for row, count in zip(rows, counts, strict=True):
+        if abs((row["replay_us"] or 0) - count * kernel_us) > 0.001 * count * kernel_us:
+            raise NotPassedError(f"node {row['node']} has {count} kernel(s), but took {row['replay_us']} us")
+
+
+def _has_corpus() -> bool:
+    return bool(os.environ.get("ETREPLAY_CORPUS"))

@@ -1,0 +1,50 @@
+"""What a step put on the GPU, read from a Kineto file with none of etreplay's code."""
+
+import json
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+Event = dict[str, Any]
+# A launch: its name, grid and block or else its bytes, and the number of its stream.
+Launch = tuple[str, str, int]
+
+
+def last_step(profile: Path) -> list[Event]:
+    """The kernels, copies and memsets of the last step, in the order of their launch."""
+    events = json.loads(profile.read_text())["traceEvents"]
+    steps = [e for e in events if e.get("cat") == "user_annotation" and e["name"].startswith("ProfilerStep#")]
+    step = max(steps, key=lambda event: event["ts"])
+    launched = {
+        event["args"]["correlation"]
+        for event in events
+        if event.get("cat") in ("cuda_runtime", "cuda_driver")
+        and 0 <= event["ts"] - step["ts"] <= step["dur"]
+    }
+    work = (event for event in events if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset"))
+    return sorted(
+        (event for event in work if event["args"]["correlation"] in launched),
+        key=lambda event: event["args"]["correlation"],
+    )
+
+
+def launches(profile: Path) -> Counter[Launch]:
+    """Each process has its own ids for streams, so they are numbered here in the order of first use."""
+    streams: dict[int, int] = defaultdict(lambda: len(streams))
+    return Counter(
+        (
+            event["name"],
+            str([event["args"].get(key) for key in ("grid", "block", "bytes")]),
+            streams[event["args"]["stream"]],
+        )
+        for event in last_step(profile)
+    )
+
+
+def differences(recorded: Path, replayed: Path) -> list[str]:
+    before, after = launches(recorded), launches(replayed)
+    return [
+        f"{word} {count}x on stream {stream}: {name[:160]} {sizes}"
+        for word, surplus in (("missing", before - after), ("extra", after - before))
+        for (name, sizes, stream), count in surplus.items()
+    ]

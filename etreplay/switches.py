@@ -1,0 +1,114 @@
+"""torch's global switches that choose kernels: one table for the recorder to save and a replay to set."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+_BOOLEANS = (False, True)
+_PRECISIONS = ("none", "ieee", "tf32", "bf16")
+
+
+class Switch(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+    values: tuple[Any, ...] = _BOOLEANS
+
+
+def _attribute(owner: Any, name: str, values: tuple[Any, ...] = _BOOLEANS) -> Switch:
+    return Switch(lambda: getattr(owner, name), lambda value: setattr(owner, name, value), values)
+
+
+def _tf32(owner: Any, write: Callable[[bool], object]) -> Switch:
+    """Read through `fp32_precision`: once that has been set, reading `allow_tf32` can raise."""
+    return Switch(lambda: owner.fp32_precision == "tf32", write)
+
+
+def _set_matmul_tf32(allowed: bool) -> None:
+    """Through the older setting, which keeps `fp32_precision` in step. The reverse does not hold."""
+    if allowed and torch.backends.mkldnn.matmul.fp32_precision == "bf16":  # type: ignore[attr-defined]
+        torch.set_float32_matmul_precision("medium")
+    else:
+        torch.backends.cuda.matmul.allow_tf32 = allowed
+
+
+def _set_determinism(**change: bool) -> None:
+    now = {
+        "mode": torch.are_deterministic_algorithms_enabled(),
+        "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
+    }
+    torch.use_deterministic_algorithms(**now | change)
+
+
+def _library(prefer: Callable[..., Any], *names: str) -> Switch:
+    return Switch(lambda: prefer().name.lower(), prefer, ("default", *names))
+
+
+def _switches() -> dict[str, Switch]:
+    """By their keys in a recording. One that changes another as it is set comes before that other."""
+    backends: Any = torch.backends
+    cuda, cudnn, mkldnn = backends.cuda, backends.cudnn, backends.mkldnn
+    return {
+        "deterministic": Switch(
+            torch.are_deterministic_algorithms_enabled, lambda on: _set_determinism(mode=on)
+        ),
+        "deterministic_warn_only": Switch(
+            torch.is_deterministic_algorithms_warn_only_enabled, lambda on: _set_determinism(warn_only=on)
+        ),
+        "fill_uninitialized_memory": _attribute(torch.utils.deterministic, "fill_uninitialized_memory"),
+        "tf32": _tf32(cuda.matmul, _set_matmul_tf32),
+        "fp16_reduction": _attribute(cuda.matmul, "allow_fp16_reduced_precision_reduction"),
+        "bf16_reduction": _attribute(cuda.matmul, "allow_bf16_reduced_precision_reduction"),
+        "fp16_accumulation": _attribute(cuda.matmul, "allow_fp16_accumulation"),
+        "blas": _library(cuda.preferred_blas_library, "cublas", "cublaslt"),
+        "linalg": _library(cuda.preferred_linalg_library, "cusolver"),
+        "flash_attention": Switch(cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
+        "efficient_attention": Switch(cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
+        "cudnn_attention": Switch(cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
+        "math_attention": Switch(cuda.math_sdp_enabled, cuda.enable_math_sdp),
+        "math_attention_reduction": Switch(
+            cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp
+        ),
+        "cudnn_enabled": _attribute(cudnn, "enabled"),
+        "cudnn_benchmark": _attribute(cudnn, "benchmark"),
+        "cudnn_deterministic": _attribute(cudnn, "deterministic"),
+        "cudnn_tf32": _tf32(cudnn.conv, lambda on: setattr(cudnn, "allow_tf32", on)),
+        "cudnn_rnn_tf32": _tf32(
+            cudnn.rnn, lambda on: setattr(cudnn.rnn, "fp32_precision", "tf32" if on else "ieee")
+        ),
+        "mkldnn_enabled": _attribute(mkldnn, "enabled"),
+        "mkldnn_deterministic": _attribute(mkldnn, "deterministic"),
+        "mkldnn_matmul": _attribute(mkldnn.matmul, "fp32_precision", _PRECISIONS),
+        "mkldnn_conv": _attribute(mkldnn.conv, "fp32_precision", _PRECISIONS),
+        "mkldnn_rnn": _attribute(mkldnn.rnn, "fp32_precision", _PRECISIONS),
+    }
+
+
+def current() -> dict[str, Any]:
+    return {name: switch.read() for name, switch in _switches().items()}
+
+
+def among(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Those entries of a recording's environment that name a switch, and a value that it takes."""
+    return {
+        name: saved[name]
+        for name, switch in _switches().items()
+        if isinstance(saved.get(name), bool | str) and saved[name] in switch.values
+    }
+
+
+@contextmanager
+def set_to(values: Mapping[str, Any]) -> Iterator[None]:
+    before = current()
+    try:
+        _write(values)
+        yield
+    finally:
+        _write(before)
+
+
+def _write(values: Mapping[str, Any]) -> None:
+    for name, switch in _switches().items():
+        if name in values and switch.read() != values[name]:
+            switch.write(values[name])

@@ -1,0 +1,90 @@
+// CUDA graphs, and the rules of stream capture.
+#include <map>
+
+#include "null_gpu.h"
+
+namespace {
+thread_local int capture_mode = cudaStreamCaptureModeGlobal;
+uint64_t last_capture;
+
+std::map<uint64_t, Graph*>& captures() { return immortal<std::map<uint64_t, Graph*>>(); }
+
+int drop_handle(Graph* graph) {
+  LOCKED;
+  if (--graph->handles) return 0;
+  for (Communicator* each : graph->communicators) each->graphs--;
+  delete graph;
+  return 0;
+}
+}  // namespace
+
+Graph* capture_of(Stream* stream) { return is_default(stream) ? nullptr : stream->capture; }
+Graph* open_capture(uint64_t id) { return captures().count(id) ? captures()[id] : nullptr; }
+
+int invalidate(Graph* graph, int error) {
+  graph->invalid = true;
+  return fail(error);
+}
+
+// The error for a call that CUDA forbids while a capture is under way, if one is.
+int forbidden_in_capture(bool in_any_mode) {
+  LOCKED;
+  for (auto [id, graph] : captures())
+    if (in_any_mode || (capture_mode == cudaStreamCaptureModeGlobal && graph->mode == capture_mode))
+      return invalidate(graph, cudaErrorStreamCaptureUnsupported);
+  return 0;
+}
+
+API cudaThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), 0; }
+API cudaStreamBeginCapture(Stream* stream, int mode) {
+  LOCKED;
+  if (is_default(stream)) return fail(cudaErrorStreamCaptureUnsupported);
+  if (stream->capture) return fail(cudaErrorIllegalState);
+  uint64_t id = ++last_capture;
+  captures()[id] = stream->capture = new Graph{stream, id, mode};
+  return 0;
+}
+API cudaStreamEndCapture(Stream* stream, Graph** out) {
+  LOCKED;
+  Graph* graph = capture_of(stream);
+  if (!graph) return fail(cudaErrorIllegalState);
+  if (graph->origin != stream) return fail(cudaErrorStreamCaptureUnmatched);
+  int error = graph->invalid ? cudaErrorStreamCaptureInvalidated : 0;
+  for (Stream* each : all_streams()) {
+    if (each->capture != graph) continue;
+    if (each != stream && each->unjoined && !error) error = cudaErrorStreamCaptureUnjoined;
+    each->capture = nullptr, each->unjoined = false, each->captured_until = 0;
+  }
+  captures().erase(graph->id);
+  *out = error ? nullptr : graph;
+  if (error) drop_handle(graph);
+  return error ? fail(error) : 0;
+}
+API cudaStreamIsCapturing(Stream* stream, int* status) {
+  return give(status, !capture_of(stream) ? 0 : stream->capture->invalid ? 2 : 1);
+}
+API cudaStreamGetCaptureInfo(Stream* stream, int* status, uint64_t* id, Graph** graph, void**, void**,
+                             size_t* count) {
+  if (id && capture_of(stream)) *id = stream->capture->id;
+  if (graph) *graph = capture_of(stream);
+  if (count) *count = 0;
+  return cudaStreamIsCapturing(stream, status);
+}
+API cudaGraphGetNodes(Graph* graph, void*, size_t* count) { return give(count, graph->work.size()); }
+API cudaGraphInstantiateWithFlags(Graph** executable, Graph* graph, uint64_t) {
+  graph->handles++;
+  return give(executable, graph);
+}
+API cudaGraphLaunch(Graph* graph, Stream* stream) {
+  LOCKED;
+  int64_t &until = end_of_work(stream), start = until;
+  for (const Work& work : graph->work) until = std::max(until, start + work.end);
+  profile(ApiCall::GRAPH_LAUNCH, graph->work.data(), graph->work.size(), start);
+  return 0;
+}
+API cudaGraphDestroy(Graph* graph) { return drop_handle(graph); }
+API cudaGraphExecDestroy(Graph* graph) { return drop_handle(graph); }
+
+DOES_NOTHING(cudaUserObjectCreate);
+DOES_NOTHING(cudaUserObjectRelease);
+DOES_NOTHING(cudaGraphRetainUserObject);
