@@ -17,11 +17,11 @@ demo: install
 	$(BIN)/etreplay traces/gpt2
 
 test: install
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not slow'
 
 # The CUDA tests on the null GPU, and then gpu-check's models as a rehearsal of it.
 test-cuda: install-cuda
-	$(NULL_GPU) -m pytest -n 2 --dist loadfile -m 'not real_values' tests/cuda
+	$(NULL_GPU) -m pytest -n 2 --dist loadfile -m 'not real_values and not slow' tests/cuda
 	$(NULL_GPU) -m benchmarks.gpu_check --out out/rehearsal --seconds 1500 --part eager modes tests/switches
 
 lint: install
@@ -36,6 +36,7 @@ bench: install
 bench-cuda: install-cuda
 	NULL_GPU_KERNEL_US=5000 $(NULL_GPU) -m benchmarks.gpu_check --out out/null-gpu --part eager
 	$(NULL_GPU) -m benchmarks.overhead cuda
+	$(NULL_GPU) -m pytest -n 2 -m slow tests/cuda
 
 # Installs nothing, so that it works offline: without the environment it uses PYTHON as it is.
 gpu-check:

@@ -44,3 +44,7 @@ def rename(old, new):
             schema_of(node)["value"] = schema_of(node)["value"].replace(old, new)
 
     return change
+
+
+def codes(result):
+    return {warning.code for warning in result.warnings}

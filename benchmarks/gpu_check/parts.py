@@ -17,8 +17,10 @@ from benchmarks.gpu_check.workspace import ROOT, NotPassedError, Workspace
 OTHER_MODES = ("cuda-graph", "pt2", "pt2-cuda-graph")
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node")
 CHECKED = ("--strict", "--verify", "--trust-kernels")
-# For the files of tests that need more than a GPU: what this machine lacks for each, if anything.
+SLOW = ("tests/public_traces", "tests/eight_gpus")
+# For the files of tests that need more than one CUDA device: what this machine lacks for each, if anything.
 NEEDS: dict[str, Callable[[Machine], str | None]] = {
+    "values": lambda machine: "a GPU that computes" if machine.is_null else None,
     "two_gpus": lambda machine: None if machine.gpus >= 2 else "a second GPU",
     "public_traces": lambda machine: None if _has_corpus() else "the public traces, in ETREPLAY_CORPUS",
     "eight_gpus": lambda machine: (
@@ -46,9 +48,9 @@ def all_parts() -> list[Part]:
     ]
     return [
         *(Part(f"eager/{model}", partial(eager, model), timed=True) for model in train.MODELS),
-        *(part for part in testing if not part.lacks),
+        *(part for part in testing if part.name not in SLOW),
         *(Part(f"modes/{model}", partial(other_modes, model)) for model in train.MODELS),
-        *(part for part in testing if part.lacks),
+        *(part for part in testing if part.name in SLOW),
     ]
 
 
@@ -101,8 +103,7 @@ def other_modes(model: str, space: Workspace) -> str:
 
 def tests(path: Path, space: Workspace) -> str:
     report = space.log.with_suffix(".xml")
-    marks = "not real_values" if space.machine.is_null else "gpu"
-    space.python("-m", "pytest", path, "-m", marks, "-v", "-ra", f"--junitxml={report}", may_fail=True)
+    space.python("-m", "pytest", path, "-m", "not slow", "-v", "-ra", f"--junitxml={report}", may_fail=True)
     if not report.exists():
         raise NotPassedError(f"pytest died: {space.last_error()}")
     return judge_tests(report)

@@ -23,9 +23,8 @@ Training = Iterator[None]
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, dropout: float) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.dropout = dropout
         self.norm, self.qkv, self.out = (
             nn.LayerNorm(width),
             nn.Linear(width, 3 * width),
@@ -37,15 +36,15 @@ class Block(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         heads = self.qkv(self.norm(x)).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(*heads, dropout_p=self.dropout, is_causal=True)
+        mixed = functional.scaled_dot_product_attention(*heads, dropout_p=0.1, is_causal=True)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
 
-def decoder(full: bool, dropout: float = 0.1, blocks: int = 2) -> tuple[nn.Sequential, torch.Tensor]:
+def decoder(full: bool, blocks: int = 1) -> tuple[nn.Sequential, torch.Tensor]:
     """A language model on the GPU, and a batch of tokens for it."""
     blocks, width, words, shape = (6, 1024, 8192, (32, 1024)) if full else (blocks, 128, 256, (2, 32))
-    layers = [Block(width, dropout) for _ in range(blocks)]
+    layers = [Block(width) for _ in range(blocks)]
     model = nn.Sequential(nn.Embedding(words, width), *layers, nn.Linear(width, words))
     return model.cuda(), torch.randint(words, shape).cuda()
 
@@ -124,7 +123,7 @@ def pinned_loader(full: bool) -> Training:
 
 
 def compiled(full: bool) -> Training:
-    model, tokens = decoder(full, blocks=1)
+    model, tokens = decoder(full)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     return train(optimizer, partial(token_loss, torch.compile(model), tokens, torch.bfloat16))
 
@@ -132,15 +131,15 @@ def compiled(full: bool) -> Training:
 def ddp(full: bool) -> Training:
     model, tokens = decoder(full)
     # Every rank has the same seed, so there is nothing to synchronise at the start.
-    model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=25 if full else 0.5, init_sync=False)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=25 if full else 0.25, init_sync=False)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     return train(optimizer, partial(token_loss, model, tokens))
 
 
 def fsdp(full: bool) -> Training:
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    model, tokens = decoder(full, blocks=3)
+    model, tokens = decoder(full, blocks=2)
     for module in (*model[1:-1], model):
         fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)

@@ -10,9 +10,10 @@ from benchmarks.zoo.workload import LEARNING_RATE, Setup, Step, training_step
 def tiny_ops(setup: Setup) -> Step:
     """A deep, narrow network whose time all goes into dispatching."""
     depth, width = setup.pick(4, 100, 100), 16
-    model = mlp(*[width] * (depth + 1), activation=nn.Tanh).to(setup.device)
+    model = mlp(*[width] * (depth + 1), activation=nn.Tanh)
     for layer in model[::2]:
         nn.init.orthogonal_(layer.weight)  # Keeps the gradients of so deep a network from vanishing.
+    model.to(setup.device)
     inputs, targets = setup.randn(4, width), setup.randn(4, width)
     optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
     return training_step(setup, lambda: functional.mse_loss(model(inputs), targets), optimizer)

@@ -84,13 +84,17 @@ class Compiler:
     def _function(self, block: Block) -> Compiled:
         key = (*block.steps, *block.outputs)
         if key not in self._compiled:
-            function = inductor.in_a_module(self._code(block).function)
-            self._compiled[key] = torch.compile(function, fullgraph=True, dynamic=False)
+            code, options = self._code(block)
+            function = inductor.in_a_module(code.function)
+            self._compiled[key] = torch.compile(
+                function, fullgraph=True, dynamic=False, options=options or None
+            )
             weakref.finalize(self, inductor.forget, function).atexit = False
         return self._compiled[key]
 
-    def _code(self, block: Block) -> Code:
-        return emit(compiled_body(block, self._work.unread), block.inputs, block.outputs)
+    def _code(self, block: Block) -> tuple[Code, dict[str, Any]]:
+        body, options = compiled_body(block, self._work.unread)
+        return emit(body, block.inputs, block.outputs), options
 
     def _first_run(self, steps: list[Instruction], blocks: dict[Compiled, Block]) -> bool:
         """This compiles each region. Collectives are left out, so that no rank has to wait for another."""
@@ -116,7 +120,7 @@ class Compiler:
         if not self._blamed:
             _require_working_toolchain(self._work.program.placement.target)
         line = inductor.line_of(error, FILENAME)
-        traced = self._code(block).at_line(line) if line else None
+        traced = self._code(block)[0].at_line(line) if line else None
         culprit = next((step for step in block.steps if traced and step.op is traced.op), None)
         if culprit is None:
             culprit, error = self._bisect(block, values, error)

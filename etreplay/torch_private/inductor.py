@@ -37,6 +37,16 @@ def has_cpp_compiler() -> bool:
     return True
 
 
+def trains_channels_last(forward: Callable[[list[Any]], Any], inputs: list[Any]) -> bool:
+    """Whether Inductor would change the layout of this forward pass, if a backward pass were to follow."""
+    from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.graph import GraphLowering
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    traced = make_fx(forward, select_decomp_table())(inputs)
+    return GraphLowering.decide_layout_opt(traced, is_inference=False)
+
+
 def in_a_module(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo in torch 2.11 finds a function's globals by importing its module, which emitted code lacks."""
     module = ModuleType(f"etreplay_region_{next(_modules)}")

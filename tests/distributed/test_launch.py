@@ -7,7 +7,6 @@ import time
 
 import psutil
 import pytest
-import torch
 
 from benchmarks.generated_job import RankTrace
 from etreplay.errors import ReplayError
@@ -137,33 +136,3 @@ def test_the_public_dlrm_replays_on_eight_ranks(corpus):
 def test_the_public_ring_replays(corpus):
     result = replay_public(corpus / "chakra-synthetic/ring")
     assert len(result.collectives) == 8 * 28 and all(row.replay_us for row in result.collectives)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("workload", ["ddp", "all_collectives"])
-def test_nccl_replays_what_it_recorded(tmp_path, workload):
-    ranks = min(torch.cuda.device_count(), 2)
-    if workload == "all_collectives" and ranks < 2:
-        pytest.skip("needs two GPUs")
-    launch = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        ranks,
-    ]
-    recording = Command(
-        *launch, "-m", "benchmarks.zoo.distributed", workload, tmp_path / "job", "--device", "cuda"
-    )
-    assert recording.finish().status == 0, recording.stderr
-    command = Command(
-        "-m", "etreplay", tmp_path / "job", *QUICK, "--verify", "--strict", "--json", tmp_path / "r.json"
-    )
-    assert (command.finish().status, command.strays) == (0, []), command.stderr
-    result = load_result(tmp_path / "r.json")
-    assert result.settings["device"] == "cuda"
-    assert result.collectives and all(row.replay_us is not None for row in result.collectives)
-    if workload == "all_collectives":
-        assert all(row.replayed == row.recorded for row in result.verification.scalars)

@@ -2,7 +2,6 @@
 
 from types import SimpleNamespace
 
-import pytest
 import torch.distributed as dist
 
 import etreplay
@@ -10,8 +9,7 @@ from benchmarks.generated_job import RankTrace
 from etreplay.program.build import wait_for
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_collectives_run_on_the_backend(tmp_path, device):
+def test_collectives_run_on_the_backend(tmp_path, device="cpu"):
     trace = RankTrace(0, {"0": [0]})
     trace.wait(trace.all_reduce(reduced := trace.full(2.0, 4)))
     trace.total(reduced, 8)

@@ -207,13 +207,6 @@ def test_the_trace_is_never_overwritten(tmp_path):
     assert json.loads(trace.read_text())["nodes"]
 
 
-@pytest.mark.gpu
-def test_a_script_for_the_gpu(tmp_path):
-    trace = record_plain(WORKLOADS["gpt2"].build("cuda"), tmp_path)
-    script = export(trace, "python", tmp_path / "step.py")
-    assert "device='cuda:0'" in script.read_text() and len(run_alone(script)) == 2
-
-
 def test_a_sparse_input_is_stood_in_for(tmp_path):
     edges, features = torch.eye(30).to_sparse(), torch.randn(30, 4)
     trace = observe(lambda: torch.sparse.mm(edges, features), tmp_path)

@@ -130,7 +130,7 @@ def test_convolutions_go_channels_last_unless_a_view_forbids_it(tmp_path, withou
         assert mismatches(runner) == []
         work = Work(runner.program)
         [block] = wire(work, [work.steps], work.unread)
-        [call] = [each for each in compiled_body(block, work.unread) if each.op.name == "aten::conv2d"]
+        [call] = [each for each in compiled_body(block, work.unread)[0] if each.op.name == "aten::conv2d"]
         assert (call.overload is None) == changes
 
 

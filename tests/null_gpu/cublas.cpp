@@ -1,6 +1,13 @@
 // cuBLAS and cuBLASLt.
 #include "library.h"
 
+constexpr int TF32_MATH = 3, TF32_COMPUTE = 77;
+
+// As real kernels do, those that round float32 to TF32 say so in their names.
+static std::string named(const std::string& name, Handle* h) {
+  return name[0] == 'S' && h->math_mode == TF32_MATH ? "tf32_" + name : name;
+}
+
 API cublasCreate_v2(Handle** out) { return give(out, new Handle); }
 API cublasSetStream_v2(Handle* h, Stream* stream) { return give(&h->stream, stream); }
 API cublasSetMathMode(Handle* h, int mode) { return give(&h->math_mode, mode); }
@@ -10,11 +17,11 @@ API cublasGetPointerMode_v2(Handle* h, int* mode) { return give(mode, h->pointer
 #define TYPED_BLAS(T)                                                                                    \
   API cublas##T##gemm_v2(Handle* h, int ta, int tb, int m, int n, int k, Data, Data, int lda, Data,      \
                          int ldb) {                                                                      \
-    return call(h->stream, #T "gemm", ta, tb, m, n, k, lda, ldb, h->math_mode);                          \
+    return call(h->stream, named(#T "gemm", h), ta, tb, m, n, k, lda, ldb, h->math_mode);                \
   }                                                                                                      \
   API cublas##T##gemmStridedBatched(Handle* h, int ta, int tb, int m, int n, int k, Data, Data, int lda, \
                                     long, Data, int ldb, long, Data, Data, int, long, int batch) {       \
-    return call(h->stream, #T "gemm_batched", ta, tb, m, n, k, lda, ldb, batch, h->math_mode);           \
+    return call(h->stream, named(#T "gemm_batched", h), ta, tb, m, n, k, lda, ldb, batch, h->math_mode); \
   }                                                                                                      \
   API cublas##T##gemv_v2(Handle* h, int t, int m, int n) { return call(h->stream, #T "gemv", t, m, n); }
 TYPED_BLAS(S);
@@ -33,7 +40,7 @@ API cublasGemmStridedBatchedEx(Handle* h, int ta, int tb, int m, int n, int k, D
   return call(h->stream, "gemm_batched", ta, tb, m, n, k, type, lda, ldb, batch, h->math_mode);
 }
 API cublasLtMatmulDescCreate(Descriptor** out, int compute) {
-  return give(out, new Descriptor{listed(compute)});
+  return give(out, new Descriptor{(compute == TF32_COMPUTE ? "tf32 " : "") + listed(compute)});
 }
 API cublasLtMatmulDescDestroy(Descriptor* it) { return delete it, 0; }
 API cublasLtMatmulDescSetAttribute(Descriptor* it, int name, const int* value, size_t size) {

@@ -95,7 +95,7 @@ void add_work(const Work& work, uint64_t start, uint64_t end) {
     auto& fill = add(CUPTI_ACTIVITY_KIND_MEMSET).fill;
     place(fill);
     fill.bytes = work.bytes, fill.memoryKind = int(work.to);
-  } else if (!is_named_by("NULL_GPU_DROPPED_KERNEL", work.name)) {
+  } else {
     auto& kernel = add(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL).kernel;
     place(kernel);
     kernel.name = work.name, kernel.registersPerThread = 32;

@@ -7,6 +7,7 @@
 
 namespace {
 thread_local int device = 0, last_error = 0;
+bool contexts[MOST_DEVICES];
 
 int device_count() { return setting("NULL_GPU_COUNT", 1); }
 }  // namespace
@@ -15,9 +16,7 @@ std::recursive_mutex& global_lock() { return immortal<std::recursive_mutex>(); }
 double setting(const char* variable, double otherwise) {
   return getenv(variable) ? atof(getenv(variable)) : otherwise;
 }
-bool is_named_by(const char* variable, const char* kernel) {
-  return getenv(variable) && strstr(kernel, getenv(variable));
-}
+bool& has_context(int device) { return contexts[device]; }
 int current_device() { return device; }
 int fail(int error) { return last_error = error; }
 
@@ -44,7 +43,9 @@ int device_attribute(int which) {
 API cudaGetDeviceCount(int* count) { return give(count, device_count()); }
 API cudaGetDevice(int* out) { return give(out, device); }
 API cudaSetDevice(int index) {
-  return index < 0 || index >= device_count() ? fail(cudaErrorInvalidDevice) : give(&device, index);
+  if (index < 0 || index >= device_count()) return fail(cudaErrorInvalidDevice);
+  has_context(index) = true;
+  return give(&device, index);
 }
 API cudaDriverGetVersion(int* version) { return give(version, 13000); }
 API cudaRuntimeGetVersion(int* version) { return give(version, 13000); }

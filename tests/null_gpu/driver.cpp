@@ -22,7 +22,9 @@ API cuCtxGetDevice(int* out) { return give(out, current_device()); }
 API cuDeviceGetAttribute(int* value, int which, int) { return give(value, device_attribute(which)); }
 API cuCtxGetCurrent(void** out) { return give<void*>(out, &context); }
 API cuDevicePrimaryCtxRetain(void** context, int) { return cuCtxGetCurrent(context); }
-API cuDevicePrimaryCtxGetState(int, unsigned* flags, int* active) { return *flags = 0, give(active, 1); }
+API cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
+  return *flags = 0, give<int>(active, has_context(device));
+}
 API cuGetErrorString(int, const char** text) { return give(text, "refused by the null GPU"); }
 API cuModuleLoad(void** module, const char*) { return cuCtxGetCurrent(module); }
 API cuModuleLoadData(void** module, const void*) { return cuCtxGetCurrent(module); }

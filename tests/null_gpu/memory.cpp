@@ -34,6 +34,7 @@ int allocate(void** pointer, size_t size, int owner) {
   LOCKED;
   if (int error = forbidden_in_capture()) return error;
   if (owner != HOST && state().used[owner] + size > DEVICE_BYTES) return fail(cudaErrorMemoryAllocation);
+  has_context(current_device()) = true;
   // As on a real GPU, the host crashes if it touches device memory.
   int access = owner == HOST ? PROT_READ | PROT_WRITE : PROT_NONE;
   *pointer = mmap(nullptr, size + 1, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

@@ -74,7 +74,7 @@ T& immortal() {
 // devices.cpp
 std::recursive_mutex& global_lock();
 double setting(const char* variable, double otherwise);
-bool is_named_by(const char* variable, const char* kernel);
+bool& has_context(int device);
 int current_device();
 int fail(int error);
 int device_attribute(int which);

@@ -1,5 +1,7 @@
 // Streams and events. Work computes nothing, but keeps its stream busy for a fixed time.
 #include <chrono>
+#include <cstdlib>
+#include <cstring>
 #include <thread>
 
 #include "null_gpu.h"
@@ -15,13 +17,13 @@ struct Event {
 };
 
 Stream default_streams[MOST_DEVICES];
-bool has_faulted;
+enum { SOUND, FAULT_UNSEEN, FAULT_SEEN } health;
 
-int64_t duration_ns(const Work& work) {
-  static const double kernel = setting("NULL_GPU_KERNEL_US", 1),
-                      collective = setting("NULL_GPU_COLLECTIVE_US", kernel);
-  return 1000 * (work.communicator ? collective : kernel);
-}
+struct Durations {
+  double kernel_us = setting("NULL_GPU_KERNEL_US", 1);
+  double collective_us = setting("NULL_GPU_COLLECTIVE_US", kernel_us);
+} durations;
+const char* faulty_kernel = getenv("NULL_GPU_FAULTY_KERNEL");
 
 int query(int64_t time) {
   int error = forbidden_in_capture();
@@ -44,21 +46,23 @@ int64_t& end_of_work(Stream* stream) {
 int wait_until(int64_t time) {
   std::this_thread::sleep_for(std::chrono::nanoseconds(time - clock_ns() - SPIN_NS));
   while (clock_ns() < time) continue;
-  return has_faulted ? fail(cudaErrorAssert) : 0;
+  if (health == SOUND) return 0;
+  health = FAULT_SEEN;
+  return fail(cudaErrorAssert);
 }
 
 int submit(Stream* stream, Work work) {
   LOCKED;
+  if (health == FAULT_SEEN) return fail(cudaErrorAssert);
   if (!is_default(stream) && stream->device != current_device()) return fail(cudaErrorInvalidResourceHandle);
   if (work.call != ApiCall::COPY && !work.communicator) forget_uploads();
   int64_t& until = end_of_work(stream);
   work.stream_id = is_default(stream) ? DEFAULT_STREAM_ID : stream->id;
   work.start = until;
-  work.end = until += duration_ns(work);
+  work.end = until += 1000 * (work.communicator ? durations.collective_us : durations.kernel_us);
   Graph* graph = capture_of(stream);
   if (!graph) {
-    static const bool may_fault = getenv("NULL_GPU_FAULTY_KERNEL");
-    has_faulted |= may_fault && is_named_by("NULL_GPU_FAULTY_KERNEL", work.name);
+    if (faulty_kernel && strstr(work.name, faulty_kernel)) health = FAULT_UNSEEN;
     profile(work.call, &work, 1);
     return 0;
   }
@@ -74,6 +78,7 @@ API cudaDeviceSynchronize() {
   int64_t until;
   {
     LOCKED;
+    durations = {};  // Read again, so that a test can change them.
     until = end_of_work(nullptr);
     for (Stream* each : all_streams())
       if (each->device == current_device()) until = std::max(until, each->busy_until);

@@ -226,9 +226,8 @@ def test_cuda_path_adapts_arguments_to_the_efficient_kernel():
     close([out, *actual], expected + grads)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_cpu_flash_elsewhere(device, dtype):
+def test_cpu_flash_elsewhere(dtype, device="cpu"):
     name = f"{FLASH}_for_cpu"
     *qkv, mask = (t.to(device) for t in (*inputs(key_heads=2, dtype=dtype), torch.randn(5, 7, dtype=dtype)))
     expected, [grad], grads = differentiate(lambda *t: formula(*t, mask), qkv)

@@ -124,8 +124,7 @@ def test_layer_norm_with_cuda_statistics(dtype, affine):
     assert not applies("native_layer_norm", "cpu", args, torch.native_layer_norm(*args))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_mixed_channels_last_group_norm_matches_the_cpu(device):
+def test_mixed_channels_last_group_norm_matches_the_cpu(device="cpu"):
     def both(name, *args):
         expected = overload(name)(*args)
         actual = run(name, *(a.to(device) if torch.is_tensor(a) else a for a in args), on="cuda")
@@ -141,8 +140,7 @@ def test_mixed_channels_last_group_norm_matches_the_cpu(device):
     assert not applies("native_group_norm", "cuda", (image(), weight, weight, *sizes, 1e-5), result)
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_mixed_layer_norm_keeps_the_cpu_dtypes(device):
+def test_mixed_layer_norm_keeps_the_cpu_dtypes(device="meta"):
     x, weight = torch.randn(3, 8).bfloat16(), torch.randn(8)
     args = x, [8], weight, weight, 1e-5
     result = torch.native_layer_norm(*args)

@@ -50,12 +50,3 @@ def test_each_tensor_stays_on_the_kind_of_device_that_it_was_recorded_on(corpus)
         pairs = zip(session.program.inputs, session.inputs.tensors, strict=True)
         devices = {(var.ref.device, tensor.device) for var, tensor in pairs}
     assert devices == {("cpu", torch.device("cpu")), ("cuda:0", torch.device("cuda:0"))}
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["linear", "resnet-1.0.1", "resnet-1.1.1"])
-def test_on_a_gpu(corpus, name):
-    result = etreplay.replay(corpus / name, ops="compute", iters=3)
-    assert result.settings["device"] == "cuda"
-    assert result.coverage.skipped == []
-    assert sum(op.replay_us for op in result.ops if op.clock == "device") > 0

@@ -1,0 +1,35 @@
+"""Traces that others recorded on real GPUs."""
+
+import pytest
+
+import etreplay
+
+pytestmark = pytest.mark.gpu
+RESNETS = ["resnet-1.0.1", "resnet-1.0.3", "resnet-1.1.0-rank1of2", "resnet-1.1.1"]
+
+
+def replay_whole(path, mode):
+    result = etreplay.replay(path, mode=mode, iters=1, warmup=0, verify=mode == "eager")
+    assert result.settings["device"] == "cuda"
+    assert result.coverage.skipped == []
+    return result
+
+
+@pytest.mark.parametrize("name", ["simple-add", "linear", "gpt2-large", *RESNETS])
+def test_eagerly(corpus, name):
+    result = replay_whole(corpus / name, "eager")
+    assert [each for each in result.verification.mismatches if each.what in ("shape", "dtype")] == []
+    assert sum(op.replay_us for op in result.ops if op.clock == "device") > 0
+
+
+@pytest.mark.parametrize("name", RESNETS)
+def test_as_cuda_graphs(corpus, name):
+    assert replay_whole(corpus / name, "cuda-graph").plan["captured_share"] > 0.95
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["pt2", "pt2-cuda-graph"])
+@pytest.mark.parametrize("name", RESNETS)
+def test_compiled(corpus, name, mode):
+    plan = replay_whole(corpus / name, mode).plan
+    assert plan["compiled_share"] > 0.9 and plan.get("captured_share", 1) > 0.95
