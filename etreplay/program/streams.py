@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from etreplay.graph.model import Op
+from etreplay.graph.model import Op, Value, leaves
 from etreplay.graph.streams import compute_stream, compute_streams
 from etreplay.operators import traits
 from etreplay.program.model import CALL, ISSUE, WAIT, Instruction, Program, Storage, Var
-from etreplay.program.work import results_of, returns_only_aliases
+from etreplay.program.work import has_no_effect, results_of, returns_only_aliases
 
 
 @dataclass
@@ -115,6 +115,11 @@ def _ends_blocking_call(instruction: Instruction) -> bool:
 def _needs_stream(instruction: Instruction) -> bool:
     if instruction.role == ISSUE and compute_stream(instruction.op) is not None:
         return True  # A barrier too, which has no tensors.
+    if instruction.role == CALL and instruction.op.name == "aten::record_stream":
+        return False  # Its schema says that it writes, but it only tells the allocator.
+    made = (value.buffer.producer is instruction.op for value in leaves(instruction.op.results, Value))
+    if has_no_effect(instruction) and not any(made):
+        return False
     if instruction.overload is not None and not instruction.writes and returns_only_aliases(instruction):
         return False
     return bool(_on_gpu([*instruction.reads, *results_of(instruction)]))

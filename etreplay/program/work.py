@@ -77,7 +77,7 @@ class Work:
             roots = {var.storage: self.root(var) for var in reversed(view.reads)}
             for var in results_of(view):
                 self._views[var], self._roots[var] = view, roots[var.storage]
-        elif not _has_no_effect(instruction):
+        elif not has_no_effect(instruction):
             self.steps.append(instruction)
 
     def _wait_for_one(self, wait: Instruction, handle: Var) -> Instruction:
@@ -261,7 +261,7 @@ def _resized(instructions: Sequence[Instruction]) -> set[Var]:
     return resized
 
 
-def _has_no_effect(instruction: Instruction) -> bool:
+def has_no_effect(instruction: Instruction) -> bool:
     """A question about a tensor's layout, or a conversion that had nothing to convert."""
     op = instruction.op
     if instruction.role != CALL or instruction.writes or results_of(instruction) or op.operator.reads_on_host:

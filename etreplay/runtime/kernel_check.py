@@ -10,6 +10,8 @@ import torch
 from etreplay.graph.collectives import POINT_TO_POINT
 from etreplay.graph.model import Graph, Op
 from etreplay.graph.streams import compute_stream
+from etreplay.operators import traits
+from etreplay.operators.dtypes import is_integral
 from etreplay.program.model import CALL, Program
 from etreplay.program.streams import replayed_streams
 from etreplay.results.model import Mismatch
@@ -110,7 +112,11 @@ def _may_differ(op: Op, has_made_up_data: bool) -> bool:
         return True  # cuDNN takes whichever kernel wins its race.
     # An op that reads a value back, and then launches more, may choose its work by that value.
     reads_back = any("DtoH" in kernel.name for kernel in op.kernels[:-1])
-    return has_made_up_data and (reads_back or op.operator.dynamic_shape)
+    # So may one that takes sizes in a tensor on the host, as packed sequences do.
+    takes_sizes = op.name not in traits.TRANSFERS and any(
+        value.ref.device == "cpu" and value.shape and is_integral(value.dtype) for value in op.reads
+    )
+    return has_made_up_data and (reads_back or takes_sizes or op.operator.dynamic_shape)
 
 
 def _counted(kernels: Iterable[Kernel]) -> Counter[tuple[str, tuple[int, ...], int | None]]:

@@ -20,7 +20,7 @@ from etreplay.runtime.staged import Staged, captures, compiles, static_plan
 
 EXPERIMENTAL = Notice(
     "experimental",
-    "Replay on CUDA is experimental: it has not been tested on a GPU. Check it with --verify.",
+    "Replay on CUDA is experimental: its tests have not yet run on real hardware. Check it with --verify.",
 )
 
 

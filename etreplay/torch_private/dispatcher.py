@@ -71,6 +71,8 @@ def overloads_of(name: str) -> dict[str, Overload]:
 
 def is_composite(overload: Overload) -> bool:
     """Whether it runs above autograd, where it can see requires_grad and save its inner results."""
+    if overload.name() == "aten::_fused_rms_norm":
+        return False  # That is only its fallback. On a GPU, where alone it is called, it is one kernel.
     return torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "CompositeImplicitAutograd")
 
 

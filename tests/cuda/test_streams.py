@@ -5,10 +5,20 @@ import torch
 
 import etreplay
 from benchmarks.zoo import record_plain
+from etreplay.program.streams import plan_streams, replayed_streams
 from etreplay.runtime import eager
 from tests.cuda.steps import launches_of, recorded, replayed
+from tests.modes.preparing import cuda_program
 
 pytestmark = pytest.mark.gpu
+
+
+def waiting_ops(trace):
+    program = cuda_program(trace)
+    return [
+        program.instructions[at].op
+        for at in plan_streams(program.instructions, replayed_streams(program)).waits
+    ]
 
 
 def forking_step():
@@ -64,12 +74,17 @@ def test_a_wait_that_guards_no_data_is_kept(tmp_path, monkeypatch, mode, waits):
 @pytest.mark.parametrize("mode", ["eager", "cuda-graph", "pt2"])
 def test_a_prefetcher_that_uploads_on_a_side_stream(tmp_path, mode):
     batch, side = torch.randn(64, 64).pin_memory(), torch.cuda.Stream()
+    square = batch.cuda()
 
     def step():
         with torch.cuda.stream(side):
-            uploaded = batch.cuda(non_blocking=True)
-        torch.cuda.current_stream().wait_stream(side)
+            uploaded = batch.cuda(non_blocking=True).float()  # Which converts nothing.
+        uploaded.data = uploaded.data
         uploaded.record_stream(torch.cuda.current_stream())
-        return uploaded @ uploaded
+        product = square @ square
+        torch.cuda.current_stream().wait_stream(side)
+        return uploaded @ product
 
     assert replayed(recorded(step, tmp_path), mode=mode).plan["recorded_streams"] == 2
+    if mode == "eager":
+        assert [op.name for op in waiting_ops(tmp_path)] == ["aten::mm"]

@@ -45,13 +45,19 @@ def test_a_bare_traces_kernels_are_found_in_the_module_that_calls_them(step, tmp
 
 
 def test_a_kernel_keeps_the_configuration_that_the_original_was_tuned_to(step, tmp_path):
-    def retune(profile):
-        for event in profile["traceEvents"]:
-            if event["name"].startswith("triton_poi") and event["cat"] == "cpu_op":
-                event["args"] |= {"kernel_kwargs": "XBLOCK=32", "num_warps": 1}
+    def launch_with(block_size):
+        def retune(profile):
+            for event in profile["traceEvents"]:
+                if event["name"].startswith("triton_poi") and event["cat"] == "cpu_op":
+                    event["args"] |= {"kernel_kwargs": f"XBLOCK={block_size}", "num_warps": 1}
 
-    rewrite(recorded(step, tmp_path) / "rank0.kineto.json", retune)
-    [launch] = [
-        each for each in launches_of(tmp_path, tmp_path, trust_kernels=True) if "triton_poi" in each["name"]
-    ]
-    assert (launch["args"]["grid"][0], launch["args"]["block"][0]) == (256 * 64 // 32, 32)
+        rewrite(trace / "rank0.kineto.json", retune)
+        return next(
+            each["args"]
+            for each in launches_of(trace, tmp_path, trust_kernels=True)
+            if "triton_poi" in each["name"]
+        )
+
+    trace = recorded(step, tmp_path / "trace")
+    small, large = launch_with(16), launch_with(32)
+    assert small["grid"][0] == 2 * large["grid"][0] and small["block"] == large["block"] == [32, 1, 1]

@@ -32,7 +32,8 @@ def bind(name, args, kwargs):
 def recorded(value):
     def describe(tensor):
         dtype = str(tensor.dtype).removeprefix("torch.")
-        return SimpleNamespace(shape=tuple(tensor.shape), dtype=dtype, strides=tensor.stride())
+        ref = SimpleNamespace(device=tensor.device.type)
+        return SimpleNamespace(shape=tuple(tensor.shape), dtype=dtype, strides=tensor.stride(), ref=ref)
 
     return tree_map_only(torch.Tensor, describe, value)
 

@@ -110,6 +110,9 @@ def cpu_layer_norm_backward(grad: Tensor, input: Tensor, shape: list, *rest: Any
 
 
 def _is_mixed_or_channels_last(call: Call) -> bool:
+    """On the CPU, that is, whose kernel keeps a layout that CUDA's drops."""
+    if call["input"].ref.device != "cpu":
+        return False
     shape, strides = call["input"].shape, call["input"].strides
     return _is_mixed(call) or bool(strides and len(shape) > 3 and shape[1] > 1 and strides[1] < strides[-1])
 
