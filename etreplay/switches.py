@@ -33,6 +33,12 @@ def _set_matmul_tf32(allowed: bool) -> None:
         torch.backends.cuda.matmul.allow_tf32 = allowed
 
 
+def _set_cpu_matmul_precision(precision: str) -> None:
+    """`get_float32_matmul_precision` raises unless this and the setting for CUDA fit one of its answers."""
+    torch.backends.mkldnn.matmul.fp32_precision = precision  # type: ignore[attr-defined]
+    _set_matmul_tf32(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
 def _set_determinism(**change: bool) -> None:
     now = {
         "mode": torch.are_deterministic_algorithms_enabled(),
@@ -57,6 +63,7 @@ def _switches() -> dict[str, Switch]:
             torch.is_deterministic_algorithms_warn_only_enabled, lambda on: _set_determinism(warn_only=on)
         ),
         "fill_uninitialized_memory": _attribute(torch.utils.deterministic, "fill_uninitialized_memory"),
+        "mkldnn_matmul": Switch(lambda: mkldnn.matmul.fp32_precision, _set_cpu_matmul_precision, _PRECISIONS),
         "tf32": _tf32(cuda.matmul, _set_matmul_tf32),
         "fp16_reduction": _attribute(cuda.matmul, "allow_fp16_reduced_precision_reduction"),
         "bf16_reduction": _attribute(cuda.matmul, "allow_bf16_reduced_precision_reduction"),
@@ -79,7 +86,6 @@ def _switches() -> dict[str, Switch]:
         ),
         "mkldnn_enabled": _attribute(mkldnn, "enabled"),
         "mkldnn_deterministic": _attribute(mkldnn, "deterministic"),
-        "mkldnn_matmul": _attribute(mkldnn.matmul, "fp32_precision", _PRECISIONS),
         "mkldnn_conv": _attribute(mkldnn.conv, "fp32_precision", _PRECISIONS),
         "mkldnn_rnn": _attribute(mkldnn.rnn, "fp32_precision", _PRECISIONS),
     }

@@ -1,8 +1,6 @@
 """What the original's profile says about the part of it that a replay runs."""
 
-from collections import defaultdict
 from dataclasses import dataclass
-from statistics import mean
 
 from etreplay.analysis.timeline import profiled_step_ms
 from etreplay.results.model import Result
@@ -12,7 +10,7 @@ _WELL_LINKED = 0.95  # Below this, unlinked ops would pass for time outside ops.
 
 @dataclass(frozen=True)
 class OutsideOps:
-    """Time of the profiled original that no op accounts for: Python, data loading, the profiler."""
+    """Host time of the profiled original that no op accounts for: Python, data loading, the profiler."""
 
     time_us: float
     step_us: float
@@ -26,10 +24,7 @@ def outside_ops(result: Result) -> OutsideOps | None:
     """With several ranks, the mean of those that have a profile."""
     step_ms = profiled_step_ms(result)
     inside_us: dict[int, float] = {}
-    gpu_us: dict[int, float] = defaultdict(float)
     for op in result.ops:
-        if op.original_clock == "device" and op.kind == "compute":
-            gpu_us[op.rank] += op.original_us or 0.0
         host_us = op.original_host_us
         if host_us is None and op.original_clock == "host":
             host_us = op.original_us
@@ -38,9 +33,7 @@ def outside_ops(result: Result) -> OutsideOps | None:
     if not step_ms or not inside_us or (result.original.linked or 0.0) < _WELL_LINKED:
         return None
     step_us = step_ms * 1e3
-    # Where the GPU bounds the step, the host's spare time goes into waiting for it.
-    busy_us = mean(max(host_us, gpu_us[rank]) for rank, host_us in inside_us.items())
-    return OutsideOps(max(step_us - busy_us, 0.0), step_us)
+    return OutsideOps(max(step_us - sum(inside_us.values()) / len(inside_us), 0.0), step_us)
 
 
 def coverage_by_time(result: Result) -> float | None:

@@ -158,6 +158,8 @@ def _outside(result: Result) -> str:
     if outside is None:
         return ""
     causes = "Python, data loading, " + "waiting for collectives, " * bool(result.collectives)
+    if any(op.original_clock == "device" for op in result.ops):
+        causes = f"waiting for the GPU, {causes}"
     causes += "the observer" if _observed(result) else "profiling"
     return (
         f"{duration(outside.time_us)}, {percent(outside.share)} of the profiled original's "

@@ -56,11 +56,6 @@ def test_groups_are_the_mean_over_ranks():
     assert [(group.rank, group.replay_us) for group in differences(result, "op")] == [(1, 30), (0, 10)]
 
 
-def test_waiting_for_the_gpu_is_not_time_outside_ops():
-    ops = [OpRow(0, 1, "aten::mm", original_us=900, original_clock="device", original_host_us=20)]
-    assert outside_ops(result_of(ops, original=Original(1.0, "kineto", 1.0))).time_us == 100
-
-
 def test_time_outside_ops_is_host_time_of_the_profiled_step():
     ops = [op(1, "mm", 1, 900, original_host_us=100, **GPU), op(2, "add", 1, 150)]
     result = result_of(ops, original=Original(0.4, "unprofiled", 1.0, profiled_step_ms=1.0))

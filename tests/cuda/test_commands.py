@@ -38,7 +38,8 @@ def test_a_script_with_two_streams(tmp_path):
             return first @ square
 
     script = export(record_plain(step, tmp_path), "python", tmp_path / "step.py")
-    assert "lanes.switch(1)" in script.read_text() and len(run_alone(script)) == 2
+    calls = re.findall(r"^ +lanes\.(\w+)\(", script.read_text(), re.MULTILINE)
+    assert calls == ["fork", "record", "switch", "wait", "hold", "join"] and len(run_alone(script)) == 2
 
 
 def test_a_script_for_a_transformer(tmp_path):

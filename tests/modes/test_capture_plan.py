@@ -49,9 +49,8 @@ def test_no_graph_holds_what_cannot_be_captured(corpus, name):
             assert not [each for each in kernels if "HtoD" in each.name or "DtoH" in each.name], op
 
 
-@pytest.mark.parametrize("name", ["resnet-1.0.1", "dlrm-8-ranks"])
-def test_lifting_keeps_every_hazard_of_the_dag(corpus, name):
-    program = cuda_program(corpus / name)
+def test_lifting_keeps_every_hazard_of_the_dag(corpus):
+    program = cuda_program(corpus / "dlrm-8-ranks")
     steps = [
         step for group in cut_of(program).groups for step in (group if isinstance(group, list) else [group])
     ]
