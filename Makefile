@@ -19,10 +19,11 @@ demo: install
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not slow'
 
-# The CUDA tests on the null GPU, and then gpu-check's models as a rehearsal of it.
+# The CUDA tests on the null GPU, then a rehearsal of gpu-check. bench-cuda compiles the other models.
 test-cuda: install-cuda
 	$(NULL_GPU) -m pytest -n 2 --dist loadfile -m 'not real_values and not slow' tests/cuda
-	$(NULL_GPU) -m benchmarks.gpu_check --out out/rehearsal --seconds 1500 --part eager modes tests/switches
+	$(NULL_GPU) -m benchmarks.gpu_check --out out/rehearsal --seconds 1500 \
+		--part modes/bf16_flash modes/pinned_loader modes/lstm eager tests/layers
 
 lint: install
 	$(BIN)/ruff check .
@@ -36,6 +37,7 @@ bench: install
 bench-cuda: install-cuda
 	NULL_GPU_KERNEL_US=5000 $(NULL_GPU) -m benchmarks.gpu_check --out out/null-gpu --part eager
 	$(NULL_GPU) -m benchmarks.overhead cuda
+	$(NULL_GPU) -m benchmarks.gpu_check --out out/null-gpu-modes --seconds 1500 --part modes
 	$(NULL_GPU) -m pytest -n 2 -m slow tests/cuda
 
 # Installs nothing, so that it works offline: without the environment it uses PYTHON as it is.

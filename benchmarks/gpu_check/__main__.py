@@ -15,7 +15,7 @@ from pathlib import Path
 # Packages by the names that pip knows, where a module has another.
 PACKAGES = {"google.protobuf": "protobuf"}
 MODULES = "torch triton transformers pytest google.protobuf jinja2 networkx numpy orjson psutil rich tqdm"
-BUDGET_SECONDS = 500
+BUDGET_SECONDS = 540
 
 
 def is_installed(module: str) -> bool:
@@ -56,7 +56,7 @@ def main() -> int:
     if machine is None:
         parser.exit(2, "torch finds no GPU. `make test-cuda` rehearses this check without one.\n")
     chosen = [part for part in parts if not args.part or any(map(part.answers_to, args.part))]
-    return 0 if run_parts(chosen, machine, args.out, args.seconds, all_required=bool(args.part)) else 1
+    return 0 if run_parts(chosen, machine, args.out, args.seconds, required=args.part) else 1
 
 
 if __name__ == "__main__":

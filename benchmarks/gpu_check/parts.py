@@ -17,7 +17,6 @@ from benchmarks.gpu_check.workspace import ROOT, NotPassedError, Workspace
 OTHER_MODES = ("cuda-graph", "pt2", "pt2-cuda-graph")
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node")
 CHECKED = ("--strict", "--verify", "--trust-kernels")
-SLOW = ("tests/public_traces", "tests/eight_gpus")
 # For the files of tests that need more than one CUDA device: what this machine lacks for each, if anything.
 NEEDS: dict[str, Callable[[Machine], str | None]] = {
     "values": lambda machine: "a GPU that computes" if machine.is_null else None,
@@ -48,9 +47,8 @@ def all_parts() -> list[Part]:
     ]
     return [
         *(Part(f"eager/{model}", partial(eager, model), timed=True) for model in train.MODELS),
-        *(part for part in testing if part.name not in SLOW),
         *(Part(f"modes/{model}", partial(other_modes, model)) for model in train.MODELS),
-        *(part for part in testing if part.name in SLOW),
+        *sorted(testing, key=lambda part: part.lacks is not None),
     ]
 
 
@@ -81,7 +79,9 @@ def eager(model: str, space: Workspace) -> str:
         raise NotPassedError(f"{line}, beyond {machine.tolerance:.0%}")
     if machine.kernel_us:
         _check_op_times(result, launches, machine.kernel_us)
-    return line if machine.tolerance else f"{launches} launches as recorded"
+    line = line if machine.tolerance else f"{launches} launches as recorded"
+    is_alone = model in train.DISTRIBUTED and machine.gpus == 1
+    return f"{line} (one rank, so nothing was sent)" if is_alone else line
 
 
 def other_modes(model: str, space: Workspace) -> str:
@@ -89,7 +89,9 @@ def other_modes(model: str, space: Workspace) -> str:
     trace = _recorded(model, "small", "modes", space)
     flags = ["--mode", ",".join(OTHER_MODES), "--iters", 2, "--warmup", 1, "--json", trace / "result.json"]
     # Comparing values compiles a step with random ops twice, and tells nothing where no kernel computes.
-    checks = [flag for flag in CHECKED if flag != "--verify" or not space.machine.is_null]
+    # There, one model is enough to rehearse it.
+    verifies = not space.machine.is_null or model == "lstm"
+    checks = [flag for flag in CHECKED if flag != "--verify" or verifies]
     space.python("-m", "etreplay", trace, *checks, *flags)
     shares = []
     for mode in OTHER_MODES:

@@ -1,7 +1,7 @@
 """What a step put on the GPU, read from a Kineto file with none of etreplay's code."""
 
 import json
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -29,15 +29,21 @@ def last_step(profile: Path) -> list[Event]:
 
 
 def launches(profile: Path) -> Counter[Launch]:
-    """Each process has its own ids for streams, so they are numbered here in the order of first use."""
-    streams: dict[int, int] = defaultdict(lambda: len(streams))
+    """Each process has its own ids for streams, so they are numbered here in the order of first use.
+
+    cuDNN has further streams for each thread that calls it. They all count as one, with the number -1.
+    """
+    events, work = json.loads(profile.read_text())["traceEvents"], last_step(profile)
+    ops = (event for event in events if event.get("cat") == "cpu_op")
+    cudnn = {op["args"]["External id"] for op in ops if "cudnn" in op["name"] or "convolution" in op["name"]}
+    own = dict.fromkeys(
+        each["args"]["stream"] for each in work if each["args"].get("External id") not in cudnn
+    )
+    numbers = {stream: number for number, stream in enumerate(own)}
+    sizes = (str([each["args"].get(key) for key in ("grid", "block", "bytes")]) for each in work)
     return Counter(
-        (
-            event["name"],
-            str([event["args"].get(key) for key in ("grid", "block", "bytes")]),
-            streams[event["args"]["stream"]],
-        )
-        for event in last_step(profile)
+        (each["name"], size, numbers.get(each["args"]["stream"], -1))
+        for each, size in zip(work, sizes, strict=True)
     )
 
 

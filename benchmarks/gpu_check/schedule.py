@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -24,11 +25,13 @@ class Outcome(NamedTuple):
     text: str
 
     def __str__(self) -> str:
-        return f"{self.status:9}{self.name:22}{self.seconds:4.0f} s  {self.text}"
+        return f"{self.status:9}{self.name:26}{self.seconds:4.0f} s  {self.text}"
 
 
-def run_parts(parts: list[Part], machine: Machine, out: Path, seconds: float, all_required: bool) -> bool:
-    """Whether it passed. Unless `all_required`, a part that this machine is not fit for does not fail it."""
+def run_parts(
+    parts: list[Part], machine: Machine, out: Path, seconds: float, required: Collection[str] = ()
+) -> bool:
+    """Whether it passed. A part that this machine is not fit for fails it only if `required` names it."""
     out.mkdir(parents=True, exist_ok=True)
     print(machine.describe(), flush=True)
     deadline = time.monotonic() + seconds
@@ -54,8 +57,8 @@ def run_parts(parts: list[Part], machine: Machine, out: Path, seconds: float, al
                 (folder / "summary.txt").write_text(summary)
             shutil.make_archive(str(out / "gpu-check"), "gztar", scratch)
     print(f"{verdict} See summary.txt and gpu-check.tar.gz in {out}.")
-    statuses = {outcome.status for outcome in outcomes.values()}
-    return statuses == {PASSED} or (statuses == {PASSED, NOT_RUN} and not all_required)
+    counted = [each for each in outcomes.values() if each.status != NOT_RUN or each.name in required]
+    return {each.status for each in counted} == {PASSED}
 
 
 def _outcome(part: Part, space: Workspace) -> Outcome:

@@ -31,8 +31,13 @@ class Workspace:
         if seconds < 1:
             raise NotPassedError("no time was left for it")
         command = [sys.executable, *map(str, arguments)]
-        # From the repository's root, the commands need no installed etreplay.
-        environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+        # Parts run side by side, so a full pool of compile workers for each would only slow them all.
+        environment = {
+            "TORCHINDUCTOR_COMPILE_THREADS": "2",
+            **os.environ,
+            "HF_HUB_OFFLINE": "1",
+            "PYTHONUNBUFFERED": "1",
+        }
         with self.log.open("a") as log:
             print("$", *command, file=log, flush=True)
             process = psutil.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=subprocess.STDOUT)

@@ -18,6 +18,7 @@ from etreplay.program.kernels import Kernels
 from etreplay.program.lifetimes import plan_frees, share_stand_ins
 from etreplay.program.model import GLUE, ISSUE, WAIT, Communicator, Fixes, Instruction, Program, Var
 from etreplay.program.placement import Placement
+from etreplay.program.transfers import await_copies
 from etreplay.program.uninitialised import filled_unseen, read_before_written
 from etreplay.program.variables import Variables
 from etreplay.results.collector import long_lived
@@ -75,6 +76,7 @@ class _Builder:
                 self._calls.leave_undone(op)
         if program.graph.final_waits:
             self._wait(program.graph.final_waits[-1], program.graph.final_waits)
+        await_copies(program, self._variables)
         plan_frees(program)
         share_stand_ins(program)
         program.warnings += _limits(program) + filled_unseen(program.graph)

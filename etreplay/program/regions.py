@@ -10,6 +10,7 @@ from etreplay.graph.model import KERNEL
 from etreplay.operators import traits
 from etreplay.program.blocks import Group
 from etreplay.program.model import CALL, ISSUE, WAIT, Instruction, Storage, Var
+from etreplay.program.transfers import await_copy, mark_copy
 from etreplay.program.work import (
     Unread,
     Work,
@@ -41,6 +42,10 @@ def why_not_compiled(work: Work, step: Instruction) -> str | None:
     op, touched = step.op, (*step.reads, *results_of(step))
     if step.role in (ISSUE, WAIT):
         return "collectives and their waits run between regions"
+    if step.function in (mark_copy, await_copy):
+        return "the host waits for a non-blocking copy"
+    if op.name in traits.TRANSFERS and any(var.storage.pinned for var in step.writes):
+        return "compiled code would copy into its pinned memory by way of a pageable buffer"
     if op.kind == KERNEL:
         return "it is a compiled kernel already"
     if op.name in _FUSED_OPTIMIZERS:

@@ -83,7 +83,7 @@ def _lanes(instructions: Sequence[Instruction], streams: Sequence[int]) -> list[
     lanes: list[int | None] = []
     last_writer: dict[Storage, int] = {}
     for instruction in instructions:
-        stream = compute_stream(instruction.op) if instruction.role in (CALL, ISSUE) else None
+        stream = compute_stream(instruction.op) if instruction.role != WAIT else None
         lane = numbers.get(stream, 0) if stream is not None else 0
         if instruction.role == ISSUE and stream is None:  # It starts after what the current stream holds.
             lane = next((last_writer[v.storage] for v in instruction.reads if v.storage in last_writer), 0)

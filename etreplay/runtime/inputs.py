@@ -45,6 +45,9 @@ class Inputs:
                 self._filler.fill(*self._fills[storage])
         self.tensors = [self._view(var) for var in program.inputs]
         self._written = [fill for storage, fill in self._fills.items() if storage.written]
+        self._first_states = [
+            (state, state.clone()) for state in self._made.values()
+        ]  # Each use advances it.
         self._remade = [
             (position, var)
             for position, var in enumerate(program.inputs)
@@ -55,6 +58,8 @@ class Inputs:
         """Undo the last step, so that the next does the same work."""
         for fill in self._written:
             self._filler.fill(*fill)
+        for state, first in self._first_states:
+            state.copy_(first)
         for position, var in self._remade:
             self.tensors[position] = self._view(var)
         torch.default_generator.manual_seed(self._seed)

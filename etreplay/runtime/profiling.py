@@ -54,7 +54,7 @@ class Profile:
         }
 
 
-def start_profiler(on_gpu: bool, record_shapes: bool = False) -> profile:
+def make_profiler(on_gpu: bool, record_shapes: bool = False) -> profile:
     """Without `acc_events` torch warns, in some releases, that it keeps only the events of one cycle."""
     return profile(activities=activities(on_gpu), record_shapes=record_shapes, acc_events=True)
 
@@ -62,7 +62,7 @@ def start_profiler(on_gpu: bool, record_shapes: bool = False) -> profile:
 def profile_instructions(program: Program, inputs: Inputs, instructions: Sequence[Instruction]) -> Profile:
     on_gpu = program.placement.target.type == "cuda"
     found = Profile([{} for _ in range(_GPU_STEPS if on_gpu else 1)])
-    with start_profiler(on_gpu) as profiler:
+    with make_profiler(on_gpu) as profiler:
         for step in range(len(found.steps)):
             inputs.restore()
             interpreter = Interpreter(program.inputs, inputs.tensors)

@@ -26,7 +26,7 @@ from etreplay.runtime.collective_rows import collective_rows
 from etreplay.runtime.inputs import Inputs, count_inputs
 from etreplay.runtime.op_times import add_host_times, add_kernel_times
 from etreplay.runtime.peers import Alone, Peers
-from etreplay.runtime.profiling import attached_notices, start_profiler
+from etreplay.runtime.profiling import attached_notices, make_profiler
 from etreplay.runtime.rehearsal import Findings, first_line, rehearse
 from etreplay.runtime.runner import Runner
 from etreplay.runtime.staged import compiles
@@ -194,13 +194,20 @@ class Session:
         return [Notice("not_finite", message)]
 
     def _write_profile(self, path: str) -> None:
+        profiler = make_profiler(self._on_gpu, record_shapes=True)
+        profiler.prepare_trace()
+        if self._on_gpu:
+            self.time_steps(1)  # Left out of the file. The profiler may lose the first kernels that it sees.
         self.inputs.restore()
         self.peers.line_up()
         synchronize(self.placement.devices)
-        profiler = start_profiler(self._on_gpu, record_shapes=True)
-        with profiler, record_function("ProfilerStep#0"):
-            self.runner.step()
-            synchronize(self.placement.devices)
+        profiler.start_trace()
+        try:
+            with record_function("ProfilerStep#0"):
+                self.runner.step()
+                synchronize(self.placement.devices)
+        finally:
+            profiler.stop_trace()
         with replacing(path) as scratch:
             profiler.export_chrome_trace(str(scratch))
 

@@ -34,13 +34,13 @@ def test_missing_packages_are_named_before_anything_runs(tmp_path):
 def test_a_skipped_test_has_not_passed(tmp_path, body, status):
     file = tmp_path / "test_it.py"
     file.write_text(f"import pytest\ndef test_first(): pass\ndef test_second(): {body}\n")
-    passed = run_parts([Part("it", partial(parts.tests, file))], MACHINE, tmp_path / "out", 300, False)
+    passed = run_parts([Part("it", partial(parts.tests, file))], MACHINE, tmp_path / "out", 300)
     assert (passed, statuses(tmp_path / "out")) == (status == "passed", [status])
 
 
 def test_a_part_that_hangs_costs_only_itself_and_two_files_are_left(tmp_path):
     hanging = Part("hangs", lambda space: space.python("-c", "import time; time.sleep(600)"), timed=True)
-    assert not run_parts([hanging, FINE], MACHINE, tmp_path, 10, False)
+    assert not run_parts([hanging, FINE], MACHINE, tmp_path, 10)
     assert statuses(tmp_path) == ["FAILED", "passed"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["gpu-check.tar.gz", "summary.txt"]
     with tarfile.open(tmp_path / "gpu-check.tar.gz") as archive:
@@ -50,7 +50,7 @@ def test_a_part_that_hangs_costs_only_itself_and_two_files_are_left(tmp_path):
 @pytest.mark.parametrize("asked_for", [False, True])
 def test_a_part_that_needs_more_than_there_is_never_counts_as_passed(tmp_path, asked_for):
     [two_gpus] = [part for part in parts.all_parts() if part.answers_to("two_gpus")]
-    assert run_parts([FINE, two_gpus], MACHINE, tmp_path, 300, asked_for) != asked_for
+    assert run_parts([FINE, two_gpus], MACHINE, tmp_path, 300, [two_gpus.name] * asked_for) != asked_for
     assert statuses(tmp_path) == ["passed", "not run"]
 
 

@@ -53,6 +53,31 @@ def test_an_input_that_was_pinned_already_is_not_pinned_again(tmp_path):
     replayed(observe(lambda: batch.pin_memory().cuda(non_blocking=True), tmp_path))
 
 
+@pytest.mark.parametrize("mode", ["eager", "cuda-graph", "pt2"])
+@pytest.mark.parametrize("download", [True, False])
+def test_the_host_waits_for_a_copy_before_it_uses_the_memory(tmp_path, monkeypatch, mode, download):
+    monkeypatch.setenv("NULL_GPU_KERNEL_US", "20000")  # About what the product takes on a real GPU.
+    large, on_host = torch.randn(8192, 8192, device="cuda"), torch.zeros(8192).pin_memory()
+
+    def step():
+        row = (large @ large)[0]
+        on_host.copy_(row, non_blocking=True) if download else row.copy_(on_host, non_blocking=True)
+        torch.cuda.synchronize()
+        on_host[:4096].view(64, 64).addmm_(torch.ones(64, 64), torch.ones(64, 64))
+
+    trace = recorded(step, tmp_path / "trace")
+    [copy] = [each for each in launches_of(trace, tmp_path, mode=mode) if "Pinned" in each["name"]]
+    events = json.loads((tmp_path / "replayed.json").read_text())["traceEvents"]
+    assert (
+        max(each["ts"] for each in events if each["name"].startswith(("aten::addmm", "aten::mm")))
+        > copy["ts"]
+    )
+    replayed(trace, mode=mode)
+    assert etreplay.replay(trace, mode=mode, dry_run=True).coverage.skipped == []
+    if mode == "eager" and download:
+        assert len(run_alone(export(trace, "python", tmp_path / "step.py"))) == 2
+
+
 def test_an_exported_script_pins_them_too(tmp_path):
     script = export(recorded(copying_step(), tmp_path / "trace"), "python", tmp_path / "step.py")
     assert script.read_text().count("pinned=True") == 2 and len(run_alone(script)) == 2

@@ -15,7 +15,9 @@ def replay_whole(path, mode):
     return result
 
 
-@pytest.mark.parametrize("name", ["simple-add", "linear", "gpt2-large", *RESNETS])
+@pytest.mark.parametrize(
+    "name", ["simple-add", "linear", pytest.param("gpt2-large", marks=pytest.mark.slow), *RESNETS]
+)
 def test_eagerly(corpus, name):
     result = replay_whole(corpus / name, "eager")
     assert [each for each in result.verification.mismatches if each.what in ("shape", "dtype")] == []
