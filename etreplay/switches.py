@@ -1,5 +1,7 @@
 """torch's global switches that choose kernels: one table for the recorder to save and a replay to set."""
 
+import ctypes
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -47,6 +49,24 @@ def _set_determinism(**change: bool) -> None:
     torch.use_deterministic_algorithms(**now | change)
 
 
+def _set_flush_denormal(on: bool) -> None:
+    """Each thread has this flag, and torch sets only the caller's. OpenMP's workers get a copy of it here."""
+    torch.set_flush_denormal(on)
+    libraries = ctypes.CDLL(None) if sys.platform == "linux" else None
+    if libraries and hasattr(libraries, "GOMP_parallel"):
+        environment = ctypes.create_string_buffer(256)  # More than any fenv_t takes.
+        libraries.fegetenv(environment)
+        libraries.GOMP_parallel(libraries.fesetenv, environment, torch.get_num_threads(), 0)
+
+
+def _nnpack_is_enabled() -> bool:
+    """It has no public getter, but its setter returns the old value."""
+    nnpack: Any = torch.backends.nnpack
+    [enabled] = nnpack.set_flags(True)
+    nnpack.set_flags(enabled)
+    return enabled
+
+
 def _library(prefer: Callable[..., Any], *names: str) -> Switch:
     return Switch(lambda: prefer().name.lower(), prefer, ("default", *names))
 
@@ -56,6 +76,12 @@ def _switches() -> dict[str, Switch]:
     backends: Any = torch.backends
     cuda, cudnn, mkldnn = backends.cuda, backends.cudnn, backends.mkldnn
     return {
+        "default_dtype": Switch(
+            lambda: str(torch.get_default_dtype()).removeprefix("torch."),
+            lambda name: torch.set_default_dtype(getattr(torch, name)),
+            ("float32", "float64", "float16", "bfloat16"),
+        ),
+        "flush_denormal": Switch(lambda: sys.float_info.min / 2 == 0, _set_flush_denormal),
         "deterministic": Switch(
             torch.are_deterministic_algorithms_enabled, lambda on: _set_determinism(mode=on)
         ),
@@ -84,6 +110,7 @@ def _switches() -> dict[str, Switch]:
         "cudnn_rnn_tf32": _tf32(
             cudnn.rnn, lambda on: setattr(cudnn.rnn, "fp32_precision", "tf32" if on else "ieee")
         ),
+        "nnpack_enabled": Switch(_nnpack_is_enabled, backends.nnpack.set_flags),
         "mkldnn_enabled": _attribute(mkldnn, "enabled"),
         "mkldnn_deterministic": _attribute(mkldnn, "deterministic"),
         "mkldnn_conv": _attribute(mkldnn.conv, "fp32_precision", _PRECISIONS),

@@ -83,7 +83,7 @@ def _spectra() -> dict[str, torch.Tensor]:
     return {"input_features": torch.randn(2, 80, 32), "labels": torch.randint(3, 200, (2, 5))}
 
 
-def _build(name: str, model_class: str, batch_maker) -> Step:
+def _build(name: str, model_class: str, batch_maker, checkpointed: bool) -> Step:
     torch.manual_seed(0)
     defaults = transformers.AutoConfig.for_model(name).to_dict()
     sizes = {
@@ -91,6 +91,8 @@ def _build(name: str, model_class: str, batch_maker) -> Step:
     }
     config = transformers.AutoConfig.for_model(name, **sizes | _PARTICULAR.get(name, {}))
     model = getattr(transformers, model_class).from_config(config).train()
+    if checkpointed:  # A model that has no such switch does not run, and is listed so.
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     batch = (_unmasked_text if name == "fnet" else batch_maker)()
 
@@ -114,6 +116,11 @@ if __name__ == "__main__":
         ("wav2vec2", "AutoModelForCTC", _sound),
         ("whisper", "AutoModelForSpeechSeq2Seq", _spectra),
     )
-    cases = {name: partial(_build, name, *rest) for names, *rest in families for name in names.split()}
+    cases = {
+        name + suffix: partial(_build, name, *rest, checkpointed=bool(suffix))
+        for suffix in ("", "+checkpointing")
+        for names, *rest in families
+        for name in names.split()
+    }
     counted = ("shape", "dtype", "strides", "leaf_ops", "scalar")
     sys.exit(main(cases, "architectures", counted, target=0.95))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from etreplay.analysis.evidence import ADVISED_PROCESSES, MIN_PROCESSES
+from etreplay.analysis.original import coverage_by_time, share_that_ran
 from etreplay.analysis.samples import repeat_medians
 from etreplay.analysis.timeline import is_partial
 from etreplay.errors import InputError
@@ -12,6 +13,8 @@ from etreplay.results.model import Result
 from etreplay.results.notice import Notice
 
 _NAMED = 5
+_ENOUGH = 0.8  # Of the work, for a verdict of `unchanged`.
+_TELLING_LOSS = 0.1  # Shares of time come from one profile each, so smaller changes may be noise.
 _UNSEEN_RISE = 1.25  # Recorded times come from one process each, so smaller rises may be noise.
 
 
@@ -59,6 +62,19 @@ def unsound_work(base: Result, new: Result) -> list[Notice]:
     return [notice for notice in found if notice]
 
 
+def mostly_hidden(base: Result, new: Result) -> Notice | None:
+    """A change could lie in the part that does not replay, so no verdict may say that there is none."""
+    shares = [share_that_ran(result) for result in (base, new)]
+    if all(share is not None and share >= _ENOUGH for share in shares):
+        return None
+    amount = "an unknown part" if None in shares else f"{min(filter(None, shares), default=0):.0%}"
+    message = (
+        f"What replays is unchanged, but that is only {amount} of the original's work, and a change in the "
+        "rest would not show. The results list what is skipped, and why."
+    )
+    return Notice("inconclusive", message)
+
+
 def blind_spots(base: Result, new: Result, change: float) -> list[Notice]:
     """Ways in which a verdict on two recordings may not be one on the two programs."""
     found, before, after = [], base.original, new.original
@@ -98,6 +114,11 @@ def _lost_coverage(base: Result, new: Result) -> Notice | None:
         return Notice(
             "lost_coverage", f"Coverage fell: the new run skips ops that the base did not: {names}."
         )
+    shares = coverage_by_time(base), coverage_by_time(new)
+    if shares[0] is not None and shares[1] is not None and shares[0] - shares[1] > _TELLING_LOSS:
+        message = f"Coverage fell from {shares[0]:.0%} of the original's time to {shares[1]:.0%}."
+        return Notice("lost_coverage", message)
+
     # Another trace may rightly have fewer ops, and its count cannot show what a narrower choice left out.
     fewer = new.coverage.replayed < base.coverage.replayed
     same_trace = base.trace.digest == new.trace.digest

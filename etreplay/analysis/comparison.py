@@ -10,6 +10,7 @@ from etreplay.analysis.comparability import (
     SetupDifference,
     blind_spots,
     check_comparable,
+    mostly_hidden,
     setup_differences,
     unsound_work,
 )
@@ -124,6 +125,9 @@ def judge(base: Result, new: Result, evidence: Evidence, gate: Gate) -> Comparis
     if time_verdict == "inconclusive":
         message = f"The timings are too noisy to confirm or rule out a regression. {evidence.advice}"
         warnings.insert(0, Notice("inconclusive", message))
+    elif time_verdict == "unchanged" and (hidden := mostly_hidden(base, new)):
+        time_verdict = "inconclusive"
+        warnings.insert(0, hidden)
     return Comparison(
         name=new.trace.name,
         verdict="regression" if failures else time_verdict,
@@ -180,6 +184,7 @@ def _inherited_warnings(base: Result, new: Result) -> list[Notice]:
         "observer_overhead",
         "page_faults",
         "faster_than_original",
+        "slower_than_original",
     )
     warnings = []
     if base.environment.get("device") != new.environment.get("device"):

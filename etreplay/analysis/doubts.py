@@ -12,7 +12,7 @@ _NOISY_SPREAD = 0.15  # Interquartile range over the median.
 _DRIFT = 0.10
 _REPEAT_SPREAD = 0.20
 _SLOW_FIRST = 2.0
-_FAR_FASTER = 5.0
+_FAR_APART = 5.0
 # Below these, the profiler's own cost can explain an op that looks far slower in the original.
 _TELLING_OP_US = {"kineto": 500.0, "kineto+observer": 2000.0}
 _TELLING_KERNEL_US = 50.0
@@ -31,6 +31,7 @@ def timing_doubts(result: Result) -> list[Notice]:
         _observer_overhead,
         _page_faults,
         _too_fast,
+        _too_slow,
     )
     return [notice for check in checks if (notice := check(result))]
 
@@ -126,37 +127,46 @@ def _page_faults(result: Result) -> Notice | None:
     )
 
 
-def _too_fast(result: Result) -> Notice | None:
+def _far_apart(result: Result, slower: bool) -> list[str]:
+    """The ops that matter and that replayed many times slower, or faster, than in the original."""
     if hardware_difference(result) or thread_difference(result):
-        return None
+        return []
     total_us = sum(op.original_us or 0 for op in result.ops)
     host_floor_us = _TELLING_OP_US.get(result.original.op_source or "", _TELLING_OP_US["kineto+observer"])
     alike: dict[tuple[str, str, str], list[OpRow]] = defaultdict(list)
     for op in result.ops:
-        if (
-            op.kind == "compute"
-            and op.clock == op.original_clock
-            and op.replay_us is not None
-            and op.original_us
-        ):
+        is_timed = op.replay_us is not None and op.original_us
+        if op.kind == "compute" and op.clock == op.original_clock and is_timed:
             alike[op.name, op.shapes, op.clock].append(op)
-    lost: Counter[str] = Counter()
+    gaps: Counter[str] = Counter()
     for (name, shapes, clock), ops in alike.items():  # By medians: one call may just have been interrupted.
-        original_us, replay_us = (
-            median(op.original_us or 0 for op in ops),
-            median(op.replay_us or 0 for op in ops),
-        )
-        if original_us >= max(
-            _TELLING_KERNEL_US if clock == "device" else host_floor_us, _FAR_FASTER * replay_us
-        ):
-            lost[f"{name} ({shapes})" if shapes else name] += int((original_us - replay_us) * len(ops))
-    names = [name for name, time_us in lost.most_common(3) if time_us >= 0.02 * total_us]
+        times = [median(op.original_us or 0 for op in ops), median(op.replay_us or 0 for op in ops)]
+        short_us, long_us = times if slower else times[::-1]
+        if long_us >= max(_TELLING_KERNEL_US if clock == "device" else host_floor_us, _FAR_APART * short_us):
+            gaps[f"{name} ({shapes})" if shapes else name] += int((long_us - short_us) * len(ops))
+    return [name for name, time_us in gaps.most_common(3) if time_us >= 0.02 * total_us]
+
+
+def _too_slow(result: Result) -> Notice | None:
+    names = _far_apart(result, slower=True)
+    if not names:
+        return None
+    return Notice(
+        "slower_than_original",
+        f"These replayed over {_FAR_APART:.0f} times slower than the original: {'; '.join(names)}. Either "
+        "other work slowed the replay, or made-up data gives them more to do, as denormals or a denser "
+        "matrix do; a rule loaded with --import can supply inputs.",
+    )
+
+
+def _too_fast(result: Result) -> Notice | None:
+    names = _far_apart(result, slower=False)
     if not names:
         return None
     advice = "" if result.original.source == "unprofiled" else "`etreplay record` saves index ranges, and "
     return Notice(
         "faster_than_original",
-        f"These replayed over {_FAR_FASTER:.0f} times faster than the original: {'; '.join(names)}. "
+        f"These replayed over {_FAR_APART:.0f} times faster than the original: {'; '.join(names)}. "
         "Either the original was slowed by other work, cold memory or its machine, or their work depends on "
         f"data that the trace lacks; {advice}a rule loaded with --import can supply inputs.",
     )

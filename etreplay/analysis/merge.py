@@ -87,6 +87,7 @@ def _summed_coverage(parts: list[Coverage]) -> Coverage:
         substituted=sum(part.substituted for part in parts),
         skipped=[skip for part in parts for skip in part.skipped],
         substitutions=[substitution for part in parts for substitution in part.substitutions],
+        outside=dict(sum((Counter(part.outside) for part in parts), Counter())),
     )
 
 

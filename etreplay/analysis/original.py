@@ -45,3 +45,13 @@ def coverage_by_time(result: Result) -> float | None:
     if not total_us or (result.coverage.skipped and not skipped_us):
         return None
     return 1 - sum(skipped_us) / total_us
+
+
+def share_that_ran(result: Result) -> float | None:
+    """By the original's time, or else by count. None if work is hidden whose size nothing tells."""
+    by_time, coverage = coverage_by_time(result), result.coverage
+    if by_time is not None:
+        return by_time
+    if any(notice.code == "hidden_work" for notice in result.warnings):
+        return None
+    return coverage.replayed / coverage.ops if coverage.ops else 1.0

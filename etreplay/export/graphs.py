@@ -12,7 +12,7 @@ from etreplay.graph.model import Graph
 from etreplay.results.model import OpRow
 from etreplay.trace.text import excerpt, printable
 
-_COLOURS = {"forward": "#dbe9f6", "backward": "#fde3cf", "optimizer": "#e0f0da"}
+_COLOURS = {"data": "#ececec", "forward": "#dbe9f6", "backward": "#fde3cf", "optimizer": "#e0f0da"}
 _COMMUNICATION_COLOUR = "#e6dcf2"
 _WIDEST_PEN = 4.0
 

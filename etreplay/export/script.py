@@ -28,6 +28,7 @@ from etreplay.program.placement import recorded_devices
 from etreplay.program.streams import replayed_streams
 from etreplay.results.notice import Notice
 from etreplay.runtime import streams
+from etreplay.runtime.describe import coverage
 from etreplay.runtime.filling import Filler, domain_of
 from etreplay.runtime.machine import recorded_switches
 from etreplay.runtime.network import Network
@@ -217,7 +218,7 @@ def _indented(lines: list[str]) -> list[str]:
 
 
 def _left_out(program: Program) -> list[Notice]:
-    counts = Counter((op.name, reason) for op, reason in program.skipped.items())
+    counts = Counter((skip.name, skip.reason) for skip in coverage(program).skipped)
     return [
         Notice("skipped", f"The script leaves out {name} ({count:,}x): {reason}.")
         for (name, reason), count in counts.most_common()

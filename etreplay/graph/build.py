@@ -5,15 +5,20 @@ from fnmatch import fnmatchcase
 
 from etreplay.errors import InputError
 from etreplay.graph import nesting, steps
+from etreplay.graph.balance import balance
+from etreplay.graph.compile_time import compile_time_ops
 from etreplay.graph.dataflow import Dataflow
 from etreplay.graph.hidden_work import hidden_work
 from etreplay.graph.loader_threads import loader_work
 from etreplay.graph.model import COLLECTIVE, WAIT, Graph, Op, Selection
+from etreplay.graph.phases import correct_phases
 from etreplay.graph.pinned import mark_pinned
+from etreplay.graph.raised import restore_raised_ops
 from etreplay.graph.saved_copies import with_saved_copies
 from etreplay.graph.select import Selector, outline
 from etreplay.graph.streams import add_streams
 from etreplay.graph.waits import Pending
+from etreplay.graph.worker_threads import worker_ops
 from etreplay.operators import substitutes, valid_inputs  # noqa: F401 - importing registers their rules.
 from etreplay.options import Options
 from etreplay.results.collector import long_lived
@@ -31,9 +36,13 @@ def graph_for(trace: Trace, options: Options, opened: Iterable[int] = ()) -> Gra
     """`opened` names further nodes to replay through their children."""
     selection = Selection(options.step, options.subgraph, options.ops, options.skip, options.trust_kernels)
     nesting.renest(trace)
+    restore_raised_ops(trace)
     top = outline(trace)
-    internal = nesting.backend_work(trace, top.work) | loader_work(top.work)
-    work = [node for node in top.work if node.id not in internal]
+    compiling = compile_time_ops(top.work, top.labels) | {label.id for label in top.compilations}
+    excluded = dict.fromkeys(worker_ops(trace, top.work), "another thread ran them on behalf of an op")
+    excluded |= dict.fromkeys(loader_work(top.work), "a DataLoader's thread ran them beside the step")
+    excluded |= dict.fromkeys(compiling, "torch.compile ran them while it compiled")
+    work = [node for node in top.work if node.id not in excluded]
 
     found = steps.find_steps(trace, top.labels, work)
     step = steps.choose_step(trace, found, work, selection.step)
@@ -43,15 +52,22 @@ def graph_for(trace: Trace, options: Options, opened: Iterable[int] = ()) -> Gra
     hull = steps.Span(spans[0].start, spans[-1].end)
 
     selector = Selector(trace, selection, opened)
-    work = _within(work, hull)
-    candidates = with_saved_copies(selector.select(work, top.contexts))
+    labels = _within(top.labels, hull)
+    candidates = with_saved_copies(selector.select(_within(work, hull), top.contexts))
+    correct_phases(trace, selector.ops, labels)
     graph = Graph(trace, selection, [], list(found), step, [span.label for span in spans if span.label])
+    graph.excluded = excluded | selector.excluded
     _connect(graph, candidates, spans)
     if trace.baseline:
         add_streams(graph)
     mark_pinned(graph)
+    missing, graph.outside = balance(graph, lambda node: any(s.start <= node.id < s.end for s in spans))
+    graph.missing = [each._replace(context=top.contexts.get(each.node, each.context)) for each in missing]
 
-    graph.warnings += hidden_work(graph, work, _within(top.labels, hull), _within(top.compilations, hull))
+    if any(hull.start <= id < hull.end for id in compiling):
+        message = "torch.compile compiled during this step; its own ops are left out. Record after warm-up."
+        graph.warnings.append(Notice("compile_time", message))
+    graph.warnings += hidden_work(graph)
     for operator, count in selector.not_run.items():
         cause = operator.problem or _FAILED_HERE
         message = f"{operator.name} ({count}x) ran as the ops recorded inside it, because {cause}."
@@ -86,10 +102,13 @@ def _connect(graph: Graph, candidates: list[Op], spans: list[steps.Span]) -> Non
         elif filtered and not _is_selected(op, selection):
             flow.leave_out(op)
             graph.left_out += 1
+            graph.excluded[op.id] = "--ops or --skip left them out"
         elif op.kind == WAIT:
             op.args = flow.resolve(op, op.args)
             if pending.recorded_wait(op):
                 graph.ops.append(op)
+            else:
+                graph.excluded[op.id] = "they wait for a collective that is not in flight"
         else:
             flow.add(op)
             if pending.ops:

@@ -4,7 +4,7 @@ An op runs whole unless that could run other kernels than the recording did, los
 reads, or hide an index from the rules for valid inputs.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 
 from etreplay.graph.model import leaves
@@ -26,6 +26,14 @@ def inner_ops(node: Node) -> list[Node]:
         else:
             pending += child.children[::-1]
     return found
+
+
+def subtree(node: Node) -> Iterator[Node]:
+    """In start order, `node` first."""
+    pending = [node]
+    while pending:
+        yield (node := pending.pop())
+        pending += node.children[::-1]
 
 
 def tensors(tree: list) -> Iterable[TensorRef]:

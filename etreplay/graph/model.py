@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from etreplay.operators.resolve import Operator
 from etreplay.operators.rules import Call
 from etreplay.results.notice import Notice
-from etreplay.trace.model import Group, Kernel, Node, TensorRef, Trace
+from etreplay.trace.model import Group, Kernel, Node, TensorRef, Timing, Trace
 
 if TYPE_CHECKING:
     import networkx
@@ -215,6 +215,22 @@ class Selection:
     trust_kernels: bool = False
 
 
+class Missing(NamedTuple):
+    """Work of the step that no op stands for. It counts as skipped."""
+
+    node: int  # Its own, or else the one around it; 0 if there is none.
+    name: str
+    reason: str
+    timing: Timing | None
+    context: Context = Context()
+
+    @property
+    def original_time(self) -> tuple[float | None, str]:
+        if self.timing and self.timing.device_us:
+            return self.timing.device_us, "device"
+        return self.timing.host_us if self.timing else None, "host"
+
+
 @dataclass
 class Graph:
     trace: Trace
@@ -225,6 +241,9 @@ class Graph:
     spans: list[Node]  # The labels that bound the selection, if any do.
     final_waits: list[Op] = field(default_factory=list)  # Collectives still pending when the step ends.
     left_out: int = 0  # Ops within the spans that --ops or --skip removed.
+    excluded: dict[int, str] = field(default_factory=dict)  # Nodes that are no work of the step, and why.
+    outside: dict[str, int] = field(default_factory=dict)  # How many of the file's ops each cause leaves out.
+    missing: list[Missing] = field(default_factory=list)
     warnings: list[Notice] = field(default_factory=list)
 
     def to_networkx(self) -> networkx.DiGraph:

@@ -1,6 +1,7 @@
-"""What the recorded tree gets wrong when threads work for an op: gloo's, and those of a parallel loop."""
+"""Mending the recorded tree, which gloo and ops that raise leave with wrong parents."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from operator import attrgetter
 
 from etreplay.trace.model import Node, Trace, is_marker
@@ -17,13 +18,30 @@ def has_end_order(trace: Trace) -> bool:
     return 2 * sum(votes) > len(votes)
 
 
+def is_displaced(node: Node) -> bool:
+    """Whether the observer gave it another parent than its true one."""
+    return node.parent is not None and node.parent.id != node.parent_id and node.parent_id != 0
+
+
+def may_have_raised(trace: Trace) -> bool:
+    """An op that raised leaves later ones without a parent, unless the recorder has given them one."""
+    return trace.recording.may_have_raised if trace.recording else any(map(is_displaced, trace.nodes))
+
+
+def _shows_disorder(node: Node) -> bool:
+    parent = node.parent
+    outlives_parent = parent is not None and parent.end_order < node.end_order and not is_marker(parent)
+    return outlives_parent or node.name.startswith(_GLOO)
+
+
 def renest(trace: Trace) -> None:
     """Give every node its true parent.
 
-    gloo opens its nodes on the caller's stack and closes them later, so real ops nest under the wrong
-    ones. On one thread, a node lies within another exactly if it starts later and ends earlier.
+    gloo opens its nodes on the caller's stack and closes them later. An op that raises leaves no node, and
+    never leaves that stack. Either way, later ops nest under the wrong ones. But on one thread, a node lies
+    within another exactly if it starts later and ends earlier.
     """
-    if not any(node.name.startswith(_GLOO) for node in trace.nodes) or not has_end_order(trace):
+    if not (may_have_raised(trace) or any(map(_shows_disorder, trace.nodes))) or not has_end_order(trace):
         return
     stacks: dict[int, list[Node]] = {}
     tops: dict[int, Node] = {}
@@ -49,30 +67,13 @@ def renest(trace: Trace) -> None:
         (parent.children if parent else trace.roots).append(node)
 
 
-def backend_work(trace: Trace, outermost: list[Node]) -> set[int]:
-    """The ids of those outermost ops that a worker thread ran on behalf of another thread's op."""
-    if len(set(map(attrgetter("thread"), outermost))) < 2:
-        return set()
-    own_threads = {outermost[0].thread}
-    gloo = False
+def ops_by_sequence(trace: Trace) -> dict[int, list[Node]]:
+    """A backward function repeats the number of its forward op, which the ops just before that have too."""
+    found = defaultdict(list)
     for node in trace.nodes:
-        if node.schema:
-            if node.name.startswith("c10d::"):
-                own_threads.add(node.thread)
-        elif node.name.startswith(_GLOO):
-            gloo = True
-        elif not is_marker(node) and not (node.parent and node.parent.schema):
-            own_threads.add(node.thread)  # Labels come from Python and autograd, never from a kernel.
-    foreign = [node for node in outermost if node.thread not in own_threads]
-    if gloo or not foreign:
-        return {node.id for node in foreign}
-    if not has_end_order(trace):
-        return set()
-    own = [node for node in outermost if node.thread in own_threads]
-    starts = [node.id for node in own]
-    within = {node.id for node in foreign if own[bisect_left(starts, node.id) - 1].end_order > node.end_order}
-    independent = {node.thread for node in foreign if node.id not in within}
-    return {node.id for node in foreign if node.thread not in independent}
+        if node.schema and node.sequence >= 0:
+            found[node.sequence].append(node)
+    return found
 
 
 def end_of(node: Node, trace: Trace) -> float:

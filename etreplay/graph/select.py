@@ -10,7 +10,7 @@ from operator import attrgetter
 from etreplay.errors import InputError
 from etreplay.graph import collectives
 from etreplay.graph.collectives import RECORD, Found
-from etreplay.graph.descent import Descent, inner_ops, tensors
+from etreplay.graph.descent import Descent, inner_ops, subtree, tensors
 from etreplay.graph.kernels import is_kernel, kernel_operator
 from etreplay.graph.model import COLLECTIVE, KERNEL, WAIT, Context, Op, Selection
 from etreplay.graph.steps import OPTIMIZER_LABEL
@@ -22,6 +22,7 @@ from etreplay.trace.model import MARKER_PREFIX, SCOPE_BACKWARD, SCOPE_USER, STEP
 _NOT_A_SCOPE = (MARKER_PREFIX, STEP_LABEL, "gloo:", "nccl:")
 # DDP copies the reduced gradients back when backward ends, outside the engine's own labels.
 _BACKWARD_LABELS = ("autograd::engine::evaluate_function", "torch.distributed.ddp.reducer::")
+_PHASE_LABELS = {OPTIMIZER_LABEL: "optimizer", "enumerate(DataLoader)": "data"}
 _COMPILER_LABELS = ("(dynamo_timed)", "_compile.compile_inner")
 _COMMUNICATION = ("c10d::", "_c10d_functional")
 # torch registers these only once FSDP or DTensor is imported. All their work is in the ops that they call.
@@ -83,7 +84,8 @@ def _within(label: Node, context: Context) -> Context:
         return context if context.phase == "backward" else Context("backward", context.scope)
     if label.scope != SCOPE_USER or name.startswith(_NOT_A_SCOPE):
         return context
-    phase = "optimizer" if name.startswith(OPTIMIZER_LABEL) else context.phase
+    marks = (phase for prefix, phase in _PHASE_LABELS.items() if name.startswith(prefix))
+    phase = next(marks, context.phase)
     return Context(phase, (*context.scope[-15:], name))
 
 
@@ -98,6 +100,7 @@ class Selector:
         self._scratch: set[tuple[int, int]] = set()
         self._receives = SizedReceives()
         self.ops: list[Op] = []
+        self.excluded: dict[int, str] = {}  # Nodes that are no work to replay, and why.
         self.not_run: Counter[Operator] = Counter()
 
     def select(self, work: list[Node], contexts: dict[int, Context]) -> list[Op]:
@@ -136,12 +139,14 @@ class Selector:
         if operator.handle is None and operator.name in self._declared:
             self._add_declared(node, operator, context)
         elif node.name.startswith("profiler::") or _only_wraps(node, operator):
-            return node.children
+            return self._passed_over(node)
         elif (holds_collective and not operator.refused) or self._descent.opens(node, operator):
             if operator.handle is None or (node.id in self._failed and not node.name.startswith("aten::")):
                 self.not_run[operator] += 1
             return node.children
-        elif not (self._scratch and self._is_backend_copy(node)):
+        elif self._scratch and self._is_backend_copy(node):
+            self.excluded[node.id] = "gloo ran them to finish a collective"
+        else:
             op = Op(node, operator, context)
             op.args, op.results = node.inputs, node.outputs
             self.ops.append(op)
@@ -162,6 +167,8 @@ class Selector:
                 found = record and collectives.from_record(node, record, self._trace)
                 self._add_collective(node, context, found, "it is no collective that etreplay knows")
                 return None
+            else:
+                return self._passed_over(node)
         elif is_kernel(node):
             op = Op(node, kernel_operator(node, self._trace, self._selection.trust_kernels), context, KERNEL)
             op.args = node.inputs
@@ -191,6 +198,13 @@ class Selector:
             return None
         if not node.children and not node.name.endswith("_wrap_tensor_autograd"):
             self._add_unreplayable(node, context, "the trace lacks the c10d call that it made")
+            return None
+        return self._passed_over(node)
+
+    def _passed_over(self, node: Node) -> list[Node]:
+        """For a node whose only work is that of the ops inside it."""
+        if not any(each.schema or each.name == RECORD for each in subtree(node) if each is not node):
+            self.excluded[node.id] = "they only keep books, and do no work"
         return node.children
 
     def _is_backend_copy(self, node: Node) -> bool:

@@ -9,7 +9,7 @@ from etreplay.graph.model import Graph
 from etreplay.graph.schedule import schedule_of
 from etreplay.jobs.source import JobSource
 from etreplay.options import Options
-from etreplay.program.build import STAND_IN_COLLECTIVE, build_program
+from etreplay.program.build import STAND_IN_COLLECTIVE, build_program, with_collectives
 from etreplay.program.lifetimes import plan_memory
 from etreplay.program.placement import recorded_devices
 from etreplay.progress import progress
@@ -38,7 +38,7 @@ def inspect_job(source: JobSource, options: Options) -> Inspection:
 
 def _inspect_rank(rank: int, graph: Graph, options: Options, inspection: Inspection) -> RankInspection:
     program = build_program(graph, machine.place(graph, options))
-    memory, target = plan_memory(program), program.placement.target
+    memory, target = plan_memory(with_collectives(program)), program.placement.target
     try:
         require_ops(graph)
         machine.check_device(options)
@@ -47,8 +47,10 @@ def _inspect_rank(rank: int, graph: Graph, options: Options, inspection: Inspect
         inspection.problems.append(str(problem))
     inspection.warnings += [*graph.trace.warnings, *graph.warnings, *program.warnings]
     obstacles: dict[tuple[str, str], Obstacle] = {}
-    for op, reason in program.skipped.items():
-        obstacles.setdefault((op.name, reason), Obstacle(op.name, 0, op.id, reason)).count += 1
+    for skip in describe.coverage(program).skipped:
+        obstacles.setdefault(
+            (skip.name, skip.reason), Obstacle(skip.name, 0, skip.node, skip.reason)
+        ).count += 1
     substitutions = Counter(
         (op.name, by) for op, by in program.substituted.items() if by != STAND_IN_COLLECTIVE
     )
@@ -56,7 +58,7 @@ def _inspect_rank(rank: int, graph: Graph, options: Options, inspection: Inspect
     return RankInspection(
         rank,
         nodes=len(graph.trace.nodes),
-        ops=len(graph.ops),
+        ops=len(graph.ops) + len(graph.missing),
         collectives=collectives.total(),
         steps=graph.steps,
         step=graph.step,

@@ -89,6 +89,15 @@ class Ranks(Peers):
             dist.all_reduce(tensor, reduction)
         return tensor.tolist()
 
+    def peak_bytes(self, runner: Runner) -> int:
+        if not self._network or runner.program.placement.target.type != "cpu":
+            return runner.peak_bytes()
+        self._network.counts_memory = True
+        try:
+            return runner.peak_bytes()
+        finally:
+            self._network.counts_memory = False
+
     def add_measurements(self, result: Result, program: Program, runner: Runner) -> None:
         if self._network:
             add_exposed_times(result, self._network, runner, self.line_up)

@@ -75,7 +75,7 @@ class Cutter:
         return self._built(_alone(original, results), fixes)
 
     def _built(self, op: Op, fixes: Fixes) -> Single:
-        graph = replace(self._graph, ops=[op], final_waits=[], warnings=[])
+        graph = replace(self._graph, ops=[op], final_waits=[], missing=[], warnings=[])
         program = build_program(graph, self._placement, fixes)
         machine.check_fits(program, plan_memory(program))
         inputs = Inputs(program, self._seed)

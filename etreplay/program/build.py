@@ -36,6 +36,18 @@ def build_program(
     return _Builder(Program(graph, placement), fixes or Fixes(), communicator).build()
 
 
+def with_collectives(program: Program, fixes: Fixes | None = None) -> Program:
+    """The program that a whole job would run, with its collectives' buffers, for planning alone."""
+    if not any(op.collective for op in program.graph.ops):
+        return program
+    return build_program(program.graph, program.placement, fixes, NeverCalled())
+
+
+class NeverCalled:
+    def issuer(self, op: Op, ends_batch: bool) -> tuple[Callable[..., Any], None]:
+        return lambda inputs, outputs: None, None
+
+
 def refuse_outside_access(graph: Graph) -> None:
     for op in graph.ops:
         if op.operator.refused:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from etreplay.graph.descent import inner_ops, tensors
+from etreplay.graph.descent import inner_ops, subtree, tensors
 from etreplay.graph.model import Op, Value, leaves
 from etreplay.operators import rules
-from etreplay.operators.domains import Between, Domain
+from etreplay.operators.domains import Between, Domain, Mask
 from etreplay.operators.dtypes import is_inexact
 from etreplay.operators.realistic_inputs import wishes
 from etreplay.operators.resolve import Operators
@@ -35,6 +35,8 @@ def needs_of(op: Op, operators: Operators) -> list[tuple[Value, Domain]]:
         discrete = [value for value in op.reads if not is_inexact(value.dtype) and value not in settled]
         if discrete and not op.operator.reads_on_host:
             found += _inherited(op, discrete, operators)
+        if "to_sparse" in op.name:
+            found += _recorded_non_zeros(op)
         return found + list(_paired(call, wishes(call), Value))
     except UnusableError:
         raise
@@ -54,6 +56,16 @@ def _paired(call: Call, needs: Mapping[str, Any], kind: type) -> Iterator[tuple[
         yield from (
             (tensor, domain) for tensor, domain in pairs if type(tensor) is kind and domain is not None
         )
+
+
+def _recorded_non_zeros(op: Op) -> list[tuple[Value, Domain]]:
+    """The result shows no count, but the search for the elements, inside the op, does."""
+    source = op.reads[0]
+    found = (
+        ref for node in subtree(op.node) if node.name == "aten::nonzero" for ref in tensors(node.outputs)
+    )
+    count = next((ref.shape[0] for ref in found if ref.shape), None)
+    return [(source, Mask(count))] if count is not None and source.ref.storage else []
 
 
 def _inherited(op: Op, arguments: list[Value], operators: Operators) -> list[tuple[Value, Domain]]:

@@ -39,6 +39,7 @@ class Finished(NamedTuple):
     nodes: dict[int, dict[str, Any]]
     has_ops: bool
     reached_end: bool  # False if the observer fell silent before the step ended.
+    had_orphans: bool
 
 
 def finish(draft: Draft, notes: dict[int, Note]) -> Finished:
@@ -57,6 +58,7 @@ def finish(draft: Draft, notes: dict[int, Note]) -> Finished:
         dict(sorted(entries.items())),
         has_ops=any("::" in node.name for node in trace.nodes.values()),
         reached_end=any(node.name == END_MARK for node in ours),
+        had_orphans=any(node.parent not in trace.nodes for node in trace.nodes.values()),
     )
 
 

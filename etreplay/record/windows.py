@@ -83,6 +83,7 @@ def _trace(
             "pid": os.getpid(),
             "complete": whole,
             "ranges": ranges,
+            "orphans": trace.had_orphans,
             **(timings if whole else {"step_ms": []}),
             "environment": environment.describe(),
             "groups": environment.groups(),

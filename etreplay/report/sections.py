@@ -24,7 +24,7 @@ from etreplay.report.units import (
 )
 from etreplay.results.model import CollectiveRow, Result
 
-_PHASES = ("forward", "backward", "optimizer")
+_PHASES = ("data", "forward", "backward", "optimizer")
 _CLOCK_NOTES = {
     "device": "Times are kernel time.",
     "host against device": "The replay's CPU time against the original's kernel time: the hardware differs.",

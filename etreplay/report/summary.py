@@ -2,7 +2,7 @@
 
 from etreplay.analysis.critical_path import critical_path
 from etreplay.analysis.hardware import hardware_difference
-from etreplay.analysis.original import coverage_by_time, outside_ops
+from etreplay.analysis.original import coverage_by_time, outside_ops, share_that_ran
 from etreplay.analysis.samples import all_samples, quartiles
 from etreplay.analysis.timeline import is_partial, slowest_rank, time_split
 from etreplay.report import sections
@@ -16,6 +16,7 @@ _SOURCES = {
     "kineto": "from Kineto",
     "kineto+observer": "from Kineto, slowed by the trace observer",
 }
+_NEARLY_ALL = 0.95  # With less of the work, a time says nothing about the original's.
 _CLOSE = 0.05
 
 
@@ -119,6 +120,9 @@ def _against_original(result: Result) -> str:
         return ""
     if is_partial(result):
         return f" for the selected ops; the original took {step_time(original_ms)}"
+    if (share := share_that_ran(result)) is None or share < _NEARLY_ALL:
+        amount = "an unknown part" if share is None else percent(share)
+        return f" for {amount} of the work of the original, which took {step_time(original_ms)}"
     ratio = replay_ms / original_ms
     if ratio >= 2 or ratio <= 0.5:
         relation = f"{max(ratio, 1 / ratio):,.1f} times as {'long' if ratio > 1 else 'fast'} as"

@@ -41,6 +41,7 @@ class Coverage:
     substituted: int = 0
     skipped: list[Skip] = field(default_factory=list)
     substitutions: list[Substitution] = field(default_factory=list)
+    outside: dict[str, Any] = field(default_factory=dict)  # By cause: how many of the file's other ops.
 
 
 @dataclass
@@ -105,7 +106,7 @@ class OpRow:
     status: str = "replayed"  # replayed, substituted or skipped
     kind: str = "compute"  # compute, collective or wait
     shapes: str = ""  # The tensor inputs, such as "float32[8, 64], float32[64, 64]".
-    phase: str = "forward"  # forward, backward or optimizer
+    phase: str = "forward"  # data, forward, backward or optimizer
     scope: list[str] = field(default_factory=list)  # User annotations around the op, outermost first.
     stream: int | None = None
     after: list[int] = field(default_factory=list)  # Nodes of the same rank that it depends on.

@@ -14,14 +14,30 @@ from etreplay.trace.model import Timing
 
 
 def coverage(program: Program) -> Coverage:
-    rank, ops = program.graph.trace.rank or 0, len(program.graph.ops)
+    graph = program.graph
+    rank = graph.trace.rank or 0
     return Coverage(
-        ops,
-        ops - len(program.skipped),
+        len(graph.ops) + len(graph.missing),
+        len(graph.ops) - len(program.skipped),
         len(program.substituted),
-        [Skip(rank, op.id, op.name, reason) for op, reason in program.skipped.items()],
+        [Skip(rank, op.id, op.name, reason) for op, reason in program.skipped.items()]
+        + [Skip(rank, each.node, each.name, each.reason) for each in graph.missing],
         [Substitution(rank, op.id, op.name, by) for op, by in program.substituted.items()],
+        dict(graph.outside),
     )
+
+
+def missing_rows(graph: Graph) -> list[OpRow]:
+    rows = []
+    for each in graph.missing:
+        row = OpRow(graph.trace.rank or 0, each.node, each.name, status="skipped", phase=each.context.phase)
+        row.original_us, row.original_clock = each.original_time
+        row.scope, row.original_host_us = (
+            list(each.context.scope),
+            each.timing.host_us if each.timing else None,
+        )
+        rows.append(row)
+    return rows
 
 
 def original(graph: Graph) -> Original:

@@ -63,23 +63,13 @@ def check_streams(program: Program, profile: Profile) -> list[Mismatch]:
 
 
 def check_nothing_is_left(program: Program) -> list[Mismatch]:
-    """Kernels that the original launched around the replayed ops: from a label, or from an opened op."""
-    graph = program.graph
-    is_partial = graph.left_out or graph.selection.subgraph is not None
-    if is_partial or any(op.uses_gpu and not op.node.timing for op in graph.ops):
-        return []
-    claimed = {kernel.key for op in graph.ops for kernel in op.kernels}
-    around: dict[int, Node] = {}
-    for node in (op.node.parent for op in graph.ops):
-        while node and node.id not in around:
-            around[node.id], node = node, node.parent
-    mismatches = []
-    for _, node in sorted(around.items(), reverse=True):  # Innermost first.
-        kernels = node.timing.kernels if node.timing else ()
-        if left := [each for each in kernels if each.stream is not None and each.key not in claimed]:
-            claimed.update(each.key for each in left)
-            mismatches.append(_mismatch(program, node, "kernels", *_surpluses(left, [])))
-    return mismatches
+    """Kernels that the original launched in the step, and that no op accounts for."""
+    rank = program.graph.trace.rank or 0
+    return [
+        Mismatch(rank, each.node, each.name, "kernels", *_surpluses(list(each.timing.kernels), []))
+        for each in program.graph.missing
+        if each.timing and each.timing.kernels
+    ]
 
 
 def _recorded(graph: Graph) -> dict[Op, list[Kernel]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -22,6 +22,7 @@ from etreplay.program.placement import CPU, Placement, recorded_devices
 from etreplay.results.notice import Notice
 from etreplay.runtime.heap import heap_kept
 from etreplay.switches import among, set_to
+from etreplay.torch_private.modes import outside_callers_modes
 from etreplay.trace.model import Trace
 from etreplay.version import VERSION
 
@@ -99,20 +100,18 @@ def with_recorded_settings(options: Options, trace: Trace) -> Options:
 def configured(options: Options, placement: Placement, recorded: dict[str, Any]) -> Iterator[None]:
     """Apply the options and the recorded switches, and leave torch as it was, which matters in a notebook."""
     on_gpu = placement.target.type == "cuda" and not options.dry_run
-    wanted = recorded | {
-        name: value for name in _SWITCH_OPTIONS if (value := getattr(options, name)) is not None
-    }
+    wanted = (
+        {"default_dtype": "float32"}
+        | recorded
+        | {name: value for name in _SWITCH_OPTIONS if (value := getattr(options, name)) is not None}
+    )
     if not placement.as_recorded:
         wanted.pop("deterministic", None)  # Another kind of device has no deterministic kernel for some ops.
     with ExitStack() as undo:
-
-        def change(read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -> None:
-            if value is not None and value != read():
-                undo.callback(write, read())
-                write(value)
-
-        change(torch.get_default_dtype, torch.set_default_dtype, torch.float32)
-        change(torch.get_num_threads, torch.set_num_threads, options.threads)
+        if options.threads not in (None, torch.get_num_threads()):
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(options.threads or 1)
+        undo.enter_context(outside_callers_modes())
         if on_gpu:
             undo.enter_context(torch.cuda.device(placement.target))
         gpus = [device.index for device in placement.devices if on_gpu and device.type == "cuda"]

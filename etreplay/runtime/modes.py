@@ -1,14 +1,12 @@
 """The ways to run a program."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from etreplay.errors import InputError
-from etreplay.graph.model import Op
 from etreplay.options import Options
-from etreplay.program.build import build_program
+from etreplay.program.build import NeverCalled, build_program
 from etreplay.program.model import Program
 from etreplay.program.placement import Placement, recorded_devices
 from etreplay.results.notice import Notice
@@ -62,14 +60,7 @@ def dry_plan(program: Program, options: Options) -> dict[str, Any]:
     placement = program.placement
     if captures(options.mode) and placement.target.type != "cuda":
         placement = Placement(recorded_devices(program.graph), torch.device("cuda", 0))
-    return static_plan(build_program(program.graph, placement, communicator=_NeverCalled()), options.mode)
-
-
-class _NeverCalled:
-    """With it a program holds its collectives, as it would in a real run."""
-
-    def issuer(self, op: Op, ends_batch: bool) -> tuple[Callable[..., Any], None]:
-        return lambda inputs, outputs: None, None
+    return static_plan(build_program(program.graph, placement, communicator=NeverCalled()), options.mode)
 
 
 def _check_compiler(on_cpu: bool) -> None:

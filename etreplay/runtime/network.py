@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from datetime import timedelta
@@ -23,6 +24,8 @@ from etreplay.runtime.stopwatch import Stopwatch
 from etreplay.torch_private.collectives import Request, Start, Tensors
 from etreplay.trace.model import Group
 
+_RELEASE_SECONDS = 0.002
+
 
 def backend_for(device: torch.device) -> str:
     return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
@@ -37,6 +40,7 @@ class Network:
         self.waiting_for: Op | None = None  # Stays set if the call fails.
         self.latest: Op | None = None
         self.stopwatch: Stopwatch | None = None
+        self.counts_memory = False
         self._members = [group.ranks for group in agreement.groups]
         self._placement, self._timeout = placement, timedelta(seconds=timeout)
         self._groups = [self._new_group(group) for group in agreement.groups]
@@ -166,6 +170,10 @@ class _Flight:
     def wait(self) -> None:
         if self._work is not None:
             self._network.attend(self._op, self._work.wait)
+            if self._network.counts_memory:
+                # gloo's thread drops the buffers a moment later. torch counts only what this thread frees,
+                # so it must be the last to hold them.
+                time.sleep(_RELEASE_SECONDS)
 
 
 class _Batch:

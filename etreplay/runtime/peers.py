@@ -28,6 +28,9 @@ class Peers:
         """The smallest `count` of any rank."""
         return count
 
+    def peak_bytes(self, runner: Runner) -> int:
+        return runner.peak_bytes()
+
     def add_measurements(self, result: Result, program: Program, runner: Runner) -> None:
         """Fill in the times of the collectives."""
 

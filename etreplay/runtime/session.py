@@ -14,7 +14,7 @@ from etreplay.files import replacing
 from etreplay.graph.build import graph_for, require_ops
 from etreplay.host import page_faults
 from etreplay.options import Options
-from etreplay.program.build import build_program, refuse_outside_access
+from etreplay.program.build import build_program, refuse_outside_access, with_collectives
 from etreplay.program.lifetimes import MemoryPlan, plan_memory
 from etreplay.program.model import Fixes, Program
 from etreplay.progress import progress
@@ -68,6 +68,8 @@ class Session:
         with machine.configured(self.options, self.placement, switches), ExitStack() as stack:
             communicator = self.peers.connect(self.graph, self.placement)
             self._rehearse()
+            if self.options.dry_run:
+                self.memory = plan_memory(with_collectives(self.program, self.fixes))
             if not self.options.dry_run:
                 if communicator is not None:
                     self.program = build_program(self.graph, self.placement, self.fixes, communicator)
@@ -123,7 +125,12 @@ class Session:
         result = self._untimed_result()
         if self.options.dry_run:
             result.plan = modes.dry_plan(self.program, self.options)
-            return result
+        else:
+            self._measure(result, samples_ms)
+        result.ops += describe.missing_rows(self.graph)
+        return result
+
+    def _measure(self, result: Result, samples_ms: list[float]) -> None:
         result.step = StepTime(median(samples_ms), [samples_ms], self._setup_s)
         result.step.page_faults = median_low(self._page_faults[-len(samples_ms) :])
         result.warnings += self._attached + self._not_finite()
@@ -133,7 +140,7 @@ class Session:
             self.peers.add_measurements(result, self.program, self.runner)
             # Whatever profiles comes last: CUPTI stays attached, and would slow what is timed after it.
             if not is_profiling():
-                result.memory.peak_bytes = self.runner.peak_bytes()
+                result.memory.peak_bytes = self.peers.peak_bytes(self.runner)
                 # A graph launches the kernels that eager mode does. A fused kernel belongs to no one op.
                 if self._on_gpu and not compiles(self.options.mode):
                     add_kernel_times(result, self.runner)
@@ -143,7 +150,6 @@ class Session:
                 self._write_profile(self.peers.own_file(self.options.profile))
         result.plan = self.runner.plan
         result.warnings += self.runner.warnings
-        return result
 
     def _untimed_result(self) -> Result:
         program, graph, options = self.program, self.graph, self.options

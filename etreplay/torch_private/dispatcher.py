@@ -76,6 +76,16 @@ def is_composite(overload: Overload) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "CompositeImplicitAutograd")
 
 
+def saved_by_autograd(backward: str) -> set[str]:
+    """The names of the tensors that a backward function, such as TanhBackward0, keeps from its forward op."""
+    members = dir(getattr(torch._C._functions, backward, None))  # type: ignore[attr-defined]
+    return {name.removeprefix("_raw_saved_") for name in members if name.startswith("_raw_saved_")}
+
+
+def is_pointwise(overload: Overload) -> bool:
+    return torch.Tag.pointwise in overload.tags
+
+
 def has_kernel(overload: Overload, device_type: str) -> bool:
     key = {"cpu": "CPU", "cuda": "CUDA"}[device_type]
     return torch._C._dispatch_has_computed_kernel_for_dispatch_key(overload.name(), key)

@@ -10,11 +10,12 @@ from etreplay.results.notice import Notice
 from etreplay.trace.align import Pairs, pair_by_id, pair_by_name
 from etreplay.trace.amendments import set_concrete_inputs
 from etreplay.trace.kineto import KinetoFile
-from etreplay.trace.model import STEP_LABEL, Baseline, Kernel, Node, Timing, Trace, is_marker
+from etreplay.trace.model import STEP_LABEL, Baseline, Kernel, Launch, Node, Timing, Trace, is_marker
 from etreplay.trace.parsed import Parsed
 from etreplay.trace.shapes import alike_windows, with_other_shapes
 from etreplay.trace.source import Source
 from etreplay.trace.timeline import Call, Timeline, read_timeline
+from etreplay.trace.untraced import add_profiled_work, extent
 
 OTHER_RUN = "kineto_other_run"
 _USABLE_SHARE = 0.5
@@ -137,16 +138,12 @@ def _restore_floats(pairs: Pairs) -> None:
             node.amend(partial(set_concrete_inputs, call.concrete))
 
 
-def _extent(pairs: Pairs) -> tuple[float, float]:
-    return min(call.start_us for call in pairs.values()), max(call.end_us for call in pairs.values())
-
-
 def _typical(windows: list[Pairs]) -> Pairs:
     """Of the most complete windows, the one of median length. Its clock places the nodes."""
     sizes = [(len(pairs), -sum(call.lost_kernels for call in pairs.values())) for pairs in windows]
     complete = [pairs for pairs, size in zip(windows, sizes, strict=True) if size == max(sizes)]
     if len(complete) > 1:
-        complete.sort(key=lambda pairs: (extent := _extent(pairs))[1] - extent[0])
+        complete.sort(key=lambda pairs: (span := extent(pairs))[1] - span[0])
     return complete[(len(complete) - 1) // 2]
 
 
@@ -171,12 +168,7 @@ def _apply(trace: Trace, link: _Link) -> None:
         for node in with_other_shapes(typical) if timeline.launches else ():
             if node.timing:
                 node.timing.other_shapes = True
-        start, end = _extent(typical)
-        ops = {call for call in typical.values() if not call.is_label}
-        for launch in timeline.launches:
-            if start <= launch.at_us <= end and (launch.is_graph or ops.isdisjoint(launch.calls)):
-                baseline.graph_launches += launch.is_graph
-                baseline.unattributed_us += launch.device_us
+        add_profiled_work(baseline, timeline, typical, windows)
     trace.baseline = baseline
     trace.warnings += link.file.damage.notices
     if not link.same_run:
@@ -227,6 +219,7 @@ def use_own_timings(trace: Trace, parsed: Parsed) -> None:
         node.timing = Timing(start_us, host_us, device_us, _in_order(work))
     placed = any(node.timing and node.timing.start_us for node in trace.nodes)
     trace.baseline = Baseline("kineto+observer", trace.path, has_timeline=placed)
+    trace.baseline.launches = [Launch(node, kernel.start_us, (kernel,)) for node, kernel in parsed.kernels]
     for node in trace.nodes if not placed else ():
         if node.name.startswith(STEP_LABEL):
             node.timing = None  # The sum of its ops leaves out every wait, so it is not the step's time.

@@ -209,6 +209,23 @@ class Group:
     backend: str
 
 
+class Launch(NamedTuple):
+    """One call that put work on the GPU in the profiled step."""
+
+    node: Node | None  # The innermost one around it.
+    at_us: float
+    kernels: tuple[Kernel, ...]
+    is_graph: bool = False
+
+
+class Untraced(NamedTuple):
+    """An operator call that the profile shows, and for which the trace has no node."""
+
+    node: Node | None  # The innermost one around it.
+    names: tuple[str, ...]  # Its own, then those of such calls inside it.
+    timing: Timing  # Without the calls inside it that do have nodes.
+
+
 @dataclass
 class Baseline:
     """Where the nodes' timings come from."""
@@ -217,9 +234,9 @@ class Baseline:
     path: Path | None = None
     device: str | None = None
     steps: int = 1  # How many steps each node's time is the median of.
-    graph_launches: int = 0  # CUDA graph launches, whose work no node shows.
-    unattributed_us: float = 0.0  # GPU time in the traced window that belongs to no node.
     has_timeline: bool = True  # False if the file holds durations alone, so that no start_us means anything.
+    launches: list[Launch] = field(default_factory=list)  # Less those of `untraced`.
+    untraced: list[Untraced] = field(default_factory=list)
 
 
 @dataclass
@@ -229,6 +246,7 @@ class Recording:
     step_ms: list[float] = field(default_factory=list)  # Unprofiled.
     environment: dict[str, Any] = field(default_factory=dict)  # torch, device, threads, tf32, cudnn_benchmark
     page_faults: int | None = None  # In an unprofiled step.
+    may_have_raised: bool = True  # The recorder gives parents to the orphans that a raising op leaves.
 
 
 @dataclass

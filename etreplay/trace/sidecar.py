@@ -78,6 +78,7 @@ def apply_sidecar(trace: Trace, source: Source, resources: Resources) -> None:
         [float(time) for time in notes.get("step_ms", ())],
         notes.get("environment", {}),
         notes.get("page_faults"),
+        notes.get("orphans") is not False,
     )
     trace.world_size = max(trace.world_size, notes.get("world_size", 1))
     groups = [*trace.groups, *parse_groups(notes.get("groups"), source.label)]

@@ -52,9 +52,10 @@ class Call:
 @dataclass(slots=True)
 class Launch:
     at_us: float
-    device_us: float
-    calls: list[Call]  # Those open at the time.
+    kernels: list[Kernel]
+    calls: list[Call]  # Those open at the time, the innermost first.
     is_graph: bool
+    is_placed: bool  # False if the profile shows only the kernels, whose launch may lie before its start.
 
 
 @dataclass
@@ -178,7 +179,7 @@ def _attribute(
             call.kernels = call.kernels or []
             call.kernels += launched
         is_graph = launcher is not None and "GraphLaunch" in launcher.name
-        launches.append(Launch(start, sum(kernel.duration_us for kernel in launched), calls, is_graph))
+        launches.append(Launch(start, launched, calls, is_graph, bool(launcher or calls)))
     return launches
 
 

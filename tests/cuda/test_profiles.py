@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import etreplay
+from etreplay.analysis.original import coverage_by_time
 from etreplay.cli.main import main
 from etreplay.ops import timer
 from etreplay.runtime import profiling, session
@@ -123,3 +124,14 @@ def test_nothing_is_timed_after_the_profiler_has_attached(trace, tmp_path, monke
     result = ops(trace, tmp_path) if command == "ops" else replayed(trace).to_dict()
     assert set(order) == {"time_once", "activities"} and order == sorted(order, reverse=True)
     assert "profiler_attached" in {warning["code"] for warning in result["warnings"]}  # By the recorder.
+
+
+def test_the_work_in_a_cuda_graph_lowers_coverage(tmp_path):
+    values, graph = torch.randn(8, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        values.sin_().cos_().tan_()
+    trace = recorded(lambda: (values.neg_(), graph.replay()), tmp_path)
+    rewrite(trace / "rank0.kineto.json", lambda profile: [each.update(dur=1) for each in kernels(profile)])
+    result = etreplay.replay(trace, iters=1)
+    assert [skip.name for skip in result.coverage.skipped] == ["CUDA graph launch"]
+    assert coverage_by_time(result) == 0.25

@@ -3,17 +3,14 @@
 import json
 
 import pytest
-import torch
 
 import etreplay
 from etreplay.graph.build import graph_for
 from etreplay.jobs.source import JobSource
 from etreplay.operators.domains import Between
 from etreplay.options import Options
-from etreplay.trace.model import Baseline
+from etreplay.trace.model import Baseline, Kernel, Launch
 from tests.modes.preparing import cuda_program
-from tests.observe import observe
-from tests.replaying import edited
 
 NAME = "triton_poi_fused_add_cos_neg_sin_0"
 SOURCE = f"""
@@ -86,22 +83,12 @@ def codes(graph):
     return [warning.code for warning in graph.warnings]
 
 
-def test_a_compiled_region_without_kernel_nodes_hid_work(tmp_path):
-    def step():
-        with torch.profiler.record_function("label"):
-            torch.ones(2).sin()
-
-    def rename(node):
-        node["name"] = node["name"].replace("label", "Torch-Compiled Region: 0/0")
-
-    plain = observe(step, tmp_path)
-    assert codes(cuda_program(plain).graph) == []
-    assert codes(cuda_program(edited(plain, rename)).graph) == ["hidden_work"]
-
-
 def test_triton_nodes_hide_nothing_but_a_graph_launch_does(corpus):
     trace = JobSource(corpus / "triton").read(0)
     assert codes(graph_for(trace, Options())) == []
-    trace.baseline = Baseline("kineto", graph_launches=1)
-    [warning] = graph_for(trace, Options()).warnings
-    assert "CUDA graphs" in warning.message
+    trace.baseline = Baseline("kineto", launches=[Launch(None, 0, (Kernel("in a graph", 0, 88, 7),), True)])
+    graph = graph_for(trace, Options(step="all"))
+    assert "CUDA graphs" in graph.warnings[0].message
+    assert [(each.name, each.original_time) for each in graph.missing] == [
+        ("CUDA graph launch", (88, "device"))
+    ]

@@ -7,6 +7,7 @@ import etreplay
 from etreplay import switches
 from etreplay.runtime.eager import Eager
 from tests.cuda.steps import recorded, rewrite
+from tests.replaying import assert_whole
 
 
 @pytest.fixture
@@ -42,3 +43,37 @@ def test_the_callers_matmul_precision_survives(tmp_path, seen):
         etreplay.replay(tmp_path, iters=1, warmup=0)
         assert torch.get_float32_matmul_precision() == "medium"
     assert (seen[0]["tf32"], torch.get_float32_matmul_precision()) == (False, "highest")
+
+
+def test_denormals_are_flushed_on_every_thread_and_only_meanwhile(tmp_path):
+    tiny, threads = torch.full((1 << 20,), 1e-20), torch.get_num_threads()
+    torch.set_num_threads(2)
+    with switches.set_to({"flush_denormal": True}):
+        flushed = tiny * 1e-20
+    kept = tiny * 1e-20
+    torch.set_num_threads(threads)
+    assert (flushed.count_nonzero(), kept.count_nonzero()) == (0, tiny.numel())
+
+
+def test_the_default_dtype_is_the_originals(tmp_path):
+    counts = torch.arange(4)
+    with switches.set_to({"default_dtype": "float64"}):
+        recorded(lambda: (counts / 2).sin(), tmp_path)
+    assert_whole(etreplay.replay(tmp_path, iters=1, verify=True))
+    assert torch.get_default_dtype() == torch.float32
+
+
+@pytest.mark.parametrize(
+    "context", [lambda: torch.autocast("cpu"), lambda: torch.device("meta"), torch.inference_mode]
+)
+def test_the_callers_contexts_do_not_leak_in(tmp_path, monkeypatch, context):
+    def state():
+        return torch.is_autocast_enabled("cpu"), torch.empty(0).is_meta, torch.is_inference_mode_enabled()
+
+    square, during, step = torch.randn(4, 4), [], Eager.step
+    monkeypatch.setattr(Eager, "step", lambda runner: (during.append(state()), step(runner))[1])
+    recorded(lambda: square @ square, tmp_path)
+    with context():
+        assert_whole(etreplay.replay(tmp_path, iters=1, verify=True))
+        assert any(state())
+    assert set(during) == {(False, False, False)}

@@ -177,8 +177,8 @@ def test_pairs_link_and_their_kernel_time_adds_up(folder, profile, corpus):
         assert trace.warnings == []
         if trace.baseline.steps == 1:
             # Two ranks' profiles lack the launches of their first kernels.
-            assert linked_gpu_time(trace) + trace.baseline.unattributed_us == gpu_time(content)
-            assert linked_gpu_time(trace) >= 0.98 * gpu_time(content)
+            launched = sum(kernel.duration_us for each in trace.baseline.launches for kernel in each.kernels)
+            assert 0.98 * gpu_time(content) <= linked_gpu_time(trace) == launched <= gpu_time(content)
         else:  # Medians of each kernel against a mean over the steps.
             calls = sum(node.name == ops[0].name for node in ops)
             assert linked_gpu_time(trace) == pytest.approx(

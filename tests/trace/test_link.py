@@ -105,7 +105,9 @@ def test_kernels_follow_their_launch_and_sum_over_the_subtree(pair):
     device_us = [named(trace, name).timing.device_us for name in ("aten::softmax", "layer", "aten::add")]
     assert device_us == [11, 111, 0]
     assert [kernel.stream for kernel in named(trace, "aten::softmax").timing.kernels] == [7, 7]
-    assert (trace.baseline.graph_launches, trace.baseline.unattributed_us) == (1, 7)
+    assert [
+        sum(k.duration_us for k in each.kernels) for each in trace.baseline.launches if each.is_graph
+    ] == [7]
 
 
 @pytest.mark.parametrize(("own_us", "expected"), [(1, []), (300, ["75% of the original's GPU time"])])

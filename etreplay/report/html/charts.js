@@ -1,6 +1,6 @@
 // The three charts. They are canvases, because 100,000 SVG elements would stall the page.
 
-const PHASES = ["forward", "backward", "optimizer"];
+const PHASES = ["data", "forward", "backward", "optimizer"];
 const CHART_HEIGHT = 300;
 const LANE_HEIGHT = 32;
 const FONT = "12px system-ui, sans-serif";

@@ -6,7 +6,13 @@ from typing import Any
 from etreplay.errors import InputError
 from etreplay.report.text import clipped, printable
 
-COLOURS = {"forward": "#3b82d6", "backward": "#e8873a", "optimizer": "#36a77c", "collective": "#a565c9"}
+COLOURS = {
+    "data": "#8a8f98",
+    "forward": "#3b82d6",
+    "backward": "#e8873a",
+    "optimizer": "#36a77c",
+    "collective": "#a565c9",
+}
 GREY = "#68717d"
 
 

@@ -1,0 +1,127 @@
+"""The other side of the balance: work that the original's profile or labels show, and no op covers."""
+
+from collections import Counter, defaultdict
+
+from etreplay.graph.descent import subtree
+from etreplay.graph.kernels import is_kernel
+from etreplay.graph.model import Graph, Missing
+from etreplay.graph.nesting import may_have_raised, ops_by_sequence
+from etreplay.torch_private import dispatcher
+from etreplay.trace.model import SCOPE_BACKWARD, Kernel, Node, Timing, is_marker
+from etreplay.trace.text import excerpt
+
+GRAPH_LAUNCH, COMPILED_REGION = "CUDA graph launch", "compiled region"
+_REASONS = {
+    GRAPH_LAUNCH: "a trace holds none of the work in a CUDA graph; record the model without graphs",
+    COMPILED_REGION: "Inductor's fused kernels left no node in the trace; record the model in eager mode",
+}
+_NO_OPERATOR = "no operator launched its kernels; register such code with torch.library, and record again"
+_NO_NODE = "the profile shows this op, but the trace has no node for it"
+_INDUCTOR_CALL = "## Call CompiledFxGraph"
+_COMPILED = ("Torch-Compiled Region", "CompiledFunction")
+
+
+def missing_from_profile(graph: Graph, labels: list[Node]) -> list[Missing]:
+    """`labels` has the step's nodes that are not replayed themselves, but whose children may be."""
+    if graph.selection.ops == "comms":
+        return []
+    return _launches(graph, set(labels)) + _untraced_ops(graph, set(labels)) + _fused_code(labels)
+
+
+def _belongs(graph: Graph, labels: set[Node], node: Node | None, at_us: float) -> bool:
+    if node is not None and not is_marker(node):
+        return node in labels
+    if graph.step is None and graph.selection.subgraph is None:
+        return True
+    timings = [op.node.timing for op in graph.ops if op.node.timing]
+    return bool(timings) and timings[0].start_us <= at_us <= timings[-1].start_us + timings[-1].host_us
+
+
+def _launches(graph: Graph, labels: set[Node]) -> list[Missing]:
+    """A row for each launch of a graph, each op's backward, and each other kernel under each label."""
+    baseline = graph.trace.baseline
+    launches = (
+        [each for each in baseline.launches if _belongs(graph, labels, each.node, each.at_us)]
+        if baseline
+        else []
+    )
+    numbered = ops_by_sequence(graph.trace) if launches else {}
+    rows: dict[tuple[int, str, float], list[Kernel]] = defaultdict(list)
+    for node, at_us, kernels, is_graph in launches:
+        if is_graph:
+            rows[node.id if node else 0, GRAPH_LAUNCH, at_us] += kernels
+        elif node and (op := _custom_op(node, numbered, graph)):
+            rows[node.id, f"{op.name} (backward)", 0] += kernels
+        elif not kernels[0].name.startswith("nccl"):  # A batch of sends is launched after its ops return.
+            rows[node.id if node else 0, excerpt(kernels[0].name), 0] += kernels
+    return [
+        Missing(node, name, _REASONS.get(name, _NO_OPERATOR), _timing(kernels))
+        for (node, name, _), kernels in rows.items()
+    ]
+
+
+def _custom_op(backward: Node, numbered: dict[int, list[Node]], graph: Graph) -> Node | None:
+    """The custom operator during which autograd's counter went past this backward function's number."""
+    before, after = numbered.get(backward.sequence), numbered.get(backward.sequence + 1)
+    if backward.scope != SCOPE_BACKWARD or not (before and after):
+        return None
+    ops = [op.node for op in graph.ops if op.id <= after[0].id and not op.name.startswith("aten::")]
+    return ops[-1] if ops and ops[-1].end_order >= before[-1].end_order else None
+
+
+def _timing(kernels: list[Kernel]) -> Timing:
+    return Timing(kernels[0].start_us, 0.0, sum(each.duration_us for each in kernels), tuple(kernels))
+
+
+def _untraced_ops(graph: Graph, labels: set[Node]) -> list[Missing]:
+    baseline = graph.trace.baseline
+    if not (baseline and baseline.untraced):
+        return []
+    unlinked = Counter(node.name for node in graph.trace.nodes if node.schema and not node.timing)
+    missing = []
+    for node, (name, *_), timing in baseline.untraced:
+        if unlinked[name]:  # It does have a node, to which it could not be linked.
+            unlinked[name] -= 1
+        elif _belongs(graph, labels, node, timing.start_us) and (timing.kernels or _did_work(name, graph)):
+            missing.append(Missing(node.id if node else 0, name, _NO_NODE, timing))
+    return missing
+
+
+def _did_work(name: str, graph: Graph) -> bool:
+    """A view does none, and an op that raised none that could be replayed."""
+    is_view = any(
+        dispatcher.signature_of(each).returns_view for each in dispatcher.overloads_of(name).values()
+    )
+    return not (is_view or name.startswith("profiler::") or may_have_raised(graph.trace))
+
+
+def _fused_code(labels: list[Node]) -> list[Missing]:
+    """Inductor's C++ kernels are no nodes, nor are its Triton kernels unless a profiler ran."""
+    regions = [label for label in labels if label.name.startswith(_INDUCTOR_CALL)]
+    if not regions:  # Only a profiler adds that label. Without it, a pointwise op shows another backend.
+        compiled = [label for label in labels if label.name.startswith(_COMPILED)]
+        innermost = (
+            each for each in compiled if sum(node.name.startswith(_COMPILED) for node in subtree(each)) == 1
+        )
+        regions = [label for label in innermost if not any(map(_is_pointwise, label.children))]
+    return [
+        Missing(label.id, COMPILED_REGION, _REASONS[COMPILED_REGION], _own_time(label))
+        for label in regions
+        if not _shows_its_kernels(label)
+    ]
+
+
+def _is_pointwise(node: Node) -> bool:
+    return any(map(dispatcher.is_pointwise, dispatcher.overloads_of(node.name).values()))
+
+
+def _shows_its_kernels(region: Node) -> bool:
+    """As nodes, or in the profile, where they are counted already."""
+    return bool(region.timing and region.timing.kernels) or any(map(is_kernel, subtree(region)))
+
+
+def _own_time(label: Node) -> Timing | None:
+    if label.timing is None:
+        return None
+    inner_us = sum(child.timing.host_us for child in label.children if child.timing and child.schema)
+    return Timing(label.timing.start_us, max(label.timing.host_us - inner_us, 0.0))
