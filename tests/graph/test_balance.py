@@ -119,6 +119,17 @@ def test_checkpointing_keeps_the_end_of_backward_and_the_optimizer(tmp_path, one
     assert result.inputs.made_up <= 10
 
 
+def test_the_copy_that_autograd_takes_under_a_checkpoint_is_replayed(tmp_path):
+    inputs = torch.randn(4, requires_grad=True)
+
+    def scaled(values):
+        return values.sin().div_(values.cos()).tan()
+
+    result = replay(lambda: checkpoint(scaled, inputs, use_reentrant=False).sum().backward(), tmp_path)
+    assert_whole(result)
+    assert names(result).count("clone") == 2
+
+
 def test_another_threads_ops_during_one_long_op_are_replayed(tmp_path):
     large, small, pool = torch.randn(2000, 2000), torch.randn(8, 8), ThreadPoolExecutor(1)
 
