@@ -14,9 +14,10 @@ def with_saved_copies(ops: list[Op]) -> list[Op]:
     for op in ops:
         if op.operator.written and op.kind == COMPUTE:
             for child in op.node.children:
-                if child.name != "aten::clone":
+                if child.name == "aten::clone":
+                    copies.append((op, child))
+                elif child.name != "aten::detach":  # A checkpoint's hook saves the other operands so.
                     break
-                copies.append((op, child))
     if not copies:
         return ops
     operators = Operators()

@@ -16,6 +16,7 @@ from etreplay.program.work import (
     Work,
     byte_range,
     contents_read,
+    draws_random_numbers,
     host_seeds,
     is_host_read,
     is_plain,
@@ -46,6 +47,9 @@ def why_not_compiled(work: Work, step: Instruction) -> str | None:
         return "the host waits for a non-blocking copy"
     if op.name in traits.TRANSFERS and any(var.storage.pinned for var in step.writes):
         return "compiled code would copy into its pinned memory by way of a pageable buffer"
+    on_host = all(var.storage.device.type == "cpu" for var in touched)
+    if on_host and work.program.placement.target.type == "cuda" and draws_random_numbers(step):
+        return "it makes random data on the host, which is no part of a model that runs on a GPU"
     if op.kind == KERNEL:
         return "it is a compiled kernel already"
     if op.name in _FUSED_OPTIMIZERS:

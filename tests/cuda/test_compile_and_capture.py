@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import etreplay
 from benchmarks.zoo import WORKLOADS, record_plain
 from tests.cuda.steps import launches_of, recorded, replayed
 from tests.ops.benchmarking import named, ops
@@ -34,6 +35,12 @@ def test_graphs_around_host_work_with_random_ops(tmp_path):
     result = replayed(record_plain(step, tmp_path), mode="cuda-graph")
     assert result.plan["graphs"] == 2
     assert sum(op.replay_us for op in result.ops if op.clock == "device") > 0
+
+
+def test_making_random_data_on_the_host_is_not_compiled(tmp_path):
+    trace = record_plain(lambda: torch.randn(64).cuda().sin(), tmp_path)
+    plan = etreplay.replay(trace, mode="pt2", dry_run=True).plan
+    assert [each["name"] for each in plan["breaks"]] == ["aten::randn"]
 
 
 def test_independent_host_work_follows_the_launch(tmp_path):
