@@ -52,6 +52,6 @@ def share_that_ran(result: Result) -> float | None:
     by_time, coverage = coverage_by_time(result), result.coverage
     if by_time is not None:
         return by_time
-    if any(notice.code == "hidden_work" for notice in result.warnings):
+    if any(notice.code in ("hidden_work", "salvaged") for notice in result.warnings):
         return None
     return coverage.replayed / coverage.ops if coverage.ops else 1.0

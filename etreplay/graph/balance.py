@@ -15,6 +15,7 @@ from etreplay.graph.profiled_work import missing_from_profile
 from etreplay.trace.model import SCOPE_USER, STEP_LABEL, Node
 
 OTHER_STEP = "they ran outside the replayed step"
+LOST_ENDING = "the rest of the step"
 _UNACCOUNTED = "it ran in the step, but etreplay found no place for it; please report this"
 
 
@@ -52,8 +53,21 @@ def balance(graph: Graph, by_optimizer: Callable[[Node], bool]) -> tuple[list[Mi
                 missing.append(Missing(node.id, node.name, _UNACCOUNTED, node.timing))
         stack += [(child, cause) for child in below]
 
-    missing += missing_from_profile(graph, labels)
+    missing += missing_from_profile(graph, labels) + _lost_ending(graph)
     return sorted(missing, key=lambda each: each.node), dict(outside)
+
+
+def _lost_ending(graph: Graph) -> list[Missing]:
+    """A file that was cut off lacks its root, which is written last. A step whose end it holds is whole."""
+    trace = graph.trace
+    is_salvaged = any(notice.code == "salvaged" for notice in trace.warnings)
+    if (
+        graph.step is not None
+        or not is_salvaged
+        or any(root.name.endswith("|process]") for root in trace.roots)
+    ):
+        return []
+    return [Missing(0, LOST_ENDING, "the trace was cut off; record it again", None)]
 
 
 def _is_operator(node: Node) -> bool:

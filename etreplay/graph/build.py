@@ -68,6 +68,8 @@ def graph_for(trace: Trace, options: Options, opened: Iterable[int] = ()) -> Gra
         message = "torch.compile compiled during this step; its own ops are left out. Record after warm-up."
         graph.warnings.append(Notice("compile_time", message))
     graph.warnings += hidden_work(graph)
+    if selection.step is None:
+        graph.warnings += steps.guessed_steps(found, step, work)
     for operator, count in selector.not_run.items():
         cause = operator.problem or _FAILED_HERE
         message = f"{operator.name} ({count}x) ran as the ops recorded inside it, because {cause}."
@@ -76,6 +78,8 @@ def graph_for(trace: Trace, options: Options, opened: Iterable[int] = ()) -> Gra
 
 
 def require_ops(graph: Graph) -> None:
+    if not (graph.ops or graph.left_out) and graph.missing:
+        raise InputError(f"{graph.trace.path}: nothing to replay: {graph.missing[0].reason}.")
     if not graph.ops:
         cause = "--ops or --skip leave nothing" if graph.left_out else "it holds no operator calls"
         advice = (

@@ -178,8 +178,9 @@ def _only_redispatches(node: Node) -> bool:
 
 
 def _is_transformed(node: Node) -> bool:
-    """Under vmap and the other torch.func transforms, an op calls itself on tensors that have no storage."""
-    return node.children[0].schema == node.schema and _takes_wrappers(node)
+    """Under vmap and the other torch.func transforms, ops call themselves on tensors that have no storage."""
+    calls = (each for each in subtree(node) if each.schema and each.children)
+    return _takes_wrappers(node) and any(each.children[0].schema == each.schema for each in calls)
 
 
 def _takes_wrappers(node: Node) -> bool:

@@ -1,8 +1,9 @@
 """The other side of the balance: work that the original's profile or labels show, and no op covers."""
 
+import re
 from collections import Counter, defaultdict
 
-from etreplay.graph.descent import subtree
+from etreplay.graph.descent import inner_ops, subtree
 from etreplay.graph.kernels import is_kernel
 from etreplay.graph.model import Graph, Missing
 from etreplay.graph.nesting import may_have_raised, ops_by_sequence
@@ -18,6 +19,7 @@ _REASONS = {
 _NO_OPERATOR = "no operator launched its kernels; register such code with torch.library, and record again"
 _NO_NODE = "the profile shows this op, but the trace has no node for it"
 _INDUCTOR_CALL = "## Call CompiledFxGraph"
+_LIBRARY_CALL = re.compile(r"aten::(convolution|_scaled_dot_product)|mkl|inductor::")
 _COMPILED = ("Torch-Compiled Region", "CompiledFunction")
 
 
@@ -98,12 +100,12 @@ def _did_work(name: str, graph: Graph) -> bool:
 def _fused_code(labels: list[Node]) -> list[Missing]:
     """Inductor's C++ kernels are no nodes, nor are its Triton kernels unless a profiler ran."""
     regions = [label for label in labels if label.name.startswith(_INDUCTOR_CALL)]
-    if not regions:  # Only a profiler adds that label. Without it, a pointwise op shows another backend.
+    if not regions:  # Only a profiler adds that label. Without it, the ops tell the backend.
         compiled = [label for label in labels if label.name.startswith(_COMPILED)]
         innermost = (
             each for each in compiled if sum(node.name.startswith(_COMPILED) for node in subtree(each)) == 1
         )
-        regions = [label for label in innermost if not any(map(_is_pointwise, label.children))]
+        regions = [label for label in innermost if _is_inductors(label)]
     return [
         Missing(label.id, COMPILED_REGION, _REASONS[COMPILED_REGION], _own_time(label))
         for label in regions
@@ -111,8 +113,10 @@ def _fused_code(labels: list[Node]) -> list[Missing]:
     ]
 
 
-def _is_pointwise(node: Node) -> bool:
-    return any(map(dispatcher.is_pointwise, dispatcher.overloads_of(node.name).values()))
+def _is_inductors(region: Node) -> bool:
+    """It leaves only calls into libraries in a trace, and hands most of them the memory for their results."""
+    ops = inner_ops(region)
+    return any("(a!) out" in op.schema for op in ops) or all(_LIBRARY_CALL.match(op.name) for op in ops)
 
 
 def _shows_its_kernels(region: Node) -> bool:

@@ -36,7 +36,7 @@ def restore_raised_ops(trace: Trace) -> None:
 
 def _is_backward_of(label: Node, op: Node) -> bool:
     """As NativeLayerNormBackward0 is of aten::native_layer_norm."""
-    name = op.name.partition("::")[2].replace("_", "")
+    name = op.name.partition("::")[2].removesuffix("_forward").replace("_", "")
     return op.id < label.id and label.name.lower().startswith(f"{name}backward")
 
 

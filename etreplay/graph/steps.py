@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from etreplay.errors import InputError
 from etreplay.graph.nesting import end_of
+from etreplay.results.notice import Notice
 from etreplay.trace.model import SCOPE_USER, STEP_LABEL, Node, Trace, is_marker
 from etreplay.trace.text import excerpt
 
@@ -42,17 +43,38 @@ def find_steps(trace: Trace, labels: list[Node], ops: list[Node]) -> dict[int, S
 def _steps_from_optimizer(trace: Trace, labels: list[Node], ops: list[Node]) -> dict[int, Span]:
     """Without step labels, cut after optimizer updates, if that yields the same ops twice in a row."""
     ends = [end_of(label, trace) for label in labels if label.name.startswith(OPTIMIZER_LABEL)]
-    starts = [node.id for node in ops]
     for optimizers in range(1, min(len(ends) // 2, _MOST_OPTIMIZERS) + 1):
         cuts = [EVERYTHING.start, *ends[optimizers - 1 :: optimizers]]
         spans = [Span(start, end) for start, end in pairwise(cuts)]
-        names = [
-            [node.name for node in ops[bisect_left(starts, span.start) : bisect_left(starts, span.end)]]
-            for span in spans[-2:]
-        ]
-        if names[0] and names[0] == names[1]:
+        previous, last = (_ops_in(span, ops) for span in spans[-2:])
+        # Optimizers that follow one another are parts of one step, however alike they are.
+        does_more = any(not (node.parent and node.parent.name.startswith(OPTIMIZER_LABEL)) for node in last)
+        if does_more and _names(previous) == _names(last):
             return dict(enumerate(spans))
     return {}
+
+
+def guessed_steps(steps: dict[int, Span], step: int | None, ops: list[Node]) -> list[Notice]:
+    """For steps that were told from the optimizer's calls, and that are not all alike."""
+    if step is None or steps[step].label is not None:
+        return []
+    chosen = _names(_ops_in(steps[step], ops))
+    if _names(ops) == chosen * len(steps):
+        return []
+    message = (
+        "The trace marks no steps, so it was cut after each optimizer update. The parts differ, and only "
+        f"part {step} is replayed: {len(chosen):,} of {len(ops):,} calls. If all of them make one step, "
+        "as in a GAN, pass --step all."
+    )
+    return [Notice("guessed_steps", message)]
+
+
+def _ops_in(span: Span, ops: list[Node]) -> list[Node]:
+    return [node for node in ops if span.start <= node.id < span.end]
+
+
+def _names(nodes: list[Node]) -> list[str]:
+    return [node.name for node in nodes]
 
 
 def choose_step(trace: Trace, steps: dict[int, Span], ops: list[Node], asked: int | str | None) -> int | None:

@@ -176,3 +176,53 @@ def test_inductors_fused_kernels_lower_coverage(tmp_path, profiled):
     assert "hidden_work" in codes(result)
     if profiled:
         assert result.ops[-1].original_us > 0 and "of the work of the original" in headline(result)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_another_backends_region_hides_nothing(tmp_path, backend):
+    function = torch.compile(nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)), backend=backend)
+    inputs = torch.ones(2, 4)
+    function(inputs)
+    assert_whole(replay(lambda: function(inputs), tmp_path))
+
+
+def test_optimizers_in_a_row_are_one_step_and_unlike_parts_get_a_warning(tmp_path):
+    layers, inputs = [nn.Linear(4, 4) for _ in range(3)], torch.ones(2, 4)
+    optimizers = [torch.optim.SGD(layer.parameters()) for layer in layers]
+
+    def together():
+        nn.Sequential(*layers)(inputs).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+    def in_turns():
+        for activation, optimizer in zip([torch.sin, torch.cos, torch.cos], optimizers, strict=True):
+            activation(layers[0](inputs)).sum().backward()
+            optimizer.step()
+
+    assert {op.phase for op in replay(together, tmp_path).ops} == {"forward", "backward", "optimizer"}
+    assert "guessed_steps" in codes(replay(in_turns, tmp_path))
+
+
+def test_a_trace_that_was_cut_off_is_not_the_whole_step(tmp_path):
+    values = torch.ones(4)
+    path = observe(lambda: [values.sin() for _ in range(20)], tmp_path)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    assert [skip.name for skip in etreplay.replay(path, dry_run=True).coverage.skipped] == [
+        "the rest of the step"
+    ]
+
+
+def test_a_checkpoint_that_ends_in_a_loss(tmp_path):
+    scores, labels = torch.randn(4, 3, requires_grad=True), torch.tensor([0, 1, 2, 0])
+    loss = nn.functional.cross_entropy
+    result = replay(lambda: checkpoint(loss, scores, labels, use_reentrant=False).backward(), tmp_path)
+    assert_whole(result)
+    assert names(result).count("nll_loss_forward") == 2
+
+
+def test_a_layer_under_vmap_runs_its_dense_product(tmp_path):
+    layer, inputs = nn.Linear(4, 4), torch.ones(3, 2, 4)
+    result = replay(lambda: torch.vmap(layer)(inputs), tmp_path)
+    assert_whole(result)
+    assert "unknown_layout" not in codes(result)
