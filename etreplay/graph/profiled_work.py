@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
 from etreplay.graph.descent import inner_ops, subtree
 from etreplay.graph.kernels import is_kernel
@@ -22,31 +23,35 @@ _INDUCTOR_CALL = "## Call CompiledFxGraph"
 _LIBRARY_CALL = re.compile(r"aten::(convolution|_scaled_dot_product)|mkl|inductor::")
 _COMPILED = ("Torch-Compiled Region", "CompiledFunction")
 
+_InStep = Callable[[Node | None, float], bool]
+
 
 def missing_from_profile(graph: Graph, labels: list[Node]) -> list[Missing]:
     """`labels` has the step's nodes that are not replayed themselves, but whose children may be."""
     if graph.selection.ops == "comms":
         return []
-    return _launches(graph, set(labels)) + _untraced_ops(graph, set(labels)) + _fused_code(labels)
+    in_step = _step_test(graph, set(labels))
+    return _launches(graph, in_step) + _untraced_ops(graph, in_step) + _fused_code(labels)
 
 
-def _belongs(graph: Graph, labels: set[Node], node: Node | None, at_us: float) -> bool:
-    if node is not None and not is_marker(node):
-        return node in labels
-    if graph.step is None and graph.selection.subgraph is None:
-        return True
+def _step_test(graph: Graph, labels: set[Node]) -> _InStep:
+    """Work belongs to the step by the node around it or, if there is none, by its time."""
     timings = [op.node.timing for op in graph.ops if op.node.timing]
-    return bool(timings) and timings[0].start_us <= at_us <= timings[-1].start_us + timings[-1].host_us
+
+    def in_step(node: Node | None, at_us: float) -> bool:
+        if node is not None and not is_marker(node):
+            return node in labels
+        if graph.step is None and graph.selection.subgraph is None:
+            return True
+        return bool(timings) and timings[0].start_us <= at_us <= timings[-1].start_us + timings[-1].host_us
+
+    return in_step
 
 
-def _launches(graph: Graph, labels: set[Node]) -> list[Missing]:
+def _launches(graph: Graph, in_step: _InStep) -> list[Missing]:
     """A row for each launch of a graph, each op's backward, and each other kernel under each label."""
     baseline = graph.trace.baseline
-    launches = (
-        [each for each in baseline.launches if _belongs(graph, labels, each.node, each.at_us)]
-        if baseline
-        else []
-    )
+    launches = [each for each in baseline.launches if in_step(each.node, each.at_us)] if baseline else []
     numbered = ops_by_sequence(graph.trace) if launches else {}
     rows: dict[tuple[int, str, float], list[Kernel]] = defaultdict(list)
     for node, at_us, kernels, is_graph in launches:
@@ -75,26 +80,23 @@ def _timing(kernels: list[Kernel]) -> Timing:
     return Timing(kernels[0].start_us, 0.0, sum(each.duration_us for each in kernels), tuple(kernels))
 
 
-def _untraced_ops(graph: Graph, labels: set[Node]) -> list[Missing]:
+def _untraced_ops(graph: Graph, in_step: _InStep) -> list[Missing]:
     baseline = graph.trace.baseline
     if not (baseline and baseline.untraced):
         return []
     unlinked = Counter(node.name for node in graph.trace.nodes if node.schema and not node.timing)
+    raised = may_have_raised(graph.trace)  # An op that raised did no work that could be replayed.
     missing = []
     for node, (name, *_), timing in baseline.untraced:
         if unlinked[name]:  # It does have a node, to which it could not be linked.
             unlinked[name] -= 1
-        elif _belongs(graph, labels, node, timing.start_us) and (timing.kernels or _did_work(name, graph)):
+        elif in_step(node, timing.start_us) and (timing.kernels or (not raised and _does_work(name))):
             missing.append(Missing(node.id if node else 0, name, _NO_NODE, timing))
     return missing
 
 
-def _did_work(name: str, graph: Graph) -> bool:
-    """A view does none, and an op that raised none that could be replayed."""
-    is_view = any(
-        dispatcher.signature_of(each).returns_view for each in dispatcher.overloads_of(name).values()
-    )
-    return not (is_view or name.startswith("profiler::") or may_have_raised(graph.trace))
+def _does_work(name: str) -> bool:
+    return not (dispatcher.is_view(name) or name.startswith("profiler::"))
 
 
 def _fused_code(labels: list[Node]) -> list[Missing]:

@@ -61,9 +61,7 @@ def _leaves(roots: list[Any], children: Callable[[Any], list[Any]]) -> Counter[s
 
 @cache
 def _does_work(name: str) -> bool:
-    overloads = dispatcher.overloads_of(name).values()
-    is_view = any(dispatcher.signature_of(overload).returns_view for overload in overloads)
-    return bool(overloads) and not is_view and name not in _NO_KERNEL
+    return bool(dispatcher.overloads_of(name)) and not dispatcher.is_view(name) and name not in _NO_KERNEL
 
 
 def _listed(counts: Counter[str]) -> str:

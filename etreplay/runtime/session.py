@@ -70,7 +70,7 @@ class Session:
             self._rehearse()
             if self.options.dry_run:
                 self.memory = plan_memory(with_collectives(self.program, self.fixes))
-            if not self.options.dry_run:
+            else:
                 if communicator is not None:
                     self.program = build_program(self.graph, self.placement, self.fixes, communicator)
                     self.memory = plan_memory(self.program)

@@ -69,6 +69,10 @@ def overloads_of(name: str) -> dict[str, Overload]:
     return found
 
 
+def is_view(name: str) -> bool:
+    return any(signature_of(overload).returns_view for overload in overloads_of(name).values())
+
+
 def is_composite(overload: Overload) -> bool:
     """Whether it runs above autograd, where it can see requires_grad and save its inner results."""
     if overload.name() == "aten::_fused_rms_norm":

@@ -21,7 +21,8 @@ def add_profiled_work(baseline: Baseline, timeline: Timeline, typical: Pairs, wi
     nodes = {call: node for node, call in typical.items()}
     found = _untraced(timeline, typical)
     # What only some steps did, such as logging, says nothing about the traced one.
-    counts = (Counter(call.name for call in _untraced(timeline, pairs)) for pairs in windows)
+    by_step = (found if pairs is typical else _untraced(timeline, pairs) for pairs in windows)
+    counts = (Counter(call.name for call in calls) for calls in by_step)
     always = reduce(and_, counts) if found else Counter()
     for call, inside in found.items():
         if always[call.name]:
