@@ -1,57 +1,180 @@
-"""Writing output files so that a reader never sees half of one."""
+"""Writing output files without losing what was there, and the compressions that files come in."""
 
+import bz2
+import gzip
+import lzma
 import os
+import re
+import shutil
+import stat
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from etreplay.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
-
-def check_writable(path: StrPath) -> None:
-    """Fail now, rather than after a long measurement, if `path` cannot be written."""
-    target = Path(path)
-    if target.is_dir():
-        raise InputError(f"cannot write {target}: it is a folder. Name a file in it.")
-    if not target.parent.is_dir():
-        raise InputError(f"cannot write {target}: there is no folder {target.parent}. Create it first.")
-    if not os.access(target if _is_special(target) else target.parent, os.W_OK):
-        raise InputError(f"cannot write {target}: permission denied. Choose another folder.")
-
-
-@contextmanager
-def replacing(path: StrPath) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` if the block succeeds."""
-    target = Path(path)
-    check_writable(target)
-    if _is_special(target):
-        yield target
-        return
-    target = target.resolve()
-    scratch = target.with_name(f".{uuid.uuid4().hex[:8]}.{target.name}")
-    try:
-        yield scratch
-        scratch.replace(target)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}. Choose another place.") from error
-    finally:
-        scratch.unlink(missing_ok=True)
+FINISHED_DRAFT = ".finished-rank"  # A rank's new recording waits in such a folder for the other ranks'.
+DECOMPRESSION_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
+_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_COMPRESSED_SUFFIX = re.compile(r"(\.(gz|bz2|xz|zst|zstd|lz4|lzma|lz|z|7z|rar))+$", re.IGNORECASE)
+_UNREAD_COMPRESSIONS = {
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\x04\x22\x4d\x18": "lz4",
+    b"\x5d\x00\x00": "lzma",
+    b"LZIP": "lzip",
+    b"\x1f\x9d": "compress",
+    b"7z\xbc\xaf": "7-Zip",
+    b"Rar!": "RAR",
+}
 
 
-def write_atomically(path: StrPath, content: bytes | str) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+def decompressor_for(start: bytes) -> Any:
+    """The function that opens a stream with these first bytes, or None if it is not compressed."""
+    return next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
 
 
-def _is_special(path: Path) -> bool:
-    """Pipes and devices, such as /dev/stdout, must be written to and never replaced."""
-    return path.exists() and not path.is_file()
+def uncompressed_name(name: str) -> str:
+    return _COMPRESSED_SUFFIX.sub("", name)
+
+
+def why_unusable(start: bytes) -> str | None:
+    """What is wrong with a file whose first bytes, after decompression, show that it has no content."""
+    if not start.strip(b"\0 \t\r\n"):
+        return "the file is empty, as when a process dies before it writes anything"
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, and `git lfs pull` fetches the file itself"
+    name = next((name for magic, name in _UNREAD_COMPRESSIONS.items() if start.startswith(magic)), None)
+    return name and f"it is packed with {name}, which is not read; unpack it, or use gzip, bzip2 or xz"
 
 
 def tagged(path: Path, tag: str) -> Path:
     """NAME.TAG.json for NAME.json, where one name must serve for several files."""
-    suffix = ".json.gz" if path.name.endswith(".json.gz") else path.suffix
-    return path.with_name(f"{path.name.removesuffix(suffix)}.{tag}{suffix}")
+    stem = Path(uncompressed_name(path.name)).stem
+    return path.with_name(f"{stem}.{tag}{path.name.removeprefix(stem)}")
+
+
+def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath | None] = ()) -> None:
+    """Refuse, before any long work, a path that cannot be written or that would replace an input."""
+    read = {_identity(path): path for path in inputs if path}
+    written = set()
+    for path in (Path(output) for output in outputs if output is not None):
+        identity = _identity(path)
+        if identity in read:
+            other = "an input" if Path(read[identity]) == path else f"the input {read[identity]}"
+            raise InputError(f"cannot write {path}: that would overwrite {other}. Name another file.")
+        with _naming_the_cause(path):
+            if _can_be_replaced(path):
+                if identity in written:
+                    raise InputError(
+                        f"cannot write {path}: it is named twice. Give each output its own file."
+                    )
+                written.add(identity)
+                scratch = _scratch_for(path)
+                scratch.touch()  # Only trying shows a read-only or full file system.
+                scratch.unlink()
+
+
+@contextmanager
+def writing(path: StrPath, inputs: Iterable[StrPath | None] = ()) -> Iterator[Any]:
+    """A binary stream for an output. A file appears whole, once the block has succeeded, or not at all.
+
+    Pipes and devices are written through. A name that ends in .gz gets gzip.
+    """
+    path = Path(path)
+    check_outputs([path], inputs)
+    with _naming_the_cause(path), ExitStack() as stack:
+        if _can_be_replaced(path):
+            stream = stack.enter_context(_replacing(path))
+        else:
+            descriptor = _standard_stream(path)
+            stream = stack.enter_context(open(os.dup(descriptor) if descriptor else path, "wb"))
+        yield stack.enter_context(gzip.GzipFile("", "wb", 6, stream)) if path.suffix == ".gz" else stream
+
+
+def write_output(path: StrPath, content: bytes | str, inputs: Iterable[StrPath | None] = ()) -> None:
+    with writing(path, inputs) as stream:
+        stream.write(content.encode(errors="replace") if isinstance(content, str) else content)
+
+
+def copy_permissions(old: Path, new: Path) -> None:
+    """For a file that is about to take the place of another, if there is one."""
+    with suppress(OSError):  # Only root may give a file away.
+        status = old.stat()
+        os.chown(new, status.st_uid if os.geteuid() == 0 else -1, status.st_gid)
+    with suppress(OSError):  # Some file systems keep no permissions.
+        shutil.copymode(old, new)
+
+
+def raise_write_error(path: Path) -> None:
+    """torch's C++ writers give up without saying why. Adding to their file meets the same error."""
+    with path.open("ab") as file:
+        file.write(b" " * (1 << 20))
+    raise OSError(0, "the file was cut short")
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Any]:
+    scratch = _scratch_for(path)
+    try:
+        with scratch.open("xb") as stream:
+            copy_permissions(path, scratch)
+            yield stream
+        scratch.replace(path.resolve())
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def _scratch_for(path: Path) -> Path:
+    return path.resolve().with_name(f".etreplay-{uuid.uuid4().hex[:8]}")
+
+
+def _can_be_replaced(path: Path) -> bool:
+    """False for what must be written through. Raises if it can be neither."""
+    try:
+        mode = path.stat().st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        if not path.parent.is_dir():
+            raise InputError(
+                f"cannot write {path}: there is no folder {path.parent}. Create it first."
+            ) from None
+        return True
+    if _standard_stream(path):
+        return False
+    if stat.S_ISDIR(mode) or stat.S_ISSOCK(mode):
+        kind = "folder" if stat.S_ISDIR(mode) else "socket"
+        raise InputError(f"cannot write {path}: it is a {kind}. Name a file.")
+    if not os.access(path, os.W_OK):
+        raise InputError(f"cannot write {path}: it is read-only. Change its permissions, or name another.")
+    return stat.S_ISREG(mode)
+
+
+def _standard_stream(path: Path) -> int | None:
+    """1 or 2, if `path` is where stdout or stderr goes. Replacing that file would lose what they wrote."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return descriptor
+    return None
+
+
+def _identity(path: StrPath) -> object:
+    """Equal for all names of one file, through symbolic and hard links."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino
+
+
+@contextmanager
+def _naming_the_cause(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise InputError(f"cannot write {path}: {cause}. Make room, or choose another place.") from error

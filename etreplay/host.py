@@ -2,6 +2,7 @@
 
 import platform
 import re
+import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -33,3 +34,12 @@ def page_faults() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+def describe_exit(status: int) -> str:
+    """How a process ended, from a status that is negative for a signal."""
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {int(known): known.name for known in signal.Signals}
+    cause = ", which is also what the system does when memory runs out" if -status == signal.SIGKILL else ""
+    return f"was killed by {names.get(-status, f'signal {-status}')}{cause}"

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
+import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from etreplay.errors import InputError
@@ -46,12 +51,8 @@ class Options:
     profile: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("skip", "imports"):
-            given = getattr(self, name)
-            object.__setattr__(self, name, (given,) if isinstance(given, str) else tuple(given))
-        for name in ("device", "profile"):
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, str(getattr(self, name)))
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, _normalised(name, value))
         for name, least in _LEAST.items():
             value, most = getattr(self, name), _MOST.get(name, 10**9)
             optional = value is None and name in ("threads", "rank")
@@ -59,7 +60,13 @@ class Options:
             _require(fits, name, value, f"a whole number from {least} to {most:,}")
         _require(self.mode in MODES, "mode", self.mode, f"one of {', '.join(MODES)}")
         _require(self.ops in OP_KINDS, "ops", self.ops, f"one of {', '.join(OP_KINDS)}")
-        _require(0 < self.timeout < 1e8, "timeout", self.timeout, "a positive number of seconds")
+        is_step = self.step in (None, "all") or isinstance(self.step, int)
+        _require(is_step, "step", self.step, "a step's number, or 'all'")
+        _require(isinstance(self.subgraph, str | None), "subgraph", self.subgraph, "the name of a label")
+        is_number = isinstance(self.timeout, int | float)
+        _require(
+            is_number and 0 < self.timeout < 1e8, "timeout", self.timeout, "a positive number of seconds"
+        )
         is_device = self.device is None or re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", self.device)
         _require(bool(is_device), "device", self.device, "cpu, cuda or cuda:N")
         if self.dry_run and self.profile:
@@ -69,6 +76,27 @@ class Options:
         """As a result file holds them."""
         chosen = {name: getattr(self, name) for name in _SETTINGS}
         return chosen | {"skip": list(self.skip), "imports": list(self.imports)}
+
+    def imported_files(self) -> list[Path]:
+        """Where each of `imports` may lie: it names a file, or a module here or on Python's path."""
+        modules = [f"{name.replace('.', '/')}.py" for name in self.imports]
+        return [*map(Path, self.imports), *(Path(at, name) for at in ("", *sys.path) for name in modules)]
+
+
+def _normalised(name: str, value: Any) -> Any:
+    """Python callers pass paths, devices, numpy's integers, and one name where a list is meant."""
+    if name in ("skip", "imports"):
+        items = [] if value is None else value if isinstance(value, Iterable) else [value]
+        names = tuple([value] if isinstance(value, str) else items)
+        is_text = all(isinstance(each, str | os.PathLike) for each in names)
+        _require(is_text, name.removesuffix("s"), value, "names or paths, as text")
+        return tuple(map(os.fspath, names))
+    if name in ("device", "profile") and value is not None:
+        return str(value)
+    is_numbered_step = name == "step" and isinstance(value, str) and value.isdecimal()
+    return (
+        int(value) if is_numbered_step or (isinstance(value, Integral) and type(value) is not bool) else value
+    )
 
 
 def _require(holds: bool, name: str, value: Any, expected: str) -> None:

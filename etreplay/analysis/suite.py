@@ -8,6 +8,7 @@ from etreplay.analysis.attribution import OpChange
 from etreplay.analysis.comparison import Comparison, compare_results
 from etreplay.analysis.evidence import Gate, Verdict
 from etreplay.errors import InputError
+from etreplay.files import uncompressed_name
 from etreplay.results.file import load_result
 from etreplay.results.notice import Notice
 
@@ -59,8 +60,11 @@ class Suite:
 
 
 def compare_folders(base: Path, new: Path, gate: Gate) -> Suite:
-    before, after = _result_names(base), _result_names(new)
-    shared = sorted(before & after)
+    before, after = result_files(base), result_files(new)
+    for folder, found in ((base, before), (new, after)):
+        if not found:
+            raise InputError(f"{folder} holds no .json result. Write some with: etreplay TRACE --json FILE")
+    shared = sorted(before.keys() & after.keys())
     if not shared:
         raise InputError(
             f"{base} and {new} have no result of the same name. Results are paired by file name."
@@ -69,7 +73,7 @@ def compare_folders(base: Path, new: Path, gate: Gate) -> Suite:
     strict = replace(gate, confidence=1 - (1 - gate.confidence) / len(shared))
     results = []
     for name in shared:
-        sources = str(base / name), str(new / name)
+        sources = str(before[name]), str(after[name])
         comparison = compare_results(load_result(sources[0]), load_result(sources[1]), strict, sources)
         results.append(replace(comparison, name=name.removesuffix(".json")))
     results.sort(key=lambda result: (_WORST_FIRST.index(result.verdict), -result.change))
@@ -77,18 +81,21 @@ def compare_folders(base: Path, new: Path, gate: Gate) -> Suite:
         results,
         [
             Notice("missing", f"{name} is in {base} but missing from {new}.")
-            for name in sorted(before - after)
+            for name in sorted(before.keys() - after.keys())
         ],
         [
             Notice("no_base", f"{name} is not in {base}, so it was not gated.")
-            for name in sorted(after - before)
+            for name in sorted(after.keys() - before.keys())
         ],
     )
 
 
-def _result_names(folder: Path) -> set[str]:
-    paths = (path.relative_to(folder) for path in folder.rglob("*.json") if not path.is_dir())
-    names = {path.as_posix() for path in paths if not any(part.startswith(".") for part in path.parts)}
-    if not names:
-        raise InputError(f"{folder} holds no .json result. Write some with: etreplay TRACE --json FILE")
-    return names
+def result_files(folder: Path) -> dict[str, Path]:
+    """By their names within the folder, without the suffix of any compression."""
+    found: dict[str, Path] = {}
+    for path in sorted(folder.rglob("*")):
+        relative = path.relative_to(folder)
+        name = uncompressed_name(relative.as_posix())
+        if name.endswith(".json") and not (path.is_dir() or any(p.startswith(".") for p in relative.parts)):
+            found.setdefault(name, path)
+    return found

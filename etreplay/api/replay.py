@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from etreplay.api.result import Result
+from etreplay.api.result import Result, public_result
 from etreplay.api.trace import Trace, source_of
 from etreplay.errors import ReplayError
-from etreplay.files import StrPath, check_writable
+from etreplay.files import StrPath, check_outputs
 from etreplay.options import Options
 
 
@@ -19,13 +19,16 @@ def replay(trace: Trace | StrPath, *, kineto: StrPath | None = None, **options: 
     Raises InputError for bad input, and ReplayError if the replay fails or `strict` finds a skipped op.
     What `verify` finds is in `result.verification`.
     """
+    from etreplay.jobs.launch import profile_paths
     from etreplay.jobs.outcome import strict_failure
     from etreplay.jobs.run import run_job
 
     settings = Options(**options)
-    if settings.profile:
-        check_writable(settings.profile)
-    result = Result(**vars(run_job(source_of(trace, kineto), settings)))
+    check_outputs([settings.profile])
+    source = source_of(trace, kineto)
+    inputs = [path.absolute() for path in (*source.inputs, *settings.imported_files())]
+    check_outputs(profile_paths(source, settings), inputs)
+    result = public_result(run_job(source, settings), inputs)
     if settings.strict and (failure := strict_failure(result)):
         raise ReplayError(failure)
     return result

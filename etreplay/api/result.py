@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from etreplay.files import StrPath
@@ -14,12 +15,14 @@ if TYPE_CHECKING:
 class Result(model.Result):
     """Everything that one replay measured. Its fields are those of the result file."""
 
+    _inputs: Sequence[StrPath] = ()  # The files that were replayed, which `save` must not replace.
+
     @classmethod
     def load(cls, path: StrPath) -> Result:
         return file.load_result(path, cls)
 
     def save(self, path: StrPath) -> None:
-        file.save_result(self, path)
+        file.save_result(self, path, self._inputs)
 
     def to_dict(self) -> dict[str, Any]:
         """What `save` writes."""
@@ -45,3 +48,9 @@ class Result(model.Result):
     def __repr__(self) -> str:
         step = "not timed" if self.step.median_ms is None else f"{self.step.median_ms:.4g} ms"
         return f"<Result of {self.trace.name!r}: {step}, {self.coverage.replayed} of {self.coverage.ops} ops>"
+
+
+def public_result(measured: model.Result, inputs: Sequence[StrPath]) -> Result:
+    result = Result(**vars(measured))
+    result._inputs = inputs
+    return result

@@ -50,7 +50,7 @@ class Trace:
         """The DAG of one step of one rank, by default the first rank."""
         from etreplay.graph.build import graph_for
 
-        options = Options(step=step, subgraph=subgraph, ops=ops, skip=skip)  # type: ignore[arg-type]
+        options = Options(rank=rank, step=step, subgraph=subgraph, ops=ops, skip=skip)  # type: ignore[arg-type]
         return Graph(graph_for(self._source.read(self.ranks[0] if rank is None else rank), options))
 
     def to_pandas(self) -> pandas.DataFrame:

@@ -4,14 +4,15 @@ import argparse
 import shutil
 from pathlib import Path
 
-from etreplay.analysis.comparison import parse_threshold
+from etreplay.analysis.comparison import Comparison, parse_threshold
 from etreplay.analysis.evidence import Gate
-from etreplay.cli.compare import add_gate_arguments, check_outputs, conclude
+from etreplay.cli.compare import add_gate_arguments, run_gate
 from etreplay.cli.options import add_selection_arguments, add_timing_arguments, options_from
 from etreplay.errors import InputError
 from etreplay.jobs.ab import Effort, run_ab
 from etreplay.jobs.rounds import Setup
 from etreplay.options import MODES, Options
+from etreplay.trace.job import input_files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         type=float,
         default=Effort.budget_s,
-        help="after the first three, start no round that would end later than this (default: %(default)g)",
+        help="start no fourth or later round that would end after this, and from then on end a worker that "
+        "hangs (default: %(default)g)",
     )
     add("--repeats", metavar="N", type=int, help="the most rounds (default: as many as the budget allows)")
     add("--iters", metavar="N", type=int, help="timed steps in a block (default: about 0.1 s of them)")
@@ -50,6 +52,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    traces = [args.trace, args.new_trace or args.trace]
+    pythons = [
+        Path(found) for name in (args.base_python, args.new_python) if (found := shutil.which(name or ""))
+    ]
+    inputs = [*input_files(traces[0]), *input_files(traces[1]), *pythons]
+    return run_gate(
+        lambda: _judge(args), args, traces, inputs + Options(imports=args.imports).imported_files()
+    )
+
+
+def _judge(args: argparse.Namespace) -> Comparison:
     gate = Gate(
         parse_threshold(args.threshold),
         parse_threshold(args.memory_threshold, "memory threshold"),
@@ -58,8 +71,7 @@ def run(args: argparse.Namespace) -> int:
     most_rounds = Effort.most_rounds if args.repeats is None else args.repeats
     effort = Effort(args.budget, most_rounds, args.iters, args.one_at_a_time)
     base, new = _setup(args, "base", args.trace), _setup(args, "new", args.new_trace or args.trace)
-    check_outputs(args, [base.trace, new.trace])
-    return conclude(run_ab(base, new, gate, effort), args)
+    return run_ab(base, new, gate, effort)
 
 
 def _setup(args: argparse.Namespace, side: str, trace: Path) -> Setup:

@@ -1,11 +1,14 @@
 """Gate on two saved results, or two folders of them."""
 
 import argparse
+from collections.abc import Callable
+from contextlib import suppress
+from os.path import realpath
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from etreplay.errors import InputError
-from etreplay.files import check_writable, write_atomically
+from etreplay.errors import EtreplayError, InputError
+from etreplay.files import check_outputs, uncompressed_name, write_output
 
 if TYPE_CHECKING:
     from etreplay.report.comparison import Outcome
@@ -27,17 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from etreplay.report.gate import compare
+    from etreplay.report.gate import compare, compared_files
 
-    check_outputs(args, [args.base, args.new])
-    outcome = compare(
-        args.base,
-        args.new,
-        threshold=args.threshold,
-        memory_threshold=args.memory_threshold,
-        fail_inconclusive=args.fail_inconclusive,
-    )
-    return conclude(outcome, args)
+    def judge() -> "Outcome":
+        limits = {
+            name: getattr(args, name) for name in ("threshold", "memory_threshold", "fail_inconclusive")
+        }
+        return compare(args.base, args.new, **limits)
+
+    return run_gate(judge, args, [args.base, args.new], compared_files(args.base, args.new))
 
 
 def add_gate_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,26 +63,32 @@ def add_gate_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{name}", metavar="FILE", type=Path, help=f"write {content}")
 
 
-def check_outputs(args: argparse.Namespace, inputs: list[Path]) -> None:
-    for name, path in _outputs(args).items():
-        check_writable(path)
-        if any(path.resolve() == source.resolve() for source in inputs):
-            raise InputError(f"--{name} would overwrite the input {path}. Name another file.")
-        if path.suffix == ".json" and any(
-            path.resolve().is_relative_to(source.resolve()) for source in inputs
-        ):
-            raise InputError(f"--{name} would put {path} among the inputs. Write it outside their folders.")
-
-
-def conclude(outcome: "Outcome", args: argparse.Namespace) -> int:
+def run_gate(
+    judge: Callable[[], "Outcome"], args: argparse.Namespace, sides: list[Path], inputs: list[Path]
+) -> int:
     """Write the files that were asked for, print the report, and give the exit status."""
-    from etreplay.report.gate import GATE_FORMATS, print_outcome
+    from etreplay.report.gate import FAILURE_FORMATS, GATE_FORMATS, print_outcome
 
-    for name, path in _outputs(args).items():
-        write_atomically(path, GATE_FORMATS[name](outcome))
+    outputs = {name: getattr(args, name) for name in _OUTPUTS if getattr(args, name)}
+    try:
+        check_outputs(outputs.values(), inputs)
+        _refuse_new_inputs(outputs, sides)
+        outcome = judge()
+    except EtreplayError as error:  # CI shows these files, and would otherwise show none or stale ones.
+        for name in outputs.keys() & FAILURE_FORMATS.keys():
+            with suppress(InputError):  # The first error is the one to report.
+                _refuse_new_inputs({name: outputs[name]}, sides)
+                write_output(outputs[name], FAILURE_FORMATS[name](str(error)), inputs)
+        raise
+    for name, path in outputs.items():
+        write_output(path, GATE_FORMATS[name](outcome))
     print_outcome(outcome)
     return 0 if outcome.passed else 1
 
 
-def _outputs(args: argparse.Namespace) -> dict[str, Path]:
-    return {name: getattr(args, name) for name in _OUTPUTS if getattr(args, name)}
+def _refuse_new_inputs(outputs: dict[str, Path], sides: list[Path]) -> None:
+    """A .json file in a side's folder would be read as a part of it by the next run."""
+    for name, path in outputs.items():
+        is_inside = any(Path(realpath(path)).is_relative_to(realpath(side)) for side in sides)
+        if is_inside and uncompressed_name(path.name).endswith(".json"):
+            raise InputError(f"--{name} would put {path} among the inputs. Write it outside their folders.")

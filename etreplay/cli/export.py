@@ -4,8 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from etreplay.cli.options import add_trace_arguments, check_outputs, options_from
+from etreplay.cli.options import add_trace_arguments, options_from
 from etreplay.errors import InputError
+from etreplay.files import check_outputs
 from etreplay.options import Options
 from etreplay.report.units import counted
 from etreplay.trace.text import printable
@@ -39,10 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check_flags(args)
-    options, inputs = options_from(args), [args.trace, args.kineto, args.result]
-    inputs += [Path(name) for name in options.imports]
-    if not (args.to == "chakra" and args.output.is_dir()):
-        check_outputs([args.output], inputs)
+    options = options_from(args)
 
     from etreplay.export.job import Export
     from etreplay.export.timings import Timings
@@ -52,15 +50,17 @@ def run(args: argparse.Namespace) -> int:
     timings, source = Timings(args.result), JobSource(args.trace, args.kineto)
     export = Export(source, options)
     paths = export.chakra_paths(args.output) if args.to == "chakra" else [args.output]
-    check_outputs(paths, [*inputs, *export.trace_files()])
+    inputs = [*source.inputs, args.result, *options.imported_files()]
+    check_outputs(paths, inputs)
     if args.to == "python":
         done = export.python(args.output)
     elif args.to == "chakra":
-        done = export.chakra(paths, timings)
+        done = export.chakra(paths, timings, inputs)
     else:
         done = export.dag(args.output, args.to, timings)
     print_warnings(dict.fromkeys(done.warnings))
     where = printable(paths[0]) + (f" to {printable(paths[-1])}" if len(paths) > 1 else "")
+    where += f", with their groups in {printable(done.groups)}" if done.groups else ""
     # Not on stdout, which may be where the export went.
     print(
         f"Wrote {counted(done.ops, 'op')} of {counted(len(export.ranks), 'rank')}: {where}", file=sys.stderr

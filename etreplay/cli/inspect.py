@@ -4,8 +4,8 @@ import argparse
 from dataclasses import asdict
 from pathlib import Path
 
-from etreplay.cli.options import add_trace_arguments, check_outputs, options_from
-from etreplay.files import write_atomically
+from etreplay.cli.options import add_trace_arguments, options_from
+from etreplay.files import check_outputs, write_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,8 +17,8 @@ def run(args: argparse.Namespace) -> int:
     from etreplay.jobs.source import JobSource
 
     options = options_from(args)
-    check_outputs([args.json], [args.trace, args.kineto])
     source = JobSource(args.trace, args.kineto)
+    check_outputs([args.json], [*source.inputs, *options.imported_files()])
 
     from etreplay.jobs.inspect import inspect_job
     from etreplay.report.inspection import print_inspection
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
 
     inspection = inspect_job(source, options)
     if args.json:
-        write_atomically(args.json, to_json(asdict(inspection)))
+        write_output(args.json, to_json(asdict(inspection)))
     print_inspection(inspection)
     print_warnings(inspection.warnings)
     return 0

@@ -6,14 +6,14 @@ from pathlib import Path
 from etreplay.cli.options import (
     add_timing_arguments,
     add_trace_arguments,
-    check_outputs,
     file_of_mode,
     modes_from,
     options_from,
 )
 from etreplay.errors import ReplayError
-from etreplay.files import write_atomically
+from etreplay.files import check_outputs, write_output
 from etreplay.ops.settings import BACK_TO_BACK, CACHES, FLUSHED, SEPARATE, TIMINGS, WARM, Settings
+from etreplay.trace.job import input_files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     modes = modes_from(args)
     runs = [options_from(args, mode=mode) for mode in modes]
     paths = [file_of_mode(args.json, mode, modes) for mode in modes]
-    check_outputs([*paths, args.csv], [args.trace, args.kineto])
+    check_outputs([*paths, args.csv], [*input_files(args.trace, args.kineto), *runs[0].imported_files()])
 
     from etreplay.jobs.outcome import strict_failure
     from etreplay.ops.job import benchmark_ops
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         if path:
             save_result(result, path)
     if args.csv:
-        write_atomically(args.csv, calls_csv(results))
+        write_output(args.csv, calls_csv(results))
     document = calls_document(results)
     print_document(document)
     print_warnings(document.warnings)

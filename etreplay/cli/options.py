@@ -1,13 +1,11 @@
 """The flags that several commands share."""
 
 import argparse
-from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from etreplay.errors import InputError
-from etreplay.files import check_writable, tagged
+from etreplay.files import tagged
 from etreplay.options import MODES, OP_KINDS, Options
 
 
@@ -93,18 +91,6 @@ def modes_from(args: argparse.Namespace) -> list[str]:
 
 def file_of_mode(path: Path | None, mode: str, modes: list[str]) -> Path | None:
     return tagged(path, mode) if path and len(modes) > 1 else path
-
-
-def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
-    """Before the long work: every output can be written, and none would replace an input or another."""
-    taken = {path.resolve() for path in inputs if path}
-    for path in filter(None, outputs):
-        check_writable(path)
-        if path.resolve() in taken:
-            raise InputError(
-                f"{path} is named twice, and writing it would lose the other. Choose another name."
-            )
-        taken.add(path.resolve())
 
 
 def _step(text: str) -> int | str:

@@ -2,10 +2,12 @@
 
 import argparse
 import shlex
+import signal
 import sys
 from pathlib import Path
 
 from etreplay.errors import InputError
+from etreplay.host import describe_exit
 from etreplay.record.launch import record_command
 from etreplay.record.plan import Plan
 from etreplay.record.session import Status
@@ -44,29 +46,41 @@ def run(args: argparse.Namespace) -> int:
         )
 
     outcome = record_command(command, args.output, plan, args.calls_per_step, announce)
-    problem = _problem(outcome.ranks, plan)
+    status = outcome.exit_status
+    problem = _problem(outcome.ranks, plan, status)
     if problem is not None:
         message = f"no whole step was recorded into {args.output}: {problem}"
-        if outcome.exit_status == 0:
+        if status == 0:
             raise InputError(message)
         print(f"etreplay: {message}", file=sys.stderr)
-    return outcome.exit_status
+    elif status < 0:
+        print(
+            f"etreplay: the recording is whole, but later the command {describe_exit(status)}.",
+            file=sys.stderr,
+        )
+    return status if status >= 0 else 128 - status  # As a shell gives it.
 
 
-def _problem(ranks: list[Status], plan: Plan) -> str | None:
+def _problem(ranks: list[Status], plan: Plan, exit_status: int) -> str | None:
+    failed = [status for status in ranks if not status.done]
+    if ranks and not failed:
+        return None
+    if exit_status and not any(status.problem for status in failed):
+        return _early_end(failed, exit_status)
     if not ranks:
         return (
             "the command never stepped a torch.optim optimizer, which is how steps are found.\n"
             "For inference, or to mark steps yourself, "
             "use `with etreplay.record(DIR) as recorder` and `recorder.step()`."
         )
-    failed = [status for status in ranks if not status.done]
-    if not failed:
-        return None
     status = next((status for status in failed if status.problem), failed[0])
     who = f"rank {status.rank}" if status.world_size > 1 else "the script"
     if status.problem:
         return f"{who} ran on unrecorded after this error: {status.problem}"
+    if not status.exited:
+        return (
+            f"{who} was killed or left with os._exit before the {plan.steps} steps of a recording were over."
+        )
     if status.steps >= plan.steps:
         return (
             f"{who} ran {status.steps} steps, but its own profiler or recorder was in the way. "
@@ -76,3 +90,11 @@ def _problem(ranks: list[Status], plan: Plan) -> str | None:
         f"{who} ended after {status.steps} steps, and a recording takes {plan.describe()}. "
         "Run more steps, or lower --warmup, --iters and --profiled."
     )
+
+
+def _early_end(failed: list[Status], exit_status: int) -> str:
+    """A shell turns a signal into 128 plus its number, and a launcher such as torchrun into 1."""
+    status = 128 - exit_status if exit_status - 128 in signal.valid_signals() else exit_status
+    killed = [each.rank for each in failed if not each.exited]
+    who = f" Rank {killed[0]} was killed, as by a signal." if killed and status > 0 else ""
+    return f"the command {describe_exit(status)} before the recording was finished.{who} See what it printed."

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from etreplay.errors import InputError
-from etreplay.files import check_writable, write_atomically
+from etreplay.files import check_outputs, write_output
 
 _FORMATS = {".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown", ".csv": "csv"}
 
@@ -39,17 +39,15 @@ def run(args: argparse.Namespace) -> int:
     from etreplay.report.spreadsheet import result_csv
 
     render = {"html": result_page, "markdown": result_markdown, "csv": result_csv}[_format(args)]
-    write_atomically(args.output, render(load_result(args.result)))
+    write_output(args.output, render(load_result(args.result)))
     return 0
 
 
 def _format(args: argparse.Namespace) -> str:
     if args.output is None:
         raise InputError(f"--format {args.format} needs a file to write. Name one with -o FILE.")
-    check_writable(args.output)
-    if args.output.resolve() == args.result.resolve():
-        raise InputError(f"the report would overwrite the result {args.result}. Name another file with -o.")
-    chosen = args.format or _FORMATS.get(args.output.suffix.lower())
+    check_outputs([args.output], [args.result])
+    chosen = args.format or _FORMATS.get(Path(args.output.name.removesuffix(".gz")).suffix.lower())
     if chosen is None:
         raise InputError(
             f"cannot tell the format of {args.output}. End its name in .html, .md or .csv, or use --format."

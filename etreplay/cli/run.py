@@ -7,12 +7,12 @@ from pathlib import Path
 from etreplay.cli.options import (
     add_timing_arguments,
     add_trace_arguments,
-    check_outputs,
     file_of_mode,
     modes_from,
     options_from,
 )
 from etreplay.errors import ReplayError
+from etreplay.files import check_outputs, write_output
 from etreplay.results.collector import long_lived
 from etreplay.results.model import Result
 
@@ -31,15 +31,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from etreplay.jobs.launch import profile_paths
     from etreplay.jobs.outcome import strict_failure, verify_failure
     from etreplay.jobs.source import JobSource
 
     modes = modes_from(args)
     own = partial(file_of_mode, modes=modes)
     runs = [options_from(args, mode=mode, profile=own(args.profile, mode)) for mode in modes]
-    outputs = [own(path, mode) for path in (args.json, args.html, args.profile) for mode in modes]
-    check_outputs(outputs, [args.trace, args.kineto])
+    outputs = [own(path, mode) for path in (args.json, args.html) for mode in modes]
+    check_outputs([*outputs, *(options.profile for options in runs)], [args.trace, args.kineto])
     source = JobSource(args.trace, args.kineto)
+    outputs += [path for options in runs for path in profile_paths(source, options)]
+    check_outputs(outputs, [*source.inputs, *runs[0].imported_files()])
 
     with long_lived():
         from etreplay.jobs.run import check_job, reports_here, run_job
@@ -65,9 +68,9 @@ def _save(result: Result, json_path: Path | None, html_path: Path | None) -> Non
 
         save_result(result, json_path)
     if html_path:
-        from etreplay.report.html import write_html
+        from etreplay.report.html import result_page
 
-        write_html(result, html_path)
+        write_output(html_path, result_page(result))
 
 
 def _show(results: list[Result]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ from etreplay.export.chakra import ChakraWriter, numbered_groups
 from etreplay.export.graphs import Dag
 from etreplay.export.script import Script
 from etreplay.export.timings import Timings, described
-from etreplay.files import replacing, write_atomically
+from etreplay.files import StrPath, write_output, writing
 from etreplay.graph.agreement import Agreement
 from etreplay.graph.build import graph_for, require_ops
 from etreplay.graph.model import Graph
@@ -20,11 +21,12 @@ from etreplay.jobs.source import JobSource
 from etreplay.jobs.whole_job import check_ranks
 from etreplay.options import Options
 from etreplay.progress import progress
+from etreplay.results.file import to_json
 from etreplay.results.notice import Notice
 from etreplay.runtime import machine, plugins
 from etreplay.runtime.peers import Alone, Peers
 from etreplay.runtime.session import Session
-from etreplay.trace.job import open_job
+from etreplay.trace.chakra_groups import list_path_for
 from etreplay.trace.model import Group
 
 
@@ -32,6 +34,7 @@ from etreplay.trace.model import Group
 class Exported:
     ops: int = 0
     warnings: list[Notice] = field(default_factory=list)
+    groups: Path | None = None  # The list of process groups that goes with Chakra traces.
 
 
 class Export:
@@ -40,11 +43,6 @@ class Export:
         self._source, self._options = source, options
         self.ranks = source.ranks if options.rank is None else [options.rank]
         self._done = Exported(warnings=list(source.warnings))
-
-    def trace_files(self) -> list[Path]:
-        """What an output must not replace, although only their folder was named."""
-        files = open_job(self._source.path, self._source.kineto).files.values()
-        return [source.path for own in files for source in (own.source, own.sidecar, *own.profiles) if source]
 
     def python(self, path: Path) -> Exported:
         source, options = self._source, self._options
@@ -64,19 +62,20 @@ class Export:
             self._done.warnings += peers.notices(session.graph)
             self._done.warnings += machine.placement_notices(session.placement, options)
             self._note(session.graph)
-        write_atomically(path, script.source())
+        write_output(path, script.source())
         return self._done
 
     def chakra_paths(self, path: Path) -> list[Path]:
         """Simulators take a prefix, and add the rank and the suffix to it."""
-        if path.is_dir():
+        if os.path.isdir(path):
             return [path / f"{Path(self._source.name).name}.{rank}.et" for rank in self.ranks]
         if len(self.ranks) == 1:
             return [path]
         return [path.with_name(f"{path.name.removesuffix('.et')}.{rank}.et") for rank in self.ranks]
 
-    def chakra(self, paths: list[Path], timings: Timings) -> Exported:
+    def chakra(self, paths: list[Path], timings: Timings, inputs: list[StrPath | None]) -> Exported:
         agreement = self._agreement() if self._is_whole() else None
+        members: dict[str, tuple[int, ...]] = {}
         with ExitStack() as stack:  # No rank's file appears unless all do.
             for path, graph in zip(paths, self._graphs(), strict=True):
                 rows = described(graph)
@@ -84,8 +83,13 @@ class Export:
                 if all(each.cost_us is None for each in times.values()):
                     self._done.warnings.append(_NO_DURATIONS)
                 world, groups = self._groups(graph, agreement)
-                with stack.enter_context(replacing(path)).open("wb") as file:
-                    file.writelines(ChakraWriter(graph, rows, times, groups).frames(world, timings.source))
+                members |= {group.name: group.ranks for group in groups.values()}
+                stream = stack.enter_context(writing(path))
+                stream.writelines(ChakraWriter(graph, rows, times, groups).frames(world, timings.source))
+                stream.flush()
+            if members and (paths[0].is_file() or not paths[0].exists()):  # A pipe has nothing beside it.
+                self._done.groups = list_path_for(paths[0], inputs)
+                write_output(self._done.groups, to_json(members, indent=False), inputs)
         return self._done
 
     def dag(self, path: Path, form: str, timings: Timings) -> Exported:
@@ -93,7 +97,7 @@ class Export:
         for graph in self._graphs():
             rows = described(graph)
             dag.add(graph, rows, timings.of(graph, rows))
-        write_atomically(path, dag.graphml() if form == "graphml" else dag.dot())
+        write_output(path, dag.graphml() if form == "graphml" else dag.dot())
         return self._done
 
     def _graphs(self) -> Iterator[Graph]:

@@ -17,6 +17,7 @@ from etreplay.graph.raised import restore_raised_ops
 from etreplay.graph.saved_copies import with_saved_copies
 from etreplay.graph.select import Selector, outline
 from etreplay.graph.streams import add_streams
+from etreplay.graph.unused_rules import unused_rules
 from etreplay.graph.waits import Pending
 from etreplay.graph.worker_threads import worker_ops
 from etreplay.operators import substitutes, valid_inputs  # noqa: F401 - importing registers their rules.
@@ -67,7 +68,7 @@ def graph_for(trace: Trace, options: Options, opened: Iterable[int] = ()) -> Gra
     if any(hull.start <= id < hull.end for id in compiling):
         message = "torch.compile compiled during this step; its own ops are left out. Record after warm-up."
         graph.warnings.append(Notice("compile_time", message))
-    graph.warnings += hidden_work(graph)
+    graph.warnings += hidden_work(graph) + unused_rules(trace, bool(options.imports))
     if selection.step is None:
         graph.warnings += steps.guessed_steps(found, step, work)
     for operator, count in selector.not_run.items():

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from etreplay.operators.resolve import Operator
 from etreplay.operators.rules import Call
+from etreplay.results.model import Clock
 from etreplay.results.notice import Notice
 from etreplay.trace.model import Group, Kernel, Node, TensorRef, Timing, Trace
 
@@ -165,18 +166,13 @@ class Op:
         return any(value.ref.device not in ("cpu", "meta", "") for value in self.tensors)
 
     @property
-    def original_time(self) -> tuple[float | None, str]:
+    def original_time(self) -> tuple[float | None, Clock]:
         """Microseconds, and their clock: its kernels' if it ran on a GPU, else the host's."""
         timing = self.node.timing
         # Chakra files show every transfer as a device's work, gloo's too.
         on_gloo = self.collective and {value.ref.device for value in self.tensors} == {"cpu"}
-        if (
-            timing
-            and timing.device_us is not None
-            and (timing.device_us > 0 or self.uses_gpu)
-            and not on_gloo
-        ):
-            return timing.device_us, "device"
+        if timing and not on_gloo and (timing.device_us or self.uses_gpu):
+            return timing.device_us, "device"  # None if its kernels are unknown: a launch's time is no guide.
         return timing.host_us if timing else None, "host"
 
     @property
@@ -225,7 +221,7 @@ class Missing(NamedTuple):
     context: Context = Context()
 
     @property
-    def original_time(self) -> tuple[float | None, str]:
+    def original_time(self) -> tuple[float | None, Clock]:
         if self.timing and self.timing.device_us:
             return self.timing.device_us, "device"
         return self.timing.host_us if self.timing else None, "host"

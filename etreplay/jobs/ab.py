@@ -16,6 +16,7 @@ from etreplay.analysis.merge import merge_repeats
 from etreplay.analysis.paired import MAX_ROUNDS, MIN_ROUNDS, Pair
 from etreplay.errors import InputError
 from etreplay.jobs.rounds import Crowded, Round, Setup, one_by_one, side_by_side, turns
+from etreplay.jobs.watchdog import Watchdog
 from etreplay.progress import progress
 from etreplay.results.model import Result
 from etreplay.results.notice import Notice
@@ -68,6 +69,7 @@ class _Contest:
         self._setups = [_with_threads_of_env(setup) for setup in setups]
         self._gate, self._steps = gate, effort.block_steps
         self._draw = Random()  # Not --seed: an order that is the same in every run could be a bias.
+        self._watchdog = Watchdog(effort.budget_s)
         self._turns: list[bool] = []
         self.apart = effort.one_at_a_time
         self.latest_s = 0.0
@@ -86,7 +88,9 @@ class _Contest:
     def _measure(self) -> Round:
         if not self.apart:
             try:
-                return side_by_side(self._setups, self._steps, self._draw, self._wants_ops, bool(self.pairs))
+                return side_by_side(
+                    self._setups, self._steps, self._draw, self._wants_ops, bool(self.pairs), self._watchdog
+                )
             except Crowded as reason:
                 self.apart = True
                 message = (
@@ -94,7 +98,7 @@ class _Contest:
                 )
                 self.warnings.append(Notice("one_at_a_time", message))
         self._turns = self._turns or turns(2, self._draw)
-        return one_by_one(self._setups, self._steps, self._turns.pop())
+        return one_by_one(self._setups, self._steps, self._turns.pop(), self._watchdog)
 
     def _wants_ops(self, latest: Pair) -> bool:
         """Timing single ops is a fifth of a round, and more of it helps only to explain a change."""

@@ -20,6 +20,7 @@ from torch.multiprocessing.spawn import start_processes
 from tqdm import tqdm
 
 from etreplay.errors import InputError, ReplayError
+from etreplay.host import describe_exit
 from etreplay.jobs import protocol
 from etreplay.jobs.launch import INTERFACE_VARIABLES, LOOPBACK_INTERFACE, Seat
 from etreplay.jobs.replay import Replay
@@ -99,9 +100,7 @@ class Crew(ExitStack):
 
     def _failure(self, replies: dict[int, dict[str, Any]]) -> Exception:
         if dead := self._dead():
-            message = (
-                f"{self._path}: rank {dead[0]} {protocol.describe_exit(self._processes[dead[0]].exitcode)}"
-            )
+            message = f"{self._path}: rank {dead[0]} {describe_exit(self._processes[dead[0]].exitcode)}"
             announce(self._store, protocol.error_reply(ReplayError(message)))
             living = [rank for rank in range(len(self._processes)) if rank not in dead]
             return ReplayError(

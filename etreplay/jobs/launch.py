@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 from etreplay.errors import InputError
+from etreplay.files import tagged
 from etreplay.jobs.source import JobSource
 from etreplay.options import Options
 
@@ -52,3 +54,18 @@ def is_whole_job(source: JobSource, options: Options) -> bool:
 
 def needs_crew(source: JobSource, options: Options) -> bool:
     return is_whole_job(source, options) and not options.dry_run and torchrun_seat() is None
+
+
+def profile_paths(source: JobSource, options: Options) -> list[Path]:
+    """The files that --profile writes on this machine."""
+    if options.profile is None:
+        return []
+    seat = seat_in_job(options)
+    if seat:
+        return [profile_path(options.profile, seat)]
+    ranks = source.ranks if is_whole_job(source, options) else [0]
+    return [profile_path(options.profile, Seat(rank, len(ranks))) for rank in ranks]
+
+
+def profile_path(path: str, seat: Seat) -> Path:
+    return tagged(Path(path), f"rank{seat.rank}") if seat.world_size > 1 else Path(path)

@@ -6,7 +6,6 @@ three is answered with `{"value": ...}`, or with an error, after which the worke
 
 import json
 import os
-import signal
 import traceback
 from multiprocessing.connection import Connection
 from typing import Any
@@ -44,12 +43,3 @@ def value_of(reply: dict[str, Any]) -> Any:
     if "error" in reply:
         raise (InputError if reply["bad_input"] else ReplayError)(reply["error"])
     return reply["value"]
-
-
-def describe_exit(status: int) -> str:
-    """How a process ended, from a status that is negative for a signal."""
-    if status >= 0:
-        return f"exited with status {status}"
-    names = {int(known): known.name for known in signal.Signals}
-    cause = ", which is also what the system does when memory runs out" if -status == signal.SIGKILL else ""
-    return f"was killed by {names.get(-status, f'signal {-status}')}{cause}"

@@ -6,20 +6,18 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from etreplay.errors import ReplayError
-from etreplay.files import tagged
 from etreplay.graph.agreement import Agreement, agree
 from etreplay.graph.build import require_ops
 from etreplay.graph.collectives import REDUCING
 from etreplay.graph.model import Graph, Op
 from etreplay.graph.schedule import schedule_of
-from etreplay.jobs.launch import Seat
+from etreplay.jobs.launch import Seat, profile_path
 from etreplay.jobs.roster import Place, Roster
 from etreplay.jobs.whereabouts import running_op
 from etreplay.jobs.whole_job import first_gpu, merge_job
@@ -104,9 +102,7 @@ class Ranks(Peers):
             add_latencies(result, self._network, program)
 
     def own_file(self, path: str) -> str:
-        if self._seat.world_size == 1:
-            return path
-        return str(tagged(Path(path), f"rank{self._seat.rank}"))
+        return str(profile_path(path, self._seat))
 
     def notices(self, graph: Graph) -> list[Notice]:
         calls = (op.collective for op in graph.ops if op.collective)

@@ -16,6 +16,7 @@ from statistics import median
 from etreplay.analysis.paired import Pair, round_pair
 from etreplay.errors import EtreplayError
 from etreplay.jobs import usage
+from etreplay.jobs.watchdog import Watchdog
 from etreplay.jobs.worker import Worker
 from etreplay.options import Options
 from etreplay.results.model import Result
@@ -54,10 +55,11 @@ def side_by_side(
     draw: Random,
     wants_results: Callable[[Pair], bool],
     known_to_fit: bool,
+    watchdog: Watchdog,
 ) -> Round:
     """Both workers stay warm, and take turns. `steps` is a block's length, by default chosen by time."""
     try:
-        with _seats(setups) as seats:
+        with _seats(setups, watchdog) as seats:
             if known_to_fit:
                 _prepare_together(seats)
             else:
@@ -76,10 +78,10 @@ def side_by_side(
         raise
 
 
-def one_by_one(setups: Sequence[Setup], steps: int | None, base_first: bool) -> Round:
+def one_by_one(setups: Sequence[Setup], steps: int | None, base_first: bool, watchdog: Watchdog) -> Round:
     """Each worker is gone before the other starts."""
     times, results = {}, {}
-    with _seats(setups) as seats:
+    with _seats(setups, watchdog) as seats:
         for seat in seats if base_first else reversed(seats):
             seat.start()
             seat.prepare()
@@ -98,8 +100,8 @@ def turns(count: int, draw: Random) -> list[bool]:
 class _Seat:
     """A side's worker, whose errors name the side."""
 
-    def __init__(self, side: str, setup: Setup) -> None:
-        self._side, self._setup = side, setup
+    def __init__(self, side: str, setup: Setup, watchdog: Watchdog) -> None:
+        self._side, self._setup, self._watchdog = side, setup, watchdog
         self._worker: Worker | None = None
         self._tensor_bytes = 0
         self.step_ms = math.nan  # By the parent's clock, so with the restoring of inputs.
@@ -114,7 +116,7 @@ class _Seat:
         self._worker = Worker(setup.trace, None, setup.options, setup.python, setup.env)
 
     def prepare(self) -> None:
-        with self._asking() as worker:
+        with self._asking("setting up") as worker:
             self._tensor_bytes = worker.prepare()
 
     def footprint(self) -> usage.Footprint:
@@ -122,18 +124,18 @@ class _Seat:
 
     def warm_up(self) -> None:
         """The last step tells how many make a block, so there is always one."""
-        with self._asking() as worker:
+        with self._asking("warming up") as worker:
             worker.warm_up(max(self._setup.options.warmup - 1, 0))
             started = time.perf_counter()
             worker.warm_up(1)
             self.step_ms = (time.perf_counter() - started) * 1e3
 
     def time(self, steps: int) -> float:
-        with self._asking() as worker:
+        with self._asking("timing steps") as worker:
             return max(median(worker.time(steps)), 1e-6)  # A GPU's clock can read 0 for an empty step.
 
     def result(self) -> Result:
-        with self._asking() as worker:
+        with self._asking("timing ops") as worker:
             return worker.result()
 
     def kill(self) -> None:
@@ -145,17 +147,20 @@ class _Seat:
             self._worker.stop()
 
     @contextmanager
-    def _asking(self) -> Iterator[Worker]:
+    def _asking(self, task: str) -> Iterator[Worker]:
         assert self._worker is not None
+        compiles = self._setup.options.mode.startswith("pt2")
         try:
-            yield self._worker
+            with self._watchdog.watching(self._side, task, self.pid, compiles) as check:
+                self._worker.while_waiting = check
+                yield self._worker
         except EtreplayError as error:
             raise type(error)(f"on the {self._side} side, {error}") from error
 
 
 @contextmanager
-def _seats(setups: Sequence[Setup]) -> Iterator[list[_Seat]]:
-    seats = [_Seat(side, setup) for side, setup in zip(("base", "new"), setups, strict=True)]
+def _seats(setups: Sequence[Setup], watchdog: Watchdog) -> Iterator[list[_Seat]]:
+    seats = [_Seat(side, setup, watchdog) for side, setup in zip(("base", "new"), setups, strict=True)]
     try:
         yield seats
     finally:

@@ -48,6 +48,7 @@ def require_ranks(source: JobSource, world_size: int) -> None:
         raise InputError(
             f"{source.path}: the job has {world_size} ranks, but there is no trace of {name_ranks(missing)}. "
             "Add what is missing, or replay one rank alone with --rank N."
+            + "".join(f"\n{message}" for message in source.unreadable[:3])
         )
 
 

@@ -10,7 +10,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -20,6 +20,7 @@ from typing import Any
 
 from etreplay.errors import InputError, ReplayError
 from etreplay.files import StrPath
+from etreplay.host import describe_exit
 from etreplay.jobs import protocol
 from etreplay.options import Options
 from etreplay.results.file import from_dict
@@ -53,6 +54,7 @@ class Worker:
         """`env` adds to this process's environment."""
         self._path, self._python = path, os.fspath(python or sys.executable)
         self._busy = False
+        self.while_waiting: Callable[[], None] = lambda: None  # It may raise, to give up on the worker.
         self._channel, theirs = Pipe()
         with theirs:
             self._process = _start(self._python, theirs.fileno(), env or {})
@@ -124,7 +126,7 @@ class Worker:
             protocol.send(self._channel, request)
         with suppress(EOFError, OSError):
             while not self._channel.poll(_POLL_SECONDS) and self._process.poll() is None:
-                pass
+                self.while_waiting()
             if self._channel.poll():
                 return protocol.receive(self._channel)
         self.stop()
@@ -132,7 +134,7 @@ class Worker:
             request["command"], "measuring ops"
         )
         raise ReplayError(
-            f"{self._path}: the worker ({self._python}) {protocol.describe_exit(self._process.returncode)} "
+            f"{self._path}: the worker ({self._python}) {describe_exit(self._process.returncode)} "
             f"while {doing}. See what it printed above, or check the ops with --dry-run."
         )
 

@@ -142,6 +142,17 @@ def _check_kind(kind: str) -> None:
         raise ValueError(f"unknown collective {kind!r}; use one of {', '.join(kinds)}")
 
 
+def is_built_in(rule: Callable[..., Any]) -> bool:
+    return (getattr(rule, "__module__", None) or "").startswith("etreplay.")
+
+
+def names_in_user_rules() -> set[str]:
+    """As they were registered, so some end in an overload."""
+    names = {name for name, rule in _input_rules.items() if not is_built_in(rule)}
+    names |= {name for name, own in _substitutes.items() if not all(is_built_in(s.function) for s in own)}
+    return names | _declared_collectives.keys()
+
+
 def declared_collectives() -> Mapping[str, DeclaredCollective]:
     return _declared_collectives
 

@@ -19,7 +19,8 @@ from etreplay.trace.dtypes import dtype_name
 from etreplay.trace.model import Exact
 
 TENSOR, TENSORS, NUMBER, NUMBERS, BLANK = "tensor", "tensors", "number", "numbers", "blank"
-_KINDS = {"TensorList": TENSORS, "Scalar": NUMBER, "Int": NUMBER, "ScalarList": NUMBERS, "": BLANK}
+_KINDS = {"TensorList": TENSORS, "Scalar": NUMBER, "ScalarList": NUMBERS, "": BLANK}
+_KINDS |= dict.fromkeys(("Int", "SymInt", "Double", "Bool", "ComplexDouble"), NUMBER)  # As in 2021.
 _WHOLE = ("int", "SymInt", "ScalarType", "Layout", "MemoryFormat", "DeviceIndex")
 _TAKES = {bool: ("bool", "SymBool"), int: _WHOLE, Exact: ("float", "SymFloat"), complex: ("complex",)}
 _MISFIT = 100

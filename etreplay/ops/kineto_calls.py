@@ -13,6 +13,7 @@ from typing import Any
 import orjson
 
 from etreplay.errors import InputError
+from etreplay.files import uncompressed_name
 from etreplay.graph.collectives import RECORD
 from etreplay.operators import traits
 from etreplay.operators.dtypes import DTYPES, NUMBER_DTYPES
@@ -22,13 +23,14 @@ from etreplay.results.collector import collector_paused
 from etreplay.results.notice import Notice
 from etreplay.torch_private import dispatcher
 from etreplay.torch_private.naming import schema_text
-from etreplay.trace.kineto import HOST_CATEGORIES, Event, KinetoFile
+from etreplay.trace.kineto import HOST_CATEGORIES, Event, KinetoFile, integer
+from etreplay.trace.link import no_kernels
 from etreplay.trace.listing import list_path
-from etreplay.trace.model import SCOPE_USER, Baseline, Node, TensorRef, Timing, Trace
+from etreplay.trace.model import SCOPE_USER, Baseline, Launch, Node, TensorRef, Timing, Trace
 from etreplay.trace.ranks import Profile, describe_profile, named_rank
 from etreplay.trace.sniff import TRACE_KINDS, Kind
 from etreplay.trace.text import excerpt, printable
-from etreplay.trace.timeline import Call, read_timeline
+from etreplay.trace.timeline import NO_HOST_ACTIVITY, Call, read_timeline
 
 _OPERATOR = re.compile(r"\w+::\w+", re.ASCII)
 _KEPT = ("Input type", "Input Dims", "Input Strides", "Concrete Inputs", "Sequence number")
@@ -54,23 +56,35 @@ def read_calls(path: Path, profiles: list[Profile], rank: int | None) -> Trace:
     file = _KeepingArguments(profile.source)
     with collector_paused():
         timeline = read_timeline(file, None)
-        nodes, shown = _tree(_own_work(timeline.threads), file.arguments, used_gpu=bool(timeline.launches))
+        if not timeline.threads:
+            causes = "".join(f"\n{notice.message}" for notice in file.damage.notices)
+            raise InputError(f"{profile.source.label}: {NO_HOST_ACTIVITY}.{causes}")
+        by_call, shown = _tree(_own_work(timeline.threads), file.arguments, used_gpu=bool(timeline.launches))
+        nodes = list(by_call.values())
         if not any(shown.values()):
             raise InputError(
                 f"{profile.source.label}: this Kineto profile was recorded without shapes, so its ops cannot "
                 "be called. Pass record_shapes=True to torch.profiler.profile, or use `etreplay record`."
             )
-        reader = _Reader(shown, used_gpu=bool(timeline.launches))
+        graphs = [
+            Launch(by_call.get(each.calls[0]) if each.calls else None, each.at_us, tuple(each.kernels), True)
+            for each in timeline.launches
+            if each.is_graph
+        ]
+        reader = _Reader(shown, bool(timeline.launches), {launch.node for launch in graphs})
         for node in nodes:
             reader.read(node)
-    name = re.sub(r"(\.(json|gz|kineto|pt|trace))+$", "", profile.source.path.name)
+    name = re.sub(r"(\.(json|kineto|pt|trace))+$", "", uncompressed_name(profile.source.path.name))
     roots = [node for node in nodes if node.parent is None]
     trace = Trace(
         printable(name), profile.source.path, "kineto", None, nodes, roots, rank, profile.world_size
     )
     observed = any(call.record_id for calls in timeline.threads for call in calls)
     trace.baseline = Baseline("kineto+observer" if observed else "kineto", trace.path, timeline.device)
+    trace.baseline.launches = graphs
     trace.warnings = [*file.damage.notices, reader.notice()]
+    if not timeline.launches and any(call.lost_kernels for call in by_call):
+        trace.warnings.append(no_kernels(profile.source.label))
     if ranks.count(rank) > 1:
         message = (
             f"{printable(path)} holds several profiles of rank {rank}; {profile.source.label} was taken."
@@ -86,8 +100,7 @@ class _KeepingArguments(KinetoFile):
         self.arguments: dict[tuple, dict[str, Any]] = {}
         for event in super().events():
             if event.category in HOST_CATEGORIES:
-                order = event.args.get("External id")
-                key = event.name, event.start_us, order if type(order) is int else 0
+                key = event.name, event.start_us, integer(event.args.get("External id")) or 0
                 self.arguments[key] = {name: event.args[name] for name in _KEPT if name in event.args}
             yield event
 
@@ -116,7 +129,7 @@ def _own_work(threads: list[list[Call]]) -> list[list[Call]]:
 
 def _tree(
     threads: list[list[Call]], arguments: dict[tuple, dict[str, Any]], used_gpu: bool
-) -> tuple[list[Node], dict[int, list[Shown] | None]]:
+) -> tuple[dict[Call, Node], dict[int, list[Shown] | None]]:
     calls = [(call, thread) for thread, own in enumerate(threads, start=1) for call in own]
     calls.sort(key=lambda pair: pair[0].start_us)
     nodes: dict[Call, Node] = {}
@@ -131,7 +144,10 @@ def _tree(
         node.sequence, node.raw_inputs = sequence if type(sequence) is int else -1, orjson.dumps(args)
         kernels = tuple(call.kernels or ())
         device_us = sum(kernel.duration_us for kernel in kernels) if used_gpu else None
-        node.timing = Timing(call.start_us, call.duration_us, device_us, kernels)
+        if kernels or not call.lost_kernels:
+            node.timing = Timing(
+                call.start_us, call.duration_us, None if call.lost_kernels else device_us, kernels
+            )
         if node.raw_inputs not in parsed:
             parsed[node.raw_inputs] = shown_arguments(args)
         shown[id] = parsed[node.raw_inputs]
@@ -141,14 +157,16 @@ def _tree(
         if outer and outer in nodes:
             node.parent, node.parent_id = nodes[outer], nodes[outer].id
             nodes[outer].children.append(node)
-    return list(nodes.values()), shown
+    return nodes, shown
 
 
 class _Reader:
     """Gives nodes their schemas and inputs, in start order."""
 
-    def __init__(self, shown: dict[int, list[Shown] | None], used_gpu: bool) -> None:
-        self._shown, self._used_gpu = shown, used_gpu
+    def __init__(
+        self, shown: dict[int, list[Shown] | None], used_gpu: bool, launch_graphs: set[Node | None]
+    ) -> None:
+        self._shown, self._used_gpu, self._launch_graphs = shown, used_gpu, launch_graphs
         self._overloads = Overloads()
         self._recovered: dict[tuple[str, bytes], Recovered] = {}
         self._dtypes: dict[tuple[int, ...], str] = {}  # That of the latest tensor of each shape.
@@ -176,6 +194,7 @@ class _Reader:
                 node.timing
                 and node.timing.kernels
                 and not (node.children or is_op or node.name.startswith("nccl"))
+                and node not in self._launch_graphs
             ):
                 self._lose(node, "it is a kernel, such as Triton's, and no operator")
             return

@@ -20,7 +20,17 @@ from etreplay.program.lifetimes import MemoryPlan
 from etreplay.program.model import Program
 from etreplay.progress import progress
 from etreplay.results.calls import BENCHMARK, Backward, CallRow
-from etreplay.results.model import Coverage, Memory, OpRow, Result, Skip, StepTime, Substitution, TraceInfo
+from etreplay.results.model import (
+    Clock,
+    Coverage,
+    Memory,
+    OpRow,
+    Result,
+    Skip,
+    StepTime,
+    Substitution,
+    TraceInfo,
+)
 from etreplay.results.notice import Notice
 from etreplay.runtime import describe, machine, modes
 from etreplay.runtime.profiling import attached_notices, lost_notices, profile_instructions
@@ -43,7 +53,7 @@ class _Measured:
     substitute: str | None = None
     fallback: str | None = None
     samples_us: list[float] = field(default_factory=list)
-    clock: str = "host"
+    clock: Clock = "host"
     calls_per_sample: int | None = None
     kernel_us: float | None = None
     peak_bytes: int | None = None

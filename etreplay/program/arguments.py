@@ -54,7 +54,10 @@ class Arguments:
         if len(given) < len(names) and not all(
             p.has_default for p in self._op.operator.recorded[len(given) :]
         ):
-            raise UnusableError(f"the trace holds only {len(given)} of its {len(names)} arguments")
+            cause = (
+                "" if self._op.node.parent_id else ": torch's observer cannot describe CSR or nested tensors"
+            )
+            raise UnusableError(f"the trace holds only {len(given)} of its {len(names)} arguments{cause}")
         recorded = dict(zip(names, given, strict=False))
         live_names = {parameter.name for parameter in self.parameters}
         for position, parameter in enumerate(self.parameters):

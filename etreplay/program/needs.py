@@ -24,11 +24,7 @@ def needs_of(op: Op, operators: Operators) -> list[tuple[Value, Domain]]:
     rule = rules.input_rule(op.operator.name, op.operator.overload_name)
     try:
         needs = rule(call) if rule else {}
-        if (
-            needs
-            and not getattr(rule, "__module__", "").startswith("etreplay.")
-            and (unknown := needs.keys() - set(call))
-        ):
+        if rule and needs and not rules.is_built_in(rule) and (unknown := needs.keys() - set(call)):
             raise UnusableError(f"its rule names {min(unknown)!r}, but its arguments are {', '.join(call)}")
         found = list(_paired(call, needs, Value))
         settled = {value for value, _ in found}

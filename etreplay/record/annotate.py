@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from etreplay.errors import InputError
+from etreplay.files import raise_write_error
 from etreplay.record import kineto_events
 from etreplay.record.folder import Draft
 from etreplay.record.raw_trace import RawNode, RawTrace
@@ -48,7 +48,7 @@ def finish(draft: Draft, notes: dict[int, Note]) -> Finished:
     with kineto_events.mapped(draft.raw_trace) as text:
         trace = RawTrace(text)
         if not trace.is_finished:
-            raise InputError(f"cannot record into {draft.folder}: the trace was cut short. Is the disk full?")
+            raise_write_error(draft.raw_trace)
         _add_exact_floats(entries, trace, kineto_events.concrete_inputs(draft.traced_kineto))
         ours = list(_own_nodes(trace))
         for node, note in _noted_nodes(trace, notes):

@@ -85,6 +85,7 @@ class _Follower:
     def _at_exit(self) -> None:
         if self._finished or os.getpid() != self._pid:
             return
+        self._status.exited = True
         with suppress(Exception):
             self._stop(getattr(sys, "last_value", None))  # Set by an exception that nothing caught.
             self._session.report(self._status)

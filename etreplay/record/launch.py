@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from etreplay.errors import InputError
-from etreplay.record.folder import discard_draft, prepare
+from etreplay.record.folder import discard_draft, prepare, publish
 from etreplay.record.plan import Plan
 from etreplay.record.session import VARIABLE, Session, Status
 
@@ -19,7 +19,7 @@ _POLL_SECONDS = 1.0
 
 
 class Outcome(NamedTuple):
-    exit_status: int  # As a shell gives it: 128 plus the number of a fatal signal.
+    exit_status: int  # Negative for a fatal signal.
     ranks: list[Status]  # Those on this machine that stepped an optimizer.
 
 
@@ -40,8 +40,11 @@ def record_command(
             code = process.wait()
         ranks = session.statuses()
     for status in ranks:
-        discard_draft(folder, status.rank)  # Left by a process that was killed.
-    return Outcome(code if code >= 0 else 128 - code, ranks)
+        if _all_done(ranks) and code == 0:  # Ranks on other machines may never show their files here.
+            publish(folder, status.rank, status.world_size)
+        elif not _all_done(ranks):
+            discard_draft(folder, status.rank)
+    return Outcome(code, ranks)
 
 
 def _all_done(ranks: list[Status]) -> bool:

@@ -13,6 +13,7 @@ import torch
 
 from etreplay.record.annotate import ASIDE_MARK, NOTE_MARK, Note
 from etreplay.record.kineto_events import INTEGER_TYPES
+from etreplay.record.observer_stack import ACCESSORS, SpareEntries
 from etreplay.record.threads import Turnstile
 from etreplay.torch_private import recording
 from etreplay.torch_private.recording import Operator, name_of, parameters_of
@@ -32,6 +33,8 @@ class Notebook:
     def __init__(self, input_types: dict[str, set[str]], data_folder: Path | None) -> None:
         """`input_types` has the ops of earlier steps. Contents are saved only if there is a `data_folder`."""
         self.notes: dict[int, Note] = {}
+        self.spare = SpareEntries()
+        self._accessors = set(recording.operators_named(ACCESSORS.__contains__))
         self._failure: Exception | None = None
         self._turnstile = Turnstile()
         self._numbers = itertools.count()
@@ -41,7 +44,7 @@ class Notebook:
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        operators = {*_lossy_operators(), *self._integer_readers}
+        operators = {*_lossy_operators(), *self._integer_readers, *self._accessors}
         if torch.cuda.is_initialized():
             operators.add(_COPY)
         with recording.watching(operators, self._watch, self._turnstile.closed):
@@ -52,6 +55,8 @@ class Notebook:
     def _watch(self, operator: Operator, arguments: list[Any]) -> None:
         """A failure, such as a full disk, must not come out of the program's op."""
         self._turnstile.pass_through()
+        if operator in self._accessors:
+            self.spare.add()
         if self._failure is None and threading.get_ident() not in self._copying:
             try:
                 self._take(operator, arguments)

@@ -14,8 +14,15 @@ from torch.profiler import ExecutionTraceObserver
 
 from etreplay.errors import InputError
 from etreplay.record.folder import Draft
-from etreplay.torch_private.profiler import activities
-from etreplay.torch_private.recording import custom_ops_observable, disown, has_inductor_sources, set_observed
+from etreplay.record.observer_stack import SpareEntries
+from etreplay.torch_private.profiler import activities, export_profile
+from etreplay.torch_private.recording import (
+    custom_ops_observable,
+    disown,
+    has_inductor_sources,
+    set_observed,
+    without_cpp_warnings,
+)
 
 _RANGES = "ENABLE_PYTORCH_EXECUTION_TRACE_SAVE_INTEGRAL_TENSOR_RANGE"
 _AUTOMATIC_OBSERVER = "ENABLE_PYTORCH_EXECUTION_TRACE"
@@ -45,13 +52,14 @@ def profiling(path: Path) -> Iterator[None]:
         with _quietly():
             profiler.stop()
     with _quietly():
-        profiler.export_chrome_trace(str(path))
+        export_profile(profiler, path)
 
 
 @contextmanager
-def tracing(draft: Draft, ranges: bool) -> Iterator[None]:
+def tracing(draft: Draft, ranges: bool, spare: SpareEntries) -> Iterator[None]:
     """Run the observer, and Kineto with it: Triton launches and exact floats are recorded only then."""
     draft.raw_trace.unlink(missing_ok=True)
+    draft.traced_kineto.unlink(missing_ok=True)
     with _variable(_RANGES, "1" if ranges else None):
         observer = ExecutionTraceObserver().register_callback(str(draft.raw_trace))
     if not draft.raw_trace.exists():
@@ -64,8 +72,14 @@ def tracing(draft: Draft, ranges: bool) -> Iterator[None]:
         _open_traces.append(draft.raw_trace)
         stack.callback(_open_traces.clear)
         stack.callback(set_observed, True)  # A failure inside the observer leaves the thread unobserved.
+        stack.callback(spare.release)
         stack.callback(_unregister, observer)
         observer.set_extra_resource_collection(has_inductor_sources())
+        stack.enter_context(without_cpp_warnings())
+        with _quietly():
+            observer.start()
+            spare.add()  # Before Kineto starts, which would record these labels.
+            observer.stop()
         stack.enter_context(profiling(draft.traced_kineto))
         with _quietly():
             observer.start()

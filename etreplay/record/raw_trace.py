@@ -35,6 +35,13 @@ class RawTrace:
         self._in_file_order = [_node(found) for found in _NODE.finditer(text)]
         self._inputs: dict[int, tuple[list[Any], list[str]]] = {}
         self.nodes = {node.id: node for node in sorted(self._in_file_order)}  # In start order.
+        self._step = next(
+            (node for node in self.nodes.values() if node.name.startswith("ProfilerStep#")), None
+        )
+        if self._step and self._step.parent not in self.nodes:  # It stands on the recorder's spare entries.
+            threads = (node for node in self.nodes.values() if node.name.endswith("|thread]"))
+            top = next((node.id for node in threads if node.thread == self._step.thread), self._step.parent)
+            self.nodes[self._step.id] = self._step._replace(parent=top)
         self.is_finished = bool(self.nodes) and b'"finish_ts"' in text[-100:]
 
     def mentions(self, node: RawNode, word: bytes) -> bool:
@@ -58,18 +65,17 @@ class RawTrace:
     def write(self, path: Path, without: list[RawNode]) -> None:
         """Copy the file but for the given nodes, giving every node a parent that is there."""
         dropped = {node.id for node in without}
-        step = next((node for node in self.nodes.values() if node.name.startswith("ProfilerStep#")), None)
         ends = [node.start for node in self._in_file_order[1:]] + [len(self._text)]
         with path.open("wb") as file:
             file.write(self._text[: self._in_file_order[0].start])
             for node, end in zip(self._in_file_order, ends, strict=True):
                 if node.id not in dropped:
                     before, after = node.parent_span
-                    parent = self._surviving_parent(node, dropped, step)
+                    parent = self._surviving_parent(self.nodes[node.id], dropped)
                     file.write(b"%b%d%b" % (self._text[node.start : before], parent, self._text[after:end]))
 
-    def _surviving_parent(self, node: RawNode, dropped: set[int], step: RawNode | None) -> int:
-        parent = node.parent
+    def _surviving_parent(self, node: RawNode, dropped: set[int]) -> int:
+        parent, step = node.parent, self._step
         for _ in dropped:
             if parent not in dropped:
                 break

@@ -7,7 +7,7 @@ import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from etreplay.files import write_atomically
+from etreplay.files import write_output
 from etreplay.record.plan import Plan
 
 VARIABLE = "ETREPLAY_RECORD"
@@ -21,6 +21,7 @@ class Status:
     world_size: int = 1
     steps: int = 0
     done: bool = False
+    exited: bool = False  # Python ran its exit handlers, so `steps` is final.
     problem: str | None = None
 
 
@@ -40,7 +41,7 @@ class Session:
         return Session(**fields | {"plan": Plan(**fields["plan"])})
 
     def report(self, status: Status) -> None:
-        write_atomically(Path(self.status_folder) / f"pid{os.getpid()}", json.dumps(asdict(status)))
+        write_output(Path(self.status_folder) / f"pid{os.getpid()}", json.dumps(asdict(status)))
 
     def statuses(self) -> list[Status]:
         """One for each rank that has stepped an optimizer: that of its most successful process."""

@@ -64,11 +64,10 @@ def _trace(
     input_types: dict[str, set[str]],
     numbers: Iterator[int],
 ) -> Generator[None, bool, bool]:
-    draft.make_way()
     ranges = _ranges_are_safe(draft.kineto, input_types)
     while True:
         notebook = Notebook(input_types, draft.data if plan.save_data else None)
-        with notebook.open(), tracing(draft, ranges), _step_label(next(numbers)):
+        with notebook.open(), tracing(draft, ranges, notebook.spare), _step_label(next(numbers)):
             whole = yield
             mark(annotate.END_MARK)
         trace = annotate.finish(draft, notebook.notes)
@@ -89,7 +88,7 @@ def _trace(
             "groups": environment.groups(),
             "nodes": trace.nodes,
         }
-        draft.publish(sidecar, with_kineto=whole)
+        draft.finish(sidecar)
     return whole
 
 

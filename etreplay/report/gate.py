@@ -1,6 +1,6 @@
 """The views of a gate's outcome, and `etreplay.compare`, whose answer shows itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,10 @@ from etreplay.analysis import comparison, suite
 from etreplay.analysis.comparison import compare_results, parse_threshold
 from etreplay.analysis.evidence import Gate
 from etreplay.errors import InputError
-from etreplay.files import StrPath, write_atomically
+from etreplay.files import StrPath, write_output
 from etreplay.report.comparison import TONES, Outcome, comparisons_of, outcome_documents
-from etreplay.report.junit import outcome_junit
+from etreplay.report.document import Document, Listing
+from etreplay.report.junit import failure_junit, outcome_junit
 from etreplay.report.markdown import document_markdown
 from etreplay.report.terminal import default_console, document_text, print_document, print_warnings
 from etreplay.report.text import printable
@@ -26,6 +27,8 @@ _CHARTED = 40
 
 class _Shown:
     """True if the gate passed, and printed as its report, so that `assert compare(...)` explains itself."""
+
+    _inputs: Sequence[Path] = ()  # The results that were compared, which `save` must not replace.
 
     def __bool__(self: Any) -> bool:
         return bool(self.passed)
@@ -43,7 +46,7 @@ class _Shown:
 
     def save(self: Any, path: StrPath) -> None:
         """Write the JSON of `etreplay compare --json`."""
-        write_atomically(path, outcome_json(self))
+        write_output(path, outcome_json(self), self._inputs)
 
 
 class Comparison(_Shown, comparison.Comparison):
@@ -69,6 +72,17 @@ def compare(
     gate = Gate(
         parse_threshold(threshold), parse_threshold(memory_threshold, "memory threshold"), fail_inconclusive
     )
+    outcome = _judged(base, new, gate)
+    outcome._inputs = [path.absolute() for path in compared_files(base, new)]
+    return outcome
+
+
+def compared_files(*sides: Result | StrPath) -> list[Path]:
+    paths = [Path(side) for side in sides if not isinstance(side, Result)]
+    return paths + [path for folder in paths for path in suite.result_files(folder).values()]
+
+
+def _judged(base: Result | StrPath, new: Result | StrPath, gate: Gate) -> Comparison | Suite:
     folders = [Path(side) for side in (base, new) if not isinstance(side, Result) and Path(side).is_dir()]
     if len(folders) == 2:
         found = suite.compare_folders(folders[0], folders[1], gate)
@@ -117,6 +131,19 @@ GATE_FORMATS: dict[str, Callable[[Outcome], str | bytes]] = {
     "markdown": outcome_markdown,
     "junit": outcome_junit,
     "html": outcome_html,
+}
+
+
+def failure_markdown(message: str) -> str:
+    lines = message.split("\n")
+    return document_markdown(
+        Document("The gate could not run", "", "bad", sections=[Listing("Error", lines)])
+    )
+
+
+FAILURE_FORMATS: dict[str, Callable[[str], str | bytes]] = {
+    "markdown": failure_markdown,
+    "junit": failure_junit,
 }
 
 

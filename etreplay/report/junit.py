@@ -11,8 +11,7 @@ from etreplay.results.notice import Notice
 
 
 def outcome_junit(outcome: Outcome) -> bytes:
-    root = Element("testsuites", name="etreplay")
-    suite = SubElement(root, "testsuite", name="etreplay")
+    suite = Element("testsuite", name="etreplay")
     for comparison in comparisons_of(outcome):
         _add_step_time(suite, comparison)
         memory = [failure for failure in comparison.failures if failure.code == "memory"]
@@ -21,6 +20,19 @@ def outcome_junit(outcome: Outcome) -> bytes:
         _add_check(suite, comparison.name, "same work", [f for f in comparison.failures if f not in memory])
     if isinstance(outcome, Suite):
         _add_check(suite, "suite", "every result is there", outcome.failures)
+    return _document(suite)
+
+
+def failure_junit(message: str) -> bytes:
+    """For a gate that could not reach a verdict."""
+    suite, lines = Element("testsuite", name="etreplay"), list(map(printable, message.split("\n")))
+    SubElement(_add_case(suite, "gate", "could run"), "error", message=lines[0]).text = "\n".join(lines)
+    return _document(suite)
+
+
+def _document(suite: Element) -> bytes:
+    root = Element("testsuites", name="etreplay")
+    root.append(suite)
     counts = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
     for element in (root, suite):
         element.attrib.update({name: str(len(suite.findall(path))) for name, path in counts.items()})

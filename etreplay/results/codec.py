@@ -8,7 +8,7 @@ import dataclasses
 import types
 import typing
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 _UNKNOWN_KEYS = "_unknown_keys"
@@ -79,6 +79,8 @@ def decode(cls: type, data: dict[str, Any], build: Callable[..., Any] | None = N
 
 def _read(reader: _Reader, value: Any, place: str | int) -> Any:
     try:
+        if type(value) is float and float not in reader.accepts and value.is_integer():
+            value = int(value)  # Some JSON writers spell 4 as 4.0.
         if type(value) not in reader.accepts:
             raise ShapeError(f"must be {_describe(reader.accepts)}, not {_describe({type(value)})}")
         return value if reader.convert is None or value is None else reader.convert(value)
@@ -111,6 +113,8 @@ def _reader(hint: Any) -> _Reader:
         members = [_reader(argument) for argument in arguments]
         accepts = frozenset().union(*(member.accepts for member in members))
         return _Reader(accepts, next((member.convert for member in members if member.convert), None))
+    if origin is typing.Literal:
+        return _Reader(frozenset({str}), partial(_one_of, arguments))
     if origin is list:
         return _list_reader(_reader(arguments[0]))
     if origin is dict:
@@ -118,6 +122,12 @@ def _reader(hint: Any) -> _Reader:
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return _Reader(frozenset({dict}), lambda data: decode(hint, data))
     return _Reader(frozenset({int, float} if hint is float else {hint}))
+
+
+def _one_of(words: tuple[str, ...], value: str) -> str:
+    if value not in words:
+        raise ShapeError(f"must be {' or '.join(words)}, not {value[:40]!r}")
+    return value
 
 
 def _list_reader(item: _Reader) -> _Reader:

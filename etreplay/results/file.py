@@ -1,13 +1,16 @@
 """The result file, format 1. Its schema is result.schema.json, beside this module."""
 
+import io
+import json
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
 import orjson
 
 from etreplay.errors import InputError
-from etreplay.files import StrPath, write_atomically
+from etreplay.files import DECOMPRESSION_ERRORS, StrPath, decompressor_for, why_unusable, write_output
 from etreplay.results.codec import ShapeError, decode, encode
 from etreplay.results.collector import collector_paused
 from etreplay.results.model import Result
@@ -50,8 +53,8 @@ def from_dict(data: Any, cls: type[Result] = Result, *, source: str = "the resul
     return result
 
 
-def save_result(result: Result, path: StrPath) -> None:
-    write_atomically(path, to_json(to_dict(result), indent=len(result.ops) <= _INDENTED_ROWS))
+def save_result(result: Result, path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
+    write_output(path, to_json(to_dict(result), indent=len(result.ops) <= _INDENTED_ROWS), inputs)
 
 
 @overload
@@ -59,14 +62,27 @@ def load_result(path: StrPath) -> Result: ...
 @overload
 def load_result(path: StrPath, cls: type[AnyResult]) -> AnyResult: ...
 def load_result(path: StrPath, cls: type[Result] = Result) -> Result:
+    content = _read(path)
+    if cause := why_unusable(content[:256]):
+        raise InputError(f"{path} is not JSON: {cause}.")
     try:
         with collector_paused():
-            data = orjson.loads(Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf"))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. {_MAKE_ONE}") from None
-    except orjson.JSONDecodeError as error:
+            data = orjson.loads(content.decode(json.detect_encoding(content)))
+    except ValueError as error:
         raise InputError(f"{path} is damaged or is not JSON: {error}. {_MAKE_ONE}") from None
     return from_dict(data, cls, source=str(path))
+
+
+def _read(path: StrPath) -> bytes:
+    try:
+        content = Path(path).read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. {_MAKE_ONE}") from None
+    decompress = decompressor_for(content)
+    try:
+        return decompress(io.BytesIO(content)).read() if decompress else content
+    except DECOMPRESSION_ERRORS as error:
+        raise InputError(f"cannot unpack {path}: {error}. Copy or pack it again.") from None
 
 
 def to_json(data: Any, *, indent: bool = True) -> bytes:
@@ -94,7 +110,7 @@ def _check_format(data: Any, source: str) -> None:
     if not isinstance(data, dict) or "format" not in data or "verdict" in data:
         raise InputError(f"{source} is not an etreplay result{_what_it_is(data)}. {_advice(data)}")
     version = data["format"]
-    if type(version) is not int or version < 1:
+    if type(version) not in (int, float) or version < 1 or version % 1:
         raise InputError(f"{source} is damaged: format must be a whole number from 1. {_MAKE_ONE}")
     if version > FORMAT:
         raise InputError(

@@ -1,11 +1,13 @@
 """The parts of a result, named as in the result file. What was not measured is None, never 0."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from etreplay.results.notice import Notice
 
 Scalar = bool | int | float | str | None
+Clock = Literal["host", "device"]
+Status = Literal["replayed", "substituted", "skipped"]
 
 
 @dataclass
@@ -96,14 +98,14 @@ class OpRow:
     name: str
     replay_us: float | None = None
     original_us: float | None = None
-    clock: str = "host"  # host or device: how `replay_us` was taken.
-    original_clock: str = "host"  # Differs from `clock` only when the hardware does.
+    clock: Clock = "host"  # How `replay_us` was taken.
+    original_clock: Clock = "host"  # Differs from `clock` only when the hardware does.
     replay_host_us: float | None = None
     original_host_us: float | None = None
     replay_start_us: float | None = None
     original_start_us: float | None = None
     repeats_us: list[float] | None = None  # `replay_us` in each repeat.
-    status: str = "replayed"  # replayed, substituted or skipped
+    status: Status = "replayed"
     kind: str = "compute"  # compute, collective or wait
     shapes: str = ""  # The tensor inputs, such as "float32[8, 64], float32[64, 64]".
     phase: str = "forward"  # data, forward, backward or optimizer

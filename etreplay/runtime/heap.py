@@ -31,5 +31,7 @@ def heap_kept() -> Iterator[None]:
     try:
         yield
     finally:
+        # glibc cannot go back to adjusting them itself. Its starting values, once fixed, would map every
+        # tensor afresh, so they stay where its own adjustment ends.
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_HEAP_BLOCK)
         libc.malloc_trim(0)

@@ -7,18 +7,18 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from statistics import median
 
 from torch.profiler import profile, record_function
 
+from etreplay.errors import InputError
 from etreplay.graph.model import Op
 from etreplay.program.model import Instruction, Program
 from etreplay.results.notice import Notice
 from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.interpreter import Interpreter
 from etreplay.runtime.timing import synchronize
-from etreplay.torch_private.profiler import activities, gpu_was_profiled
+from etreplay.torch_private.profiler import activities, exported, gpu_was_profiled
 from etreplay.trace.model import Kernel
 from etreplay.trace.timeline import Call, read_profile
 
@@ -72,9 +72,13 @@ def profile_instructions(program: Program, inputs: Inputs, instructions: Sequenc
             synchronize(program.placement.devices)
 
     # The file names kernels as the original's does. torch's own events also count some of them twice.
-    with tempfile.TemporaryDirectory(prefix="etreplay-") as folder:
-        profiler.export_chrome_trace(str(path := Path(folder) / "profile.json"))
-        timeline = read_profile(path)
+    try:
+        with exported(profiler) as path:
+            timeline = read_profile(path)
+    except OSError as error:
+        raise InputError(
+            f"cannot write a profile in {tempfile.gettempdir()}: {error.strerror}. Make room, or set TMPDIR."
+        ) from error
     for call in (call for thread in timeline.threads for call in thread):
         if call.name.startswith(_LABEL):
             step, index = divmod(int(call.name.removeprefix(_LABEL)), len(instructions))

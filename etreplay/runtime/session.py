@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -10,7 +11,7 @@ from statistics import median, median_low
 from torch.profiler import record_function
 
 from etreplay.errors import EtreplayError, ReplayError
-from etreplay.files import replacing
+from etreplay.files import writing
 from etreplay.graph.build import graph_for, require_ops
 from etreplay.host import page_faults
 from etreplay.options import Options
@@ -32,7 +33,7 @@ from etreplay.runtime.runner import Runner
 from etreplay.runtime.staged import compiles
 from etreplay.runtime.timing import synchronize, time_once
 from etreplay.torch_private.fake import fake_tensors
-from etreplay.torch_private.profiler import is_profiling
+from etreplay.torch_private.profiler import exported, is_profiling
 from etreplay.trace.model import Trace
 
 _MOST_REHEARSALS = 50
@@ -214,8 +215,8 @@ class Session:
                 synchronize(self.placement.devices)
         finally:
             profiler.stop_trace()
-        with replacing(path) as scratch:
-            profiler.export_chrome_trace(str(scratch))
+        with writing(path) as stream, exported(profiler) as profile, profile.open("rb") as content:
+            shutil.copyfileobj(content, stream)
 
     @contextmanager
     def _naming_the_culprit(self) -> Iterator[None]:

@@ -1,10 +1,15 @@
 """The state of torch's profiler, and its raw events, which are far cheaper to read than its event tree."""
 
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate
+from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity
+
+from etreplay.files import raise_write_error
 
 _gpu_was_profiled = False
 
@@ -38,3 +43,18 @@ def peak_cpu_allocation(run: Callable[[], object]) -> int:
 def is_profiling() -> bool:
     """torch has one profiler per thread, and starting a second would end the user's."""
     return torch._C._autograd._profiler_enabled()
+
+
+def export_profile(profiler: torch.profiler.profile, path: Path) -> None:
+    """Kineto writes to PATH.tmp and renames that. If a write fails, it leaves it there and raises nothing."""
+    profiler.export_chrome_trace(str(path))
+    if not path.exists():
+        raise_write_error(path.with_name(f"{path.name}.tmp"))
+
+
+@contextmanager
+def exported(profiler: torch.profiler.profile) -> Iterator[Path]:
+    """A temporary file with the profile."""
+    with tempfile.TemporaryDirectory(prefix="etreplay-") as folder:
+        export_profile(profiler, path := Path(folder) / "profile.json")
+        yield path

@@ -5,9 +5,10 @@ at the BackendSelect key does neither: it runs just before the backend's, also f
 passing the call on from there adds no node.
 """
 
+import ctypes
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ import torch.distributed as dist
 Operator = torch._ops.OpOverload
 Watcher = Callable[[Operator, list[Any]], None]
 
+_LOG_ERRORS_ONLY = 2
 _KEY = torch._C.DispatchKey.BackendSelect
 _COMPOSITE_KEYS = (
     torch._C.DispatchKey.CompositeExplicitAutogradNonFunctional,
@@ -131,7 +133,26 @@ def custom_ops_observable() -> Iterator[None]:
 
 def mark(label: str) -> None:
     """Leave an empty node in the trace, below the op that is running."""
-    torch.autograd._record_function_with_args_exit(torch.autograd._record_function_with_args_enter(label))
+    close_label(open_label(label))
+
+
+def open_label(label: str) -> Any:
+    return torch.autograd._record_function_with_args_enter(label)
+
+
+def close_label(handle: Any) -> None:
+    torch.autograd._record_function_with_args_exit(handle)
+
+
+@contextmanager
+def without_cpp_warnings() -> Iterator[None]:
+    """The observer logs a C++ stack trace for each tensor that it cannot describe."""
+    with ExitStack() as undo:
+        with suppress(OSError, ValueError):  # A build with glog has no such variable.
+            level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
+            undo.callback(setattr, level, "value", level.value)
+            level.value = max(level.value, _LOG_ERRORS_ONLY)
+        yield
 
 
 def set_observed(observed: bool) -> None:

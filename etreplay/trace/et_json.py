@@ -12,7 +12,7 @@ import orjson
 from etreplay.errors import InputError
 from etreplay.trace.arguments import JsonDecoder, pack
 from etreplay.trace.damage import REPAIRED, SALVAGED, UNREADABLE_NODE, Damage
-from etreplay.trace.kineto import HOST_CATEGORIES
+from etreplay.trace.kineto import HOST_CATEGORIES, category_of
 from etreplay.trace.model import Kernel, Node, Timing
 from etreplay.trace.parsed import Parsed
 from etreplay.trace.repair import parse_repaired
@@ -224,7 +224,7 @@ class _Reader:
         if type(name) is not str:
             raise TypeError(name)
         duration = item.get("inclusive_dur", item.get("dur"))
-        if item.get("cat") and item["cat"] not in HOST_CATEGORIES:
+        if item.get("cat") and category_of(item["cat"]) not in HOST_CATEGORIES:
             stream = item.get("stream")
             kernel = Kernel(
                 name,

@@ -2,23 +2,28 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from etreplay.errors import InputError
-from etreplay.files import StrPath
+from etreplay.files import FINISHED_DRAFT, StrPath, uncompressed_name, why_unusable
 from etreplay.results.notice import Notice
+from etreplay.trace import companions
+from etreplay.trace.chakra_groups import ChakraGroups
 from etreplay.trace.listing import Entry, Listing, list_beside, list_path
-from etreplay.trace.model import Trace
+from etreplay.trace.model import Node, Trace
 from etreplay.trace.ranks import Found, Profile, assign_ranks, describe_profile, named_rank, trace_pid
-from etreplay.trace.read import RankFiles, read_trace
-from etreplay.trace.resources import resource_folders
-from etreplay.trace.sidecar import belongs, read_sidecar, sidecar_paths
+from etreplay.trace.read import RankFiles, read_nodes, read_trace
+from etreplay.trace.resources import Resources, resource_folders
 from etreplay.trace.sniff import TRACE_KINDS, Kind
 from etreplay.trace.source import Source
 from etreplay.trace.text import printable
 
-_SUFFIXES = re.compile(r"(\.(et|json|gz|bz2|xz|tar|tgz|zip))+$")
+UNREADABLE_FILE = "unreadable_file"
+_SUFFIXES = re.compile(r"(\.(et|json|tar|tgz|zip))+$")
 _RESULT = re.compile(rb'\s*\{\s*"format":\s*\d+,\s*"trace":')
 _HOW_TO_RECORD = (
     "Record one with `etreplay record -o DIR -- python train.py`, "
@@ -31,7 +36,9 @@ class Job:
     name: str
     path: Path
     files: dict[int, RankFiles]
-    warnings: list[Notice] = field(default_factory=list)  # Of the files as a whole; a trace has its own.
+    groups: ChakraGroups
+    inputs: list[Path]  # The files on disk that no output may replace.
+    warnings: list[Notice]  # Of the files as a whole; a trace has its own.
 
     @property
     def ranks(self) -> list[int]:
@@ -48,7 +55,10 @@ class Job:
             raise InputError(
                 f"{printable(self.path)}: there is no trace of rank {rank}. Its ranks are: {have}."
             )
-        return read_trace(self.name, self.files[rank])
+        trace = read_trace(self.name, self.files[rank])
+        if self.files[rank].kind is not Kind.ET:
+            self.groups.add_to(trace)
+        return trace
 
 
 def open_job(path: StrPath, kineto: StrPath | None = None) -> Job:
@@ -56,15 +66,25 @@ def open_job(path: StrPath, kineto: StrPath | None = None) -> Job:
     path = Path(path)
     inside = list_path(path)
     beside = list_beside(path, inside)
-    warnings = [*inside.warnings, *(Notice("unreadable_file", str(refusal)) for refusal in inside.refusals)]
+    warnings = list(inside.warnings)
     entries = [*inside.entries, *beside.entries]
     profiles = [describe_profile(entry) for entry in entries if entry.kind is Kind.KINETO]
     traces = _traces(inside.entries) or _traces_of_profile(path, inside, beside, warnings)
     if kineto is not None:
         profiles = _named_profiles(Path(kineto))
-    _find_companions(traces, entries, profiles)
+    all_traces = _traces(entries)
+    companions.attach_profiles(traces, profiles)
+    companions.attach_sidecars(traces, all_traces, entries)
+    unusable = _unusable(traces, inside, beside)
+    warnings += [Notice(UNREADABLE_FILE, message) for message in unusable.values()]
+    if path.is_dir() and any(path.glob(f"{FINISHED_DRAFT}*")):
+        message = (
+            f"{printable(path)}: a newer recording into it did not finish on every rank, so this is the "
+            "older one. If the ranks write to different machines, record into an empty folder."
+        )
+        warnings.append(Notice("older_recording", message))
     by_rank = assign_ranks(traces, printable(path), warnings)
-    known_pids = {found.pid for found in _traces(entries)}
+    known_pids = {found.pid for found in all_traces}
     strangers = [profile for profile in profiles if profile.pids.isdisjoint(known_pids)]
     packed: dict[Path, dict[Path, Source]] = defaultdict(dict)
     for name, source in inside.packed_resources.items():
@@ -83,11 +103,59 @@ def open_job(path: StrPath, kineto: StrPath | None = None) -> Job:
         files[rank].strangers = [profile.source for profile in strangers[:1]]
         for folder in resource_folders(source.path):
             files[rank].packed_resources |= packed.get(folder, {})
-    return Job(_job_name(path), path, files, warnings)
+    lists = [entry.source for entry in entries if entry.kind is Kind.GROUPS]
+    groups = ChakraGroups(lists, partial(_nodes_by_rank, by_rank, beside.entries))
+    inputs = [path, *unusable, *_files_read(files, entries, profiles if kineto else [])]
+    return Job(_job_name(path), path, files, groups, inputs, warnings)
+
+
+def input_files(path: StrPath, kineto: StrPath | None = None) -> list[Path]:
+    """What no output may replace, also where `path` holds no job that can be opened."""
+    with suppress(InputError):
+        return open_job(path, kineto).inputs
+    found = [Path(named) for named in (path, kineto) if named]
+    for named in tuple(found):
+        with suppress(InputError):
+            listing = list_path(named)
+            found += companions.unusable_files(listing)
+            found += [entry.source.on_disk.path for entry in listing.entries if entry.kind is not Kind.OTHER]
+    return found
+
+
+def _files_read(files: dict[int, RankFiles], entries: list[Entry], named: list[Profile]) -> set[Path]:
+    """With the traces and notes of ranks that were not asked for, which nobody means to overwrite either."""
+    is_chakra = any(own.kind is not Kind.ET for own in files.values())
+    kinds = (Kind.ET, Kind.SIDECAR, Kind.GROUPS) if is_chakra else (Kind.ET, Kind.SIDECAR)
+    sources: list[Source | None] = [entry.source for entry in entries if entry.kind in kinds]
+    sources += [profile.source for profile in named]
+    for own in files.values():
+        sources += [own.source, own.sidecar, *own.profiles, *Resources(own.source, {}).sources()]
+    return {source.on_disk.path for source in sources if source}
+
+
+def _unusable(traces: list[Found], inside: Listing, beside: Listing) -> dict[Path, str]:
+    near = {
+        path: message
+        for path, message in companions.unusable_files(beside).items()
+        if companions.seems_to_go_with(path, traces[0])
+    }
+    return companions.unused_sidecars(traces, inside) | companions.unusable_files(inside) | near
+
+
+def _nodes_by_rank(by_rank: dict[int, Found], beside: list[Entry]) -> Iterator[tuple[int, list[Node]]]:
+    """Of the whole job, even if only one rank's file was named: X.0.et has X.1.et beside it."""
+    entries = {rank: found.entry for rank, found in by_rank.items()}
+    patterns = {re.sub(r"\d+", "#", entry.source.path.name) for entry in entries.values()}
+    for entry in beside:
+        is_sibling = entry.kind in TRACE_KINDS and re.sub(r"\d+", "#", entry.source.path.name) in patterns
+        if is_sibling and (rank := named_rank(entry.source)) is not None:
+            entries.setdefault(rank, entry)
+    return ((rank, read_nodes(entry.source, entry.kind)) for rank, entry in entries.items())
 
 
 def _job_name(path: Path) -> str:
-    return printable(path.resolve().name if path.is_dir() else _SUFFIXES.sub("", path.name) or path.name)
+    name = _SUFFIXES.sub("", uncompressed_name(path.name)) or path.name
+    return printable(path.resolve().name if path.is_dir() else name)
 
 
 def _traces(entries: list[Entry]) -> list[Found]:
@@ -98,14 +166,18 @@ def _traces_of_profile(path: Path, inside: Listing, beside: Listing, warnings: l
     """What to do when `path` holds no trace. A Kineto file often has its trace beside it."""
     label = printable(path)
     profiles = [describe_profile(entry) for entry in inside.entries if entry.kind is Kind.KINETO]
-    if not profiles and inside.refusals:
-        raise inside.refusals[0]
+    unusable = companions.unusable_files(inside)
+    if unusable and path not in unusable:
+        listed = " ".join(list(unusable.values())[:3])
+        raise InputError(
+            f"{label}: it holds no trace that can be read. {len(unusable):,} file(s) cannot: {listed}"
+        )
     if not profiles and path.is_file() and any(_RESULT.match(entry.head) for entry in inside.entries):
         raise InputError(
             f"{label}: this is a saved result, not a trace. Use `etreplay report` or `etreplay compare`."
         )
     if not profiles:
-        raise InputError(f"{label}: {_what_it_is(path, inside)}. {_HOW_TO_RECORD}")
+        raise InputError(f"{label}: {_what_it_is(path, inside)}")
     pids = {pid for profile in profiles for pid in profile.pids}
     traces = [found for found in _traces(beside.entries) if found.pid in pids]
     if not traces:
@@ -114,6 +186,9 @@ def _traces_of_profile(path: Path, inside: Listing, beside: Listing, warnings: l
             if path.is_dir()
             else "this is a Kineto profile, which has"
         )
+        for other, message in companions.unusable_files(beside).items():
+            if other.name.partition(".")[0] == path.name.partition(".")[0]:
+                raise InputError(f"{label}: the trace beside this Kineto profile cannot be read. {message}")
         raise InputError(
             f"{label}: {what} timings but not the tensors that a replay needs, and no Execution Trace "
             f"of the same run lies beside it. {_HOW_TO_RECORD}"
@@ -127,43 +202,32 @@ def _traces_of_profile(path: Path, inside: Listing, beside: Listing, warnings: l
 
 def _what_it_is(path: Path, inside: Listing) -> str:
     if len(inside.entries) != 1 or inside.entries[0].source.path != path:
-        return "there is no Execution Trace in it"
-    head = inside.entries[0].head
-    if not head.strip():
-        return "the file is empty, as when a process dies before its observer writes anything"
-    if head.startswith(b"version https://git-lfs"):
-        return "this is a Git LFS pointer and not the trace itself, which `git lfs pull` fetches"
+        return f"there is no Execution Trace in it. {_HOW_TO_RECORD}"
+    kind, head = inside.entries[0].kind, inside.entries[0].head
+    if cause := why_unusable(head):
+        return f"{cause}." if head.strip() else f"{cause}. {_HOW_TO_RECORD}"
+    if len(head) < 256 and inside.entries[0].source.is_cut_off():
+        return "its compressed data is cut off or damaged. Copy or pack it again."
+    if kind in (Kind.SIDECAR, Kind.GROUPS):
+        return f"this is no trace, but the {kind.value} for one. Name the trace, or the folder."
     if re.match(rb'\s*\{\s*"schema"', head):
-        return "the file is cut off or damaged before its first node"
+        return f"the file is cut off or damaged before its first node. {_HOW_TO_RECORD}"
     if re.match(rb'\s*\[\s*\{[^{}]*"(comms|compute)"', head):
-        return "this is a PARAM basic trace, which is not supported, and not an Execution Trace"
-    return "this is not an Execution Trace or a Chakra trace"
+        return f"this is a PARAM basic trace, which is not supported. {_HOW_TO_RECORD}"
+    return f"this is not an Execution Trace or a Chakra trace. {_HOW_TO_RECORD}"
 
 
 def _named_profiles(path: Path) -> list[Profile]:
-    profiles = [describe_profile(entry) for entry in list_path(path).entries if entry.kind is Kind.KINETO]
+    listing = list_path(path)
+    profiles = [describe_profile(entry) for entry in listing.entries if entry.kind is Kind.KINETO]
+    if not profiles and (unusable := companions.unusable_files(listing)):
+        raise InputError(next(iter(unusable.values())))
     if not profiles:
         raise InputError(
             f"{printable(path)}: there is no Kineto profile here. "
             "--kineto takes what export_chrome_trace() wrote."
         )
     return profiles
-
-
-def _find_companions(traces: list[Found], entries: list[Entry], profiles: list[Profile]) -> None:
-    sources = {entry.source.path: entry.source for entry in entries}
-    by_pid: dict[int | None, list[Profile]] = defaultdict(list)
-    for profile in profiles:
-        for pid in profile.pids or [None]:
-            by_pid[pid].append(profile)
-    for found in traces:
-        found.sidecar = next(
-            (sources[p] for p in sidecar_paths(found.entry.source.path) if p in sources), None
-        )
-        if found.sidecar and belongs(notes := read_sidecar(found.sidecar), found.pid):
-            found.rank = notes.get("rank")
-        # Where the start of either file shows no pid, only reading them can tell.
-        found.profiles = profiles if found.pid is None else [*by_pid[found.pid], *by_pid[None]]
 
 
 def _rank_of(profile: Profile) -> int | None:

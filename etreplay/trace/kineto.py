@@ -1,23 +1,41 @@
 """The reader for Kineto profiles (Chrome trace JSON)."""
 
+import math
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from etreplay.trace.damage import Damage
 from etreplay.trace.scanner import Item, Layout, Scanner, frame_value
 from etreplay.trace.source import Source
 
-HOST_CATEGORIES = ("cpu_op", "user_annotation", "Operator")
-LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver", "xpu_runtime", "Runtime")
-GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset")
+HOST_CATEGORIES = ("cpu_op", "user_annotation")
+LAUNCH_CATEGORY = "cuda_runtime"
+GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
+
+# How older releases and other vendors' builds spell a category or a key, in lower case, and its name today.
+_CATEGORIES = {
+    "operator": "cpu_op",
+    "memcpy": "gpu_memcpy",
+    "memset": "gpu_memset",
+    **dict.fromkeys(("concurrent_kernel", "gpu_op", "mtia_ccp_events"), "kernel"),
+}
+_LAUNCHES = re.compile(r"(\w+_)?(runtime|driver)")
+_KEYS = {
+    key.lower(): key
+    for key in (
+        *("External id", "Record function id", "Sequence number", "correlation"),
+        *("Input Dims", "Input type", "Input Strides", "Concrete Inputs"),
+    )
+} | {"correlation id": "correlation"}
+_LEGACY_PROCESS = "CPU functions"  # The profiler before Kineto wrote this, and no categories.
 
 _LAYOUT = Layout("event", re.compile(rb'"traceEvents"\s*:\s*\[|\A\s*\[(?=\s*\{)'), lambda item: "ph" in item)
-_NUMBERS = (int, float)
 
 
 class Event(NamedTuple):
-    """A timed event."""
+    """An event with a duration, in today's spelling. A time that the file lacks is NaN."""
 
     category: str
     name: str
@@ -37,29 +55,58 @@ class KinetoFile:
     def events(self) -> Iterator[Event]:
         """The timed events in the file's order, which is not that of time. It can be run through once."""
         for item in self._scanner.scan(self.source.text_chunks(self.damage)):
-            if item and item["ph"] == "X" and (event := _event(item)):
-                yield event
+            if item and item["ph"] == "X":
+                yield _event(item)
 
     def header(self, key: str) -> Any:
         """A top-level value such as deviceProperties, once the events have been read."""
         return frame_value(self._scanner.frame, key)
 
 
-def _event(item: Item) -> Event | None:
+@lru_cache(maxsize=256)
+def category_of(spelling: str) -> str:
+    lower = spelling.lower()
+    return LAUNCH_CATEGORY if _LAUNCHES.fullmatch(lower) else _CATEGORIES.get(lower, lower)
+
+
+def integer(value: Any) -> int | None:
+    """Some tools write 4 as 4.0 or "4"."""
+    if type(value) is int or value is None:
+        return value
+    return int(number) if (number := _number(value)).is_integer() else None
+
+
+def _event(item: Item) -> Event:
     start, duration, args = item.get("ts"), item.get("dur"), item.get("args")
     pid, tid = item.get("pid"), item.get("tid")
-    if type(start) not in _NUMBERS or type(duration) not in _NUMBERS or duration < 0:  # type: ignore[operator]
-        return None
+    if type(args) is not dict:
+        args = {}
+    elif _has_other_spellings(tuple(args)):
+        args = {_KEYS.get(key.lower(), key): value for key, value in args.items()}
     return Event(
-        str(item.get("cat")),
+        "cpu_op" if pid == _LEGACY_PROCESS else category_of(str(item.get("cat"))),
         str(item.get("name")),
         pid if type(pid) is int else _identifier(pid),
         tid if type(tid) is int else _identifier(tid),
-        start,  # type: ignore[arg-type]
-        duration,  # type: ignore[arg-type]
-        args if type(args) is dict else {},
+        start if type(start) is float else _number(start),
+        duration if type(duration) is float else _number(duration),
+        args,
     )
 
 
+@lru_cache(maxsize=1024)
+def _has_other_spellings(keys: tuple[str, ...]) -> bool:
+    return any(_KEYS.get(key.lower(), key) != key for key in keys)
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return math.nan
+
+
 def _identifier(value: Any) -> int | str:
-    return int(value) if re.fullmatch("[0-9]{1,18}", str(value)) else str(value)
+    """Old releases call a GPU's row "stream 7"."""
+    number = integer(str(value).removeprefix("stream "))
+    return str(value) if number is None else number

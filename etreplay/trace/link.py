@@ -1,5 +1,6 @@
 """Giving nodes the original's times, from a Kineto profile or from the trace file itself."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
@@ -9,12 +10,14 @@ from etreplay.errors import InputError
 from etreplay.results.notice import Notice
 from etreplay.trace.align import Pairs, pair_by_id, pair_by_name
 from etreplay.trace.amendments import set_concrete_inputs
+from etreplay.trace.damage import Damage
+from etreplay.trace.impossible_times import at_odds_with_trace, note_left_out, possible_times
 from etreplay.trace.kineto import KinetoFile
 from etreplay.trace.model import STEP_LABEL, Baseline, Kernel, Launch, Node, Timing, Trace, is_marker
 from etreplay.trace.parsed import Parsed
 from etreplay.trace.shapes import alike_windows, with_other_shapes
 from etreplay.trace.source import Source
-from etreplay.trace.timeline import Call, Timeline, read_timeline
+from etreplay.trace.timeline import NO_HOST_ACTIVITY, Call, Timeline, read_timeline
 from etreplay.trace.untraced import add_profiled_work, extent
 
 OTHER_RUN = "kineto_other_run"
@@ -23,6 +26,7 @@ _FULL_SHARE = 0.9
 _ZONE_STEP_S = 15 * 60  # The trace's clock is local time in an unknown zone.
 _SAME_PROCESS_S = 2 * 24 * 3600
 _CLOCK_SLACK_S = 30
+_GPU_TENSOR = re.compile(rb'"(?:cuda|xpu|hpu|mtia|mps|npu)(?::\d+)?"\]')  # A tensor ends with its device.
 
 
 @dataclass
@@ -55,14 +59,36 @@ def link_profiles(trace: Trace, parsed: Parsed, sources: list[Source], named: bo
         _apply(trace, best)
     elif named:
         raise InputError(
-            f"{best.file.source.label}: only {best.share:.0%} of the trace's ops are in this profile, so it "
-            "shows other work. Name the Kineto file taken with the trace, or leave out --kineto."
+            f"{best.file.source.label}: {_why_unmatched(best)}. Name the Kineto file taken with the trace, "
+            "or leave out --kineto."
         )
     else:
-        message = (
-            f"{best.file.source.label}: its steps ran other ops than the trace, so its times are not used."
-        )
+        message = f"{best.file.source.label}: {_why_unmatched(best)}. Its times are not used."
         trace.warnings.append(Notice("kineto_unmatched", message))
+
+
+def _why_unmatched(link: _Link) -> str:
+    damage = link.file.damage
+    if damage.notices:
+        faults = (notice.message.removeprefix(f"{damage.label}: ").rstrip(".") for notice in damage.notices)
+        return f"too little of it is usable: {'; '.join(faults)}"
+    if not link.timeline.threads:
+        return NO_HOST_ACTIVITY
+    return f"only {link.share:.0%} of the trace's ops are in this profile, so it shows other work"
+
+
+def no_kernels(label: str) -> Notice:
+    message = (
+        f"{label}: the ops ran on a GPU, but it has no kernels, so their original times are unknown and the "
+        "step's is the host's alone. Profile with ProfilerActivity.CUDA, where CUPTI may be used."
+    )
+    return Notice("no_kernels", message)
+
+
+def _check_kernels(trace: Trace, label: str) -> None:
+    has_kernels = any(node.timing and node.timing.device_us for node in trace.nodes)
+    if not has_kernels and any(_GPU_TENSOR.search(node.raw_inputs) for node in trace.nodes):
+        trace.warnings.append(no_kernels(label))
 
 
 def note_other_run(trace: Trace, sources: list[Source]) -> None:
@@ -95,13 +121,20 @@ def _link(trace: Trace, parsed: Parsed, source: Source) -> _Link:
 
     same_process = trace.pid is None or trace.pid in timeline.pids or not timeline.pids
     by_id = pair_by_id(trace.nodes, timeline) if same_process else {}
+    impossible = {by_id[node] for node in at_odds_with_trace(by_id)}
+    note_left_out(file.damage, len(impossible))
+    timeline.disown_launches({call.order for call in impossible})
     options = [([[by_id]], True)] if by_id else []
     unobserved = any(call.record_id == 0 for thread in timeline.threads for call in thread)
     if not by_id or unobserved or share([[by_id]]) < _FULL_SHARE:
         options.append(_cleanest([windows for windows in pair_by_name(trace.nodes, timeline) if windows]))
     steps, observed = max(options, key=lambda o: (share(o[0]) >= _FULL_SHARE and not o[1], share(o[0])))
     same_run = same_process and _clocks_agree(parsed, timeline, by_id)
-    return _Link(file, timeline, by_id, steps, observed, share(steps), same_run)
+    link = _Link(file, timeline, by_id, steps, observed, share(steps), same_run)
+    for pairs in (pairs for windows in steps for pairs in windows) if impossible else ():
+        for node in [node for node, call in pairs.items() if call in impossible and len(pairs) > 1]:
+            del pairs[node]
+    return link
 
 
 def _cleanest(steps: list[list[Pairs]]) -> tuple[list[list[Pairs]], bool]:
@@ -171,6 +204,7 @@ def _apply(trace: Trace, link: _Link) -> None:
         add_profiled_work(baseline, timeline, typical, windows)
     trace.baseline = baseline
     trace.warnings += link.file.damage.notices
+    _check_kernels(trace, source.label)
     if not link.same_run:
         message = (
             f"{source.label}: it is from another run than the trace. Its ops match, so its times are used."
@@ -196,8 +230,10 @@ def _in_order(kernels: list[Kernel]) -> tuple[Kernel, ...]:
     return tuple(sorted(kernels, key=lambda kernel: kernel.start_us))
 
 
-def use_own_timings(trace: Trace, parsed: Parsed) -> None:
+def use_own_timings(trace: Trace, parsed: Parsed, damage: Damage) -> None:
     """Sum up the times that an ET+ or Chakra file holds. Chakra's leave out the nodes below."""
+    if not parsed.from_chakra:  # There, a start of zero only means that none was written.
+        _leave_out_impossible(trace, parsed, damage)
     kernels: dict[Node, list[Kernel]] = defaultdict(list)
     for launcher, kernel in parsed.kernels:
         kernels[launcher].append(kernel)
@@ -223,3 +259,19 @@ def use_own_timings(trace: Trace, parsed: Parsed) -> None:
     for node in trace.nodes if not placed else ():
         if node.name.startswith(STEP_LABEL):
             node.timing = None  # The sum of its ops leaves out every wait, so it is not the step's time.
+    _check_kernels(trace, damage.label)
+
+
+def _leave_out_impossible(trace: Trace, parsed: Parsed, damage: Damage) -> None:
+    spans = {
+        node: Kernel(node.name, timing.start_us, timing.host_us, None)
+        for node in trace.nodes
+        if (timing := node.timing) and not is_marker(node)
+    }
+    is_possible = possible_times(list(spans.values()))
+    nodes = [node for node, span in spans.items() if not is_possible(span)]
+    for node in nodes:
+        node.timing = None
+    kernels = [pair for pair in parsed.kernels if is_possible(pair[1])]
+    note_left_out(damage, len(nodes) + len(parsed.kernels) - len(kernels))
+    parsed.kernels = kernels

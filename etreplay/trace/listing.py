@@ -18,8 +18,8 @@ from etreplay.trace.text import excerpt, printable
 
 RESOURCES_SUFFIX = "_resources"
 _ARCHIVE_NAME = re.compile(r"\.(tar|tgz|zip)(\.|$)")
-_COMPANION_NAME = re.compile(r"\.(json|et|gz)$|kineto|trace|prof", re.IGNORECASE)
-_PROFILE_ARCHIVE = re.compile(r"kineto|prof|pt\.trace", re.IGNORECASE)
+_COMPANION_NAME = re.compile(r"\.(json|et)(\.|$)|\.gz$|kineto|trace|prof", re.IGNORECASE)
+_COMPANION_ARCHIVE = re.compile(r"kineto|prof|pt\.trace|\.recording\.", re.IGNORECASE)
 _TRACE_ARCHIVE = re.compile(r"(?<![a-z])(et|eg|execution)(?![a-z])", re.IGNORECASE)
 _KEPT_BYTES = 128 * limits.MIB  # Of a tar archive's members, which are slow to reach a second time.
 
@@ -36,7 +36,7 @@ class Listing:
     entries: list[Entry] = field(default_factory=list)
     packed_resources: dict[Path, Source] = field(default_factory=dict)
     warnings: list[Notice] = field(default_factory=list)
-    refusals: list[InputError] = field(default_factory=list)  # Of files that could not be looked into.
+    unreadable: dict[Path, str] = field(default_factory=dict)  # Why each could not be looked into.
 
     def add(self, source: Source, depth: int = 0) -> None:
         kind, head = sniff(source)
@@ -59,7 +59,7 @@ class Listing:
             try:
                 self.add(source, depth)
             except InputError as refusal:
-                self.refusals.append(refusal)
+                self.unreadable[source.path] = str(refusal)
 
     def _members(self, archive: Source, kind: Kind) -> list[Source]:
         members: list[Source] = []
@@ -182,7 +182,7 @@ def list_beside(path: Path, inside: Listing) -> Listing:
         return listing
     # Opening every archive in, say, a downloads folder would take long, so names narrow the search.
     has_trace = any(entry.kind in TRACE_KINDS for entry in inside.entries)
-    hint = _PROFILE_ARCHIVE if has_trace else _TRACE_ARCHIVE
+    hint = _COMPANION_ARCHIVE if has_trace else _TRACE_ARCHIVE
     for source in _visible(path.parent, [name for name in names if name != path.name]):
         name = source.path.name
         if hint.search(name) if _ARCHIVE_NAME.search(name) else _COMPANION_NAME.search(name):
@@ -196,5 +196,10 @@ def _archive_around(path: Path) -> Source | None:
 
 def _visible(folder: Path, names: list[str]) -> Iterator[Source]:
     for name in sorted(names):
-        if not name.startswith(".") and (source := file_source(folder / name)):
+        path = folder / name
+        if name.startswith("."):
+            continue
+        if source := file_source(path):
             yield source
+        elif _COMPANION_NAME.search(name) and os.path.islink(path) and not os.path.exists(path):
+            yield Source(path, 0)  # A link to a file that was never fetched. Reading it says so.

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from etreplay.errors import InputError
+from etreplay.files import uncompressed_name
 from etreplay.results.notice import Notice
 from etreplay.trace import limits
 from etreplay.trace.damage import Damage
@@ -14,11 +15,11 @@ from etreplay.trace.sniff import TRACE_KINDS, Kind, chakra_header
 from etreplay.trace.source import Source
 
 _NAMED_RANK = re.compile(r"(?<![a-z])(?:global)?(?:rank|worker)[-_. =]?([0-9]{1,7})(?![0-9])", re.IGNORECASE)
-_CHAKRA_RANK = re.compile(r"(?:(?<![0-9])|(?=\.[0-9]+\.et))\.([0-9]{1,7})\.(?:et|json)(?:\.gz)?$")
+_CHAKRA_RANK = re.compile(r"(?:(?<![0-9])|(?=\.[0-9]+\.et))\.([0-9]{1,7})\.(?:et|json)$")
 _NUMBER = re.compile(r"[0-9]{1,18}")
 _STEP_WORD = re.compile(r"(step|iter|iteration|epoch|run|batch|bs|v)[-_.]?$", re.IGNORECASE)
 _PID = re.compile(rb'"pid"\s*:\s*"?(\d{1,18})')
-_HOST_EVENT = re.compile(rb'"cat"\s*:\s*"(?:cpu_op|user_annotation|Operator)"')
+_HOST_EVENT = re.compile(rb'"cat"\s*:\s*"(?:cpu_op|user_annotation|Operator)"', re.IGNORECASE)
 # In record_param_comms: the world group, or an old trace's unnamed one, then the caller's own rank.
 _OWN_RANK = re.compile(rb'(?:"default_pg"\s*\]|\d)\s*,\s*(\d{1,7})\s*,\s*\Z')
 _ALL_REDUCE = b'"allreduce"'
@@ -72,14 +73,15 @@ def named_rank(source: Source) -> int | None:
     path = source.path
     found = (
         _NAMED_RANK.search(path.name)
-        or _CHAKRA_RANK.search(path.name)
+        or _CHAKRA_RANK.search(uncompressed_name(path.name))
         or _NAMED_RANK.search(path.parent.name)
     )
     return int(found[1]) if found and int(found[1]) < limits.WORLD_SIZE else None
 
 
 def is_named_for_a_rank(source: Source) -> bool:
-    return bool(_NAMED_RANK.search(source.path.name) or _CHAKRA_RANK.search(source.path.name))
+    name = uncompressed_name(source.path.name)
+    return bool(_NAMED_RANK.search(name) or _CHAKRA_RANK.search(name))
 
 
 def assign_ranks(traces: list[Found], label: str, warnings: list[Notice]) -> dict[int, Found]:
@@ -101,7 +103,7 @@ def assign_ranks(traces: list[Found], label: str, warnings: list[Notice]) -> dic
 
 def _ranks_by_numbering(traces: list[Found]) -> list[int] | None:
     """The one number that sets otherwise equal names apart, and is small enough to be no pid or date."""
-    paths = [str(found.entry.source.path).removesuffix(".gz") for found in traces]
+    paths = [uncompressed_name(str(found.entry.source.path)) for found in traces]
     pids = Counter(found.pid for found in traces if found.pid is not None)
     if len(paths) < 2 or len({_NUMBER.sub("#", path) for path in paths}) > 1:
         return None

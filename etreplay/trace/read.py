@@ -13,7 +13,7 @@ from etreplay.trace.damage import Damage
 from etreplay.trace.et_json import read_et
 from etreplay.trace.groups import groups_in
 from etreplay.trace.link import link_profiles, note_other_run, use_own_timings
-from etreplay.trace.model import Trace, is_marker
+from etreplay.trace.model import Node, Trace, is_marker
 from etreplay.trace.parsed import Parsed
 from etreplay.trace.resources import Resources
 from etreplay.trace.sidecar import apply_sidecar
@@ -56,8 +56,13 @@ def read_trace(name: str, files: RankFiles) -> Trace:
         if files.sidecar:
             apply_sidecar(trace, files.sidecar, resources)
         trace.world_size = max([trace.world_size, *(max(group.ranks) + 1 for group in trace.groups)])
-        _add_timings(trace, parsed, files)
+        _add_timings(trace, parsed, files, damage)
     return trace
+
+
+def read_nodes(source: Source, kind: Kind) -> list[Node]:
+    """A file's nodes as they stand, for a look at another rank."""
+    return _READERS[kind](source, Damage(source.label)).documents[0]
 
 
 def _assemble(name: str, files: RankFiles, parsed: Parsed, damage: Damage) -> Trace:
@@ -95,9 +100,9 @@ def _add_integer_inputs(trace: Trace, parsed: Parsed, resources: Resources) -> N
             node.amend(partial(set_data, node, resources, dumps[node.id], True))
 
 
-def _add_timings(trace: Trace, parsed: Parsed, files: RankFiles) -> None:
+def _add_timings(trace: Trace, parsed: Parsed, files: RankFiles, damage: Damage) -> None:
     if parsed.timed and not files.profiles_named:
-        use_own_timings(trace, parsed)
+        use_own_timings(trace, parsed, damage)
     elif files.profiles and not parsed.is_flat:
         link_profiles(trace, parsed, files.profiles, files.profiles_named)
     elif not parsed.is_flat:

@@ -3,9 +3,11 @@
 import os
 import re
 from collections.abc import Callable
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 
+from etreplay.files import uncompressed_name
 from etreplay.trace.listing import RESOURCES_SUFFIX
 from etreplay.trace.source import Source
 from etreplay.trace.triton import embedded_kernels
@@ -15,8 +17,8 @@ _DUMP = re.compile(r"nid_([0-9]{1,19})_tid_([0-9]{1,9})\.dat")
 
 def resource_folders(trace: Path) -> list[Path]:
     """x.json has x_resources. x.json.gz has x.json_resources, or x_resources if it was compressed later."""
-    once = trace.with_name(trace.stem)
-    return [path.with_name(path.name + RESOURCES_SUFFIX) for path in (once, once.with_name(once.stem))]
+    plain = Path(uncompressed_name(trace.name))
+    return [trace.with_name(name + RESOURCES_SUFFIX) for name in (plain.name, plain.stem)]
 
 
 class Resources:
@@ -28,34 +30,43 @@ class Resources:
 
     @cached_property
     def _files(self) -> dict[str, Source]:
+        """By the names that they had before any `gzip -r`."""
+        return {uncompressed_name(source.path.name): source for source in self.sources()}
+
+    def sources(self) -> list[Source]:
         if self._packed is not None:
-            return {
-                path.name: source for path, source in self._packed.items() if path.parent in self._folders
-            }
-        files = {}
+            return [source for path, source in self._packed.items() if path.parent in self._folders]
+        found = []
         for folder in self._folders:
-            try:
+            with suppress(OSError):
                 for entry in [] if folder.is_symlink() else list(os.scandir(folder)):
                     if entry.is_file(follow_symlinks=False):
-                        files[entry.name] = Source(Path(entry.path), entry.stat().st_size)
-            except OSError:
-                continue
-        return files
+                        found.append(Source(Path(entry.path), entry.stat().st_size))
+        return found
 
     @cached_property
     def _embedded(self) -> dict[str, bytes]:
-        modules = (source.read() for name, source in self._files.items() if name.endswith(".py"))
+        modules = (self._content(name) for name in self._files if name.endswith(".py"))
         return {name: kernel for module in modules for name, kernel in embedded_kernels(module).items()}
 
     def read(self, name: str) -> bytes | None:
         name = re.split(r"[/\\]", name)[-1]  # Some releases wrote a cache path.
-        return self._files[name].read() if name in self._files else self._embedded.get(name)
+        return self._content(name) if name in self._files else self._embedded.get(name)
 
     def size(self, name: str) -> int | None:
-        return self._files[name].size if name in self._files else None
+        if name not in self._files:
+            return None
+        return len(self._content(name)) if self._is_compressed(name) else self._files[name].size
 
     def loader(self, name: str) -> Callable[[], bytes]:
-        return self._files[name].read
+        return partial(self._content, name)
+
+    def _content(self, name: str) -> bytes:
+        return self._files[name].read(decompress=self._is_compressed(name))
+
+    def _is_compressed(self, name: str) -> bool:
+        """Only the name can tell: a tensor's bytes may start like anything."""
+        return self._files[name].path.name != name
 
     def dumps(self) -> dict[int, dict[int, str]]:
         """File names by node id and tensor index."""

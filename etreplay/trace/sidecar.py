@@ -1,8 +1,6 @@
 """X.recording.json, in which etreplay's recorder keeps what the observer loses."""
 
-import re
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import orjson
@@ -17,7 +15,6 @@ from etreplay.trace.resources import Resources
 from etreplay.trace.source import Source
 
 FORMAT = 1
-_SUFFIXES = re.compile(r"(\.et)?(\.json)?(\.gz)?$")
 _FIELD_TYPES = {
     "rank": int,
     "world_size": int,
@@ -32,16 +29,13 @@ _FIELD_TYPES = {
 Notes = dict[str, Any]
 
 
-def sidecar_paths(trace: Path) -> list[Path]:
-    stem = _SUFFIXES.sub("", trace.name, count=1)
-    return [trace.with_name(f"{stem}.recording.json{suffix}") for suffix in ("", ".gz")]
-
-
 def read_sidecar(source: Source) -> Notes:
     try:
         notes = orjson.loads(b"".join(source.text_chunks(Damage(source.label))))
     except orjson.JSONDecodeError:
         raise _refusal(source, "it is not complete JSON") from None
+    if type(notes) is dict:  # Some JSON writers spell 4 as 4.0.
+        notes = {key: int(v) if type(v) is float and v.is_integer() else v for key, v in notes.items()}
     if type(notes) is not dict or type(notes.get("format")) is not int:
         raise _refusal(source, "it has no format number")
     if notes["format"] > FORMAT:

@@ -17,6 +17,8 @@ class Kind(Enum):
     JSONIZER = "Chakra JSON"
     FEEDER = "Chakra feeder JSON"
     KINETO = "Kineto profile"
+    SIDECAR = "recorder's notes"
+    GROUPS = "list of process groups"
     TAR = "tar archive"
     ZIP = "zip archive"
     OTHER = "other"
@@ -31,6 +33,8 @@ _SIGNS = {
     Kind.JSONIZER: re.compile(rb'"(?:\w+Val|ctrlDeps|dataDeps|durationMicros)"\s*:|"type"\s*:\s*"\w+_NODE"'),
 }
 _ET_KEYS = re.compile(rb'"(?:schema|ctrl_deps|rf_id|op_schema)"\s*:')
+_SIDECAR_KEYS = re.compile(rb'"step_ms"\s*:\s*\[|"complete"\s*:\s*(?:true|false)')
+_OPENS_GROUPS = re.compile(rb'\s*\{\s*"[^"]*"\s*:\s*\[\s*"?\d+(?:\.0)?"?\s*[],]')
 # A length, then the tag of the metadata's first or second field; or empty metadata, then a node's.
 _OPENS_PROTOBUF = re.compile(
     rb"[\x80-\xff]{0,3}[\x01-\x7f][\x0a\x12]|\0[\x80-\xff]{0,3}[\x01-\x7f][\x08\x12\x18]"
@@ -87,4 +91,8 @@ def _json_kind(text: bytes) -> Kind:
         return Kind.OTHER
     found = [(sign.start(), kind) for kind, pattern in _SIGNS.items() if (sign := pattern.search(text))]
     kind = min(found, key=lambda pair: pair[0])[1] if found else Kind.OTHER
+    if kind is Kind.OTHER and b'"format"' in text and _SIDECAR_KEYS.search(text):
+        return Kind.SIDECAR
+    if kind is Kind.OTHER and _OPENS_GROUPS.match(text):
+        return Kind.GROUPS
     return Kind.OTHER if kind is Kind.ET and not _ET_KEYS.search(text) else kind

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import bz2
 import codecs
-import gzip
 import io
 import json
-import lzma
 import tarfile
 import zipfile
-import zlib
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -18,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from etreplay.errors import InputError
+from etreplay.files import DECOMPRESSION_ERRORS, decompressor_for
 from etreplay.progress import progress
 from etreplay.trace import limits
 from etreplay.trace.damage import REPAIRED, SALVAGED, Damage
@@ -27,17 +25,13 @@ CHUNK_BYTES = limits.MIB
 HEAD_BYTES = 1 << 16
 # zipfile signals encryption and unknown methods with RuntimeError, and bad offsets with ValueError.
 UNPACK_ERRORS = (
-    OSError,
-    EOFError,
+    *DECOMPRESSION_ERRORS,
     ValueError,
     RuntimeError,
     OverflowError,
-    zlib.error,
-    lzma.LZMAError,
     tarfile.TarError,
     zipfile.BadZipFile,
 )
-_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
 @dataclass(frozen=True)
@@ -52,13 +46,17 @@ class Source:
     def label(self) -> str:
         return printable(self.path)
 
+    @property
+    def on_disk(self) -> Source:
+        """Itself, or the outermost archive around it."""
+        return self.archive.on_disk if self.archive else self
+
     @contextmanager
     def open(self, decompress: bool = True) -> Iterator[Any]:
         with ExitStack() as stack:
             stream = self._open_stored(stack)
             for _ in range(limits.ARCHIVE_DEPTH if decompress else 0):
-                start = stream.peek(8)
-                opener = next((o for magic, o in _DECOMPRESSORS.items() if start.startswith(magic)), None)
+                opener = decompressor_for(stream.peek(8))
                 if opener is None:
                     break
                 stream = stack.enter_context(opener(stream))
@@ -86,18 +84,26 @@ class Source:
                 raise self.unreadable(error) from None
         return head
 
-    def read(self) -> bytes:
-        """The whole of a small file, as stored."""
-        if self.size > limits.RESOURCE_BYTES:
-            raise InputError(
-                f"{self.label}: it is past the limit of {limits.RESOURCE_BYTES // limits.GIB} GiB "
-                "for a file beside a trace. Remove it."
-            )
-        try:
-            with self.open(decompress=False) as stream:
-                return stream.read(self.size)
-        except UNPACK_ERRORS as error:
-            raise self.unreadable(error) from None
+    def read(self, decompress: bool = False) -> bytes:
+        """The whole of a small file."""
+        if self.size <= limits.RESOURCE_BYTES:
+            try:
+                with self.open(decompress) as stream:
+                    content = stream.read(limits.RESOURCE_BYTES + 1 if decompress else self.size)
+            except UNPACK_ERRORS as error:
+                raise self.unreadable(error) from None
+            if len(content) <= limits.RESOURCE_BYTES:
+                return content
+        raise InputError(
+            f"{self.label}: it is past the limit of {limits.RESOURCE_BYTES // limits.GIB} GiB "
+            "for a file beside a trace. Remove it."
+        )
+
+    def is_cut_off(self) -> bool:
+        """Whether its compressed data ends early or is damaged. This reads it all."""
+        damage = Damage(self.label)
+        deque(self.chunks(damage), maxlen=0)
+        return bool(damage.notices)
 
     def chunks(self, damage: Damage) -> Iterator[bytes]:
         """The content after decompression, up to where the compressed data is damaged."""
@@ -131,21 +137,20 @@ class Source:
             yield decoder.decode(chunk).encode() if decoder else chunk
 
     def check_unpacked(self, size: int) -> None:
-        outermost = self
-        while outermost.archive:
-            outermost = outermost.archive
         if size > limits.UNPACKED_BYTES:
             raise InputError(
                 f"{self.label}: it unpacks to more than the limit of "
                 f"{limits.UNPACKED_BYTES // limits.GIB} GiB. Record fewer steps."
             )
-        if size > max(limits.UNPACK_RATIO_FREE_BYTES, limits.UNPACK_RATIO * outermost.size):
+        if size > max(limits.UNPACK_RATIO_FREE_BYTES, limits.UNPACK_RATIO * self.on_disk.size):
             raise InputError(
                 f"{self.label}: it unpacks to more than the limit of {limits.UNPACK_RATIO} times its size, "
                 "which no recorded trace does. If you trust it, unpack it yourself."
             )
 
     def unreadable(self, error: Exception) -> InputError:
+        if isinstance(error, FileNotFoundError) and self.path.is_symlink():
+            return InputError(f"{self.label}: it is a link to a file that is not there. Fetch that file.")
         if isinstance(error, OSError) and error.strerror:
             return InputError(
                 f"cannot read {self.label}: {error.strerror}. Check the path and its permissions."

@@ -4,15 +4,23 @@ from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from etreplay.trace.kineto import GPU_CATEGORIES, HOST_CATEGORIES, LAUNCH_CATEGORIES, Event, KinetoFile
+from etreplay.trace.impossible_times import crossing_calls, impossible_kernels, note_left_out, possible_times
+from etreplay.trace.kineto import GPU_CATEGORIES, HOST_CATEGORIES, LAUNCH_CATEGORY, Event, KinetoFile, integer
 from etreplay.trace.model import Kernel
 from etreplay.trace.source import Source
 from etreplay.trace.stream_waits import find_waits
 from etreplay.trace.triton import launch_config
 
+NO_HOST_ACTIVITY = (
+    "it shows no operator calls, as when only the GPU was profiled. Add ProfilerActivity.CPU to the "
+    "`activities` of torch.profiler.profile"
+)
+_Ids = tuple[int | None, int | None]  # A kernel's correlation id and external id.
 _ROUNDING_US = 0.002
 # The words in the name of a c10d:: call that can lie behind each of gloo's spans.
 _GLOO_CALLS = {
@@ -56,6 +64,7 @@ class Launch:
     calls: list[Call]  # Those open at the time, the innermost first.
     is_graph: bool
     is_placed: bool  # False if the profile shows only the kernels, whose launch may lie before its start.
+    order: int  # The external id of the call that made it, or 0.
 
 
 @dataclass
@@ -66,6 +75,11 @@ class Timeline:
     device: str | None = None
     epoch_us: float = 0.0  # What to add to a time to count it from 1970.
 
+    def disown_launches(self, left_out: set[int]) -> None:
+        """Those of calls that were left out would pass for work that no operator launched."""
+        for launch in self.launches if left_out else ():
+            launch.is_placed &= launch.is_graph or launch.order not in left_out
+
 
 def read_profile(path: Path) -> Timeline:
     """Of a profile that this process has just written."""
@@ -74,37 +88,80 @@ def read_profile(path: Path) -> Timeline:
 
 def read_timeline(file: KinetoFile, pid: int | None) -> Timeline:
     """Where the file merges several processes, that of `pid` alone."""
-    threads: dict[tuple[Any, Any], list[Call]] = defaultdict(list)
-    launchers: dict[int, Event] = {}
-    kernels: dict[Any, list[Kernel]] = defaultdict(list)
-    names: dict[str, str] = {}
-    device = None
-    for event in file.events():
-        args, name = event.args, names.setdefault(event.name, event.name)
-        if event.category in HOST_CATEGORIES:
-            threads[event.pid, event.tid].append(_call(event, name))
-        elif event.category in LAUNCH_CATEGORIES and type(args.get("correlation")) is int:
-            launchers[args["correlation"]] = event._replace(name=name, args={})
-        elif event.category in GPU_CATEGORIES:
-            key = _integer(args.get("correlation")), _integer(args.get("External id"))
-            kernels[key].append(_kernel(event, name))
-            device = _integer(args.get("device", event.pid))
-    if any(process == pid for process, _ in threads):
-        threads = {key: calls for key, calls in threads.items() if key[0] == pid}
+    events = _Events(file, pid)
+    events.leave_out_impossible()
+    threads, launchers, kernels = events.threads, events.launchers, events.kernels()
     for calls in threads.values():
         _nest(calls)
     timeline = Timeline(list(threads.values()), pids={process for process, _ in threads})
     _add_waits(kernels, launchers)
-    timeline.launches = _attribute(kernels, launchers, threads)
-    _mark_lost_kernels(kernels, launchers, threads)
+    timeline.launches = _attribute(kernels, events)
+    timeline.disown_launches(events.calls_left_out)
+    _mark_lost_kernels(kernels, events)
     _attach_gloo_spans(timeline.threads)
-    timeline.device = _device_name(file.header("deviceProperties"), device) if kernels else None
-    timeline.epoch_us = (_integer(file.header("baseTimeNanoseconds")) or 0) / 1000
+    properties = file.header("deviceProperties") or file.header("computeProperties")
+    timeline.device = _device_name(properties, events.device) if kernels else None
+    timeline.epoch_us = (integer(file.header("baseTimeNanoseconds")) or 0) / 1000
     return timeline
 
 
-def _integer(value: Any) -> int | None:
-    return value if type(value) is int else None
+class _Events:
+    """A profile's events by kind. Those of the host and the GPU are by (pid, tid), which names their row."""
+
+    def __init__(self, file: KinetoFile, pid: int | None) -> None:
+        self._damage = file.damage
+        self.threads: dict[tuple[Any, Any], list[Call]] = defaultdict(list)
+        self.launchers: dict[int | None, Event] = {}  # By correlation id.
+        self._streams: dict[tuple[Any, Any], list[tuple[Kernel, _Ids]]] = defaultdict(list)
+        self.device: int | None = None
+        self.calls_left_out: set[int] = set()  # By external id.
+        self.launches_cut: set[int | None] = set()  # Those that lost work to the check, by correlation id.
+        names: dict[str, str] = {}
+        for event in file.events():
+            args, name = event.args, names.setdefault(event.name, event.name)
+            if event.category in HOST_CATEGORIES:
+                self.threads[event.pid, event.tid].append(_call(event, name))
+            elif event.category == LAUNCH_CATEGORY and (key := integer(args.get("correlation"))) is not None:
+                self.launchers[key] = event._replace(name=name, args={})
+            elif event.category in GPU_CATEGORIES:
+                ids = integer(args.get("correlation")), integer(args.get("External id"))
+                self._streams[event.pid, event.tid].append((_kernel(event, name), ids))
+                self.device = integer(args.get("device", event.pid))
+        if any(process == pid for process, _ in self.threads):
+            self.threads = {key: calls for key, calls in self.threads.items() if key[0] == pid}
+
+    def kernels(self) -> dict[_Ids, list[Kernel]]:
+        found = defaultdict(list)
+        for kernel, ids in chain(*self._streams.values()):
+            found[ids].append(kernel)
+        return found
+
+    def leave_out_impossible(self) -> None:
+        """This also puts each thread's calls in start order."""
+        before, calls = self._count(), list(chain(*self.threads.values()))
+        is_possible = possible_times(calls or list(chain(*self.kernels().values())))
+        for key, own in list(self.threads.items()):
+            kept = sorted(filter(is_possible, own), key=lambda c: (c.start_us, c.order, -c.duration_us))
+            crossing = crossing_calls(kept)
+            self.threads[key] = [call for call in kept if call not in crossing]
+            if len(self.threads[key]) < len(own):
+                self.calls_left_out.update(call.order for call in set(own) - set(self.threads[key]))
+        self.threads = {key: own for key, own in self.threads.items() if own}
+        self.launchers = {key: event for key, event in self.launchers.items() if is_possible(event)}
+        syncs = [event for event in self.launchers.values() if event.name.endswith("DeviceSynchronize")]
+        has_one_gpu = (
+            len({device for device, _ in self._streams}) == 1
+        )  # A sync does not say which it is for.
+        syncs = sorted(syncs, key=attrgetter("start_us")) if has_one_gpu else []
+        for stream in self._streams.values():
+            launches = {kernel: self.launchers.get(ids[0]) for kernel, ids in stream if is_possible(kernel)}
+            possible = launches.keys() - impossible_kernels(launches, syncs)
+            self.launches_cut.update(ids[0] for kernel, ids in stream if kernel not in possible)
+            stream[:] = [pair for pair in stream if pair[0] in possible]
+        note_left_out(self._damage, before - self._count())
+
+    def _count(self) -> int:
+        return sum(map(len, (self.launchers, *self.threads.values(), *self._streams.values())))
 
 
 def _call(event: Event, name: str) -> Call:
@@ -114,11 +171,11 @@ def _call(event: Event, name: str) -> Call:
         name,
         event.start_us,
         event.duration_us,
-        _integer(args.get("External id")) or 0,
-        _integer(args.get("Record function id")),
+        integer(args.get("External id")) or 0,
+        integer(args.get("Record function id")),
         event.category == "user_annotation",
         concrete if type(concrete) is list and any(concrete) else None,
-        _integer(event.tid),
+        integer(event.tid),
         dims if type(dims) is list and any(dims) else None,
         launch_config(args) if "num_warps" in args else None,
     )
@@ -128,8 +185,8 @@ def _kernel(event: Event, name: str) -> Kernel:
     args = event.args
     lists = (args[key] for key in ("grid", "block") if type(args.get(key)) is list)
     grid = _shared(tuple(size for sizes in lists for size in sizes if type(size) is int))
-    stream = _integer(args.get("stream", event.tid)) or 0
-    return Kernel(name, event.start_us, event.duration_us, stream, None, grid, _integer(args.get("bytes")))
+    stream = integer(args.get("stream", event.tid)) or 0
+    return Kernel(name, event.start_us, event.duration_us, stream, None, grid, integer(args.get("bytes")))
 
 
 @lru_cache(maxsize=4096)
@@ -138,7 +195,7 @@ def _shared(grid: tuple[int, ...]) -> tuple[int, ...]:
     return grid
 
 
-def _add_waits(kernels: dict[Any, list[Kernel]], launchers: dict[int, Event]) -> None:
+def _add_waits(kernels: dict[Any, list[Kernel]], launchers: dict[int | None, Event]) -> None:
     launched_at = {
         kernel: launcher.start_us + launcher.duration_us
         for (correlation, _), launched in kernels.items()
@@ -151,7 +208,6 @@ def _add_waits(kernels: dict[Any, list[Kernel]], launchers: dict[int, Event]) ->
 
 
 def _nest(calls: list[Call]) -> None:
-    calls.sort(key=lambda call: (call.start_us, call.order, -call.duration_us))
     open_call = None
     for call in calls:
         while open_call and open_call.end_us < call.start_us:
@@ -159,10 +215,9 @@ def _nest(calls: list[Call]) -> None:
         call.outer, open_call = open_call, call
 
 
-def _attribute(
-    kernels: dict[Any, list[Kernel]], launchers: dict[int, Event], threads: dict[tuple[Any, Any], list[Call]]
-) -> list[Launch]:
+def _attribute(kernels: dict[_Ids, list[Kernel]], events: _Events) -> list[Launch]:
     """Follow each kernel's correlation id to its launch, and give it to the calls around that."""
+    launchers, threads = events.launchers, events.threads
     by_order = {call.order: call for calls in threads.values() for call in calls if call.order}
     launches = []
     for (correlation, external), launched in kernels.items():
@@ -172,24 +227,25 @@ def _attribute(
         inner = None
         if launcher and thread:
             inner, end = _latest_call(thread, start), end + launcher.duration_us
-        elif external != correlation and (inner := by_order.get(external)):  # Old files repeat the former.
+        elif external != correlation and (
+            inner := by_order.get(external or 0)
+        ):  # Old files repeat the former.
             start, end = inner.start_us, inner.end_us
         calls = _calls_around(inner, end)
         for call in calls:
             call.kernels = call.kernels or []
             call.kernels += launched
         is_graph = launcher is not None and "GraphLaunch" in launcher.name
-        launches.append(Launch(start, launched, calls, is_graph, bool(launcher or calls)))
+        launches.append(Launch(start, launched, calls, is_graph, bool(launcher or calls), external or 0))
     return launches
 
 
-def _mark_lost_kernels(
-    kernels: dict[Any, list[Kernel]], launchers: dict[int, Event], threads: dict[tuple[Any, Any], list[Call]]
-) -> None:
+def _mark_lost_kernels(kernels: dict[_Ids, list[Kernel]], events: _Events) -> None:
     """The profiler drops a kernel when its buffers are full, or its time falls outside the profile's."""
-    for correlation in launchers.keys() - {correlation for correlation, _ in kernels}:
-        launcher = launchers[correlation]
-        if "Launch" in launcher.name and "Kernel" in launcher.name:
+    threads, complete = events.threads, {correlation for correlation, _ in kernels} - events.launches_cut
+    for correlation in events.launchers.keys() - complete:
+        launcher = events.launchers[correlation]
+        if correlation in events.launches_cut or ("Launch" in launcher.name and "Kernel" in launcher.name):
             inner = _latest_call(threads.get((launcher.pid, launcher.tid), []), launcher.start_us)
             for call in _calls_around(inner, launcher.start_us + launcher.duration_us):
                 call.lost_kernels = True

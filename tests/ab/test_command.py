@@ -12,7 +12,8 @@ import torch
 
 from etreplay.cli.main import main
 from etreplay.errors import InputError
-from etreplay.jobs import rounds, usage
+from etreplay.jobs import rounds, usage, watchdog
+from etreplay.jobs.watchdog import Watchdog
 from etreplay.options import Options
 from tests.observe import observe
 
@@ -47,6 +48,8 @@ if fault == "full":
     machine.free_memory = lambda device: 0
 if fault == "refuse":
     raise InputError("no luck")
+if fault == "loop":
+    spin()
 if fault == "hang":
     threading.Event().wait()
 """
@@ -147,14 +150,14 @@ def test_workers_that_cannot_share_the_machine_are_noticed(traces, watch, monkey
     monkeypatch.setattr(rounds, "_RESTLESS_SECONDS", 0.0)
     setups = watch.setups(traces[1], new=fault)
     with pytest.raises(rounds.Crowded, match=reason):
-        rounds.side_by_side(setups, 8, Random(0), lambda pair: False, known_to_fit=True)
+        rounds.side_by_side(setups, 8, Random(0), lambda pair: False, True, Watchdog(1000))
     assert not watch.left_running()
 
 
 def test_one_side_failing_does_not_wait_for_the_other(traces, watch):
     setups = watch.setups(traces[0], base="hang", new="refuse")
     with pytest.raises(InputError, match=r"on the new side.*no luck"):
-        rounds.side_by_side(setups, 1, Random(0), lambda pair: False, known_to_fit=True)
+        rounds.side_by_side(setups, 1, Random(0), lambda pair: False, True, Watchdog(1000))
     assert not watch.left_running()
 
 
@@ -179,3 +182,14 @@ def test_bad_usage_is_exit_2_before_any_worker_starts(traces, capsys, monkeypatc
     except SystemExit as refusal:
         status = refusal.code
     assert status == 2 and named in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("fault", "state"), [("hang", "did nothing"), ("loop", "did not answer")])
+def test_the_budget_ends_a_hung_worker(fault, state, traces, watch, capsys, monkeypatch):
+    monkeypatch.setattr(watchdog, "_IDLE_SECONDS", 2)
+    monkeypatch.setattr(watchdog, "_FIRST_CALL_SECONDS", 60 if fault == "hang" else 4)
+    flags = ["--budget", "0.1", "--base-env", f"FAULT={fault}", "--markdown", str(watch.folder / "gate.md")]
+    assert main(["ab", traces[0], *watch.flags, *flags]) == 3
+    assert f"on the base side, the worker {state} while setting up" in capsys.readouterr().err
+    assert state in (watch.folder / "gate.md").read_text()
+    assert not (watch.folder / "events").exists() or not watch.left_running()

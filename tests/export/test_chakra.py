@@ -147,7 +147,7 @@ def test_it_reads_back_and_replays_whole(tmp_path, name):
 def test_a_job_has_a_file_per_rank_and_replays(tmp_path, request):
     trace = request.config.rootpath / "traces/ddp"
     export(trace, "chakra", tmp_path / "job.et")
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["job.0.et", "job.1.et"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["job.0.et", "job.1.et", "job.json"]
     expected = etreplay.replay(trace, dry_run=True)
     nodes = nodes_of(tmp_path / "job.1.et")
     transfers = [node for node in nodes if node.type == COLLECTIVE]

@@ -38,3 +38,21 @@ def test_steps_reuse_the_heap_and_it_is_given_back_afterwards():
 def test_a_users_own_setting_stands():
     faults, _ = faults_and_bytes_returned(MALLOC_TRIM_THRESHOLD_="0")
     assert faults > PAGES / 2
+
+
+def test_afterwards_the_thresholds_are_those_that_the_manual_gives():
+    """Below 32 MiB a block comes from the heap, and over 64 MiB of free heap is given back."""
+    script = """
+import psutil
+from etreplay.runtime.heap import heap_kept
+def kept(size, count):
+    before = psutil.Process().memory_info().rss
+    blocks = [b"x" * (size << 20) for _ in range(count)]
+    del blocks
+    return (psutil.Process().memory_info().rss - before) >> 20
+with heap_kept():
+    pass
+print(kept(33, 1), kept(10, 14), kept(30, 1))
+"""
+    mapped, trimmed, reused = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert mapped < 5 and trimmed < 65 and reused > 25

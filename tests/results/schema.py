@@ -45,6 +45,8 @@ def _schema(hint, definitions):
         if all(argument in TYPE_NAMES for argument in arguments):
             return {"type": [TYPE_NAMES[argument] for argument in arguments]}
         return {"anyOf": [_schema(argument, definitions) for argument in arguments]}
+    if origin is typing.Literal:
+        return {"enum": list(arguments)}
     if origin is list:
         return {"type": "array", "items": _schema(arguments[0], definitions)}
     if dataclasses.is_dataclass(hint):

@@ -1,4 +1,6 @@
+import gzip
 import json
+import lzma
 import math
 from contextlib import suppress
 from pathlib import Path
@@ -136,3 +138,33 @@ def test_any_changed_value_is_refused_or_can_be_shown_and_gated(draws):
         result = from_dict(data)
         assert "</html>" in result_page(result)
         assert all(render(compare(result, full_result())) for render in GATE_FORMATS.values())
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        gzip.compress,
+        lzma.compress,
+        lambda content: content.decode().encode("utf-16"),
+        lambda content: json.dumps(json.loads(content, parse_int=float)).encode(),
+    ],
+)
+def test_a_result_opens_as_users_save_it(save, tmp_path):
+    save_result(full_result(), tmp_path / "r.json")
+    (tmp_path / "copy").write_bytes(save((tmp_path / "r.json").read_bytes()))
+    assert load_result(tmp_path / "copy") == load_result(tmp_path / "r.json")
+
+
+def test_a_suite_pairs_compressed_results_too(tmp_path):
+    for name in ("base/a.json", "new/a.json.gz"):
+        (tmp_path / name).parent.mkdir()
+        save_result(full_result(), tmp_path / name)
+    assert [each.name for each in compare(tmp_path / "base", tmp_path / "new").results] == ["a"]
+
+
+@pytest.mark.parametrize("key", ["clock", "original_clock", "status"])
+def test_an_unknown_clock_or_status_is_refused(key):
+    data = to_dict(full_result())
+    data["ops"][2][key] = "Other"
+    with pytest.raises(InputError, match=rf"ops\[2\]\.{key} must be .*, not 'Other'"):
+        from_dict(data)

@@ -9,7 +9,6 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from etreplay.files import StrPath, write_atomically
 from etreplay.report.document import Document, Listing, Table
 from etreplay.report.html.chart_data import chart_data
 from etreplay.report.summary import full_document
@@ -20,10 +19,6 @@ from etreplay.results.model import Result
 from etreplay.version import VERSION
 
 _SCRIPTS = ("common.js", "charts.js", "op_table.js")
-
-
-def write_html(result: Result, path: StrPath) -> None:
-    write_atomically(path, result_page(result))
 
 
 @collector_paused()
