@@ -77,10 +77,17 @@ def decode(cls: type, data: dict[str, Any], build: Callable[..., Any] | None = N
     return instance
 
 
+def with_whole_numbers(value: Any) -> Any:
+    """Some JSON writers spell 4 as 4.0. This mends a number, or those directly in an object."""
+    if type(value) is dict:
+        return {key: item if type(item) is dict else with_whole_numbers(item) for key, item in value.items()}
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
 def _read(reader: _Reader, value: Any, place: str | int) -> Any:
     try:
-        if type(value) is float and float not in reader.accepts and value.is_integer():
-            value = int(value)  # Some JSON writers spell 4 as 4.0.
+        if type(value) is float and float not in reader.accepts:
+            value = with_whole_numbers(value)
         if type(value) not in reader.accepts:
             raise ShapeError(f"must be {_describe(reader.accepts)}, not {_describe({type(value)})}")
         return value if reader.convert is None or value is None else reader.convert(value)
@@ -118,7 +125,7 @@ def _reader(hint: Any) -> _Reader:
     if origin is list:
         return _list_reader(_reader(arguments[0]))
     if origin is dict:
-        return _Reader(frozenset({dict}))
+        return _Reader(frozenset({dict}), with_whole_numbers)
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return _Reader(frozenset({dict}), lambda data: decode(hint, data))
     return _Reader(frozenset({int, float} if hint is float else {hint}))

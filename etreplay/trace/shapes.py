@@ -5,6 +5,7 @@ from typing import Any
 from etreplay.errors import InputError
 from etreplay.results.notice import Notice
 from etreplay.trace.align import Pairs
+from etreplay.trace.kineto import integer
 from etreplay.trace.model import Node, TensorRef
 from etreplay.trace.timeline import Call
 
@@ -61,9 +62,9 @@ def _shapes(node: Node, call: Call) -> list[tuple[list[int], Any]]:
     except InputError:  # Reported if the node is ever replayed.
         return []
     return [
-        (list(given.shape), dims)
+        (list(given.shape), list(map(integer, dims)))
         for given, dims in zip(inputs, call.dims or (), strict=False)
-        if dims and type(given) is TensorRef
+        if type(dims) is list and dims and type(given) is TensorRef
     ]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import orjson
 
 from etreplay.errors import InputError
+from etreplay.results.codec import with_whole_numbers
 from etreplay.results.notice import Notice
 from etreplay.trace.amendments import set_data, set_numbers, set_scalars
 from etreplay.trace.damage import SALVAGED, Damage
@@ -32,10 +33,9 @@ Notes = dict[str, Any]
 def read_sidecar(source: Source) -> Notes:
     try:
         notes = orjson.loads(b"".join(source.text_chunks(Damage(source.label))))
-    except orjson.JSONDecodeError:
-        raise _refusal(source, "it is not complete JSON") from None
-    if type(notes) is dict:  # Some JSON writers spell 4 as 4.0.
-        notes = {key: int(v) if type(v) is float and v.is_integer() else v for key, v in notes.items()}
+    except orjson.JSONDecodeError as error:
+        raise _refusal(source, f"it is not complete JSON ({error})") from None
+    notes = with_whole_numbers(notes)
     if type(notes) is not dict or type(notes.get("format")) is not int:
         raise _refusal(source, "it has no format number")
     if notes["format"] > FORMAT:
@@ -70,7 +70,7 @@ def apply_sidecar(trace: Trace, source: Source, resources: Resources) -> None:
         trace.warnings.append(Notice(SALVAGED, message))
     trace.recording = Recording(
         [float(time) for time in notes.get("step_ms", ())],
-        notes.get("environment", {}),
+        with_whole_numbers(notes.get("environment", {})),
         notes.get("page_faults"),
         notes.get("orphans") is not False,
     )

@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import json
 import lzma
 import shutil
 import zipfile
@@ -64,6 +65,12 @@ def test_notes_are_found_after_renaming_or_zipping(folder, original):
         archive.write(folder / "rank0.recording (1).json", "rank0.recording.json")
     (folder / "rank0.recording (1).json").unlink()
     assert answer(folder) == answer(folder / "rank0.et.json") == answer(original)
+
+
+def test_notes_may_spell_whole_numbers_with_a_point(folder, original):
+    notes = folder / "rank0.recording.json"
+    notes.write_text(json.dumps(json.loads(notes.read_text(), parse_int=float)))
+    assert answer(folder) == answer(original)
 
 
 def test_notes_that_go_with_no_trace_are_reported(folder):
