@@ -29,7 +29,8 @@ def attribute(node, name):
 
 
 def listing(folder):
-    return sorted(path.name for path in folder.iterdir())
+    """Without the resources folder, where the observer puts whatever earlier tests have compiled."""
+    return sorted(path.name for path in folder.iterdir() if not any(path.glob("*.py")) or path.name[0] == ".")
 
 
 def files_of(*ranks):

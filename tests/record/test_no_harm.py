@@ -73,7 +73,7 @@ def record(folder, interrupted=False):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.glob("rank*")}
+    return {path.name: path.read_bytes() for path in folder.glob("rank*.json")}
 
 
 def test_an_interrupted_recording_leaves_a_complete_one_alone(tmp_path):
