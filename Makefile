@@ -11,7 +11,7 @@ NULL_GPU := NULL_GPU_COUNT=8 tests/null_gpu/run $(CUDA_VENV)/bin/python
 
 OUT ?= out/gpu-check
 
-.PHONY: demo test test-cuda lint bench bench-cuda gpu-check install install-cuda
+.PHONY: proto demo test test-cuda lint bench bench-cuda gpu-check install install-cuda
 
 demo: install
 	$(BIN)/etreplay traces/gpt2
@@ -30,6 +30,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+proto: install
+	$(BIN)/python -m pip install grpcio-tools
+	$(BIN)/python -m grpc_tools.protoc -I etreplay/trace -o etreplay/trace/chakra.binpb chakra.proto
 
 bench: install
 	$(BIN)/python -m benchmarks

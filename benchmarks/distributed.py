@@ -20,10 +20,10 @@ from benchmarks.generated_job import write_grid_job
 from benchmarks.zoo.distributed import WORKLOADS
 from benchmarks.zoo.plain import record_plain
 from etreplay.jobs.launch import LOOPBACK_INTERFACE
-from etreplay.jobs.source import JobSource
 from etreplay.jobs.whole_job import check_ranks
-from etreplay.jobs.worker import Worker
+from etreplay.jobs.worker import ReplayWorker
 from etreplay.options import Options
+from etreplay.trace.job import open_job
 
 RANKS = 2
 MOST_ERROR = 0.10
@@ -49,7 +49,7 @@ def ddp() -> bool:
         for end in theirs:
             end.close()
         time_real(STEPS_IN_A_TURN)
-        with Worker(Path(scratch, "trace"), None, Options(threads=1)) as replay:
+        with ReplayWorker(Path(scratch, "trace"), None, Options(threads=1)) as replay:
             replay.prepare()
             replay.warm_up(STEPS_IN_A_TURN)
             real, replayed, deadline = [], [], time.monotonic() + TIMING_SECONDS
@@ -92,7 +92,7 @@ def scale() -> bool:
             folder = Path(scratch, str(ranks))
             write_grid_job(folder, ranks)
             start = time.process_time()
-            check_ranks(JobSource(folder), Options(dry_run=True))
+            check_ranks(open_job(folder), Options(dry_run=True))
             seconds[ranks] = time.process_time() - start
         growth = (seconds[LARGE] / LARGE) / (seconds[SMALL] / SMALL)
         print(

@@ -16,9 +16,9 @@ from statistics import median
 
 from benchmarks.zoo import WORKLOADS, record_plain
 from etreplay.export.job import Export
-from etreplay.jobs.source import JobSource
-from etreplay.jobs.worker import Worker
+from etreplay.jobs.worker import ReplayWorker
 from etreplay.options import Options
+from etreplay.trace.job import open_job
 
 TOLERANCE = 0.05
 WARMUP = 2
@@ -31,12 +31,11 @@ del sys.argv[0]
 script, ending = open(sys.argv[0]).read().rsplit('if __name__ == "__main__":', 1)
 exec(compile(script, sys.argv[0], "exec"))
 
-def in_turn(*arguments, time_once=lib_timing.time_once):
+def in_turn(*arguments, time_once=time_once):
     input("ready\\n")
     return time_once(*arguments)
 
-cells = dict(zip(lib_harness._time.__code__.co_freevars, lib_harness._time.__closure__))
-cells["time_once"].cell_contents = in_turn
+time_once = in_turn
 exec("if True:" + ending)
 """
 
@@ -49,7 +48,7 @@ def side_by_side(trace: Path, script: Path, steps: int) -> tuple[list[float], li
     replayed = []
     with (
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process,
-        Worker(trace, None, Options()) as worker,
+        ReplayWorker(trace, None, Options()) as worker,
     ):
         worker.prepare()
         for _ in range(WARMUP + steps):
@@ -76,7 +75,7 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as scratch:
             trace = record_plain(workload.build(args.device, args.size), Path(scratch) / name, kineto=False)
             script = Path(scratch) / f"{name}.py"
-            Export(JobSource(trace), Options()).python(script)
+            Export(open_job(trace), Options()).python(script)
             rounds = [side_by_side(trace, script, args.steps) for _ in range(args.rounds)]
         replayed, scripted = ([ms for times in side for ms in times] for side in zip(*rounds, strict=True))
         ratio = median(own / theirs for own, theirs in zip(scripted, replayed, strict=True))

@@ -20,12 +20,12 @@ import torch
 
 from benchmarks.zoo import WORKLOADS, record_plain
 from etreplay.host import page_faults
-from etreplay.jobs.source import JobSource
 from etreplay.options import Options
-from etreplay.runtime.heap import heap_kept
-from etreplay.runtime.session import Session
+from etreplay.pipeline.replay import replay
+from etreplay.runtime.machine import heap_kept
 from etreplay.runtime.timing import time_once
 from etreplay.torch_private.profiler import peak_cpu_allocation
+from etreplay.trace.job import open_job
 
 MEAN_ERROR, WORST_ERROR, MEMORY_RATIO = 0.05, 0.10, 1.1
 STEPS_PER_TURN = 2
@@ -69,9 +69,10 @@ def _real_with_heap_kept(name: str, folder: Path, pipe: Connection) -> None:
 
 
 def _replay(name: str, folder: Path, pipe: Connection) -> None:
-    with Session(JobSource(folder).read(0), Options(verify=True)).prepared() as session:
-        _take_turns(lambda: session.time_steps(1)[0], pipe)
-        result = session.result(session.time_steps(1))
+    def run_steps(timer):
+        _take_turns(lambda: timer.time(1)[0], pipe)
+
+    result = replay(open_job(folder), None, Options(verify=True), run_steps=run_steps)
     pipe.send((result.memory.peak_bytes, len(result.coverage.skipped) + len(result.verification.mismatches)))
 
 

@@ -20,9 +20,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.observe import record
-from etreplay.jobs.replay import Replay
-from etreplay.jobs.source import JobSource
-from etreplay.options import Options
+from benchmarks.prepared import prepared, time_step
+from etreplay.results.collector import collector_paused
 
 STEP_MS, SLOWDOWN, CLOSE_ENOUGH = 50.0, 0.10, 0.004
 WIDTH, LAYERS = 768, 12
@@ -47,14 +46,13 @@ def write_trace(path: Path, batch: int, extra_rows: int = 0) -> Path:
 
 def measure(base: Path, new: Path, turns: int) -> tuple[float, float]:
     """The base's milliseconds and the true change: step by step in one process, without either gate."""
-    with Replay(JobSource(base), Options()) as before, Replay(JobSource(new), Options()) as after:
-        for replay in (before, after):
-            replay.prepare()
-            replay.warm_up(3)
-        times: dict[Replay, list[float]] = {before: [], after: []}
+    with prepared(base) as before, prepared(new) as after, collector_paused():
+        for runner in (before, after) * 3:
+            time_step(runner)
+        times: dict = {before: [], after: []}
         for turn in range(turns):
-            for replay in (before, after) if turn % 2 else (after, before):
-                times[replay] += replay.time(1)
+            for runner in (before, after) if turn % 2 else (after, before):
+                times[runner].append(time_step(runner))
     ratios = [late / early for early, late in zip(times[before], times[after], strict=True)]
     return statistics.median(times[before]), statistics.median(ratios) - 1
 

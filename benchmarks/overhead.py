@@ -17,9 +17,8 @@ import psutil
 import torch
 
 from benchmarks.observe import record
-from etreplay.jobs.source import JobSource
-from etreplay.options import Options
-from etreplay.runtime.session import Session
+from benchmarks.prepared import prepared, time_step
+from etreplay.results.collector import collector_paused
 from etreplay.runtime.timing import time_once
 
 OPS_PER_ROUND = 6
@@ -30,8 +29,8 @@ WEIGHT, BIAS, START = (torch.randn(8, 8, device=DEVICE) / scale for scale in (3,
 _UNTIL_FIRST_STEP = """
 import os, sys
 from etreplay.cli.main import main
-from etreplay.runtime import session
-session.time_once = lambda *_: os._exit(0)
+from etreplay.pipeline import measure
+measure.time_once = lambda *_: os._exit(0)
 main([sys.argv[1], "--warmup", "0"])
 sys.exit(1)
 """
@@ -57,13 +56,14 @@ def trace_of(ops: int, folder: Path) -> Path:
 
 def per_op(folder: Path) -> bool:
     written, replayed = [], []
-    with Session(JobSource(trace_of(3000, folder)).read(0), Options()).prepared() as session:
+    with prepared(trace_of(3000, folder)) as runner, collector_paused():
         for _ in range(40):
             written += [time_once(lambda: by_hand(3000), [DEVICE]) for _ in range(3)]
-            replayed += session.time_steps(3)
+            replayed += [time_step(runner) for _ in range(3)]
         process = psutil.Process()
         before = process.memory_info().rss
-        session.time_steps(1000)
+        for _ in range(1000):
+            time_step(runner)
         growth = process.memory_info().rss - before
     hand, replay = statistics.median(written), statistics.median(replayed)
     print(f"3,000 tiny ops: {hand:.2f} ms by hand, {replay:.2f} ms replayed: {replay / hand:.2f} times")

@@ -15,17 +15,14 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from statistics import median
 
 import torch
 
 import etreplay
+from benchmarks.prepared import prepared
 from benchmarks.zoo import WORKLOADS, record_plain
 from benchmarks.zoo.workload import Step
-from etreplay.jobs.source import JobSource
-from etreplay.options import Options
-from etreplay.runtime.session import Session
 
 MODELS = ("gpt2", "resnet", "llama")
 TARGET = 0.15
@@ -54,9 +51,8 @@ def replays(step: Step, args: argparse.Namespace) -> Iterator[list[Timer]]:
                 recorder.step()
         timers = []
         for mode in ("eager", "pt2"):
-            session = Session(JobSource(Path(folder)).read(0), Options(mode=mode, threads=args.threads))
-            stack.enter_context(session.prepared())
-            timers.append(timer(session.runner.step, args.clock, session.inputs.restore))
+            runner = stack.enter_context(prepared(folder, mode=mode, threads=args.threads))
+            timers.append(timer(runner.step, args.clock, runner.inputs.restore))
         yield timers
 
 

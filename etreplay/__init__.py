@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from etreplay.api.replay import replay
     from etreplay.api.result import Result
     from etreplay.api.trace import Graph, Trace, load
-    from etreplay.record.recorder import record
+    from etreplay.recorder.recorder import record
     from etreplay.report.gate import compare
 
 __all__ = [
@@ -44,11 +44,12 @@ _HOMES = {
     "Result": "etreplay.api.result",
     "replay": "etreplay.api.replay",
     "compare": "etreplay.report.gate",
+    "record": "etreplay.recorder.recorder",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("record", "rules"):
+    if name == "rules":
         return import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)

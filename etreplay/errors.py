@@ -1,5 +1,8 @@
 """The errors that are meant for people. Their text says where, what, and what to try."""
 
+import os
+from typing import Protocol, TypeVar
+
 
 class EtreplayError(Exception):
     """Base of every error that etreplay raises on purpose."""
@@ -11,3 +14,39 @@ class InputError(EtreplayError):
 
 class ReplayError(EtreplayError):
     """The input was accepted, but the replay failed. The command line exits with 3."""
+
+
+class DoesNotFitError(InputError):
+    """The step's tensors need more memory than is free, which was found before any was allocated."""
+
+
+class OutOfMemoryError(ReplayError):
+    """Memory ran out during the replay."""
+
+
+class WorkerDiedError(ReplayError):
+    """A worker process ended without an answer, as after a crash."""
+
+
+class InvariantError(AssertionError):
+    """`check()` found a value that no stage should have built. It is a bug in etreplay."""
+
+
+class Checkable(Protocol):
+    def check(self) -> None: ...
+
+
+Value = TypeVar("Value", bound=Checkable)
+
+
+def checked(value: Value) -> Value:
+    """Stages and passes return through this. Checking takes time, so it needs ETREPLAY_CHECK=1."""
+    if os.environ.get("ETREPLAY_CHECK"):
+        value.check()
+    return value
+
+
+def require(holds: object, where: object, rule: str) -> None:
+    """For `check()` methods."""
+    if not holds:
+        raise InvariantError(f"{where}: {rule}")

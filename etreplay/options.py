@@ -72,6 +72,14 @@ class Options:
         if self.dry_run and self.profile:
             raise InputError("--profile needs a real step, and --dry-run runs none. Drop one of them.")
 
+    @property
+    def compiles(self) -> bool:
+        return self.mode.startswith("pt2")
+
+    @property
+    def captures(self) -> bool:
+        return self.mode.endswith("cuda-graph")
+
     def settings(self) -> dict[str, Any]:
         """As a result file holds them."""
         chosen = {name: getattr(self, name) for name in _SETTINGS}

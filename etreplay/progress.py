@@ -7,6 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+LOCAL_RANKS = "ETREPLAY_LOCAL_RANKS"  # Set in the ranks that etreplay starts itself.
 _QUIET_SECONDS = 1.0
 _LOG_INTERVAL_SECONDS = 10.0
 
@@ -23,7 +24,8 @@ class _LogLines(tqdm):
 def progress(iterable: Iterable[Any] | None, label: str, **options: Any) -> tqdm:
     """A tqdm bar. Without a terminal it prints a line now and then, so that CI logs stay short."""
     live = sys.stderr.isatty() or "ipykernel" in sys.modules
-    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") != "0":
+    is_launched = "TORCHELASTIC_RUN_ID" in os.environ or LOCAL_RANKS in os.environ
+    if is_launched and os.environ.get("RANK") != "0":
         options["disable"] = True  # All ranks share one terminal.
     return (tqdm if live else _LogLines)(
         iterable,

@@ -135,13 +135,13 @@ def among(saved: Mapping[str, Any]) -> dict[str, Any]:
 def set_to(values: Mapping[str, Any]) -> Iterator[None]:
     before = current()
     try:
-        _write(values)
+        write(values)
         yield
     finally:
-        _write(before)
+        write(before)
 
 
-def _write(values: Mapping[str, Any]) -> None:
+def write(values: Mapping[str, Any]) -> None:
     for name, switch in _switches().items():
         if name in values and switch.read() != values[name]:
             switch.write(values[name])

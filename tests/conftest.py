@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 
 pytest.register_assert_rewrite("tests.replaying")
+# Every trace, every graph and the program after every pass is checked, in child processes too.
+os.environ["ETREPLAY_CHECK"] = "1"
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.zoo import WORKLOADS, distributed
 from benchmarks.zoo.publish import publish
-from etreplay.record.recorder import record
+from etreplay.recorder.recorder import record
 
 HERE = Path(__file__).resolve().parent
 RANKS = {"gpt2": 1, "resnet": 1, "ddp": 2}

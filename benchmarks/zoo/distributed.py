@@ -62,7 +62,7 @@ def main() -> None:
         if args.plain:
             record_plain(step, args.folder, name=f"rank{dist.get_rank()}")
             return
-        from etreplay.record.recorder import record
+        from etreplay.recorder.recorder import record
 
         with record(args.folder) as recorder:
             while not recorder.done:

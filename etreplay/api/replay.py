@@ -3,7 +3,7 @@
 from typing import Any
 
 from etreplay.api.result import Result, public_result
-from etreplay.api.trace import Trace, source_of
+from etreplay.api.trace import Trace, job_of
 from etreplay.errors import ReplayError
 from etreplay.files import StrPath, check_outputs
 from etreplay.options import Options
@@ -20,12 +20,11 @@ def replay(trace: Trace | StrPath, *, kineto: StrPath | None = None, **options: 
     What `verify` finds is in `result.verification`.
     """
     from etreplay.jobs.launch import profile_paths
-    from etreplay.jobs.outcome import strict_failure
-    from etreplay.jobs.run import run_job
+    from etreplay.jobs.run import run_job, strict_failure
 
     settings = Options(**options)
     check_outputs([settings.profile])
-    source = source_of(trace, kineto)
+    source = job_of(trace, kineto)
     inputs = [path.absolute() for path in (*source.inputs, *settings.imported_files())]
     check_outputs(profile_paths(source, settings), inputs)
     result = public_result(run_job(source, settings), inputs)

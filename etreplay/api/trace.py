@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from etreplay.files import StrPath
-from etreplay.jobs.source import JobSource
 from etreplay.options import Options
+from etreplay.trace.job import Job, open_job
 
 if TYPE_CHECKING:
     import networkx
@@ -19,24 +19,24 @@ if TYPE_CHECKING:
 
 def load(path: StrPath, *, kineto: StrPath | None = None) -> Trace:
     """Open a trace file, a folder or an archive. `kineto` names the file with the original's timings."""
-    source = JobSource(path, kineto)
-    source.read(source.ranks[0])
-    return Trace(source)
+    job = open_job(path, kineto)
+    job.read(job.ranks[0])
+    return Trace(job)
 
 
 class Trace:
     """The recording of a job: one trace for each of its ranks. Made by `load`."""
 
-    def __init__(self, source: JobSource) -> None:
-        self._source = source
+    def __init__(self, job: Job) -> None:
+        self._job = job
 
     @property
     def name(self) -> str:
-        return self._source.name
+        return self._job.name
 
     @property
     def ranks(self) -> list[int]:
-        return self._source.ranks
+        return self._job.ranks
 
     def graph(
         self,
@@ -48,10 +48,10 @@ class Trace:
         skip: Sequence[str] = (),
     ) -> Graph:
         """The DAG of one step of one rank, by default the first rank."""
-        from etreplay.graph.build import graph_for
+        from etreplay.graph.build import build_graph
 
         options = Options(rank=rank, step=step, subgraph=subgraph, ops=ops, skip=skip)  # type: ignore[arg-type]
-        return Graph(graph_for(self._source.read(self.ranks[0] if rank is None else rank), options))
+        return Graph(build_graph(self._job.read(self.ranks[0] if rank is None else rank), options))
 
     def to_pandas(self) -> pandas.DataFrame:
         """The calls of each operator on each rank."""
@@ -67,7 +67,7 @@ class Trace:
     def _inspect(self) -> Inspection:
         from etreplay.jobs.inspect import inspect_job
 
-        return inspect_job(self._source, Options())
+        return inspect_job(self._job, Options())
 
     def __repr__(self) -> str:
         return f"<Trace {self.name!r}: {len(self.ranks)} rank(s)>"
@@ -106,10 +106,13 @@ class Graph:
         return graph_html(self.to_networkx())
 
     def __repr__(self) -> str:
-        return f"<Graph of {self._graph.trace.name!r}: {len(self)} ops>"
+        return f"<Graph of {self._graph.name!r}: {len(self)} ops>"
+
+    def __str__(self) -> str:
+        return str(self._graph)
 
 
-def source_of(trace: Trace | StrPath, kineto: StrPath | None) -> JobSource:
+def job_of(trace: Trace | StrPath, kineto: StrPath | None) -> Job:
     if not isinstance(trace, Trace):
-        return JobSource(trace, kineto)
-    return trace._source if kineto is None else JobSource(trace._source.path, kineto)
+        return open_job(trace, kineto)
+    return trace._job if kineto is None else open_job(trace._job.path, kineto)

@@ -9,7 +9,7 @@ from etreplay.analysis.evidence import Gate
 from etreplay.cli.compare import add_gate_arguments, run_gate
 from etreplay.cli.options import add_selection_arguments, add_timing_arguments, options_from
 from etreplay.errors import InputError
-from etreplay.jobs.ab import Effort, run_ab
+from etreplay.jobs.ab import Budget, run_ab
 from etreplay.jobs.rounds import Setup
 from etreplay.options import MODES, Options
 from etreplay.trace.job import input_files
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--budget",
         metavar="SECONDS",
         type=float,
-        default=Effort.budget_s,
+        default=Budget.budget_s,
         help="start no fourth or later round that would end after this, and from then on end a worker that "
         "hangs (default: %(default)g)",
     )
@@ -68,10 +68,10 @@ def _judge(args: argparse.Namespace) -> Comparison:
         parse_threshold(args.memory_threshold, "memory threshold"),
         args.fail_inconclusive,
     )
-    most_rounds = Effort.most_rounds if args.repeats is None else args.repeats
-    effort = Effort(args.budget, most_rounds, args.iters, args.one_at_a_time)
+    most_rounds = Budget.most_rounds if args.repeats is None else args.repeats
+    budget = Budget(args.budget, most_rounds, args.iters, args.one_at_a_time)
     base, new = _setup(args, "base", args.trace), _setup(args, "new", args.new_trace or args.trace)
-    return run_ab(base, new, gate, effort)
+    return run_ab(base, new, gate, budget)
 
 
 def _setup(args: argparse.Namespace, side: str, trace: Path) -> Setup:

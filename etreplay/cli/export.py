@@ -9,7 +9,7 @@ from etreplay.errors import InputError
 from etreplay.files import check_outputs
 from etreplay.options import Options
 from etreplay.report.units import counted
-from etreplay.trace.text import printable
+from etreplay.text import printable
 
 _FORMATS = ("python", "chakra", "graphml", "dot")
 _SCRIPT_ONLY = ("iters", "warmup", "threads", "seed", "tf32", "cudnn_benchmark", "dry_run", "device")
@@ -44,13 +44,13 @@ def run(args: argparse.Namespace) -> int:
 
     from etreplay.export.job import Export
     from etreplay.export.timings import Timings
-    from etreplay.jobs.source import JobSource
     from etreplay.report.terminal import print_warnings
+    from etreplay.trace.job import open_job
 
-    timings, source = Timings(args.result), JobSource(args.trace, args.kineto)
-    export = Export(source, options)
+    timings, job = Timings(args.result), open_job(args.trace, args.kineto)
+    export = Export(job, options)
     paths = export.chakra_paths(args.output) if args.to == "chakra" else [args.output]
-    inputs = [*source.inputs, args.result, *options.imported_files()]
+    inputs = [*job.inputs, args.result, *options.imported_files()]
     check_outputs(paths, inputs)
     if args.to == "python":
         done = export.python(args.output)

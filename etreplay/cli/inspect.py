@@ -14,18 +14,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from etreplay.jobs.source import JobSource
+    from etreplay.trace.job import open_job
 
     options = options_from(args)
-    source = JobSource(args.trace, args.kineto)
-    check_outputs([args.json], [*source.inputs, *options.imported_files()])
+    job = open_job(args.trace, args.kineto)
+    check_outputs([args.json], [*job.inputs, *options.imported_files()])
 
     from etreplay.jobs.inspect import inspect_job
     from etreplay.report.inspection import print_inspection
     from etreplay.report.terminal import print_warnings
     from etreplay.results.file import to_json
 
-    inspection = inspect_job(source, options)
+    inspection = inspect_job(job, options)
     if args.json:
         write_output(args.json, to_json(asdict(inspection)))
     print_inspection(inspection)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from importlib import import_module
 
-from etreplay.errors import InputError, ReplayError
-from etreplay.trace.text import printable
+from etreplay.errors import EtreplayError, InputError
+from etreplay.text import printable
 from etreplay.version import VERSION
 
 BAD_INPUT, FAILED, INTERRUPTED = 2, 3, 130
@@ -33,18 +33,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = import_module(f"etreplay.cli.{args.command}").run(args)
         sys.stdout.flush()
         return status
-    except InputError as error:
-        return _fail(str(error), BAD_INPUT)
-    except ReplayError as error:
-        return _fail(str(error), FAILED)
+    except EtreplayError as error:
+        return _fail(str(error), BAD_INPUT if isinstance(error, InputError) else FAILED)
     except KeyboardInterrupt:
         return _fail("interrupted", INTERRUPTED)
     except BrokenPipeError:  # As with `| head`. The interpreter would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
     except Exception as error:  # Python's own status for this is 1, which a gate would read as a regression.
-        if os.environ.get("ETREPLAY_DEBUG"):
-            traceback.print_exc()
         return _fail(
             f"unexpected {type(error).__name__}: {error}\nSet ETREPLAY_DEBUG=1 to see where.", FAILED
         )
@@ -76,5 +72,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _fail(message: str, status: int) -> int:
+    if os.environ.get("ETREPLAY_DEBUG"):
+        traceback.print_exc()
     print("error: " + "\n  ".join(map(printable, message.split("\n"))), file=sys.stderr)
     return status

@@ -12,7 +12,7 @@ from etreplay.cli.options import (
 )
 from etreplay.errors import ReplayError
 from etreplay.files import check_outputs, write_output
-from etreplay.ops.settings import BACK_TO_BACK, CACHES, FLUSHED, SEPARATE, TIMINGS, WARM, Settings
+from etreplay.ops.settings import BACK_TO_BACK, CACHES, FLUSHED, SEPARATE, TIMINGS, WARM, OpsSettings
 from etreplay.trace.job import input_files
 
 
@@ -38,15 +38,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     timing = args.timing or (SEPARATE if args.cache == FLUSHED else BACK_TO_BACK)
-    settings = Settings(tuple(args.name or ()), args.with_backward, args.top, timing, args.cache, args.nvtx)
+    settings = OpsSettings(
+        tuple(args.name or ()), args.with_backward, args.top, timing, args.cache, args.nvtx
+    )
     modes = modes_from(args)
     runs = [options_from(args, mode=mode) for mode in modes]
     paths = [file_of_mode(args.json, mode, modes) for mode in modes]
     check_outputs([*paths, args.csv], [*input_files(args.trace, args.kineto), *runs[0].imported_files()])
 
-    from etreplay.jobs.outcome import strict_failure
+    from etreplay.jobs.run import strict_failure
     from etreplay.ops.job import benchmark_ops
-    from etreplay.report.calls import calls_csv, calls_document
+    from etreplay.report.calls import calls_document
+    from etreplay.report.spreadsheet import calls_csv
     from etreplay.report.terminal import print_document, print_warnings
     from etreplay.results.file import save_result
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from etreplay.errors import InputError
 from etreplay.host import describe_exit
-from etreplay.record.launch import record_command
-from etreplay.record.plan import Plan
-from etreplay.record.session import Status
+from etreplay.recorder.launch import record_command
+from etreplay.recorder.plan import Plan
+from etreplay.recorder.session import Status
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

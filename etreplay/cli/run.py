@@ -32,26 +32,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from etreplay.jobs.launch import profile_paths
-    from etreplay.jobs.outcome import strict_failure, verify_failure
-    from etreplay.jobs.source import JobSource
+    from etreplay.trace.job import open_job
 
     modes = modes_from(args)
     own = partial(file_of_mode, modes=modes)
     runs = [options_from(args, mode=mode, profile=own(args.profile, mode)) for mode in modes]
     outputs = [own(path, mode) for path in (args.json, args.html) for mode in modes]
     check_outputs([*outputs, *(options.profile for options in runs)], [args.trace, args.kineto])
-    source = JobSource(args.trace, args.kineto)
-    outputs += [path for options in runs for path in profile_paths(source, options)]
-    check_outputs(outputs, [*source.inputs, *runs[0].imported_files()])
+    job = open_job(args.trace, args.kineto)
+    outputs += [path for options in runs for path in profile_paths(job, options)]
+    check_outputs(outputs, [*job.inputs, *runs[0].imported_files()])
 
     with long_lived():
-        from etreplay.jobs.run import check_job, reports_here, run_job
+        from etreplay.jobs.replay import check_job
+        from etreplay.jobs.run import reports_here, run_job, strict_failure, verify_failure
 
     for options in runs:
         check_job(options)
     results = []
     for options in runs:
-        results.append(run_job(source, options, one_of_several=len(runs) > 1))
+        results.append(run_job(job, options, one_of_several=len(runs) > 1))
         if reports_here():
             _save(results[-1], own(args.json, options.mode), own(args.html, options.mode))
     if reports_here():

@@ -7,27 +7,28 @@ second node that depends on it. Unlike there, `data_deps` follow the tensors, an
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from copy import copy
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
 import orjson
 
+from etreplay.collectives import POINT_TO_POINT
+from etreplay.dtypes import is_inexact
 from etreplay.export.chakra_arguments import ArgumentWriter, ranges_text
 from etreplay.export.timings import Times
-from etreplay.graph.collectives import POINT_TO_POINT
 from etreplay.graph.descent import inner_ops
 from etreplay.graph.model import COLLECTIVE, COMPUTE, WAIT, Graph, Op
 from etreplay.graph.schedule import sides
 from etreplay.operators import traits
-from etreplay.operators.dtypes import is_inexact
 from etreplay.operators.resolve import Operators
-from etreplay.program.arguments import UnusableError
-from etreplay.program.needs import needs_of
+from etreplay.program.lowering.arguments import UnusableError
+from etreplay.program.lowering.needs import needs_of
+from etreplay.recorded import Group
 from etreplay.results.model import OpRow
 from etreplay.trace.chakra_proto import COMM_TYPES, NodeType, frame, messages
 from etreplay.trace.groups import GROUP_TABLE
-from etreplay.trace.model import Group, Node
+from etreplay.trace.model import Node, Trace
 
 _VERSION = "1.0.0"
 _ROOT, _TABLE = 1, 2
@@ -55,12 +56,17 @@ def numbered_groups(groups: Sequence[Group], world_size: int) -> tuple[Group, li
 
 class ChakraWriter:
     def __init__(
-        self, graph: Graph, rows: dict[int, OpRow], times: dict[int, Times], groups: Mapping[int, Group]
+        self,
+        trace: Trace,
+        graph: Graph,
+        rows: dict[int, OpRow],
+        times: dict[int, Times],
+        groups: Mapping[int, Group],
     ) -> None:
         """`groups` has each collective's, by node id."""
         self._graph, self._rows, self._times, self._groups = graph, rows, times, groups
         self._arguments, self._operators = ArgumentWriter(), Operators()
-        nodes = graph.trace.nodes
+        nodes = trace.nodes
         self._shift = max(0, _TABLE + 1 - graph.ops[0].id) if graph.ops else 0
         self._spare_ids = count(max(node.id for node in nodes) + self._shift + _TABLE + 1)
         # A trace of sizes alone stays one: readers tell it by there being no arguments anywhere.
@@ -126,7 +132,7 @@ class ChakraWriter:
         if op.kind == WAIT:
             awaited = [value for each in op.waits for value in each.writes][:1]
             node = self._node(id, _WAIT_NAME if awaited else "wait", parent, awaited, awaited)
-            _set(node, {"op_schema": f"{_WAIT_NAME}(Tensor tensor) -> Tensor" * bool(awaited)})
+            _set(node, {"op_schema": f"{_WAIT_NAME}(Tensor tensor) -> Tensor" if awaited else ""})
         elif op.kind == COLLECTIVE:
             assert op.collective is not None
             names = self._operators[source.schema].names
@@ -163,15 +169,14 @@ class ChakraWriter:
     def _inherits_needs(self, op: Op) -> bool:
         if not op.node.children or all(is_inexact(value.dtype) for value in op.reads):
             return False
-        bare = copy(op)
-        bare.node = Node(op.id, op.name)
+        bare = replace(op, node=Node(op.id, op.name))
         try:
             return len(needs_of(op, self._operators)) > len(needs_of(bare, self._operators))
         except UnusableError:
             return False
 
     def _transfer(self, op: Op, id: int, parent: int | None, deps: list[int], tensors: Any) -> Any:
-        collective, group, rank = op.collective, self._groups[op.id], self._graph.trace.rank or 0
+        collective, group, rank = op.collective, self._groups[op.id], self._graph.rank
         assert collective is not None
         node = self._node(id, collective.kind, parent, *(tensors or (None, None)))
         node.type = _TYPES.get(collective.kind, NodeType.COMM_COLL_NODE)

@@ -8,28 +8,10 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from etreplay.graph.model import Buffer, Number, Op, StorageOf, Value, leaves
-from etreplay.operators.dtypes import DTYPES
-from etreplay.trace.model import Opaque, TensorRef
+from etreplay.dtypes import DTYPES, cpp_spelling
+from etreplay.graph.model import Buffer, Number, Op, StorageOf, Value
+from etreplay.recorded import Opaque, TensorRef, leaves
 
-_SPELLINGS = {
-    "uint8": "unsigned char",
-    "int8": "signed char",
-    "int16": "short int",
-    "int32": "int",
-    "int64": "long int",
-    "uint16": "short unsigned int",
-    "uint32": "unsigned int",
-    "uint64": "long unsigned int",
-    "float16": "c10::Half",
-    "bfloat16": "c10::BFloat16",
-    "float32": "float",
-    "float64": "double",
-    "complex32": "c10::complex<c10::Half>",
-    "complex64": "c10::complex<float>",
-    "complex128": "c10::complex<double>",
-    "bool": "bool",
-}
 _FIRST_NUMBER_ID = 1 << 48  # Past any id that the observer gives out.
 
 
@@ -80,10 +62,8 @@ def _nothing() -> Written:
 
 
 def _tensor(ref: TensorRef, storage: int) -> Written:
-    name = ref.dtype.capitalize() if ref.dtype.startswith("float") else ref.dtype
-    spelling = _SPELLINGS.get(ref.dtype) or (f"c10::{name}" if ref.dtype in DTYPES else ref.dtype)
     values = [ref.id, storage, ref.offset, ref.numel, ref.itemsize, ref.device]
-    return Written(values, list(ref.shape), f"Tensor({spelling})", list(ref.strides or ()))
+    return Written(values, list(ref.shape), f"Tensor({cpp_spelling(ref.dtype)})", list(ref.strides or ()))
 
 
 def _scalar(item: Any) -> tuple[Any, str]:
@@ -106,11 +86,11 @@ def ranges_text(op: Op) -> str | None:
             if type(item) is list:
                 visit(item)
             elif type(item) is Value:
-                index, facts = next(position), (op.facts or {}).get(item)
+                index, facts = next(position), (op.saved or {}).get(item)
                 if facts and facts.range:
                     ranges[str(index)] = facts.range
             elif type(item) is Number and (item.value is None or isinstance(item.value, complex)):
                 next(position)
 
-    visit(op.args if op.facts else [])
+    visit(op.args if op.saved else [])
     return orjson.dumps(ranges).decode() if ranges else None

@@ -7,10 +7,10 @@ import io
 import networkx
 
 from etreplay.export.timings import Times
-from etreplay.graph.dataflow import READ_AFTER_WRITE
 from etreplay.graph.model import Graph
+from etreplay.hazards import READ_AFTER_WRITE
 from etreplay.results.model import OpRow
-from etreplay.trace.text import excerpt, printable
+from etreplay.text import excerpt, printable
 
 _COLOURS = {"data": "#ececec", "forward": "#dbe9f6", "backward": "#fde3cf", "optimizer": "#e0f0da"}
 _COMMUNICATION_COLOUR = "#e6dcf2"
@@ -26,7 +26,7 @@ class Dag:
         self._several = several
 
     def add(self, graph: Graph, rows: dict[int, OpRow], times: dict[int, Times]) -> None:
-        prefix = f"{graph.trace.rank or 0}:" * self._several
+        prefix = f"{graph.rank}:" if self._several else ""
         for op in graph.ops:
             row = rows[op.id]
             texts = {"name": op.name, "shapes": op.shapes, "phase": row.phase, "kind": row.kind}

@@ -8,26 +8,27 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from etreplay.collectives import Agreement
 from etreplay.export.chakra import ChakraWriter, numbered_groups
 from etreplay.export.graphs import Dag
 from etreplay.export.script import Script
-from etreplay.export.timings import Timings, described
+from etreplay.export.timings import Timings
 from etreplay.files import StrPath, write_output, writing
-from etreplay.graph.agreement import Agreement
-from etreplay.graph.build import graph_for, require_ops
+from etreplay.graph.build import build_graph, require_ops
 from etreplay.graph.model import Graph
+from etreplay.graph.rows import op_rows
 from etreplay.jobs.replay import communicates_alone
-from etreplay.jobs.source import JobSource
 from etreplay.jobs.whole_job import check_ranks
 from etreplay.options import Options
+from etreplay.pipeline.peers import Alone, Peers
 from etreplay.progress import progress
+from etreplay.recorded import Group
 from etreplay.results.file import to_json
 from etreplay.results.notice import Notice
 from etreplay.runtime import machine, plugins
-from etreplay.runtime.peers import Alone, Peers
-from etreplay.runtime.session import Session
 from etreplay.trace.chakra_groups import list_path_for
-from etreplay.trace.model import Group
+from etreplay.trace.job import Job
+from etreplay.trace.model import Trace
 
 
 @dataclass
@@ -38,37 +39,34 @@ class Exported:
 
 
 class Export:
-    def __init__(self, source: JobSource, options: Options) -> None:
+    def __init__(self, job: Job, options: Options) -> None:
         plugins.load_modules(options.imports)
-        self._source, self._options = source, options
-        self.ranks = source.ranks if options.rank is None else [options.rank]
-        self._done = Exported(warnings=list(source.warnings))
+        self._job, self._options = job, options
+        self.ranks = job.ranks if options.rank is None else [options.rank]
+        self._done = Exported(warnings=list(job.warnings))
 
     def python(self, path: Path) -> Exported:
-        source, options = self._source, self._options
+        job, options = self._job, self._options
         machine.check_device(options)
         communicates = len(self.ranks) > 1 or communicates_alone(
-            source.read(self.ranks[0]), replace(options, dry_run=False)
+            job.read(self.ranks[0]), replace(options, dry_run=False)
         )
         agreement = self._agreement() if communicates else None
         script, peers = Script(agreement), Peers() if communicates else Alone()
         if len(self.ranks) > 1:
             peers.own_gpu = int((options.device or "").partition(":")[2] or 0)
         for rank in progress(self.ranks, "Exporting", unit="rank"):
-            trace = source.read(rank)
-            trace.rank = rank
-            session = Session(trace, options, peers if communicates else None)
-            self._done.warnings += script.add(session)
-            self._done.warnings += peers.notices(session.graph)
-            self._done.warnings += machine.placement_notices(session.placement, options)
-            self._note(session.graph)
+            trace = replace(job.read(rank), rank=rank)
+            graph, notices = script.add(trace, options, peers)
+            self._done.warnings += notices
+            self._note(trace, graph)
         write_output(path, script.source())
         return self._done
 
     def chakra_paths(self, path: Path) -> list[Path]:
         """Simulators take a prefix, and add the rank and the suffix to it."""
         if os.path.isdir(path):
-            return [path / f"{Path(self._source.name).name}.{rank}.et" for rank in self.ranks]
+            return [path / f"{Path(self._job.name).name}.{rank}.et" for rank in self.ranks]
         if len(self.ranks) == 1:
             return [path]
         return [path.with_name(f"{path.name.removesuffix('.et')}.{rank}.et") for rank in self.ranks]
@@ -77,15 +75,17 @@ class Export:
         agreement = self._agreement() if self._is_whole() else None
         members: dict[str, tuple[int, ...]] = {}
         with ExitStack() as stack:  # No rank's file appears unless all do.
-            for path, graph in zip(paths, self._graphs(), strict=True):
-                rows = described(graph)
-                times = timings.of(graph, rows)
+            for path, (trace, graph) in zip(paths, self._graphs(), strict=True):
+                rows = {row.node: row for row in op_rows(graph)}
+                times = timings.of(trace, graph, rows)
                 if all(each.cost_us is None for each in times.values()):
                     self._done.warnings.append(_NO_DURATIONS)
                 world, groups = self._groups(graph, agreement)
                 members |= {group.name: group.ranks for group in groups.values()}
                 stream = stack.enter_context(writing(path))
-                stream.writelines(ChakraWriter(graph, rows, times, groups).frames(world, timings.source))
+                stream.writelines(
+                    ChakraWriter(trace, graph, rows, times, groups).frames(world, timings.source)
+                )
                 stream.flush()
             if members and (paths[0].is_file() or not paths[0].exists()):  # A pipe has nothing beside it.
                 self._done.groups = list_path_for(paths[0], inputs)
@@ -93,43 +93,44 @@ class Export:
         return self._done
 
     def dag(self, path: Path, form: str, timings: Timings) -> Exported:
-        dag = Dag(self._source.name, timings.source, several=len(self.ranks) > 1)
-        for graph in self._graphs():
-            rows = described(graph)
-            dag.add(graph, rows, timings.of(graph, rows))
+        dag = Dag(self._job.name, timings.source, several=len(self.ranks) > 1)
+        for trace, graph in self._graphs():
+            rows = {row.node: row for row in op_rows(graph)}
+            dag.add(graph, rows, timings.of(trace, graph, rows))
         write_output(path, dag.graphml() if form == "graphml" else dag.dot())
         return self._done
 
-    def _graphs(self) -> Iterator[Graph]:
+    def _graphs(self) -> Iterator[tuple[Trace, Graph]]:
         graph = None
         for rank in progress(self.ranks, "Exporting", unit="rank"):
-            graph = graph_for(self._source.read(rank), self._options)
-            self._note(graph)
-            yield graph
+            trace = self._job.read(rank)
+            graph = build_graph(trace, self._options)
+            self._note(trace, graph)
+            yield trace, graph
         if graph and not self._done.ops:
             require_ops(graph)
 
-    def _note(self, graph: Graph) -> None:
+    def _note(self, trace: Trace, graph: Graph) -> None:
         self._done.ops += len(graph.ops)
-        self._done.warnings += [*graph.trace.warnings, *graph.warnings]
+        self._done.warnings += [*trace.warnings, *graph.warnings]
 
     def _is_whole(self) -> bool:
-        return len(self.ranks) > 1 and self._source.read(self.ranks[0]).world_size == len(self.ranks)
+        return len(self.ranks) > 1 and self._job.read(self.ranks[0]).world_size == len(self.ranks)
 
     def _agreement(self) -> Agreement:
         # Like a dry run, an export needs no GPU for each rank.
-        agreement = check_ranks(self._source, replace(self._options, dry_run=True))
+        agreement = check_ranks(self._job, replace(self._options, dry_run=True))
         self._done.warnings += agreement.warnings
         return agreement
 
     def _groups(self, graph: Graph, agreement: Agreement | None) -> tuple[Group, dict[int, Group]]:
         """The default group, and that of each collective."""
         if agreement:
-            own, everyones = agreement.groups_of(graph.trace.rank or 0), agreement.groups
+            own, everyones = agreement.groups_of(graph.rank), agreement.groups
         else:
             own = {op.id: op.collective.groups[0] for op in graph.ops if op.collective}
             everyones = list(dict.fromkeys(own.values()))
-        world, numbered = numbered_groups(everyones, graph.trace.world_size)
+        world, numbered = numbered_groups(everyones, graph.world_size)
         renamed = dict(zip(everyones, numbered, strict=True))
         return world, {node: renamed[group] for node, group in own.items()}
 

@@ -1,225 +1,237 @@
-"""A job as a Python script that needs only torch."""
+"""A job as a Python script that needs only torch. Its step is the very code that an eager replay runs."""
 
 from __future__ import annotations
 
 import base64
-import textwrap
 import zlib
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from etreplay.errors import InputError
+from etreplay import switches
+from etreplay.collectives import Agreement, Collective
 from etreplay.export import harness
-from etreplay.export.bundle import Bundle, NotCopyableError
-from etreplay.export.statements import Expression, Statements, comment
-from etreplay.graph.agreement import Agreement
-from etreplay.graph.model import Op
-from etreplay.graph.schedule import sides
-from etreplay.operators.domains import Made, Saved
-from etreplay.operators.dtypes import DTYPES
+from etreplay.export.copies import Copies, name_of_copy
+from etreplay.graph.build import build_graph
+from etreplay.graph.model import Graph
+from etreplay.operators import rules
 from etreplay.options import Options
-from etreplay.program.build import build_program
-from etreplay.program.model import Program, Storage, Var, strides_of
-from etreplay.program.placement import recorded_devices
-from etreplay.program.streams import replayed_streams
+from etreplay.pipeline.describe import coverage
+from etreplay.pipeline.peers import Peers
+from etreplay.pipeline.settings import setting_notices, switches_for, with_recorded_settings
+from etreplay.pipeline.trial import find_working_program
+from etreplay.program import library
+from etreplay.program.codegen import Writer, comment
+from etreplay.program.inputs import InputPlan, fill_listed
+from etreplay.program.instructions import Instruction
+from etreplay.program.lowering.lower import lower
+from etreplay.program.model import Program
+from etreplay.program.passes import MODES, run_passes
+from etreplay.recorded import TensorRef
 from etreplay.results.notice import Notice
-from etreplay.runtime import streams
-from etreplay.runtime.describe import coverage
-from etreplay.runtime.filling import Filler, domain_of
-from etreplay.runtime.machine import recorded_switches
-from etreplay.runtime.network import Network
-from etreplay.runtime.session import Session
+from etreplay.runtime.machine import configured
+from etreplay.runtime.network import backend_for
+from etreplay.torch_private import dispatcher
+from etreplay.trace.model import Trace
 from etreplay.version import VERSION
 
 _HEAD = '''"""One recorded PyTorch step as a benchmark. It needs only torch, and makes up its own inputs.
 
     {command} [--iters N] [--warmup N] [--threads N] [--json FILE] [--import MODULE]
 
-A function for each rank comes first: its inputs, then its step. After those come the parts of
-etreplay {version} that fill the inputs, time the step and stand in for ops. Written with torch {torch}.
+Written by etreplay {version} with torch {torch}.
 """
-
-from __future__ import annotations
-
-from functools import partial
-from types import SimpleNamespace
-
-import torch'''
-_SETTINGS = ("iters", "warmup", "threads", "seed", "tf32", "cudnn_benchmark", "timeout")
+'''
+_SETTINGS = ("seed", "iters", "warmup", "threads", "timeout")
 _TORCHS_OWN = ("aten::", "prims::")
-_WIDTH = 110
+_NETWORK_CLASSES = {
+    "etreplay.collectives": ("Agreement", "Collective", "Terms"),
+    "etreplay.recorded": ("Group", "TensorRef"),
+    "etreplay.program.placement": ("Placement",),
+    "etreplay.runtime.network": ("Network",),
+}
 
 
 class Script:
     def __init__(self, agreement: Agreement | None) -> None:
         """Without an agreement, collectives have stand-ins."""
-        self._agreement, self._bundle = agreement, Bundle()
-        self._functions: list[str] = []
-        self._ranks: list[str] = []
+        self._agreement, self._copies = agreement, Copies()
+        self._ranks: dict[str, str] = {}  # The source of each one's function, by its name.
         self._settings: dict[str, Any] = {}
 
-    def add(self, session: Session) -> list[Notice]:
-        """The next rank. It is rehearsed first, so that the script runs what a replay would."""
-        with session.prepared():
-            fixes = session.fixes
-        issuers = _Issuers() if self._agreement else None
-        program = build_program(session.graph, session.placement, fixes, issuers)
-        rank = program.graph.trace.rank or 0
-        writer = _Rank(program, self._bundle, session.options)
-        agreement = self._agreement.for_rank(rank) if self._agreement and self._agreement.groups else None
-        self._functions.append(
-            writer.source(f"rank_{rank}", agreement, issuers.ends_batch if issuers else {})
-        )
-        self._ranks.append(f"(rank_{rank}, {recorded_devices(program.graph)!a})")
-        self._settings = self._settings or {
-            "switches": recorded_switches(program.graph.trace),
-            "device": str(session.placement.target),
-            **{name: getattr(session.options, name) for name in _SETTINGS},
-        }
-        return [*program.warnings, *_left_out(program)]
+    def add(self, trace: Trace, options: Options, peers: Peers) -> tuple[Graph, list[Notice]]:
+        """The next rank. It gets a trial run first, so that the script runs what a replay would."""
+        options = with_recorded_settings(options, trace)
+        graph = build_graph(trace, options)
+        placement = peers.place(graph, options)
+        wanted = switches_for(trace, options, placement)
+        with configured(options, placement, wanted):
+            graph, fixes, *_ = find_working_program(
+                graph, placement, options, partial(build_graph, trace, options)
+            )
+        issuer: Any = (lambda *call: (_Issue(*call), None)) if self._agreement else None
+        program = run_passes(lower(graph, placement, fixes, issuer), MODES["eager"])
+        changed = dict(wanted.items() - switches.current().items())
+        name, rank = f"rank_{graph.rank}", _Rank(program, self._copies, self._agreement)
+        self._ranks[name] = rank.source(name, graph, options.seed, dict(sorted(changed.items())))
+        settings = {name: getattr(options, name) for name in _SETTINGS}
+        self._settings = self._settings or {"device": str(placement.target), **settings}
+        left_out = Counter((skip.name, skip.reason) for skip in coverage(graph, program).skipped)
+        notices = [
+            Notice("skipped", f"The script leaves out {name} ({count:,}x): {reason}.")
+            for (name, reason), count in left_out.most_common()
+        ]
+        return graph, [
+            *program.warnings,
+            *notices,
+            *peers.notices(graph),
+            *setting_notices(trace, options, placement),
+        ]
 
     def source(self) -> str:
-        count = len(self._ranks)
-        command = f"torchrun --nproc-per-node {count} SCRIPT" if count > 1 else "python SCRIPT"
-        settings = {"communicates": self._agreement is not None, **self._settings}
+        copies, count = self._copies, len(self._ranks)
         arguments = [
             f"[{', '.join(self._ranks)}]",
-            *(f"{name}={value!a}" for name, value in settings.items()),
+            *(f"{name}={value!a}" for name, value in self._settings.items()),
         ]
-        main = [
-            f"    {self._bundle.path(harness.main)}(",
-            *(f"        {each}," for each in arguments),
-            "    )",
+        if self._agreement:
+            arguments.append(f"slowest={copies.function(harness.slowest_rank)}")
+        ending = [
+            f'if __name__ == "__main__":\n    {copies.function(harness.main)}({", ".join(arguments)})\n'
         ]
-        try:
-            library = self._bundle.source()
-        except NotCopyableError as reason:
-            raise InputError(
-                f"a substitute cannot be written into a script: {reason}. Simplify it."
-            ) from None
+        if copies.files:
+            ending.insert(
+                0, f"FILES = {copies.files_literal()}\nFOLDER = {copies.function(harness.unpack)}(FILES)\n"
+            )
+        command = f"torchrun --nproc-per-node {count} SCRIPT" if count > 1 else "python SCRIPT"
         head = _HEAD.format(command=command, version=VERSION, torch=torch.__version__)
-        ending = "\n".join(['if __name__ == "__main__":', *main])
-        return "\n\n\n".join([head, *self._functions, library, ending]) + "\n"
+        imports = "".join(
+            f"{line}\n" for line in sorted(copies.imports, key=lambda line: (line[0] == "f", line))
+        )
+        return "\n\n".join([f"{head}\n{imports}", *self._ranks.values(), *copies.functions.values(), *ending])
 
 
-class _Issuers:
-    """A Communicator whose functions are the names that a script gives them."""
+@dataclass(eq=False)
+class _Issue:
+    """Stands for the function that starts a collective, which the script makes once it has its network."""
 
-    def __init__(self) -> None:
-        self.ends_batch: dict[Op, bool] = {}
-
-    def issuer(self, op: Op, ends_batch: bool) -> tuple[Callable[..., Any], None]:
-        self.ends_batch[op] = ends_batch
-        return Expression(_issuer_name(op)), None  # type: ignore[return-value]
-
-
-def _issuer_name(op: Op) -> str:
-    assert op.collective is not None
-    return f"{op.collective.kind}_{op.id:d}".replace("-", "_")
+    collective: Collective
+    ends_batch: bool
 
 
 class _Rank:
-    def __init__(self, program: Program, bundle: Bundle, options: Options) -> None:
-        self._program, self._bundle, self._seed = program, bundle, options.seed
-        self._statements = Statements(program, bundle)
+    """Writes one rank's function, which returns its inputs, its step and its devices."""
 
-    def source(self, name: str, agreement: Agreement | None, ends_batch: dict[Op, bool]) -> str:
-        program, graph = self._program, self._program.graph
-        inputs, (streams_setup, step) = self._inputs(), self._step()
-        step_text = f", step {graph.step}" * (graph.step is not None)
-        lines = [comment(f"{graph.trace.name}{step_text}: {len(graph.ops)} ops")]
-        lines += [comment(f"skipped: node {op.id} {op.name}: {why}") for op, why in program.skipped.items()]
-        lines += ["device = placement.target"]
-        custom = {each.overload.name().partition(".")[0] for each in program.instructions if each.overload}
-        if custom := {name for name in custom if not name.startswith(_TORCHS_OWN)}:
-            lines.append(self._call(harness.require, *sorted(custom)))
-        lines += [f"{alias} = {expression}" for expression, alias in self._statements.bindings.items()]
-        lines += ["", *inputs, *streams_setup]
-        if agreement:
-            network = self._call(Network, agreement, Expression("placement"), Expression("timeout"))
-            lines += ["", f"network = {network}", *(self._collective(*pair) for pair in ends_batch.items())]
-        lines += ["", "def step(inputs):", *_indented(step), "", "return inputs, step"]
-        return "\n".join([f"def {name}(placement, timeout):", *_indented(lines)])
+    def __init__(self, program: Program, copies: Copies, agreement: Agreement | None) -> None:
+        self._program, self._copies, self._agreement = program, copies, agreement
+        self._writer = Writer()
+        self._modules: dict[str, None] = {}  # The expressions that import the substitutes' files.
 
-    def _call(self, function: Any, *args: Any, **flags: bool) -> str:
-        arguments = [*map(self._statements.value, args), *(f"{name}=True" for name in flags if flags[name])]
-        return f"{self._bundle.path(function)}({', '.join(arguments)})"
+    def source(self, name: str, graph: Graph, seed: int, changed_switches: dict[str, Any]) -> str:
+        program, copies = self._program, self._copies
+        inputs, step = self._inputs(seed), [text for text, _ in self._writer.function(program)]
+        step_text = "" if graph.step is None else f", step {graph.step}"
+        lines = [comment(f"{graph.name}{step_text}: {len(graph.ops)} ops")]
+        for op in graph.ops:
+            if op.id in program.skipped:
+                lines.append(comment(f"skipped: node {op.id} {op.name}: {program.skipped[op.id]}"))
+        by_name = {
+            (op.name, program.substituted[op.id]): None for op in graph.ops if op.id in program.substituted
+        }
+        lines += [comment(f"{op_name} is substituted by {by}") for op_name, by in by_name]
+        names = {each.overload.name().partition(".")[0] for each in program.instructions if each.overload}
+        # A substitute's file may define custom operators too, so those files are loaded first.
+        definitions = list(self._definitions())
+        lines += self._modules
+        if custom := sorted(name for name in names if not name.startswith(_TORCHS_OWN)):
+            lines.append(f"{copies.function(harness.require)}({', '.join(map(ascii, custom))})")
+        if changed_switches:
+            lines.append(f"{copies.module(switches.__name__)}.write({changed_switches!a})")
+        lines += self._connection(graph) if self._agreement else []
+        devices = ", ".join(
+            self._expression(each) for each in program.placement.devices if each.type == "cuda"
+        )
+        lines += [*definitions, "", *inputs, "", *step, "", f"return make_inputs(), step, [{devices}]"]
+        return "".join(f"{line}\n" for line in (f"def {name}(device, timeout):", *_indented(lines)))
 
-    def _inputs(self) -> list[str]:
-        program = self._program
-        numbers = {storage: number for number, storage in enumerate(program.input_storages)}
-        lines, made = [], set()
-        for var in program.inputs:
-            storage, ref = var.storage, var.ref
-            name = Expression(f"s{numbers[storage]}")
-            if storage not in made:
-                made.add(storage)
-                layout = storage.device, storage.dtype, storage.nbytes, self._fill(var, numbers[storage])
-                memory = self._call(harness.memory, *layout, written=storage.written, pinned=storage.pinned)
-                lines.append(f"{name} = {memory}")
-            place = ref.dtype, ref.shape, strides_of(ref), *[ref.offset] * bool(ref.offset)
-            view = self._call(harness.view, name, *place, sparse=not ref.storage, reshaped=var.reshaped)
-            lines.append(f"{var.name} = {view}")
-        return [*lines, "inputs = [", *_names(program.inputs), "]"]
+    def _inputs(self, seed: int) -> list[str]:
+        """A generator, which gives the inputs afresh for each step."""
+        plan = InputPlan(self._program, seed)
+        elements = {each.results[0]: each for each in plan.set_up if each.function is torch.empty}
+        carried = {
+            each: _carried(each, elements[each.args[0]])
+            for each in plan.set_up
+            if each.function is fill_listed
+        }
+        set_up, restore = (
+            [line for each in part for line in self._writer.statements(carried.get(each, each))]
+            for part in (plan.set_up, plan.restore)
+        )
+        tensors = f"yield {self._writer.value(list(self._program.inputs))}"
+        return ["def make_inputs():", *_indented([*set_up, "while True:", *_indented([tensors, *restore])])]
 
-    def _fill(self, first_view: Var, index: int) -> Any:
-        """Contents that come from a file or from a user's function go into the script as they are."""
-        storage: Storage = first_view.storage
-        dtype = torch.uint8 if storage.dtype.startswith("q") else DTYPES[storage.dtype]
-        elements = -(-storage.nbytes // dtype.itemsize)
-        domain = domain_of(storage, elements)
-        if not isinstance(domain, Made | Saved):
-            return domain
-        flat = torch.empty(elements, dtype=dtype, device="cpu")
-        if elements:
-            Filler(self._seed).fill(flat, first_view.ref.shape, domain, index)
-        content = flat.view(torch.uint8).numpy().tobytes()
-        return Expression(self._call(harness.saved, base64.b64encode(zlib.compress(content))))
+    def _connection(self, graph: Graph) -> list[str]:
+        assert self._agreement is not None
+        copies, placement = self._copies, self._program.placement
+        lines = [f"{copies.function(harness.connect)}({backend_for(placement.target)!a}, timeout)"]
+        if self._agreement.groups:
+            for module, names in _NETWORK_CLASSES.items():
+                lines += [f"{name} = {copies.module(module)}.{name}" for name in names]
+            own = replace(self._agreement.for_rank(graph.rank), warnings=[])
+            lines.append(f"network = Network({own!a}, Placement({graph.devices!a}, device), timeout)")
+        return lines
 
-    def _collective(self, op: Op, ends_batch: bool) -> str:
-        assert op.collective is not None
-        layouts = [[(v.dtype, v.shape, v.strides, v.ref.device) for v in side] for side in sides(op)]
-        call = replace(op.collective, groups=(), work=None)  # The agreement names its group.
-        arguments = Expression("network"), op.id, op.name, call, layouts, ends_batch
-        return f"{_issuer_name(op)} = {self._call(harness.collective, *arguments)}"
+    def _definitions(self) -> Iterator[str]:
+        """A line for each name that the generated code uses, unless a copied function has that name."""
+        for name, value in self._writer.constants.items():
+            if (expression := self._expression(value)) != name:
+                yield f"{name} = {expression}"
 
-    def _step(self) -> tuple[list[str], list[str]]:
-        """What sets up the CUDA streams, if there are several, and the body."""
-        program = self._program
-        body = ["[", *_names(program.inputs), "] = inputs"]
-        recorded = replayed_streams(program)
-        if len(recorded) < 2:
-            return [], body + [line for each in program.instructions for line in self._statements.lines(each)]
-        events = set()
-        for each in streams.woven(program.instructions, recorded):
-            if isinstance(each, streams.LaneCall):
-                event = None if each.event is None else f"event_{each.event}"
-                given = each.lane, event, each.tensor and each.tensor.name
-                body.append(
-                    f"lanes.{each.method}({', '.join(str(item) for item in given if item is not None)})"
-                )
-                events.add(event)
-            else:
-                body += self._statements.lines(each)
-        setup = [f"lanes = {self._call(streams.Lanes, Expression('device'), len(recorded))}"]
-        return setup + [f"{event} = torch.cuda.Event()" for event in sorted(filter(None, events))], body
+    def _expression(self, value: Any) -> str:
+        copies = self._copies
+        if isinstance(value, torch.device):
+            return "device" if value == self._program.placement.target else f"torch.device({str(value)!a})"
+        if isinstance(value, _Issue):
+            return f"network.issuer({_bare(value.collective)!a}, {value.ends_batch})[0]"
+        if isinstance(value, library.Streams):
+            return f"{copies.function(library.Streams)}(device, {value.count})"
+        if getattr(value, "__module__", None) == library.__name__:
+            return copies.function(value)
+        for each in self._program.instructions:
+            if each.function is value and each.overload:
+                return dispatcher.binding_path(value) or dispatcher.overload_path(each.overload, builtin=True)
+        return dispatcher.binding_path(value) or self._substitute(value)
+
+    def _substitute(self, function: Any) -> str:
+        """It is looked up among those that its file registers, so a closure or a lambda does as well."""
+        if isinstance(function, dispatcher.Overload):
+            return dispatcher.overload_path(function)
+        home, position = rules.where_registered(function)
+        self._modules[self._copies.module(home)] = None
+        return f"{self._copies.module(rules.__name__)}.registered_by({name_of_copy(home)!a})[{position}]"
 
 
-def _names(variables: list[Var]) -> list[str]:
-    return _indented(textwrap.wrap(" ".join(f"{var.name}," for var in variables), _WIDTH - 12))
+def _carried(fill: Instruction, allocation: Instruction) -> Instruction:
+    """Contents that come from a file or from a rule go into the script as data."""
+    flat = torch.empty(*allocation.args, dtype=allocation.kwargs["dtype"], device="cpu")
+    fill.function(flat, *fill.args[1:])
+    content = base64.b64encode(zlib.compress(flat.view(torch.uint8).numpy().tobytes()))
+    return replace(fill, function=library.fill_encoded, args=[fill.args[0], content])
 
 
-def _indented(lines: list[str]) -> list[str]:
+def _bare(collective: Collective) -> Collective:
+    """Without what has no literal or is of no use there. The agreement names its group."""
+
+    def layouts(tensors: list[TensorRef]) -> list[TensorRef]:
+        return [ref._replace(range=None, data=None, number=None) for ref in tensors]
+
+    inputs, outputs = layouts(collective.inputs), layouts(collective.outputs)
+    return replace(collective, inputs=inputs, outputs=outputs, groups=(), work=None)
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" if line else "" for line in lines]
-
-
-def _left_out(program: Program) -> list[Notice]:
-    counts = Counter((skip.name, skip.reason) for skip in coverage(program).skipped)
-    return [
-        Notice("skipped", f"The script leaves out {name} ({count:,}x): {reason}.")
-        for (name, reason), count in counts.most_common()
-    ]

@@ -7,14 +7,10 @@ from typing import NamedTuple
 
 from etreplay.errors import InputError
 from etreplay.graph.model import Graph
-from etreplay.options import Options
-from etreplay.program.lifetimes import MemoryPlan
-from etreplay.program.model import Program
-from etreplay.results.calls import BENCHMARK
+from etreplay.graph.rows import collective_rows
 from etreplay.results.file import load_result
-from etreplay.results.model import OpRow
-from etreplay.runtime import describe, machine
-from etreplay.runtime.collective_rows import collective_rows
+from etreplay.results.model import OpRow, is_operator_benchmark
+from etreplay.trace.model import Trace
 
 _MAKE_ONE = "Save one with `etreplay TRACE --json FILE`, for the same trace and step."
 
@@ -35,13 +31,13 @@ class Timings:
     def __init__(self, result: Path | None) -> None:
         self.source = "replay" if result else "original"
         self._path, self._replay = result, load_result(result) if result else None
-        if self._replay and self._replay.settings.get("benchmark") == BENCHMARK:
+        if self._replay and is_operator_benchmark(self._replay):
             raise InputError(f"{result} has a row per distinct call, and not per op. {_MAKE_ONE}")
         if self._replay and all(row.replay_us is None for row in self._replay.ops):
             raise InputError(f"{result} has no times of single ops, as after --dry-run or pt2. {_MAKE_ONE}")
 
-    def of(self, graph: Graph, rows: dict[int, OpRow]) -> dict[int, Times]:
-        """By node id. `rows` are those of `described`."""
+    def of(self, trace: Trace, graph: Graph, rows: dict[int, OpRow]) -> dict[int, Times]:
+        """By node id."""
         if self._replay is None:
             times = {
                 node: Times(
@@ -53,19 +49,19 @@ class Timings:
             }
             transfers = {row.node: row.original_us for row in collective_rows(graph, None)}
         else:
-            times, rank = self._replayed(graph), graph.trace.rank or 0
+            times, rank = self._replayed(trace, graph), graph.rank
             transfers = {row.node: row.replay_us for row in self._replay.collectives if row.rank == rank}
         return {
             node: own._replace(device_us=transfers.get(node, own.device_us)) for node, own in times.items()
         }
 
-    def _replayed(self, graph: Graph) -> dict[int, Times]:
+    def _replayed(self, trace: Trace, graph: Graph) -> dict[int, Times]:
         assert self._replay is not None
-        rank = graph.trace.rank or 0
+        rank = graph.rank
         rows = {(row.node, row.name): row for row in self._replay.ops if row.rank == rank}
-        is_other = self._replay.trace.world_size == 1 and self._replay.trace.digest != graph.trace.digest
+        is_other = self._replay.trace.world_size == 1 and self._replay.trace.digest != trace.digest
         if is_other or not any((op.id, op.name) in rows for op in graph.ops):
-            raise InputError(f"{self._path} is no replay of these ops of {graph.trace.path}. {_MAKE_ONE}")
+            raise InputError(f"{self._path} is no replay of these ops of {trace.path}. {_MAKE_ONE}")
         times = dict.fromkeys((op.id for op in graph.ops), Times())
         for op in graph.ops:
             if row := rows.get((op.id, op.name)):
@@ -73,9 +69,3 @@ class Timings:
                 host_us = row.replay_host_us if on_gpu else row.replay_us
                 times[op.id] = Times(host_us, row.replay_us if on_gpu else None, row.replay_start_us)
         return times
-
-
-def described(graph: Graph) -> dict[int, OpRow]:
-    """What follows from the trace alone, by node id."""
-    program = Program(graph, machine.place(graph, Options()))
-    return {row.node: row for row in describe.op_rows(program, MemoryPlan())}

@@ -3,16 +3,15 @@
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from math import log2
-from typing import NamedTuple
 
+from etreplay.collectives import POINT_TO_POINT, REDUCING, Agreement, Terms
 from etreplay.errors import InputError
-from etreplay.graph.collectives import POINT_TO_POINT, REDUCING
 from etreplay.graph.grouping import Grouping
 from etreplay.graph.schedule import Issue, Schedule
 from etreplay.results.notice import Notice
-from etreplay.trace.model import Group
+from etreplay.text import name_ranks
 
 _ADVICE = "Check that all traces are of one job and one step, or replay one rank alone with --rank N."
 
@@ -21,33 +20,8 @@ _ADVICE = "Check that all traces are of one job and one step, or replay one rank
 _HEADROOM = {"float16": 10, "bfloat16": 100, "float32": 100, "float64": 100}
 
 
-class Terms(NamedTuple):
-    """What the members of one call have settled, since no single trace shows it."""
-
-    group: int  # A position in the agreement's groups.
-    reduce_op: str | None = None
-    avoids_overflow: bool = False  # The reduction was not recorded, and a sum would grow too large.
-    source: int | None = None  # For a transfer: the sender's global rank.
-    uneven: bool = False  # For an all-to-all: some member gives the sizes of its shares.
-
-
 @dataclass
-class Agreement:
-    groups: list[Group]  # Every group in use, in the order in which all ranks create them.
-    transfer_groups: set[int]  # The positions of those that carry sends.
-    # By rank, then node. The nodes follow one order of the whole job, so the calls can be run one at a time.
-    terms: dict[int, dict[int, Terms]]
-    warnings: list[Notice] = field(default_factory=list)
-
-    def for_rank(self, rank: int) -> "Agreement":
-        return replace(self, terms={rank: self.terms[rank]})
-
-    def groups_of(self, rank: int) -> dict[int, Group]:
-        return {node: self.groups[terms.group] for node, terms in self.terms[rank].items()}
-
-
-@dataclass
-class _Meeting:
+class _Match:
     """The calls of several ranks that complete together."""
 
     calls: dict[int, Issue]
@@ -84,20 +58,20 @@ def _agree(schedules: Mapping[int, Schedule]) -> Agreement:
     used = sorted({group for chosen in grouping.chosen.values() for group in chosen.values()})
     positions = {group: position for position, group in enumerate(used)}
     groups = [grouping.groups[group] for group in used]
-    agreement = Agreement(groups, set(), {rank: {} for rank in schedules}, _doubts(grouping))
-    for meeting in completed:
-        rank, issue = next(iter(meeting.calls.items()))
-        terms = _settle(meeting, positions[grouping.chosen[rank][issue.node]])
+    agreement = Agreement(groups, set(), {rank: {} for rank in schedules}, _guessed_groups(grouping))
+    for match in completed:
+        rank, issue = next(iter(match.calls.items()))
+        terms = _terms_of(match, positions[grouping.chosen[rank][issue.node]])
         if issue.kind in POINT_TO_POINT:
             agreement.transfer_groups.add(terms.group)
-        for rank, issue in meeting.calls.items():
+        for rank, issue in match.calls.items():
             agreement.terms[rank][issue.node] = terms
     return agreement
 
 
-def _settle(meeting: _Meeting, group: int) -> Terms:
-    calls = meeting.calls.values()
-    first_rank, first = next(iter(meeting.calls.items()))
+def _terms_of(match: _Match, group: int) -> Terms:
+    calls = match.calls.values()
+    first_rank, first = next(iter(match.calls.items()))
     if first.kind in POINT_TO_POINT:
         return Terms(group, source=first_rank)
     if first.kind == "all_to_all":
@@ -113,7 +87,7 @@ def _settle(meeting: _Meeting, group: int) -> Terms:
     return Terms(group, "max" if overflows else "sum", overflows)
 
 
-def _doubts(grouping: Grouping) -> list[Notice]:
+def _guessed_groups(grouping: Grouping) -> list[Notice]:
     if not grouping.guessed:
         return []
     rank, issue = grouping.guessed[0]
@@ -124,9 +98,9 @@ def _doubts(grouping: Grouping) -> list[Notice]:
     return [Notice("guessed_group", message)]
 
 
-def _match(schedules: Mapping[int, Schedule], grouping: Grouping) -> dict[tuple[int, int], _Meeting]:
+def _match(schedules: Mapping[int, Schedule], grouping: Grouping) -> dict[tuple[int, int], _Match]:
     """The n-th call of each member on a group meet, as do the n-th send and receive between two ranks."""
-    lines: dict[tuple, dict[int, list[Issue]]] = defaultdict(lambda: defaultdict(list))
+    queues: dict[tuple, dict[int, list[Issue]]] = defaultdict(lambda: defaultdict(list))
     from_anyone: dict[tuple, deque[Issue]] = defaultdict(deque)
     for rank, schedule in schedules.items():
         for issue in (event for event in schedule.events if isinstance(event, Issue)):
@@ -137,80 +111,82 @@ def _match(schedules: Mapping[int, Schedule], grouping: Grouping) -> dict[tuple[
                     f"{_call(rank, issue)} names member {issue.peer} of {name_ranks(members)}"
                 )
             if issue.kind not in POINT_TO_POINT:
-                lines[group,][rank].append(issue)
+                queues[group,][rank].append(issue)
             elif issue.peer is None:
                 from_anyone[group, rank, issue.tag].append(issue)
             else:
                 pair = (rank, members[issue.peer]) if issue.kind == "send" else (members[issue.peer], rank)
-                lines[(group, issue.tag, *pair)][rank].append(issue)
-    meetings = {}
-    for key, calls in lines.items():
+                queues[(group, issue.tag, *pair)][rank].append(issue)
+    matches = {}
+    for key, calls in queues.items():
         members = grouping.groups[key[0]].ranks if len(key) == 1 else key[2:]
         if len(key) > 1:
-            _lend(from_anyone[key[0], key[3], key[1]], calls[key[2]], calls[key[3]])
-        for meeting in _line_up(members, calls, schedules):
-            meetings.update({(rank, issue.node): meeting for rank, issue in meeting.calls.items()})
+            _assign_any_source(from_anyone[key[0], key[3], key[1]], calls[key[2]], calls[key[3]])
+        for match in _match_in_order(members, calls, schedules):
+            matches.update({(rank, issue.node): match for rank, issue in match.calls.items()})
     for (_, rank, _), spare in from_anyone.items():
         if spare:
             raise _DisagreementError(f"no rank sends to {_call(rank, spare[0])}")
-    return meetings
+    return matches
 
 
-def _lend(from_anyone: deque[Issue], sends: list[Issue], receives: list[Issue]) -> None:
+def _assign_any_source(from_anyone: deque[Issue], sends: list[Issue], receives: list[Issue]) -> None:
     """Give each send that no receive names the first receive from any source that is of its size."""
     for turn, send in enumerate(sends):
         if not from_anyone or len(receives) >= len(sends):
             return
-        if turn >= len(receives) or _outline(receives[turn]) != _outline(send):
-            fitting = next((each for each in from_anyone if _outline(each) == _outline(send)), from_anyone[0])
+        if turn >= len(receives) or _signature(receives[turn]) != _signature(send):
+            fitting = next(
+                (each for each in from_anyone if _signature(each) == _signature(send)), from_anyone[0]
+            )
             from_anyone.remove(fitting)
             receives.insert(turn, fitting)
 
 
-def _line_up(
+def _match_in_order(
     members: tuple[int, ...], calls: dict[int, list[Issue]], schedules: Mapping[int, Schedule]
-) -> list[_Meeting]:
+) -> list[_Match]:
     busiest = max(calls, key=lambda rank: len(calls[rank]))
     if missing := [rank for rank in members if rank not in schedules]:
         raise _DisagreementError(
             f"{_call(busiest, calls[busiest][0])} needs {name_ranks(missing)}, with no trace"
         )
-    if strangers := sorted(calls.keys() - set(members)):
-        rank = strangers[0]
+    if outsiders := sorted(calls.keys() - set(members)):
+        rank = outsiders[0]
         raise _DisagreementError(f"{_call(rank, calls[rank][0])} is on a group of {name_ranks(members)} only")
-    meetings = []
+    matches = []
     for turn, reference in enumerate(calls[busiest]):
         if short := [rank for rank in members if len(calls[rank]) <= turn]:
             raise _DisagreementError(
                 f"{_call(busiest, reference)} has no partner on {name_ranks(short)}, which made {turn} of "
                 f"the {len(calls[busiest])} calls between {name_ranks(members)}"
             )
-        meeting = _Meeting({rank: calls[rank][turn] for rank in members})
-        _compare(meeting, busiest, members)
-        meeting.absent = len(meeting.calls)
-        meetings.append(meeting)
-    return meetings
+        match = _Match({rank: calls[rank][turn] for rank in members})
+        _compare(match, busiest, members)
+        match.absent = len(match.calls)
+        matches.append(match)
+    return matches
 
 
-def _compare(meeting: _Meeting, first: int, members: tuple[int, ...]) -> None:
-    reference = meeting.calls[first]
-    expected = _outline(reference)
-    for rank, issue in meeting.calls.items():
+def _compare(match: _Match, first: int, members: tuple[int, ...]) -> None:
+    reference = match.calls[first]
+    expected = _signature(reference)
+    for rank, issue in match.calls.items():
         reductions = {issue.reduce_op, reference.reduce_op} - {None} if issue.kind in REDUCING else ()
-        if _outline(issue) != expected or len(reductions) > 1:
+        if _signature(issue) != expected or len(reductions) > 1:
             raise _DisagreementError(f"{_call(first, reference)} would meet {_call(rank, issue)}")
     if reference.kind == "all_to_all":
-        _compare_shares(meeting, members)
+        _compare_shares(match, members)
 
 
-def _outline(issue: Issue) -> tuple:
+def _signature(issue: Issue) -> tuple:
     if issue.kind in POINT_TO_POINT:
         return issue.dtype, issue.size
     return issue.form, issue.dtype, issue.peer, () if issue.kind == "all_to_all" else issue.size
 
 
-def _compare_shares(meeting: _Meeting, members: tuple[int, ...]) -> None:
-    calls = [meeting.calls[rank] for rank in members]
+def _compare_shares(match: _Match, members: tuple[int, ...]) -> None:
+    calls = [match.calls[rank] for rank in members]
     if not any(issue.sends for issue in calls) and len({issue.size for issue in calls}) == 1:
         return
     even = [(sum(issue.size) // len(members),) * len(members) for issue in calls]
@@ -230,7 +206,7 @@ def _compare_shares(meeting: _Meeting, members: tuple[int, ...]) -> None:
                 )
 
 
-def _simulate(schedules: Mapping[int, Schedule], meetings: dict[tuple[int, int], _Meeting]) -> list[_Meeting]:
+def _simulate(schedules: Mapping[int, Schedule], matches: dict[tuple[int, int], _Match]) -> list[_Match]:
     """Run each rank until it waits for a call that a member has yet to make. Returns the calls in order."""
     completed = []
     progress = dict.fromkeys(schedules, 0)
@@ -240,18 +216,18 @@ def _simulate(schedules: Mapping[int, Schedule], meetings: dict[tuple[int, int],
         events = schedules[rank].events
         while progress[rank] < len(events):
             event = events[progress[rank]]
-            meeting = meetings[rank, event if isinstance(event, int) else event.node]
+            match = matches[rank, event if isinstance(event, int) else event.node]
             if isinstance(event, Issue):
-                meeting.absent -= 1
-                if not meeting.absent:
-                    runnable += meeting.blocked
-                    completed.append(meeting)
-            elif meeting.absent > 0:
-                meeting.blocked.append(rank)
+                match.absent -= 1
+                if not match.absent:
+                    runnable += match.blocked
+                    completed.append(match)
+            elif match.absent > 0:
+                match.blocked.append(rank)
                 break
             progress[rank] += 1
     stuck = [
-        _call(rank, meetings[rank, event].calls[rank])
+        _call(rank, matches[rank, event].calls[rank])
         for rank, schedule in schedules.items()
         for event in schedule.events[progress[rank] :][:1]
         if isinstance(event, int)
@@ -264,8 +240,3 @@ def _simulate(schedules: Mapping[int, Schedule], meetings: dict[tuple[int, int],
 
 def _call(rank: int, issue: Issue) -> str:
     return f"rank {rank} node {issue.node} ({issue.describe()})"
-
-
-def name_ranks(ranks: tuple[int, ...] | list[int]) -> str:
-    shown = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
-    return f"rank{'s' * (len(ranks) > 1)} {shown}"

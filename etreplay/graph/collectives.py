@@ -2,13 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from etreplay.graph.model import Collective, leaves
+from etreplay.collectives import IN_PLACE, POINT_TO_POINT, Collective, kind_of
 from etreplay.operators.resolve import Operator
 from etreplay.operators.rules import Call, DeclaredCollective
+from etreplay.recorded import Group, TensorRef, leaves
 from etreplay.trace import limits
-from etreplay.trace.model import Group, Node, TensorRef, Trace
-
-RECORD = "record_param_comms"
+from etreplay.trace.model import RECORD, Node, Trace
 
 # The form of each c10d op, and the name that NCCL's record gives it.
 _FORMS = {
@@ -34,16 +33,7 @@ _FORMS = {
     "monitored_barrier_": ("barrier", "monitored_barrier"),
 }
 _FORM_OF_RECORD = {recorded.replace("_", ""): form for form, recorded in _FORMS.values()}
-IN_PLACE = ("all_reduce", "broadcast", "reduce")
-POINT_TO_POINT = ("send", "recv")
-REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 _ROOTED = ("broadcast", "reduce", "gather", "scatter", *POINT_TO_POINT)
-
-
-class Found(NamedTuple):
-    collective: Collective
-    inputs: list[TensorRef]
-    outputs: list[TensorRef]
 
 
 class Record(NamedTuple):
@@ -83,11 +73,7 @@ def read_record(node: Node) -> Record | None:
     )
 
 
-def kind_of(form: str) -> str:
-    return form.removesuffix("_base").removesuffix("_coalesced").removesuffix("_lists")
-
-
-def from_c10d(node: Node, operator: Operator, trace: Trace) -> Found | None:
+def from_c10d(node: Node, operator: Operator, trace: Trace) -> Collective | None:
     form = _FORMS.get(node.name.removeprefix("c10d::"), (None,))[0]
     if form is None or len(node.inputs) < 2:
         return None
@@ -105,9 +91,11 @@ def from_c10d(node: Node, operator: Operator, trace: Trace) -> Found | None:
     )
     is_async = named.get("async_op", True) is not False and all(r.name != "wait" for r in records)
     collective = Collective(
-        kind,
+        node.id,
+        node.name,
         form,
-        (),
+        inputs,
+        outputs,
         reduce_op=node.attr("reduce_op") or outer.get("reduce_op"),
         peer=peer if type(peer) is int else None,
         tag=named["tag"] if type(named.get("tag")) is int else 0,
@@ -118,10 +106,10 @@ def from_c10d(node: Node, operator: Operator, trace: Trace) -> Found | None:
         barrier_device=first[0].device if first and kind == "barrier" else "",
     )
     group_name = node.attr("pg_name") or outer.get("group_name")
-    return _with_groups(Found(collective, inputs, outputs), trace, record, group_name)
+    return _with_groups(collective, trace, record, group_name)
 
 
-def from_record(node: Node, record: Record, trace: Trace) -> Found | None:
+def from_record(node: Node, record: Record, trace: Trace) -> Collective | None:
     """For a record with no c10d op around it: NCCL was called without the dispatcher."""
     form = _FORM_OF_RECORD.get(record.name.replace("_", "").lower())
     if form is None:
@@ -132,15 +120,16 @@ def from_record(node: Node, record: Record, trace: Trace) -> Found | None:
         inputs, outputs = _sides(kind, inputs or outputs)
     if kind == "all_to_all" and len(inputs) == 1:
         form = "all_to_all_base"
-    collective = Collective(kind, form, (), peer=record.rank if kind in _ROOTED else None)
+    collective = Collective(node.id, node.name, form, inputs, outputs)
+    collective.peer = record.rank if kind in _ROOTED else None
     collective.is_async = kind != "barrier" and node.inputs[-1] is not False
     collective.on_callers_stream = node.inputs[-1] is False
     if form == "all_to_all_base":
         collective.input_splits, collective.output_splits = record.splits
-    return _with_groups(Found(collective, inputs, outputs), trace, record, None)
+    return _with_groups(collective, trace, record, None)
 
 
-def from_sizes(node: Node, trace: Trace, slot: int) -> Found | None:
+def from_sizes(node: Node, trace: Trace, slot: int) -> Collective | None:
     """For a Chakra node that has only the size of its input, in bytes. Each `slot` has buffers of its own."""
     role = node.attr("chakra_type")
     kind = role if role in POINT_TO_POINT else node.attr("comm_type")
@@ -164,12 +153,11 @@ def from_sizes(node: Node, trace: Trace, slot: int) -> Found | None:
     if not refs:
         return None
     form = f"{kind}_base" if kind in ("all_gather", "reduce_scatter", "all_to_all") else kind
-    collective = Collective(
-        kind, form, groups, tag=node.attr("comm_tag") or 0, is_async=kind in POINT_TO_POINT
-    )
+    collective = Collective(node.id, node.name, form, refs[0], refs[1], groups)
+    collective.tag, collective.is_async = node.attr("comm_tag") or 0, kind in POINT_TO_POINT
     if kind in _ROOTED:
         collective.peer = peer if kind in POINT_TO_POINT else 0
-    return Found(collective, *refs)
+    return collective
 
 
 def _sized_tensors(
@@ -179,12 +167,13 @@ def _sized_tensors(
         return (count * 8 + itemsize) * 2 + side, count
 
     one, whole = part, part * ranks
+    on_root = [one] * ranks if is_root else []
     counts = {
         "all_gather": ([one], [whole]),
         "reduce_scatter": ([whole], [one]),
         "all_to_all": ([whole], [whole]),
-        "gather": ([one], [one] * ranks * is_root),
-        "scatter": ([one] * ranks * is_root, [one]),
+        "gather": ([one], on_root),
+        "scatter": (on_root, [one]),
         "send": ([one], []),
         "recv": ([], [one]),
         "barrier": ([], []),
@@ -194,7 +183,7 @@ def _sized_tensors(
     return [[tensor(count, side) for count in sizes] for side, sizes in enumerate(counts.get(kind, ()))]
 
 
-def from_declared(node: Node, operator: Operator, declared: DeclaredCollective, trace: Trace) -> Found:
+def from_declared(node: Node, operator: Operator, declared: DeclaredCollective, trace: Trace) -> Collective:
     call = Call(operator.name, dict(zip(operator.names, node.inputs, strict=False)), node.outputs)
     inputs = _tensors(call[declared.input])[:1]
     outputs = (_tensors(call[declared.output] if declared.output else node.outputs) or inputs)[:1]
@@ -206,16 +195,16 @@ def from_declared(node: Node, operator: Operator, declared: DeclaredCollective, 
         known = [candidate for candidate in _candidates(trace, None, None) if candidate.ranks == members]
         groups = (known[0] if known else Group("custom", "", members, ""),)
     form = declared.kind if declared.kind == "all_reduce" else f"{declared.kind}_base"
-    collective = Collective(declared.kind, form, groups, declared.reduce_op, is_async=False, stands_in=True)
-    return Found(collective, inputs, outputs)
+    collective = Collective(node.id, node.name, form, inputs, outputs, groups, declared.reduce_op)
+    collective.is_async, collective.replaces_custom_op = False, True
+    return collective
 
 
-def _with_groups(found: Found, trace: Trace, record: Record | None, name: Any) -> Found:
-    collective = found.collective
+def _with_groups(collective: Collective, trace: Trace, record: Record | None, name: Any) -> Collective:
     if record:
         collective.work = record.group_name, record.sequence
         name = name or record.group_name
-    size = (record.group_size if record else None) or _implied_size(found)
+    size = (record.group_size if record else None) or _implied_size(collective)
     groups = _candidates(trace, name if isinstance(name, str) else None, record.members if record else None)
     fitting = tuple(
         group for group in groups if len(group.ranks) == (size or len(group.ranks)) > (collective.peer or 0)
@@ -223,7 +212,7 @@ def _with_groups(found: Found, trace: Trace, record: Record | None, name: Any) -
     collective.groups = fitting or groups
     if not fitting and size and size > trace.world_size and not trace.groups:
         collective.groups = (Group("0", "default_pg", tuple(range(size)), ""),)
-    return found
+    return collective
 
 
 def _candidates(trace: Trace, name: str | None, members: tuple[int, ...] | None) -> tuple[Group, ...]:
@@ -240,9 +229,9 @@ def _candidates(trace: Trace, name: str | None, members: tuple[int, ...] | None)
     )
 
 
-def _implied_size(found: Found) -> int | None:
+def _implied_size(collective: Collective) -> int | None:
     """The size of the group, where the tensors give it away."""
-    collective, inputs, outputs = found
+    inputs, outputs = collective.inputs, collective.outputs
     if collective.form == "all_to_all_base":
         return len(collective.input_splits) or len(collective.output_splits) or None
     if collective.form in ("all_gather", "reduce_scatter", "all_to_all"):

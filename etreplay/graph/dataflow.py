@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
-from etreplay.graph.model import Buffer, Number, Op, StorageOf, Value, extent, leaves
+from etreplay.dtypes import NUMBER_DTYPES, is_inexact
+from etreplay.graph.model import Buffer, MaybeNumber, Number, Op, StorageOf, Value
+from etreplay.hazards import READ_AFTER_WRITE, Hazards
 from etreplay.operators import traits
-from etreplay.operators.dtypes import NUMBER_DTYPES, is_inexact
-from etreplay.trace.model import Opaque, TensorRef
+from etreplay.recorded import Opaque, TensorRef, extent, leaves
 
-READ_AFTER_WRITE, WRITE_AFTER_READ, WRITE_AFTER_WRITE = (
-    "read after write",
-    "write after read",
-    "write after write",
-)
 _VIEW = slice(1, 9)  # Of a TensorRef: from its storage to its strides.
 _VIEW_LESS_STRIDES = slice(1, 8)
 _WIDEST = ("float64", "complex128")
@@ -28,6 +26,9 @@ class Dataflow:
     def __init__(self) -> None:
         self._buffers: dict[Any, Buffer] = {}  # The latest one at each address.
         self._objects: dict[int, Value] = {}  # The latest one with each tensor id.
+        self._views: dict[Buffer, dict[tuple, Value]] = defaultdict(dict)  # The first value of each layout.
+        self._last_result: dict[Buffer, Value] = {}
+        self.hazards: Hazards[Op] = Hazards()
 
     def add(self, op: Op) -> None:
         operator, recorded = op.operator, op.args
@@ -40,9 +41,10 @@ class Dataflow:
             self._bind_storage(op)
         elif operator.name in traits.READS_SAVED_STATE:
             _link_saved_state(op)
+        made: dict[Any, Buffer] = {}
         if op.results:
-            op.results = self._define(op, op.results)
-        self._add_hazards(op)
+            op.results = self._define(op, op.results, made)
+        self._add_edges(op, made.values())
 
     def leave_out(self, op: Op) -> None:
         """What an op outside the selection allocates comes from outside, whoever had the address before."""
@@ -56,18 +58,18 @@ class Dataflow:
         for position, argument in enumerate(arguments):
             kind = type(argument)
             if kind is TensorRef:
-                value = resolved[position] = self._known(argument) or self._unannounced(argument)
+                value = resolved[position] = self._known(argument) or self._not_from_an_op(argument)
                 op.reads.append(value)
                 if argument.range or argument.data:
-                    op.facts = op.facts or {}
-                    op.facts[value] = argument
+                    op.saved = op.saved or {}
+                    op.saved[value] = argument
             elif kind is list and argument and type(argument[0]) is not int:
                 resolved[position] = self.resolve(op, argument)
         return resolved
 
     def _known(self, ref: TensorRef) -> Value | None:
         value = self._objects.get(ref.id)
-        if value is None or value.retired:
+        if value is None or value.reshaped:
             return None
         seen = value.ref
         same = seen[_VIEW] == ref[_VIEW] or (
@@ -75,15 +77,15 @@ class Dataflow:
         )
         return value if same and self._buffers.get(_address(ref)) is value.buffer else None
 
-    def _unannounced(self, ref: TensorRef) -> Value:
+    def _not_from_an_op(self, ref: TensorRef) -> Value:
         """A tensor object that no selected op returned: an input, or a view that autograd saved."""
         address = _address(ref)
         buffer = self._buffers.get(address)
-        value = buffer.views.get(_layout(ref)) if buffer else None
+        value = self._views[buffer].get(_layout(ref)) if buffer else None
         if value is None:
-            if buffer is None or not _can_hold(buffer, ref):
+            if buffer is None or not self._can_hold(buffer, ref):
                 buffer = self._buffers[address] = Buffer(ref.dtype, None)
-            value = buffer.views[_layout(ref)] = Value(ref, buffer, None)
+            value = self._views[buffer][_layout(ref)] = Value(ref, buffer, None)
         self._objects[ref.id] = value
         return value
 
@@ -119,17 +121,18 @@ class Dataflow:
         value = self._known(ref)
         if value is None:
             buffer = self._buffers.get(ref.storage)
-            is_saved = buffer and op.context.phase == "backward" and _layout(ref) in buffer.views
+            is_saved = buffer and op.context.phase == "backward" and _layout(ref) in self._views[buffer]
             return not (is_saved or ref.offset)
-        if any(reader.operator.reads_on_host for reader in value.buffer.readers):
-            op.doubtful = value
+        if host_reads := [each for each in self.hazards.readers(value.buffer) if each.operator.reads_on_host]:
+            was_zero = any(reader.results == [0] for reader in host_reads)
+            op.maybe_number = MaybeNumber(value, was_zero and op.args[1] is ref)
         return False
 
     def _forget_stale(self, recorded: list[Any]) -> None:
         """`lift_fresh` announces a tensor made from Python data, which an `empty` may have just allocated."""
         for ref in leaves(recorded, TensorRef):
             buffer = self._buffers.get(_address(ref))
-            is_new = buffer and buffer.producer and not buffer.readers and self._known(ref)
+            is_new = buffer and buffer.producer and not self.hazards.readers(buffer) and self._known(ref)
             if buffer and not (is_new and buffer.producer and buffer.producer.name in _MAKES_FROM_DATA):
                 del self._buffers[_address(ref)]
 
@@ -139,30 +142,27 @@ class Dataflow:
             buffer = self._buffers.get(ref.storage)
             if buffer and buffer.producer and "DataLoader" in "".join(op.context.scope):
                 del self._buffers[ref.storage]
-            value = self._unannounced(ref)
+            value = self._not_from_an_op(ref)
             op.reads.append(value)
             op.args[op.args.index(_STORAGE)] = StorageOf(value)
             return
 
-    def _add_hazards(self, op: Op) -> None:
+    def _add_edges(self, op: Op, made: Iterable[Buffer]) -> None:
         operator, after = op.operator, op.after
-        touches_contents = not (operator.reshapes_in_place or (operator.view and op.only_aliases))
         for value in op.reads:
-            producer = value.producer or value.buffer.producer
-            if producer:
+            if producer := value.producer or value.buffer.producer:
                 after[producer] = READ_AFTER_WRITE
-            if touches_contents:
-                buffer = value.buffer
-                if buffer.writer:
-                    after[buffer.writer] = READ_AFTER_WRITE
-                buffer.readers.append(op)
-        if touches_contents and (operator.written or operator.name in traits.HAS_HIDDEN_WRITES):
+        if operator.reshapes_in_place or (operator.view and not made):
+            self.hazards.add(op, (), made)  # It touches no contents.
+            return
+        if operator.written or operator.name in traits.HAS_HIDDEN_WRITES:
             op.writes = list(leaves(_written_arguments(op), Value))
-            record_writes(op, op.writes)
+            made = [*made, *(value.buffer for value in op.writes)]
+        for earlier, hazard in self.hazards.add(op, [value.buffer for value in op.reads], made).items():
+            after.setdefault(earlier, hazard)
 
-    def _define(self, op: Op, results: list[Any], made: dict[Any, Buffer] | None = None) -> list[Any]:
+    def _define(self, op: Op, results: list[Any], made: dict[Any, Buffer]) -> list[Any]:
         defined = results.copy()
-        made = {} if made is None else made
         for position, result in enumerate(results):
             if type(result) is TensorRef:
                 defined[position] = self._result(op, result, made)
@@ -181,12 +181,29 @@ class Dataflow:
             if unchanged and (ref.strides is not None or op.name not in _TRANSPOSES_IN_PLACE):
                 return same_object
             if op.operator.written:
-                _retire(same_object)
+                self._mark_reshaped(same_object)
         if buffer is None or not (made.get(address) is buffer or _is_read(op, buffer)):
             buffer = made[address] = self._buffers[address] = Buffer(ref.dtype, op)
-        value = self._objects[ref.id] = buffer.latest = Value(ref, buffer, op)
-        buffer.views.setdefault(_layout(ref), value)
+        value = self._objects[ref.id] = self._last_result[buffer] = Value(ref, buffer, op)
+        self._views[buffer].setdefault(_layout(ref), value)
         return value
+
+    def _mark_reshaped(self, value: Value) -> None:
+        value.reshaped = True
+        if self._views[value.buffer].get(_layout(value.ref)) is value:
+            del self._views[value.buffer][_layout(value.ref)]
+
+    def _can_hold(self, buffer: Buffer, ref: TensorRef) -> bool:
+        """Whether `ref` can be a view of the buffer, and not of a later one at the same address."""
+        if buffer.dtype != ref.dtype or not ref.numel or not ref.storage:
+            return False
+        if buffer.producer is None:
+            return True
+        last = self._last_result.get(buffer)
+        if last is None or last.reshaped or last.dtype != ref.dtype:
+            return False
+        first = next(iter(self._views[buffer].values()), last)
+        return extent(ref) <= max(extent(first.ref), extent(last.ref))
 
 
 def _link_saved_state(op: Op) -> None:
@@ -204,18 +221,6 @@ def _link_saved_state(op: Op) -> None:
         state.buffer.is_saved_state = True
 
 
-def record_writes(op: Op, written: list[Value]) -> None:
-    after = op.after
-    for value in written:
-        buffer = value.buffer
-        if buffer.writer and buffer.writer is not op:
-            after.setdefault(buffer.writer, WRITE_AFTER_WRITE)
-        for reader in buffer.readers:
-            if reader is not op:
-                after.setdefault(reader, WRITE_AFTER_READ)
-        buffer.writer, buffer.readers = op, []
-
-
 def _written_arguments(op: Op) -> list[Any]:
     written = [op.args[position] for position in op.operator.written if position < len(op.args)]
     if op.operator.name in traits.HAS_HIDDEN_WRITES:
@@ -231,12 +236,6 @@ def _is_read(op: Op, buffer: Buffer) -> bool:
     return False
 
 
-def _retire(value: Value) -> None:
-    value.retired = True
-    if value.buffer.views.get(_layout(value.ref)) is value:
-        del value.buffer.views[_layout(value.ref)]
-
-
 def _address(ref: TensorRef) -> Any:
     """Empty, sparse and meta tensors all show one storage id, so only their object tells them apart."""
     return ref.storage if ref.numel and ref.storage and ref.device != "meta" else (ref.id,)
@@ -244,17 +243,3 @@ def _address(ref: TensorRef) -> Any:
 
 def _layout(ref: TensorRef) -> tuple[Any, ...]:
     return ref.offset, ref.dtype, ref.shape, ref.strides
-
-
-def _can_hold(buffer: Buffer, ref: TensorRef) -> bool:
-    """Whether `ref` can be a view of the buffer, and not of a later one at the same address."""
-    if buffer.dtype != ref.dtype or not ref.numel or not ref.storage:
-        return False
-    if buffer.producer is None:
-        return True
-    latest = buffer.latest
-    if latest is None or latest.retired or latest.dtype != ref.dtype:
-        return False
-    return extent(ref) <= max(
-        extent(value.ref) for value in (latest, next(iter(buffer.views.values()), latest))
-    )

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from heapq import heappop, heappush
 from itertools import count
 
-from etreplay.graph.collectives import POINT_TO_POINT
+from etreplay.collectives import POINT_TO_POINT
 from etreplay.graph.schedule import Issue, Schedule
-from etreplay.trace.model import Group
+from etreplay.recorded import Group
 
 
 class Grouping:
@@ -34,12 +34,12 @@ class Grouping:
 
     def _infer_collectives(self) -> None:
         """Take, again and again, a group whose members all have the same call next in line."""
-        lines = _Lines(self._issues, self.groups)
-        while key := lines.next_call():
-            first = min(lines.ready[key])
-            if lines.is_doubtful(key):
-                self.guessed.append((first, lines.queues[first][0]))
-            for rank, issue in lines.take(key):
+        unassigned = _Unassigned(self._issues, self.groups)
+        while key := unassigned.next_call():
+            first = min(unassigned.ready[key])
+            if unassigned.is_ambiguous(key):
+                self.guessed.append((first, unassigned.queues[first][0]))
+            for rank, issue in unassigned.take(key):
                 self.chosen[rank][issue.node] = key[0]
 
     def _infer_transfers(self) -> None:
@@ -72,7 +72,7 @@ class Grouping:
         ]
 
 
-class _Lines:
+class _Unassigned:
     """The collectives that have no group yet. A key is a group's number and what a call looks like."""
 
     def __init__(self, issues: dict[int, list[Issue]], groups: list[Group]) -> None:
@@ -104,10 +104,12 @@ class _Lines:
         sure = (key for key in self._put_off if not self._may_be_larger(key))
         return next(sure, None) or min(self._put_off, key=lambda key: key[0], default=None)
 
-    def is_doubtful(self, key: tuple) -> bool:
+    def is_ambiguous(self, key: tuple) -> bool:
         # A group of one rank fits any call, even one whose partners' traces have lost theirs.
         alone = self._sizes[key[0]] == 1
-        return self._may_be_larger(key) or any(alone or self._is_complete(each) for each in self._rivals(key))
+        return self._may_be_larger(key) or any(
+            alone or self._is_complete(each) for each in self._alternatives(key)
+        )
 
     def take(self, key: tuple) -> list[tuple[int, Issue]]:
         taken = [(rank, self.queues[rank].popleft()) for rank in sorted(self.ready[key])]
@@ -130,12 +132,14 @@ class _Lines:
     def _is_complete(self, key: tuple) -> bool:
         return len(self.ready[key]) == self._sizes[key[0]]
 
-    def _rivals(self, key: tuple) -> set[tuple]:
+    def _alternatives(self, key: tuple) -> set[tuple]:
         return {each for rank in self.ready[key] for each in _keys(self.queues[rank][0])} - {key}
 
     def _may_be_larger(self, key: tuple) -> bool:
         sizes = self._sizes
-        return any(len(self._left[each]) == sizes[each[0]] > sizes[key[0]] for each in self._rivals(key))
+        return any(
+            len(self._left[each]) == sizes[each[0]] > sizes[key[0]] for each in self._alternatives(key)
+        )
 
 
 def _keys(issue: Issue) -> list[tuple]:

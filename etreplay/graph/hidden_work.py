@@ -5,13 +5,14 @@ from collections import defaultdict
 from etreplay.graph.model import Graph
 from etreplay.graph.profiled_work import COMPILED_REGION, GRAPH_LAUNCH
 from etreplay.results.notice import Notice
-from etreplay.trace.text import excerpt
+from etreplay.text import excerpt
+from etreplay.trace.model import Trace
 
 _ADVICE = "Record the model in eager mode, and replay that with"
 _ROUND_SHARES = (0.02, 0.1, 0.25, 0.5)  # Of the GPU's time. Less than the first is not worth a warning.
 
 
-def hidden_work(graph: Graph) -> list[Notice]:
+def hidden_work(trace: Trace, graph: Graph) -> list[Notice]:
     names = {each.name for each in graph.missing}
     if GRAPH_LAUNCH in names:
         message = (
@@ -28,11 +29,11 @@ def hidden_work(graph: Graph) -> list[Notice]:
             f"original did. {_ADVICE} --mode pt2."
         )
     else:
-        return _kernels_outside_ops(graph)
+        return _kernels_outside_ops(trace, graph)
     return [Notice("hidden_work", message)]
 
 
-def _kernels_outside_ops(graph: Graph) -> list[Notice]:
+def _kernels_outside_ops(trace: Trace, graph: Graph) -> list[Notice]:
     """An extension that bypasses the dispatcher launches its kernels straight from a label."""
     hidden: dict[int, float] = defaultdict(float)
     for each in graph.missing:
@@ -46,12 +47,12 @@ def _kernels_outside_ops(graph: Graph) -> list[Notice]:
     if share < _ROUND_SHARES[0]:
         return []
     # In round figures, the ranks of a job say the same, and it is said once.
-    of_a_job = graph.trace.world_size > 1
+    of_a_job = trace.world_size > 1
     amount = (
         f"Over {max(part for part in _ROUND_SHARES if part <= share):.0%}" if of_a_job else f"{share:.0%}"
     )
     largest = max(hidden, key=hidden.__getitem__)
-    where = next((node.name for node in graph.trace.nodes if node.id == largest), "no label")
+    where = next((node.name for node in trace.nodes if node.id == largest), "no label")
     message = (
         f"{amount} of the original's GPU time was in kernels that no operator launched, most of it under "
         f"{excerpt(where)}. The replay lacks that work. Register such code with torch.library, and "

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from operator import mul
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from etreplay.collectives import Collective
+from etreplay.errors import require
+from etreplay.graph.triton import KernelSource
 from etreplay.operators.resolve import Operator
 from etreplay.operators.rules import Call
+from etreplay.recorded import Group, Kernel, TensorRef, Timing, layout_text, leaves
 from etreplay.results.model import Clock
 from etreplay.results.notice import Notice
-from etreplay.trace.model import Group, Kernel, Node, TensorRef, Timing, Trace
+from etreplay.text import printable
+from etreplay.trace.model import Node
 
 if TYPE_CHECKING:
     import networkx
@@ -19,32 +25,24 @@ if TYPE_CHECKING:
 COMPUTE, COLLECTIVE, WAIT, KERNEL = "compute", "collective", "wait", "kernel"
 
 
+@dataclass(eq=False, slots=True)
 class Buffer:
     """One life of a storage: from its allocation to the next tensor that gets its address."""
 
-    __slots__ = ("dtype", "is_saved_state", "latest", "pinned", "producer", "readers", "views", "writer")
-
-    def __init__(self, dtype: str, producer: Op | None) -> None:
-        self.dtype = dtype
-        self.producer = producer  # None: it comes from outside the selected ops.
-        self.writer = producer
-        self.readers: list[Op] = []  # Since the last write.
-        self.views: dict[tuple[Any, ...], Value] = {}
-        self.latest: Value | None = None
-        self.pinned = False  # It is page-locked host memory.
-        self.is_saved_state = False  # A kernel left it for its backward, in a form of its own.
+    dtype: str
+    producer: Op | None  # None: it comes from outside the selected ops.
+    pinned: bool = False  # It is page-locked host memory.
+    is_saved_state: bool = False  # A kernel left it for its backward, in a form of its own.
 
 
+@dataclass(eq=False, slots=True)
 class Value:
     """One tensor object: a view of a buffer."""
 
-    __slots__ = ("buffer", "producer", "ref", "retired")
-
-    def __init__(self, ref: TensorRef, buffer: Buffer, producer: Op | None) -> None:
-        self.ref = ref
-        self.buffer = buffer
-        self.producer = producer  # None for an input, and for a view that no recorded op made.
-        self.retired = False  # An op has since changed this object's sizes or storage in place.
+    ref: TensorRef
+    buffer: Buffer
+    producer: Op | None  # None for an input, and for a view that no recorded op made.
+    reshaped: bool = False  # A later op changes this object's sizes or storage in place.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -63,7 +61,7 @@ class Value:
         return self.ref.numel
 
     def __repr__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+        return layout_text(self.ref)
 
 
 class Number(NamedTuple):
@@ -86,62 +84,34 @@ class Context(NamedTuple):
     scope: tuple[str, ...] = ()
 
 
-@dataclass
-class Collective:
-    """A call into torch.distributed. Its op's arguments are `[inputs, outputs]`, two flat lists."""
+class MaybeNumber(NamedTuple):
+    """An operand that has the address of a live tensor, but may be a Python number that reused it."""
 
-    kind: str
-    form: str  # The kind, or a variant of it such as all_gather_base or all_reduce_coalesced.
-    groups: tuple[Group, ...]  # Those it may have run on, the likeliest first; one where the trace says.
-    reduce_op: str | None = None
-    peer: int | None = None  # Root, source or destination, as a rank within the group.
-    tag: int = 0
-    input_splits: tuple[int, ...] = ()
-    output_splits: tuple[int, ...] = ()
-    is_async: bool = True
-    on_callers_stream: bool = False  # As synchronous calls are since torch 2.8; else on the backend's own.
-    barrier_device: str = ""  # A barrier has no tensors to tell its backend by.
-    work: tuple[Any, ...] | None = None  # What its recorded wait will refer to.
-    stands_in: bool = False  # It replaces a custom op.
+    value: Value
+    is_zero_divisor: bool  # As a tensor it would be, since an `item` showed it to be 0.
 
 
+@dataclass(eq=False, slots=True)
 class Op:
     """One call that a replay makes."""
 
-    __slots__ = (
-        "after",
-        "args",
-        "collective",
-        "context",
-        "doubtful",
-        "facts",
-        "held_by",
-        "kind",
-        "node",
-        "operator",
-        "reads",
-        "results",
-        "stream",
-        "waits",
-        "writes",
-    )
-
-    def __init__(self, node: Node, operator: Operator, context: Context, kind: str = COMPUTE) -> None:
-        self.node = node
-        self.operator = operator
-        self.context = context
-        self.kind = kind
-        self.collective: Collective | None = None
-        self.args: list[Any] = []  # In the recorded order, with a Value or Number for each tensor.
-        self.results: list[Any] = []
-        self.reads: list[Value] = []  # Every tensor among the arguments.
-        self.writes: list[Value] | tuple[()] = ()  # Those of them that it changes.
-        self.after: dict[Op, str] = {}  # The ops that it must follow, each with the hazard between them.
-        self.waits: list[Op] | tuple[()] = ()  # Collectives that must finish before it starts.
-        self.facts: dict[Value, TensorRef] | None = None  # Recorded ranges and contents of its arguments.
-        self.doubtful: Value | None = None  # An operand that may really be a Python number.
-        self.stream: int | None = None  # The CUDA stream that it ran on in the original, if that is known.
-        self.held_by: list[Op] | tuple[()] = ()  # Its stream was seen to wait for one of these, on another.
+    node: Node  # The recorded call, with the calls that it made.
+    operator: Operator
+    context: Context
+    kind: str = COMPUTE
+    # In the recorded order, with a Value or Number for each tensor. A collective's are [inputs, outputs].
+    args: list[Any] = field(default_factory=list)
+    results: list[Any] = field(default_factory=list)
+    reads: list[Value] = field(default_factory=list)  # Every tensor among the arguments.
+    writes: Sequence[Value] = ()  # Those of them that it changes.
+    after: dict[Op, str] = field(default_factory=dict)  # The ops that it must follow, each with the reason.
+    waits: Sequence[Op] = ()  # Collectives that must finish before it starts.
+    collective: Collective | None = None
+    triton: KernelSource | None = None
+    saved: dict[Value, TensorRef] | None = None  # Its arguments whose range or contents were recorded.
+    maybe_number: MaybeNumber | None = None
+    stream: int | None = None  # The CUDA stream that it ran on in the original, if that is known.
+    held_by: Sequence[Op] = ()  # Its stream was seen to wait for one of these, on another.
 
     @property
     def id(self) -> int:
@@ -182,9 +152,26 @@ class Op:
     @property
     def only_aliases(self) -> bool:
         """Whether it returned views and touched no contents. `reshape` and `to` do so only sometimes."""
-        return self.operator.view and all(
-            value.buffer.producer is not self for value in leaves(self.results, Value)
-        )
+        return self.operator.view and not any(map(self.allocates, leaves(self.results, Value)))
+
+    @property
+    def compute_stream(self) -> int | None:
+        """The stream that was current when it was called. Most collectives run on their backend's instead."""
+        on_callers = self.collective.on_callers_stream if self.collective else self.kind != WAIT
+        return self.stream if on_callers else None
+
+    def allocates(self, value: Value) -> bool:
+        """Whether the value's memory comes from this call."""
+        producer = value.buffer.producer
+        return producer is not None and producer.node is self.node
+
+    def with_number(self) -> Op:
+        """A copy in which the operand that may be a Python number is one."""
+        assert self.maybe_number is not None
+        operand = self.maybe_number.value
+        args = [Number(operand.dtype, None) if each is operand else each for each in self.args]
+        reads = [value for value in self.reads if value is not operand]
+        return replace(self, args=args, reads=reads, maybe_number=None)
 
     @property
     def shapes(self) -> str:
@@ -198,17 +185,6 @@ class Op:
 
     def __repr__(self) -> str:
         return f"Op({self.id}, {self.name!r})"
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Which ops of a trace to replay."""
-
-    step: int | str | None = None  # A step's number, or "all". By default a typical step.
-    subgraph: str | None = None
-    ops: str = "all"
-    skip: tuple[str, ...] = ()
-    trust_kernels: bool = False
 
 
 class Missing(NamedTuple):
@@ -227,26 +203,86 @@ class Missing(NamedTuple):
         return self.timing.host_us if self.timing else None, "host"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Graph:
-    trace: Trace
-    selection: Selection
-    ops: list[Op]  # In issue order. Every edge points forward in it.
-    steps: list[int]
-    step: int | None
+    """The ops of one step of one rank. Each has its edges, in `after`."""
+
+    name: str
+    path: Path
+    rank: int
+    world_size: int
+    groups: list[Group]
+    device: str | None  # The GPU that the original was profiled on.
+    has_timeline: bool  # The ops' timings have true start times.
+    steps: list[int]  # All that the trace has.
+    step: int | None  # None for the whole trace.
+    subgraph: str | None
+    op_kinds: str  # all, compute or comms, as --ops chose.
     spans: list[Node]  # The labels that bound the selection, if any do.
-    final_waits: list[Op] = field(default_factory=list)  # Collectives still pending when the step ends.
-    left_out: int = 0  # Ops within the spans that --ops or --skip removed.
-    excluded: dict[int, str] = field(default_factory=dict)  # Nodes that are no work of the step, and why.
-    outside: dict[str, int] = field(default_factory=dict)  # How many of the file's ops each cause leaves out.
+    ops: list[Op]  # In issue order. Every edge points forward in it.
+    final_waits: list[Op]  # Collectives still pending when the step ends.
+    left_out: int  # Ops within the spans that --ops or --skip removed.
     missing: list[Missing] = field(default_factory=list)
+    outside: dict[str, int] = field(default_factory=dict)  # How many of the file's ops each cause leaves out.
     warnings: list[Notice] = field(default_factory=list)
+
+    @property
+    def devices(self) -> list[str]:
+        """The recorded devices, in order of first use."""
+        values = (value for op in self.ops for value in op.tensors)
+        return [device for device in dict.fromkeys(value.ref.device for value in values) if device]
+
+    @property
+    def streams(self) -> list[int]:
+        """The streams that ops were called on, the busiest first. Empty if no profile tells."""
+        counts = Counter(op.compute_stream for op in self.ops)
+        return [stream for stream, _ in counts.most_common() if stream is not None]
+
+    def __str__(self) -> str:
+        names: dict[Value, str] = {}
+
+        def listed(items: Iterable[Any]) -> str:
+            return ", ".join(map(text, items))
+
+        def text(item: Any) -> str:
+            if type(item) is Value:  # It shows its layout where it first appears.
+                return names.get(item) or f"{names.setdefault(item, f'%{len(names) + 1}')}: {item!r}"
+            return f"[{listed(item)}]" if type(item) is list else repr(item)
+
+        step = "all steps" if self.step is None else f"step {self.step}"
+        lines = [f"graph {self.name}, rank {self.rank}, {step}"]
+        for op in self.ops:
+            line = f"  {op.id} {op.name}({listed(op.args)})"
+            if op.results:
+                line += f" -> {listed(op.results)}"
+            if op.after:
+                line += f"  # after {', '.join(f'{earlier.id} ({why})' for earlier, why in op.after.items())}"
+            lines.append(line)
+        lines += [f"  missing: {each.name}, because {each.reason}" for each in self.missing]
+        return "\n".join(map(printable, lines))
+
+    def check(self) -> None:
+        """Raises InvariantError unless the ops' order agrees with their edges and their values."""
+        earlier: set[Op] = set()
+        for op in self.ops:
+            require(earlier.issuperset([*op.after, *op.waits]), op, "an edge does not point forward")
+            require(set(op.writes) <= set(op.reads), op, "it writes a tensor that is not its argument")
+            require(
+                (op.kind == COLLECTIVE) == bool(op.collective), op, "its kind and its collective disagree"
+            )
+            for value in op.reads if op.kind != WAIT else ():
+                require(
+                    value.producer is None or value.producer in op.after, op, "it lacks a producer's edge"
+                )
+            earlier.add(op)
+        require(earlier.issuperset(self.final_waits), self.name, "it waits for an op that it does not have")
+        require(len({op.id for op in self.ops}) == len(self.ops), self.name, "two ops share an id")
 
     def to_networkx(self) -> networkx.DiGraph:
         """The DAG, with the trace's node ids as its nodes."""
         import networkx
 
-        dag = networkx.DiGraph(name=self.trace.name)
+        dag = networkx.DiGraph(name=self.name)
         for op in self.ops:
             dag.add_node(op.id, name=op.name, shapes=op.shapes, phase=op.context.phase, kind=op.reported_kind)
             if op.node.timing:
@@ -255,24 +291,6 @@ class Graph:
                 (earlier.id, op.id, {"hazard": hazard}) for earlier, hazard in op.after.items()
             )
         return dag
-
-
-def leaves(tree: list[Any], kind: type) -> Iterator[Any]:
-    """The items of one type in nested argument lists."""
-    for item in tree:
-        if type(item) is kind:
-            yield item
-        elif type(item) is list:
-            yield from leaves(item, kind)
-
-
-def extent(ref: TensorRef) -> int:
-    """How many elements a storage needs to hold this view."""
-    if not ref.numel:
-        return 0
-    if ref.strides is None:
-        return ref.offset + ref.numel
-    return ref.offset + 1 + sum(map(mul, ref.shape, ref.strides)) - sum(ref.strides)
 
 
 def total_bytes(values: Iterable[Value]) -> int:

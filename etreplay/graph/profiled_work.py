@@ -1,16 +1,17 @@
-"""The other side of the balance: work that the original's profile or labels show, and no op covers."""
+"""Work that the original's profile or labels show, and that no op of the graph covers."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from etreplay.graph.descent import inner_ops, subtree
-from etreplay.graph.kernels import is_kernel
 from etreplay.graph.model import Graph, Missing
-from etreplay.graph.nesting import may_have_raised, ops_by_sequence
+from etreplay.graph.triton import is_kernel
+from etreplay.recorded import Kernel, Timing
+from etreplay.text import excerpt
 from etreplay.torch_private import dispatcher
-from etreplay.trace.model import SCOPE_BACKWARD, Kernel, Node, Timing, is_marker
-from etreplay.trace.text import excerpt
+from etreplay.trace.model import SCOPE_BACKWARD, Node, Trace, is_marker
+from etreplay.trace.nesting import may_have_raised, ops_by_sequence
 
 GRAPH_LAUNCH, COMPILED_REGION = "CUDA graph launch", "compiled region"
 _REASONS = {
@@ -26,12 +27,10 @@ _COMPILED = ("Torch-Compiled Region", "CompiledFunction")
 _InStep = Callable[[Node | None, float], bool]
 
 
-def missing_from_profile(graph: Graph, labels: list[Node]) -> list[Missing]:
+def missing_from_profile(trace: Trace, graph: Graph, labels: list[Node]) -> list[Missing]:
     """`labels` has the step's nodes that are not replayed themselves, but whose children may be."""
-    if graph.selection.ops == "comms":
-        return []
     in_step = _step_test(graph, set(labels))
-    return _launches(graph, in_step) + _untraced_ops(graph, in_step) + _fused_code(labels)
+    return _launches(trace, graph, in_step) + _untraced_ops(trace, in_step) + _fused_code(labels)
 
 
 def _step_test(graph: Graph, labels: set[Node]) -> _InStep:
@@ -41,18 +40,18 @@ def _step_test(graph: Graph, labels: set[Node]) -> _InStep:
     def in_step(node: Node | None, at_us: float) -> bool:
         if node is not None and not is_marker(node):
             return node in labels
-        if graph.step is None and graph.selection.subgraph is None:
+        if graph.step is None and graph.subgraph is None:
             return True
         return bool(timings) and timings[0].start_us <= at_us <= timings[-1].start_us + timings[-1].host_us
 
     return in_step
 
 
-def _launches(graph: Graph, in_step: _InStep) -> list[Missing]:
+def _launches(trace: Trace, graph: Graph, in_step: _InStep) -> list[Missing]:
     """A row for each launch of a graph, each op's backward, and each other kernel under each label."""
-    baseline = graph.trace.baseline
+    baseline = trace.baseline
     launches = [each for each in baseline.launches if in_step(each.node, each.at_us)] if baseline else []
-    numbered = ops_by_sequence(graph.trace) if launches else {}
+    numbered = ops_by_sequence(trace) if launches else {}
     rows: dict[tuple[int, str, float], list[Kernel]] = defaultdict(list)
     for node, at_us, kernels, is_graph in launches:
         if is_graph:
@@ -80,12 +79,12 @@ def _timing(kernels: list[Kernel]) -> Timing:
     return Timing(kernels[0].start_us, 0.0, sum(each.duration_us for each in kernels), tuple(kernels))
 
 
-def _untraced_ops(graph: Graph, in_step: _InStep) -> list[Missing]:
-    baseline = graph.trace.baseline
+def _untraced_ops(trace: Trace, in_step: _InStep) -> list[Missing]:
+    baseline = trace.baseline
     if not (baseline and baseline.untraced):
         return []
-    unlinked = Counter(node.name for node in graph.trace.nodes if node.schema and not node.timing)
-    raised = may_have_raised(graph.trace)  # An op that raised did no work that could be replayed.
+    unlinked = Counter(node.name for node in trace.nodes if node.schema and not node.timing)
+    raised = may_have_raised(trace)  # An op that raised did no work that could be replayed.
     missing = []
     for node, (name, *_), timing in baseline.untraced:
         if unlinked[name]:  # It does have a node, to which it could not be linked.

@@ -1,4 +1,4 @@
-"""Giving a node to the op at which a checkpoint's recomputation stops.
+"""Giving a node to the op at which a checkpoint's recomputation stops, in a copy of the trace.
 
 With `use_reentrant=False`, recomputing ends by raising an error once the last tensor that backward needs has
 been saved. The op that saves it leaves no node. Most save only their inputs, and so never run. One that saves
@@ -6,32 +6,55 @@ a result, as layer norm does, has done all of its work by then. Its call in the 
 """
 
 from bisect import insort
+from copy import copy
+from dataclasses import replace
 from itertools import count
 from operator import attrgetter
 from typing import Any
 
+from etreplay.errors import checked
 from etreplay.graph.descent import subtree, tensors
-from etreplay.graph.nesting import is_displaced, ops_by_sequence
 from etreplay.operators.resolve import Operators
+from etreplay.recorded import TensorRef
 from etreplay.torch_private.dispatcher import saved_by_autograd
-from etreplay.trace.model import SCOPE_BACKWARD, Node, TensorRef, Trace
+from etreplay.trace.model import SCOPE_BACKWARD, Node, Trace
+from etreplay.trace.nesting import is_displaced, ops_by_sequence
 
 _by_id = attrgetter("id")
 
 
-def restore_raised_ops(trace: Trace) -> None:
-    labels = [node for node in trace.nodes if node.scope == SCOPE_BACKWARD and not node.attr("restored")]
-    stopped = [label for label in labels if any(map(is_displaced, label.children))]
-    if not stopped:
-        return
+def with_raised_ops(trace: Trace) -> Trace:
+    """The trace itself, unless a recomputation was stopped in it."""
+    if not _stopped_backward_functions(trace):
+        return trace
+    trace = _copied(trace)
     operators, by_id = Operators(), {node.id: node for node in trace.nodes}
     numbered = ops_by_sequence(trace)
-    for label in stopped:
-        label.attrs["restored"] = True
+    for label in _stopped_backward_functions(trace):
         # Backward starts with the op that was the last to save anything.
-        twin = next((op for op in reversed(numbered[label.sequence]) if _is_backward_of(label, op)), None)
-        if twin and saved_by_autograd(label.name) - {"self", *operators[twin.schema].names}:
-            _restore(trace, label, twin, by_id)
+        forward = next((op for op in reversed(numbered[label.sequence]) if _is_backward_of(label, op)), None)
+        if forward and saved_by_autograd(label.name) - {"self", *operators[forward.schema].names}:
+            _restore(trace, label, forward, by_id)
+    return checked(trace)
+
+
+def _stopped_backward_functions(trace: Trace) -> list[Node]:
+    return [
+        node for node in trace.nodes if node.scope == SCOPE_BACKWARD and any(map(is_displaced, node.children))
+    ]
+
+
+def _copied(trace: Trace) -> Trace:
+    copies = {node: copy(node) for node in trace.nodes}
+    for node in copies.values():
+        node.parent, node.children = node.parent and copies[node.parent], [copies[c] for c in node.children]
+    baseline = trace.baseline and replace(
+        trace.baseline,
+        launches=[each._replace(node=each.node and copies[each.node]) for each in trace.baseline.launches],
+        untraced=[each._replace(node=each.node and copies[each.node]) for each in trace.baseline.untraced],
+    )
+    roots = [copies[root] for root in trace.roots]
+    return replace(trace, nodes=list(copies.values()), roots=roots, baseline=baseline)
 
 
 def _is_backward_of(label: Node, op: Node) -> bool:
@@ -40,7 +63,7 @@ def _is_backward_of(label: Node, op: Node) -> bool:
     return op.id < label.id and label.name.lower().startswith(f"{name}backward")
 
 
-def _restore(trace: Trace, label: Node, twin: Node, by_id: dict[int, Node]) -> None:
+def _restore(trace: Trace, label: Node, forward: Node, by_id: dict[int, Node]) -> None:
     gradients = {ref.storage for ref in tensors(label.inputs)}
     children = label.children
     readers = (
@@ -49,20 +72,20 @@ def _restore(trace: Trace, label: Node, twin: Node, by_id: dict[int, Node]) -> N
     end = next(readers, None)  # Where the backward op's own work begins.
     if end is None or not is_displaced(children[end]):
         return
-    inside = _inner_ops(twin, [each for each in children[:end] if is_displaced(each)])
+    inside = _inner_ops(forward, [each for each in children[:end] if is_displaced(each)])
     first = (inside or children[end:])[0]
     number = next(each for each in count(first.id - 1, -1) if each not in by_id)
     if number < label.id:
         return
 
-    node = by_id[number] = Node(number, twin.name, label.id, thread=label.thread, schema=twin.schema)
+    node = by_id[number] = Node(number, forward.name, label.id, thread=label.thread, schema=forward.schema)
     node.parent, node.children, node.end_order = label, inside, (inside[-1] if inside else first).end_order
     recomputed = [each for child in children if child.id < number for each in subtree(child)]
-    again = {ref: _recomputed(ref, twin, trace, recomputed) for ref in tensors(twin.inputs)}
-    node.inputs = _replaced(twin.inputs, again)
+    again = {ref: _recomputed(ref, forward, trace, recomputed) for ref in tensors(forward.inputs)}
+    node.inputs = _replaced(forward.inputs, again)
     known = gradients | {ref.storage for ref in again.values()}
-    node.outputs = _replaced(twin.outputs, again | _results(twin, number, children[end:], known))
-    node.attrs.update(twin.attrs)
+    node.outputs = _replaced(forward.outputs, again | _results(forward, number, children[end:], known))
+    node.attrs.update(forward.attrs)
     for each in inside:
         each.parent = node
     label.children = sorted([node, *(each for each in children if each not in inside)], key=_by_id)
@@ -70,9 +93,9 @@ def _restore(trace: Trace, label: Node, twin: Node, by_id: dict[int, Node]) -> N
     _take_timing(trace, node)
 
 
-def _inner_ops(twin: Node, candidates: list[Node]) -> list[Node]:
+def _inner_ops(forward: Node, candidates: list[Node]) -> list[Node]:
     """Those that repeat the calls inside the forward op. The saving hook's own calls lie among them."""
-    wanted, found = [child.name for child in twin.children], []
+    wanted, found = [child.name for child in forward.children], []
     for node in reversed(candidates):
         if wanted and node.name == wanted[-1]:
             wanted.pop()
@@ -80,9 +103,9 @@ def _inner_ops(twin: Node, candidates: list[Node]) -> list[Node]:
     return found[::-1]
 
 
-def _recomputed(ref: TensorRef, twin: Node, trace: Trace, recomputed: list[Node]) -> TensorRef:
+def _recomputed(ref: TensorRef, forward: Node, trace: Trace, recomputed: list[Node]) -> TensorRef:
     """The latest result of the same op and layout, or else the forward pass's own, such as a weight."""
-    earlier = (node for node in reversed(trace.nodes) if node.id < twin.id and node.schema)
+    earlier = (node for node in reversed(trace.nodes) if node.id < forward.id and node.schema)
     producer = next(
         (node for node in earlier if any(each[:2] == ref[:2] for each in tensors(node.outputs))), None
     )
@@ -90,12 +113,12 @@ def _recomputed(ref: TensorRef, twin: Node, trace: Trace, recomputed: list[Node]
     return next((each for node in same_op for each in tensors(node.outputs) if _alike(each, ref)), ref)
 
 
-def _results(twin: Node, number: int, backward: list[Node], known: set[int]) -> dict[TensorRef, TensorRef]:
+def _results(forward: Node, number: int, backward: list[Node], known: set[int]) -> dict[TensorRef, TensorRef]:
     """The saved results as backward reads them. The others get ids that no tensor has."""
     read = [ref for node in backward for ref in tensors(node.inputs)]
-    given = {ref.storage for ref in tensors(twin.inputs)}
+    given = {ref.storage for ref in tensors(forward.inputs)}
     results = {}
-    for position, ref in enumerate(each for each in tensors(twin.outputs) if each.storage not in given):
+    for position, ref in enumerate(each for each in tensors(forward.outputs) if each.storage not in given):
         unused = -(number << 8) - position
         fitting = (each for each in read if _alike(each, ref) and each.storage not in known)
         results[ref] = next(fitting, ref._replace(id=unused, storage=unused))
@@ -114,7 +137,7 @@ def _take_timing(trace: Trace, node: Node) -> None:
         kernels = sorted(
             (kernel for each in (call.timing, *inner) for kernel in each.kernels), key=attrgetter("start_us")
         )
-        node.timing = call.timing
+        node.timing = copy(call.timing)
         node.timing.host_us += sum(each.host_us for each in inner)
         node.timing.kernels = tuple(kernels)
         if node.timing.device_us is not None:

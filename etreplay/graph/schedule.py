@@ -1,13 +1,13 @@
 """One rank's communication, reduced to what the other ranks must agree with."""
 
 from collections import Counter, defaultdict
+from itertools import accumulate, pairwise
 from math import prod
 from typing import NamedTuple
 
-from etreplay.graph.collectives import REDUCING
-from etreplay.graph.gloo_threads import likely_members
+from etreplay.collectives import POINT_TO_POINT, REDUCING
 from etreplay.graph.model import WAIT, Buffer, Graph, Op, Value
-from etreplay.trace.model import Group
+from etreplay.recorded import Group
 
 
 class Issue(NamedTuple):
@@ -96,3 +96,28 @@ def _issue(op: Op, groups: tuple[int, ...], depth: int) -> Issue:
 def _elements(value: Value, splits: tuple[int, ...], members: int) -> tuple[int, ...]:
     row = prod(value.shape[1:])
     return tuple(rows * row for rows in splits) if splits else (value.numel // members,) * members
+
+
+def likely_members(graph: Graph) -> dict[int, set[tuple[int, ...]]]:
+    """By node id: the ranks of each group that its gloo worker thread, as Kineto shows it, may belong to.
+
+    Every group starts workers of its own when it is made, and the system numbers threads in rising order. So
+    the workers that a profile shows, sorted, belong to the groups in the order of the rank's table.
+    """
+    table = [group.ranks for group in graph.groups if "gloo" in group.backend]
+    workers = {op.id: thread for op in graph.ops if op.collective and (thread := _worker(op)) is not None}
+    threads = sorted(set(workers.values()))
+    # A group's workers start one after the other, though the other ranks' may come between them.
+    apart = (later - earlier > graph.world_size for earlier, later in pairwise(threads))
+    earliest = dict(zip(threads, accumulate(apart, initial=0), strict=False))
+    unseen = len(table) - 1 - max(earliest.values(), default=0)
+    if unseen < 0:
+        return {}
+    return {node: set(table[earliest[thread] :][: unseen + 1]) for node, thread in workers.items()}
+
+
+def _worker(op: Op) -> int | None:
+    assert op.collective is not None
+    if op.collective.kind in POINT_TO_POINT or not op.node.timing:
+        return None
+    return next((kernel.thread for kernel in op.node.timing.kernels), None)

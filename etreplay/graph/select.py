@@ -7,17 +7,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from etreplay.collectives import POINT_TO_POINT, Collective
 from etreplay.errors import InputError
 from etreplay.graph import collectives
-from etreplay.graph.collectives import RECORD, Found
 from etreplay.graph.descent import Descent, inner_ops, subtree, tensors
-from etreplay.graph.kernels import is_kernel, kernel_operator
-from etreplay.graph.model import COLLECTIVE, KERNEL, WAIT, Context, Op, Selection
+from etreplay.graph.model import COLLECTIVE, COMPUTE, KERNEL, WAIT, Context, Op
 from etreplay.graph.steps import OPTIMIZER_LABEL
+from etreplay.graph.triton import KernelSource, is_kernel, kernel_operator, kernel_source
 from etreplay.graph.waits import SizedReceives
 from etreplay.operators import rules
 from etreplay.operators.resolve import Operator, Operators
-from etreplay.trace.model import MARKER_PREFIX, SCOPE_BACKWARD, SCOPE_USER, STEP_LABEL, Node, Trace
+from etreplay.options import Options
+from etreplay.trace.model import MARKER_PREFIX, RECORD, SCOPE_BACKWARD, SCOPE_USER, STEP_LABEL, Node, Trace
 
 _NOT_A_SCOPE = (MARKER_PREFIX, STEP_LABEL, "gloo:", "nccl:")
 # DDP copies the reduced gradients back when backward ends, outside the engine's own labels.
@@ -92,13 +93,13 @@ def _within(label: Node, context: Context) -> Context:
 class Selector:
     """Turns outermost nodes into ops, whose arguments are still as recorded."""
 
-    def __init__(self, trace: Trace, selection: Selection, opened: Iterable[int]) -> None:
-        self._trace, self._selection, self._failed = trace, selection, frozenset(opened)
+    def __init__(self, trace: Trace, options: Options, opened: Iterable[int]) -> None:
+        self._trace, self._options, self._failed = trace, options, frozenset(opened)
         self._operators = Operators()
-        self._descent = Descent(self._operators, selection.skip, self._failed)
+        self._descent = Descent(self._operators, options.skip, self._failed)
         self._declared = rules.declared_collectives()
         self._scratch: set[tuple[int, int]] = set()
-        self._receives = SizedReceives()
+        self.receives = SizedReceives()
         self.ops: list[Op] = []
         self.excluded: dict[int, str] = {}  # Nodes that are no work to replay, and why.
         self.not_run: Counter[Operator] = Counter()
@@ -147,15 +148,13 @@ class Selector:
         elif self._scratch and self._is_backend_copy(node):
             self.excluded[node.id] = "gloo ran them to finish a collective"
         else:
-            op = Op(node, operator, context)
-            op.args, op.results = node.inputs, node.outputs
-            self.ops.append(op)
+            self.ops.append(Op(node, operator, context, COMPUTE, node.inputs, node.outputs))
         return None
 
     def _label(self, node: Node, context: Context) -> list[Node] | None:
         role = node.attr("chakra_type")
         if role:
-            slot = self._receives.visit(node)
+            slot = self.receives.visit(node)
             found = None if role == "compute" else collectives.from_sizes(node, self._trace, slot)
             problem = _SIZES_ONLY if role == "compute" else "the trace names no peer or kind for it"
             self._add_collective(node, context, found, problem)
@@ -170,9 +169,10 @@ class Selector:
             else:
                 return self._passed_over(node)
         elif is_kernel(node):
-            op = Op(node, kernel_operator(node, self._trace, self._selection.trust_kernels), context, KERNEL)
-            op.args = node.inputs
-            self.ops.append(op)
+            source = kernel_source(node, self._trace)
+            operator = kernel_operator(node, source, self._options.trust_kernels)
+            triton = source if isinstance(source, KernelSource) else None
+            self.ops.append(Op(node, operator, context, KERNEL, node.inputs, triton=triton))
             return None
         elif _lacks_schema(node):
             self._add_unreplayable(node, context, "the trace does not give its schema")
@@ -184,15 +184,11 @@ class Selector:
             if found is None:
                 return self._compute(node, context, False)
             self._add_collective(node, context, found, "")
-            if found.collective.form in _COPIED_OUT_OF_SCRATCH:
+            if found.form in _COPIED_OUT_OF_SCRATCH:
                 clones = (child for child in inner_ops(node) if child.name == "aten::clone")
                 self._scratch |= {(ref.id, ref.storage) for clone in clones for ref in tensors(clone.outputs)}
             # gloo files the caller's later ops under a pending send or receive.
-            return (
-                node.children
-                if found.collective.kind in collectives.POINT_TO_POINT and not found.collective.work
-                else None
-            )
+            return node.children if found.kind in POINT_TO_POINT and not found.work else None
         if node.name == _WAIT_TENSOR and not any(child.name == "PythonSubclass" for child in node.children):
             self._add_wait(node, context, node.inputs)
             return None
@@ -219,18 +215,18 @@ class Selector:
             return True
         return False
 
-    def _add_collective(self, node: Node, context: Context, found: Found | None, problem: str) -> None:
+    def _add_collective(self, node: Node, context: Context, found: Collective | None, problem: str) -> None:
         if found is None:
             self._add_unreplayable(node, context, problem)
             return
-        op = Op(node, Operator(node.name, "", (), written=(1,)), context, COLLECTIVE)
-        op.collective, op.args = found.collective, [found.inputs, found.outputs]
-        self.ops.append(op)
+        operator = Operator(node.name, "", (), written=(1,))
+        self.ops.append(
+            Op(node, operator, context, COLLECTIVE, [found.inputs, found.outputs], collective=found)
+        )
 
     def _add_unreplayable(self, node: Node, context: Context, problem: str) -> None:
-        op = Op(node, Operator(node.name, "", (), problem=problem), context)
-        op.args, op.results = node.inputs, node.outputs
-        self.ops.append(op)
+        operator = Operator(node.name, "", (), problem=problem)
+        self.ops.append(Op(node, operator, context, COMPUTE, node.inputs, node.outputs))
 
     def _add_declared(self, node: Node, operator: Operator, context: Context) -> None:
         try:
@@ -245,6 +241,4 @@ class Selector:
             self.ops[-1].args[1], self.ops[-1].results = [], found.outputs
 
     def _add_wait(self, node: Node, context: Context, what: list) -> None:
-        op = Op(node, Operator(node.name, "", ()), context, WAIT)
-        op.args = what
-        self.ops.append(op)
+        self.ops.append(Op(node, Operator(node.name, "", ()), context, WAIT, what))

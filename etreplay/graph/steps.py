@@ -1,4 +1,4 @@
-"""Finding a trace's steps, and the stretch of it that a selection asks for."""
+"""Finding a trace's steps, the phases within one, and the stretch that a selection asks for."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -7,10 +7,11 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from etreplay.errors import InputError
-from etreplay.graph.nesting import end_of
+from etreplay.graph.model import Op
 from etreplay.results.notice import Notice
+from etreplay.text import excerpt
 from etreplay.trace.model import SCOPE_USER, STEP_LABEL, Node, Trace, is_marker
-from etreplay.trace.text import excerpt
+from etreplay.trace.nesting import end_of
 
 OPTIMIZER_LABEL = "Optimizer.step#"
 _MOST_OPTIMIZERS = 4
@@ -112,3 +113,37 @@ def subgraph_spans(trace: Trace, labels: list[Node], within: Span, pattern: str)
 
 def _count(starts: list[int], span: Span) -> int:
     return bisect_left(starts, span.end) - bisect_left(starts, span.start)
+
+
+def correct_phases(trace: Trace, ops: list[Op], labels: list[Node]) -> None:
+    """Set the phases that no label marks: around an optimizer's step, and inside it. `ops` is in order."""
+    ids = [op.id for op in ops]
+    for label in (label for label in labels if label.name.startswith(OPTIMIZER_LABEL)):
+        start, end = bisect_left(ids, label.id), bisect_left(ids, end_of(label, trace))
+        backward = [at for at in range(start, end) if ops[at].context.phase == "backward"]
+        if backward:
+            _mark_closure(ops[start : backward[-1]], backward[0] - start)
+        else:
+            _mark_clipping(ops[:start])
+
+
+def _mark_closure(ops: list[Op], first_backward: int) -> None:
+    """L-BFGS calls its closure many times, and does its own work between those without autograd."""
+    for position, op in enumerate(ops):
+        if op.context.phase == "optimizer" and (position < first_backward or _under_autograd(op.node)):
+            op.context = op.context._replace(phase="forward")
+
+
+def _under_autograd(node: Node) -> bool:
+    while node.parent and (node.parent.schema or (node.parent.parent and node.parent.parent.schema)):
+        node = node.parent
+    return node.sequence >= 0
+
+
+def _mark_clipping(before: list[Op]) -> None:
+    """What lies between backward and the optimizer's step clips, unscales or checks the gradients."""
+    start = len(before)
+    while start and before[start - 1].context.phase == "forward":
+        start -= 1
+    for op in before[start:] if start and before[start - 1].context.phase == "backward" else ():
+        op.context = op.context._replace(phase="optimizer")

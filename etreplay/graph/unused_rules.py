@@ -4,9 +4,9 @@ from difflib import get_close_matches
 
 from etreplay.operators import rules
 from etreplay.results.notice import Notice
+from etreplay.text import excerpt
 from etreplay.torch_private import dispatcher
 from etreplay.trace.model import Trace
-from etreplay.trace.text import excerpt
 
 
 def unused_rules(trace: Trace, has_imports: bool) -> list[Notice]:

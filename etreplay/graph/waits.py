@@ -1,12 +1,14 @@
 """Placing the wait of each asynchronous collective."""
 
-from etreplay.graph.collectives import POINT_TO_POINT
-from etreplay.graph.dataflow import READ_AFTER_WRITE, record_writes
-from etreplay.graph.model import Buffer, Op, Value, extent
-from etreplay.trace.model import Group, Node
+from collections.abc import Sequence
+
+from etreplay.collectives import POINT_TO_POINT
+from etreplay.graph.model import Buffer, Op, Value
+from etreplay.hazards import READ_AFTER_WRITE, Hazards
+from etreplay.recorded import Group, byte_range
+from etreplay.trace.model import Node
 
 COLLECTIVE_ORDER = "collective order"
-_AWAITS = "awaited_receives"
 
 
 class SizedReceives:
@@ -16,12 +18,13 @@ class SizedReceives:
         self._slots: dict[int, int] = {}  # By node id, for the receives that no call has waited for.
         self._free: list[int] = []
         self._behind: dict[int, set[int]] = {}  # The receives that each node is, or passes on.
+        self.awaited: dict[int, set[int]] = {}  # The receives that each node must wait for.
 
     def visit(self, node: Node) -> int:
         """Note what `node` waits for. Returns a number that no other receive in flight has."""
         role = node.attr("chakra_type")
         behind = (self._behind.get(earlier, ()) for earlier in node.attr("data_deps") or ())
-        awaited = node.attrs[_AWAITS] = {each for ids in behind for each in ids if each in self._slots}
+        awaited = self.awaited[node.id] = {each for ids in behind for each in ids if each in self._slots}
         if role == "compute":  # It may be left out of the replay, so the next call waits as well.
             self._behind[node.id] = awaited
             return 0
@@ -39,7 +42,8 @@ class Pending:
     Each is waited for at its recorded wait, or else before the first op that touches its memory.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, hazards: Hazards[Op], receives: SizedReceives) -> None:
+        self._hazards, self._receives = hazards, receives
         self.ops: list[Op] = []
         self._buffers: set[Buffer] = set()  # All that any has used, so that most ops need no search.
         self._latest: dict[tuple[Group, ...], Op] = {}
@@ -55,8 +59,8 @@ class Pending:
             self.ops.append(op)
             self._buffers.update(value.buffer for value in op.reads)
 
-    def settle_before(self, op: Op) -> None:
-        awaited = op.node.attr(_AWAITS) or ()
+    def add_waits_before(self, op: Op) -> None:
+        awaited = self._receives.awaited.get(op.id, ())
         if op.only_aliases or not (awaited or any(value.buffer in self._buffers for value in op.reads)):
             return
         self._finish(
@@ -74,7 +78,8 @@ class Pending:
         self._finish(op, waited)
         for pending in waited:
             op.after[pending] = READ_AFTER_WRITE
-            record_writes(op, list(pending.writes))
+            # The data arrives only now, so later readers must follow the wait.
+            op.after = self._hazards.add(op, (), [value.buffer for value in pending.writes]) | op.after
         return bool(waited)
 
     def _with_work(self, group: str | None, sequence: object) -> list[Op]:
@@ -93,18 +98,10 @@ def _conflicts(pending: Op, op: Op) -> bool:
     return _overlap(pending.writes, op.reads) or _overlap(pending.reads, op.writes)
 
 
-def _overlap(these: list[Value] | tuple[()], those: list[Value] | tuple[()]) -> bool:
+def _overlap(these: Sequence[Value], those: Sequence[Value]) -> bool:
     """By byte range: gradients and buckets are often slices of one buffer."""
+    pairs = ((this.ref, that.ref) for this in these for that in those if this.buffer is that.buffer)
     return any(
-        this.buffer is that.buffer and _start(this) < _end(that) and _start(that) < _end(this)
-        for this in these
-        for that in those
+        one.start == other.start or one.start in other or other.start in one
+        for one, other in (map(byte_range, pair) for pair in pairs)
     )
-
-
-def _start(value: Value) -> int:
-    return value.ref.offset * value.ref.itemsize
-
-
-def _end(value: Value) -> int:
-    return max(extent(value.ref) * value.ref.itemsize, _start(value) + 1)

@@ -1,1 +1,1 @@
-"""Worker processes for repeats and ranks."""
+"""Running a whole job: its ranks and its repeats, in this process or in workers."""

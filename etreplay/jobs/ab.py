@@ -15,15 +15,15 @@ from etreplay.analysis.evidence import Gate
 from etreplay.analysis.merge import merge_repeats
 from etreplay.analysis.paired import MAX_ROUNDS, MIN_ROUNDS, Pair
 from etreplay.errors import InputError
-from etreplay.jobs.rounds import Crowded, Round, Setup, one_by_one, side_by_side, turns
-from etreplay.jobs.watchdog import Watchdog
+from etreplay.jobs.rounds import CannotShareError, Round, Setup, one_by_one, side_by_side, turns
+from etreplay.jobs.usage import Watchdog
 from etreplay.progress import progress
 from etreplay.results.model import Result
 from etreplay.results.notice import Notice
 
 
 @dataclass(frozen=True)
-class Effort:
+class Budget:
     budget_s: float = 120.0
     most_rounds: int = MAX_ROUNDS
     block_steps: int | None = None  # By default, chosen by time.
@@ -39,39 +39,39 @@ class Effort:
             )
 
 
-def run_ab(base: Setup, new: Setup, gate: Gate, effort: Effort) -> Comparison:
-    contest, started = _Contest((base, new), gate, effort), time.monotonic()
-    pairs = contest.pairs
+def run_ab(base: Setup, new: Setup, gate: Gate, budget: Budget) -> Comparison:
+    rounds, started = _Rounds((base, new), gate, budget), time.monotonic()
+    pairs = rounds.pairs
     with progress(None, "Rounds", bar_format="{desc}: {n} in {elapsed}{postfix}") as bar:
-        while not paired.is_clear(pairs, gate) and len(pairs) < effort.most_rounds:
+        while not paired.is_clear(pairs, gate) and len(pairs) < budget.most_rounds:
             spent_s = time.monotonic() - started
-            if len(pairs) >= MIN_ROUNDS and spent_s + contest.latest_s > effort.budget_s:
+            if len(pairs) >= MIN_ROUNDS and spent_s + rounds.latest_s > budget.budget_s:
                 break
-            contest.add_round()
+            rounds.add_round()
             bar.set_postfix_str(_so_far(pairs, gate), refresh=False)
             bar.update()
     spent_s = time.monotonic() - started
-    manner = "one at a time" if contest.apart else "timed in alternation"
+    manner = "one at a time" if rounds.apart else "timed in alternation"
     method = f"{len(pairs)} rounds of fresh processes in {spent_s:,.0f} s, {manner}"
-    more = f"--budget {60 * math.ceil(max(spent_s, effort.budget_s) / 30)}"
-    if len(pairs) == effort.most_rounds:
-        more = "more --repeats" if effort.most_rounds < MAX_ROUNDS else "another --threshold"
+    more = f"--budget {60 * math.ceil(max(spent_s, budget.budget_s) / 30)}"
+    if len(pairs) == budget.most_rounds:
+        more = "more --repeats" if budget.most_rounds < MAX_ROUNDS else "another --threshold"
     evidence = paired.paired_evidence(pairs, gate, method, f"Try {more}, or a quieter machine.")
-    before, after = (merge_repeats(side) for side in zip(*contest.results, strict=True))
+    before, after = (merge_repeats(side) for side in zip(*rounds.results, strict=True))
     comparison = judge(before, after, evidence, gate)
     comparison.differences += _launch_differences(base, new)
-    comparison.warnings += contest.warnings
+    comparison.warnings += rounds.warnings
     return comparison
 
 
-class _Contest:
-    def __init__(self, setups: tuple[Setup, Setup], gate: Gate, effort: Effort) -> None:
+class _Rounds:
+    def __init__(self, setups: tuple[Setup, Setup], gate: Gate, budget: Budget) -> None:
         self._setups = [_with_threads_of_env(setup) for setup in setups]
-        self._gate, self._steps = gate, effort.block_steps
+        self._gate, self._steps = gate, budget.block_steps
         self._draw = Random()  # Not --seed: an order that is the same in every run could be a bias.
-        self._watchdog = Watchdog(effort.budget_s)
+        self._watchdog = Watchdog(budget.budget_s)
         self._turns: list[bool] = []
-        self.apart = effort.one_at_a_time
+        self.apart = budget.one_at_a_time
         self.latest_s = 0.0
         self.pairs: list[Pair] = []
         self.results: list[list[Result]] = []
@@ -91,7 +91,7 @@ class _Contest:
                 return side_by_side(
                     self._setups, self._steps, self._draw, self._wants_ops, bool(self.pairs), self._watchdog
                 )
-            except Crowded as reason:
+            except CannotShareError as reason:
                 self.apart = True
                 message = (
                     f"The workers ran one at a time, because {reason}. That takes longer and is noisier."

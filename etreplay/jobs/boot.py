@@ -6,7 +6,7 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder
 
 
-class _Lender:
+class _PackageFinder:
     """Finds a few named packages in the parent's environment, and nothing else of it."""
 
     def __init__(self, folders: dict[str, str]) -> None:
@@ -19,13 +19,12 @@ class _Lender:
 def _main() -> None:
     setup = json.loads(os.environ["ETREPLAY_WORKER"])
     sys.path[:] = setup["path"] or sys.path
-    sys.meta_path.insert(0, _Lender({"etreplay": setup["home"]}))
-    sys.meta_path.append(_Lender(setup["spares"]))
-    if __name__ == "__main__":
-        from etreplay.jobs.serve import serve
+    sys.meta_path.insert(0, _PackageFinder({"etreplay": setup["home"]}))
+    sys.meta_path.append(_PackageFinder(setup["borrowed"]))
+    from etreplay.jobs.serve import serve
 
-        serve(setup["channel"])
+    serve(setup["channel"])
 
 
-if __name__ in ("__main__", "__mp_main__"):  # The latter in a rank that was not forked.
+if __name__ == "__main__":
     _main()

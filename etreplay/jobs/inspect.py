@@ -4,70 +4,76 @@ from collections import Counter
 
 from etreplay.errors import InputError
 from etreplay.graph.agreement import agree
-from etreplay.graph.build import graph_for, require_ops
+from etreplay.graph.build import build_graph, require_ops
 from etreplay.graph.model import Graph
+from etreplay.graph.rows import original
 from etreplay.graph.schedule import schedule_of
-from etreplay.jobs.source import JobSource
 from etreplay.options import Options
-from etreplay.program.build import STAND_IN_COLLECTIVE, build_program, with_collectives
-from etreplay.program.lifetimes import plan_memory
-from etreplay.program.placement import recorded_devices
+from etreplay.pipeline.describe import coverage
+from etreplay.pipeline.settings import place
+from etreplay.program.lowering.lower import for_planning, lower
+from etreplay.program.model import plan_memory
 from etreplay.progress import progress
 from etreplay.results.inspection import Inspection, Obstacle, PlannedSubstitution, RankInspection
-from etreplay.runtime import describe, machine, plugins
+from etreplay.runtime import machine, plugins
+from etreplay.trace.job import Job
+from etreplay.trace.model import Trace
 
 
-def inspect_job(source: JobSource, options: Options) -> Inspection:
+def inspect_job(job: Job, options: Options) -> Inspection:
     plugins.load_modules(options.imports)
-    inspection = Inspection(source.name, "", warnings=list(source.warnings))
+    inspection = Inspection(job.name, "", warnings=list(job.warnings))
     schedules = {}
-    for rank in progress(source.ranks if options.rank is None else [options.rank], "Inspecting", unit="rank"):
-        trace = source.read(rank)
-        graph = graph_for(trace, options)
+    for rank in progress(job.ranks if options.rank is None else [options.rank], "Inspecting", unit="rank"):
+        trace = job.read(rank)
+        graph = build_graph(trace, options)
         inspection.schema, inspection.world_size = trace.schema, max(inspection.world_size, trace.world_size)
-        inspection.ranks.append(_inspect_rank(rank, graph, options, inspection))
+        inspection.ranks.append(_inspect_rank(rank, trace, graph, options, inspection))
         schedules[rank] = schedule_of(graph)
     if len(schedules) > 1:
         try:
-            inspection.warnings += agree(schedules, str(source.path)).warnings
+            inspection.warnings += agree(schedules, str(job.path)).warnings
         except InputError as problem:
             inspection.problems.append(str(problem))
     inspection.warnings = list(dict.fromkeys(inspection.warnings))
     return inspection
 
 
-def _inspect_rank(rank: int, graph: Graph, options: Options, inspection: Inspection) -> RankInspection:
-    program = build_program(graph, machine.place(graph, options))
-    memory, target = plan_memory(with_collectives(program)), program.placement.target
+def _inspect_rank(
+    rank: int, trace: Trace, graph: Graph, options: Options, inspection: Inspection
+) -> RankInspection:
+    program = lower(graph, place(graph, options), issuer=for_planning)
+    memory, target, covered = plan_memory(program), program.placement.target, coverage(graph, program)
     try:
         require_ops(graph)
         machine.check_device(options)
-        machine.check_fits(program, memory)
+        machine.check_fits(program)
     except InputError as problem:
         inspection.problems.append(str(problem))
-    inspection.warnings += [*graph.trace.warnings, *graph.warnings, *program.warnings]
+    inspection.warnings += [*trace.warnings, *graph.warnings, *program.warnings]
     obstacles: dict[tuple[str, str], Obstacle] = {}
-    for skip in describe.coverage(program).skipped:
+    for skip in covered.skipped:
         obstacles.setdefault(
             (skip.name, skip.reason), Obstacle(skip.name, 0, skip.node, skip.reason)
         ).count += 1
+    collective_nodes = {op.id for op in graph.ops if op.collective}
     substitutions = Counter(
-        (op.name, by) for op, by in program.substituted.items() if by != STAND_IN_COLLECTIVE
+        (each.name, each.by) for each in covered.substitutions if each.node not in collective_nodes
     )
     collectives = Counter(op.collective.kind for op in graph.ops if op.collective)
     return RankInspection(
         rank,
-        nodes=len(graph.trace.nodes),
+        nodes=len(trace.nodes),
         ops=len(graph.ops) + len(graph.missing),
         collectives=collectives.total(),
         steps=graph.steps,
         step=graph.step,
-        devices=recorded_devices(graph),
+        devices=graph.devices,
         op_mix=dict(Counter(op.name for op in graph.ops).most_common()),
         collective_mix=dict(collectives.most_common()),
         estimated_peak_bytes=memory.peak[target],
         input_bytes=memory.inputs[target],
-        original=describe.original(graph),
+        original=original(trace, graph),
         obstacles=list(obstacles.values()),
         substitutions=[PlannedSubstitution(name, count, by) for (name, by), count in substitutions.items()],
     )

@@ -2,93 +2,109 @@
 
 from __future__ import annotations
 
+import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
+from types import FrameType, TracebackType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from etreplay.collectives import REDUCING, Agreement, Collective
 from etreplay.errors import ReplayError
-from etreplay.graph.agreement import Agreement, agree
+from etreplay.graph.agreement import agree
 from etreplay.graph.build import require_ops
-from etreplay.graph.collectives import REDUCING
-from etreplay.graph.model import Graph, Op
+from etreplay.graph.model import Graph
 from etreplay.graph.schedule import schedule_of
-from etreplay.jobs.launch import Seat, profile_path
-from etreplay.jobs.roster import Place, Roster
-from etreplay.jobs.whereabouts import running_op
-from etreplay.jobs.whole_job import first_gpu, merge_job
+from etreplay.jobs.launch import RankEnv, profile_path
+from etreplay.jobs.rank_failures import FailureWatch, Position
+from etreplay.jobs.whole_job import first_gpu, merge_job, require_gpus
 from etreplay.options import Options
-from etreplay.program.model import Program
+from etreplay.pipeline.peers import Peers
+from etreplay.program.instructions import Instruction
+from etreplay.program.interpreter import Interpreter
+from etreplay.program.lowering.lower import Issuer
 from etreplay.program.placement import Placement
 from etreplay.results.model import Result
 from etreplay.results.notice import Notice
 from etreplay.runtime.collective_times import add_exposed_times, add_latencies
-from etreplay.runtime.network import Network, backend_for, cause
-from etreplay.runtime.peers import Peers
+from etreplay.runtime.network import Network, backend_for, gloo_message
 from etreplay.runtime.runner import Runner
 from etreplay.runtime.timing import synchronize
+from etreplay.trace.job import Job
+from etreplay.trace.model import Trace
 
 
 class Ranks(Peers):
     """The ranks' own business goes over the default group, on gloo; the trace's calls get other groups."""
 
-    def __init__(self, job: str, options: Options, seat: Seat, store: Any) -> None:
-        self._job, self._options, self._seat, self._store = job, options, seat, store
-        self.own_gpu = first_gpu(options) + seat.local_rank if seat.world_size > 1 else None
-        self.on_this_machine = seat.local_size
-        self.runner: Runner | None = None
+    def __init__(self, job: Job, options: Options, env: RankEnv, store: Any) -> None:
+        self._job, self._options, self._env, self._store = job, options, env, store
+        self.own_gpu = first_gpu(options) + env.local_rank if env.world_size > 1 else None
+        self.on_this_machine = env.local_size
+        # That variable, which torchrun sets too, counts threads for each process.
+        sharers = 1 if "OMP_NUM_THREADS" in os.environ else env.local_size
+        self.default_threads = max(torch.get_num_threads() // sharers, 1)
+        self._runner: Runner | None = None
         self._network: Network | None = None
         self._devices: list[torch.device] = []
-        self._first: Op | None = None
-        self._waiting: str | None = None
+        self._first: Collective | None = None
+        self._waiting: str | None = None  # Completes "rank 3 waited ...".
         self._initialised = False
         self._warnings: list[Notice] = []
         self._thread = threading.get_ident()
-        self.roster = Roster(store, seat.rank, seat.world_size, options.timeout, self._locate)
+        self.failures = FailureWatch(store, env.rank, env.world_size, options.timeout, self._position)
 
-    def connect(self, graph: Graph, placement: Placement) -> Network | None:
-        seat, timeout = self._seat, self._options.timeout
+    def as_launched(self, trace: Trace) -> Trace:
+        """Each machine may hold only its own ranks' files, which then do not show the job's size."""
+        return replace(trace, rank=self._env.rank, world_size=self._env.world_size)
+
+    def place(self, graph: Graph, options: Options) -> Placement:
+        placement = super().place(graph, options)
+        require_gpus(self._job, placement, options, self._env.local_size)
+        return placement
+
+    def connect(self, graph: Graph, placement: Placement) -> Issuer | None:
+        env, timeout = self._env, self._options.timeout
         self._devices = placement.devices
-        self._first = next((op for op in graph.ops if op.collective), None)
-        self.meet("during set-up")
+        self._first = next((op.collective for op in graph.ops if op.collective), None)
+        self._barrier("during set-up")
         with self._together("during set-up"):
             dist.init_process_group(
                 backend_for(placement.target),
                 store=dist.PrefixStore("groups", self._store),
-                rank=seat.rank,
-                world_size=seat.world_size,
+                rank=env.rank,
+                world_size=env.world_size,
                 timeout=timedelta(seconds=timeout),
             )
             self._initialised = True
         agreement = self._agree(graph)
-        self.groups, self._warnings = agreement.groups_of(seat.rank), agreement.warnings
+        self.groups, self._warnings = agreement.groups_of(env.rank), agreement.warnings
         with self._together("during set-up"):
             self._network = Network(agreement, placement, timeout) if agreement.groups else None
-        return self._network
+        return self._network.issuer if self._network else None
 
-    def meet(self, when: str) -> None:
-        with self._together(when):
-            self.roster.meet()
+    def ready(self, runner: Runner) -> None:
+        self._runner = runner
+        self._barrier("during set-up")
 
-    def line_up(self) -> None:
+    def start_together(self) -> None:
         synchronize(self._devices)
-        self.combine([0], dist.ReduceOp.MAX)
+        self.combine([0], "max")
 
-    def least(self, count: int) -> int:
-        return int(self.combine([count], dist.ReduceOp.MIN)[0])
-
-    def combine(self, numbers: list[float], reduction: Any) -> list[float]:
+    def combine(self, numbers: list[float], reduction: str) -> list[float]:
         tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         with self._together("between steps"):
-            dist.all_reduce(tensor, reduction)
+            dist.all_reduce(tensor, getattr(dist.ReduceOp, reduction.upper()))
         return tensor.tolist()
 
     def peak_bytes(self, runner: Runner) -> int:
-        if not self._network or runner.program.placement.target.type != "cpu":
+        if not self._network or runner.lowered.on_gpu:
             return runner.peak_bytes()
         self._network.counts_memory = True
         try:
@@ -96,13 +112,13 @@ class Ranks(Peers):
         finally:
             self._network.counts_memory = False
 
-    def add_measurements(self, result: Result, program: Program, runner: Runner) -> None:
+    def time_collectives(self, result: Result, runner: Runner) -> None:
         if self._network:
-            add_exposed_times(result, self._network, runner, self.line_up)
-            add_latencies(result, self._network, program)
+            add_exposed_times(result, self._network, runner, self.start_together)
+            add_latencies(result, self._network, runner.lowered)
 
     def own_file(self, path: str) -> str:
-        return str(profile_path(path, self._seat))
+        return str(profile_path(path, self._env))
 
     def notices(self, graph: Graph) -> list[Notice]:
         calls = (op.collective for op in graph.ops if op.collective)
@@ -120,13 +136,14 @@ class Ranks(Peers):
         whole = [merge_job(parts) if parts else None]
         with self._together("for the results"):
             dist.broadcast_object_list(whole, 0)
+        self._barrier("for the results")
         assert whole[0] is not None
         return whole[0]
 
     def close(self, failed: bool) -> None:
-        self.roster.close()
+        self.failures.close()
         # After a failure, the groups' threads may be waiting for a rank that will never come.
-        if self._initialised and (not failed or self._seat.world_size == 1):
+        if self._initialised and (not failed or self._env.world_size == 1):
             dist.destroy_process_group()
 
     def _agree(self, graph: Graph) -> Agreement:
@@ -135,16 +152,16 @@ class Ranks(Peers):
         if gathered:
             if not any(count for _, count in gathered):
                 require_ops(graph)
-            agreement = agree({rank: schedule for rank, (schedule, _) in enumerate(gathered)}, self._job)
+            agreement = agree({rank: own for rank, (own, _) in enumerate(gathered)}, str(self._job.path))
             shares = [agreement.for_rank(rank) for rank in range(len(gathered))]
-        self.meet("during set-up")
+        self._barrier("during set-up")
         own: list[Any] = [None]
         with self._together("during set-up"):
             dist.scatter_object_list(own, shares, 0)
         return own[0]
 
     def _gather(self, own: object, when: str) -> list[Any] | None:
-        parts = None if self._seat.rank else [None] * self._seat.world_size
+        parts = None if self._env.rank else [None] * self._env.world_size
         with self._together(when):
             dist.gather_object(own, parts, 0)
         return parts
@@ -155,22 +172,41 @@ class Ranks(Peers):
         try:
             yield
         except RuntimeError as error:
-            raise ReplayError(f"rank {self._seat.rank} lost touch with the others: {cause(error)}") from error
+            raise ReplayError(
+                f"rank {self._env.rank} lost touch with the others: {gloo_message(error)}"
+            ) from error
         self._waiting = None
 
-    def _locate(self) -> Place:
+    def _barrier(self, when: str) -> None:
+        with self._together(when):
+            self.failures.barrier()
+
+    def _position(self) -> Position:
+        """Where this rank is, for the message after a failure. Another thread asks."""
         network = self._network
         if network and (awaited := network.waiting_for):
-            return Place(True, f"waited at {_node(awaited)}")
-        latest = network.latest if network else None
-        near = (
-            f", after {_node(latest)}" if latest else f", before {_node(self._first)}" if self._first else ""
-        )
+            return Position(True, f"waited at {_node(awaited)}")
+        if network and network.latest:
+            near = f", after {_node(network.latest)}"
+        else:
+            near = f", before {_node(self._first)}" if self._first else ""
         if self._waiting:
-            return Place(True, f"waited {self._waiting}{near}")
-        op = running_op(self._thread, self.runner)
-        return Place(False, f"stood at {_node(op)}" if op else f"stood outside any op{near}")
+            return Position(True, f"waited {self._waiting}{near}")
+        running = _running_instruction(self._thread, self._runner)
+        return Position(False, f"stood at {running.op}" if running else f"stood outside any op{near}")
 
 
-def _node(op: Op) -> str:
-    return f"node {op.id} ({op.name})"
+def _node(collective: Collective) -> str:
+    return f"node {collective.node} ({collective.name})"
+
+
+def _running_instruction(thread: int, runner: Runner | None) -> Instruction | None:
+    """The thread's stack tells, so a step pays nothing to keep count."""
+    frame: FrameType | None = sys._current_frames().get(thread)
+    traceback = None
+    while frame is not None:
+        if frame.f_code is Interpreter.call.__code__ and frame.f_locals["instruction"].op.id:
+            return frame.f_locals["instruction"]
+        traceback = TracebackType(traceback, frame, frame.f_lasti, frame.f_lineno or 0)
+        frame = frame.f_back
+    return runner.failed_instruction(Exception().with_traceback(traceback)) if runner else None

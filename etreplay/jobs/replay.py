@@ -1,38 +1,41 @@
-"""A replay in this process, with the same calls as a Worker."""
+"""This process's part in a job: the whole of it, or one rank."""
 
 from __future__ import annotations
 
 import os
 import sys
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from etreplay.analysis.bandwidth import fill_bandwidth
 from etreplay.errors import InputError
 from etreplay.jobs import launch, whole_job
-from etreplay.jobs.launch import Seat
+from etreplay.jobs.launch import RankEnv
+from etreplay.jobs.local_ranks import replay_on_local_ranks
 from etreplay.jobs.ranks import Ranks
-from etreplay.jobs.source import JobSource
+from etreplay.jobs.serve import Parent
 from etreplay.options import Options
-from etreplay.results.file import to_dict
+from etreplay.pipeline.measure import StepTimer
+from etreplay.pipeline.replay import replay
 from etreplay.results.model import Result
-from etreplay.runtime import machine, modes, plugins
-from etreplay.runtime.session import Session
+from etreplay.runtime.machine import check_device
+from etreplay.runtime.plugins import load_modules
+from etreplay.runtime.runner import check_mode
+from etreplay.trace.job import Job, open_job
 from etreplay.trace.model import Trace
 
 _rounds = count()
 
 
 def check_job(options: Options) -> None:
-    machine.check_device(options)
-    modes.check_mode(options)
+    check_device(options)
+    check_mode(options)
 
 
 def communicates_alone(trace: Trace, options: Options) -> bool:
@@ -42,121 +45,96 @@ def communicates_alone(trace: Trace, options: Options) -> bool:
     return any(node.name.startswith("c10d::") for node in trace.nodes)
 
 
-class Replay(ExitStack):
-    """As a rank of a job, it takes part in each call with the others, and answers for the whole job."""
+def replay_here(
+    job: Job,
+    options: Options,
+    run_steps: Callable[[StepTimer], None] = StepTimer.run_as_set,
+    env: RankEnv | None = None,
+    store: Any = None,
+) -> Result:
+    """The whole job's result. Without `env`, this process has the rank that torchrun gave it, if any."""
+    env = env or launch.env_in_job(options)
+    if env:
+        with _as_rank(job, options, env, store or _torchrun_store(options.timeout)) as ranks:
+            _set_up(options)
+            _check_size(job, env, is_local=store is not None)
+            result = ranks.merged(replay(job, env.rank, options, ranks, run_steps))
+    else:
+        _set_up(options)
+        result = _replay_without_launcher(job, options, run_steps)
+    fill_bandwidth(result)
+    result.warnings = list(dict.fromkeys([*job.warnings, *result.warnings]))
+    return result
 
-    def __init__(
-        self, source: JobSource, options: Options, seat: Seat | None = None, store: Any = None
-    ) -> None:
-        """Without a seat it takes the one that torchrun gave this process, if any."""
-        super().__init__()
-        self._source, self._options = source, options
-        self._seat, self._store = seat or launch.seat_in_job(options), store
-        self._samples_ms: list[float] = []
-        self._ranks: Ranks | None = None
-        self._session: Session | None = None
 
-    def prepare(self) -> int:
-        source, options = self._source, self._options
-        if self._seat:
-            self._join(self._seat, self._store or _torchrun_store(options.timeout))
-        with self._guarded():
-            check_job(options)
-            plugins.load_modules(options.imports)
-            if options.dry_run and launch.is_whole_job(source, options):
-                return 0
-            session = self._session = self._rank_session(self._seat) if self._seat else self._lone_session()
-            self.enter_context(session.prepared())
-            peak_bytes = session.memory.peak[session.placement.target]
-            if not self._ranks:
-                return peak_bytes
-            self._ranks.runner = session.runner
-            self._ranks.meet("during set-up")
-            return int(self._ranks.combine([peak_bytes], dist.ReduceOp.SUM)[0])
+def serve_replay(
+    parent: Parent, path: str, kineto: str | None, options: Options, env: RankEnv | None = None, port: int = 0
+) -> Result | None:
+    """The task of a ReplayWorker, and with `env` that of each rank which it starts."""
+    job, run_steps = open_job(path, kineto), partial(_run_steps_as_asked, parent)
+    if env:
+        store = dist.TCPStore(launch.LOOPBACK, port, timeout=timedelta(seconds=60))
+        result = replay_here(job, options, run_steps, env, store)
+        return None if env.rank else result
+    if launch.starts_local_ranks(job, options):
+        return replay_on_local_ranks(parent, job, options)
+    return replay_here(job, options, run_steps)
 
-    def warm_up(self, count: int) -> None:
-        assert self._session is not None
-        with self._guarded():
-            self._session.time_steps(count, "Warming up")
-            if self._ranks:
-                self._ranks.line_up()
 
-    def time(self, count: int) -> list[float]:
-        assert self._session is not None
-        with self._guarded():
-            samples_ms = self._session.time_steps(count)
-            self._samples_ms += samples_ms
-            return self._ranks.combine(samples_ms, dist.ReduceOp.MAX) if self._ranks else samples_ms
+def _run_steps_as_asked(parent: Parent, timer: StepTimer) -> None:
+    parent.send(timer.estimated_peak_bytes())
+    while (steps := parent.receive()) is not None:
+        parent.send((timer.time if steps.timed else timer.warm_up)(steps.number))
 
-    def result(self) -> Result:
-        with self._guarded():
-            if self._session is None:
-                result = whole_job.dry_run(self._source, self._options)
-            else:
-                result = self._session.result(self._samples_ms)
-            if self._ranks:
-                result = self._ranks.merged(result)
-                self._ranks.meet("for the results")
-        fill_bandwidth(result)
-        result.warnings = list(dict.fromkeys([*self._source.warnings, *result.warnings]))
-        return result
 
-    def obey(self, request: dict[str, Any]) -> Any:
-        if request["command"] == "time":
-            return (self.time if request["keep"] else self.warm_up)(request["count"])
-        return self.prepare() if request["command"] == "prepare" else to_dict(self.result())
+def _set_up(options: Options) -> None:
+    check_job(options)
+    load_modules(options.imports)
 
-    def _join(self, seat: Seat, store: Any) -> None:
-        ranks = self._ranks = Ranks(str(self._source.path), self._options, seat, store)
-        self.push(lambda kind, *_: ranks.close(failed=kind is not None))
 
-    def _guarded(self) -> AbstractContextManager[None]:
-        return self._ranks.roster.sharing_failure(str(self._source.path)) if self._ranks else nullcontext()
+def _replay_without_launcher(job: Job, options: Options, run_steps: Callable[[StepTimer], None]) -> Result:
+    if options.dry_run and launch.is_whole_job(job, options):
+        return whole_job.dry_run(job, options)
+    if not communicates_alone(job.read(options.rank), options):
+        return replay(job, options.rank, options, run_steps=run_steps)
+    with _on_loopback(), _as_rank(job, options, RankEnv(), dist.HashStore()) as ranks:
+        return ranks.merged(replay(job, None, options, ranks, run_steps))
 
-    def _lone_session(self) -> Session:
-        source, options = self._source, self._options
-        trace = source.read(source.ranks[0] if options.rank is None else options.rank)
-        if communicates_alone(trace, options):
-            self._spare_the_caller()
-            self._join(Seat(), dist.HashStore())
-        return Session(trace, options, self._ranks)
 
-    def _spare_the_caller(self) -> None:
-        """Stay on loopback, and afterwards leave the process as it was, which matters in a notebook."""
-        self.callback(setattr, sys, "excepthook", sys.excepthook)  # torch.distributed puts in its own.
+@contextmanager
+def _as_rank(job: Job, options: Options, env: RankEnv, store: Any) -> Iterator[Ranks]:
+    ranks = Ranks(job, options, env, store)
+    with ExitStack() as stack:
+        # SystemExit is a worker's orderly end.
+        stack.push(lambda kind, *_: ranks.close(failed=kind not in (None, SystemExit)))
+        with ranks.failures.sharing_failure(str(job.path)):
+            yield ranks
+
+
+@contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Afterwards the process is as it was, which matters in a notebook."""
+    with ExitStack() as undo:
+        undo.callback(setattr, sys, "excepthook", sys.excepthook)  # torch.distributed puts in its own.
         for name in launch.INTERFACE_VARIABLES:
             if name not in os.environ:
                 os.environ[name] = launch.LOOPBACK_INTERFACE
-                self.callback(os.environ.pop, name)
-
-    def _rank_session(self, seat: Seat) -> Session:
-        source = self._source
-        if max(source.ranks) >= seat.world_size:
-            raise _wrong_size(source, max(source.ranks) + 1, seat)
-        trace = source.read(seat.rank)
-        if trace.world_size > seat.world_size and self._store:
-            whole_job.require_ranks(source, trace.world_size)
-        if trace.world_size != seat.world_size and (trace.groups or trace.world_size > seat.world_size):
-            raise _wrong_size(source, trace.world_size, seat)
-        trace.rank, trace.world_size = seat.rank, seat.world_size  # Each machine may hold only its own files.
-        options = machine.with_recorded_settings(self._options, trace)
-        options = replace(options, threads=options.threads or _fair_threads(seat))
-        session = Session(trace, options, self._ranks)
-        whole_job.require_gpus(source, session.placement, options, seat.local_size)
-        return session
+                undo.callback(os.environ.pop, name)
+        yield
 
 
-def _wrong_size(source: JobSource, world_size: int, seat: Seat) -> InputError:
-    return InputError(
-        f"{source.path}: the job has {world_size} rank(s), but {seat.world_size} processes were started. "
-        "Start one for each rank."
-    )
-
-
-def _fair_threads(seat: Seat) -> int:
-    threads = torch.get_num_threads()
-    # That variable, which torchrun sets too, counts threads for each process.
-    return threads if "OMP_NUM_THREADS" in os.environ else max(threads // seat.local_size, 1)
+def _check_size(job: Job, env: RankEnv, is_local: bool) -> None:
+    size = max(job.ranks) + 1
+    if size <= env.world_size:
+        trace = job.read(env.rank)
+        size = trace.world_size if trace.groups else max(trace.world_size, env.world_size)
+        if size > env.world_size and is_local:
+            whole_job.require_ranks(job, size)
+    if size != env.world_size:
+        raise InputError(
+            f"{job.path}: the job has {size} rank(s), but {env.world_size} processes were started. "
+            "Start one for each rank."
+        )
 
 
 def _torchrun_store(timeout: float) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -14,20 +13,19 @@ from random import Random
 from statistics import median
 
 from etreplay.analysis.paired import Pair, round_pair
-from etreplay.errors import EtreplayError
+from etreplay.errors import DoesNotFitError, EtreplayError, OutOfMemoryError
 from etreplay.jobs import usage
-from etreplay.jobs.watchdog import Watchdog
-from etreplay.jobs.worker import Worker
+from etreplay.jobs.usage import Watchdog
+from etreplay.jobs.worker import ReplayWorker
 from etreplay.options import Options
 from etreplay.results.model import Result
 
 _BLOCK_MS = 80.0
 _BLOCKS, _LONG_BLOCKS, _LONG_MS = 8, 4, 250.0
 _SETTLE_SECONDS = 0.02  # A thread pool spins for a while after its last op.
-_STRAGGLER_SECONDS = 5.0  # Inductor's helper processes may still be starting when a worker is ready.
-_RESTLESS_SHARE, _RESTLESS_SECONDS = 0.25, 0.1
+_HELPER_START_SECONDS = 5.0  # Inductor's helper processes may still be starting when a worker is ready.
+_BUSY_SHARE, _BUSY_SECONDS = 0.25, 0.1
 _HEADROOM = 1.1
-_NO_ROOM = re.compile(r"GiB of memory on|out of memory|OutOfMemory")
 _TOO_LARGE = "two do not fit in memory"
 
 
@@ -45,7 +43,7 @@ class Round:
     results: tuple[Result, Result] | None
 
 
-class Crowded(Exception):
+class CannotShareError(Exception):
     """Two workers cannot share this machine. The text says why."""
 
 
@@ -59,37 +57,35 @@ def side_by_side(
 ) -> Round:
     """Both workers stay warm, and take turns. `steps` is a block's length, by default chosen by time."""
     try:
-        with _seats(setups, watchdog) as seats:
+        with _sides(setups, watchdog) as sides:
             if known_to_fit:
-                _prepare_together(seats)
+                _prepare_together(sides)
             else:
-                _prepare_if_room(*seats)
-            usage.wait_until_idle([seat.pid for seat in seats], _STRAGGLER_SECONDS)
-            for seat in draw.sample(seats, 2):
-                seat.warm_up()
-            pair = _alternate(seats, steps, draw)
+                _prepare_if_room(*sides)
+            usage.wait_until_idle([side.pid for side in sides], _HELPER_START_SECONDS)
+            for side in draw.sample(sides, 2):
+                side.warm_up()
+            pair = _alternate(sides, steps, draw)
             if not wants_results(pair):
                 return Round(pair, None)
-            results = {seat: seat.result() for seat in draw.sample(seats, 2)}
-            return Round(pair, (results[seats[0]], results[seats[1]]))
-    except EtreplayError as error:  # Only the worker can see how full a GPU is.
-        if _NO_ROOM.search(str(error)):
-            raise Crowded(_TOO_LARGE) from error
-        raise
+            results = {side: side.result() for side in draw.sample(sides, 2)}
+            return Round(pair, (results[sides[0]], results[sides[1]]))
+    except (DoesNotFitError, OutOfMemoryError) as error:  # Only the worker can see how full a GPU is.
+        raise CannotShareError(_TOO_LARGE) from error
 
 
 def one_by_one(setups: Sequence[Setup], steps: int | None, base_first: bool, watchdog: Watchdog) -> Round:
     """Each worker is gone before the other starts."""
     times, results = {}, {}
-    with _seats(setups, watchdog) as seats:
-        for seat in seats if base_first else reversed(seats):
-            seat.start()
-            seat.prepare()
-            seat.warm_up()
-            times[seat] = seat.time((steps or _block_steps(seat.step_ms)) * _block_count(seat.step_ms))
-            results[seat] = seat.result()
-            seat.stop()
-    return Round(Pair(times[seats[0]], times[seats[1]]), (results[seats[0]], results[seats[1]]))
+    with _sides(setups, watchdog) as sides:
+        for side in sides if base_first else reversed(sides):
+            side.start()
+            side.prepare()
+            side.warm_up()
+            times[side] = side.time((steps or _block_steps(side.step_ms)) * _block_count(side.step_ms))
+            results[side] = side.result()
+            side.stop()
+    return Round(Pair(times[sides[0]], times[sides[1]]), (results[sides[0]], results[sides[1]]))
 
 
 def turns(count: int, draw: Random) -> list[bool]:
@@ -97,12 +93,12 @@ def turns(count: int, draw: Random) -> list[bool]:
     return draw.sample([True, False] * (count // 2), count)
 
 
-class _Seat:
+class _Side:
     """A side's worker, whose errors name the side."""
 
-    def __init__(self, side: str, setup: Setup, watchdog: Watchdog) -> None:
-        self._side, self._setup, self._watchdog = side, setup, watchdog
-        self._worker: Worker | None = None
+    def __init__(self, name: str, setup: Setup, watchdog: Watchdog) -> None:
+        self._name, self._setup, self._watchdog = name, setup, watchdog
+        self._worker: ReplayWorker | None = None
         self._tensor_bytes = 0
         self.step_ms = math.nan  # By the parent's clock, so with the restoring of inputs.
 
@@ -113,7 +109,7 @@ class _Seat:
 
     def start(self) -> None:
         setup = self._setup
-        self._worker = Worker(setup.trace, None, setup.options, setup.python, setup.env)
+        self._worker = ReplayWorker(setup.trace, None, setup.options, setup.python, setup.env)
 
     def prepare(self) -> None:
         with self._asking("setting up") as worker:
@@ -147,73 +143,72 @@ class _Seat:
             self._worker.stop()
 
     @contextmanager
-    def _asking(self, task: str) -> Iterator[Worker]:
+    def _asking(self, task: str) -> Iterator[ReplayWorker]:
         assert self._worker is not None
-        compiles = self._setup.options.mode.startswith("pt2")
         try:
-            with self._watchdog.watching(self._side, task, self.pid, compiles) as check:
+            with self._watchdog.watching(self._name, task, self.pid, self._setup.options.compiles) as check:
                 self._worker.while_waiting = check
                 yield self._worker
         except EtreplayError as error:
-            raise type(error)(f"on the {self._side} side, {error}") from error
+            raise type(error)(f"on the {self._name} side, {error}") from error
 
 
 @contextmanager
-def _seats(setups: Sequence[Setup], watchdog: Watchdog) -> Iterator[list[_Seat]]:
-    seats = [_Seat(side, setup, watchdog) for side, setup in zip(("base", "new"), setups, strict=True)]
+def _sides(setups: Sequence[Setup], watchdog: Watchdog) -> Iterator[list[_Side]]:
+    sides = [_Side(name, setup, watchdog) for name, setup in zip(("base", "new"), setups, strict=True)]
     try:
-        yield seats
+        yield sides
     finally:
         with ThreadPoolExecutor(2) as pool:  # Torch takes a while to exit.
-            list(pool.map(_Seat.stop, seats))
+            list(pool.map(_Side.stop, sides))
 
 
-def _prepare_together(seats: list[_Seat]) -> None:
-    for seat in seats:
-        seat.start()
+def _prepare_together(sides: list[_Side]) -> None:
+    for side in sides:
+        side.start()
     with ThreadPoolExecutor(2) as pool:
-        waiting = {pool.submit(seat.prepare): seat for seat in seats}
+        waiting = {pool.submit(side.prepare): side for side in sides}
         try:
             for future in wait(waiting, return_when=FIRST_EXCEPTION).done:
                 future.result()
         finally:  # After an error or Ctrl-C, a compilation is not worth waiting for.
-            for future, seat in waiting.items():
+            for future, side in waiting.items():
                 if not future.done():
-                    seat.kill()
+                    side.kill()
 
 
-def _prepare_if_room(base: _Seat, new: _Seat) -> None:
+def _prepare_if_room(base: _Side, new: _Side) -> None:
     """One after the other, since running out of main memory may kill any process on the machine."""
     base.start()
     base.prepare()
     first = base.footprint()
     if usage.free_memory() < _HEADROOM * (first.peak + first.peak - first.now):
-        raise Crowded(_TOO_LARGE)
+        raise CannotShareError(_TOO_LARGE)
     new.start()
     new.prepare()
     if usage.free_memory() < _HEADROOM * sum(used.peak - used.now for used in (first, new.footprint())):
-        raise Crowded(_TOO_LARGE)
+        raise CannotShareError(_TOO_LARGE)
 
 
-def _alternate(seats: list[_Seat], steps: int | None, draw: Random) -> Pair:
-    slowest_ms = max(seat.step_ms for seat in seats)
+def _alternate(sides: list[_Side], steps: int | None, draw: Random) -> Pair:
+    slowest_ms = max(side.step_ms for side in sides)
     # A block's first step finds cold caches, so sides that are at all close get blocks of equal length.
-    close = slowest_ms < 4 * min(seat.step_ms for seat in seats)
-    counts = {seat: steps or _block_steps(slowest_ms if close else seat.step_ms) for seat in seats}
-    working, waiting = dict.fromkeys(seats, 0.0), dict.fromkeys(seats, 0.0)  # CPU seconds.
+    close = slowest_ms < 4 * min(side.step_ms for side in sides)
+    counts = {side: steps or _block_steps(slowest_ms if close else side.step_ms) for side in sides}
+    working, waiting = dict.fromkeys(sides, 0.0), dict.fromkeys(sides, 0.0)  # CPU seconds.
     blocks = []
     for base_first in turns(_block_count(slowest_ms), draw):
         times = {}
-        for seat in seats if base_first else reversed(seats):
+        for side in sides if base_first else reversed(sides):
             time.sleep(_SETTLE_SECONDS)
-            before = {each: usage.cpu_seconds(each.pid) for each in seats}
-            times[seat] = seat.time(counts[seat])
-            for each in seats:
-                (working if each is seat else waiting)[each] += usage.cpu_seconds(each.pid) - before[each]
-        blocks.append(Pair(times[seats[0]], times[seats[1]]))
-    for seat, other in (seats, seats[::-1]):
-        if waiting[seat] > max(_RESTLESS_SHARE * working[other], _RESTLESS_SECONDS):
-            raise Crowded("a waiting one kept the CPU busy, which slows the other")
+            before = {each: usage.cpu_seconds(each.pid) for each in sides}
+            times[side] = side.time(counts[side])
+            for each in sides:
+                (working if each is side else waiting)[each] += usage.cpu_seconds(each.pid) - before[each]
+        blocks.append(Pair(times[sides[0]], times[sides[1]]))
+    for side, other in (sides, sides[::-1]):
+        if waiting[side] > max(_BUSY_SHARE * working[other], _BUSY_SECONDS):
+            raise CannotShareError("a waiting one kept the CPU busy, which slows the other")
     return round_pair(blocks)
 
 

@@ -8,72 +8,86 @@ import torch.distributed as dist
 from etreplay.analysis.doubts import timing_doubts
 from etreplay.analysis.merge import merge_repeats
 from etreplay.jobs import launch
-from etreplay.jobs.replay import Replay, check_job, communicates_alone
-from etreplay.jobs.source import JobSource
+from etreplay.jobs.replay import check_job, communicates_alone, replay_here
 from etreplay.jobs.whole_job import check_ranks, require_ranks, require_room
-from etreplay.jobs.worker import Worker
+from etreplay.jobs.worker import ReplayWorker
 from etreplay.options import Options
 from etreplay.progress import progress
 from etreplay.results.model import Result
 from etreplay.runtime.machine import may_use_gpu
-
-__all__ = ["check_job", "reports_here", "run_job"]
+from etreplay.trace.job import Job
 
 _rounds = count()
 
 
 def reports_here() -> bool:
     """Whether this process is the one that prints and saves the result."""
-    seat = launch.torchrun_seat()
-    return seat is None or seat.rank == 0
+    env = launch.torchrun_env()
+    return env is None or env.rank == 0
 
 
-def run_job(source: JobSource, options: Options, one_of_several: bool = False) -> Result:
+def run_job(job: Job, options: Options, one_of_several: bool = False) -> Result:
     """On a GPU, each of several replays gets a fresh process, which no profiler has slowed down."""
     check_job(options)
-    if launch.needs_crew(source, options):
-        require_room(source)
-        check_ranks(source, options)
-    elif _seems_whole(source, options):
-        require_ranks(source, source.read(source.ranks[0]).world_size)
-    if _fits_here(source, options) and not (one_of_several and may_use_gpu(options)):
-        with Replay(source, options) as replay:
-            result = _measure(replay, options)
+    if launch.starts_local_ranks(job, options):
+        require_room(job)
+        check_ranks(job, options)
+    elif _seems_whole(job, options):
+        require_ranks(job, job.read().world_size)
+    if _fits_here(job, options) and not (one_of_several and may_use_gpu(options)):
+        result = replay_here(job, options)
     else:
-        result = _in_workers(source, options)
+        result = _in_workers(job, options)
     result.warnings = list(dict.fromkeys([*result.warnings, *timing_doubts(result)]))
     return result
 
 
-def _seems_whole(source: JobSource, options: Options) -> bool:
+def _seems_whole(job: Job, options: Options) -> bool:
     """A job's folder with one file left is a job that lacks ranks, not a request to run one alone."""
-    wants_all = options.rank is None and options.ops != "compute" and launch.torchrun_seat() is None
-    return wants_all and len(source.ranks) == 1 and source.is_folder_of_ranks
+    wants_all = options.rank is None and options.ops != "compute" and launch.torchrun_env() is None
+    return wants_all and len(job.ranks) == 1 and job.is_folder_of_ranks
 
 
-def _fits_here(source: JobSource, options: Options) -> bool:
+def _fits_here(job: Job, options: Options) -> bool:
     if options.dry_run:
         return True
-    if options.repeats > 1 or launch.needs_crew(source, options):
+    if options.repeats > 1 or launch.starts_local_ranks(job, options):
         return False
     if not dist.is_initialized() or options.rank is not None:
         return True
     # The caller's own default group is in the way of the replay's.
-    return not (launch.torchrun_seat() or communicates_alone(source.read(source.ranks[0]), options))
+    return not (launch.torchrun_env() or communicates_alone(job.read(), options))
 
 
-def _in_workers(source: JobSource, options: Options) -> Result:
+def _in_workers(job: Job, options: Options) -> Result:
     results, quiet = [], options.repeats == 1 or not reports_here()
     for repeat in progress(range(options.repeats), "Repeats", unit="process", disable=quiet):
         own = replace(options, profile=None) if repeat else options
-        with Worker(source.path, source.kineto, own, env={launch.ROUND: str(next(_rounds))}) as worker:
-            results.append(_measure(worker, options))
+        with ReplayWorker(job.path, job.kineto, own, env={launch.ROUND: str(next(_rounds))}) as worker:
+            worker.prepare()
+            worker.warm_up(options.warmup)
+            worker.time(options.iters)
+            results.append(worker.result())
     return merge_repeats(results) if len(results) > 1 else results[0]
 
 
-def _measure(replay: Replay | Worker, options: Options) -> Result:
-    replay.prepare()
-    if not options.dry_run:
-        replay.warm_up(options.warmup)
-        replay.time(options.iters)
-    return replay.result()
+def strict_failure(result: Result) -> str | None:
+    skipped = result.coverage.skipped
+    if not skipped:
+        return None
+    first = skipped[0]
+    return (
+        f"--strict: {len(skipped)} op(s) of {result.trace.name} were skipped, "
+        f"first node {first.node} ({first.name}): {first.reason}."
+    )
+
+
+def verify_failure(result: Result) -> str | None:
+    mismatches = result.verification.mismatches if result.verification else []
+    if not mismatches:
+        return None
+    first = mismatches[0]
+    return (
+        f"--verify: {len(mismatches)} mismatch(es) in {result.trace.name}, first the {first.what} of node "
+        f"{first.node} ({first.name}): recorded {first.recorded}, replayed {first.replayed}."
+    )

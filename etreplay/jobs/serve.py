@@ -1,78 +1,89 @@
-"""The worker's side of the protocol."""
+"""The worker's side: run one task, and send the parent its messages, its result or its error."""
 
 from __future__ import annotations
 
 import os
 import sys
 import threading
-from contextlib import ExitStack, suppress
+import traceback
+from contextlib import suppress
 from multiprocessing.connection import Connection
+from pkgutil import resolve_name
 from queue import SimpleQueue
 from typing import Any
 
-from etreplay.errors import InputError
-from etreplay.jobs import protocol
-from etreplay.options import Options
+from etreplay.errors import EtreplayError, InputError, ReplayError
 from etreplay.results.collector import exit_without_collecting, long_lived
 
-_ABANDONED = 3
+STOP = "stop"
+_PARENT_GONE = 3  # The exit status.
+
+
+class Parent:
+    """What a task gets as its first argument, to talk to the `Worker` object that started it."""
+
+    def __init__(self, channel: Connection) -> None:
+        self._channel = channel
+        self._messages: SimpleQueue[Any] = SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, message: Any) -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        self._channel.send(message)
+
+    def receive(self) -> Any:
+        """Raises SystemExit if the parent asks the worker to stop."""
+        if (message := self._messages.get()) == STOP:
+            raise SystemExit
+        return message
+
+    def _listen(self) -> None:
+        """A thread of its own, so that it notices the parent's death in the middle of a long step."""
+        try:
+            while True:
+                self._messages.put(self._channel.recv())
+        finally:
+            _exit_with_children()
 
 
 def serve(descriptor: int) -> None:
     exit_without_collecting()
     os.set_inheritable(descriptor, False)
-    channel = Connection(descriptor)
-    requests: SimpleQueue[dict[str, Any]] = SimpleQueue()
-    with ExitStack() as stack:
-        try:
-            start = protocol.receive(channel)
-            threading.Thread(target=_listen, args=(channel, requests), daemon=True).start()
-            job = None
-            while (request := requests.get())["command"] != "stop":
-                job = job or _open(start, stack)
-                reply = {"value": job.obey(request)}
-                flush()
-                protocol.send(channel, reply)
-        except Exception as error:  # The parent raises it again.
-            flush()
-            with suppress(OSError):
-                protocol.send(channel, protocol.error_reply(error))
-            threading.Event().wait(60)  # For the parent to hang up. Tidying up could wait on a lost rank.
-            _abandon()
+    parent = Parent(Connection(descriptor))
+    try:
+        task, arguments = parent.receive()
+        parent.send(_imported(task)(parent, *arguments))
+        parent.receive()
+    except Exception as error:  # The parent raises it again.
+        with suppress(OSError):
+            parent.send(as_own_error(error))
+        threading.Event().wait(60)  # For the parent to hang up. Tidying up could wait on a lost rank.
+        _exit_with_children()
 
 
-def flush() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
+def as_own_error(error: Exception) -> EtreplayError:
+    """One that another process can unpickle and show, even if it has no torch."""
+    if os.environ.get("ETREPLAY_DEBUG"):
+        traceback.print_exception(error)
+    if isinstance(error, EtreplayError):
+        return error
+    return ReplayError(
+        f"unexpected {type(error).__name__} in a worker: {error}\nSet ETREPLAY_DEBUG=1 to see where."
+    )
 
 
-def _open(start: dict[str, Any], stack: ExitStack) -> Any:
+def _imported(task: str) -> Any:
     try:
         with long_lived():
-            from etreplay.jobs.crew import Crew
-            from etreplay.jobs.launch import needs_crew
-            from etreplay.jobs.replay import Replay
-            from etreplay.jobs.source import JobSource
+            return resolve_name(task)
     except ImportError as error:
         raise InputError(
             f"{sys.executable} cannot replay: {error}. Install etreplay's dependencies for that interpreter."
         ) from error
-    source, options = JobSource(start["path"], start["kineto"]), Options(**start["options"])
-    return stack.enter_context(
-        Crew(source, options) if needs_crew(source, options) else Replay(source, options)
-    )
 
 
-def _listen(channel: Connection, requests: SimpleQueue[dict[str, Any]]) -> None:
-    """A thread of its own, so that it notices the parent's death in the middle of a long step."""
-    try:
-        while True:
-            requests.put(protocol.receive(channel))
-    finally:
-        _abandon()
-
-
-def _abandon() -> None:
+def _exit_with_children() -> None:
     try:
         import psutil
 
@@ -82,4 +93,4 @@ def _abandon() -> None:
                 child.kill()
         psutil.wait_procs(children, timeout=1)
     finally:
-        os._exit(_ABANDONED)
+        os._exit(_PARENT_GONE)

@@ -9,63 +9,66 @@ import psutil
 import torch
 
 from etreplay.analysis.merge import merge_ranks
+from etreplay.collectives import Agreement
 from etreplay.errors import InputError
-from etreplay.graph.agreement import Agreement, agree, name_ranks
-from etreplay.graph.build import graph_for, require_ops
+from etreplay.graph.agreement import agree
+from etreplay.graph.build import build_graph, require_ops
 from etreplay.graph.schedule import schedule_of
-from etreplay.jobs.source import JobSource
 from etreplay.options import Options
+from etreplay.pipeline.peers import Peers
+from etreplay.pipeline.replay import replay
+from etreplay.pipeline.settings import place
 from etreplay.program.placement import CPU, Placement
 from etreplay.progress import progress
 from etreplay.results.model import Result
 from etreplay.runtime import machine, plugins
-from etreplay.runtime.peers import Peers
-from etreplay.runtime.session import Session
+from etreplay.text import name_ranks
+from etreplay.trace.job import Job
 
 _OTHER_WAYS = "replay one rank with --rank N, check all with --dry-run, or use more machines with torchrun"
 _PROCESS_BYTES = 100 << 20  # Less than any rank needs for itself, before it has a tensor.
 
 
-def check_ranks(source: JobSource, options: Options) -> Agreement:
+def check_ranks(job: Job, options: Options) -> Agreement:
     """Raises InputError if a rank is missing, or if the ranks would hang."""
     plugins.load_modules(options.imports)
-    require_ranks(source, max(source.ranks) + 1)
+    require_ranks(job, max(job.ranks) + 1)
     schedules, has_ops = {}, False
-    for rank in progress(source.ranks, "Checking ranks", unit="rank"):
-        graph = graph_for(source.read(rank), options)
-        require_ranks(source, graph.trace.world_size)
+    for rank in progress(job.ranks, "Checking ranks", unit="rank"):
+        graph = build_graph(job.read(rank), options)
+        require_ranks(job, graph.world_size)
         if not options.dry_run and not rank:
-            require_gpus(source, machine.place(graph, options), options, len(source.ranks))
+            require_gpus(job, place(graph, options), options, len(job.ranks))
         schedules[rank], has_ops = schedule_of(graph), has_ops or bool(graph.ops)
     if not has_ops:
         require_ops(graph)
-    return agree(schedules, str(source.path))
+    return agree(schedules, str(job.path))
 
 
-def require_ranks(source: JobSource, world_size: int) -> None:
-    if world_size > len(source.ranks):
-        missing = sorted(set(range(world_size)) - set(source.ranks))
+def require_ranks(job: Job, world_size: int) -> None:
+    if world_size > len(job.ranks):
+        missing = sorted(set(range(world_size)) - set(job.ranks))
         raise InputError(
-            f"{source.path}: the job has {world_size} ranks, but there is no trace of {name_ranks(missing)}. "
+            f"{job.path}: the job has {world_size} ranks, but there is no trace of {name_ranks(missing)}. "
             "Add what is missing, or replay one rank alone with --rank N."
-            + "".join(f"\n{message}" for message in source.unreadable[:3])
+            + "".join(f"\n{message}" for message in job.unreadable[:3])
         )
 
 
-def require_gpus(source: JobSource, placement: Placement, options: Options, ranks: int) -> None:
+def require_gpus(job: Job, placement: Placement, options: Options, ranks: int) -> None:
     if placement.target.type == "cuda" and first_gpu(options) + ranks > torch.cuda.device_count():
         raise InputError(
-            f"{source.path}: {ranks} ranks need a GPU each, and this machine has "
+            f"{job.path}: {ranks} ranks need a GPU each, and this machine has "
             f"{torch.cuda.device_count() - first_gpu(options)} to use. Use --device cpu, {_OTHER_WAYS}."
         )
 
 
-def require_room(source: JobSource) -> None:
+def require_room(job: Job) -> None:
     """Before starting a process for each rank."""
     free = min(machine.free_memory(CPU), psutil.virtual_memory().available)
-    if len(source.ranks) * _PROCESS_BYTES > free:
+    if len(job.ranks) * _PROCESS_BYTES > free:
         raise InputError(
-            f"{source.path}: {len(source.ranks):,} processes, one for each rank, do not fit in the "
+            f"{job.path}: {len(job.ranks):,} processes, one for each rank, do not fit in the "
             f"{free / 2**30:,.1f} GiB of memory that is free. You can {_OTHER_WAYS}."
         )
 
@@ -74,14 +77,13 @@ def first_gpu(options: Options) -> int:
     return torch.device(options.device or "cuda").index or 0
 
 
-def dry_run(source: JobSource, options: Options) -> Result:
-    agreement = check_ranks(source, options)
+def dry_run(job: Job, options: Options) -> Result:
+    agreement = check_ranks(job, options)
     results = []
-    for rank in progress(source.ranks, "Checking ops", unit="rank"):
+    for rank in progress(job.ranks, "Checking ops", unit="rank"):
         peers = Peers()
         peers.groups = agreement.groups_of(rank)
-        with Session(source.read(rank), options, peers).prepared() as session:
-            results.append(session.result([]))
+        results.append(replay(job, rank, options, peers))
     result = merge_job(results)
     result.warnings += agreement.warnings
     return result

@@ -1,6 +1,6 @@
-"""A job replayed in a fresh process, which starts one more for each rank if there are several.
+"""The one kind of child process, for repeats, ranks, `ab` and `ops`. This side of it needs no torch.
 
-This side needs no torch.
+Parent and worker exchange pickled objects over a socket. An EtreplayError among them is raised again.
 """
 
 from __future__ import annotations
@@ -12,18 +12,18 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from importlib.util import find_spec
-from multiprocessing.connection import Pipe
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-from etreplay.errors import InputError, ReplayError
+import psutil
+
+from etreplay.errors import EtreplayError, InputError, ReplayError, WorkerDiedError
 from etreplay.files import StrPath
 from etreplay.host import describe_exit
-from etreplay.jobs import protocol
+from etreplay.jobs.serve import STOP, serve
 from etreplay.options import Options
-from etreplay.results.file import from_dict
 from etreplay.results.model import Result
 
 # -c puts the working folder on the path, where a file that came with a trace could shadow a module.
@@ -31,17 +31,119 @@ _BOOT = (
     "import sys; sys.path[:] = filter(None, sys.path); "
     "import runpy; runpy.run_path(sys.argv[1], run_name='__main__')"
 )
-_SPARES = ("orjson", "psutil", "tqdm")  # What a replay needs and torch does not bring along.
+_BORROWED = ("orjson", "psutil", "tqdm")  # What a replay needs and torch does not bring along.
 _STDERR = 2
-_POLL_SECONDS = 0.2
-_EXIT_SECONDS = 10.0
+POLL_SECONDS = 0.2
+REPLAY_TASK = "etreplay.jobs.replay:serve_replay"
+
+AnyWorker = TypeVar("AnyWorker", bound="Worker")
 
 
 class Worker:
-    """Use it in a `with` block: `prepare`, then `warm_up` and `time` as often as wanted, then `result`.
+    """Runs `task(parent, *arguments)` at once, and sends its return value last. Use it in a `with` block."""
 
-    It starts at once, and does nothing between calls. After an error it is stopped.
-    """
+    def __init__(
+        self,
+        task: str,
+        arguments: tuple,
+        python: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        nested: bool = False,
+        fork: bool = False,
+    ) -> None:
+        """`task` is "module:function", and its first argument names the trace. `env` adds variables.
+
+        A worker's own workers are `nested`, and end with it. They may `fork`, which saves them its imports.
+        """
+        self._path, self._python, self._nested = arguments[0], os.fspath(python or sys.executable), nested
+        self.while_waiting: Callable[[], None] = lambda: None  # It may raise, to give up on the worker.
+        self.channel, theirs = Pipe()
+        with theirs:
+            if fork:
+                self._process = _fork(self.channel, theirs, env or {})
+            else:
+                self._process = _spawn(self._python, theirs, env or {}, nested)
+        self.pid = self._process.pid
+        self.send((task, arguments))
+
+    def __enter__(self: AnyWorker) -> AnyWorker:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def send(self, message: Any) -> None:
+        self._busy = True
+        with suppress(OSError):  # `receive` reports a worker that is gone.
+            self.channel.send(message)
+
+    def receive(self, doing: str) -> Any:
+        """The next message. After an error the worker is stopped. `doing` is for the message if it died."""
+        if self.channel.closed:
+            raise ReplayError(f"{self._path}: the worker has stopped. Start another.")
+        try:
+            while not self.channel.poll(POLL_SECONDS) and self.exit_status() is None:
+                self.while_waiting()
+            message = self._read(doing)
+        except BaseException:
+            self.stop()
+            raise
+        self._busy = False
+        return message
+
+    def _read(self, doing: str) -> Any:
+        with suppress(EOFError, OSError):
+            if self.channel.poll():
+                message = self.channel.recv()
+                if isinstance(message, EtreplayError):
+                    raise message
+                return message
+        self.stop()
+        raise WorkerDiedError(
+            f"{self._path}: the worker ({self._python}) {describe_exit(self.exit_status() or 0)} "
+            f"while {doing}. See what it printed above, or check the ops with --dry-run."
+        )
+
+    def exit_status(self, wait_s: float | None = 0) -> int | None:
+        """None while it runs. Negative for a signal."""
+        try:
+            return int(self._process.wait(wait_s) or 0)
+        except psutil.TimeoutExpired:
+            return None
+
+    def stop(self, grace_s: float = 10.0) -> None:
+        """Returns once the worker and all that it started are gone."""
+        if self.channel.closed:
+            return
+        try:
+            if not self._busy:
+                self.send(STOP)
+                self.exit_status(grace_s)
+            self.channel.close()  # A worker takes this for its parent's death, and ends its own children.
+            self.exit_status(grace_s / 4)
+        finally:
+            self.channel.close()
+            self.kill()
+            self.exit_status(None)
+
+    def kill(self) -> None:
+        """Safe to call from another thread, where a call that is under way then fails."""
+        with suppress(ProcessLookupError, PermissionError, psutil.Error):
+            if self._nested:
+                self._process.kill()
+            else:
+                os.killpg(self.pid, signal.SIGKILL)
+
+
+class Steps(NamedTuple):
+    """A request to a replay's worker. None in its place asks for the result."""
+
+    number: int
+    timed: bool
+
+
+class ReplayWorker(Worker):
+    """Replays a whole job. Call `prepare`, then `warm_up` and `time` as often as wanted, then `result`."""
 
     def __init__(
         self,
@@ -51,115 +153,57 @@ class Worker:
         python: StrPath | None = None,
         env: Mapping[str, str] | None = None,
     ) -> None:
-        """`env` adds to this process's environment."""
-        self._path, self._python = path, os.fspath(python or sys.executable)
-        self._busy = False
-        self.while_waiting: Callable[[], None] = lambda: None  # It may raise, to give up on the worker.
-        self._channel, theirs = Pipe()
-        with theirs:
-            self._process = _start(self._python, theirs.fileno(), env or {})
-        job = {"path": os.fspath(path), "kineto": kineto and os.fspath(kineto), "options": asdict(options)}
-        with suppress(OSError):  # The first request reports a worker that is gone already.
-            protocol.send(self._channel, {"command": "start", **job})
-
-    def __enter__(self) -> Worker:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.stop()
-
-    @property
-    def pid(self) -> int:
-        return self._process.pid
+        # Paths go as text, since other Python releases pickle them differently.
+        super().__init__(REPLAY_TASK, (os.fspath(path), kineto and os.fspath(kineto), options), python, env)
 
     def prepare(self) -> int:
-        """Load, rehearse and compile. Returns the estimated peak tensor bytes, summed over the ranks."""
-        return self._ask("prepare")
+        """Wait until it can run steps. Returns the estimated peak tensor bytes, summed over the ranks."""
+        return self.receive("preparing the replay")
 
     def warm_up(self, count: int) -> None:
-        self._ask("time", count=count, keep=False)
+        self.send(Steps(count, timed=False))
+        self.receive("timing steps")
 
     def time(self, count: int) -> list[float]:
         """Milliseconds for each of `count` steps, as the slowest rank saw them."""
-        return self._ask("time", count=count, keep=True)
+        self.send(Steps(count, timed=True))
+        return self.receive("timing steps")
 
     def result(self) -> Result:
-        """The result for all the steps that `time` has run, as one repeat."""
-        return from_dict(self._ask("result"), source="a worker's result")
-
-    def stop(self) -> None:
-        """Returns once the worker and all that it started are gone."""
-        if self._channel.closed:
-            return
-        try:
-            if not self._busy:
-                with suppress(OSError, subprocess.TimeoutExpired):
-                    protocol.send(self._channel, {"command": "stop"})
-                    self._process.wait(_EXIT_SECONDS)
-            self._channel.close()  # A worker takes this for its parent's death, and ends its own children.
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_EXIT_SECONDS / 4)
-        finally:
-            self._channel.close()
-            self.kill()
-            self._process.wait()
-
-    def kill(self) -> None:
-        """Safe to call from another thread, where a call that is under way then fails."""
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-
-    def _ask(self, command: str, **arguments: Any) -> Any:
-        if self._channel.closed:
-            raise ReplayError(f"{self._path}: the worker has stopped. Start another.")
-        self._busy = True
-        try:
-            value = protocol.value_of(self._reply({"command": command, **arguments}))
-        except BaseException:
-            self.stop()
-            raise
-        self._busy = False
-        return value
-
-    def _reply(self, request: dict[str, Any]) -> dict[str, Any]:
-        with suppress(OSError):  # It may have left its last words all the same.
-            protocol.send(self._channel, request)
-        with suppress(EOFError, OSError):
-            while not self._channel.poll(_POLL_SECONDS) and self._process.poll() is None:
-                self.while_waiting()
-            if self._channel.poll():
-                return protocol.receive(self._channel)
-        self.stop()
-        doing = {"prepare": "preparing the replay", "time": "timing steps"}.get(
-            request["command"], "measuring ops"
-        )
-        raise ReplayError(
-            f"{self._path}: the worker ({self._python}) {describe_exit(self._process.returncode)} "
-            f"while {doing}. See what it printed above, or check the ops with --dry-run."
-        )
+        """The result for all the steps that `time` has run, as one repeat. It ends the replay."""
+        self.send(None)
+        return self.receive("measuring ops")
 
 
-def _start(python: str, channel: int, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
+def _spawn(python: str, channel: Connection, env: Mapping[str, str], nested: bool) -> psutil.Process:
     here = Path(__file__).resolve()
-    same = python == sys.executable and "PYTHONPATH" not in env
+    is_same = python == sys.executable and "PYTHONPATH" not in env
+    origins = {name: found.origin for name in _BORROWED if (found := find_spec(name))}
     setup = {
-        "channel": channel,
+        "channel": channel.fileno(),
         "home": str(here.parents[2]),
-        "path": [os.path.abspath(entry) for entry in sys.path] if same else None,
-        "spares": {
-            name: str(Path(found.origin).parents[1])
-            for name in _SPARES
-            if (found := find_spec(name)) and found.origin
-        },
+        "path": [os.path.abspath(entry) for entry in sys.path] if is_same else None,
+        "borrowed": {name: str(Path(origin).parents[1]) for name, origin in origins.items() if origin},
     }
     try:
-        return subprocess.Popen(
+        return psutil.Popen(
             [python, "-c", _BOOT, str(here.with_name("boot.py"))],
             stdin=subprocess.DEVNULL,
             stdout=_STDERR,  # What a plugin prints must not mix with a report.
             env={**os.environ, **env, "ETREPLAY_WORKER": json.dumps(setup)},
-            pass_fds=[channel],
-            start_new_session=True,  # Ctrl-C reaches only the parent, which ends the whole group.
+            pass_fds=[channel.fileno()],
+            start_new_session=not nested,  # Ctrl-C reaches only the top parent, which ends the whole group.
         )
     except OSError as error:
         raise InputError(f"cannot run {python}: {error.strerror}. Name a Python executable.") from error
+
+
+def _fork(ours: Connection, theirs: Connection, env: Mapping[str, str]) -> psutil.Process:
+    if pid := os.fork():
+        return psutil.Process(pid)
+    try:
+        ours.close()
+        os.environ.update(env)
+        serve(theirs.fileno())
+    finally:
+        os._exit(0)  # The rest of the stack is the parent's.

@@ -69,7 +69,7 @@ class DropoutState:
 
 @dataclass(frozen=True)
 class Preferably:
-    """A wish rather than a need: other values give NaN or odd timings, but no error."""
+    """A preference: other values give NaN or odd timings, but no error."""
 
     domain: Between | Normal
 

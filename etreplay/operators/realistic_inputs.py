@@ -1,4 +1,4 @@
-"""Wishes that keep made-up floats finite and at the scale of a real model."""
+"""Preferences that keep made-up floats finite and at the scale of a real model."""
 
 from math import prod
 from typing import Any
@@ -31,7 +31,7 @@ _VARIANCES = frozenset(
 _RIGHT_FACTORS = frozenset({"mat2", "batch2"})
 
 
-def wishes(call: Call) -> dict[str, Any]:
+def preferences(call: Call) -> dict[str, Any]:
     base = base_name(call.name)
     found: dict[str, Any] = {}
     if base in _BY_FUNCTION:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 import torch
 
+from etreplay.recorded import Parameter
 from etreplay.torch_private import dispatcher
-from etreplay.torch_private.dispatcher import Overload, Parameter, Signature
+from etreplay.torch_private.dispatcher import Overload, Signature
 
 _MAX_SCHEMA_LENGTH = 20_000
 _TOUCH_THE_OUTSIDE = {"aten::save", "aten::from_file", "aten::_print", "debugprims::load_tensor"}

@@ -5,6 +5,7 @@ Built-in rules and modules loaded with --import register here alike; the later r
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -68,6 +69,7 @@ _declared_collectives: dict[str, DeclaredCollective] = {}
 _collective_implementations: dict[str, Callable[..., Any]] = {}
 _input_rules: dict[str, InputRule] = {}
 _substitutes: dict[str, list[Substitute]] = {}
+_by_module: dict[str, list[Callable[..., Any]]] = {}  # The substitutes that each has registered, in order.
 
 
 def inputs(*names: str) -> Callable[[Function], Function]:
@@ -91,7 +93,10 @@ def substitute(
     if on not in (None, "cpu", "cuda"):
         raise ValueError(f"`on` cannot be {on!r}; use 'cpu' or 'cuda'")
 
+    module = sys._getframe(1).f_globals.get("__name__", "")
+
     def register(function: Function) -> Function:
+        _by_module.setdefault(module, []).append(function)
         rule = Substitute(function, by or function.__name__, on, when)
         for name in names:
             _substitutes.setdefault(name, []).insert(0, rule)
@@ -170,3 +175,13 @@ def substitutes_for(name: str, overload: str, has_out: bool) -> list[Substitute]
     own = _substitutes.get(f"{name}.{overload or 'default'}", [])
     shared = [] if has_out else _substitutes.get(name, [])
     return sorted(own + shared, key=lambda rule: -rule.turn) if own and shared else own or shared
+
+
+def registered_by(module: str) -> list[Callable[..., Any]]:
+    """An exported script finds its substitutes through this, once it has imported their files."""
+    return _by_module[module]
+
+
+def where_registered(function: Callable[..., Any]) -> tuple[str, int]:
+    """The module and the position for `registered_by`."""
+    return next((module, own.index(function)) for module, own in _by_module.items() if function in own)

@@ -27,6 +27,8 @@ PINS_MEMORY = aten("pin_memory _pin_memory is_pinned")
 
 # They can copy between the host and a GPU.
 TRANSFERS = aten("copy_ _foreach_copy_ to _to_copy type_as")
+# Their indices may be masks, whose selection has a size that depends on data.
+TAKES_MASKS = aten("index index_put index_put_ _index_put_impl_ _unsafe_index_put")
 
 
 def _reads_state(ops: str, beside: str, **positions: int) -> dict[str, tuple[str, dict[str, int]]]:

@@ -7,8 +7,8 @@ rule, and any other op inherits the rules of the ops that it calls on its own ar
 from math import prod
 from typing import Any
 
+from etreplay.dtypes import is_integral
 from etreplay.operators.domains import Between, DropoutState, Lengths, Mask, Offsets, PositiveDefinite
-from etreplay.operators.dtypes import is_integral
 from etreplay.operators.rules import Call, inputs
 from etreplay.operators.traits import aten, with_in_place
 

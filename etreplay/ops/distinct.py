@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from etreplay.graph.model import COLLECTIVE, WAIT, Buffer, Graph, Number, Op, StorageOf, Value, leaves
-from etreplay.operators.dtypes import ENUMS
-from etreplay.program.model import strides_of
-from etreplay.trace.model import SCOPE_BACKWARD, Node, Opaque
+from etreplay.graph.model import COLLECTIVE, WAIT, Buffer, Graph, Number, Op, StorageOf, Value
+from etreplay.operators.enums import ENUMS
+from etreplay.recorded import Opaque, leaves, strides_of
+from etreplay.trace.model import SCOPE_BACKWARD, Node
 
 _SHOWN_ITEMS = 8
 _EVALUATES = "autograd::engine::evaluate_function"
@@ -98,11 +98,10 @@ def arguments_text(op: Op) -> str:
     for parameter, value in zip(op.operator.recorded, op.args, strict=False):
         if value is None or (parameter.has_default and value == parameter.default):
             continue
-        enum = ENUMS.get(parameter.type.removeprefix("Optional[").removesuffix("]"), {})
+        enum = ENUMS.get(parameter.bare_type, {})
         if type(value) is int and value in enum:
-            shown += [f"{parameter.name}={str(enum[value]).removeprefix('torch.')}"] * (
-                enum[value] != torch.strided
-            )
+            if enum[value] != torch.strided:
+                shown.append(f"{parameter.name}={str(enum[value]).removeprefix('torch.')}")
             continue
         is_tensor = any(leaves([value], Value))
         shown.append(_text(value) if is_tensor else f"{parameter.name}={_text(value)}")
@@ -114,7 +113,7 @@ def _text(item: Any) -> str:
         is_dense = strides_of(item.ref) == strides_of(item.ref._replace(strides=None))
         return repr(item) if is_dense else f"{item!r} strides {list(strides_of(item.ref))}"
     if type(item) is list:
-        rest = [f"{len(item) - _SHOWN_ITEMS} more"] * (len(item) > _SHOWN_ITEMS)
+        rest = [f"{len(item) - _SHOWN_ITEMS} more"] if len(item) > _SHOWN_ITEMS else []
         return f"[{', '.join([*map(_text, item[:_SHOWN_ITEMS]), *rest])}]"
     if type(item) is Number:
         return "?" if item.value is None else _text(item.value)

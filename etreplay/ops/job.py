@@ -2,84 +2,87 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
-from multiprocessing import get_context
 from pathlib import Path
 from typing import cast
 
 from etreplay.analysis.merge import merge_repeats
-from etreplay.errors import InputError, ReplayError
-from etreplay.jobs.source import JobSource
-from etreplay.ops.kineto_calls import profiles_in, read_calls
+from etreplay.errors import InputError
+from etreplay.jobs.replay import check_job
+from etreplay.jobs.serve import Parent
+from etreplay.jobs.worker import Worker
+from etreplay.operators import traits
 from etreplay.ops.measure import Benchmark
-from etreplay.ops.settings import Settings
+from etreplay.ops.settings import OpsSettings
 from etreplay.options import Options
 from etreplay.progress import progress
-from etreplay.results.calls import CallRow
-from etreplay.results.model import Result
+from etreplay.results.model import CallRow, Plan, Result
 from etreplay.results.notice import Notice
-from etreplay.runtime import machine, modes, plugins
+from etreplay.runtime import machine, plugins
+from etreplay.torch_private import dispatcher
+from etreplay.trace.job import open_job
+from etreplay.trace.kineto_arguments import Overload
+from etreplay.trace.kineto_calls import profiles_in, read_calls
 
 
-class Subject:
+class _Calls:
     """One rank of a trace, or else of the Kineto profiles that `path` holds."""
 
     def __init__(self, path: Path, kineto: Path | None, options: Options) -> None:
         self.path, self.kineto = path, kineto
         plugins.load_modules(options.imports)
         try:
-            source = JobSource(path, kineto)
+            job = open_job(path, kineto)
         except InputError:
             if kineto or not (profiles := profiles_in(path)):
                 raise
-            self._trace, self._knows_results = read_calls(path, profiles, options.rank), False
+            self._trace, self._knows_results = read_calls(path, profiles, options.rank, overloads_of), False
             self._warnings = []
         else:
-            self._trace = source.read(source.ranks[0] if options.rank is None else options.rank)
-            self._knows_results, self._warnings = True, source.warnings
+            self._trace = job.read(options.rank)
+            self._knows_results, self._warnings = True, job.warnings
 
-    def measure(self, options: Options, settings: Settings, only: set[int] | None = None) -> Result:
+    def measure(self, options: Options, settings: OpsSettings, only: set[int] | None = None) -> Result:
         result = Benchmark(self._trace, options, settings, self._knows_results).run(only)
         result.warnings = list(dict.fromkeys([*self._warnings, *result.warnings]))
         return result
 
 
-def benchmark_ops(path: Path, kineto: Path | None, runs: list[Options], settings: Settings) -> list[Result]:
+def benchmark_ops(
+    path: Path, kineto: Path | None, runs: list[Options], settings: OpsSettings
+) -> list[Result]:
     """A result for each of `runs`, which differ in their mode. Their rows are CallRows."""
     for options in runs:
-        machine.check_device(options)
-        modes.check_mode(options)
-    subject = Subject(path, kineto, runs[0])
+        check_job(options)
+    calls = _Calls(path, kineto, runs[0])
     eager = next((options for options in runs if options.mode == "eager"), None)
     # A pass ends with a profile of the GPU, after which its process is no longer fit for timing.
     fresh = machine.may_use_gpu(runs[0]) and (len(runs) > 1 or bool(settings.top and not eager))
-    results = {"eager": _repeated(subject, eager, settings, None, fresh)} if eager else {}
+    results = {"eager": _repeated(calls, eager, settings, None, fresh)} if eager else {}
     only = None
     if settings.top and len(results) < len(runs):
         # Compiling takes seconds for each call, so eager mode picks those that are worth it.
-        ranking = results.get("eager") or _ranked(subject.measure(replace(runs[0], mode="eager"), settings))
+        ranking = results.get("eager") or _ranked(calls.measure(replace(runs[0], mode="eager"), settings))
         only = {row.node for row in ranking.ops[: settings.top]}
         if len(ranking.ops) <= settings.top:
             only = None
     for options in runs:
         if options.mode not in results:
-            results[options.mode] = _repeated(subject, options, settings, only, fresh)
+            results[options.mode] = _repeated(calls, options, settings, only, fresh)
     for result in results.values():
-        result.plan = {"distinct_calls": len(result.ops)}
+        result.plan = Plan(distinct_calls=len(result.ops))
         result.ops = result.ops[: settings.top]
     return [results[options.mode] for options in runs]
 
 
 def _repeated(
-    subject: Subject, options: Options, settings: Settings, only: set[int] | None, fresh: bool
+    calls: _Calls, options: Options, settings: OpsSettings, only: set[int] | None, fresh: bool
 ) -> Result:
     if options.repeats == 1:
-        result = (_in_fresh_process if fresh else Subject.measure)(subject, options, settings, only)
+        result = (_in_fresh_process if fresh else _Calls.measure)(calls, options, settings, only)
     else:
         repeats = progress(range(options.repeats), "Repeats", unit="process")
-        result = merge_repeats([_in_fresh_process(subject, options, settings, only) for _ in repeats])
+        result = merge_repeats([_in_fresh_process(calls, options, settings, only) for _ in repeats])
     if only is not None:
         message = (
             f"In {options.mode} mode only the {len(only)} calls that cost most in eager mode were timed. "
@@ -90,22 +93,37 @@ def _repeated(
 
 
 def _in_fresh_process(
-    subject: Subject, options: Options, settings: Settings, only: set[int] | None
+    calls: _Calls, options: Options, settings: OpsSettings, only: set[int] | None
 ) -> Result:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        try:
-            return pool.submit(_measure, subject.path, subject.kineto, options, settings, only).result()
-        except BrokenProcessPool:
-            raise ReplayError(
-                f"{subject.path}: a measuring process died, as when an op crashes or memory runs out. "
-                "Run without --repeats to see why, and leave the op out with --skip."
-            ) from None
+    with Worker(f"{__name__}:serve_ops", (calls.path, calls.kineto, options, settings, only)) as worker:
+        return worker.receive("timing calls")
 
 
-def _measure(
-    path: Path, kineto: Path | None, options: Options, settings: Settings, only: set[int] | None
+def serve_ops(
+    parent: Parent,
+    path: Path,
+    kineto: Path | None,
+    options: Options,
+    settings: OpsSettings,
+    only: set[int] | None,
 ) -> Result:
-    return Subject(path, kineto, options).measure(options, settings, only)
+    return _Calls(path, kineto, options).measure(options, settings, only)
+
+
+def overloads_of(name: str) -> list[Overload]:
+    """What this torch knows of an operator, for reading a profile that has no schemas."""
+    on_host = traits.SEED_ARGUMENTS if name in traits.TAKES_SEED_FROM_HOST else ()
+    found = []
+    for handle in dispatcher.overloads_of(name).values():
+        signature = dispatcher.signature_of(handle)
+        is_view = signature.returns_view and not any(each.written for each in signature.parameters)
+        facts = (
+            dispatcher.is_composite(handle),
+            dispatcher.takes_numbers(name),
+            is_view or name in traits.ALLOCATES,
+        )
+        found.append(Overload(dispatcher.schema_text(handle), signature.parameters, *facts, on_host))
+    return found
 
 
 def _ranked(result: Result) -> Result:

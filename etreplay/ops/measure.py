@@ -6,36 +6,42 @@ import re
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from statistics import median
+from typing import cast
 
 from etreplay.errors import EtreplayError, InputError, ReplayError
-from etreplay.graph.build import graph_for, require_ops
+from etreplay.graph import rows as graph_rows
+from etreplay.graph.build import build_graph
 from etreplay.graph.model import Graph
 from etreplay.ops.distinct import Distinct, arguments_text, communicates, distinct_calls
-from etreplay.ops.settings import Settings
-from etreplay.ops.single import Cutter, Single
+from etreplay.ops.settings import OpsSettings
+from etreplay.ops.single import SingleOps
 from etreplay.ops.timer import Timer
 from etreplay.options import Options
-from etreplay.program.build import refuse_outside_access
-from etreplay.program.lifetimes import MemoryPlan
-from etreplay.program.model import Program
+from etreplay.pipeline.peers import Alone
+from etreplay.pipeline.settings import setting_notices, switches_for, with_recorded_settings
+from etreplay.pipeline.trial import Trial
 from etreplay.progress import progress
-from etreplay.results.calls import BENCHMARK, Backward, CallRow
 from etreplay.results.model import (
+    BENCHMARK,
+    Backward,
+    CallRow,
     Clock,
     Coverage,
     Memory,
     OpRow,
     Result,
+    Settings,
     Skip,
     StepTime,
     Substitution,
     TraceInfo,
 )
 from etreplay.results.notice import Notice
-from etreplay.runtime import describe, machine, modes
-from etreplay.runtime.profiling import attached_notices, lost_notices, profile_instructions
-from etreplay.runtime.rehearsal import first_line, is_fatal
-from etreplay.runtime.staged import compiles
+from etreplay.runtime import machine
+from etreplay.runtime.failures import is_fatal
+from etreplay.runtime.profiling import attached_notices, lost_notices, profile_program
+from etreplay.runtime.runner import make_runner
+from etreplay.text import first_line
 from etreplay.torch_private.profiler import is_profiling
 from etreplay.trace.model import Trace
 
@@ -62,13 +68,11 @@ class _Measured:
 
 
 class Benchmark:
-    def __init__(self, trace: Trace, options: Options, settings: Settings, knows_results: bool) -> None:
-        self._options = machine.with_recorded_settings(options, trace)
+    def __init__(self, trace: Trace, options: Options, settings: OpsSettings, knows_results: bool) -> None:
+        self._trace, self._options = trace, with_recorded_settings(options, trace)
         self._settings, self._knows_results = settings, knows_results
-        self._graph = graph_for(trace, self._options)
-        refuse_outside_access(self._graph)
-        require_ops(self._graph)
-        self._placement = machine.place(self._graph, self._options)
+        self._graph = build_graph(trace, self._options)
+        self._placement = Alone().place(self._graph, self._options)
         if settings.nvtx and self._placement.target.type != "cuda":
             raise InputError("--nvtx marks work on a GPU, and this runs on the CPU. Add --device cuda.")
         self._opened: set[int] = set()
@@ -78,33 +82,37 @@ class Benchmark:
         """`only` names calls by their first nodes."""
         on_gpu = self._placement.target.type == "cuda"
         warnings = attached_notices(on_gpu)
-        with machine.configured(self._options, self._placement, machine.recorded_switches(self._graph.trace)):
-            timer = Timer(self._options, self._settings, self._placement.target)
-            while True:
-                opened = len(self._opened)
-                calls = self._chosen(only)
-                cutter = Cutter(self._graph, self._placement, self._options.seed, self._knows_results)
-                for call in progress(calls, f"Timing calls ({self._options.mode})", unit="call"):
-                    if call.first.id not in self._measured:
-                        self._measured[call.first.id] = self._guarded(call, cutter, timer)
-                if len(self._opened) == opened:
-                    break
-                self._graph = graph_for(self._graph.trace, self._options, self._opened)
+        switches = switches_for(self._trace, self._options, self._placement)
+        with machine.configured(self._options, self._placement, switches):
+            calls, singles = self._time_calls(only)
             # Nsight and torch's profiler cannot both watch the GPU, and a fused kernel belongs to no one op.
-            if on_gpu and not (self._settings.nvtx or is_profiling() or compiles(self._options.mode)):
-                warnings += self._add_kernel_times(calls, cutter)
+            if on_gpu and not (self._settings.nvtx or is_profiling() or self._options.compiles):
+                warnings += self._add_kernel_times(calls, singles)
             result = self._result(calls)
         result.warnings += warnings
         return result
 
-    def _add_kernel_times(self, calls: list[Distinct], cutter: Cutter) -> list[Notice]:
+    def _time_calls(self, only: Collection[int] | None) -> tuple[list[Distinct], SingleOps]:
+        """An op that runs only as its inner calls adds those to the calls, so this may go round again."""
+        timer, opened = Timer(self._options, self._settings, self._placement.target), len(self._opened)
+        calls = self._chosen(only)
+        singles = SingleOps(self._graph, self._placement, self._options, self._knows_results)
+        for call in progress(calls, f"Timing calls ({self._options.mode})", unit="call"):
+            if call.first.id not in self._measured:
+                self._measured[call.first.id] = self._guarded(call, singles, timer)
+        if len(self._opened) == opened:
+            return calls, singles
+        self._graph = build_graph(self._trace, self._options, self._opened)
+        return self._time_calls(only)
+
+    def _add_kernel_times(self, calls: list[Distinct], singles: SingleOps) -> list[Notice]:
         """Only once every call has been timed: CUPTI stays attached, and slows each later launch."""
         lost = []
         for call in progress(calls, "Timing kernels", unit="call"):
             if (found := self._measured[call.first.id]).samples_us:
-                single = cutter.cut(call.first)
-                profile = profile_instructions(single.program, single.inputs, single.program.instructions)
-                kernel_us = profile.kernel_times()[single.op]
+                trial = singles.prepare(call.first)
+                profile = profile_program(trial.program, trial.inputs)
+                kernel_us = profile.kernel_times()[call.first.id]
                 found.kernel_us = kernel_us or None
                 lost += [call.first.name] if kernel_us is None else []
         return lost_notices(lost)
@@ -115,7 +123,7 @@ class Benchmark:
         if not named:
             names = ", ".join(list(dict.fromkeys(call.first.name for call in calls))[:12])
             raise InputError(
-                f"{self._graph.trace.path}: no op matches --name {' or '.join(self._settings.names)}. "
+                f"{self._graph.path}: no op matches --name {' or '.join(self._settings.names)}. "
                 f"Use a name or a glob such as '*mm'; its first ops are {names}. A composite op may have "
                 "been replaced by the ops inside it."
             )
@@ -124,35 +132,38 @@ class Benchmark:
             named = [call for call in calls if call in wanted]
         return [call for call in named if only is None or call.first.id in only]
 
-    def _guarded(self, call: Distinct, cutter: Cutter, timer: Timer) -> _Measured:
+    def _guarded(self, call: Distinct, singles: SingleOps, timer: Timer) -> _Measured:
         """A call that cannot run costs that call alone."""
         op = call.first
         if lost := _NEEDS_RANKS if communicates(op) else op.node.attr("lost_call"):
             return _Measured(skipped=lost)
         try:
-            single = cutter.cut(op)
+            trial = singles.prepare(op)
         except InputError as error:  # It does not fit in memory, or a rule gave it the wrong inputs.
-            return _Measured(skipped=str(error).removeprefix(f"{self._graph.trace.path}: "))
-        if single.fixes.opened:
+            return _Measured(skipped=str(error).removeprefix(f"{self._graph.path}: "))
+        if trial.fixes.opened:
             self._opened.update(each.id for each in call.ops)
             return _Measured(skipped="it failed here, and so did the ops recorded inside it")
+        if reason := trial.program.skipped.get(op.id):
+            return _Measured(skipped=reason)
         try:
-            return _Measured(skipped=single.skipped) if single.skipped else self._measure(single, timer)
+            return self._measure(trial, timer)
         except InputError:
             raise
         except Exception as error:  # An operator's or a compiler's own.
             cause = error.__cause__ if isinstance(error, EtreplayError) and error.__cause__ else error
             if is_fatal(cause):
-                where = f"node {op.id} ({op.name}) of {self._graph.trace.path}"
+                where = f"node {op.id} ({op.name}) of {self._graph.path}"
                 raise ReplayError(
                     f"{where} failed: {first_line(cause)}. Leave it out with --skip '{op.name}'."
                 ) from error
             return _Measured(skipped=f"it failed in {self._options.mode} mode: {first_line(cause)}")
 
-    def _measure(self, single: Single, timer: Timer) -> _Measured:
-        op, program = single.op, single.program
-        runner = modes.make_runner(program, single.inputs, self._options)
-        found = _Measured(describe.op_rows(program, MemoryPlan())[0], substitute=program.substituted.get(op))
+    def _measure(self, trial: Trial, timer: Timer) -> _Measured:
+        [op], program = trial.graph.ops, trial.program
+        runner = make_runner(program, trial.inputs, self._options)
+        row = graph_rows.op_row(op.with_number() if program.took_number else op, program.rank)
+        found = _Measured(row, substitute=program.substituted.get(op.id))
         found.nvtx = re.sub(r"[^A-Za-z0-9]+", "_", f"{op.name}_{op.id}") if self._settings.nvtx else None
         found.samples_us, found.calls_per_sample = timer.time(runner, found.nvtx)
         found.clock = "device" if self._placement.target.type == "cuda" else "host"
@@ -167,10 +178,10 @@ class Benchmark:
 
     def _result(self, calls: list[Distinct]) -> Result:
         graph, target = self._graph, self._placement.target
-        trace, measured = graph.trace, [self._measured[call.first.id] for call in calls]
+        trace, measured = self._trace, [self._measured[call.first.id] for call in calls]
         settings = self._options.settings() | {"device": target.type, "benchmark": BENCHMARK}
         settings |= asdict(self._settings) | {"names": list(self._settings.names)}
-        in_step = _rows_in_step(Program(graph, self._placement))
+        in_step = {row.node: row for row in graph_rows.op_rows(graph)}
         rows = [_row(call, found, in_step) for call, found in zip(calls, measured, strict=True)]
         # The n-th fastest samples add up to a step, so that the median step is the sum of the rows.
         ranked = [
@@ -181,28 +192,23 @@ class Benchmark:
         result = Result(
             TraceInfo(trace.name, trace.digest, trace.world_size, graph.step),
             machine.environment(target),
-            settings,
+            cast(Settings, settings),
             _coverage(graph, calls, measured),
             StepTime(median(samples_ms), [samples_ms]) if samples_ms else StepTime(),
             Memory(max(peaks, default=None)),
             # A sum of calls has none of the time between them, so the original's step is no measure for it.
-            replace(describe.original(graph), step_ms=None, profiled_step_ms=None),
+            replace(graph_rows.original(trace, graph), step_ms=None, profiled_step_ms=None),
             ops=list(rows),
         )
         by_code = {notice.code: notice for found in reversed(measured) for notice in found.warnings}
         result.warnings += [*trace.warnings, *graph.warnings, *by_code.values()]
-        result.warnings += machine.placement_notices(self._placement, self._options)
-        result.warnings += machine.tf32_notices(trace, self._placement, self._options)
+        result.warnings += setting_notices(trace, self._options, self._placement)
         if eager := sorted({row.name for row, found in zip(rows, measured, strict=True) if found.fallback}):
             message = (
                 f"In {self._options.mode} mode these could not be compiled or captured: {', '.join(eager)}."
             )
             result.warnings.append(Notice("ran_eagerly", message))
         return result
-
-
-def _rows_in_step(program: Program) -> dict[int, OpRow]:
-    return {row.node: row for row in describe.op_rows(program, MemoryPlan())}
 
 
 def _row(call: Distinct, found: _Measured, in_step: dict[int, OpRow]) -> CallRow:
@@ -226,7 +232,7 @@ def _row(call: Distinct, found: _Measured, in_step: dict[int, OpRow]) -> CallRow
 
 
 def _coverage(graph: Graph, calls: list[Distinct], measured: list[_Measured]) -> Coverage:
-    rank, coverage = graph.trace.rank or 0, Coverage()
+    rank, coverage = graph.rank, Coverage()
     for call, found in zip(calls, measured, strict=True):
         coverage.ops += len(call.ops)
         if found.skipped:

@@ -10,7 +10,7 @@ WARM, FLUSHED = CACHES = ("warm", "flushed")
 
 
 @dataclass(frozen=True)
-class Settings:
+class OpsSettings:
     names: tuple[str, ...] = ()
     with_backward: bool = False
     top: int | None = None

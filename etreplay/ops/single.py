@@ -2,121 +2,97 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
 
-from etreplay.graph.model import COMPUTE, Buffer, Graph, Op, StorageOf, Value, leaves
+from etreplay.dtypes import is_inexact
+from etreplay.graph.model import COMPUTE, Buffer, Graph, Op, StorageOf, Value
 from etreplay.operators.domains import Between
-from etreplay.operators.dtypes import is_inexact, name_of
-from etreplay.program.build import build_program
-from etreplay.program.lifetimes import plan_memory
-from etreplay.program.model import Fixes, Program, strides_of
+from etreplay.operators.enums import name_of
+from etreplay.options import Options
+from etreplay.pipeline.trial import Trial, find_working_program
+from etreplay.program.interpreter import Interpreter
+from etreplay.program.model import Program
 from etreplay.program.placement import Placement
-from etreplay.runtime import machine
+from etreplay.recorded import TensorRef, leaves, strides_of
 from etreplay.runtime.inputs import Inputs
-from etreplay.runtime.interpreter import Interpreter
-from etreplay.runtime.rehearsal import rehearse
-from etreplay.trace.model import TensorRef
 
 _ALIGNMENT = 256  # Bytes. Kernels are chosen by it, so a view keeps its place within that.
-_MOST_REHEARSALS = 8
 
 
-@dataclass
-class Single:
-    op: Op
-    program: Program
-    inputs: Inputs
-    fixes: Fixes
+class SingleOps:
+    """Makes programs of one op each. If a trial has `fixes.opened`, the op runs only as its inner calls."""
 
-    @property
-    def skipped(self) -> str | None:
-        return self.program.skipped.get(self.op)
-
-    def run(self) -> list[Any]:
-        """What it returns."""
-        self.inputs.restore()
-        interpreter = Interpreter(self.program.inputs, self.inputs.tensors)
-        *glue, call = self.program.instructions
-        for instruction in glue:
-            interpreter.run(instruction)
-        return interpreter.call(call)
-
-
-class Cutter:
-    def __init__(self, graph: Graph, placement: Placement, seed: int, knows_results: bool) -> None:
+    def __init__(self, graph: Graph, placement: Placement, options: Options, knows_results: bool) -> None:
         """Without `knows_results`, as for a Kineto profile, each op is run once to find them."""
-        self._graph, self._placement, self._seed, self._knows_results = graph, placement, seed, knows_results
+        self._graph, self._placement, self._options = graph, placement, options
+        self._knows_results = knows_results
 
-    def cut(self, op: Op) -> Single:
-        single = self._rehearsed(op)
-        if single.skipped or single.fixes.opened:
-            return single
+    def prepare(self, op: Op) -> Trial:
+        trial = self._tried(op)
+        if not runs(trial):
+            return trial
         if not self._knows_results:
-            results = _results_of(op, single)
-            del single
-            return self._rehearsed(op, results)
+            results = _results_of(op, trial)
+            del trial  # Two sets of inputs may not fit in memory.
+            return self._tried(op, results)
         for value in op.reads:
-            self._take_from_producer(single, value)
-        return single
+            self._take_from_producer(trial, value)
+        return trial
 
-    def _rehearsed(self, original: Op, results: list[Any] | None = None) -> Single:
-        fixes = Fixes()
-        for _ in range(_MOST_REHEARSALS):
-            single = self._built(_alone(original, results), fixes)
-            self._take_saved_state(single, original)
-            if not rehearse(single.program, single.inputs, fixes).needs_another or fixes.opened:
-                return single
-            del single
-        fixes.failed.setdefault(original.id, "its results kept differing from the recorded ones")
-        return self._built(_alone(original, results), fixes)
+    def _tried(self, original: Op, results: list[Any] | None = None) -> Trial:
+        graph = replace(self._graph, ops=[_alone(original, results)], final_waits=[], missing=[], warnings=[])
+        take_state = partial(self._take_saved_state, original)
+        return find_working_program(graph, self._placement, self._options, None, adjust_inputs=take_state)
 
-    def _built(self, op: Op, fixes: Fixes) -> Single:
-        graph = replace(self._graph, ops=[op], final_waits=[], missing=[], warnings=[])
-        program = build_program(graph, self._placement, fixes)
-        machine.check_fits(program, plan_memory(program))
-        inputs = Inputs(program, self._seed)
-        inputs.restore()
-        return Single(op, program, inputs, fixes)
-
-    def _take_saved_state(self, single: Single, original: Op) -> None:
+    def _take_saved_state(self, original: Op, program: Program, inputs: Inputs) -> None:
         """Only the forward kernel knows the size and the form that its backward expects here."""
         states = {value.ref.id: value.buffer for value in original.reads if value.buffer.is_saved_state}
         for producer in {buffer.producer for buffer in states.values()}:
-            if not producer or (maker := self._rehearsed(producer)).skipped or maker.fixes.opened:
+            if not producer or not runs(forward := self._tried(producer)) or forward.program.substituted:
                 continue
-            pairs = zip(producer.results, maker.run(), strict=False)
+            pairs = zip(producer.results, _returned(forward), strict=False)
             made = {result.buffer: tensor for result, tensor in pairs if type(result) is Value}
-            for position, var in enumerate(single.program.inputs):
+            for position, var in enumerate(program.inputs):
                 state = made.get(states[var.ref.id]) if var.ref.id in states else None
-                if isinstance(state, torch.Tensor) and not maker.program.substituted:
-                    single.inputs.tensors[position] = state
+                if isinstance(state, torch.Tensor):
+                    inputs.tensors[position] = state
 
-    def _take_from_producer(self, single: Single, value: Value) -> None:
+    def _take_from_producer(self, trial: Trial, value: Value) -> None:
         """Indices and workspaces that a forward kernel saved have a structure that only it can make."""
         producer = value.buffer.producer
-        if (
-            producer is None
-            or producer.kind != COMPUTE
-            or is_inexact(value.dtype)
-            or value.buffer.is_saved_state
-        ):
+        if not producer or producer.kind != COMPUTE or is_inexact(value.dtype) or value.buffer.is_saved_state:
             return
         saved = [
             position
             for position, result in enumerate(producer.results)
             if position and type(result) is Value and result.buffer is value.buffer
         ]
-        if not saved or (maker := self._rehearsed(producer)).skipped:
+        if not saved or not runs(forward := self._tried(producer)):
             return
-        made: Any = next(iter(maker.run()[saved[0] :]), None) if not maker.fixes.opened else None
-        for var, tensor in zip(single.program.inputs, single.inputs.tensors, strict=True):
+        made: Any = next(iter(_returned(forward)[saved[0] :]), None)
+        for var, tensor in zip(trial.program.inputs, trial.inputs.tensors, strict=True):
             is_it = var.ref.id == value.ref.id and not var.storage.written and 0 not in tensor.stride()
             if is_it and _suits(made, tensor, var.storage.need):
                 tensor.copy_(made)
+
+
+def runs(trial: Trial) -> bool:
+    return not (trial.program.skipped or trial.fixes.opened)
+
+
+def _returned(trial: Trial) -> list[Any]:
+    """Run the op, and give all that it returns."""
+    trial.inputs.restore()
+    interpreter = Interpreter(trial.program.inputs, trial.inputs.tensors)
+    *helpers, call = trial.program.instructions
+    for instruction in helpers:
+        interpreter.run(instruction)
+    return interpreter.call(call)
 
 
 def _suits(made: Any, tensor: torch.Tensor, need: Any) -> bool:
@@ -129,7 +105,7 @@ def _suits(made: Any, tensor: torch.Tensor, need: Any) -> bool:
 
 def _alone(original: Op, results: list[Any] | None) -> Op:
     """A copy whose tensors all come from outside, with only the part of each storage that it uses."""
-    op = Op(original.node, original.operator, original.context, original.kind)
+    op = Op(original.node, original.operator, original.context, original.kind, triton=original.triton)
     results = original.results if results is None else results
     given = {value.buffer for value in original.reads}
     starts: dict[Buffer, int] = {}
@@ -152,8 +128,7 @@ def _alone(original: Op, results: list[Any] | None) -> Op:
         if item not in values:
             cut = 0 if counts_from_start else starts[item.buffer] // max(item.ref.itemsize, 1)
             ref = item.ref._replace(offset=item.ref.offset - cut)
-            values[item] = Value(ref, buffers[item.buffer], producer)
-            values[item].retired = item.retired
+            values[item] = Value(ref, buffers[item.buffer], producer, item.reshaped)
         return values[item]
 
     op.args, op.reads, op.writes = (
@@ -162,18 +137,19 @@ def _alone(original: Op, results: list[Any] | None) -> Op:
         copied(list(original.writes)),
     )
     op.results = copied(results, op)
-    op.facts = {values[value]: facts for value, facts in (original.facts or {}).items() if value in values}
-    op.doubtful = values.get(original.doubtful) if original.doubtful else None
+    op.saved = {values[value]: facts for value, facts in (original.saved or {}).items() if value in values}
+    if original.maybe_number:
+        op.maybe_number = original.maybe_number._replace(value=values[original.maybe_number.value])
     return op
 
 
-def _results_of(original: Op, single: Single) -> list[Any]:
+def _results_of(original: Op, trial: Trial) -> list[Any]:
     """What the op returns here, as a trace would have shown it."""
-    returned = single.run()
+    returned = _returned(trial)
     by_id = {value.ref.id: value for value in original.reads}
     given = {
         tensor.untyped_storage().data_ptr(): (by_id[var.ref.id], tensor)
-        for var, tensor in zip(single.program.inputs, single.inputs.tensors, strict=True)
+        for var, tensor in zip(trial.program.inputs, trial.inputs.tensors, strict=True)
         if tensor.numel() and var.ref.id in by_id
     }
     device = next((value.ref.device for value in original.reads), None) or original.call().get("device")
@@ -190,10 +166,10 @@ def _results_of(original: Op, single: Single) -> list[Any]:
             return base
         id = base.ref.id if base and item is tensor else next(ids)
         place = int(item.storage_offset()), item.numel(), item.itemsize
-        where = "cpu" if item.is_cpu and single.program.placement.as_recorded else device or "cpu"
+        where = "cpu" if item.is_cpu and trial.program.placement.as_recorded else device or "cpu"
         ref = TensorRef(id, base.ref.storage if base else id, *place, where, dtype, shape, strides)
         if base and item is tensor:
-            base.retired = True
+            base.reshaped = True
         return Value(ref, base.buffer if base else Buffer(dtype, original), original)
 
     return described(returned)

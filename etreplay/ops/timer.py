@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from etreplay.ops.settings import BACK_TO_BACK, FLUSHED, Settings
+from etreplay.ops.settings import BACK_TO_BACK, FLUSHED, OpsSettings
 from etreplay.options import Options
 from etreplay.results.collector import collector_paused
 from etreplay.runtime.runner import Runner
@@ -24,7 +24,7 @@ _CPU_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 
 
 class Timer:
-    def __init__(self, options: Options, settings: Settings, device: torch.device) -> None:
+    def __init__(self, options: Options, settings: OpsSettings, device: torch.device) -> None:
         self._options, self._settings = options, settings
         self._flush = _flusher(device) if settings.cache == FLUSHED else lambda: None
 
@@ -48,11 +48,11 @@ class Timer:
         self._flush()
         # The range holds the call's own kernels, and not those that restore or flush.
         with torch.cuda.nvtx.range(nvtx) if nvtx else nullcontext():
-            return time_once(step if calls == 1 else in_a_row, runner.program.placement.devices)
+            return time_once(step if calls == 1 else in_a_row, runner.lowered.placement.devices)
 
     def _calls_per_sample(self, runner: Runner) -> int:
         """Enough to fill a sample, unless so many would take what the op updates out of its range."""
-        inputs = runner.program.inputs
+        inputs = runner.lowered.inputs
         if any(var.reshaped or (var.storage.written and var.storage.need) for var in inputs):
             return 1
         once_ms = min(self._sample_ms(runner, 1) for _ in range(2))
@@ -69,7 +69,7 @@ class Timer:
 def _abnormal(runner: Runner) -> int:
     """How many of the floats that the op updates are not finite, denormal, or have decayed to zero."""
     found = 0
-    for var, tensor in zip(runner.program.inputs, runner.inputs.tensors, strict=True):
+    for var, tensor in zip(runner.lowered.inputs, runner.inputs.tensors, strict=True):
         is_float = (tensor.is_floating_point() and tensor.itemsize > 1) or tensor.is_complex()
         if var.storage.written and is_float and tensor.layout == torch.strided and not tensor.is_meta:
             size = tensor.abs()

@@ -1,115 +1,101 @@
-"""A step as straight-line code: one call per op, each tensor dropped after its last use."""
+"""A step as a program: it runs, prints and exports without its trace or its graph."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, cast
 
 import torch
 
-from etreplay.graph.model import Graph, Op
-from etreplay.operators.domains import Between, Domain, Normal
+from etreplay.errors import require
+from etreplay.program.codegen import listing
+from etreplay.program.instructions import CALL, ISSUE, Block, Instruction, OpInfo, Storage
 from etreplay.program.placement import Placement
-from etreplay.results.model import Mismatch
+from etreplay.results.model import Break, Plan
 from etreplay.results.notice import Notice
-from etreplay.torch_private.dispatcher import Overload
-from etreplay.trace.model import TensorRef
-
-# The roles of an instruction. Glue is what the recording did without a call, such as unpacking a saved view.
-CALL, GLUE, ISSUE, WAIT = "call", "glue", "issue", "wait"
 
 
-@dataclass(eq=False, slots=True)
-class Storage:
-    device: torch.device
-    dtype: str
-    is_input: bool  # It is allocated and filled before the step.
-    nbytes: int = 0
-    written: bool = False
-    pinned: bool = False
-    stands_in: bool = False  # An input that takes the place of an op's result.
-    need: Domain | None = None  # For an input: what it must hold,
-    wish: Between | Normal | None = None  # what it had better hold,
-    recorded_range: Between | None = None  # and what it did hold.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Program(Block):
+    """The outermost block, and what its passes and its reports need. Mappings are by node id."""
 
-
-@dataclass(eq=False, slots=True)
-class Var:
-    """A local variable: a tensor laid out as `ref` says, or the handle of a collective in flight."""
-
-    name: str
-    storage: Storage
-    ref: TensorRef
-    reshaped: bool = False  # An op changes its sizes or storage, so an input needs a new object each step.
-
-
-@dataclass(eq=False, slots=True)
-class Instruction:
-    """`results = function(*args, **kwargs)`, with Vars anywhere within the lists of the arguments."""
-
-    op: Op  # The op that it is, or that it prepares for.
-    role: str
-    function: Callable[..., Any]
-    args: list[Any]
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    results: list[Any] = field(default_factory=list)  # Per return: a Var, a list, or None to bind nothing.
-    overload: Overload | None = None  # What `function` dispatches to; None for any other Python function.
-    reads: list[Var] = field(default_factory=list)  # All that must be alive for it.
-    writes: list[Var] = field(default_factory=list)
-    frees: list[Var] = field(default_factory=list)
-    awaited: list[Op] = field(default_factory=list)  # For a wait: its collectives.
-    guarded: bool = False  # It is valid only for certain contents of its inputs.
-    exact: bool = False  # It depends on nothing that the trace lost, so it computes what the original did.
-
-
-@dataclass
-class Fixes:
-    """What a rehearsal found that the trace alone did not show, by node id."""
-
-    failed: dict[int, str] = field(default_factory=dict)
-    unusable_results: set[tuple[int, int]] = field(default_factory=set)  # With the tensor's position.
-    restrided: set[int] = field(default_factory=set)  # Ops that need their inputs laid out as recorded.
-    opened: set[int] = field(default_factory=set)  # Ops to replay through their children.
-    mismatches: list[Mismatch] = field(default_factory=list)
-
-
-class Communicator(Protocol):
-    """How a program's collectives reach other ranks."""
-
-    def issuer(self, op: Op, ends_batch: bool) -> tuple[Callable[..., Any], str | None]:
-        """A function of (inputs, outputs) that starts the collective and returns something with `wait()`.
-
-        With it comes a description of what stands in, if the backend lacks the recorded form. `ends_batch`
-        is false for a send or receive that another one follows at once.
-        """
-
-
-@dataclass
-class Program:
-    graph: Graph
+    path: str  # Of the trace, for messages.
+    rank: int
     placement: Placement
-    inputs: list[Var] = field(default_factory=list)
-    instructions: list[Instruction] = field(default_factory=list)
-    skipped: dict[Op, str] = field(default_factory=dict)  # With the reason.
-    substituted: dict[Op, str] = field(default_factory=dict)  # With what runs in its place.
-    lost_numbers: int = 0
-    warnings: list[Notice] = field(default_factory=list)
+    streams: Sequence[int] = ()  # The original's CUDA streams, the busiest first.
+    op_count: int = 0  # How many recorded ops it runs.
+    skipped: Mapping[int, str] = field(default_factory=dict)  # With the reason.
+    substituted: Mapping[int, str] = field(default_factory=dict)  # With what runs in its place.
+    took_number: frozenset[int] = frozenset()  # Ops whose `maybe_number` became a Python number.
+    lost_numbers: int = 0  # Python numbers that the trace did not keep, and that were made up.
+    not_compiled: Mapping[int, str] = field(default_factory=dict)  # Ops that a run showed must stay eager.
+    not_captured: Mapping[int, str] = field(default_factory=dict)  # Ops that a run showed to synchronise.
+    plan: Plan = field(default_factory=lambda: Plan())  # What the passes have done so far.
+    warnings: Sequence[Notice] = ()
 
     @property
     def input_storages(self) -> list[Storage]:
         return list(dict.fromkeys(var.storage for var in self.inputs))
 
-    def describe(self, op: Op) -> str:
-        return f"node {op.id} ({op.name}) of {self.graph.trace.path}"
+    @property
+    def on_gpu(self) -> bool:
+        return self.placement.target.type == "cuda"
+
+    def describe(self, op: OpInfo) -> str:
+        return f"{op} of {self.path}"
+
+    def with_plan(self, line: str, breaks: Mapping[OpInfo, str] | None = None, **figures: Any) -> Program:
+        """A copy whose plan tells what a pass did. An op that ends a region and a graph is listed once."""
+        plan = self.plan | cast(Plan, figures) | Plan(summary=[*self.plan.get("summary", ()), line])
+        if breaks is not None:
+            rows = {row["node"]: row for row in self.plan.get("breaks", ())}
+            rows |= {op.id: Break(node=op.id, name=op.name, reason=why) for op, why in breaks.items()}
+            plan["breaks"] = [rows[node] for node in sorted(rows)]
+        return replace(self, plan=plan)
+
+    def __str__(self) -> str:
+        return listing(self)
+
+    def check(self) -> None:
+        super().check()
+        require(
+            all(var.storage.is_input for var in self.inputs), self.name, "an input has a result's storage"
+        )
+        for each in self.walk():
+            require(each.op.id not in self.skipped or each.role != CALL, each.op, "it is skipped, but runs")
 
 
-def strides_of(ref: TensorRef) -> tuple[int, ...]:
-    """The recorded strides, or contiguous ones where the trace has none."""
-    if ref.strides is not None:
-        return ref.strides
-    strides, step = [], 1
-    for size in reversed(ref.shape):
-        strides.append(step)
-        step *= max(size, 1)
-    return tuple(reversed(strides))
+def count_ops(instructions: Iterable[Instruction]) -> int:
+    """Recorded ops, and not their helpers or waits."""
+    return len({each.op for each in instructions if each.role in (CALL, ISSUE)})
+
+
+class MemoryPlan(NamedTuple):
+    """Tensor bytes by the recorded shapes. What kernels allocate for their own use comes on top."""
+
+    inputs: Counter[torch.device]
+    peak: Counter[torch.device]
+    live: dict[int, int]  # On the target device when each node ends.
+
+
+def plan_memory(program: Program) -> MemoryPlan:
+    inputs: Counter[torch.device] = Counter()
+    for storage in program.input_storages:
+        inputs[storage.device] += storage.nbytes
+    live, plan = inputs.copy(), MemoryPlan(inputs, inputs.copy(), {})
+    holders: Counter[Storage] = Counter()
+    for instruction in program.instructions:
+        for var in instruction.defines:
+            storage = var.storage
+            holders[storage] += 1
+            if holders[storage] == 1 and not storage.is_input:
+                live[storage.device] += storage.nbytes
+                plan.peak[storage.device] = max(plan.peak[storage.device], live[storage.device])
+        plan.live[instruction.op.id] = live[program.placement.target]
+        for var in instruction.frees:
+            holders[var.storage] -= 1
+            if not holders[var.storage] and not var.storage.is_input:
+                live[var.storage.device] -= var.storage.nbytes
+    return plan

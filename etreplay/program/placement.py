@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import torch
 
-from etreplay.graph.model import Graph
-
 CPU = torch.device("cpu")
 _STAY = ("cpu", "meta")
 
 
-def recorded_devices(graph: Graph) -> list[str]:
-    """In order of first use."""
-    values = (value for op in graph.ops for value in op.tensors)
-    return [device for device in dict.fromkeys(value.ref.device for value in values) if device]
-
-
 class Placement:
-    """A trace that mixes CPU and GPU keeps its CPU tensors there. A pure CPU trace moves whole."""
+    """Call it with a recorded device to get the replay's.
+
+    A trace that mixes CPU and GPU keeps its CPU tensors there. A pure CPU trace moves whole.
+    """
 
     def __init__(self, recorded: list[str], target: torch.device, gpus: int = 1) -> None:
         """`gpus` is how many this process may use; recorded GPUs beyond that share them."""

@@ -6,27 +6,12 @@ from typing import cast
 
 from etreplay.report import units
 from etreplay.report.document import Document, Listing, Table, first_lines, part_note
-from etreplay.report.spreadsheet import table_csv
 from etreplay.report.text import clipped
-from etreplay.results.calls import CallRow
-from etreplay.results.model import Result
+from etreplay.results.model import CallRow, Result
 
 _USUAL_ROWS = 20
 _ARGUMENTS_WIDTH = 60
 _LISTED = 10
-_CSV_COLUMNS = """node name overload phase arguments status reason count call_us replay_us kernel_us
-original_us backward_us flops flops_per_s bytes bytes_per_s peak_bytes calls_per_sample nvtx"""
-
-
-def calls_csv(results: Sequence[Result]) -> str:
-    """A row for each mode and call."""
-    columns = _CSV_COLUMNS.split()
-    rows = (
-        [result.settings["mode"], *(getattr(row, name) for name in columns)]
-        for result in results
-        for row in result.ops
-    )
-    return table_csv(["mode", *columns], rows)
 
 
 def calls_document(results: Sequence[Result]) -> Document:

@@ -184,11 +184,9 @@ def waiting_table(result: Result, limit: int) -> Table:
 def listings(result: Result, limit: int) -> list[Listing]:
     """Everything in which the replay is not the recording."""
     coverage, many = result.coverage, result.trace.world_size > 1
-    breaks = result.plan.get("breaks")
-    breaks = [row for row in breaks if isinstance(row, dict)] if isinstance(breaks, list) else []
     skipped = _by_cause((s.name, s.reason, _place(s.rank, s.node, many)) for s in coverage.skipped)
     substituted = _by_cause((s.name, f"ran as {s.by}", "") for s in coverage.substitutions)
-    broken = _by_cause((str(b.get("name")), str(b.get("reason")), f"node {b.get('node')}") for b in breaks)
+    broken = _by_cause((b["name"], b["reason"], f"node {b['node']}") for b in result.plan.get("breaks", ()))
     mismatches = [
         f"{m.name} ({_place(m.rank, m.node, many) or 'whole step'}): {m.what} was {m.recorded}, "
         f"replayed as {m.replayed}"

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import fields
 
 from etreplay.report.text import csv_text
-from etreplay.results.model import OpRow, Result
+from etreplay.results.model import OpRow, Result, is_operator_benchmark
 
 _LEFT_OUT = ("after", "repeats_us")
+_CALL_COLUMNS = """node name overload phase arguments status reason count call_us replay_us kernel_us
+original_us backward_us flops flops_per_s bytes bytes_per_s peak_bytes calls_per_sample nvtx"""
 
 
 def op_columns() -> list[str]:
@@ -21,8 +23,21 @@ def op_values(op: OpRow, columns: list[str]) -> list[object]:
 
 def result_csv(result: Result) -> str:
     """A row for each op."""
+    if is_operator_benchmark(result):
+        return calls_csv([result])
     columns = op_columns()
     return table_csv(columns, (op_values(op, columns) for op in result.ops))
+
+
+def calls_csv(results: Sequence[Result]) -> str:
+    """For operator benchmarks: a row for each mode and call."""
+    columns = _CALL_COLUMNS.split()
+    rows = (
+        [result.settings["mode"], *(getattr(row, name) for name in columns)]
+        for result in results
+        for row in result.ops
+    )
+    return table_csv(["mode", *columns], rows)
 
 
 def table_csv(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -6,10 +6,11 @@ from etreplay.analysis.original import coverage_by_time, outside_ops, share_that
 from etreplay.analysis.samples import all_samples, quartiles
 from etreplay.analysis.timeline import is_partial, slowest_rank, time_split
 from etreplay.report import sections
+from etreplay.report.calls import calls_document
 from etreplay.report.document import Document, Section, Tone
 from etreplay.report.units import counted, duration, percent, size, step_time
 from etreplay.results.collector import collector_paused
-from etreplay.results.model import Original, Result
+from etreplay.results.model import Original, Result, is_operator_benchmark
 
 _SOURCES = {
     "unprofiled": "unprofiled",
@@ -23,6 +24,8 @@ _CLOSE = 0.05
 @collector_paused()
 def brief_document(result: Result) -> Document:
     """What fits on one screen."""
+    if is_operator_benchmark(result):
+        return calls_document([result])
     tables = [
         sections.costliest_table(result, 5),
         sections.difference_table(result, "shape", 5),
@@ -35,6 +38,8 @@ def brief_document(result: Result) -> Document:
 
 @collector_paused()
 def full_document(result: Result, rows: int = 10) -> Document:
+    if is_operator_benchmark(result):
+        return calls_document([result])
     tables = [
         sections.difference_table(result, "shape", rows),
         sections.phase_table(result),
@@ -65,9 +70,7 @@ def _document(result: Result, parts: list[Section]) -> Document:
         ("Critical path", _critical_path(result)),
         ("Verified", _verified(result)),
     ]
-    lines = result.plan.get("summary")
-    lines = lines if isinstance(lines, list) else []
-    facts += [("" if index else "Plan", str(line)) for index, line in enumerate(lines)]
+    facts += [("" if index else "Plan", line) for index, line in enumerate(result.plan.get("summary", ()))]
     return Document(headline(result), subject(result), _tone(result), facts, parts, result.warnings)
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from etreplay.trace.text import printable
+from etreplay.text import printable
 
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#!]")
 # Mentions, emoji codes and bare links come alive on GitHub even when escaped. A word joiner parts them.

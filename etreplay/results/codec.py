@@ -11,6 +11,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+from etreplay.results.notice import Code
+
 _UNKNOWN_KEYS = "_unknown_keys"
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 _JSON_NAMES = {
@@ -58,7 +60,7 @@ def encode(value: Any) -> Any:
 
 
 def decode(cls: type, data: dict[str, Any], build: Callable[..., Any] | None = None) -> Any:
-    """Make the dataclass `cls`, or its subclass `build`, from a JSON object."""
+    """Make the dataclass or TypedDict `cls`, or its subclass `build`, from a JSON object."""
     readers, required = _layout(cls)
     known, unknown = {}, {}
     for key, value in data.items():
@@ -71,23 +73,18 @@ def decode(cls: type, data: dict[str, Any], build: Callable[..., Any] | None = N
             known[key] = _read(reader, value, key)
     if not required <= known.keys():
         raise ShapeError("is missing", f".{min(required - known.keys())}")
+    if typing.is_typeddict(cls):
+        return data | known
     instance = (build or cls)(**known)
     if unknown:
         vars(instance)[_UNKNOWN_KEYS] = unknown
     return instance
 
 
-def with_whole_numbers(value: Any) -> Any:
-    """Some JSON writers spell 4 as 4.0. This mends a number, or those directly in an object."""
-    if type(value) is dict:
-        return {key: item if type(item) is dict else with_whole_numbers(item) for key, item in value.items()}
-    return int(value) if type(value) is float and value.is_integer() else value
-
-
 def _read(reader: _Reader, value: Any, place: str | int) -> Any:
     try:
-        if type(value) is float and float not in reader.accepts:
-            value = with_whole_numbers(value)
+        if type(value) is float and float not in reader.accepts and value.is_integer():
+            value = int(value)  # Some JSON writers spell 4 as 4.0.
         if type(value) not in reader.accepts:
             raise ShapeError(f"must be {_describe(reader.accepts)}, not {_describe({type(value)})}")
         return value if reader.convert is None or value is None else reader.convert(value)
@@ -109,6 +106,8 @@ def _field_names(cls: type) -> tuple[str, ...]:
 @cache
 def _layout(cls: type) -> tuple[dict[str, _Reader], frozenset[str]]:
     hints = typing.get_type_hints(cls)
+    if typing.is_typeddict(cls):
+        return {name: _reader(hint) for name, hint in hints.items()}, vars(cls)["__required_keys__"]
     fields = dataclasses.fields(cls)
     required = [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING]
     return {field.name: _reader(hints[field.name]) for field in fields}, frozenset(required)
@@ -120,13 +119,16 @@ def _reader(hint: Any) -> _Reader:
         members = [_reader(argument) for argument in arguments]
         accepts = frozenset().union(*(member.accepts for member in members))
         return _Reader(accepts, next((member.convert for member in members if member.convert), None))
+    if hint is Code:  # The set grows from release to release.
+        return _Reader(frozenset({str}))
     if origin is typing.Literal:
         return _Reader(frozenset({str}), partial(_one_of, arguments))
     if origin is list:
         return _list_reader(_reader(arguments[0]))
     if origin is dict:
-        return _Reader(frozenset({dict}), with_whole_numbers)
-    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        item = _reader(arguments[1])
+        return _Reader(frozenset({dict}), lambda data: {key: _read(item, data[key], key) for key in data})
+    if isinstance(hint, type) and (dataclasses.is_dataclass(hint) or typing.is_typeddict(hint)):
         return _Reader(frozenset({dict}), lambda data: decode(hint, data))
     return _Reader(frozenset({int, float} if hint is float else {hint}))
 

@@ -4,6 +4,7 @@ import io
 import json
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -13,7 +14,7 @@ from etreplay.errors import InputError
 from etreplay.files import DECOMPRESSION_ERRORS, StrPath, decompressor_for, why_unusable, write_output
 from etreplay.results.codec import ShapeError, decode, encode
 from etreplay.results.collector import collector_paused
-from etreplay.results.model import Result
+from etreplay.results.model import BENCHMARK, CallRow, Result
 
 FORMAT = 1
 
@@ -21,7 +22,21 @@ AnyResult = TypeVar("AnyResult", bound=Result)
 
 _NON_FINITE = ("nan", "inf", "-inf")  # JSON has no such numbers, so scalars hold these words instead.
 _MAKE_ONE = "Write a result with: etreplay TRACE --json FILE"
+# Other JSON files that users have, by a key that only each has.
+_OTHER_KINDS = {
+    "nodes": "an Execution Trace",
+    "traceEvents": "a Kineto file",
+    "verdict": "a comparison",
+    "problems": "an inspection",
+}
 _INDENTED_ROWS = 5_000
+
+
+@dataclass
+class _OperatorBenchmark(Result):
+    """Tells the decoder what the rows of such a file hold."""
+
+    ops: list[CallRow] = field(default_factory=list)  # type: ignore[assignment]
 
 
 def to_dict(result: Result) -> dict[str, Any]:
@@ -43,7 +58,8 @@ def from_dict(data: Any, cls: type[Result] = Result, *, source: str = "the resul
     _check_format(data, source)
     try:
         with collector_paused():
-            result = decode(Result, {key: value for key, value in data.items() if key != "format"}, cls)
+            content = {key: value for key, value in data.items() if key != "format"}
+            result = decode(_OperatorBenchmark if _is_benchmark(data) else Result, content, cls)
         _check_values(result)
     except ShapeError as error:
         raise InputError(f"{source} is damaged: {error}. {_MAKE_ONE}") from None
@@ -106,6 +122,10 @@ def _writable(value: Any) -> Any:
     return max(-(2**63), min(value, 2**64 - 1)) if type(value) is int else value
 
 
+def _is_benchmark(data: dict[str, Any]) -> bool:
+    return isinstance(data.get("settings"), dict) and data["settings"].get("benchmark") == BENCHMARK
+
+
 def _check_format(data: Any, source: str) -> None:
     if not isinstance(data, dict) or "format" not in data or "verdict" in data:
         raise InputError(f"{source} is not an etreplay result{_what_it_is(data)}. {_advice(data)}")
@@ -120,14 +140,13 @@ def _check_format(data: Any, source: str) -> None:
 
 
 def _what_it_is(data: Any) -> str:
-    telltales = {"nodes": "an Execution Trace", "traceEvents": "a Kineto file", "verdict": "a comparison"}
-    found = [name for key, name in telltales.items() if isinstance(data, dict) and key in data]
+    found = [name for key, name in _OTHER_KINDS.items() if isinstance(data, dict) and key in data]
     return f" but {found[0]}" if found else ""
 
 
 def _advice(data: Any) -> str:
     is_recording = isinstance(data, dict) and ("nodes" in data or "traceEvents" in data)
-    return "`etreplay ab` compares two traces directly. " * is_recording + _MAKE_ONE
+    return f"`etreplay ab` compares two traces directly. {_MAKE_ONE}" if is_recording else _MAKE_ONE
 
 
 def _check_values(result: Result) -> None:

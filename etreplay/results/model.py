@@ -1,13 +1,88 @@
-"""The parts of a result, named as in the result file. What was not measured is None, never 0."""
+"""The parts of a result, named as in the result file. What was not measured is None, never 0.
+
+Users index `environment`, `settings` and `plan` by key, so those three are typed dictionaries.
+"""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal, TypedDict
 
 from etreplay.results.notice import Notice
+
+BENCHMARK = "ops"  # What `settings["benchmark"]` is in the result of `etreplay ops`.
 
 Scalar = bool | int | float | str | None
 Clock = Literal["host", "device"]
 Status = Literal["replayed", "substituted", "skipped"]
+
+
+class Environment(TypedDict, total=False):
+    """The machine and the libraries that a result was measured with."""
+
+    torch: str
+    device: str
+    threads: int
+    python: str
+    platform: str
+    etreplay: str
+    cuda: str | None
+    cudnn: int | None
+
+
+class Settings(TypedDict, total=False):
+    """The options that a result was measured with."""
+
+    mode: str
+    device: str | None
+    iters: int
+    warmup: int
+    repeats: int
+    seed: int
+    tf32: bool | None
+    cudnn_benchmark: bool | None
+    step: int | str | None
+    subgraph: str | None
+    ops: str
+    skip: list[str]
+    imports: list[str]
+    trust_kernels: bool
+    strict: bool
+    rank: int | None
+    verify: bool
+    dry_run: bool
+    # An operator benchmark has these too.
+    benchmark: str
+    names: list[str]
+    with_backward: bool
+    top: int | None
+    timing: str
+    cache: str
+    nvtx: bool
+
+
+class Break(TypedDict):
+    """An op at which a compiled region or a CUDA graph ends."""
+
+    node: int
+    name: str
+    reason: str
+
+
+class Plan(TypedDict, total=False):
+    """What the mode did with the program. Each pass adds the keys that are its own."""
+
+    summary: list[str]  # A line for people from each.
+    breaks: list[Break]
+    regions: int
+    compiled_share: float
+    compile_s: float
+    cached_regions: int
+    graphs: int
+    captured_share: float
+    streams: int
+    recorded_streams: int | None
+    events: int
+    values_compared: int
+    distinct_calls: int  # In an operator benchmark.
 
 
 @dataclass
@@ -43,7 +118,7 @@ class Coverage:
     substituted: int = 0
     skipped: list[Skip] = field(default_factory=list)
     substitutions: list[Substitution] = field(default_factory=list)
-    outside: dict[str, Any] = field(default_factory=dict)  # By cause: how many of the file's other ops.
+    outside: dict[str, int] = field(default_factory=dict)  # By cause: how many of the file's other ops.
 
 
 @dataclass
@@ -118,6 +193,38 @@ class OpRow:
 
 
 @dataclass
+class Backward:
+    """Calls that autograd made for the calls of one forward row."""
+
+    node: int  # Names their row.
+    name: str
+    count: int
+
+
+@dataclass
+class CallRow(OpRow):
+    """A row of an operator benchmark: all calls that are alike, named by the node of the first.
+
+    `replay_us`, `repeats_us` and `original_us` are for all `count` of them, so that rows add up to a step.
+    Everything else is for one.
+    """
+
+    count: int = 1
+    call_us: float | None = None
+    kernel_us: float | None = None  # The part of it that the GPU spent in kernels.
+    calls_per_sample: int | None = None
+    overload: str = ""
+    arguments: str = ""  # With strides and scalars.
+    peak_bytes: int | None = None  # Its inputs included.
+    flops_per_s: float | None = None
+    bytes_per_s: float | None = None
+    backward: list[Backward] = field(default_factory=list)
+    backward_us: float | None = None  # What those cost, for all `count` calls.
+    reason: str | None = None  # Why it was skipped, what ran in its place, or that it ran eagerly.
+    nvtx: str | None = None
+
+
+@dataclass
 class CollectiveRow:
     rank: int
     node: int
@@ -168,8 +275,8 @@ class Result:
     """Everything that one replay measured."""
 
     trace: TraceInfo
-    environment: dict[str, Any]
-    settings: dict[str, Any]
+    environment: Environment
+    settings: Settings
     coverage: Coverage = field(default_factory=Coverage)
     step: StepTime = field(default_factory=StepTime)
     memory: Memory = field(default_factory=Memory)
@@ -178,5 +285,10 @@ class Result:
     ops: list[OpRow] = field(default_factory=list)
     collectives: list[CollectiveRow] = field(default_factory=list)
     verification: Verification | None = None
-    plan: dict[str, Any] = field(default_factory=dict)  # What the mode did: regions, graphs, streams.
+    plan: Plan = field(default_factory=lambda: Plan())
     warnings: list[Notice] = field(default_factory=list)
+
+
+def is_operator_benchmark(result: Result) -> bool:
+    """The other kind of Result is a replay of a step. The rows of this kind are CallRows."""
+    return result.settings.get("benchmark") == BENCHMARK

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from etreplay.graph.collectives import REDUCING, kind_of
-from etreplay.graph.model import Value
-from etreplay.operators.dtypes import DTYPES
+from etreplay.collectives import REDUCING, kind_of
+from etreplay.operators.enums import TORCH_DTYPES
+from etreplay.recorded import TensorRef
 from etreplay.torch_private.collectives import Request, Start, Tensors, starter
 
 _REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
@@ -54,7 +54,7 @@ class Gloo:
         return self._known[key]
 
     def _try(self, form: str, dtype: str, reduce_op: str | None) -> bool:
-        inputs, outputs = ([torch.empty(2, dtype=DTYPES[dtype], device="cpu")] for _ in range(2))
+        inputs, outputs = ([torch.empty(2, dtype=TORCH_DTYPES[dtype], device="cpu")] for _ in range(2))
         try:
             starter(self._group, Request(form, reduce_op))(inputs, outputs).wait()
         except (RuntimeError, ValueError, TypeError):
@@ -63,7 +63,11 @@ class Gloo:
 
 
 def adapt(
-    backend: Gloo | Nccl, group: Any, request: Request, sides: tuple[list[Value], list[Value]], uneven: bool
+    backend: Gloo | Nccl,
+    group: Any,
+    request: Request,
+    sides: tuple[list[TensorRef], list[TensorRef]],
+    uneven: bool,
 ) -> tuple[Start, list[str]]:
     """A way to start `request` on this backend, and how it differs from what was recorded.
 
@@ -71,35 +75,37 @@ def adapt(
     """
     notes: list[str] = []
     inputs, outputs = sides
-    dtype = next((value.dtype for value in inputs + outputs), "float32")
+    dtype = next((ref.dtype for ref in inputs + outputs), "float32")
     reduces, averages = kind_of(request.form) in REDUCING, False
     if reduces and request.reduce_op not in _REDUCTIONS:
         notes.append(f"a sum in place of {request.reduce_op}")
         request = request._replace(reduce_op="sum")
-    carrier = None
+    wire_dtype = None
     if not backend.offers("all_reduce" if reduces else request.form, dtype) and backend.offers(
         "all_reduce" if reduces else request.form
     ):
-        carrier = DTYPES[dtype].to_real() if DTYPES[dtype].is_complex else torch.uint8
+        wire_dtype = TORCH_DTYPES[dtype].to_real() if TORCH_DTYPES[dtype].is_complex else torch.uint8
         notes.append(
-            f"the same bytes as {str(carrier).removeprefix('torch.')}, since {backend.name} lacks {dtype}"
+            f"the same bytes as {str(wire_dtype).removeprefix('torch.')}, since {backend.name} lacks {dtype}"
         )
-        if reduces and carrier == torch.uint8:
+        if reduces and wire_dtype == torch.uint8:
             request = request._replace(reduce_op="max")  # Sums of bytes would make invalid numbers.
     elif reduces and not backend.offers(_probed(request.form), dtype, request.reduce_op):
         averages = request.reduce_op == "avg"
         other = "a sum and a division" if averages else "max"
         notes.append(f"{other}, since {backend.name} lacks {request.reduce_op}")
         request = request._replace(reduce_op="sum" if averages else "max")
-    flattens = carrier is not None or (backend.name == "gloo" and _needs_flat(request.form, inputs, outputs))
+    flattens = wire_dtype is not None or (
+        backend.name == "gloo" and _needs_flat(request.form, inputs, outputs)
+    )
     if request.form == "all_to_all_base" and uneven:
-        scale = DTYPES[dtype].itemsize // carrier.itemsize if carrier else 1
+        scale = TORCH_DTYPES[dtype].itemsize // wire_dtype.itemsize if wire_dtype else 1
         request = request._replace(
-            input_splits=_splits(request.input_splits, inputs[0], group.size(), scale * flattens),
-            output_splits=_splits(request.output_splits, outputs[0], group.size(), scale * flattens),
+            input_splits=_splits(request.input_splits, inputs[0], group.size(), scale if flattens else 0),
+            output_splits=_splits(request.output_splits, outputs[0], group.size(), scale if flattens else 0),
         )
     if request.form in ("all_gather", "reduce_scatter"):
-        uneven = len({value.numel for value in max(sides, key=len)}) > 1
+        uneven = len({ref.numel for ref in max(sides, key=len)}) > 1
     lacks_shares = uneven and backend.name == "gloo"
     if request.form in _REBUILT and (lacks_shares or not backend.offers(request.form)):
         rebuild, means = _REBUILT[request.form]
@@ -108,7 +114,7 @@ def adapt(
     else:
         start = starter(group, request)
     start = _averaged(start, group.size()) if averages else start
-    return _flattened(start, carrier) if flattens else start, notes
+    return _flattened(start, wire_dtype) if flattens else start, notes
 
 
 def flat(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -126,15 +132,15 @@ def _is_dense(shape: Any, strides: Any) -> bool:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) == prod(shape)
 
 
-def _needs_flat(form: str, inputs: list[Value], outputs: list[Value]) -> bool:
+def _needs_flat(form: str, inputs: list[TensorRef], outputs: list[TensorRef]) -> bool:
     """NCCL looks only at how many elements there are, and gloo at shapes and strides too."""
     if form in ("send", "recv"):
         return any(
-            value.strides is None or list(value.strides) != sorted(value.strides, reverse=True)
-            for value in inputs + outputs
+            ref.strides is None or list(ref.strides) != sorted(ref.strides, reverse=True)
+            for ref in inputs + outputs
         )
     if form in ("all_gather", "reduce_scatter", "gather", "scatter", "all_to_all"):
-        return len({value.shape for value in inputs + outputs}) > 1
+        return len({ref.shape for ref in inputs + outputs}) > 1
     if kind_of(form) in ("all_gather", "reduce_scatter") and form != "all_gather_lists":
         pairs = zip(inputs, outputs, strict=False)
         return any(
@@ -143,10 +149,10 @@ def _needs_flat(form: str, inputs: list[Value], outputs: list[Value]) -> bool:
     return False
 
 
-def _splits(recorded: Any, value: Value, members: int, scale: int) -> list[int]:
+def _splits(recorded: Any, ref: TensorRef, members: int, scale: int) -> list[int]:
     """In rows, or with a `scale` in elements of the flat tensor."""
-    rows = list(recorded) or [value.shape[0] // members] * members
-    return [count * prod(value.shape[1:]) * scale for count in rows] if scale else rows
+    rows = list(recorded) or [ref.shape[0] // members] * members
+    return [count * prod(ref.shape[1:]) * scale for count in rows] if scale else rows
 
 
 def _flattened(start: Start, dtype: torch.dtype | None) -> Start:

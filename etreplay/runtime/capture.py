@@ -1,9 +1,9 @@
-"""Capturing a step as CUDA graphs, with whatever cannot be captured running between their launches."""
+"""Capturing a program's graph blocks as CUDA graphs."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,16 +12,13 @@ from typing import Any
 import torch
 
 from etreplay.errors import ReplayError
-from etreplay.program.blocks import BLOCK, Block, wire
-from etreplay.program.emit import Code, emit
-from etreplay.program.model import ISSUE, WAIT, Instruction, Storage, Var
-from etreplay.program.regions import Cut
-from etreplay.program.work import Work, results_of, with_frees
+from etreplay.program.codegen import Code, generate
+from etreplay.program.instructions import GRAPH, ISSUE, Instruction, Storage, Var
+from etreplay.program.interpreter import Interpreter
+from etreplay.program.model import Program
+from etreplay.program.passes.frees import with_frees
 from etreplay.runtime.inputs import Inputs
-from etreplay.runtime.interpreter import Interpreter
-from etreplay.runtime.rehearsal import first_line
-from etreplay.runtime.seeds import with_movable_seeds
-from etreplay.runtime.streams import on_streams
+from etreplay.text import first_line
 
 # Libraries choose algorithms, allocate workspaces and connect to other ranks in their first calls.
 _WARM_UP_STEPS = 3
@@ -86,65 +83,58 @@ class Gpu:
         return torch.cuda.max_memory_allocated(self._device)
 
 
+def synchronising_ops(program: Program, inputs: Inputs, gpu: Gpu) -> dict[int, str]:
+    """The ops that torch sees waiting for the GPU, which neither a schema nor the trace may show."""
+    inputs.restore()
+    interpreter = Interpreter(program.inputs, inputs.tensors)
+    local = with_frees([each for each in program.instructions if not each.communicates], program.inputs)
+    waiting = [each for each in local if gpu.synchronises(partial(interpreter.run, each))]
+    return {each.op.id: "it makes the host wait for the GPU" for each in waiting}
+
+
 class Capturer:
-    def __init__(self, work: Work, inputs: Inputs) -> None:
-        self._work, self._inputs = work, inputs
-        self._gpu = Gpu(work.program.placement.target)
+    def __init__(self, device: torch.device, inputs: Inputs) -> None:
+        self.gpu, self._inputs = Gpu(device), inputs
         self.peak_bytes = 0  # Beyond the inputs. A launch allocates nothing, so it is taken while capturing.
 
-    def close(self) -> None:
-        self._gpu.close()
-
-    def synchronising(self) -> dict[Instruction, str]:
-        """The steps that torch sees waiting for the GPU, which neither a schema nor the trace may show."""
-        work, found = self._work, {}
-        local = {step.op: step for step in work.steps if step.role not in (ISSUE, WAIT)}
-        steps = [step for step in work.steps if step.role not in (ISSUE, WAIT)]
-        self._inputs.restore()
-        interpreter = Interpreter(work.program.inputs, self._inputs.tensors)
-        for each in with_frees(work.with_views(steps), work.program.inputs):
-            if self._gpu.synchronises(partial(interpreter.run, each)) and each.op in local:
-                found[local[each.op]] = "it makes the host wait for the GPU"
-        return found
-
-    def capture(self, cut: Cut, kept: Sequence[Var]) -> list[Instruction]:
-        """The steps with a launch in place of each graph."""
-        work, program = self._work, self._work.program
-        pieces = wire(work, [with_movable_seeds(group) for group in cut.groups], kept)
-        codes = {each: self._code(each) for each in pieces if isinstance(each, Block)}
-        plain = [each.called_as(codes[each].function) if isinstance(each, Block) else each for each in pieces]
-        warm_up = emit(with_frees(work.with_views(plain), (*program.inputs, *kept)), program.inputs)
+    def capture(self, program: Program) -> Program:
+        """The program with a launch as the function of each graph block."""
+        codes = {
+            each: generate(each.body) for each in program.instructions if each.role == GRAPH and each.body
+        }
+        plain = [
+            replace(each, function=codes[each].function) if each in codes else each
+            for each in program.instructions
+        ]
+        warm_up = generate(replace(program, instructions=plain))
         for _ in range(_WARM_UP_STEPS):
             self._inputs.restore()
-            with self._gpu.side_stream():
+            with self.gpu.side_stream():
                 warm_up.function(self._inputs.tensors)
 
-        captured = {var.storage for block in codes for var in block.inputs}
-        steps = [
-            each.called_as(_Graph(self._gpu, codes[each], work))
-            if isinstance(each, Block)
+        captured = {var.storage for graph in codes for var in graph.reads}
+        launches = [
+            replace(each, function=_Launch(self.gpu, codes[each], program))
+            if each in codes
             else _at_fixed_addresses(each, captured)
-            for each in pieces
+            for each in program.instructions
         ]
+        program = replace(program, instructions=launches)
         self._inputs.restore()
-        before = self._gpu.start_counting()
-        emit(with_frees(work.with_views(steps), program.inputs), program.inputs).function(
-            self._inputs.tensors
-        )
-        self.peak_bytes = self._gpu.peak() - before
-        return steps
+        before = self.gpu.start_counting()
+        generate(program).function(self._inputs.tensors)
+        self.peak_bytes = self.gpu.peak() - before
+        return program
 
-    def _code(self, block: Block) -> Code:
-        is_compiled = any(step.role == BLOCK for step in block.steps)
-        body = block.body if is_compiled else on_streams(self._work.program, block.body)
-        return emit(body, block.inputs, block.outputs)
+    def close(self) -> None:
+        self.gpu.close()
 
 
-class _Graph:
-    """The first call captures it. Its inputs lie at the same addresses in every step."""
+class _Launch:
+    """The first call captures the graph. Its inputs lie at the same addresses in every step."""
 
-    def __init__(self, gpu: Gpu, code: Code, work: Work) -> None:
-        self._gpu, self._code, self._program = gpu, code, work.program
+    def __init__(self, gpu: Gpu, code: Code, program: Program) -> None:
+        self._gpu, self._code, self._program = gpu, code, program
         self._launch: Callable[[], None] | None = None
         self._outputs: list[Any] = []
 
@@ -160,32 +150,32 @@ class _Graph:
         except Exception as error:
             # Ending a spoilt capture raises too, and hides the op's own error.
             causes = [each for each in (error.__context__, error) if each is not None]
-            culprits = ((self._code.culprit(each.__traceback__), each) for each in causes)
-            culprit, cause = next((pair for pair in culprits if pair[0]), (None, error))
-            op = (culprit or self._code.instructions[0]).op
-            what = "" if culprit and culprit.role != BLOCK else "the ops from "
+            suspects = ((self._code.failed_instruction(each.__traceback__), each) for each in causes)
+            failed, cause = next((pair for pair in suspects if pair[0]), (None, error))
+            op = (failed or next(filter(None, self._code.instructions))).op
+            what = "" if failed and not failed.body else "the ops from "
             raise ReplayError(
                 f"{what}{self._program.describe(op)} could not be captured in a CUDA graph: "
                 f"{first_line(cause)}. Leave the op out with --skip, or use a mode without graphs."
-            ) from error
+            ) from cause
 
 
-def _at_fixed_addresses(step: Instruction, captured: set[Storage]) -> Instruction:
+def _at_fixed_addresses(instruction: Instruction, captured: set[Storage]) -> Instruction:
     """What an op outside allocates, and a graph reads, is copied to where it was during the capture."""
-    moving = captured - {var.storage for var in step.reads}
-    if step.role == ISSUE or not any(var.storage in moving for var in results_of(step)):
-        return step
-    targets = step.results[0] if len(step.results) == 1 else step.results
+    moving = captured - {var.storage for var in instruction.reads}
+    if instruction.role == ISSUE or not any(var.storage in moving for var in instruction.defines):
+        return instruction
+    targets = instruction.results[0] if len(instruction.results) == 1 else instruction.results
     fixed: dict[Var, torch.Tensor] = {}
 
-    def settle(target: Any, value: Any) -> Any:
+    def fix(target: Any, value: Any) -> Any:
         if type(target) is list and value is not None:
-            return [settle(*pair) for pair in zip(target, value, strict=True)]
+            return [fix(*pair) for pair in zip(target, value, strict=True)]
         if type(target) is not Var or target.storage not in moving:
             return value
         return fixed[target].copy_(value) if target in fixed else fixed.setdefault(target, value)
 
-    def function(*args: Any, **kwargs: Any) -> Any:
-        return settle(targets, step.function(*args, **kwargs))
+    def at_fixed_address(*args: Any, **kwargs: Any) -> Any:
+        return fix(targets, instruction.function(*args, **kwargs))
 
-    return replace(step, function=function, overload=None)
+    return replace(instruction, function=at_fixed_address, overload=None)

@@ -9,20 +9,19 @@ from statistics import median
 
 import torch
 
+from etreplay.collectives import Collective
 from etreplay.errors import ReplayError
-from etreplay.graph.model import Op
-from etreplay.graph.schedule import sides
 from etreplay.operators import rules
-from etreplay.operators.dtypes import DTYPES
+from etreplay.operators.enums import TORCH_DTYPES
+from etreplay.program.instructions import ISSUE
 from etreplay.program.model import Program
 from etreplay.progress import progress
 from etreplay.results.model import CollectiveRow, Mismatch, Result
 from etreplay.results.notice import Notice
 from etreplay.runtime.network import Network
-from etreplay.runtime.rehearsal import first_line
 from etreplay.runtime.runner import Runner
-from etreplay.runtime.stopwatch import Stopwatch
-from etreplay.runtime.timing import synchronize, time_once
+from etreplay.runtime.timing import Stopwatch, synchronize, time_once
+from etreplay.text import first_line
 from etreplay.torch_private.collectives import Request, starter
 
 _STEPS = 3
@@ -30,14 +29,19 @@ _RUNS = 5
 _COMPARABLE = ("uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 
 
-def add_exposed_times(result: Result, network: Network, runner: Runner, line_up: Callable[[], None]) -> None:
+def add_exposed_times(
+    result: Result, network: Network, runner: Runner, start_together: Callable[[], None]
+) -> None:
     """A mode that makes no calls from Python during a step leaves them unknown."""
-    ops = (op for op in runner.program.graph.ops if op.collective)
-    on_gpu = {op.id for op in ops if network.device_of(op).type == "cuda"}
+    on_gpu = {
+        node
+        for node, collective in _collectives(runner.lowered).items()
+        if network.device_of(collective).type == "cuda"
+    }
     samples: dict[int, list[float]] = defaultdict(list)
     for _ in range(_STEPS):
         runner.inputs.restore()
-        line_up()
+        start_together()
         network.stopwatch = stopwatch = Stopwatch(on_gpu.__contains__)
         runner.step()
         network.stopwatch = None
@@ -48,25 +52,34 @@ def add_exposed_times(result: Result, network: Network, runner: Runner, line_up:
 
 
 def add_latencies(result: Result, network: Network, program: Program) -> None:
-    ops = {op.id: op for op in program.graph.ops if op.collective and op not in program.skipped}
+    collectives = _collectives(program)
     rows = {row.node: row for row in result.collectives}
     for node in progress(network.terms, "Timing collectives", unit="call"):
-        op = ops.get(node)
-        if op is None or network.is_to_self(op):
+        collective = collectives.get(node)
+        if collective is None or network.is_to_self(collective):
             continue
-        rows[node].replay_us = _latency_us(op, network)
-        if _has_implementation(op, network):
-            _try_implementation(op, network, rows[node], result)
+        rows[node].replay_us = _latency_us(collective, network)
+        if _has_implementation(collective, network):
+            _try_implementation(collective, network, rows[node], result)
 
 
-def _latency_us(op: Op, network: Network) -> float:
-    device = network.device_of(op)
+def _collectives(program: Program) -> dict[int, Collective]:
+    return {
+        each.op.id: each.op.collective
+        for each in program.instructions
+        if each.op.collective and each.role == ISSUE
+    }
+
+
+def _latency_us(collective: Collective, network: Network) -> float:
+    device = network.device_of(collective)
     # Zeros stay finite however often they are reduced, and their value means nothing to a link.
     inputs, outputs = (
-        [_zeros(value.shape, DTYPES[value.dtype], device) for value in side] for side in sides(op)
+        [_zeros(value.shape, TORCH_DTYPES[value.dtype], device) for value in side]
+        for side in (collective.inputs, collective.outputs)
     )
-    issue, _ = network.issuer(op, True)
-    if op.collective and op.collective.stands_in and sides(op)[0] == sides(op)[1]:
+    issue, _ = network.issuer(collective, True)
+    if collective.replaces_custom_op and collective.inputs == collective.outputs:
         outputs = inputs
     return _median_us(lambda: issue(inputs, outputs).wait(), device)
 
@@ -82,36 +95,39 @@ def _median_us(run: Callable[[], object], device: torch.device) -> float:
     return median(time_once(run, [device]) for _ in range(_RUNS)) * 1e3
 
 
-def _has_implementation(op: Op, network: Network) -> bool:
+def _has_implementation(collective: Collective, network: Network) -> bool:
     """An implementation is given no reduction and no splits, so it stands only for even calls that sum."""
-    assert op.collective is not None
-    terms, (inputs, outputs) = network.terms[op.id], sides(op)
-    if op.collective.kind not in rules.collective_implementations() or not (inputs and outputs):
+    terms, (inputs, outputs) = network.terms[collective.node], (collective.inputs, collective.outputs)
+    if collective.kind not in rules.collective_implementations() or not (inputs and outputs):
         return False
-    is_list = op.collective.form in ("all_gather", "reduce_scatter")
+    is_list = collective.form in ("all_gather", "reduce_scatter")
     uneven = terms.uneven or (is_list and len({value.numel for value in inputs + outputs}) > 1)
     return not uneven and terms.reduce_op in (None, "sum") and inputs[0].dtype in _COMPARABLE
 
 
-def _try_implementation(op: Op, network: Network, row: CollectiveRow, result: Result) -> None:
+def _try_implementation(collective: Collective, network: Network, row: CollectiveRow, result: Result) -> None:
     function = rules.collective_implementations()[row.kind]
-    device, group, dtype = network.device_of(op), network.group_of(op), DTYPES[sides(op)[0][0].dtype]
-    given, returned = (sum(value.numel for value in side) for side in sides(op))
+    device, group, dtype = (
+        network.device_of(collective),
+        network.group_of(collective),
+        TORCH_DTYPES[collective.inputs[0].dtype],
+    )
+    given, returned = (sum(value.numel for value in side) for side in (collective.inputs, collective.outputs))
     random = torch.Generator().manual_seed(network.rank)
     source = (torch.rand(given, generator=random) * 8 + 1).to(device, dtype)
     expected = source.clone() if row.kind == "all_reduce" else source.new_zeros(returned)
     form = row.kind if row.kind == "all_reduce" else f"{row.kind}_base"
-    standard = starter(group, Request(form, network.terms[op.id].reduce_op))
-    network.attend(op, lambda: standard([source], [expected]).wait())
+    standard = starter(group, Request(form, network.terms[collective.node].reduce_op))
+    network.blocking(collective, lambda: standard([source], [expected]).wait())
 
     def run(source: torch.Tensor, output: torch.Tensor) -> None:
-        network.waiting_for = op
+        network.waiting_for = collective
         try:
             function(source, output, group)
         except Exception as error:  # The user's own code, which may raise anything.
             raise ReplayError(
-                f"the {row.kind} from --import failed on the sizes of node {op.id}, on rank {network.rank}: "
-                f"{type(error).__name__}: {first_line(error)}"
+                f"the {row.kind} from --import failed on the sizes of node {collective.node}, "
+                f"on rank {network.rank}: {type(error).__name__}: {first_line(error)}"
             ) from error
         network.waiting_for = None
 
@@ -124,14 +140,16 @@ def _try_implementation(op: Op, network: Network, row: CollectiveRow, result: Re
     )
     row.custom_matches = torch.allclose(actual, expected, rtol=rounding, atol=0)
     if not row.custom_matches:
-        _report_difference(result, row, op, (actual.double() - expected.double()).abs().max().item())
+        _report_difference(result, row, collective, (actual.double() - expected.double()).abs().max().item())
     source.zero_()
     row.custom_us = _median_us(lambda: run(source, actual), device)
 
 
-def _report_difference(result: Result, row: CollectiveRow, op: Op, largest: float) -> None:
+def _report_difference(result: Result, row: CollectiveRow, collective: Collective, largest: float) -> None:
     message = f"The {row.kind} from --import gives other values than torch.distributed's."
     result.warnings.append(Notice("custom_collective_differs", message))
     if result.verification:
         standard, custom = f"torch.distributed's {row.kind}", f"off by up to {largest:.3g} with --import"
-        result.verification.mismatches.append(Mismatch(row.rank, op.id, op.name, "value", standard, custom))
+        result.verification.mismatches.append(
+            Mismatch(row.rank, collective.node, collective.name, "value", standard, custom)
+        )

@@ -1,30 +1,30 @@
-"""Compiling regions with torch.compile, and finding the op to blame when that fails."""
+"""Compiling a program's regions with torch.compile, and finding the op to blame when that fails."""
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from etreplay.errors import InputError, ReplayError
-from etreplay.program.blocks import Block, wire
-from etreplay.program.emit import FILENAME, Code, emit
-from etreplay.program.model import ISSUE, WAIT, Instruction, Var
-from etreplay.program.regions import Cut, cut_regions
-from etreplay.program.work import Work, results_of, with_frees
+from etreplay.program.codegen import Code, generate, listing
+from etreplay.program.instructions import GRAPH, REGION, VIEW, Block, Instruction, OpInfo, Var, replace_each
+from etreplay.program.interpreter import Interpreter
+from etreplay.program.model import Program
+from etreplay.program.passes import Pass, run_passes
+from etreplay.program.passes.frees import with_frees
 from etreplay.progress import progress
+from etreplay.results.model import Plan
+from etreplay.runtime.failures import is_fatal
 from etreplay.runtime.inputs import Inputs
-from etreplay.runtime.interpreter import Interpreter
-from etreplay.runtime.layouts import compiled_body
-from etreplay.runtime.rehearsal import first_line, is_fatal
-from etreplay.runtime.traceable import not_compilable
+from etreplay.text import first_line
 from etreplay.torch_private import inductor
 
 _MOST_FAILURES = 30
@@ -33,122 +33,114 @@ _TICK_SECONDS = 0.5
 Compiled = Callable[[list[Any]], list[Any]]
 
 
-def check_compiler(on_cpu: bool) -> None:
-    if inductor.is_switched_off() or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
-        raise InputError(
-            "torch.compile is switched off here. Unset TORCH_COMPILE_DISABLE and TORCHDYNAMO_DISABLE, "
-            "or use --mode eager."
-        )
-    if on_cpu and not inductor.has_cpp_compiler():
-        raise InputError(
-            f"--mode pt2 needs a C++ compiler, and '{os.environ.get('CXX', 'g++')}' does not run. "
-            "Install g++ or clang++ and name it in CXX, or use --mode eager."
-        )
-
-
 class Compiler:
-    def __init__(self, work: Work, inputs: Inputs) -> None:
-        self._work, self._inputs = work, inputs
-        self._eager = not_compilable(work)
-        self._blamed: set[str] = set()
-        self._compiled: dict[tuple[Any, ...], Compiled] = {}
-        self.seconds = 0.0
-        self.cached = 0  # Regions that Inductor found in its cache.
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+        self._blamed: set[str] = set()  # The names of the ops that failed.
+        self._compiled: dict[str, tuple[Compiled, Code]] = {}  # By source, so that a retry reuses them.
+        self.compilations = inductor.graphs_compiled
 
-    def compile(
-        self,
-        steps: Sequence[Instruction],
-        eager: Mapping[Instruction, str],
-        kept: Sequence[Var],
-        captured: bool,
-    ) -> tuple[list[Instruction], Cut]:
-        """The steps with a call in place of each region. `kept` must outlive them."""
+    def compile(self, program: Program, passes: Sequence[Pass]) -> Program:
+        """The program after `passes`, with its regions compiled. An op that fails to compile stays eager."""
         started, hits = time.perf_counter(), inductor.cache_hits()
         for _ in range(_MOST_FAILURES):
-            cut = cut_regions(self._work, steps, {**self._eager, **eager}, captured)
-            pieces = wire(self._work, cut.groups, (*self._work.unread, *kept))
-            calls = {each: each.called_as(self._function(each)) for each in pieces if isinstance(each, Block)}
-            called = [calls[each] if isinstance(each, Block) else each for each in pieces]
+            formed = run_passes(program, passes)
+            linked = replace(formed, instructions=replace_each(formed.instructions, self._linked))
             with inductor.raising_quietly(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                succeeded = self._first_run(called, {call.function: each for each, call in calls.items()})
-            if succeeded:
-                self.seconds += time.perf_counter() - started
-                self.cached += inductor.cache_hits() - hits
-                return called, cut
+                failure = self._first_run(linked)
+            if failure is None:
+                return _with_cost(linked, time.perf_counter() - started, inductor.cache_hits() - hits)
+            op, reason = failure
+            # A second failure of one operator is taken for its rule: each search costs many compilations.
+            alike = [each.op for each in program.instructions if each.op.name == op.name in self._blamed]
+            failed = {each.id: f"it failed to compile: {reason}" for each in (op, *alike)}
+            program = replace(program, not_compiled={**program.not_compiled, **failed})
+            self._blamed.add(op.name)
         raise ReplayError(
-            f"{self._work.program.graph.trace.path}: torch.compile failed on {_MOST_FAILURES} ops, such as "
+            f"{program.path}: torch.compile failed on {_MOST_FAILURES} ops, such as "
             f"{', '.join(sorted(self._blamed)[:5])}. Leave them out with --skip, or use --mode eager."
         )
 
-    def _function(self, block: Block) -> Compiled:
-        key = (*block.steps, *block.outputs)
+    def _linked(self, instruction: Instruction) -> Instruction:
+        region = instruction.body if instruction.role == REGION else None
+        return replace(instruction, function=self._function(region)[0]) if region else instruction
+
+    def _function(self, region: Block) -> tuple[Compiled, Code]:
+        key = listing(replace(region, name="region"))
         if key not in self._compiled:
-            code, options = self._code(block)
-            function = inductor.in_a_module(code.function)
-            self._compiled[key] = torch.compile(
-                function, fullgraph=True, dynamic=False, options=options or None
+            code = generate(region)
+            function, options = inductor.in_a_module(code.function), dict(region.inductor_options) or None
+            self._compiled[key] = (
+                torch.compile(function, fullgraph=True, dynamic=False, options=options),
+                code,
             )
             weakref.finalize(self, inductor.forget, function).atexit = False
         return self._compiled[key]
 
-    def _code(self, block: Block) -> tuple[Code, dict[str, Any]]:
-        body, options = compiled_body(block, self._work.unread)
-        return emit(body, block.inputs, block.outputs), options
-
-    def _first_run(self, steps: list[Instruction], blocks: dict[Compiled, Block]) -> bool:
+    def _first_run(self, program: Program) -> tuple[OpInfo, str] | None:
         """This compiles each region. Collectives are left out, so that no rank has to wait for another."""
-        program = self._work.program
-        local = [step for step in steps if step.role not in (ISSUE, WAIT)]
+        local = [each for each in _without_graphs(program) if not each.communicates]
         self._inputs.restore()
         interpreter = Interpreter(program.inputs, self._inputs.tensors)
-        with _ticking(len(blocks)) as bar:
-            for instruction in with_frees(self._work.with_views(local), program.inputs):
-                block = blocks.get(instruction.function)
+        with _ticking(program.plan["regions"]) as bar:
+            for instruction in with_frees(local, program.inputs):
                 try:
                     interpreter.run(instruction)
                 except Exception as error:  # Any part of the compiler may raise anything.
-                    if block is None or is_fatal(error):
+                    if instruction.body is None or is_fatal(error):
                         where = program.describe(instruction.op)
                         raise ReplayError(f"{where} failed under torch.compile: {_reason(error)}") from error
-                    self._blame(block, interpreter.values, error)
-                    return False
-                bar.update(block is not None)
-        return True
+                    if not self._blamed:
+                        _require_working_toolchain(program.placement.target)
+                    return self._blame(instruction.body, instruction.writes, interpreter.values, error)
+                if instruction.body:
+                    bar.update()
+        return None
 
-    def _blame(self, block: Block, values: dict[Var, Any], error: Exception) -> None:
-        if not self._blamed:
-            _require_working_toolchain(self._work.program.placement.target)
-        line = inductor.line_of(error, FILENAME)
-        traced = self._code(block)[0].at_line(line) if line else None
-        culprit = next((step for step in block.steps if traced and step.op is traced.op), None)
-        if culprit is None:
-            culprit, error = self._bisect(block, values, error)
-        name = culprit.op.name
-        # A second failure of one operator is taken for its rule, since each search costs many compilations.
-        alike = [step for step in self._work.steps if step.op.name == name and name in self._blamed]
-        self._eager.update(dict.fromkeys([culprit, *alike], f"it failed to compile: {_reason(error)}"))
-        self._blamed.add(name)
-
-    def _bisect(
-        self, block: Block, values: dict[Var, Any], error: Exception
-    ) -> tuple[Instruction, Exception]:
-        """The last step of the shortest prefix that fails."""
-        good, bad = 0, len(block.steps)
+    def _blame(
+        self, region: Block, written: Sequence[Var], values: dict[Var, Any], error: Exception
+    ) -> tuple[OpInfo, str]:
+        """The op that Dynamo was tracing, or else the last one of the shortest prefix that fails."""
+        code = self._function(region)[1]
+        line = inductor.line_of(error, code.filename)
+        if line and (traced := code.instructions[line - 1]) and traced.role != VIEW:
+            return traced.op, _reason(error)
+        ends = [at + 1 for at, each in enumerate(region.instructions) if each.role != VIEW]
+        good, bad = -1, len(ends) - 1
         while bad - good > 1:
             middle = (good + bad) // 2
-            groups = [block.steps[:middle], block.steps[middle:]]
-            prefix = wire(self._work, groups, [*block.outputs, *results_of(block.steps[middle - 1])])[0]
-            assert isinstance(prefix, Block)
-            tensors = [values[var].clone() if var in prefix.written else values[var] for var in prefix.inputs]
+            tensors = [values[var].clone() if var in written else values[var] for var in region.inputs]
             try:
-                self._function(prefix)(tensors)
+                self._function(_prefix(region, ends[middle]))[0](tensors)
                 good = middle
             except Exception as failure:
                 if is_fatal(failure):
                     raise ReplayError(f"torch.compile failed: {_reason(failure)}") from failure
                 bad, error = middle, failure
-        return block.steps[bad - 1], error
+        return region.instructions[ends[bad] - 1].op, _reason(error)
+
+
+def _without_graphs(program: Program) -> Iterator[Instruction]:
+    for each in program.instructions:
+        yield from each.body.instructions if each.role == GRAPH and each.body else (each,)
+
+
+def _prefix(region: Block, length: int) -> Block:
+    """Its first instructions, which return all that the rest would use so that nothing is optimised away."""
+    head, tail = region.instructions[:length], region.instructions[length:]
+    used = {
+        var.storage for var in (*region.outputs, *head[-1].defines, *(v for each in tail for v in each.reads))
+    }
+    outputs = [var for each in head if each.role != VIEW for var in each.defines if var.storage in used]
+    return replace(region, instructions=with_frees(head, [*region.inputs, *outputs]), outputs=outputs)
+
+
+def _with_cost(program: Program, seconds: float, cached: int) -> Program:
+    line = f"Compiling took {seconds:,.1f} s, with {cached:,} region(s) from Inductor's cache"
+    regions, *others = program.plan["summary"]
+    cost = Plan(summary=[regions, line, *others], compile_s=seconds, cached_regions=cached)
+    return replace(program, plan=program.plan | cost)
 
 
 def _reason(error: BaseException) -> str:

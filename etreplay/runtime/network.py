@@ -12,17 +12,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from etreplay.collectives import POINT_TO_POINT, Agreement, Collective, Terms
 from etreplay.errors import InputError, ReplayError
-from etreplay.graph.agreement import Agreement, Terms
-from etreplay.graph.collectives import POINT_TO_POINT
-from etreplay.graph.model import Op
-from etreplay.graph.schedule import sides
 from etreplay.program.placement import Placement
+from etreplay.recorded import Group
 from etreplay.runtime.backends import Gloo, Nccl, Works, adapt, flat
-from etreplay.runtime.rehearsal import first_line
-from etreplay.runtime.stopwatch import Stopwatch
+from etreplay.runtime.timing import Stopwatch
+from etreplay.text import first_line
 from etreplay.torch_private.collectives import Request, Start, Tensors
-from etreplay.trace.model import Group
 
 _RELEASE_SECONDS = 0.002
 
@@ -32,13 +29,13 @@ def backend_for(device: torch.device) -> str:
 
 
 class Network:
-    """A Communicator. Every rank creates one at the same time, once torch.distributed is initialised."""
+    """Every rank creates one at the same time, once torch.distributed is initialised."""
 
     def __init__(self, agreement: Agreement, placement: Placement, timeout: float) -> None:
         self.rank = dist.get_rank()
         self.terms: dict[int, Terms] = agreement.terms[self.rank]
-        self.waiting_for: Op | None = None  # Stays set if the call fails.
-        self.latest: Op | None = None
+        self.waiting_for: Collective | None = None  # Stays set if the call fails.
+        self.latest: Collective | None = None
         self.stopwatch: Stopwatch | None = None
         self.counts_memory = False
         self._members = [group.ranks for group in agreement.groups]
@@ -54,39 +51,38 @@ class Network:
         self._batch = _Batch()
         self._to_self: dict[int, deque[torch.Tensor]] = defaultdict(deque)
 
-    def group_of(self, op: Op) -> Any:
-        return self._groups[self.terms[op.id].group]
+    def group_of(self, collective: Collective) -> Any:
+        return self._groups[self.terms[collective.node].group]
 
-    def device_of(self, op: Op) -> torch.device:
-        assert op.collective is not None
-        inputs, outputs = sides(op)
-        devices = (value.ref.device for value in inputs + outputs)
-        return self._placement(next(devices, op.collective.barrier_device))
+    def device_of(self, collective: Collective) -> torch.device:
+        devices = (ref.device for ref in (*collective.inputs, *collective.outputs))
+        return self._placement(next(devices, collective.barrier_device))
 
-    def is_to_self(self, op: Op) -> bool:
-        assert op.collective is not None
+    def is_to_self(self, collective: Collective) -> bool:
         return (
-            op.collective.kind in POINT_TO_POINT
-            and self._members[self.terms[op.id].group][self._peer(op)] == self.rank
+            collective.kind in POINT_TO_POINT
+            and self._members[self.terms[collective.node].group][self._peer(collective)] == self.rank
         )
 
-    def issuer(self, op: Op, ends_batch: bool) -> tuple[Callable[..., Any], str | None]:
-        start, notes = self._starter(op, ends_batch)
+    def issuer(self, collective: Collective, ends_batch: bool) -> tuple[Callable[..., Any], str | None]:
+        """The function that starts the collective, and what stands in if the backend lacks its form."""
+        start, notes = self._starter(collective, ends_batch)
 
-        def issue(inputs: Tensors, outputs: Tensors) -> _Flight:
-            self.latest = op
-            return _Flight(self, op, self.attend(op, start, inputs, outputs))
+        def issue(inputs: Tensors, outputs: Tensors) -> _Handle:
+            self.latest = collective
+            return _Handle(self, collective, self.blocking(collective, start, inputs, outputs))
 
         return issue, "; ".join(notes) or None
 
-    def attend(self, op: Op, call: Callable[..., Any], *arguments: Any) -> Any:
+    def blocking(self, collective: Collective, call: Callable[..., Any], *arguments: Any) -> Any:
         """Make a call that the step stands still for, and that may depend on other ranks."""
-        self.waiting_for, stopwatch = op, self.stopwatch
+        self.waiting_for, stopwatch = collective, self.stopwatch
         try:
-            returned = stopwatch.time(op.id, call, *arguments) if stopwatch else call(*arguments)
+            returned = stopwatch.time(collective.node, call, *arguments) if stopwatch else call(*arguments)
         except (RuntimeError, ValueError) as error:
             raise ReplayError(
-                f"node {op.id} ({op.name}) of rank {self.rank} failed: {cause(error)}"
+                f"node {collective.node} ({collective.name}) of rank {self.rank} failed: "
+                f"{gloo_message(error)}"
             ) from error
         self.waiting_for = None
         return returned
@@ -103,45 +99,46 @@ class Network:
             torch.cuda.synchronize(target)
         return made
 
-    def _peer(self, op: Op) -> int:
-        assert op.collective is not None
-        terms = self.terms[op.id]
-        if op.collective.peer is None and terms.source is not None:
+    def _peer(self, collective: Collective) -> int:
+        terms = self.terms[collective.node]
+        if collective.peer is None and terms.source is not None:
             return self._members[terms.group].index(terms.source)
-        return op.collective.peer or 0
+        return collective.peer or 0
 
-    def _starter(self, op: Op, ends_batch: bool) -> tuple[Start, list[str]]:
-        collective, terms = op.collective, self.terms[op.id]
-        assert collective is not None
-        if self.is_to_self(op):
+    def _starter(self, collective: Collective, ends_batch: bool) -> tuple[Start, list[str]]:
+        terms = self.terms[collective.node]
+        if self.is_to_self(collective):
             return self._local_copy(collective.tag), ["a copy, since the rank sends to itself"]
-        on_gpu = self.device_of(op).type == "cuda"
+        on_gpu = self.device_of(collective).type == "cuda"
         request = Request(
             collective.form,
             terms.reduce_op,
-            self._peer(op),
+            self._peer(collective),
             collective.tag,
             collective.input_splits,
             collective.output_splits,
             collective.is_async,
-            self.device_of(op).index,
+            self.device_of(collective).index,
         )
         notes: list[str] = []
         if on_gpu and collective.kind in POINT_TO_POINT:
             start = self._batch.starter(self._transfer_groups[terms.group], request, ends_batch)
         else:
             start, notes = adapt(
-                Nccl() if on_gpu else self._gloo, self.group_of(op), request, sides(op), terms.uneven
+                Nccl() if on_gpu else self._gloo,
+                self.group_of(collective),
+                request,
+                (collective.inputs, collective.outputs),
+                terms.uneven,
             )
         if collective.kind == "recv" and collective.peer is None:
             notes.append(f"a receive from rank {terms.source}, in place of one from any rank")
         if terms.avoids_overflow:
             notes.append("max, since the trace names no reduction and so many sums would overflow")
-        if collective.stands_in:
+        if collective.replaces_custom_op:
             notes.insert(0, f"torch.distributed's {collective.kind}")
-        return _out_of_place(
-            start
-        ) if collective.stands_in and collective.kind == "all_reduce" else start, notes
+        is_out_of_place = collective.replaces_custom_op and collective.kind == "all_reduce"
+        return _out_of_place(start) if is_out_of_place else start, notes
 
     def _local_copy(self, tag: int) -> Start:
         sent = self._to_self[tag]
@@ -153,7 +150,7 @@ class Network:
         return start
 
 
-def cause(error: BaseException) -> str:
+def gloo_message(error: BaseException) -> str:
     """gloo starts its messages with its own source file, and ends them with general advice."""
     text = str(error).strip()
     if text.startswith("[") and "] " in text:
@@ -161,15 +158,17 @@ def cause(error: BaseException) -> str:
     return first_line(RuntimeError(text.partition(". This is typically")[0])) if text else first_line(error)
 
 
-class _Flight:
-    __slots__ = ("_network", "_op", "_work")
+class _Handle:
+    """A collective in flight."""
 
-    def __init__(self, network: Network, op: Op, work: Any) -> None:
-        self._network, self._op, self._work = network, op, work
+    __slots__ = ("_collective", "_network", "_work")
+
+    def __init__(self, network: Network, collective: Collective, work: Any) -> None:
+        self._network, self._collective, self._work = network, collective, work
 
     def wait(self) -> None:
         if self._work is not None:
-            self._network.attend(self._op, self._work.wait)
+            self._network.blocking(self._collective, self._work.wait)
             if self._network.counts_memory:
                 # gloo's thread drops the buffers a moment later. torch counts only what this thread frees,
                 # so it must be the last to hold them.

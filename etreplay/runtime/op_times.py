@@ -1,57 +1,41 @@
-"""The passes that time a step's ops one by one, and fill in the result's rows."""
+"""The host's time in each op, from steps of their own with a clock between the calls."""
 
-from __future__ import annotations
+import time
+from statistics import median
 
-from etreplay.graph.model import Op
+from etreplay.program.codegen import generate
+from etreplay.program.instructions import WAIT, Instruction
 from etreplay.program.model import Program
 from etreplay.results.collector import collector_paused
-from etreplay.results.model import Result
-from etreplay.results.notice import Notice
-from etreplay.runtime import kernel_check
-from etreplay.runtime.profiling import Profile, lost_notices, profile_instructions
-from etreplay.runtime.runner import Runner
+from etreplay.runtime.inputs import Inputs
+from etreplay.runtime.timing import synchronize
 
 
-def add_host_times(result: Result, runner: Runner, passes: int) -> None:
-    with collector_paused():
-        times = runner.op_times(passes)
-    for row, op in zip(result.ops, runner.program.graph.ops, strict=True):
-        if measured := times.get(row.node):
-            row.replay_start_us, row.replay_host_us = measured.start_us, measured.host_us
-            if _runs_on_gpu(op, runner.program):
-                row.clock = "device"
-            else:
-                row.replay_us = measured.host_us
+@collector_paused()
+def host_times(program: Program, inputs: Inputs, steps: int) -> dict[int, tuple[float, float]]:
+    """By node id: when each op started and how long it took, in microseconds, as medians over the steps."""
+    stamps: list[int] = []
+    # A C-level callable: a Python function between calls would cost more than a tiny op.
+    clock = map(stamps.append, iter(time.perf_counter_ns, None)).__next__
+    code, rounds = generate(program, after_each=clock), []
+    for _ in range(steps):
+        inputs.restore()
+        synchronize(program.placement.devices)
+        stamps.clear()
+        code.function(inputs.tensors)
+        rounds.append(stamps.copy())
+    times: dict[int, tuple[float, float]] = {}
+    now_us = 0.0
+    for index, instruction in enumerate(program.instructions):
+        duration_us = median(each[index + 1] - each[index] for each in rounds) / 1e3
+        if instruction.role != WAIT or _is_own_wait(instruction):
+            start_us, so_far_us = times.get(instruction.op.id, (now_us, 0.0))
+            times[instruction.op.id] = start_us, so_far_us + duration_us
+        now_us += duration_us
+    return times
 
 
-def add_kernel_times(result: Result, runner: Runner) -> None:
-    """All ops run on one stream here, so that no kernel slows another."""
-    program = runner.program
-    profile = profile_instructions(program, runner.inputs, program.instructions)
-    times, lost = profile.kernel_times(), []
-    for row, op in zip(result.ops, program.graph.ops, strict=True):
-        if op in times and op not in program.skipped and (times[op] != 0 or _runs_on_gpu(op, program)):
-            row.replay_us, row.clock = times[op], "device"
-            lost += [op.name] if row.replay_us is None else []
-    result.warnings += lost_notices(lost)
-    if not (result.verification and result.settings["mode"] == "eager"):  # That lists them as mismatches.
-        result.warnings += _other_kernels(program, profile)
-
-
-def _runs_on_gpu(op: Op, program: Program) -> bool:
-    placement = program.placement
-    return placement.target.type == "cuda" and (placement.moves_cpu or op.uses_gpu)
-
-
-def _other_kernels(program: Program, profile: Profile) -> list[Notice]:
-    differing = (
-        [] if kernel_check.why_not_comparable(program) else kernel_check.check_kernels(program, profile)
-    )
-    if not differing:
-        return []
-    message = (
-        f"{len(differing):,} op(s) launched other kernels than in the original, first node "
-        f"{differing[0].node} ({differing[0].name}). A global switch or a library's release may differ. "
-        "In eager mode, --verify lists them."
-    )
-    return [Notice("other_kernels", message)]
+def _is_own_wait(wait: Instruction) -> bool:
+    """Those that the replay put before an op, or at the step's end, are not that op's time."""
+    op = wait.op
+    return op.is_wait or (wait.awaited == [op] and not (op.collective and op.collective.is_async))

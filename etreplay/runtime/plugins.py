@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from etreplay.errors import InputError
-from etreplay.trace.text import excerpt
+from etreplay.text import excerpt
 
 
 def load_modules(names: Iterable[str]) -> None:

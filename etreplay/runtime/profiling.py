@@ -5,21 +5,20 @@ from __future__ import annotations
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
 from torch.profiler import profile, record_function
 
 from etreplay.errors import InputError
-from etreplay.graph.model import Op
-from etreplay.program.model import Instruction, Program
+from etreplay.program.instructions import Instruction
+from etreplay.program.interpreter import Interpreter
+from etreplay.program.model import Program
+from etreplay.recorded import Kernel
 from etreplay.results.notice import Notice
 from etreplay.runtime.inputs import Inputs
-from etreplay.runtime.interpreter import Interpreter
 from etreplay.runtime.timing import synchronize
 from etreplay.torch_private.profiler import activities, exported, gpu_was_profiled
-from etreplay.trace.model import Kernel
 from etreplay.trace.timeline import Call, read_profile
 
 # Otherwise Kineto writes a line to stderr whenever it starts or stops.
@@ -34,23 +33,24 @@ class Profile:
     steps: list[dict[Instruction, Call]] = field(default_factory=list)  # The span of each instruction.
     inner: dict[Call, list[Call]] = field(default_factory=lambda: defaultdict(list))
 
-    def kernels(self) -> dict[Op, list[list[Kernel]]]:
-        """What each op launched, in each step in which the profiler lost none of it."""
-        runs: dict[Op, list[list[Kernel]]] = defaultdict(list)
+    def kernels(self) -> dict[int, list[list[Kernel]]]:
+        """By node id: what each op launched, in each step in which the profiler lost none of it."""
+        runs: dict[int, list[list[Kernel]]] = defaultdict(list)
         for step in self.steps:
-            calls: dict[Op, list[Call]] = defaultdict(list)
+            calls: dict[int, list[Call]] = defaultdict(list)
             for instruction, call in step.items():
-                calls[instruction.op].append(call)
-            for op, own in calls.items():
-                is_whole = not any(call.lost_kernels for call in own)
-                runs[op] += [[kernel for call in own for kernel in call.kernels or ()]] if is_whole else []
+                calls[instruction.op.id].append(call)
+            for node, own in calls.items():
+                whole = runs[node]
+                if not any(call.lost_kernels for call in own):
+                    whole.append([kernel for call in own for kernel in call.kernels or ()])
         return runs
 
-    def kernel_times(self) -> dict[Op, float | None]:
+    def kernel_times(self) -> dict[int, float | None]:
         """Microseconds in each op's own kernels; None where the profiler lost some in every step."""
         return {
-            op: median(sum(kernel.duration_us for kernel in run) for run in runs) if runs else None
-            for op, runs in self.kernels().items()
+            node: median(sum(kernel.duration_us for kernel in run) for run in runs) if runs else None
+            for node, runs in self.kernels().items()
         }
 
 
@@ -59,8 +59,8 @@ def make_profiler(on_gpu: bool, record_shapes: bool = False) -> profile:
     return profile(activities=activities(on_gpu), record_shapes=record_shapes, acc_events=True)
 
 
-def profile_instructions(program: Program, inputs: Inputs, instructions: Sequence[Instruction]) -> Profile:
-    on_gpu = program.placement.target.type == "cuda"
+def profile_program(program: Program, inputs: Inputs) -> Profile:
+    on_gpu, instructions = program.on_gpu, program.instructions
     found = Profile([{} for _ in range(_GPU_STEPS if on_gpu else 1)])
     with make_profiler(on_gpu) as profiler:
         for step in range(len(found.steps)):

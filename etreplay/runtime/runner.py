@@ -1,63 +1,182 @@
-"""What every mode offers."""
+"""Running a program's step in one mode."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+import os
+from dataclasses import replace
 
 import torch
 
-from etreplay.program.model import Instruction, Program
-from etreplay.results.model import Verification
+from etreplay.errors import InputError
+from etreplay.options import Options
+from etreplay.program.codegen import generate
+from etreplay.program.instructions import ISSUE, Instruction
+from etreplay.program.model import Program
+from etreplay.program.passes import FOR_INDUCTOR, MODES, run_passes
+from etreplay.program.passes.simplify import bind_all_results
+from etreplay.results.model import Plan, Verification
 from etreplay.results.notice import Notice
+from etreplay.runtime.capture import Capturer, synchronising_ops
 from etreplay.runtime.inputs import Inputs
+from etreplay.runtime.values import check_values, with_final_results
 from etreplay.torch_private.profiler import peak_cpu_allocation
 
+_EXPERIMENTAL = Notice(
+    "experimental",
+    "Replay on CUDA is experimental: its tests have not yet run on real hardware. Check it with --verify.",
+)
+_RECOMPILED = Notice(
+    "recompiled",
+    "torch.compile compiled again after the set-up, so a step's time may include compiling. "
+    "TORCH_LOGS=recompiles shows why.",
+)
 
-@dataclass
-class OpTime:
-    """On the host's clock."""
 
-    start_us: float | None = None
-    host_us: float | None = None
+def check_mode(options: Options) -> None:
+    """Refuse a mode that cannot run here, before any long work."""
+    mode = options.mode
+    if options.captures and options.device == "cpu":
+        raise InputError(f"--mode {mode} runs on a GPU. Drop --device cpu, or use --mode eager or pt2.")
+    if options.captures and not (options.dry_run or torch.cuda.is_available()):
+        raise InputError(
+            f"--mode {mode} needs a GPU, and torch finds none. "
+            "Add --dry-run to see the capture plan, or use --mode eager or pt2."
+        )
+    if options.compiles and not options.dry_run:
+        _check_compiler(on_cpu=options.device == "cpu" or not torch.cuda.is_available())
+
+
+def make_runner(program: Program, inputs: Inputs, options: Options) -> Runner:
+    if options.captures and not program.on_gpu:
+        raise InputError(
+            f"{program.path} was recorded on the CPU, and --mode {options.mode} runs on a GPU. "
+            "Add --device cuda."
+        )
+    if options.compiles:
+        _check_compiler(on_cpu=not program.on_gpu)
+    return (Runner if options.mode == "eager" else BlockRunner)(program, inputs, options)
+
+
+def dry_plan(program: Program, mode: str) -> Plan:
+    """A real run may find more breaks: ops that Inductor rejects, or that turn out to wait for the GPU."""
+    return run_passes(program, [each for each in MODES[mode] if each not in FOR_INDUCTOR]).plan
 
 
 class Runner:
-    """Runs a program's step in one mode. The inputs are restored before each call of `step`."""
+    """Eager mode: one call after another, as the original made them. Restore the inputs before each step."""
 
-    def __init__(self, program: Program, inputs: Inputs) -> None:
-        self.program, self.inputs = program, inputs
-        self.plan: dict[str, Any] = {}
-        self.warnings: list[Notice] = []
+    def __init__(self, lowered: Program, inputs: Inputs, options: Options) -> None:
+        self.lowered, self.inputs, self._options = lowered, inputs, options
+        self.warnings = [_EXPERIMENTAL] if lowered.on_gpu else []
+        self.program = self._prepare()  # What runs: `lowered` after the mode's passes.
+        self.plan = self.program.plan
+        self._code = generate(self.program)
+
+    def _prepare(self) -> Program:
+        return run_passes(self.lowered, MODES["eager"])
 
     def step(self) -> None:
-        raise NotImplementedError
+        self._code.function(self.inputs.tensors)
 
-    def culprit(self, error: BaseException) -> Instruction | None:
-        """The instruction in `step` that raised, if that can be told."""
-        return None
+    def failed_instruction(self, error: BaseException) -> Instruction | None:
+        """The one in `step` that raised, if that can be told."""
+        instruction = self._code.failed_instruction(error.__traceback__)
+        return None if instruction and instruction.body else instruction
 
-    def op_times(self, passes: int) -> dict[int, OpTime]:
-        """By node id, from passes of their own. Empty where a mode's ops cannot be timed one by one."""
-        return {}
+    def peak_bytes(self) -> int:
+        """The most tensor memory alive on the target device during one step, its inputs included."""
+        target = self.lowered.placement.target
+        held = sum(storage.nbytes for storage in self.lowered.input_storages if storage.device == target)
+        return held + self._peak_beyond_inputs(target)
 
-    def verify(self, verification: Verification) -> None:
-        """Add the checks of this mode."""
+    def _peak_beyond_inputs(self, target: torch.device) -> int:
+        self.inputs.restore()
+        if target.type != "cuda":
+            return peak_cpu_allocation(self.step)
+        torch.cuda.reset_peak_memory_stats(target)
+        before = torch.cuda.memory_allocated(target)
+        self.step()
+        return torch.cuda.max_memory_allocated(target) - before
 
     def close(self) -> None:
         """Release what must not outlive the process groups."""
 
-    def input_bytes(self) -> int:
-        target = self.program.placement.target
-        return sum(storage.nbytes for storage in self.program.input_storages if storage.device == target)
 
-    def peak_bytes(self) -> int:
-        """The most tensor memory alive on the target device during one step, its inputs included."""
-        target, held = self.program.placement.target, self.input_bytes()
-        self.inputs.restore()
-        if target.type != "cuda":
-            return held + peak_cpu_allocation(self.step)
-        torch.cuda.reset_peak_memory_stats(target)
-        before = torch.cuda.memory_allocated(target)
-        self.step()
-        return held + torch.cuda.max_memory_allocated(target) - before
+class BlockRunner(Runner):
+    """The modes whose passes form blocks. It compiles each region, and captures each graph."""
+
+    def _prepare(self) -> Program:
+        options, program = self._options, bind_all_results(self.lowered)
+        self._compiler = self._capturer = None
+        if options.captures:
+            self._capturer = Capturer(program.placement.target, self.inputs)
+            program = replace(
+                program, not_captured=synchronising_ops(program, self.inputs, self._capturer.gpu)
+            )
+        if options.compiles:
+            from etreplay.runtime.compiler import Compiler  # It takes seconds.
+
+            self._compiler = Compiler(self.inputs)
+        self._flat = with_final_results(program) if options.verify else program
+        try:
+            program = self._link(self._flat)
+        except BaseException:
+            self.close()
+            raise
+        nothing = "No op could be {}, so the step ran eagerly. The breaks say why."
+        if program.plan.get("regions") == 0:
+            self.warnings.append(Notice("nothing_compiled", nothing.format("compiled")))
+        if program.plan.get("graphs") == 0:
+            self.warnings.append(Notice("nothing_captured", nothing.format("captured")))
+        return program
+
+    def _link(self, program: Program) -> Program:
+        """Run the mode's passes, and give each block the function that runs it."""
+        passes = MODES[self._options.mode]
+        program = self._compiler.compile(program, passes) if self._compiler else run_passes(program, passes)
+        return self._capturer.capture(program) if self._capturer else program
+
+    def step(self) -> None:
+        before = self._compiler and self._compiler.compilations()
+        self._code.function(self.inputs.tensors)
+        if self._compiler and self._compiler.compilations() != before and _RECOMPILED not in self.warnings:
+            self.warnings.append(_RECOMPILED)
+
+    def _peak_beyond_inputs(self, target: torch.device) -> int:
+        return self._capturer.peak_bytes if self._capturer else super()._peak_beyond_inputs(target)
+
+    def verify(self, verification: Verification) -> None:
+        """Compare this mode's values with eager mode's."""
+        code, instructions = self._code, self._flat.instructions
+        draws = {each.op.id: "it draws random numbers" for each in instructions if each.draws_random_numbers}
+        # Capturing runs the collectives, so every rank must do it as often as the others.
+        with_other_ranks = self._capturer and any(each.role == ISSUE for each in instructions)
+        if self._compiler and (draws or with_other_ranks):
+            # Inductor has a generator of its own. With these ops outside, all runs draw the same numbers.
+            code = generate(
+                self._link(replace(self._flat, not_compiled={**self.program.not_compiled, **draws}))
+            )
+        compared, mismatches = check_values(self._flat, self.inputs, code.function)
+        verification.mismatches += mismatches
+        if compared:
+            verification.checks.append("values")
+        self.plan = self.plan | Plan(values_compared=compared)
+
+    def close(self) -> None:
+        if self._capturer:
+            self._capturer.close()
+
+
+def _check_compiler(on_cpu: bool) -> None:
+    from etreplay.torch_private import inductor  # It takes seconds.
+
+    if inductor.is_switched_off() or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+        raise InputError(
+            "torch.compile is switched off here. Unset TORCH_COMPILE_DISABLE and TORCHDYNAMO_DISABLE, "
+            "or use --mode eager."
+        )
+    if on_cpu and not inductor.has_cpp_compiler():
+        raise InputError(
+            f"--mode pt2 needs a C++ compiler, and '{os.environ.get('CXX', 'g++')}' does not run. "
+            "Install g++ or clang++ and name it in CXX, or use --mode eager."
+        )

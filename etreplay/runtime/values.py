@@ -12,12 +12,15 @@ from typing import Any
 
 import torch
 
-from etreplay.program.model import Instruction, Var
-from etreplay.program.work import Work, is_host_read, is_plain, results_of
+from etreplay.program.instructions import Instruction, Var
+from etreplay.program.interpreter import Interpreter
+from etreplay.program.model import Program
+from etreplay.program.passes import SIMPLIFY, run_passes
+from etreplay.program.passes.frees import free_dead_tensors
+from etreplay.program.views import Views, resized
 from etreplay.results.model import Mismatch
+from etreplay.runtime.float64 import Float64Interpreter
 from etreplay.runtime.inputs import Inputs
-from etreplay.runtime.interpreter import Interpreter
-from etreplay.runtime.precise import Precise
 
 # How many times eager's own error is still as good, and the share of a tensor's size that is always allowed.
 _TIMES_EAGERS_ERROR = 4
@@ -28,60 +31,56 @@ _SHARE_OF_TIES = 1e-3
 _SAVES_STATE = re.compile(r"embedding_bag|attention|rnn|lstm|gru|batch_norm|ctc_loss|log_sigmoid|nll_loss")
 
 
-def final_results(work: Work) -> dict[Var, Instruction]:
-    """What the step computes besides its updated inputs, with the op that wrote each last."""
-    found = {
-        var: step
-        for var, step in work.unread.items()
-        if step.writes or "backward" in step.op.name or not _is_saved_state(var, step)
-    }
-    makers = {var: step for step in work.original for var in results_of(step)}
-    for step in filter(is_host_read, work.original):
-        roots = [work.root(var) for var in step.reads if not var.storage.is_input]
-        found |= {root: makers[root] for root in roots}
-    return {var: step for var, step in found.items() if is_plain(var) and var not in work.resized}
+def with_final_results(program: Program) -> Program:
+    """The program, now returning what the step computes besides its updated inputs."""
+    simple = run_passes(program, SIMPLIFY).instructions
+    views, changing = Views(simple), resized(simple)
+    found = [var for var, writer in views.unread().items() if not _is_saved_state(var, writer)]
+    host_reads = (each for each in program.instructions if each.is_host_read)
+    found += [views.root(var) for each in host_reads for var in each.reads if not var.storage.is_input]
+    outputs = [var for var in dict.fromkeys(found) if var.is_plain and var not in changing]
+    return free_dead_tensors(replace(program, outputs=outputs))
 
 
 def check_values(
-    work: Work, inputs: Inputs, run: Callable[[Sequence[Any]], list[Any]], results: dict[Var, Instruction]
+    program: Program, inputs: Inputs, run: Callable[[Sequence[Any]], list[Any]]
 ) -> tuple[int, list[Mismatch]]:
-    """`run` returns `results`. Gives the number of tensors that could be compared, and those that are off."""
-    program = work.program
-    writers = {work.root(var): step for step in work.steps for var in step.writes if var.storage.is_input}
-    updated = [var for var in program.inputs if var in writers and is_plain(var) and var not in work.resized]
+    """How many tensors could be compared, and those that are off. `run` is another mode's `program`."""
+    simple = run_passes(program, SIMPLIFY).instructions
+    views, changing = Views(simple), resized(simple)
+    writers = {views.root(var): each.op for each in views.others for var in (*each.defines, *each.writes)}
+    updated = [var for var in program.inputs if var in writers and var.is_plain and var not in changing]
 
     inputs.restore()
     aliases = _aliases(dict(zip(program.inputs, inputs.tensors, strict=True)), updated)
-    actual = _copies(aliases | dict(zip(results, run(inputs.tensors), strict=True)))
+    actual = _copies(aliases | dict(zip(program.outputs, run(inputs.tensors), strict=True)))
     inputs.restore()
-    eager = _reference(work, Interpreter(program.inputs, inputs.tensors), updated, results)
+    eager = _reference(program, Interpreter(program.inputs, inputs.tensors), updated)
     inputs.restore()
-    precise = _reference(work, Precise(program.inputs, inputs.tensors), updated, results)
+    precise = _reference(program, Float64Interpreter(program.inputs, inputs.tensors), updated)
 
     compared, mismatches = 0, []
     for var, tensor in actual.items():
         known = precise[var].shape == eager[var].shape
         verdict = _judge(tensor, eager[var], precise[var] if known else eager[var])
-        compared += verdict is not None
+        if verdict is not None:
+            compared += 1
         if verdict:
-            op = (writers.get(var) or results[var]).op
-            mismatches.append(Mismatch(program.graph.trace.rank or 0, op.id, op.name, "value", *verdict))
+            mismatches.append(Mismatch(program.rank, writers[var].id, writers[var].name, "value", *verdict))
     return compared, sorted(mismatches, key=lambda mismatch: mismatch.node or 0)
 
 
-def _is_saved_state(var: Var, step: Instruction) -> bool:
-    return bool(_SAVES_STATE.search(step.op.name)) and var not in results_of(step)[:1]
+def _is_saved_state(var: Var, writer: Instruction) -> bool:
+    name = writer.op.name
+    is_forward = not writer.writes and "backward" not in name
+    return is_forward and bool(_SAVES_STATE.search(name)) and var not in writer.defines[:1]
 
 
-def _reference(
-    work: Work, interpreter: Interpreter, updated: list[Var], results: dict[Var, Instruction]
-) -> dict[Var, torch.Tensor]:
-    aliases = _aliases(interpreter.values, updated)
-    for instruction in work.original:
-        interpreter.run(replace(instruction, frees=[]))
-        aliases |= _aliases(interpreter.values, [var for var in results_of(instruction) if var in results])
-        for var in instruction.frees:
-            del interpreter.values[var]
+def _reference(program: Program, interpreter: Interpreter, updated: list[Var]) -> dict[Var, torch.Tensor]:
+    aliases, outputs = _aliases(interpreter.values, updated), set(program.outputs)
+    for instruction in program.instructions:
+        interpreter.run(instruction)
+        aliases |= _aliases(interpreter.values, [var for var in instruction.defines if var in outputs])
     return _copies(aliases)
 
 

@@ -24,6 +24,11 @@ def needs_real_data(error: Exception) -> bool:
     return reads_memory or isinstance(error, NEEDS_REAL_DATA)
 
 
+def lacks_cuda(error: Exception) -> bool:
+    """Some calls ask for the driver even on fake tensors, which a build without CUDA refuses."""
+    return "not linked with support for cuda" in str(error)
+
+
 def fake_tensors() -> Any:
     """A context in which every new tensor is fake, on any device, whether or not this machine has it."""
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)

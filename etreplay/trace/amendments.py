@@ -6,8 +6,9 @@ from typing import Any
 
 import orjson
 
+from etreplay.recorded import Exact, TensorRef
 from etreplay.trace.arguments import slots
-from etreplay.trace.model import Argument, Exact, Node, TensorRef
+from etreplay.trace.model import Argument, Node
 from etreplay.trace.resources import Resources
 
 _TENSOR_TYPE = re.compile(rb"Tensor\((nullptr)?")

@@ -10,10 +10,11 @@ from typing import Any
 import orjson
 
 from etreplay.errors import InputError
-from etreplay.trace.damage import REPAIRED, Damage
-from etreplay.trace.model import Argument, Node, TensorRef
+from etreplay.recorded import TensorRef
+from etreplay.text import excerpt
+from etreplay.trace.damage import Damage
+from etreplay.trace.model import Argument, Node
 from etreplay.trace.repair import parse_repaired
-from etreplay.trace.text import excerpt
 from etreplay.trace.values import Converter, Malformed, converters
 
 _SHAPES_KEY = b'shapes": '
@@ -90,7 +91,7 @@ class JsonDecoder:
         if repaired is None or repaired.rest.strip():
             raise Malformed("they are not JSON, or nest too deeply")
         for fault in repaired.faults:
-            self.damage.note(REPAIRED, fault)
+            self.damage.note("repaired", fault)
         return repaired.value
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from etreplay.trace.chakra_nodes import Record, assemble
 from etreplay.trace.chakra_proto import BrokenFrame, NodeType, attributes, frames, messages
-from etreplay.trace.damage import SALVAGED, UNREADABLE_NODE, Damage
+from etreplay.trace.damage import UNREADABLE_NODE, Damage
 from etreplay.trace.et_json import whole_number
 from etreplay.trace.parsed import Parsed
 from etreplay.trace.scanner import Item, Layout, Scanner
@@ -38,9 +38,9 @@ def read_protobuf(source: Source, damage: Damage) -> Parsed:
                 elif body:
                     records.append(_from_message(classes.Node.FromString(body)))
             except (DecodeError, *_FAULTS):
-                damage.note(SALVAGED, UNREADABLE_NODE)
+                damage.note("salvaged", UNREADABLE_NODE)
     except BrokenFrame:
-        damage.note(SALVAGED, "the file is cut off or damaged; every whole node before that was kept")
+        damage.note("salvaged", "the file is cut off or damaged; every whole node before that was kept")
     return assemble(header or {}, records, damage)
 
 
@@ -68,7 +68,7 @@ def read_jsonizer(source: Source, damage: Damage) -> Parsed:
             elif item:
                 records.append(_from_jsonizer(item))
         except _FAULTS:
-            damage.note(SALVAGED, UNREADABLE_NODE)
+            damage.note("salvaged", UNREADABLE_NODE)
     return assemble(header, records, damage)
 
 
@@ -113,7 +113,7 @@ def read_feeder(source: Source, damage: Damage) -> Parsed:
             if item:
                 records.append(_from_feeder(item))
         except _FAULTS:
-            damage.note(SALVAGED, UNREADABLE_NODE)
+            damage.note("salvaged", UNREADABLE_NODE)
     return assemble({}, records, damage)
 
 

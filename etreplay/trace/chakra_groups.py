@@ -12,14 +12,15 @@ import orjson
 
 from etreplay.errors import InputError
 from etreplay.files import StrPath, uncompressed_name
+from etreplay.recorded import Group
 from etreplay.results.notice import Notice
+from etreplay.text import excerpt
 from etreplay.trace.damage import Damage
 from etreplay.trace.groups import checked_world_size
 from etreplay.trace.listing import file_source
-from etreplay.trace.model import Group, Node, Trace
+from etreplay.trace.model import Node, Trace
 from etreplay.trace.sniff import Kind, sniff
 from etreplay.trace.source import Source
-from etreplay.trace.text import excerpt
 
 Members = dict[str, tuple[int, ...]]
 

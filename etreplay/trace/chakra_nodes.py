@@ -8,11 +8,12 @@ from itertools import pairwise
 from typing import Any
 
 from etreplay.errors import InputError
+from etreplay.recorded import Kernel, Timing
 from etreplay.trace import limits
 from etreplay.trace.arguments import JsonDecoder, pack
 from etreplay.trace.chakra_proto import COMM_TYPES, NodeType
-from etreplay.trace.damage import MENDED_TREE, SALVAGED, Damage
-from etreplay.trace.model import Kernel, Node, Timing
+from etreplay.trace.damage import Damage
+from etreplay.trace.model import Node
 from etreplay.trace.parsed import Parsed
 
 _COMMUNICATION = {
@@ -172,7 +173,7 @@ def _sized_nodes(records: list[Record], damage: Damage) -> list[Node]:
     records = [record for record in records if record.type != NodeType.METADATA_NODE]
     known = {record.id for record in records}
     if len(known) < len(records):
-        damage.note(SALVAGED, "several nodes share an id, so their dependencies are uncertain")
+        damage.note("salvaged", "several nodes share an id, so their dependencies are uncertain")
     for record in records:
         record.data_deps = sorted((known & {*record.data_deps, *record.ctrl_deps}) - {record.id})
     records = _issue_order(records, damage)
@@ -204,7 +205,7 @@ def _issue_order(records: list[Record], damage: Damage) -> list[Record]:
         if not ready:
             ready.append(next(index for index in stuck if waiting[index] > 0))
             waiting[ready[0]] = 0
-            damage.note(MENDED_TREE, "dependencies form a cycle, which was cut at its lowest id")
+            damage.note("mended_tree", "dependencies form a cycle, which was cut at its lowest id")
         order.append(records[heapq.heappop(ready)])
         for index in dependents.pop(order[-1].id, ()):
             waiting[index] -= 1

@@ -1,28 +1,13 @@
-"""Chakra's protobuf messages and their framing. The classes are built at run time, so no protoc is needed."""
+"""Chakra's protobuf messages and their framing. chakra.proto defines them."""
 
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from etreplay.trace import limits
 
-_PACKAGE = "ChakraProtoMsg"
-# An attribute holds one value or list of these kinds, in fields numbered from 3 in this order.
-_VALUE_KINDS = (
-    *("double", "float", "int32", "int64", "uint32", "uint64", "sint32", "sint64"),
-    *("fixed32", "fixed64", "sfixed32", "sfixed64", "bool", "string", "bytes"),
-)
-_ATTRS = "repeated AttributeProto attr"
-_MESSAGES = {  # Fields in the order of their numbers.
-    "GlobalMetadata": ["string version", _ATTRS],
-    "IOInfo": ["string values", "string shapes", "string types"],
-    "Node": [
-        *("uint64 id", "string name", "NodeType type"),
-        *("repeated uint64 ctrl_deps", "repeated uint64 data_deps"),
-        *("uint64 start_time_micros", "uint64 duration_micros", "IOInfo inputs", "IOInfo outputs", _ATTRS),
-    ],
-}
 _VARINT_BYTES = 10
 
 # By the number that the attribute comm_type holds.
@@ -57,40 +42,13 @@ class BrokenFrame(Exception):
 @cache
 def messages() -> Messages:
     """The message classes, in a pool of their own so that Chakra's package can be loaded too."""
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+    from google.protobuf import descriptor_pb2, message_factory
 
-    file = descriptor_pb2.FileDescriptorProto(name="et_def.proto", package=_PACKAGE, syntax="proto3")
-    enum = file.enum_type.add(name="NodeType")
-    for member in NodeType:
-        enum.value.add(name=member.name, number=member.value)
-    values = []
-    for kind in _VALUE_KINDS:
-        _declare(file, f"{kind.title()}List", [f"repeated {kind} values"])
-        values += [f"{kind} {kind}_val", f"{kind.title()}List {kind}_list"]
-    attribute = _declare(file, "AttributeProto", ["string name", "string doc_string", *values])
-    attribute.oneof_decl.add(name="value")
-    for field in attribute.field[2:]:
-        field.oneof_index = 0
-    for name, fields in _MESSAGES.items():
-        _declare(file, name, fields)
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    descriptors = (pool.FindMessageTypeByName(f"{_PACKAGE}.{name}") for name in Messages._fields)
-    return Messages(*map(message_factory.GetMessageClass, descriptors))
-
-
-def _declare(file: Any, name: str, fields: list[str]) -> Any:
-    message = file.message_type.add(name=name)
-    for number, declaration in enumerate(fields, start=1):
-        *repeated, kind, field_name = declaration.split()
-        field = message.field.add(name=field_name, number=number)
-        field.label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
-        if kind in _VALUE_KINDS:
-            field.type = getattr(field, f"TYPE_{kind.upper()}")
-        else:
-            field.type = field.TYPE_ENUM if kind == "NodeType" else field.TYPE_MESSAGE
-            field.type_name = f".{_PACKAGE}.{kind}"
-    return message
+    compiled = descriptor_pb2.FileDescriptorSet.FromString(
+        Path(__file__).with_name("chakra.binpb").read_bytes()
+    )
+    classes = message_factory.GetMessages(compiled.file)
+    return Messages(*(classes[f"etreplay.chakra.{name}"] for name in Messages._fields))
 
 
 def attributes(message: Any) -> dict[str, Any]:

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from etreplay.errors import InputError
 from etreplay.files import uncompressed_name, why_unusable
+from etreplay.text import printable
 from etreplay.trace.listing import Entry, Listing
 from etreplay.trace.ranks import Found, Profile
 from etreplay.trace.sidecar import belongs, read_sidecar
 from etreplay.trace.sniff import Kind
 from etreplay.trace.source import Source
-from etreplay.trace.text import printable
 
 _TRACE_SUFFIXES = re.compile(r"(\.et)?(\.json)?$", re.IGNORECASE)
 _DATA_NAME = re.compile(r"\.(json|et|tar|tgz|zip)$", re.IGNORECASE)

@@ -1,10 +1,6 @@
 """The log of what was wrong with one file."""
 
-from etreplay.results.notice import Notice
-
-REPAIRED = "repaired"
-SALVAGED = "salvaged"
-MENDED_TREE = "mended_tree"
+from etreplay.results.notice import Code, Notice
 
 UNREADABLE_NODE = "left out a half-written or unreadable node"
 
@@ -17,7 +13,7 @@ class Damage:
         self.notices: list[Notice] = []
         self._seen: dict[tuple[str, str], tuple[Notice, int]] = {}
 
-    def note(self, code: str, fault: str, count: int = 1) -> None:
+    def note(self, code: Code, fault: str, count: int = 1) -> None:
         earlier, total = self._seen.get((code, fault), (None, 0))
         total += count
         notice = Notice(code, f"{self.label}: {fault}{f' ({total:,} times)' if total > 1 else ''}.")

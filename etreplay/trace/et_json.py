@@ -10,15 +10,15 @@ from typing import Any
 import orjson
 
 from etreplay.errors import InputError
+from etreplay.recorded import Kernel, Timing
 from etreplay.trace.arguments import JsonDecoder, pack
-from etreplay.trace.damage import REPAIRED, SALVAGED, UNREADABLE_NODE, Damage
+from etreplay.trace.damage import UNREADABLE_NODE, Damage
 from etreplay.trace.kineto import HOST_CATEGORIES, category_of
-from etreplay.trace.model import Kernel, Node, Timing
+from etreplay.trace.model import Node
 from etreplay.trace.parsed import Parsed
 from etreplay.trace.repair import parse_repaired
 from etreplay.trace.scanner import Item, Layout, Scanner, frame_value, regions
 from etreplay.trace.source import Source
-from etreplay.trace.text import to_text
 
 LAYOUT = Layout("node", re.compile(rb'"nodes"\s*:\s*\['), lambda item: "id" in item and "name" in item)
 
@@ -109,7 +109,7 @@ class _Reader:
         for nodes in self._parsed.documents:
             sound = [node for node in nodes if self._decodes(node)]
             if len(sound) < len(nodes):
-                self._damage.note(SALVAGED, UNREADABLE_NODE, len(nodes) - len(sound))
+                self._damage.note("salvaged", UNREADABLE_NODE, len(nodes) - len(sound))
                 nodes[:] = sound
 
     def _decodes(self, node: Node) -> bool:
@@ -164,7 +164,7 @@ class _Reader:
         if self._has_unreadable:
             sound = [node for node in nodes if node.scope >= 0]
             if len(sound) < len(nodes):
-                self._damage.note(SALVAGED, UNREADABLE_NODE, len(nodes) - len(sound))
+                self._damage.note("salvaged", UNREADABLE_NODE, len(nodes) - len(sound))
             nodes = sound
         self._parsed.documents[-1] += nodes
 
@@ -172,8 +172,8 @@ class _Reader:
         try:
             return orjson.loads(b'"%b"' % raw)
         except orjson.JSONDecodeError:
-            self._damage.note(REPAIRED, "repaired a string with unescaped characters")
-            return to_text(raw)
+            self._damage.note("repaired", "repaired a string with unescaped characters")
+            return raw.decode(errors="replace")
 
     def _parse_common(self, raw: bytes) -> Common:
         nested = raw.lstrip().startswith(b"{")
@@ -184,7 +184,7 @@ class _Reader:
             repaired = parse_repaired(text)
             fields = repaired.value if repaired and not repaired.rest else None
             for fault in sorted(repaired.faults) if repaired else ():
-                self._damage.note(REPAIRED, fault)
+                self._damage.note("repaired", fault)
         try:
             return self._common(_named(fields) if nested else fields)
         except (TypeError, KeyError, ValueError, AttributeError):
@@ -213,7 +213,7 @@ class _Reader:
             try:
                 self._add(item)
             except (TypeError, KeyError, ValueError, AttributeError, IndexError):
-                self._damage.note(SALVAGED, UNREADABLE_NODE)
+                self._damage.note("salvaged", UNREADABLE_NODE)
 
     def _add(self, item: Item) -> None:
         if "attrs" in item:

@@ -6,9 +6,10 @@ from typing import Any
 import orjson
 
 from etreplay.errors import InputError
+from etreplay.recorded import Group
 from etreplay.trace import limits
-from etreplay.trace.damage import SALVAGED, Damage
-from etreplay.trace.model import Group, Node
+from etreplay.trace.damage import Damage
+from etreplay.trace.model import Node
 
 GROUP_TABLE = "## process_group:init ##"
 
@@ -29,7 +30,7 @@ def _rows(text: str, damage: Damage) -> list[Any]:
     try:
         table = orjson.loads(text)
     except orjson.JSONDecodeError:  # Old observers cut long strings.
-        damage.note(SALVAGED, "the table of process groups is cut off or damaged; its whole rows were kept")
+        damage.note("salvaged", "the table of process groups is cut off or damaged; its whole rows were kept")
         return [row for found in re.findall(r"\{[^{}]*\}", text) for row in _whole_row(found)]
     return table if isinstance(table, list) else []
 

@@ -11,18 +11,25 @@ from pathlib import Path
 from etreplay.errors import InputError
 from etreplay.files import FINISHED_DRAFT, StrPath, uncompressed_name, why_unusable
 from etreplay.results.notice import Notice
+from etreplay.text import printable
 from etreplay.trace import companions
 from etreplay.trace.chakra_groups import ChakraGroups
 from etreplay.trace.listing import Entry, Listing, list_beside, list_path
 from etreplay.trace.model import Node, Trace
-from etreplay.trace.ranks import Found, Profile, assign_ranks, describe_profile, named_rank, trace_pid
+from etreplay.trace.ranks import (
+    Found,
+    Profile,
+    assign_ranks,
+    describe_profile,
+    is_named_for_a_rank,
+    named_rank,
+    trace_pid,
+)
 from etreplay.trace.read import RankFiles, read_nodes, read_trace
 from etreplay.trace.resources import Resources, resource_folders
 from etreplay.trace.sniff import TRACE_KINDS, Kind
 from etreplay.trace.source import Source
-from etreplay.trace.text import printable
 
-UNREADABLE_FILE = "unreadable_file"
 _SUFFIXES = re.compile(r"(\.(et|json|tar|tgz|zip))+$")
 _RESULT = re.compile(rb'\s*\{\s*"format":\s*\d+,\s*"trace":')
 _HOW_TO_RECORD = (
@@ -33,18 +40,40 @@ _HOW_TO_RECORD = (
 
 @dataclass
 class Job:
+    """The files of all ranks. `open_job(job.path, job.kineto)` opens it again in another process."""
+
     name: str
     path: Path
+    kineto: Path | None  # The profile that the user named.
     files: dict[int, RankFiles]
     groups: ChakraGroups
     inputs: list[Path]  # The files on disk that no output may replace.
     warnings: list[Notice]  # Of the files as a whole; a trace has its own.
+    _latest: tuple[int, Trace] | None = None
 
     @property
     def ranks(self) -> list[int]:
         return sorted(self.files)
 
-    def read(self, rank: int) -> Trace:
+    @property
+    def is_folder_of_ranks(self) -> bool:
+        """Whether it was meant to hold a whole job, however few files it has now."""
+        return self.path.is_dir() and all(is_named_for_a_rank(f.source) for f in self.files.values())
+
+    @property
+    def unreadable(self) -> list[str]:
+        """Why each file that looks like a part of the job could not be used."""
+        return [notice.message for notice in self.warnings if notice.code == "unreadable_file"]
+
+    def read(self, rank: int | None = None) -> Trace:
+        """By default the first rank's. Only the latest is kept, since all together may not fit in memory."""
+        rank = self.ranks[0] if rank is None else rank
+        if self._latest is None or self._latest[0] != rank:
+            self._latest = None
+            self._latest = rank, self._read(rank)
+        return self._latest[1]
+
+    def _read(self, rank: int) -> Trace:
         if rank not in self.files:
             ranks = self.ranks
             have = (
@@ -76,7 +105,7 @@ def open_job(path: StrPath, kineto: StrPath | None = None) -> Job:
     companions.attach_profiles(traces, profiles)
     companions.attach_sidecars(traces, all_traces, entries)
     unusable = _unusable(traces, inside, beside)
-    warnings += [Notice(UNREADABLE_FILE, message) for message in unusable.values()]
+    warnings += [Notice("unreadable_file", message) for message in unusable.values()]
     if path.is_dir() and any(path.glob(f"{FINISHED_DRAFT}*")):
         message = (
             f"{printable(path)}: a newer recording into it did not finish on every rank, so this is the "
@@ -85,7 +114,7 @@ def open_job(path: StrPath, kineto: StrPath | None = None) -> Job:
         warnings.append(Notice("older_recording", message))
     by_rank = assign_ranks(traces, printable(path), warnings)
     known_pids = {found.pid for found in all_traces}
-    strangers = [profile for profile in profiles if profile.pids.isdisjoint(known_pids)]
+    unrelated_profiles = [profile for profile in profiles if profile.pids.isdisjoint(known_pids)]
     packed: dict[Path, dict[Path, Source]] = defaultdict(dict)
     for name, source in inside.packed_resources.items():
         packed[name.parent][name] = source
@@ -100,13 +129,13 @@ def open_job(path: StrPath, kineto: StrPath | None = None) -> Job:
             own = _stand_ins(profiles, rank, alone=len(by_rank) == 1)
         files[rank].profiles = [profile.source for profile in own]
         files[rank].profiles_named = kineto is not None and bool(own)
-        files[rank].strangers = [profile.source for profile in strangers[:1]]
+        files[rank].unrelated_profiles = [profile.source for profile in unrelated_profiles[:1]]
         for folder in resource_folders(source.path):
             files[rank].packed_resources |= packed.get(folder, {})
     lists = [entry.source for entry in entries if entry.kind is Kind.GROUPS]
     groups = ChakraGroups(lists, partial(_nodes_by_rank, by_rank, beside.entries))
     inputs = [path, *unusable, *_files_read(files, entries, profiles if kineto else [])]
-    return Job(_job_name(path), path, files, groups, inputs, warnings)
+    return Job(_job_name(path), path, Path(kineto) if kineto else None, files, groups, inputs, warnings)
 
 
 def input_files(path: StrPath, kineto: StrPath | None = None) -> list[Path]:

@@ -7,20 +7,20 @@ from functools import partial
 from statistics import median
 
 from etreplay.errors import InputError
+from etreplay.recorded import Kernel, Timing
 from etreplay.results.notice import Notice
 from etreplay.trace.align import Pairs, pair_by_id, pair_by_name
 from etreplay.trace.amendments import set_concrete_inputs
 from etreplay.trace.damage import Damage
 from etreplay.trace.impossible_times import at_odds_with_trace, note_left_out, possible_times
 from etreplay.trace.kineto import KinetoFile
-from etreplay.trace.model import STEP_LABEL, Baseline, Kernel, Launch, Node, Timing, Trace, is_marker
+from etreplay.trace.model import STEP_LABEL, Baseline, Launch, Node, Trace, is_marker
 from etreplay.trace.parsed import Parsed
 from etreplay.trace.shapes import alike_windows, with_other_shapes
 from etreplay.trace.source import Source
 from etreplay.trace.timeline import NO_HOST_ACTIVITY, Call, Timeline, read_timeline
 from etreplay.trace.untraced import add_profiled_work, extent
 
-OTHER_RUN = "kineto_other_run"
 _USABLE_SHARE = 0.5
 _FULL_SHARE = 0.9
 _ZONE_STEP_S = 15 * 60  # The trace's clock is local time in an unknown zone.
@@ -96,7 +96,7 @@ def note_other_run(trace: Trace, sources: list[Source]) -> None:
         message = (
             f"{sources[0].label}: it is from another run, so its times are not used. --kineto would use it."
         )
-        trace.warnings.append(Notice(OTHER_RUN, message))
+        trace.warnings.append(Notice("kineto_other_run", message))
 
 
 def _merit(link: _Link) -> tuple[bool, bool, float, int]:
@@ -209,7 +209,7 @@ def _apply(trace: Trace, link: _Link) -> None:
         message = (
             f"{source.label}: it is from another run than the trace. Its ops match, so its times are used."
         )
-        trace.warnings.append(Notice(OTHER_RUN, message))
+        trace.warnings.append(Notice("kineto_other_run", message))
 
 
 def _timing(typical: Call, calls: list[Call], on_gpu: bool) -> Timing:

@@ -10,11 +10,10 @@ from pathlib import Path, PurePosixPath
 
 from etreplay.errors import InputError
 from etreplay.results.notice import Notice
+from etreplay.text import excerpt, printable
 from etreplay.trace import limits
-from etreplay.trace.damage import SALVAGED
 from etreplay.trace.sniff import TRACE_KINDS, Kind, sniff
 from etreplay.trace.source import UNPACK_ERRORS, Source
-from etreplay.trace.text import excerpt, printable
 
 RESOURCES_SUFFIX = "_resources"
 _ARCHIVE_NAME = re.compile(r"\.(tar|tgz|zip)(\.|$)")
@@ -70,7 +69,7 @@ class Listing:
             if not members:
                 raise archive.unreadable(error) from None
             message = f"{archive.label}: the archive is cut off or damaged ({excerpt(error)})."
-            self.warnings.append(Notice(SALVAGED, message))
+            self.warnings.append(Notice("salvaged", message))
         return list({member.path: member for member in members}.values())
 
     def _tar_members(self, archive: Source) -> Iterator[Source]:

@@ -9,74 +9,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from etreplay.errors import require
+from etreplay.recorded import Group, Kernel, TensorRef, Timing, layout_text
 from etreplay.results.notice import Notice
+from etreplay.text import excerpt
 
 SCOPE_BACKWARD = 1
 SCOPE_USER = 7
 STEP_LABEL = "ProfilerStep#"
+RECORD = "record_param_comms"  # The node in which NCCL describes a collective.
 MARKER_PREFIX = "[pytorch|profiler|"  # The observer's own nodes, for the process and for each thread.
-
-
-class TensorRef(NamedTuple):
-    """A tensor as one node saw it. Both ids are addresses, which later tensors reuse."""
-
-    id: int
-    storage: int  # 0: it has none (sparse, MKLDNN, jagged).
-    offset: int  # In elements.
-    numel: int
-    itemsize: int
-    device: str
-    dtype: str  # torch's name, such as "float32"; an unknown spelling is kept as written.
-    shape: tuple[int, ...]
-    strides: tuple[int, ...] | None  # None in traces that lack them.
-    range: tuple[int, int] | None = None  # Inclusive bounds of its values.
-    data: Callable[[], bytes] | None = None  # Its elements in row-major order, where saved and sound.
-    number: bool | int | float | complex | None = None  # The Python number that it stood for, if saved.
-
-
-class Opaque(NamedTuple):
-    """An argument of which the trace kept only the type: Object, Generator, ComplexDouble and the like."""
-
-    type: str
-
-
-class Exact(float):
-    """A float known at full precision. A plain float in a trace was rounded to six decimals."""
 
 
 # A TensorRef, Opaque, None (an undefined tensor too), bool, int, float, complex, str, or a list of these.
 Argument = Any
-
-
-KernelKey = tuple[int | None, float]  # The stream and the start, which no two kernels share.
-
-
-class Kernel(NamedTuple):
-    """A span of work that ran apart from the calling thread: on a GPU stream, or in a gloo worker."""
-
-    name: str
-    start_us: float
-    duration_us: float
-    stream: int | None
-    thread: int | None = None  # The system's number for a gloo worker.
-    grid: tuple[int, ...] = ()  # Three numbers for the grid, then three for the block.
-    nbytes: int | None = None  # For a copy or a memset.
-    held_by: tuple[KernelKey, ...] = ()  # It was kept from starting until one of these had ended.
-
-    @property
-    def key(self) -> KernelKey:
-        return self.stream, self.start_us
-
-
-@dataclass(slots=True)
-class Timing:
-    """What a node cost in the original run, the nodes below it included."""
-
-    start_us: float  # On the profile's clock; only differences within one trace mean anything.
-    host_us: float
-    device_us: float | None = None  # None if the profile has no GPU activity, or lost some of this node's.
-    kernels: tuple[Kernel, ...] = ()
-    other_shapes: bool = False  # The profiled step gave this op other shapes than the traced one.
 
 
 class Decoder(Protocol):
@@ -199,16 +145,6 @@ def is_marker(node: Node) -> bool:
     return node.name.startswith(MARKER_PREFIX)
 
 
-@dataclass(frozen=True)
-class Group:
-    """A process group."""
-
-    name: str
-    description: str
-    ranks: tuple[int, ...]  # Global ranks, written out in full.
-    backend: str
-
-
 class Launch(NamedTuple):
     """One call that put work on the GPU in the profiled step."""
 
@@ -251,6 +187,8 @@ class Recording:
 
 @dataclass
 class Trace:
+    """One rank's recorded calls, as a tree, with the original's timings. Only `trace/` changes it."""
+
     name: str
     path: Path
     schema: str
@@ -262,7 +200,8 @@ class Trace:
     groups: list[Group] = field(default_factory=list)
     baseline: Baseline | None = None
     recording: Recording | None = None
-    warnings: list[Notice] = field(default_factory=list)  # Grows if decoding an argument takes a repair.
+    # Arguments are decoded on first use, for speed. One that needs a repair adds its warning then.
+    warnings: list[Notice] = field(default_factory=list)
     resource: Callable[[str], bytes | None] = lambda name: None  # A file of the resources folder, by name.
 
     @cached_property
@@ -273,3 +212,35 @@ class Trace:
             text = f"{node.name}|{node.schema}|{node.attr('comm_size')}|".encode(errors="replace")
             digest.update(text + (node.raw_inputs + node.raw_outputs).translate(None, b" "))
         return digest.hexdigest()[:16]
+
+    def __str__(self) -> str:
+        lines = [f"trace {excerpt(self.name)}, rank {self.rank or 0} of {self.world_size}"]
+        pending = [(root, 1) for root in reversed(self.roots)]
+        while pending:
+            node, depth = pending.pop()
+            call = f"({_listed(node.inputs)}) -> {_listed(node.outputs)}" if node.schema else ""
+            lines.append(f"{'  ' * depth}{node.id} {excerpt(node.name)}{call}")
+            pending += [(child, depth + 1) for child in reversed(node.children)]
+        return "\n".join(lines)
+
+    def check(self) -> None:
+        """Raises InvariantError unless the nodes form one forest."""
+        reached = list(self.roots)
+        for node in reached:
+            require(all(child.parent is node for child in node.children), node, "a child has another parent")
+            reached += node.children
+            require(len(reached) <= len(self.nodes), node, "the tree has more nodes than the list")
+        require(set(reached) == set(self.nodes), self.name, "the tree and the list hold other nodes")
+        require(all(root.parent is None for root in self.roots), self.name, "a root has a parent")
+        require(len({node.id for node in self.nodes}) == len(self.nodes), self.name, "two nodes share an id")
+
+
+def _listed(arguments: list[Argument]) -> str:
+    """A tensor is shown with the id of its storage."""
+    texts = []
+    for item in arguments:
+        if type(item) is TensorRef:
+            texts.append(f"{excerpt(layout_text(item))}@{item.storage}")
+        else:
+            texts.append(f"[{_listed(item)}]" if type(item) is list else repr(item))
+    return ", ".join(texts)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from etreplay.trace.model import Kernel, Node
+from etreplay.recorded import Kernel
+from etreplay.trace.model import Node
 
 
 @dataclass

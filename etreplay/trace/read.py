@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from etreplay.errors import InputError
+from etreplay.errors import InputError, checked
 from etreplay.results.collector import long_lived
+from etreplay.text import excerpt
 from etreplay.trace.amendments import set_data, set_ranges
 from etreplay.trace.chakra import read_feeder, read_jsonizer, read_protobuf
 from etreplay.trace.damage import Damage
@@ -14,12 +15,12 @@ from etreplay.trace.et_json import read_et
 from etreplay.trace.groups import groups_in
 from etreplay.trace.link import link_profiles, note_other_run, use_own_timings
 from etreplay.trace.model import Node, Trace, is_marker
+from etreplay.trace.nesting import renest
 from etreplay.trace.parsed import Parsed
 from etreplay.trace.resources import Resources
 from etreplay.trace.sidecar import apply_sidecar
 from etreplay.trace.sniff import Kind
 from etreplay.trace.source import Source
-from etreplay.trace.text import excerpt
 from etreplay.trace.tree import build_tree, restore_start_order
 
 _READERS = {
@@ -41,7 +42,9 @@ class RankFiles:
     sidecar: Source | None = None
     profiles: list[Source] = field(default_factory=list)
     profiles_named: bool = False  # By the user.
-    strangers: list[Source] = field(default_factory=list)  # Profiles beside it that are of no known process.
+    unrelated_profiles: list[Source] = field(
+        default_factory=list
+    )  # Profiles beside it that are of no known process.
     packed_resources: dict[Path, Source] = field(default_factory=dict)
 
 
@@ -57,7 +60,8 @@ def read_trace(name: str, files: RankFiles) -> Trace:
             apply_sidecar(trace, files.sidecar, resources)
         trace.world_size = max([trace.world_size, *(max(group.ranks) + 1 for group in trace.groups)])
         _add_timings(trace, parsed, files, damage)
-    return trace
+        renest(trace)
+    return checked(trace)
 
 
 def read_nodes(source: Source, kind: Kind) -> list[Node]:
@@ -106,4 +110,4 @@ def _add_timings(trace: Trace, parsed: Parsed, files: RankFiles, damage: Damage)
     elif files.profiles and not parsed.is_flat:
         link_profiles(trace, parsed, files.profiles, files.profiles_named)
     elif not parsed.is_flat:
-        note_other_run(trace, files.strangers)
+        note_other_run(trace, files.unrelated_profiles)

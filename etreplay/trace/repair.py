@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from etreplay.trace.text import to_text
-
 _UNESCAPED = "repaired a string with unescaped characters"
 _COMMAS = "repaired an extra or missing comma"
 _BARE = "repaired a bare inf or nan"
@@ -27,6 +25,9 @@ _END_CANDIDATES = 4096
 _DEEPEST = 200
 
 
+_WIDE_ESCAPES = re.compile("(?:\uffffff[89a-f][0-9a-f])+")
+
+
 class Repaired(NamedTuple):
     value: Any
     faults: set[str]
@@ -35,7 +36,7 @@ class Repaired(NamedTuple):
 
 def parse_repaired(data: bytes) -> Repaired | None:
     """The value that `data` starts with, or None if it is incomplete or beyond repair."""
-    text = to_text(data)
+    text = data.decode(errors="replace")
     faults = set() if text.encode() == data else {_ENCODING}
     tokens: list[str] = []
     position = depth = 0
@@ -87,3 +88,12 @@ def _likely_end(text: str, start: int) -> re.Match[str] | None:
         if depth <= 0:
             return end
     return None
+
+
+def mend_string(text: str) -> str:
+    """Undo the observer's eight-digit escapes, one for each byte of a non-ASCII character."""
+    if "\uffff" not in text:
+        return text
+    return _WIDE_ESCAPES.sub(
+        lambda run: bytes.fromhex(run[0].replace("\uffffff", "")).decode(errors="replace"), text
+    )

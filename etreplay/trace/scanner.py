@@ -9,7 +9,7 @@ import orjson
 
 from etreplay.errors import InputError
 from etreplay.trace import limits
-from etreplay.trace.damage import REPAIRED, SALVAGED, Damage
+from etreplay.trace.damage import Damage
 from etreplay.trace.repair import parse_repaired
 
 # An object that is neither the value of a key nor an entry of a node's attribute list.
@@ -108,7 +108,7 @@ class Scanner:
 
     def _note_cut(self) -> None:
         self.damage.note(
-            SALVAGED,
+            "salvaged",
             "the file is cut off, as when a process dies or its observer is never unregistered; "
             f"every whole {self.layout.noun} was kept",
         )
@@ -179,7 +179,7 @@ class Scanner:
         if type(item) is not dict or not self.layout.is_item(item):
             return None, piece
         for fault in sorted(faults):
-            self.damage.note(REPAIRED, fault)
+            self.damage.note("repaired", fault)
         return item, rest
 
     def _between_items(self, text: bytes, at_end: bool) -> Iterator[None]:
@@ -189,7 +189,7 @@ class Scanner:
             and b"," in text[: len(text) - len(body)]
             and (body[:1] == b"]" or not (body or at_end))
         ):
-            self.damage.note(REPAIRED, f"repaired an extra or missing comma between {self.layout.noun}s")
+            self.damage.note("repaired", f"repaired an extra or missing comma between {self.layout.noun}s")
         if not body:
             return
         if self.is_open and body.startswith(b"]"):
@@ -203,16 +203,16 @@ class Scanner:
             if self.documents == 1 and len(self.frame) < limits.ITEM_BYTES:
                 self.frame += text
         elif not body.strip(b"}" + _SEPARATORS):
-            self.damage.note(REPAIRED, "repaired an extra closing brace")
+            self.damage.note("repaired", "repaired an extra closing brace")
         elif not at_end or self.layout.bare:
             self.lost_items = True
-            self.damage.note(SALVAGED, f"left out a half-written or unreadable {self.layout.noun}")
+            self.damage.note("salvaged", f"left out a half-written or unreadable {self.layout.noun}")
         elif (
             re.search(rb"\]\s*(,\s*\"\w+\"\s*:[^][{}]*)\}\s*\Z", body[-1024:])
             and b"finish_ts" in body[-1024:]
         ):
             self.is_open = False
-            self.damage.note(SALVAGED, f"left out a half-written or unreadable {self.layout.noun}")
+            self.damage.note("salvaged", f"left out a half-written or unreadable {self.layout.noun}")
 
 
 def frame_value(frame: bytes | bytearray, key: str) -> Any:

@@ -3,10 +3,11 @@
 from typing import Any
 
 from etreplay.errors import InputError
+from etreplay.recorded import TensorRef
 from etreplay.results.notice import Notice
 from etreplay.trace.align import Pairs
 from etreplay.trace.kineto import integer
-from etreplay.trace.model import Node, TensorRef
+from etreplay.trace.model import Node
 from etreplay.trace.timeline import Call
 
 _TELLING_SHARE = 0.05

@@ -6,10 +6,9 @@ from typing import Any
 import orjson
 
 from etreplay.errors import InputError
-from etreplay.results.codec import with_whole_numbers
 from etreplay.results.notice import Notice
 from etreplay.trace.amendments import set_data, set_numbers, set_scalars
-from etreplay.trace.damage import SALVAGED, Damage
+from etreplay.trace.damage import Damage
 from etreplay.trace.groups import checked_world_size, parse_groups
 from etreplay.trace.model import Node, Recording, Trace
 from etreplay.trace.resources import Resources
@@ -35,7 +34,7 @@ def read_sidecar(source: Source) -> Notes:
         notes = orjson.loads(b"".join(source.text_chunks(Damage(source.label))))
     except orjson.JSONDecodeError as error:
         raise _refusal(source, f"it is not complete JSON ({error})") from None
-    notes = with_whole_numbers(notes)
+    notes = _with_whole_numbers(notes)
     if type(notes) is not dict or type(notes.get("format")) is not int:
         raise _refusal(source, "it has no format number")
     if notes["format"] > FORMAT:
@@ -67,10 +66,10 @@ def apply_sidecar(trace: Trace, source: Source, resources: Resources) -> None:
         message = (
             f"{source.label}: the program failed during the recorded step, so the trace holds a part of it."
         )
-        trace.warnings.append(Notice(SALVAGED, message))
+        trace.warnings.append(Notice("salvaged", message))
     trace.recording = Recording(
         [float(time) for time in notes.get("step_ms", ())],
-        with_whole_numbers(notes.get("environment", {})),
+        _with_whole_numbers(notes.get("environment", {})),
         notes.get("page_faults"),
         notes.get("orphans") is not False,
     )
@@ -107,3 +106,10 @@ def _by_number(table: dict[str, Any]) -> dict[int, Any]:
 
 def _refusal(source: Source, cause: str) -> InputError:
     return InputError(f"{source.label}: {cause}. Record again, or remove this file to use the trace alone.")
+
+
+def _with_whole_numbers(value: Any) -> Any:
+    """Some JSON writers spell 4 as 4.0. This mends a number, or those directly in an object."""
+    if type(value) is dict:
+        return {key: item if type(item) is dict else _with_whole_numbers(item) for key, item in value.items()}
+    return int(value) if type(value) is float and value.is_integer() else value

@@ -17,9 +17,9 @@ from typing import Any
 from etreplay.errors import InputError
 from etreplay.files import DECOMPRESSION_ERRORS, decompressor_for
 from etreplay.progress import progress
+from etreplay.text import excerpt, printable
 from etreplay.trace import limits
-from etreplay.trace.damage import REPAIRED, SALVAGED, Damage
-from etreplay.trace.text import excerpt, printable
+from etreplay.trace.damage import Damage
 
 CHUNK_BYTES = limits.MIB
 HEAD_BYTES = 1 << 16
@@ -124,7 +124,7 @@ class Source:
             except UNPACK_ERRORS as error:
                 if not total:
                     raise self.unreadable(error) from None
-                damage.note(SALVAGED, f"its compressed data is cut off or damaged ({excerpt(error)})")
+                damage.note("salvaged", f"its compressed data is cut off or damaged ({excerpt(error)})")
         yield b"".join(parts)
 
     def text_chunks(self, damage: Damage) -> Iterator[bytes]:
@@ -133,7 +133,7 @@ class Source:
         for index, chunk in enumerate(self.chunks(damage)):
             if index == 0 and (encoding := json.detect_encoding(chunk[:4])) != "utf-8":
                 decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
-                damage.note(REPAIRED, f"converted it from the encoding {encoding}")
+                damage.note("repaired", f"converted it from the encoding {encoding}")
             yield decoder.decode(chunk).encode() if decoder else chunk
 
     def check_unpacked(self, size: int) -> None:

@@ -6,7 +6,7 @@ others bound memory or prefetching, as FSDP's do, and a replay without them woul
 
 from bisect import bisect_right
 
-from etreplay.trace.model import Kernel, KernelKey
+from etreplay.recorded import Kernel, KernelKey
 
 _LATENCY_US = 20.0  # Once nothing holds it back, a kernel starts within this time.
 _JITTER_US = 5.0  # Timestamps are rounded, and converted from another clock.

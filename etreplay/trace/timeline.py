@@ -9,9 +9,9 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from etreplay.recorded import Kernel
 from etreplay.trace.impossible_times import crossing_calls, impossible_kernels, note_left_out, possible_times
 from etreplay.trace.kineto import GPU_CATEGORIES, HOST_CATEGORIES, LAUNCH_CATEGORY, Event, KinetoFile, integer
-from etreplay.trace.model import Kernel
 from etreplay.trace.source import Source
 from etreplay.trace.stream_waits import find_waits
 from etreplay.trace.triton import launch_config

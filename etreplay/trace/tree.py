@@ -2,10 +2,10 @@
 
 from operator import attrgetter
 
+from etreplay.text import excerpt
 from etreplay.trace.arguments import ShiftedDecoder
-from etreplay.trace.damage import MENDED_TREE, REPAIRED, SALVAGED, Damage
+from etreplay.trace.damage import Damage
 from etreplay.trace.model import Node, is_marker
-from etreplay.trace.text import excerpt
 
 _TENSOR_ID_SHIFT = 1 << 40
 _by_id = attrgetter("id")
@@ -31,7 +31,7 @@ def build_tree(
     traces = [trace for nodes in documents if nodes for trace in _separate(nodes, damage)]
     if len(traces) > 1:
         damage.note(
-            SALVAGED,
+            "salvaged",
             f"it holds nodes of {len(traces)} traces, as when processes share one file name; "
             "they were all kept, one trace after the other",
         )
@@ -43,7 +43,7 @@ def build_tree(
             _shift(nodes, everything[-1].id + 1 - min(0, nodes[0].id), index)
         everything += nodes
     if root_expected and roots and not any(root.name.endswith("|process]") for root in roots):
-        damage.note(MENDED_TREE, "the root node is missing")
+        damage.note("mended_tree", "the root node is missing")
     return everything, roots
 
 
@@ -62,7 +62,7 @@ def _separate(nodes: list[Node], damage: Damage) -> list[list[Node]]:
             previous, seen = node.id, set()
         content = (node.name, node.parent_id, node.record_id, node.raw_inputs, node.raw_outputs)
         if content in seen:
-            damage.note(REPAIRED, "dropped the second copy of a node that was written twice")
+            damage.note("repaired", "dropped the second copy of a node that was written twice")
             continue
         if len(seen) == len(traces):
             traces.append([])
@@ -115,7 +115,7 @@ def _break_cycles(starts: list[Node], damage: Damage) -> list[Node]:
             first.parent = None
     if cut:
         where = f"node {cut[0].id} ({excerpt(cut[0].name)})"
-        damage.note(MENDED_TREE, f"parents form a cycle, which was cut above {where}", len(cut))
+        damage.note("mended_tree", f"parents form a cycle, which was cut above {where}", len(cut))
     return cut
 
 
@@ -140,7 +140,7 @@ def _adopt(parentless: list[Node], nodes: list[Node], damage: Damage) -> list[No
     if ops:
         where = f"the first is node {ops[0].id}, {excerpt(ops[0].name)}"
         damage.note(
-            MENDED_TREE, f"a node has no parent in the file and now stands at the top ({where})", len(ops)
+            "mended_tree", f"a node has no parent in the file and now stands at the top ({where})", len(ops)
         )
     return [node for node in parentless if node.parent is None]
 

@@ -6,8 +6,9 @@ from collections import Counter
 from functools import reduce
 from operator import and_, attrgetter
 
+from etreplay.recorded import Timing
 from etreplay.trace.align import Pairs
-from etreplay.trace.model import Baseline, Launch, Node, Timing, Untraced
+from etreplay.trace.model import Baseline, Launch, Node, Untraced
 from etreplay.trace.timeline import Call, Timeline
 
 _OPERATOR = re.compile(r"\w+::\w+", re.ASCII)

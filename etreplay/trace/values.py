@@ -6,10 +6,12 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+from etreplay.dtypes import dtype_name
+from etreplay.recorded import Exact, Opaque, TensorRef
+from etreplay.text import excerpt
 from etreplay.trace import limits
-from etreplay.trace.dtypes import dtype_name
-from etreplay.trace.model import Argument, Exact, Opaque, TensorRef
-from etreplay.trace.text import excerpt, mend_string
+from etreplay.trace.model import Argument
+from etreplay.trace.repair import mend_string
 
 Converter = Callable[[Any], Argument]
 # A name such as "Int" or "Tensor(float)", or the element types of a list or tuple.

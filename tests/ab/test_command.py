@@ -12,8 +12,8 @@ import torch
 
 from etreplay.cli.main import main
 from etreplay.errors import InputError
-from etreplay.jobs import rounds, usage, watchdog
-from etreplay.jobs.watchdog import Watchdog
+from etreplay.jobs import rounds, usage
+from etreplay.jobs.usage import Watchdog
 from etreplay.options import Options
 from tests.observe import observe
 
@@ -21,9 +21,9 @@ from tests.observe import observe
 PLUGIN = """
 import os, pathlib, signal, threading
 from etreplay.errors import InputError
-from etreplay.runtime import session
+from etreplay.pipeline import measure
 
-side, fault, time_once = os.environ["SIDE"], os.environ.get("FAULT"), session.time_once
+side, fault, time_once = os.environ["SIDE"], os.environ.get("FAULT"), measure.time_once
 
 def note(event):
     with pathlib.Path(__file__).with_name("events").open("a") as events:
@@ -40,7 +40,7 @@ def spin():
         sum(range(1000))
 
 note("start")
-session.time_once = noted_step
+measure.time_once = noted_step
 if fault == "spin":
     threading.Thread(target=spin, daemon=True).start()
 if fault == "full":
@@ -146,10 +146,10 @@ def test_an_interpreter_that_dies_at_once_is_exit_3(traces, capsys):
 
 @pytest.mark.parametrize(("fault", "reason"), [("spin", "kept the CPU busy"), ("full", "do not fit")])
 def test_workers_that_cannot_share_the_machine_are_noticed(traces, watch, monkeypatch, fault, reason):
-    monkeypatch.setattr(rounds, "_STRAGGLER_SECONDS", 0.1)
-    monkeypatch.setattr(rounds, "_RESTLESS_SECONDS", 0.0)
+    monkeypatch.setattr(rounds, "_HELPER_START_SECONDS", 0.1)
+    monkeypatch.setattr(rounds, "_BUSY_SECONDS", 0.0)
     setups = watch.setups(traces[1], new=fault)
-    with pytest.raises(rounds.Crowded, match=reason):
+    with pytest.raises(rounds.CannotShareError, match=reason):
         rounds.side_by_side(setups, 8, Random(0), lambda pair: False, True, Watchdog(1000))
     assert not watch.left_running()
 
@@ -176,7 +176,7 @@ def test_one_side_failing_does_not_wait_for_the_other(traces, watch):
     ],
 )
 def test_bad_usage_is_exit_2_before_any_worker_starts(traces, capsys, monkeypatch, flags, named):
-    monkeypatch.setattr(rounds, "Worker", None)
+    monkeypatch.setattr(rounds, "ReplayWorker", None)
     try:
         status = main(["ab", traces[0], *flags])
     except SystemExit as refusal:
@@ -186,8 +186,8 @@ def test_bad_usage_is_exit_2_before_any_worker_starts(traces, capsys, monkeypatc
 
 @pytest.mark.parametrize(("fault", "state"), [("hang", "did nothing"), ("loop", "did not answer")])
 def test_the_budget_ends_a_hung_worker(fault, state, traces, watch, capsys, monkeypatch):
-    monkeypatch.setattr(watchdog, "_IDLE_SECONDS", 2)
-    monkeypatch.setattr(watchdog, "_FIRST_CALL_SECONDS", 60 if fault == "hang" else 4)
+    monkeypatch.setattr(usage, "_IDLE_SECONDS", 2)
+    monkeypatch.setattr(usage, "_FIRST_CALL_SECONDS", 60 if fault == "hang" else 4)
     flags = ["--budget", "0.1", "--base-env", f"FAULT={fault}", "--markdown", str(watch.folder / "gate.md")]
     assert main(["ab", traces[0], *watch.flags, *flags]) == 3
     assert f"on the base side, the worker {state} while setting up" in capsys.readouterr().err

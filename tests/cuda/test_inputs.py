@@ -9,11 +9,9 @@ from torch import nn
 from torch.utils.data._utils.pin_memory import pin_memory
 
 import etreplay
+from benchmarks.prepared import prepared
 from benchmarks.zoo import record_plain
-from etreplay.jobs.source import JobSource
-from etreplay.options import Options
-from etreplay.runtime.interpreter import Interpreter
-from etreplay.runtime.session import Session
+from etreplay.program.interpreter import Interpreter
 from tests.cuda.steps import launches_of, recorded, replayed, rewrite
 from tests.export.exporting import export, run_alone
 from tests.observe import observe
@@ -134,9 +132,9 @@ def test_backward_gets_the_reserve_space_that_forward_made_here(tmp_path, make_s
     replayed(path)
     ops(path, tmp_path, "--strict")
 
-    with Session(JobSource(path).read(0), Options()).prepared() as session:
-        interpreter, seen = Interpreter(session.program.inputs, session.inputs.tensors), {}
-        for each in session.program.instructions:
+    with prepared(path) as runner:
+        interpreter, seen = Interpreter(runner.program.inputs, runner.inputs.tensors), {}
+        for each in runner.program.instructions:
             seen[each.op.name] = interpreter.lookup(each.args), (returned := interpreter.call(each))
             interpreter.finish(each, returned)
     forward = seen.get(name) or seen["aten::_batch_norm_impl_index"]

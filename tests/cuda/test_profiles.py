@@ -9,7 +9,8 @@ import etreplay
 from etreplay.analysis.original import coverage_by_time
 from etreplay.cli.main import main
 from etreplay.ops import timer
-from etreplay.runtime import profiling, session
+from etreplay.pipeline import measure
+from etreplay.runtime import profiling
 from tests.cuda.steps import recorded, replayed, rewrite
 from tests.ops.benchmarking import ops
 from tests.replaying import codes
@@ -116,7 +117,7 @@ def test_batches_of_other_shapes_are_no_mismatch(tmp_path):
 @pytest.mark.parametrize("command", ["run", "ops"])
 def test_nothing_is_timed_after_the_profiler_has_attached(trace, tmp_path, monkeypatch, command):
     order = []
-    for module, name in ((profiling, "activities"), (session, "time_once"), (timer, "time_once")):
+    for module, name in ((profiling, "activities"), (measure, "time_once"), (timer, "time_once")):
         original = getattr(module, name)
         monkeypatch.setattr(
             module, name, lambda *args, call=original: order.append(call.__name__) or call(*args)

@@ -5,8 +5,8 @@ import torch
 
 import etreplay
 from benchmarks.zoo import record_plain
-from etreplay.program.streams import plan_streams, replayed_streams
-from etreplay.runtime import eager
+from etreplay.program.passes import MODES
+from etreplay.program.passes.streams import assign_streams
 from tests.cuda.steps import launches_of, recorded, replayed
 from tests.modes.preparing import cuda_program
 
@@ -14,11 +14,8 @@ pytestmark = pytest.mark.gpu
 
 
 def waiting_ops(trace):
-    program = cuda_program(trace)
-    return [
-        program.instructions[at].op
-        for at in plan_streams(program.instructions, replayed_streams(program)).waits
-    ]
+    instructions = assign_streams(cuda_program(trace)).instructions
+    return [each.op for each in instructions if getattr(each.function, "__name__", "") == "wait"]
 
 
 def forking_step():
@@ -43,7 +40,7 @@ def test_two_streams(tmp_path, mode):
 
 
 def test_verify_notices_an_op_on_the_wrong_stream(tmp_path, monkeypatch):
-    monkeypatch.setattr(eager, "on_streams", lambda program, instructions: instructions)
+    monkeypatch.setitem(MODES, "eager", [])
     result = etreplay.replay(recorded(forking_step(), tmp_path), iters=1, verify=True)
     assert [(each.name, each.what) for each in result.verification.mismatches] == [("aten::mm", "stream")]
 

@@ -6,7 +6,7 @@ import torch
 import etreplay
 from benchmarks.zoo import record_plain
 from etreplay import switches
-from etreplay.runtime.eager import Eager
+from etreplay.runtime.runner import Runner
 from tests.cuda.steps import recorded, replayed
 from tests.distributed.launching import Command
 from tests.observe import observe
@@ -55,8 +55,8 @@ def test_options_hold_during_the_replay_alone(tmp_path, monkeypatch):
     def flags():
         return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.benchmark
 
-    square, before, seen, step = torch.randn(64, 64, device="cuda"), flags(), set(), Eager.step
-    monkeypatch.setattr(Eager, "step", lambda runner: (seen.add(flags()), step(runner))[1])
+    square, before, seen, step = torch.randn(64, 64, device="cuda"), flags(), set(), Runner.step
+    monkeypatch.setattr(Runner, "step", lambda runner: (seen.add(flags()), step(runner))[1])
     trace = observe(lambda: square @ square, tmp_path)
     etreplay.replay(trace, iters=2, tf32=not before[0], cudnn_benchmark=not before[1])
     assert (seen, flags()) == ({(not before[0], not before[1])}, before)

@@ -20,7 +20,7 @@ from torch.multiprocessing.spawn import start_processes
 from benchmarks.zoo.distributed import WORKLOADS
 from benchmarks.zoo.plain import record_plain
 from etreplay.cli.main import main
-from etreplay.record.recorder import record
+from etreplay.recorder.recorder import record
 
 
 def record_workload(store, rank, size, name, folder, recorder):

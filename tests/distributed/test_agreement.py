@@ -9,10 +9,10 @@ import pytest
 import etreplay
 from benchmarks.generated_job import RELEASES, RankTrace, write_grid_job
 from etreplay.cli.main import main
-from etreplay.graph.build import graph_for
-from etreplay.jobs.source import JobSource
+from etreplay.graph.build import build_graph
 from etreplay.jobs.whole_job import check_ranks
 from etreplay.options import Options
+from etreplay.trace.job import open_job
 from tests.distributed.launching import ROOT
 
 
@@ -31,7 +31,7 @@ def refusal(folder, capsys):
 
 
 def graph_of(folder, rank=0, **options):
-    return graph_for(JobSource(folder).read(rank), Options(**options))
+    return build_graph(open_job(folder).read(rank), Options(**options))
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -133,7 +133,7 @@ def test_more_ranks_than_gpus_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
     write(tmp_path, lambda trace, rank: trace.all_reduce(trace.tensor(4)))
     with pytest.raises(etreplay.InputError, match="2 ranks need a GPU each, and this machine has 1"):
-        check_ranks(JobSource(tmp_path), Options())
+        check_ranks(open_job(tmp_path), Options())
 
 
 def test_one_rank_runs_alone_and_says_so(tmp_path):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from etreplay.graph.agreement import agree
 from etreplay.graph.schedule import Issue, Schedule
-from etreplay.trace.model import Group
+from etreplay.recorded import Group
 
 TABLE = [(0, 1, 2, 3), (0, 1), (2, 3), (0, 2), (1, 3), (0,), (1,), (2,), (3,)]
 

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.generated_job import RankTrace
 from etreplay.errors import ReplayError
-from etreplay.jobs.worker import Worker
+from etreplay.jobs.worker import ReplayWorker
 from etreplay.options import Options
 from etreplay.results.file import load_result
 from tests.distributed.launching import QUICK, ROOT, Command
@@ -101,7 +101,9 @@ def test_a_killed_rank_is_named(tmp_path):
 def test_a_rank_in_trouble_ends_the_job(tmp_path, trouble, expected):
     plugin, node, collective = troubled_job(tmp_path, trouble)
     pattern = expected.format(node=node, collective=collective).replace("(", r"\(").replace(")", r"\)")
-    with Worker(tmp_path / "job", None, Options(device="cpu", imports=(str(plugin),), timeout=5)) as worker:
+    with ReplayWorker(
+        tmp_path / "job", None, Options(device="cpu", imports=(str(plugin),), timeout=5)
+    ) as worker:
         worker.prepare()
         processes = psutil.Process(worker.pid).children()
         with pytest.raises(ReplayError, match=pattern):
@@ -118,7 +120,7 @@ def test_ctrl_c_leaves_no_process(tmp_path):
 
 
 def replay_public(folder, device="cpu"):
-    with Worker(folder, None, Options(device=device, threads=1)) as worker:
+    with ReplayWorker(folder, None, Options(device=device, threads=1)) as worker:
         worker.prepare()
         worker.time(1)
         return worker.result()

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import etreplay
 from benchmarks.generated_job import RankTrace
-from etreplay.program.build import wait_for
+from etreplay.program.library import wait_for
 
 
 def test_collectives_run_on_the_backend(tmp_path, device="cpu"):
@@ -39,8 +39,8 @@ def test_a_collectives_row_is_its_launch_and_not_the_steps_last_wait(tmp_path, m
         wait_for(*works)
         clock[0] += 10**9
 
-    monkeypatch.setattr("etreplay.program.build.wait_for", slow_wait)
-    monkeypatch.setattr("etreplay.runtime.eager.time", SimpleNamespace(perf_counter_ns=lambda: clock[0]))
+    monkeypatch.setattr("etreplay.program.library.wait_for", slow_wait)
+    monkeypatch.setattr("etreplay.runtime.op_times.time", SimpleNamespace(perf_counter_ns=lambda: clock[0]))
     result = etreplay.replay(tmp_path, device="cpu", iters=1, warmup=0)
     times = [(op.kind, op.replay_us) for op in result.ops if op.kind != "compute"]
     assert times == [("collective", 0), ("wait", 1e6), ("collective", 0)]

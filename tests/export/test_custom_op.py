@@ -61,7 +61,7 @@ def test_its_substitute_computes_the_same_and_goes_into_a_script(example, trace,
     arguments = torch.randn(9, 2), torch.tensor([0, 4, 4, 9]), torch.tensor([2, 0, 1])
     torch.testing.assert_close(example.ragged_sum_on_gpu(*arguments), example.ragged_sum(*arguments))
     text = export(trace, "python", tmp_path / "gpu.py", "--device", "cuda", "--dry-run").read_text()
-    assert "def ragged_sum_on_gpu" in text and "rules" not in text.partition("def lib_custom_op")[2][:400]
+    assert "def ragged_sum_on_gpu" in text and "in place of example::ragged_sum" in text
 
 
 def test_the_manual_quotes_the_example():

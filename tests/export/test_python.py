@@ -1,55 +1,62 @@
 import ast
-import builtins
-import dis
+import inspect
 import json
 import os
 import runpy
 import socket
 import subprocess
 import sys
-from types import CodeType, SimpleNamespace
+import textwrap
 
 import pytest
 import torch
 from torch.profiler import profile
 
+from benchmarks.prepared import prepared
 from benchmarks.zoo import WORKLOADS, record_plain
-from etreplay.export.bundle import Bundle
-from etreplay.export.statements import Statements
-from etreplay.jobs.source import JobSource
+from etreplay.export import harness
+from etreplay.export.copies import Copies, name_of_copy
 from etreplay.operators import rules
-from etreplay.options import Options
-from etreplay.runtime.session import Session
+from etreplay.program import library
 from tests.export.exporting import WITHOUT_ETREPLAY, export, run_alone
 from tests.observe import observe
 from tests.replaying import edited, rename, schema_of
 
 
 def built(script):
-    """The script's inputs and step, made as it makes them."""
+    """The script's first inputs and its step, made as it makes them."""
     names = runpy.run_path(str(script))
-    placement = names["lib_placement"].Placement([], torch.device("cpu"))
-    variables, step = names["rank_0"](placement, 60)
-    storages = list(dict.fromkeys(var.storage for var in variables))
-    program = SimpleNamespace(inputs=variables, input_storages=storages, placement=placement)
-    return names["lib_inputs"].Inputs(program, 0), step
+    inputs, step, _ = names["rank_0"](torch.device("cpu"), 60)
+    return next(inputs), step
 
 
-def calls_of(inputs, step):
-    inputs.restore()
+def calls_of(step):
+    torch.manual_seed(0)
     with torch.no_grad(), profile(record_shapes=True) as profiler:
         step()
     outermost = (event for event in profiler.events() if event.cpu_parent is None)
     return [(event.name, event.input_shapes, event.concrete_inputs) for event in outermost]
 
 
+def with_plugin(folder, name, text):
+    """The script for a trace of `lib::NAME`, for which `text` registers a substitute."""
+    (folder / f"{name}.py").write_text(f"import torch\nfrom etreplay import rules\n{text}")
+    trace = edited(observe(torch.randn(4).sin, folder), rename("aten::sin", f"lib::{name}"))
+    script = export(trace, "python", folder / "step.py", "--import", folder / f"{name}.py")
+    (folder / f"{name}.py").unlink()
+    return script
+
+
 @pytest.mark.parametrize("name", ["gpt2", "lstm", "expert_routing", "embedding_bags"])
 def test_the_script_makes_the_calls_of_a_replay_on_the_same_values(tmp_path, name):
     trace = record_plain(WORKLOADS[name].build(), tmp_path, kineto=False)
     inputs, step = built(export(trace, "python", tmp_path / "step.py"))
-    with Session(JobSource(trace).read(0), Options()).prepared() as session:
-        assert calls_of(inputs, lambda: step(inputs.tensors)) == calls_of(session.inputs, session.runner.step)
-    for own, replays in zip(inputs.tensors, session.inputs.tensors, strict=True):
+    with prepared(trace) as runner:
+        runner.inputs.restore()
+        assert calls_of(lambda: step(inputs)) == calls_of(runner.step)
+        printed = textwrap.indent(str(runner.program), "    ")
+    assert printed in (tmp_path / "step.py").read_text()
+    for own, replays in zip(inputs, runner.inputs.tensors, strict=True):
         torch.testing.assert_close(own, replays, rtol=0, atol=0, check_stride=True)
 
 
@@ -84,32 +91,46 @@ def test_a_job_started_alone_says_how_to_start_it(tmp_path, request, monkeypatch
     assert "torchrun --nproc-per-node 2" in capsys.readouterr().err
 
 
-def test_every_built_in_substitute_can_be_copied():
-    functions = {rule.function for found in rules._substitutes.values() for rule in found}
-    functions = [function for function in functions if function.__module__.startswith("etreplay.")]
-    bundle = Bundle()
-    paths = list(map(Statements(None, bundle).value, functions))
-    names = {"SimpleNamespace": SimpleNamespace, "torch": torch}
-    exec(f"from __future__ import annotations\n{bundle.source()}", names)
-    assert len(functions) > 30
-    for function, path in zip(functions, paths, strict=True):
-        assert eval(path, names).__code__.co_varnames == function.__code__.co_varnames
-    # A name that no section provides would be looked up among the script's globals.
-    looked_up = global_names(compile(f"from __future__ import annotations\n{bundle.source()}", "", "exec"))
-    assert looked_up - set(dir(builtins)) <= names.keys()
+def test_three_ops_make_a_short_script(tmp_path, request):
+    script = export(
+        request.config.rootpath / "tests/golden/traces/cpu_three_ops", "python", tmp_path / "step.py"
+    )
+    assert len(script.read_text().splitlines()) < 200
+    assert len(run_alone(script)) == 2
 
 
-def global_names(code):
-    inner = (global_names(each) for each in code.co_consts if isinstance(each, CodeType))
-    own = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
-    return own.union(*inner)
+def test_every_function_that_a_script_may_get_stands_alone(tmp_path):
+    copies = Copies()
+    for module in (library, harness):
+        for value in vars(module).values():
+            if (inspect.isfunction(value) or inspect.isclass(value)) and value.__module__ == module.__name__:
+                copies.function(value)
+    assert len(copies.functions) > 25
+    (tmp_path / "all.py").write_text("\n".join([*copies.imports, *copies.functions.values()]))
+    subprocess.run(
+        [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F821", tmp_path], check=True
+    )
+
+
+def test_every_built_in_substitute_loads_from_its_copy(tmp_path):
+    homes = {home: len(own) for home, own in rules._by_module.items() if home.startswith("etreplay.")}
+    assert sum(homes.values()) > 30
+    copies = Copies()
+    lines = [f"FOLDER = {copies.function(harness.unpack)}(FILES)", *map(copies.module, homes)]
+    for home, count in homes.items():
+        lines.append(
+            f"assert len({copies.module(rules.__name__)}.registered_by({name_of_copy(home)!r})) == {count}"
+        )
+    parts = [*copies.imports, *copies.functions.values(), f"FILES = {copies.files_literal()}", *lines]
+    (tmp_path / "all.py").write_text("\n".join(parts))
+    subprocess.run([sys.executable, "-c", WITHOUT_ETREPLAY, tmp_path / "all.py"], check=True)
 
 
 def test_a_gpu_trace_becomes_a_script_with_substitutes(corpus, tmp_path):
     trace = corpus / "resnet-1.1.1"
     flags = ["--device", "cpu", "--dry-run"]
     text = export(trace, "python", tmp_path / "cpu.py", *flags).read_text()
-    assert "substituted by" in text and "lib_batch_norm." in text
+    assert "substituted by" in text and "substitutes/batch_norm.py" in text
     text = export(trace, "python", tmp_path / "gpu.py", "--device", "cuda", "--dry-run").read_text()
     assert "substituted by" not in text and "device='cuda:0'" in text
     compile(text, "gpu.py", "exec")
@@ -125,7 +146,7 @@ def test_a_failing_op_is_left_out_as_in_a_replay(tmp_path, capsys):
     trace = edited(observe(lambda: x.cumsum(1).sin(), tmp_path), break_dim)
     script = export(trace, "python", tmp_path / "step.py")
     inputs, step = built(script)
-    assert [name for name, *_ in calls_of(inputs, lambda: step(inputs.tensors))] == ["aten::sin"]
+    assert [name for name, *_ in calls_of(lambda: step(inputs))] == ["aten::sin"]
     assert "aten::cumsum: it failed here" in script.read_text()
     assert "leaves out aten::cumsum" in capsys.readouterr().err
 
@@ -169,24 +190,46 @@ def takes_anything(x, **_):
     return x.clone()
 
 
-def test_a_substitute_keeps_what_it_captured(tmp_path):
-    x, power = torch.randn(4), 7
-
-    @rules.substitute("lib::by_a_closure")
+SUBSTITUTES = {
+    "a_closure": """
+def register(power):
+    @rules.substitute("lib::a_closure")
     def raised(x):
+        print("ran", power)
         return torch.pow(x, power)
+register(7)
+""",
+    "a_lambda": 'rules.substitute("lib::a_lambda")(lambda x: print("ran 7") or x + 1)',
+    "odd_text": """
+import etreplay
+from etreplay.rules import Between
+TABLE = {"caf\u00e9 ''' \\\\": Between(0, 7)}
+@etreplay.rules.substitute("lib::odd_text")
+def step(x):
+    [(key, domain)] = TABLE.items()
+    print("ran", domain.high if len(key) == 10 else key)
+    return x.clone()
+""",
+}
 
-    trace = edited(observe(x.sin, tmp_path), rename("aten::sin", "lib::by_a_closure"))
-    inputs, step = built(export(trace, "python", tmp_path / "step.py"))
-    assert calls_of(inputs, lambda: step(inputs.tensors)) == [("aten::pow", [[4], []], [None, 7])]
+
+@pytest.mark.parametrize("name", SUBSTITUTES)
+def test_a_users_substitute_runs_in_the_script(tmp_path, name):
+    script = with_plugin(tmp_path, name, SUBSTITUTES[name])
+    command = [sys.executable, "-c", WITHOUT_ETREPLAY, script, "--iters", "2", "--warmup", "0"]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.count("ran 7") == 2
 
 
-def test_a_substitute_that_cannot_be_copied_is_refused(tmp_path, capsys):
-    x = torch.randn(4)
-    rules.substitute("lib::by_a_lambda")(lambda x: x + 1)
-    trace = edited(observe(x.sin, tmp_path), rename("aten::sin", "lib::by_a_lambda"))
-    assert not export(trace, "python", tmp_path / "step.py", status=2).exists()
-    assert "--skip 'lib::by_a_lambda'" in capsys.readouterr().err
+def test_recorded_switches_reach_the_script(tmp_path):
+    def benchmarks_cudnn(script):
+        check = f"import runpy, sys, torch; runpy.run_path({str(script)!r})['rank_0'](torch.device('cpu'), 1)"
+        check += "; print(torch.backends.cudnn.benchmark)"
+        return subprocess.run(
+            [sys.executable, "-c", check], capture_output=True, text=True, check=True
+        ).stdout
+
+    trace = observe(torch.randn(4).sin, tmp_path)
+    assert benchmarks_cudnn(export(trace, "python", tmp_path / "step.py", "--cudnn-benchmark")) == "True\n"
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,10 @@ import etreplay
 from benchmarks.zoo import record_plain
 from etreplay.cli.main import main
 from etreplay.graph import select, steps
-from etreplay.graph.build import graph_for
-from etreplay.jobs.source import JobSource
+from etreplay.graph.build import build_graph
 from etreplay.options import Options
 from etreplay.report.summary import headline
+from etreplay.trace.job import open_job
 from tests.cuda.steps import recorded, rewrite
 from tests.observe import observe
 from tests.replaying import assert_whole, codes, names, replay
@@ -27,12 +27,12 @@ TRACES = Path(__file__).parents[2] / "traces"
 
 @pytest.fixture(scope="module", params=["gpt2", "ddp"])
 def sample(request):
-    return JobSource(TRACES / request.param).read(0)
+    return open_job(TRACES / request.param).read(0)
 
 
 @pytest.mark.parametrize("seed", range(15))
 def test_deleting_any_stretch_of_the_selection_shows(sample, monkeypatch, seed):
-    whole, chance, chosen = graph_for(sample, Options()), random.Random(seed), select.Selector.select
+    whole, chance, chosen = build_graph(sample, Options()), random.Random(seed), select.Selector.select
     start = chance.randrange(len(whole.ops))
     deleted = {op.id for op in whole.ops[start : start + chance.choice([1, 1, 2, 20, 10_000])]}
 
@@ -40,7 +40,7 @@ def test_deleting_any_stretch_of_the_selection_shows(sample, monkeypatch, seed):
         return [op for op in chosen(*arguments) if op.id not in deleted]
 
     monkeypatch.setattr(select.Selector, "select", faulty)
-    missing = graph_for(sample, Options()).missing
+    missing = build_graph(sample, Options()).missing
     assert whole.missing == []
     assert missing and min(each.node for each in missing) <= min(deleted)
 
@@ -73,9 +73,9 @@ def test_every_public_trace_balances(corpus):
         if folder.name in ("README.md", "kineto-only", "profiles-with-shapes", "chakra-synthetic"):
             continue
         for path in sorted(folder.glob("*.tar.gz")) if folder.name == "chakra-from-1.0.1" else [folder]:
-            source = JobSource(path)
+            source = open_job(path)
             for trace in map(source.read, source.ranks[:2]):
-                missing = graph_for(trace, Options()).missing
+                missing = build_graph(trace, Options()).missing
                 # fbgemm's backward and Apex's optimizer really do launch kernels from no operator.
                 assert all("no operator launched" in each.reason for each in missing), path
                 assert bool(missing) == (folder.name.startswith("dlrm") or folder.name == "chakra-from-1.1.0")

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import etreplay
-from etreplay.jobs.worker import Worker
+from etreplay.jobs.worker import ReplayWorker
 from etreplay.options import Options
 from tests.observe import observe
 
@@ -47,7 +47,7 @@ def test_another_interpreter_needs_only_torch(trace, tmp_path):
     venv.create(tmp_path / "other", symlinks=True)
     packages = next((tmp_path / "other").glob("lib/*/site-packages"))
     python = tmp_path / "other/bin/python"
-    with Worker(trace, None, Options(), python) as worker:
+    with ReplayWorker(trace, None, Options(), python) as worker:
         with pytest.raises(etreplay.InputError, match="No module named 'torch'"):
             worker.prepare()
         with pytest.raises(etreplay.ReplayError, match="has stopped"):
@@ -57,7 +57,9 @@ def test_another_interpreter_needs_only_torch(trace, tmp_path):
         if path.suffix != ".pth" and not path.name.startswith(hidden):
             (packages / path.name).symlink_to(path)
     leak = "import importlib.util; assert not importlib.util.find_spec('rich')\n"
-    with Worker(trace, None, plugin(tmp_path, leak + NOISY_PLUGIN), python, {"EXTRA": "given"}) as worker:
+    with ReplayWorker(
+        trace, None, plugin(tmp_path, leak + NOISY_PLUGIN), python, {"EXTRA": "given"}
+    ) as worker:
         assert worker.prepare() >= 2 * 8 * 8 * 4
         worker.warm_up(1)
         samples = worker.time(2) + worker.time(1)
@@ -68,7 +70,7 @@ def test_another_interpreter_needs_only_torch(trace, tmp_path):
 def test_a_crash_is_a_replay_error(trace, tmp_path):
     options = plugin(tmp_path, "import os, signal; os.kill(os.getpid(), signal.SIGTERM)")
     with (
-        Worker(trace, None, options) as worker,
+        ReplayWorker(trace, None, options) as worker,
         pytest.raises(etreplay.ReplayError, match="killed by SIGTERM"),
     ):
         worker.prepare()
@@ -76,14 +78,14 @@ def test_a_crash_is_a_replay_error(trace, tmp_path):
 
 def test_a_missing_interpreter_is_bad_input(trace, tmp_path):
     with pytest.raises(etreplay.InputError, match="cannot run"):
-        Worker(trace, None, Options(), tmp_path / "python")
+        ReplayWorker(trace, None, Options(), tmp_path / "python")
 
 
 def test_a_worker_dies_with_a_parent_that_never_imported_torch(trace, tmp_path):
     options = plugin(tmp_path, NOISY_PLUGIN + "import time; time.sleep(1000)")
     script = (
-        "import sys; from etreplay.jobs.worker import Worker, Options; assert 'torch' not in sys.modules\n"
-        f"Worker({str(trace)!r}, None, Options(imports={options.imports!r})).prepare()"
+        "import sys; from etreplay.jobs.worker import ReplayWorker, Options; assert 'torch' not in sys.modules\n"
+        f"ReplayWorker({str(trace)!r}, None, Options(imports={options.imports!r})).prepare()"
     )
     parent = subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.DEVNULL)
     while not (marks := list(tmp_path.glob("*.pid"))):

@@ -6,33 +6,33 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from etreplay.graph.build import graph_for
-from etreplay.jobs.source import JobSource
+from benchmarks.prepared import tried
+from etreplay.graph.build import build_graph
 from etreplay.options import Options
-from etreplay.program.build import build_program
-from etreplay.program.placement import Placement, recorded_devices
+from etreplay.program.lowering.lower import for_planning, lower
+from etreplay.program.placement import Placement
 from etreplay.results.model import Verification
-from etreplay.runtime.session import Session
-from etreplay.runtime.staged import Staged
+from etreplay.runtime.runner import BlockRunner
+from etreplay.trace.job import open_job
 
 
-class Silent:
-    def issuer(self, op, ends_batch):
-        return lambda inputs, outputs: None, None
+def graph_of(path, **options):
+    return build_graph(open_job(path).read(), Options(**options))
+
+
+def on_cuda(graph):
+    """A program that can be planned on any machine, with its collectives."""
+    return lower(graph, Placement(graph.devices, torch.device("cuda", 0)), issuer=for_planning)
 
 
 def cuda_program(path, **options):
-    """It can be planned on any machine, with its collectives."""
-    source = JobSource(path)
-    graph = graph_for(source.read(source.ranks[0]), Options(**options))
-    placement = Placement(recorded_devices(graph), torch.device("cuda", 0))
-    return build_program(graph, placement, communicator=Silent())
+    return on_cuda(graph_of(path, **options))
 
 
 @contextmanager
 def staged(path, mode):
-    with Session(JobSource(path).read(0), Options(device="cpu")).prepared() as session:
-        yield Staged(session.program, session.inputs, Options(mode=mode, verify=True))
+    with tried(path, device="cpu") as trial:
+        yield BlockRunner(trial.program, trial.inputs, Options(mode=mode, verify=True))
 
 
 def mismatches(runner):

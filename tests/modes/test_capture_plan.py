@@ -6,22 +6,23 @@ import torch
 import etreplay
 from etreplay.cli.main import main
 from etreplay.errors import ReplayError
-from etreplay.graph.model import Value, leaves
-from etreplay.graph.streams import STREAM_ORDER
-from etreplay.program import captures
-from etreplay.program.model import CALL, ISSUE, WAIT
-from etreplay.program.work import Work
-from etreplay.runtime import staged as staging
-from tests.modes.preparing import cuda_program, staged
+from etreplay.graph.gpu_profile import STREAM_ORDER
+from etreplay.graph.model import Value
+from etreplay.program.instructions import CALL, ISSUE, WAIT
+from etreplay.program.passes import MODES, captures, run_passes
+from etreplay.recorded import leaves
+from tests.modes.preparing import graph_of, on_cuda, staged
 from tests.observe import observe
 
 TRACES = ["simple-add", "linear", "resnet-1.0.1", "resnet-1.1.0-rank1of2", "dlrm-8-ranks"]
 
 
-def cut_of(program):
-    work = Work(program)
-    outside = captures.uncapturable(work)
-    return captures.cut_graphs(captures.lift(work, outside).steps, outside)
+def captured(graph):
+    return run_passes(on_cuda(graph), MODES["cuda-graph"])
+
+
+def graphs_in(program):
+    return [each.body.instructions for each in program.instructions if each.body]
 
 
 def recorded_below(node):
@@ -33,13 +34,13 @@ def recorded_below(node):
 @pytest.mark.parametrize("name", TRACES)
 def test_no_graph_holds_what_cannot_be_captured(corpus, name):
     """Judged by what the recording shows each op to have done."""
-    cut = cut_of(cuda_program(corpus / name))
-    graphs = [group for group in cut.groups if isinstance(group, list)]
+    dag = graph_of(corpus / name)
+    ops, graphs = {op.id: op for op in dag.ops}, graphs_in(captured(dag))
     assert graphs
     for graph in graphs:
         issued = {step.results[0] for step in graph if step.role == ISSUE}
         assert issued == {step.args[0] for step in graph if step.role == WAIT}
-        for op in (step.op for step in graph if step.role == CALL):
+        for op in (ops[step.op.id] for step in graph if step.role == CALL):
             values = [*op.reads, *leaves(op.results, Value)]
             assert all(value.ref.device != "cpu" for value in values if value.shape and value.numel), op
             assert any(value.ref.device != "cpu" for value in values), op
@@ -49,13 +50,14 @@ def test_no_graph_holds_what_cannot_be_captured(corpus, name):
             assert not [each for each in kernels if "HtoD" in each.name or "DtoH" in each.name], op
 
 
-def test_lifting_keeps_every_hazard_of_the_dag(corpus):
-    program = cuda_program(corpus / "dlrm-8-ranks")
-    steps = [
-        step for group in cut_of(program).groups for step in (group if isinstance(group, list) else [group])
+def test_hoisting_keeps_every_hazard_of_the_dag(corpus):
+    graph = graph_of(corpus / "dlrm-8-ranks")
+    ops = {op.id: op for op in graph.ops}
+    work = [
+        each for each in captured(graph).walk() if each.role in (CALL, ISSUE) or each.function is torch.clone
     ]
     # A host read takes its copy where the recording read.
-    position = {step.op: index for index, step in reversed(list(enumerate(steps))) if step.role != WAIT}
+    position = {ops[each.op.id]: index for index, each in reversed(list(enumerate(work)))}
     assert list(position)[::-1] != sorted(position, key=lambda op: op.id)
     hazards = [(earlier, op) for op in position for earlier, why in op.after.items() if why != STREAM_ORDER]
     edges = [edge for edge in hazards if edge[0] in position]
@@ -64,7 +66,7 @@ def test_lifting_keeps_every_hazard_of_the_dag(corpus):
 
 
 def test_nccl_collectives_are_captured(corpus):
-    [graph] = cut_of(cuda_program(corpus / "resnet-1.1.0-rank1of2")).groups
+    [graph] = graphs_in(captured(graph_of(corpus / "resnet-1.1.0-rank1of2")))
     assert sum(step.role == ISSUE for step in graph) == 7
 
 
@@ -93,7 +95,7 @@ def test_without_a_gpu_there_is_only_the_plan(tmp_path, capsys, monkeypatch, mod
 
 
 def test_a_failed_capture_names_the_op(tmp_path, tape, monkeypatch):
-    monkeypatch.setattr(staging, "uncapturable", lambda work: {})
+    monkeypatch.setattr(captures, "uncapturable", lambda work: {})
     values = torch.ones(4)
     trace = observe(lambda: values.sum().item(), tmp_path)
     with pytest.raises(ReplayError, match=r"aten::item.* could not be captured"), staged(trace, "cuda-graph"):

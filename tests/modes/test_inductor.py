@@ -11,7 +11,8 @@ import torch
 from torch.nn import functional
 from torch.profiler import profile
 
-from etreplay.runtime import layouts
+from etreplay.program.instructions import replace_each
+from etreplay.program.passes import MODES
 from tests.modes.preparing import mismatches, staged
 from tests.observe import observe
 from tests.replaying import assert_whole, replay
@@ -85,12 +86,13 @@ def test_an_op_that_inductor_rejects_runs_eagerly(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("wrong", [torch.cos, lambda x: x.sin() * 1.001, lambda x: x.sin().half().float()])
 def test_verify_catches_a_wrong_op(tmp_path, monkeypatch, without_inductor, wrong):
-    real = layouts.for_compiler
-    monkeypatch.setattr(
-        layouts,
-        "for_compiler",
-        lambda each: replace(each, function=wrong) if each.op.name == "aten::sin" else real(each),
-    )
+    def spoil(program):
+        def spoilt(each):
+            return replace(each, function=wrong) if each.overload is torch.ops.aten.sin.default else each
+
+        return replace(program, instructions=replace_each(program.instructions, spoilt))
+
+    monkeypatch.setitem(MODES, "pt2", [*MODES["pt2"], spoil])
     values, total = torch.randn(64), torch.zeros(64)
     result = replay(lambda: total.copy_(functional.dropout(values.sin(), 0.5)), tmp_path, mode="pt2")
     assert [(each.name, each.what) for each in result.verification.mismatches] == [("aten::copy_", "value")]

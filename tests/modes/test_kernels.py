@@ -5,11 +5,12 @@ import json
 import pytest
 
 import etreplay
-from etreplay.graph.build import graph_for
-from etreplay.jobs.source import JobSource
+from etreplay.graph.build import build_graph
 from etreplay.operators.domains import Between
 from etreplay.options import Options
-from etreplay.trace.model import Baseline, Kernel, Launch
+from etreplay.recorded import Kernel
+from etreplay.trace.job import open_job
+from etreplay.trace.model import Baseline, Launch
 from tests.modes.preparing import cuda_program
 
 NAME = "triton_poi_fused_add_cos_neg_sin_0"
@@ -84,10 +85,10 @@ def codes(graph):
 
 
 def test_triton_nodes_hide_nothing_but_a_graph_launch_does(corpus):
-    trace = JobSource(corpus / "triton").read(0)
-    assert codes(graph_for(trace, Options())) == []
+    trace = open_job(corpus / "triton").read(0)
+    assert codes(build_graph(trace, Options())) == []
     trace.baseline = Baseline("kineto", launches=[Launch(None, 0, (Kernel("in a graph", 0, 88, 7),), True)])
-    graph = graph_for(trace, Options(step="all"))
+    graph = build_graph(trace, Options(step="all"))
     assert "CUDA graphs" in graph.warnings[0].message
     assert [(each.name, each.original_time) for each in graph.missing] == [
         ("CUDA graph launch", (88, "device"))

@@ -8,9 +8,6 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import etreplay
-from etreplay.program.blocks import wire
-from etreplay.program.work import Work
-from etreplay.runtime.layouts import compiled_body
 from tests.modes.preparing import mismatches, staged
 from tests.observe import observe
 from tests.replay.test_dataflow_property import ACTIONS
@@ -128,10 +125,7 @@ def test_convolutions_go_channels_last_unless_a_view_forbids_it(tmp_path, withou
     with staged(trace, "pt2") as runner:
         assert runner.plan["breaks"] == []
         assert mismatches(runner) == []
-        work = Work(runner.program)
-        [block] = wire(work, [work.steps], work.unread)
-        [call] = [each for each in compiled_body(block, work.unread)[0] if each.op.name == "aten::conv2d"]
-        assert (call.overload is None) == changes
+        assert ("torch.channels_last" in str(runner.program)) == changes
 
 
 def test_regions_do_not_count_as_recompiles_of_one_another(tmp_path, without_inductor):

@@ -2,7 +2,6 @@
 
 import random
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import networkx
@@ -11,12 +10,12 @@ import torch
 
 import etreplay
 from etreplay.cli.main import main
-from etreplay.graph.streams import STREAM_ORDER
-from etreplay.program import streams as planning
-from etreplay.program.model import GLUE
-from etreplay.program.work import results_of
-from etreplay.runtime import streams
-from tests.modes.preparing import cuda_program
+from etreplay.graph.gpu_profile import STREAM_ORDER
+from etreplay.program.instructions import HELPER, Expected
+from etreplay.program.library import Streams
+from etreplay.program.passes import streams
+from etreplay.recorded import leaves
+from tests.modes.preparing import cuda_program, graph_of, on_cuda
 
 
 class Device:
@@ -58,16 +57,19 @@ class Memory:
 
 def play(program, monkeypatch):
     device, ran_on = Device(monkeypatch), {}
-    own = set(program.instructions)
     device.main.put("start")
-    for each in streams.on_streams(program, program.instructions):
-        if each not in own:
-            each.function(*(Memory(device, var.storage) for var in each.args))
-        elif each.role != GLUE and not each.op.only_aliases:
+    for each in streams.assign_streams(program).instructions:
+        if isinstance(getattr(each.function, "__self__", None), Streams):
+            each.function(*(Memory(device, arg.storage) if arg in each.reads else arg for arg in each.args))
+        elif each.role != HELPER and not only_aliases(each.op):
             ran_on[each] = device.current
             device.current.put(each)
     device.current.put("end")
     return device, ran_on
+
+
+def only_aliases(op):
+    return op.operator.view and not any(result.is_new for result in leaves(op.results, Expected))
 
 
 def on_gpu(variables):
@@ -77,7 +79,7 @@ def on_gpu(variables):
 def races(device, ran_on):
     found, history = [], {}
     for later in ran_on:
-        writes = on_gpu([*later.writes, *results_of(later)])
+        writes = on_gpu([*later.writes, *later.defines])
         for storage in on_gpu(later.reads) | writes:
             for earlier, wrote in history.setdefault(storage, []):
                 if (wrote or storage in writes) and not networkx.has_path(device.order, earlier, later):
@@ -94,10 +96,10 @@ def dlrm(corpus):
 @pytest.fixture(scope="module", params=range(3))
 def scattered(request):
     """A training step whose ops are dealt out to three streams at random."""
-    program, chance = cuda_program(Path(__file__).parents[2] / "traces/resnet"), random.Random(request.param)
-    for op in program.graph.ops:
+    graph, chance = graph_of(Path(__file__).parents[2] / "traces/resnet"), random.Random(request.param)
+    for op in graph.ops:
         op.stream = chance.choice([7, 20, 21])
-    return program
+    return on_cuda(graph)
 
 
 def test_every_cross_stream_hazard_has_an_event(scattered, monkeypatch):
@@ -111,9 +113,7 @@ def test_every_cross_stream_hazard_has_an_event(scattered, monkeypatch):
 
 
 def test_without_the_events_there_would_be_races(scattered, monkeypatch):
-    monkeypatch.setattr(
-        streams, "plan_streams", lambda *args: replace(planning.plan_streams(*args), waits={})
-    )
+    monkeypatch.setattr(streams, "_event_waits", lambda *args: {})
     assert races(*play(scattered, monkeypatch))
 
 
@@ -130,14 +130,14 @@ def test_memory_is_held_for_every_other_stream_that_uses_it(scattered, monkeypat
     owner, borrowed = {}, set()
     for each, stream in ran_on.items():
         borrowed |= {(used, stream) for used in on_gpu(each.reads) if owner.get(used, stream) is not stream}
-        owner = {made: stream for made in on_gpu(results_of(each)) if not made.is_input} | owner
+        owner = {made: stream for made in on_gpu(each.defines) if not made.is_input} | owner
     assert borrowed
     assert borrowed <= device.held
 
 
 @pytest.mark.parametrize(("name", "ordered"), [("dlrm-8-ranks", True), ("linear", False)])
 def test_stream_order_is_an_edge_only_with_several_streams(corpus, name, ordered):
-    graph = cuda_program(corpus / name).graph
+    graph = graph_of(corpus / name)
     edges = [(earlier, op) for op in graph.ops for earlier, why in op.after.items() if why == STREAM_ORDER]
     assert bool(edges) == ordered
     assert all(earlier.stream == op.stream and earlier.id < op.id for earlier, op in edges)
@@ -155,6 +155,6 @@ def test_an_exported_script_orders_its_streams_too(corpus, tmp_path):
     assert main(["export", str(corpus / "dlrm-8-ranks"), *flags]) == 0
     source = script.read_text()
     compile(source, script, "exec")
-    calls = re.findall(r"^ +lanes\.(\w+)\((?:\d(?:, (\w+))?)?\)$", source, re.MULTILINE)
+    calls = re.findall(r"^ +streams\.(\w+)\((?:\d(?:, (\w+))?)?\)  #", source, re.MULTILINE)
     assert (calls[0][0], calls[-1][0]) == ("fork", "join")
-    assert source.count("lanes.switch(") >= 4
+    assert source.count("streams.switch(") >= 4

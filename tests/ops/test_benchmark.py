@@ -9,12 +9,12 @@ import torch.nn.functional as F
 
 from etreplay import rules
 from etreplay.cli.main import main
-from etreplay.graph.build import graph_for
-from etreplay.jobs.source import JobSource
+from etreplay.graph.build import build_graph
 from etreplay.ops import timer
-from etreplay.ops.single import Cutter
+from etreplay.ops.single import SingleOps
 from etreplay.options import Options
-from etreplay.runtime import machine
+from etreplay.pipeline.settings import place
+from etreplay.trace.job import open_job
 from tests.observe import observe
 from tests.ops.benchmarking import named, ops
 from tests.replaying import edited, rename
@@ -29,10 +29,10 @@ def training(tmp_path_factory):
 
 
 def cut(trace, name):
-    graph = graph_for(JobSource(trace).read(0), Options())
+    graph = build_graph(open_job(trace).read(0), Options())
     op = next(op for op in graph.ops if op.name == f"aten::{name}")
     with torch.no_grad():
-        return Cutter(graph, machine.place(graph, Options()), 0, knows_results=True).cut(op)
+        return SingleOps(graph, place(graph, Options()), Options(), knows_results=True).prepare(op)
 
 
 def test_calls_differ_by_shape_stride_dtype_and_scalar(tmp_path):
@@ -210,10 +210,12 @@ def test_repeats_run_apart_and_can_be_compared(training, tmp_path, capsys):
 
 
 def test_modes_side_by_side(training, tmp_path, capsys, monkeypatch):
-    from etreplay.runtime import modes
+    from etreplay.ops import measure
 
-    runners, make_runner = [], modes.make_runner
-    monkeypatch.setattr(modes, "make_runner", lambda *args: runners.append(make_runner(*args)) or runners[-1])
+    runners, make_runner = [], measure.make_runner
+    monkeypatch.setattr(
+        measure, "make_runner", lambda *args: runners.append(make_runner(*args)) or runners[-1]
+    )
     ops(training, tmp_path, "--name", "addmm", "--name", "t", "--top", 1, "--mode", "eager,pt2")
     eager, compiled = (json.loads((tmp_path / f"ops.{mode}.json").read_text()) for mode in ("eager", "pt2"))
     assert eager["ops"][0]["node"] == compiled["ops"][0]["node"]

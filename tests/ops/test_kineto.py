@@ -7,16 +7,16 @@ import torch.nn.functional as F
 from torch.profiler import profile
 
 from benchmarks.zoo import WORKLOADS, record_plain
-from etreplay.graph.model import leaves
-from etreplay.jobs.source import JobSource
-from etreplay.ops.kineto_calls import profiles_in, read_calls
-from etreplay.trace.model import TensorRef
+from etreplay.ops.job import overloads_of
+from etreplay.recorded import TensorRef, leaves
+from etreplay.trace.job import open_job
+from etreplay.trace.kineto_calls import profiles_in, read_calls
 from tests.observe import observe
 from tests.ops.benchmarking import named, ops, profile_alone
 
 
 def calls_of(path):
-    return read_calls(path, profiles_in(path), None)
+    return read_calls(path, profiles_in(path), None, overloads_of)
 
 
 def layout(argument):
@@ -31,7 +31,7 @@ def test_a_profile_gives_the_overloads_that_the_trace_has(tmp_path, name, one_th
     alone = tmp_path / profile_alone(trace)
     recorded, recovered = (
         Counter(node.schema for node in each.nodes if node.schema and not node.name.startswith("profiler::"))
-        for each in (JobSource(trace).read(0), calls_of(alone))
+        for each in (open_job(trace).read(0), calls_of(alone))
     )
     assert recovered == recorded
     result = ops(alone, tmp_path, "--strict", "--timing", "separate")
@@ -52,7 +52,7 @@ def test_indices_and_dtypes_are_recovered_from_inner_calls(tmp_path):
     alone = tmp_path / profile_alone(trace)
     recorded, recovered = (
         [layout(node.inputs) for node in each.nodes if node.name in ("aten::index", "aten::_foreach_mul_")]
-        for each in (JobSource(trace).read(0), calls_of(alone))
+        for each in (open_job(trace).read(0), calls_of(alone))
     )
     assert recovered == recorded and len(recorded) == 5
     assert len(named(ops(alone, tmp_path, "--strict"), "index")) == 4

@@ -13,8 +13,8 @@ import torch
 import etreplay
 from benchmarks.zoo import WORKLOADS, record_plain
 from etreplay.errors import InputError
-from etreplay.record.recorder import record
-from etreplay.record.threads import Turnstile
+from etreplay.recorder.recorder import record
+from etreplay.recorder.threads import Turnstile
 from etreplay.torch_private.recording import watching
 from tests.record.files import Recorded, attribute, files_of, listing, nodes_of
 

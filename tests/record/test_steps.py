@@ -1,6 +1,6 @@
 import pytest
 
-from etreplay.record.steps import Boundary, StepFinder
+from etreplay.recorder.steps import Boundary, StepFinder
 
 
 class Optimizer:

@@ -6,9 +6,7 @@ import pytest
 import torch
 
 import etreplay
-from etreplay.jobs.source import JobSource
-from etreplay.options import Options
-from etreplay.runtime.session import Session
+from benchmarks.prepared import tried
 from tests.replaying import assert_whole
 
 
@@ -45,8 +43,7 @@ def test_dry_run(corpus, name, device):
 
 
 def test_each_tensor_stays_on_the_kind_of_device_that_it_was_recorded_on(corpus):
-    trace = JobSource(corpus / "resnet-1.0.1").read(0)
-    with Session(trace, Options(device="cuda", dry_run=True)).prepared() as session:
-        pairs = zip(session.program.inputs, session.inputs.tensors, strict=True)
+    with tried(corpus / "resnet-1.0.1", device="cuda", dry_run=True) as trial:
+        pairs = zip(trial.program.inputs, trial.inputs.tensors, strict=True)
         devices = {(var.ref.device, tensor.device) for var, tensor in pairs}
     assert devices == {("cpu", torch.device("cpu")), ("cuda:0", torch.device("cuda:0"))}

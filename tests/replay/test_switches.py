@@ -5,7 +5,7 @@ import torch
 
 import etreplay
 from etreplay import switches
-from etreplay.runtime.eager import Eager
+from etreplay.runtime.runner import Runner
 from tests.cuda.steps import recorded, rewrite
 from tests.replaying import assert_whole
 
@@ -13,8 +13,8 @@ from tests.replaying import assert_whole
 @pytest.fixture
 def seen(monkeypatch):
     """The switches during each replayed step."""
-    states, step = [], Eager.step
-    monkeypatch.setattr(Eager, "step", lambda runner: (states.append(switches.current()), step(runner))[1])
+    states, step = [], Runner.step
+    monkeypatch.setattr(Runner, "step", lambda runner: (states.append(switches.current()), step(runner))[1])
     return states
 
 
@@ -70,8 +70,8 @@ def test_the_callers_contexts_do_not_leak_in(tmp_path, monkeypatch, context):
     def state():
         return torch.is_autocast_enabled("cpu"), torch.empty(0).is_meta, torch.is_inference_mode_enabled()
 
-    square, during, step = torch.randn(4, 4), [], Eager.step
-    monkeypatch.setattr(Eager, "step", lambda runner: (during.append(state()), step(runner))[1])
+    square, during, step = torch.randn(4, 4), [], Runner.step
+    monkeypatch.setattr(Runner, "step", lambda runner: (during.append(state()), step(runner))[1])
     recorded(lambda: square @ square, tmp_path)
     with context():
         assert_whole(etreplay.replay(tmp_path, iters=1, verify=True))

@@ -5,9 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from etreplay.jobs.source import JobSource
-from etreplay.options import Options
-from etreplay.runtime.session import Session
+from benchmarks.prepared import prepared
 from tests.observe import observe
 from tests.replaying import assert_whole, replay
 
@@ -67,8 +65,8 @@ def test_replays_whole(tmp_path, case, options):
 
 
 def made_up_indices(path):
-    with Session(JobSource(path).read(0), Options()).prepared() as session:
-        return next(tensor for tensor in session.inputs.tensors if tensor.dtype == torch.int64)
+    with prepared(path) as runner:
+        return next(tensor for tensor in runner.inputs.tensors if tensor.dtype == torch.int64)
 
 
 def test_made_up_indices_spread_over_their_range(tmp_path):

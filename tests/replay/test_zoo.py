@@ -5,10 +5,9 @@ import torch
 from torch.profiler import profile
 
 import etreplay
+from benchmarks.prepared import prepared, time_step
 from benchmarks.zoo import WORKLOADS, record_plain
-from etreplay.jobs.source import JobSource
-from etreplay.options import Options
-from etreplay.runtime.session import Session
+from etreplay.trace.job import open_job
 from tests.replaying import assert_whole
 
 KERNELS = ("mm", "convolution", "attention", "softmax", "norm", "embedding", "rnn", "pool", "_fused", "topk")
@@ -42,21 +41,22 @@ def test_replays_whole_with_the_originals_times(recorded):
 
 
 def test_inputs_stay_finite_and_the_same_for_200_steps(recorded):
-    source = JobSource(recorded[1])
-    with Session(source.read(0), Options()).prepared() as session:
-        session.inputs.restore()
-        first = [tensor.clone() for tensor in session.inputs.tensors]
+    source = open_job(recorded[1])
+    with prepared(source.path) as runner:
+        runner.inputs.restore()
+        first = [tensor.clone() for tensor in runner.inputs.tensors]
         for _ in range(20):
-            session.time_steps(10)
-            assert all(tensor.isfinite().all() for tensor in session.inputs.tensors)
-        session.inputs.restore()
-        assert all(map(torch.equal, first, session.inputs.tensors))
+            for _ in range(10):
+                time_step(runner)
+            assert all(tensor.isfinite().all() for tensor in runner.inputs.tensors)
+        runner.inputs.restore()
+        assert all(map(torch.equal, first, runner.inputs.tensors))
 
 
 def test_a_profile_shows_the_models_own_kernels(recorded):
     step, path = recorded
-    with Session(JobSource(path).read(0), Options()).prepared() as session:
-        replayed = heavy_kernels(session.runner.step)
+    with prepared(path) as runner:
+        replayed = heavy_kernels(runner.step)
     real = heavy_kernels(step)
     assert replayed.keys() == real.keys()
     if "expert_routing" not in str(path):  # There the real step's own counts change from step to step.

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from etreplay.results import file
 from etreplay.results.model import Result
+from etreplay.results.notice import Code
 
 SCHEMA_PATH = Path(file.__file__).with_name("result.schema.json")
 TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null"}
@@ -31,11 +32,17 @@ def derived_schema():
 
 
 def _object(cls, definitions):
-    hints, fields = typing.get_type_hints(cls), dataclasses.fields(cls)
+    hints = typing.get_type_hints(cls)
+    if typing.is_typeddict(cls):
+        required = [name for name in hints if name in cls.__required_keys__]
+    else:
+        required = [
+            f.name for f in dataclasses.fields(cls) if f.default is f.default_factory is dataclasses.MISSING
+        ]
     return {
         "type": "object",
-        "required": [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING],
-        "properties": {field.name: _schema(hints[field.name], definitions) for field in fields},
+        "required": required,
+        "properties": {name: _schema(hint, definitions) for name, hint in hints.items()},
     }
 
 
@@ -45,11 +52,13 @@ def _schema(hint, definitions):
         if all(argument in TYPE_NAMES for argument in arguments):
             return {"type": [TYPE_NAMES[argument] for argument in arguments]}
         return {"anyOf": [_schema(argument, definitions) for argument in arguments]}
+    if hint is Code:  # Later releases add codes.
+        return {"type": "string"}
     if origin is typing.Literal:
         return {"enum": list(arguments)}
     if origin is list:
         return {"type": "array", "items": _schema(arguments[0], definitions)}
-    if dataclasses.is_dataclass(hint):
+    if dataclasses.is_dataclass(hint) or typing.is_typeddict(hint):
         definitions[hint.__name__] = _object(hint, definitions)
         return {"$ref": f"#/$defs/{hint.__name__}"}
     return {"type": "object" if origin is dict else TYPE_NAMES[hint]}

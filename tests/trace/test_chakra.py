@@ -4,8 +4,8 @@ import pytest
 from google.protobuf.json_format import MessageToJson
 
 from etreplay.errors import InputError
+from etreplay.recorded import Kernel
 from etreplay.trace.chakra_proto import NodeType, frame, messages
-from etreplay.trace.model import Kernel
 from tests.trace.reading import codes, named, outline, read, read_bytes
 
 

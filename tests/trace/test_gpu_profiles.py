@@ -2,7 +2,7 @@
 
 import pytest
 
-from etreplay.trace.model import Kernel
+from etreplay.recorded import Kernel
 from etreplay.trace.stream_waits import find_waits
 from etreplay.trace.triton import embedded_kernels, launch_config
 

@@ -7,10 +7,10 @@ import torch
 from torch.profiler import profile, record_function
 
 from etreplay.errors import InputError
-from etreplay.graph.build import graph_for
+from etreplay.graph.build import build_graph
 from etreplay.options import Options
+from etreplay.recorded import Exact
 from etreplay.trace.job import open_job
-from etreplay.trace.model import Exact
 from tests.observe import observe
 from tests.trace.reading import codes, named, read
 
@@ -114,7 +114,7 @@ def test_kernels_follow_their_launch_and_sum_over_the_subtree(pair):
 def test_kernels_that_no_operator_launched_are_a_warning(pair, own_us, expected):
     pair.launch("aten::mm", correlation=1, durations=[100])
     pair.launch("layer", correlation=2, durations=[own_us])
-    warnings = graph_for(pair.read(), Options()).warnings
+    warnings = build_graph(pair.read(), Options()).warnings
     assert [warning.message.partition(" was")[0] for warning in warnings] == expected
     assert all(warning.code == "hidden_work" and "under layer" in warning.message for warning in warnings)
 

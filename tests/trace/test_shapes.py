@@ -3,7 +3,7 @@ from itertools import cycle
 import torch
 
 import etreplay
-from etreplay.jobs.source import JobSource
+from etreplay.trace.job import open_job
 
 WEIGHT = torch.randn(256, 256)
 
@@ -34,4 +34,4 @@ def test_times_of_other_shapes_are_named_as_such(tmp_path):
 def test_the_profiled_step_with_the_traced_shapes_is_preferred(tmp_path):
     _, [warning] = replayed([8, 4000, 8, 4000, 8, 8], tmp_path)
     assert "for those ops" not in warning
-    assert JobSource(tmp_path).read(0).baseline.steps == 1
+    assert open_job(tmp_path).read(0).baseline.steps == 1

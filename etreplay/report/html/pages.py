@@ -15,7 +15,7 @@ from etreplay.report.summary import full_document
 from etreplay.report.text import printable
 from etreplay.results.collector import collector_paused
 from etreplay.results.file import to_json
-from etreplay.results.model import Result
+from etreplay.results.model import Result, is_operator_benchmark
 from etreplay.version import VERSION
 
 _SCRIPTS = ("common.js", "charts.js", "op_table.js")
@@ -24,6 +24,8 @@ _SCRIPTS = ("common.js", "charts.js", "op_table.js")
 @collector_paused()
 def result_page(result: Result) -> str:
     document = full_document(result)
+    if is_operator_benchmark(result):  # It has no step to draw.
+        return render("document.html.jinja", document=document)
     script = "\n".join(_asset(name) for name in _SCRIPTS)
     # No "<" is left in the data, so nothing in it can end its element or open a comment.
     data = to_json(chart_data(result), indent=False).decode().replace("<", "\\u003c")

@@ -1,0 +1,124 @@
+"""What a result says of each op and each collective before anything has run."""
+
+from statistics import median
+
+from etreplay.graph.model import Graph, Op, Value, total_bytes
+from etreplay.graph.schedule import sides
+from etreplay.operators.flops import flops
+from etreplay.recorded import Group, Timing, leaves
+from etreplay.results.model import CollectiveRow, OpRow, Original
+from etreplay.trace.model import Trace
+
+
+def op_rows(graph: Graph) -> list[OpRow]:
+    timed = [node.timing.start_us for node in (*graph.spans, *(op.node for op in graph.ops)) if node.timing]
+    origin_us = min(timed, default=0.0) if graph.has_timeline else None
+    return [op_row(op, graph.rank, origin_us) for op in graph.ops]
+
+
+def op_row(op: Op, rank: int, origin_us: float | None = None) -> OpRow:
+    """`origin_us` is when the original's step began."""
+    row = OpRow(
+        rank,
+        op.id,
+        op.name,
+        kind=op.reported_kind,
+        shapes=op.shapes,
+        phase=op.context.phase,
+        scope=list(op.context.scope),
+        stream=op.stream,
+        after=[earlier.id for earlier in op.after],
+    )
+    if not op.only_aliases:
+        reads = dict.fromkeys(op.reads) if op.collective else op.reads  # One in place is on both its sides.
+        made = (
+            value for value in leaves(op.results, Value) if value.producer and value.producer.node is op.node
+        )
+        row.bytes = total_bytes((*reads, *made, *op.writes))
+        row.flops = flops(op.operator.name, op.call(), op.results)
+    if timing := op.node.timing:
+        row.original_start_us = None if origin_us is None else timing.start_us - origin_us
+        row.original_host_us = timing.host_us
+        row.original_us, row.original_clock = op.original_time
+    return row
+
+
+def missing_rows(graph: Graph) -> list[OpRow]:
+    rows = []
+    for each in graph.missing:
+        row = OpRow(graph.rank, each.node, each.name, status="skipped", phase=each.context.phase)
+        row.original_us, row.original_clock = each.original_time
+        row.scope, row.original_host_us = (
+            list(each.context.scope),
+            each.timing.host_us if each.timing else None,
+        )
+        rows.append(row)
+    return rows
+
+
+def collective_rows(graph: Graph, groups: dict[int, Group] | None) -> list[CollectiveRow]:
+    """`groups` has the group of each node, where the ranks have agreed on them."""
+    return [
+        _collective_row(op, graph.rank, (groups[op.id] if groups else op.collective.groups[0]).ranks)
+        for op in graph.ops
+        if op.collective
+    ]
+
+
+def original(trace: Trace, graph: Graph) -> Original:
+    """The original's time for the selected step, and where that comes from."""
+    found = Original()
+    timings = [op.node.timing for op in graph.ops if op.node.timing]
+    if trace.baseline and timings:
+        found.source = found.op_source = trace.baseline.source
+        found.linked = len(timings) / len(graph.ops)
+        found.device, found.steps = trace.baseline.device, trace.baseline.steps
+        if trace.baseline.has_timeline:
+            found.step_ms = found.profiled_step_ms = _profiled_us(graph, timings) / 1e3
+    if trace.recording:
+        saved = trace.recording.environment
+        found.device = saved["device"] if isinstance(saved.get("device"), str) else found.device
+        found.threads = saved["threads"] if type(saved.get("threads")) is int else None
+        if trace.recording.step_ms and graph.subgraph is None:
+            found.step_ms, found.steps = median(trace.recording.step_ms), len(trace.recording.step_ms)
+            found.source, found.page_faults = "unprofiled", trace.recording.page_faults
+    return found
+
+
+def _profiled_us(graph: Graph, timings: list[Timing]) -> float:
+    """From the start of the selection's labels, or else of its ops, to the end of their last kernel."""
+    labels = [label.timing for label in graph.spans if label.timing]
+    if len(graph.spans) > 1 and labels:
+        return sum(_end_us(label) - label.start_us for label in labels)
+    return max(map(_end_us, labels + timings)) - min(timing.start_us for timing in labels + timings)
+
+
+def _end_us(timing: Timing) -> float:
+    kernel_ends = (kernel.start_us + kernel.duration_us for kernel in timing.kernels)
+    return max(timing.start_us + timing.host_us, *kernel_ends, 0.0)
+
+
+def _collective_row(op: Op, rank: int, members: tuple[int, ...]) -> CollectiveRow:
+    assert op.collective is not None
+    inputs, outputs = sides(op)
+    kind = op.collective.kind
+    size = total_bytes(inputs if kind == "all_to_all" else max(inputs, outputs, key=total_bytes))
+    if kind in ("gather", "scatter") and not (inputs and outputs):
+        size *= len(members)
+    dtype = next((value.dtype for value in inputs + outputs), None)
+    row = CollectiveRow(rank, op.id, kind, list(members), size, dtype=dtype)
+    if kind == "all_to_all" and rank in members:
+        row.sent_bytes = size - _own_share(op, members.index(rank), len(members))
+    if timing := op.node.timing:
+        row.original_us = sum(kernel.duration_us for kernel in timing.kernels) or None
+    return row
+
+
+def _own_share(op: Op, position: int, members: int) -> int:
+    assert op.collective is not None
+    inputs, splits = op.args[0], op.collective.input_splits
+    if op.collective.form == "all_to_all":
+        return total_bytes(inputs[position : position + 1])
+    if not splits:
+        return total_bytes(inputs) // members
+    return total_bytes(inputs) * sum(splits[position : position + 1]) // max(sum(splits), 1)

@@ -1,0 +1,131 @@
+"""The parts of a result that need no timing."""
+
+from dataclasses import replace
+from typing import cast
+
+import torch
+
+from etreplay.graph import rows
+from etreplay.graph.model import Graph
+from etreplay.operators.domains import Saved
+from etreplay.options import Options
+from etreplay.pipeline.peers import Peers
+from etreplay.pipeline.settings import setting_notices
+from etreplay.pipeline.trial import Trial
+from etreplay.program.lowering.lower import for_planning, lower
+from etreplay.program.model import Program, plan_memory
+from etreplay.program.placement import Placement
+from etreplay.results.model import (
+    Coverage,
+    InputCounts,
+    Memory,
+    Result,
+    Settings,
+    Skip,
+    Substitution,
+    TraceInfo,
+    Verification,
+)
+from etreplay.results.notice import Notice
+from etreplay.runtime.machine import environment
+from etreplay.runtime.runner import dry_plan
+from etreplay.trace.model import Trace
+
+
+def describe(trace: Trace, trial: Trial, options: Options, peers: Peers) -> Result:
+    graph, program, target = trial.graph, trial.program, trial.program.placement.target
+    settings = options.settings() | {
+        "device": target.type,
+        "verify": options.verify,
+        "dry_run": options.dry_run,
+    }
+    as_run = [op.with_number() if op.id in program.took_number else op for op in graph.ops]
+    result = Result(
+        TraceInfo(trace.name, trace.digest, trace.world_size, graph.step),
+        environment(target),
+        cast(Settings, settings),
+        coverage(graph, program),
+        original=rows.original(trace, graph),
+        inputs=_input_counts(program),
+        ops=rows.op_rows(replace(graph, ops=as_run)),
+        collectives=rows.collective_rows(graph, peers.groups),
+        verification=_verification(trial, options) if options.verify else None,
+    )
+    for row in result.ops:
+        if row.node in program.skipped:
+            row.status = "skipped"
+        elif row.node in program.substituted:
+            row.status = "substituted"
+    _add_memory_estimate(result, program)
+    result.ops += rows.missing_rows(graph)
+    result.warnings += [*trace.warnings, *graph.warnings, *program.warnings, *peers.notices(graph)]
+    if graph.left_out:
+        message = (
+            f"--ops and --skip left out {graph.left_out:,} op(s). "
+            "The original's step time still includes them."
+        )
+        result.warnings.append(Notice("partial_selection", message))
+    result.warnings += setting_notices(trace, options, program.placement)
+    if (differing := trial.fixes.mismatches) and not options.verify:
+        message = (
+            f"{len(differing)} result(s) had another shape or dtype than recorded, first at node "
+            f"{differing[0].node} ({differing[0].name}); made-up tensors stood in. --verify lists them."
+        )
+        result.warnings.append(Notice("results_differ", message))
+    return result
+
+
+def with_dry_run(result: Result, trial: Trial, options: Options) -> Result:
+    """Add the memory and the plan that a real run would have, in which collectives have their buffers."""
+    graph, program = trial.graph, trial.program
+    if any(op.collective for op in graph.ops):
+        program = lower(graph, program.placement, trial.fixes, for_planning)
+        _add_memory_estimate(result, program)
+    if options.captures and not program.on_gpu:
+        program = lower(graph, Placement(graph.devices, torch.device("cuda", 0)), issuer=for_planning)
+    result.plan = dry_plan(program, options.mode)
+    return result
+
+
+def coverage(graph: Graph, program: Program) -> Coverage:
+    rank, skipped, substituted = graph.rank, program.skipped, program.substituted
+    return Coverage(
+        ops=len(graph.ops) + len(graph.missing),
+        replayed=len(graph.ops) - len(skipped),
+        substituted=len(substituted),
+        skipped=[Skip(rank, op.id, op.name, skipped[op.id]) for op in graph.ops if op.id in skipped]
+        + [Skip(rank, each.node, each.name, each.reason) for each in graph.missing],
+        substitutions=[
+            Substitution(rank, op.id, op.name, substituted[op.id]) for op in graph.ops if op.id in substituted
+        ],
+        outside=dict(graph.outside),
+    )
+
+
+def _add_memory_estimate(result: Result, program: Program) -> None:
+    plan, target = plan_memory(program), program.placement.target
+    result.memory = Memory(None, plan.peak[target], plan.inputs[target])
+    for row in result.ops:
+        row.live_bytes = plan.live.get(row.node)
+
+
+def _input_counts(program: Program) -> InputCounts:
+    counts = InputCounts(lost_numbers=program.lost_numbers)
+    for storage in program.input_storages:
+        if isinstance(storage.need, Saved):
+            counts.recorded += 1
+        elif storage.recorded_range:
+            counts.in_recorded_range += 1
+        else:
+            counts.made_up += 1
+    return counts
+
+
+def _verification(trial: Trial, options: Options) -> Verification:
+    checks = ["shapes", "dtypes"]
+    if not options.dry_run:
+        has_strides = any(value.strides for op in trial.graph.ops for value in op.tensors)
+        checks += (
+            ["strides", "scalars"] if has_strides and trial.program.placement.as_recorded else ["scalars"]
+        )
+    return Verification([*trial.fixes.mismatches, *trial.findings.mismatches], trial.findings.scalars, checks)

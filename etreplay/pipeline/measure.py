@@ -1,0 +1,188 @@
+"""Timing a prepared step, and then its ops, its collectives and its memory, each in steps of their own."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import median, median_low
+
+from torch.profiler import record_function
+
+from etreplay.errors import EtreplayError, ReplayError
+from etreplay.files import writing
+from etreplay.graph.model import Graph, Op
+from etreplay.host import page_faults
+from etreplay.options import Options
+from etreplay.pipeline.peers import Peers
+from etreplay.pipeline.verify import Verifier
+from etreplay.program.model import Program, plan_memory
+from etreplay.progress import progress
+from etreplay.results.collector import collector_paused
+from etreplay.results.model import Result, StepTime
+from etreplay.results.notice import Notice
+from etreplay.runtime.op_times import host_times
+from etreplay.runtime.profiling import attached_notices, lost_notices, make_profiler, profile_program
+from etreplay.runtime.runner import BlockRunner, Runner
+from etreplay.runtime.timing import synchronize, time_once
+from etreplay.text import first_line
+from etreplay.torch_private.profiler import exported, is_profiling
+from etreplay.trace.model import Trace
+
+_OP_TIMING_MS, _MOST_OP_TIMING_STEPS = 2000.0, 9
+
+
+class StepTimer:
+    """Runs steps together with the other ranks, and keeps this rank's times."""
+
+    def __init__(self, runner: Runner, options: Options, peers: Peers, setup_s: float) -> None:
+        self.runner, self.options, self.peers, self.setup_s = runner, options, peers, setup_s
+        self.samples_ms: list[float] = []
+        self.page_faults: list[int] = []
+        self.warnings = attached_notices(runner.lowered.on_gpu)
+        peers.ready(runner)
+
+    def run_as_set(self) -> None:
+        """As many steps as the options say."""
+        self.warm_up(self.options.warmup)
+        self.time(self.options.iters)
+
+    def warm_up(self, count: int) -> None:
+        self._run(count, "Warming up")
+        self.peers.start_together()
+
+    def time(self, count: int) -> list[float]:
+        """Milliseconds for each of `count` steps, as the slowest rank saw them."""
+        samples_ms, faults = self._run(count, "Timing")
+        self.samples_ms += samples_ms
+        self.page_faults += faults
+        return self.peers.combine(samples_ms, "max")
+
+    def estimated_peak_bytes(self) -> int:
+        """Summed over the ranks."""
+        program = self.runner.lowered
+        return int(self.peers.combine([plan_memory(program).peak[program.placement.target]], "sum")[0])
+
+    def _run(self, count: int, label: str) -> tuple[list[float], list[int]]:
+        runner, samples_ms, faults = self.runner, [], []
+        with collector_paused(), _naming_the_op(runner):
+            for _ in progress(range(count), label, unit="step"):
+                runner.inputs.restore()
+                self.peers.start_together()
+                faults_before = page_faults()
+                samples_ms.append(time_once(runner.step, runner.lowered.placement.devices))
+                faults.append(page_faults() - faults_before)
+        return samples_ms, faults
+
+
+def with_measurements(result: Result, trace: Trace, graph: Graph, timer: StepTimer) -> Result:
+    runner, options, peers, samples_ms = timer.runner, timer.options, timer.peers, timer.samples_ms
+    result.step = StepTime(
+        median(samples_ms), [samples_ms], timer.setup_s, page_faults=median_low(timer.page_faults)
+    )
+    result.warnings += timer.warnings + _not_finite(runner)
+    verifier = Verifier(trace, graph, runner.lowered)
+    with _naming_the_op(runner):
+        if options.mode == "eager":
+            _add_host_times(result, graph, timer)
+        peers.time_collectives(result, runner)
+        # Whatever profiles comes last: CUPTI stays attached, and would slow what is timed after it.
+        if not is_profiling():
+            result.memory.peak_bytes = peers.peak_bytes(runner)
+            # A graph launches the kernels that eager mode does. A fused kernel belongs to no one op.
+            if runner.lowered.on_gpu and not options.compiles:
+                _add_kernel_times(result, graph, runner, verifier)
+            if result.verification and isinstance(runner, BlockRunner):
+                runner.verify(result.verification)
+            elif result.verification:
+                result.warnings += verifier.verify(result.verification, runner)
+        if options.profile:
+            _write_profile(peers.own_file(options.profile), timer)
+    result.plan = runner.plan
+    result.warnings += runner.warnings
+    return result
+
+
+def _add_host_times(result: Result, graph: Graph, timer: StepTimer) -> None:
+    program, samples_ms = timer.runner.lowered, timer.samples_ms
+    affordable = int(_OP_TIMING_MS / max(median(samples_ms), 1e-3))
+    [steps] = timer.peers.combine([max(1, min(affordable, len(samples_ms), _MOST_OP_TIMING_STEPS))], "min")
+    times = host_times(program, timer.runner.inputs, int(steps))
+    for row, op in zip(result.ops, graph.ops, strict=False):  # Rows of missing work come last.
+        if op.id in times:
+            row.replay_start_us, row.replay_host_us = times[op.id]
+            if _runs_on_gpu(op, program):
+                row.clock = "device"
+            else:
+                row.replay_us = row.replay_host_us
+
+
+def _add_kernel_times(result: Result, graph: Graph, runner: Runner, verifier: Verifier) -> None:
+    """All ops run on one stream here, so that no kernel slows another."""
+    program = runner.lowered
+    profile = profile_program(program, runner.inputs)
+    times, lost = profile.kernel_times(), []
+    for row, op in zip(result.ops, graph.ops, strict=False):
+        if (
+            op.id in times
+            and op.id not in program.skipped
+            and (times[op.id] != 0 or _runs_on_gpu(op, program))
+        ):
+            row.replay_us, row.clock = times[op.id], "device"
+            if row.replay_us is None:
+                lost.append(op.name)
+    result.warnings += lost_notices(lost)
+    if not result.verification or isinstance(runner, BlockRunner):  # Else they are listed as mismatches.
+        result.warnings += verifier.other_kernels(profile)
+
+
+def _runs_on_gpu(op: Op, program: Program) -> bool:
+    return program.on_gpu and (program.placement.moves_cpu or op.uses_gpu)
+
+
+def _not_finite(runner: Runner) -> list[Notice]:
+    bad = set(runner.inputs.not_finite())
+    writer = next((each for each in runner.lowered.instructions if bad.intersection(each.writes)), None)
+    if writer is None:
+        return []
+    message = (
+        f"With made-up inputs, {writer.op} leaves NaN or infinity in an input. "
+        "Every step starts from finite inputs again, but such values can change timings."
+    )
+    return [Notice("not_finite", message)]
+
+
+def _write_profile(path: str, timer: StepTimer) -> None:
+    runner, devices = timer.runner, timer.runner.lowered.placement.devices
+    profiler = make_profiler(runner.lowered.on_gpu, record_shapes=True)
+    profiler.prepare_trace()
+    if runner.lowered.on_gpu:
+        timer.warm_up(1)  # Left out of the file. The profiler may lose the first kernels that it sees.
+    runner.inputs.restore()
+    timer.peers.start_together()
+    synchronize(devices)
+    profiler.start_trace()
+    try:
+        with record_function("ProfilerStep#0"):
+            runner.step()
+            synchronize(devices)
+    finally:
+        profiler.stop_trace()
+    with writing(path) as stream, exported(profiler) as profile, profile.open("rb") as content:
+        shutil.copyfileobj(content, stream)
+
+
+@contextmanager
+def _naming_the_op(runner: Runner) -> Iterator[None]:
+    try:
+        yield
+    except EtreplayError:
+        raise
+    except Exception as error:  # An operator's own, although the trial run passed.
+        failed, program = runner.failed_instruction(error), runner.lowered
+        where = (
+            program.describe((failed.awaited or [failed.op])[0])
+            if failed
+            else f"the replay of {program.path}"
+        )
+        raise ReplayError(f"{where} failed: {first_line(error)}") from error

@@ -1,0 +1,52 @@
+"""The whole pipeline: files -> Trace -> Graph -> Program -> Result."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+
+from etreplay.graph.build import build_graph
+from etreplay.options import Options
+from etreplay.pipeline.describe import describe, with_dry_run
+from etreplay.pipeline.measure import StepTimer, with_measurements
+from etreplay.pipeline.peers import Alone, Peers
+from etreplay.pipeline.settings import switches_for, with_recorded_settings
+from etreplay.pipeline.trial import find_working_program
+from etreplay.results.model import Result
+from etreplay.runtime.failures import typing_out_of_memory
+from etreplay.runtime.machine import configured
+from etreplay.runtime.runner import make_runner
+from etreplay.trace.job import Job
+
+
+def replay(
+    job: Job,
+    rank: int | None,
+    options: Options,
+    peers: Peers | None = None,
+    run_steps: Callable[[StepTimer], None] = StepTimer.run_as_set,
+) -> Result:
+    """Replay one rank in this process. `run_steps` decides when steps run, which `ab` needs to control."""
+    peers = peers or Alone()
+    trace = peers.as_launched(job.read(rank))
+    started = time.perf_counter()
+    options = with_recorded_settings(options, trace, peers.default_threads)
+    graph = build_graph(trace, options)
+    placement = peers.place(graph, options)
+
+    with (
+        configured(options, placement, switches_for(trace, options, placement)),
+        typing_out_of_memory(job.path),
+    ):
+        issuer = peers.connect(graph, placement)
+        # Lower the graph to a program and try it, again and again until no op fails.
+        reopen = partial(build_graph, trace, options)
+        trial = find_working_program(graph, placement, options, reopen, issuer, peers.on_this_machine)
+        if options.dry_run:
+            return with_dry_run(describe(trace, trial, options, peers), trial, options)
+
+        # The runner applies the mode's passes to the program, and generates its code.
+        with closing(make_runner(trial.program, trial.inputs, options)) as runner:
+            timer = StepTimer(runner, options, peers, setup_s=time.perf_counter() - started)
+            run_steps(timer)
+            return with_measurements(describe(trace, trial, options, peers), trace, trial.graph, timer)

@@ -1,0 +1,41 @@
+"""Running a program one instruction at a time, where each must be watched, or its failure caught."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from etreplay.program.instructions import Instruction, Var
+
+
+class Interpreter:
+    def __init__(self, inputs: Sequence[Var] = (), tensors: Sequence[Any] = ()) -> None:
+        self.values: dict[Var, Any] = dict(zip(inputs, tensors, strict=True))
+
+    def call(self, instruction: Instruction) -> list[Any]:
+        """Returns one item for each of the instruction's results."""
+        kwargs = {name: self.lookup(value) for name, value in instruction.kwargs.items()}
+        returned = instruction.function(*self.lookup(instruction.args), **kwargs)
+        if len(instruction.results) == 1:
+            return [returned]
+        return list(returned) if instruction.results else []
+
+    def finish(self, instruction: Instruction, returned: list[Any]) -> None:
+        self._bind(instruction.results, returned)
+        for var in instruction.frees:
+            del self.values[var]
+
+    def run(self, instruction: Instruction) -> None:
+        self.finish(instruction, self.call(instruction))
+
+    def lookup(self, argument: Any) -> Any:
+        if type(argument) is list:
+            return [self.lookup(item) for item in argument]
+        return self.values[argument] if type(argument) is Var else argument
+
+    def _bind(self, target: Any, value: Any) -> None:
+        if type(target) is Var:
+            self.values[target] = value
+        elif type(target) is list and any(item is not None for item in target):
+            for inner_target, inner_value in zip(target, value, strict=True):
+                self._bind(inner_target, inner_value)

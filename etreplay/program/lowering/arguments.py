@@ -1,0 +1,137 @@
+"""Recorded arguments, turned into those of the live schema."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from etreplay.graph.model import Number, Op, Value
+from etreplay.operators import lost_values
+from etreplay.operators.enums import ENUMS, TORCH_DTYPES
+from etreplay.program.placement import Placement
+from etreplay.recorded import Opaque, Parameter
+
+_NEUTRAL = {"bool": False, "int": 0, "SymInt": 0, "float": 0.0}
+_DEFAULT_DTYPES = ("float64", "float16", "bfloat16")
+
+
+class UnusableError(Exception):
+    """The op cannot be called. The text is the reason for skipping it."""
+
+
+class Arguments:
+    """One op's arguments by the live parameters' names. Tensors are still Values."""
+
+    def __init__(self, op: Op, placement: Placement, lenient: bool) -> None:
+        """With `lenient`, as for a substitute, None takes the place of what the trace did not keep."""
+        self._op, self._placement, self._lenient = op, placement, lenient
+        self.lost_numbers = 0
+        self.exact = True
+        operator = op.operator
+        self.parameters = operator.live.parameters if operator.live else operator.recorded
+        recorded = self._by_live_name()
+        self._complete(recorded)
+        self.values = {p.name: self._convert(recorded[p.name], p) for p in self.parameters}
+        self._is_default = {
+            p.name: p.has_default
+            and type(recorded[p.name]) is type(p.default)
+            and recorded[p.name] == p.default
+            for p in self.parameters
+        }
+
+    def split(self, with_defaults: bool) -> tuple[list[Any], dict[str, Any]]:
+        """Positional and keyword arguments. Leaving defaults out makes a call cheaper."""
+        positional = [p.name for p in self.parameters if not p.keyword_only]
+        keywords = [p.name for p in self.parameters if p.keyword_only]
+        if not with_defaults:
+            while positional and self._is_default[positional[-1]]:
+                positional.pop()
+            keywords = [name for name in keywords if not self._is_default[name]]
+        return [self.values[name] for name in positional], {name: self.values[name] for name in keywords}
+
+    def _by_live_name(self) -> dict[str, Any]:
+        names, given = self._op.operator.names, self._op.args
+        if len(given) < len(names) and not all(
+            p.has_default for p in self._op.operator.recorded[len(given) :]
+        ):
+            cause = (
+                "" if self._op.node.parent_id else ": torch's observer cannot describe CSR or nested tensors"
+            )
+            raise UnusableError(f"the trace holds only {len(given)} of its {len(names)} arguments{cause}")
+        recorded = dict(zip(names, given, strict=False))
+        live_names = {parameter.name for parameter in self.parameters}
+        for position, parameter in enumerate(self.parameters):
+            if parameter.name in recorded:
+                continue
+            if position < min(len(names), len(given)) and names[position] not in live_names:
+                recorded[parameter.name] = given[position]  # Renamed since.
+            elif parameter.has_default:
+                recorded[parameter.name] = parameter.default
+            elif parameter.type.startswith("Optional") or parameter.type in _NEUTRAL:
+                recorded[parameter.name] = _NEUTRAL.get(parameter.type)
+            else:
+                raise UnusableError(f"it has gained the argument '{parameter.name}' since the recording")
+        return recorded
+
+    def _complete(self, recorded: dict[str, Any]) -> None:
+        """Spell out what the original left to global defaults, and what a change of device alters."""
+        op, placement = self._op, self._placement
+        result = op.results[0] if op.results else None
+        if recorded.get("pin_memory") and (placement.target.type != "cuda" or placement.moves_cpu):
+            recorded["pin_memory"] = False
+        if type(result) is not Value:
+            return
+        if not op.reads and "device" in recorded:
+            recorded["device"] = recorded["device"] or result.ref.device or None
+            if recorded.get("dtype", 0) is None and result.dtype in _DEFAULT_DTYPES:
+                recorded["dtype"] = list(TORCH_DTYPES).index(result.dtype)
+        elif op.name == "aten::to" and op.allocates(result) and not placement.as_recorded:
+            recorded["copy"] = True  # Or a transfer between what is now one device would be no work at all.
+
+    def _convert(self, value: Any, parameter: Parameter) -> Any:
+        kind = type(value)
+        if kind is Value or value is None or kind is bool:
+            return value
+        if kind is list:
+            return [self._convert(item, parameter) for item in value]
+        type_name = parameter.bare_type
+        if kind is int and type_name in ENUMS:
+            if value not in ENUMS[type_name]:
+                raise UnusableError(
+                    f"its '{parameter.name}' is {type_name} {value}, which cannot be replayed"
+                )
+            return ENUMS[type_name][value]
+        if kind is str and type_name == "Device":
+            return self._placement(value)
+        if kind is float:
+            return self._rounded(value, parameter)
+        if kind is Number:
+            return self._number(value)
+        if kind is Opaque:
+            return self._opaque(value, parameter)
+        return float(value) if isinstance(value, float) else value
+
+    def _rounded(self, value: float, parameter: Parameter) -> float:
+        restored = lost_values.restore_zero(self._op.name, parameter.name, value) if value == 0 else value
+        if restored != value or lost_values.looks_rounded(value):
+            self.exact = False
+        return restored
+
+    def _number(self, number: Number) -> Any:
+        if number.value is not None:
+            return {"bool": bool, "int64": int, "float64": float}.get(number.kind, complex)(number.value)
+        self.exact = False
+        self.lost_numbers += 1
+        return lost_values.lost_number(self._op.name, number.kind)
+
+    def _opaque(self, value: Opaque, parameter: Parameter) -> Any:
+        if value.type == "ComplexDouble":
+            return self._number(Number("complex128", None))
+        if self._lenient or parameter.type.startswith("Optional"):
+            return None
+        raise UnusableError(f"the trace keeps nothing of its argument '{parameter.name}' ({value.type})")
+
+
+def check_dtypes(op: Op) -> None:
+    for value in op.tensors:
+        if value.dtype not in TORCH_DTYPES:
+            raise UnusableError(f"it uses a dtype that this torch does not have: {value.dtype}")

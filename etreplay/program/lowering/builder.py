@@ -1,0 +1,113 @@
+"""A program under construction: its instructions so far, and the variable that holds each value."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from etreplay.graph.model import Buffer, Op, Value
+from etreplay.operators.domains import Between, Domain, hull
+from etreplay.program.instructions import Instruction, OpInfo, Storage, Var, helper
+from etreplay.program.lowering.op_info import op_info
+from etreplay.program.placement import Placement
+from etreplay.recorded import TensorRef, extent, strides_of
+
+
+class Builder:
+    """A value that no instruction has defined becomes an input, or a view of a buffer that one has."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        self.inputs: list[Var] = []
+        self.instructions: list[Instruction] = []
+        self.substituted: dict[int, str] = {}
+        self._infos: dict[int, OpInfo] = {}
+        self._vars: dict[Value, Var] = {}
+        self._latest: dict[Buffer, Var] = {}
+        self._prepared: dict[tuple[Value, Domain], Var] = {}
+        self._count = 0
+
+    def info(self, op: Op) -> OpInfo:
+        info = self._infos.get(op.id)
+        if info is None:
+            info = self._infos[op.id] = op_info(op)
+        return info
+
+    def add_helper(self, op: Op, *call: Any, **keywords: Any) -> None:
+        self.instructions.append(helper(self.info(op), *call, **keywords))
+
+    def get(self, value: Value, reader: Op) -> Var:
+        """The variable for an argument of `reader`."""
+        var = self._vars.get(value)
+        if var is None:
+            var = self._vars[value] = self._undefined(value, reader)
+            self._latest.setdefault(value.buffer, var)
+        return var
+
+    def define(self, value: Value, storage: Storage | None) -> Var:
+        """For an op's result: a view of `storage`, or of a new one."""
+        var = self._vars[value] = self._latest[value.buffer] = self.temporary(value.ref, storage)
+        return var
+
+    def rebind(self, value: Value, var: Var) -> None:
+        self._vars[value] = var
+
+    def temporary(self, ref: TensorRef, storage: Storage | None = None) -> Var:
+        return self._new("t", ref, storage or self._storage(ref, is_input=False))
+
+    def handle(self) -> Var:
+        self._count += 1
+        return Var.handle(f"work{self._count}")
+
+    def prepared(self, value: Value, domain: Domain, recorded: TensorRef | None) -> Var:
+        """An input of the value's shape that lies in `domain`, for a reader that cannot use the value."""
+        var = self._prepared.get((value, domain))
+        if var is None or var.storage.written:
+            ref = value.ref._replace(offset=0, strides=value.strides if isinstance(domain, Between) else None)
+            var = self._prepared[value, domain] = self._input(ref, self._input_storage(value))
+            var.storage.need = domain
+            note_range(var, recorded)
+        return var
+
+    def _undefined(self, value: Value, reader: Op) -> Var:
+        ref, base = value.ref, self._latest.get(value.buffer)
+        if base is not None and base.storage.is_input:
+            return self._input(ref, base.storage)
+        if base is None or base.ref.dtype != ref.dtype or base.reshaped or not ref.storage:
+            storage = self._input_storage(value)
+            storage.replaces_result = value.buffer.producer is not None
+            return self._input(ref, storage)
+        var = self.temporary(ref, base.storage)
+        layout = list(ref.shape), list(strides_of(ref)), ref.offset
+        self.add_helper(
+            reader, torch.as_strided, base, *layout, result=var, overload=torch.ops.aten.as_strided.default
+        )
+        return var
+
+    def _input(self, ref: TensorRef, storage: Storage) -> Var:
+        var = self._new("x", ref, storage)
+        self.inputs.append(var)
+        return var
+
+    def _input_storage(self, value: Value) -> Storage:
+        storage = self._storage(value.ref, is_input=True)
+        has_gpu = self.placement.target.type == "cuda"
+        storage.pinned = value.buffer.pinned and has_gpu and storage.device.type == "cpu"
+        return storage
+
+    def _storage(self, ref: TensorRef, is_input: bool) -> Storage:
+        return Storage(self.placement(ref.device), ref.dtype, is_input)
+
+    def _new(self, prefix: str, ref: TensorRef, storage: Storage) -> Var:
+        # Without strides, an expanded view looks larger than the storage that it shares.
+        if ref.strides is not None or prefix == "x" or not storage.nbytes:
+            storage.nbytes = max(storage.nbytes, extent(ref) * ref.itemsize)
+        self._count += 1
+        return Var(f"{prefix}{self._count}", storage, ref)
+
+
+def note_range(var: Var, recorded: TensorRef | None) -> None:
+    storage = var.storage
+    if recorded and recorded.range and storage.is_input and not storage.written:
+        storage.recorded_range = hull(storage.recorded_range, Between(*recorded.range))

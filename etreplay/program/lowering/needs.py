@@ -1,0 +1,96 @@
+"""What one op needs its tensor arguments to hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from etreplay.dtypes import is_inexact
+from etreplay.graph.descent import inner_ops, subtree, tensors
+from etreplay.graph.model import Op, Value
+from etreplay.operators import rules
+from etreplay.operators.domains import Between, Domain, Mask
+from etreplay.operators.realistic_inputs import preferences
+from etreplay.operators.resolve import Operators
+from etreplay.operators.rules import Call
+from etreplay.program.lowering.arguments import UnusableError
+from etreplay.recorded import TensorRef, leaves
+
+
+def needs_of(op: Op, operators: Operators) -> list[tuple[Value, Domain]]:
+    if not op.reads or op.operator.view:
+        return []
+    call = op.call()
+    rule = rules.input_rule(op.operator.name, op.operator.overload_name)
+    try:
+        needs = rule(call) if rule else {}
+        if rule and needs and not rules.is_built_in(rule) and (unknown := needs.keys() - set(call)):
+            raise UnusableError(f"its rule names {min(unknown)!r}, but its arguments are {', '.join(call)}")
+        found = list(_paired(call, needs, Value))
+        settled = {value for value, _ in found}
+        discrete = [value for value in op.reads if not is_inexact(value.dtype) and value not in settled]
+        if discrete and not op.operator.reads_on_host:
+            found += _inherited(op, discrete, operators)
+        if "to_sparse" in op.name:
+            found += _recorded_non_zeros(op)
+        return found + list(_paired(call, preferences(call), Value))
+    except UnusableError:
+        raise
+    except Exception as error:  # A rule may come from a user, and the arguments from a damaged trace.
+        if not op.results and isinstance(error, IndexError | ValueError):
+            raise UnusableError("its inputs follow from its results, which were not recorded") from error
+        raise UnusableError(f"the rule for its inputs failed on its recorded arguments: {error!r}") from error
+
+
+def _paired(call: Call, needs: Mapping[str, Any], kind: type) -> Iterator[tuple[Any, Domain]]:
+    for name, need in needs.items():
+        argument = call.get(name)
+        if isinstance(need, list | tuple):
+            pairs = list(zip(argument or (), need, strict=True))
+        else:
+            pairs = [(tensor, need) for tensor in leaves([argument], kind)]
+        yield from (
+            (tensor, domain) for tensor, domain in pairs if type(tensor) is kind and domain is not None
+        )
+
+
+def _recorded_non_zeros(op: Op) -> list[tuple[Value, Domain]]:
+    """The result shows no count, but the search for the elements, inside the op, does."""
+    source = op.reads[0]
+    found = (
+        ref for node in subtree(op.node) if node.name == "aten::nonzero" for ref in tensors(node.outputs)
+    )
+    count = next((ref.shape[0] for ref in found if ref.shape), None)
+    return [(source, Mask(count))] if count is not None and source.ref.storage else []
+
+
+def _inherited(op: Op, arguments: list[Value], operators: Operators) -> list[tuple[Value, Domain]]:
+    """The needs of the ops that it was seen to call on its own arguments."""
+    found: dict[Value, Domain] = {}
+    pending = inner_ops(op.node)[::-1]
+    while pending and len(found) < len(arguments):
+        node = pending.pop()
+        operator = operators[node.schema]
+        rule = rules.input_rule(operator.name, operator.overload_name)
+        pairs: list[tuple[TensorRef, Domain]] = []
+        if rule and len(node.inputs) == len(operator.recorded):
+            call = Call(operator.name, dict(zip(operator.names, node.inputs, strict=True)), node.outputs)
+            pairs = list(_paired(call, rule(call), TensorRef))
+        elif operator.name == "aten::item" and node.outputs and type(node.outputs[0]) is int:
+            # It read a size or a position from the tensor, and the rest of the trace builds on that one.
+            whole = {value.ref.storage for value in arguments if value.numel == 1}
+            recorded = Between(node.outputs[0], node.outputs[0])
+            pairs = [(ref, recorded) for ref in tensors(node.inputs) if ref.storage in whole]
+        pending += inner_ops(node)[::-1]
+        for ref, domain in pairs:
+            for value in arguments:
+                if ref.storage == value.ref.storage and (
+                    ref.shape == value.shape or isinstance(domain, Between)
+                ):
+                    found.setdefault(value, domain)
+    if op.saved and not op.name.startswith("aten::"):
+        # Nothing is known of a custom op, except that it accepted what was recorded.
+        for value in arguments:
+            if value in op.saved and (bounds := op.saved[value].range):
+                found.setdefault(value, Between(*bounds))
+    return list(found.items())

@@ -1,0 +1,65 @@
+"""The passes, and which of them each mode runs. A pass is a function from one Program to another."""
+
+from collections.abc import Callable, Iterable
+
+from etreplay.errors import checked
+from etreplay.program.model import Program
+from etreplay.program.passes import captures, copies, frees, inductor, regions, simplify, streams
+
+Pass = Callable[[Program], Program]
+
+# Every program gets these. The trial run, the memory estimate and the times of single ops use the outcome.
+AFTER_LOWERING: list[Pass] = [copies.await_copies, frees.free_dead_tensors]
+
+# After these a program can be reordered, and cut between any two instructions.
+SIMPLIFY: list[Pass] = [
+    frees.remove_frees,
+    simplify.bind_all_results,
+    simplify.copy_for_host_reads,
+    simplify.split_waits,
+    simplify.mark_views,
+    simplify.remove_no_ops,
+]
+
+# These change only what is inside regions, so a dry run leaves them out.
+FOR_INDUCTOR: list[Pass] = [
+    inductor.call_overloads,
+    inductor.fuse_dropout_masks,
+    inductor.spell_out_scaled_adds,
+    inductor.convolve_channels_last,
+]
+
+MODES: dict[str, list[Pass]] = {
+    "eager": [streams.assign_streams],
+    "pt2": [
+        *SIMPLIFY,
+        regions.form_regions,
+        *FOR_INDUCTOR,
+        streams.keep_one_stream,
+        frees.free_dead_tensors,
+    ],
+    "cuda-graph": [
+        *SIMPLIFY,
+        captures.hoist_uncapturable,
+        captures.move_attention_seeds,
+        captures.form_graphs,
+        streams.assign_streams_in_graphs,
+        frees.free_dead_tensors,
+    ],
+    "pt2-cuda-graph": [
+        *SIMPLIFY,
+        captures.hoist_uncapturable,
+        regions.form_capturable_regions,
+        *FOR_INDUCTOR,
+        captures.move_attention_seeds,
+        captures.form_graphs,
+        streams.keep_one_stream,
+        frees.free_dead_tensors,
+    ],
+}
+
+
+def run_passes(program: Program, passes: Iterable[Pass]) -> Program:
+    for each in passes:
+        program = checked(each(program))
+    return program

@@ -1,0 +1,142 @@
+"""Cutting a program into regions for torch.compile, with what cannot be compiled running between them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+from etreplay.operators import traits
+from etreplay.program.instructions import CALL, ISSUE, REGION, WAIT, Instruction, Storage, Var
+from etreplay.program.model import Program, count_ops
+from etreplay.program.passes.captures import breaks_by_op, host_seeds, uncapturable
+from etreplay.program.passes.compilable import uncompilable
+from etreplay.program.views import UnreadWrites, Views, overlap
+from etreplay.recorded import byte_range
+
+_MOST_OPS = 3000  # Inductor's time per op grows with the size of its graph.
+_COSTS_NOTHING = traits.ALLOCATES | traits.FILLS_WITH_CONSTANT
+_SEED_FROM_OUTSIDE = "its random state comes from outside its region, and moves to the GPU under capture"
+
+
+def form_regions(program: Program) -> Program:
+    return _with_regions(program, uncompilable(program), captured=False)
+
+
+def form_capturable_regions(program: Program) -> Program:
+    """Like `form_regions`, for regions that will go into CUDA graphs."""
+    return _with_regions(program, uncompilable(program) | uncapturable(program), captured=True)
+
+
+def _with_regions(program: Program, eager: Mapping[Instruction, str], captured: bool) -> Program:
+    views = Views(program.instructions)
+    pieces, breaks = _cut(views, eager, captured)
+    unread = frozenset(views.unread())
+    instructions = [
+        replace(each, body=replace(each.body, unread=unread.intersection(each.body.outputs)))
+        if each.body
+        else each
+        for each in views.form_blocks(pieces, REGION, [*unread, *program.outputs])
+    ]
+    outside = [piece for piece in pieces if isinstance(piece, Instruction)]
+    regions, eager_ops = len(pieces) - len(outside), count_ops(outside)
+    share = (
+        1 - eager_ops / program.op_count if regions else 0.0
+    )  # Views count as compiled: they cost nothing.
+    line = f"{share:.1%} of ops compiled, in {regions:,} region(s); {eager_ops:,} op(s) run eagerly"
+    if host_reads := count_ops(each for each in outside if each not in breaks):
+        line += f", {host_reads:,} of them host reads that wait for their region's end"
+    program = replace(program, instructions=instructions)
+    return program.with_plan(line, breaks_by_op(breaks), regions=regions, compiled_share=share)
+
+
+def _cut(
+    views: Views, eager: Mapping[Instruction, str], captured: bool
+) -> tuple[list[list[Instruction] | Instruction], dict[Instruction, str]]:
+    """The pieces, of which each list is a region, and why each instruction that ends a region does."""
+    pieces: list[list[Instruction] | Instruction] = []
+    breaks, region = {}, _Region(views)
+    in_flight: dict[Var, Instruction] = {}
+    for each in views.others:
+        if each.role == ISSUE:
+            in_flight[each.results[0]] = each
+        elif each.role == WAIT:
+            del in_flight[each.args[0]]
+        if each.is_host_read and each not in eager:
+            region.host_reads.append(each)
+            continue
+        stays_eager = eager.get(each) or _unsafe_write(views, each, in_flight)
+        ends_region = stays_eager or region.refuses(each)
+        if (
+            captured
+            and not stays_eager
+            and any(ends_region or not region.makes(var) for var in host_seeds(each))
+        ):
+            ends_region = stays_eager = _SEED_FROM_OUTSIDE
+        if ends_region:
+            breaks[each] = ends_region
+            pieces += region.pieces()
+            region = _Region(views)
+        if stays_eager:
+            pieces.append(each)
+        else:
+            region.add(each)
+    return pieces + region.pieces(), breaks
+
+
+def _unsafe_write(views: Views, instruction: Instruction, in_flight: dict[Var, Instruction]) -> str | None:
+    """Compiled code may write all of a root back, where the op changed only a part."""
+    written = [views.root(var) for var in instruction.writes]
+    if any(overlap(root, var) for issue in in_flight.values() for var in issue.reads for root in written):
+        return "it writes next to memory that a collective is using"
+    roots: dict[Storage, set[Var]] = defaultdict(set)
+    for var in instruction.reads if written else ():
+        roots[var.storage].add(views.root(var))
+    if any(other is not root and overlap(root, other) for root in written for other in roots[root.storage]):
+        return "it writes to memory that two of its arguments share"
+    return None
+
+
+class _Region:
+    """The region that is being filled."""
+
+    def __init__(self, views: Views) -> None:
+        self._views = views
+        self._instructions: list[Instruction] = []
+        self._roots: dict[Storage, dict[Var, bool]] = defaultdict(dict)  # With whether it is written.
+        self._unread = UnreadWrites()
+        self.host_reads: list[Instruction] = []  # They wait until the region has run.
+
+    def pieces(self) -> list[list[Instruction] | Instruction]:
+        return [self._instructions, *self.host_reads] if self._instructions else [*self.host_reads]
+
+    def makes(self, var: Var) -> bool:
+        return any(var.storage is made.storage for each in self._instructions for made in each.defines)
+
+    def refuses(self, instruction: Instruction) -> str | None:
+        """Why the instruction must start a new region, if it must."""
+        if len(self._instructions) >= _MOST_OPS:
+            return f"a region holds at most {_MOST_OPS:,} ops"
+        for var in instruction.reads:
+            root, writes = self._views.root(var), var in instruction.writes
+            for other, written in self._roots[root.storage].items():
+                if other is not root and (writes or written) and overlap(root, other):
+                    return "it uses memory that the region before it changes through another tensor"
+        for var in instruction.writes if instruction.overwrites else ():
+            for old in self._unread.overlapping(var):
+                if _covers(var, old) and not any(overlap(old, read) for read in instruction.contents_read):
+                    return "it overwrites a result that nothing has read, which a compiler would delete"
+        return None
+
+    def add(self, instruction: Instruction) -> None:
+        self._instructions.append(instruction)
+        for var in (*instruction.reads, *instruction.defines):
+            roots, root = self._roots[var.storage], self._views.root(var)
+            roots[root] = roots.get(root, False) or var in instruction.writes
+        is_work = instruction.role == CALL and instruction.op.name not in _COSTS_NOTHING
+        self._unread.add(instruction, counts=is_work)
+
+
+def _covers(new: Var, old: Var) -> bool:
+    outer, inner = byte_range(new.ref), byte_range(old.ref)
+    return outer.start <= inner.start and inner.stop <= outer.stop and new.ref.numel >= old.ref.numel > 0

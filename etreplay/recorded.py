@@ -1,0 +1,133 @@
+"""The plain values that a trace records: tensors, parameters, timings and process groups.
+
+Every stage passes them on as they are, so they belong to none.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from operator import mul
+from typing import Any, NamedTuple
+
+
+class TensorRef(NamedTuple):
+    """A tensor as one node saw it. Both ids are addresses, which later tensors reuse."""
+
+    id: int
+    storage: int  # 0: it has none (sparse, MKLDNN, jagged).
+    offset: int  # In elements.
+    numel: int
+    itemsize: int
+    device: str
+    dtype: str  # torch's name, such as "float32"; an unknown spelling is kept as written.
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # None in traces that lack them.
+    range: tuple[int, int] | None = None  # Inclusive bounds of its values.
+    data: Callable[[], bytes] | None = None  # Its elements in row-major order, where saved and sound.
+    number: bool | int | float | complex | None = None  # The Python number that it stood for, if saved.
+
+
+class Opaque(NamedTuple):
+    """An argument of which the trace kept only the type: Object, Generator, ComplexDouble and the like."""
+
+    type: str
+
+
+class Exact(float):
+    """A float known at full precision. A plain float in a trace was rounded to six decimals."""
+
+
+KernelKey = tuple[int | None, float]  # The stream and the start, which no two kernels share.
+
+
+class Kernel(NamedTuple):
+    """A span of work that ran apart from the calling thread: on a GPU stream, or in a gloo worker."""
+
+    name: str
+    start_us: float
+    duration_us: float
+    stream: int | None
+    thread: int | None = None  # The system's number for a gloo worker.
+    grid: tuple[int, ...] = ()  # Three numbers for the grid, then three for the block.
+    nbytes: int | None = None  # For a copy or a memset.
+    held_by: tuple[KernelKey, ...] = ()  # It was kept from starting until one of these had ended.
+
+    @property
+    def key(self) -> KernelKey:
+        return self.stream, self.start_us
+
+
+@dataclass(slots=True)
+class Timing:
+    """What a node cost in the original run, the nodes below it included."""
+
+    start_us: float  # On the profile's clock; only differences within one trace mean anything.
+    host_us: float
+    device_us: float | None = None  # None if the profile has no GPU activity, or lost some of this node's.
+    kernels: tuple[Kernel, ...] = ()
+    other_shapes: bool = False  # The profiled step gave this op other shapes than the traced one.
+
+
+@dataclass(frozen=True)
+class Group:
+    """A process group."""
+
+    name: str
+    description: str
+    ranks: tuple[int, ...]  # Global ranks, written out in full.
+    backend: str
+
+
+def leaves(tree: list[Any], kind: type) -> Iterator[Any]:
+    """The items of one type in nested argument lists."""
+    for item in tree:
+        if type(item) is kind:
+            yield item
+        elif type(item) is list:
+            yield from leaves(item, kind)
+
+
+def extent(ref: TensorRef) -> int:
+    """How many elements a storage needs to hold this view."""
+    if not ref.numel:
+        return 0
+    if ref.strides is None:
+        return ref.offset + ref.numel
+    return ref.offset + 1 + sum(map(mul, ref.shape, ref.strides)) - sum(ref.strides)
+
+
+def strides_of(ref: TensorRef) -> tuple[int, ...]:
+    """The recorded strides, or contiguous ones where the trace has none."""
+    if ref.strides is not None:
+        return ref.strides
+    strides, step = [], 1
+    for size in reversed(ref.shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))
+
+
+def byte_range(ref: TensorRef) -> range:
+    """The part of its storage that a view spans."""
+    return range(ref.offset * ref.itemsize, extent(ref) * ref.itemsize)
+
+
+def layout_text(ref: TensorRef) -> str:
+    """Such as "float32[8, 64]"."""
+    return f"{ref.dtype}{list(ref.shape)}"
+
+
+class Parameter(NamedTuple):
+    """A parameter in an operator's schema."""
+
+    name: str
+    type: str  # As the schema means it, such as "Optional[ScalarType]".
+    keyword_only: bool
+    written: bool
+    is_out: bool
+    has_default: bool
+    default: Any
+
+    @property
+    def bare_type(self) -> str:
+        """Without its `Optional[...]`."""
+        return self.type[len("Optional[") : -1] if self.type.startswith("Optional[") else self.type

@@ -1,0 +1,1 @@
+"""Capture a trace that replays well. `etreplay.record` is in `recorder.py`."""

@@ -1,0 +1,153 @@
+"""The files of a recording. They are drafted in a hidden folder and appear only once they are finished."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from etreplay.errors import InputError
+from etreplay.files import FINISHED_DRAFT, check_outputs, copy_permissions, uncompressed_name
+from etreplay.recorder.kineto_events import kernel_files
+
+_RECORDED = re.compile(r"rank(\d+)\.(?:(?:et|kineto|recording)\.json|et_resources)")
+_DRAFT = re.compile(r"\.(?:draft|finished)-rank(\d+)")
+_SIDECAR_HEAD = re.compile(rb'"world_size":\s*(\d+),.*"complete":\s*(true|false)', re.DOTALL)
+
+
+def prepare(folder: Path) -> None:
+    """Fail now, rather than after many steps, if nothing can be written there."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"cannot record into {folder}: {cause}. Choose another folder.") from error
+    old = [path for path in folder.glob("rank*.json") if _rank_of(path) is not None and not path.is_symlink()]
+    if special := next((path for path in old if path.exists() and not path.is_file()), None):
+        raise InputError(f"cannot record into {folder}: {special.name} is no regular file. Move it away.")
+    check_outputs(old or [folder / "rank0.et.json"])
+
+
+def discard_draft(folder: Path, rank: int) -> None:
+    """Finished or not."""
+    for draft in (_draft_folder(folder, rank), _finished_folder(folder, rank)):
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+class Draft:
+    """One rank's recording in the making."""
+
+    def __init__(self, folder: Path, rank: int, world_size: int) -> None:
+        self.folder, self.rank, self.world_size = folder, rank, world_size
+        self._pid = os.getpid()
+        self._scratch = scratch = _draft_folder(folder, rank)
+        self.kineto, self.trace = scratch / "profile.draft", scratch / "trace.draft"
+        self.raw_trace, self.traced_kineto = scratch / "raw.json", scratch / "traced-profile.draft"
+        self.data = scratch / "data"
+        self._resources = scratch / "raw_resources"  # The name that the observer derives from `raw_trace`.
+
+    def __enter__(self) -> Draft:
+        discard_draft(self.folder, self.rank)
+        prepare(self.data)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if os.getpid() == self._pid:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+        if isinstance(error, OSError):
+            cause = error.strerror or error
+            raise InputError(f"cannot record into {self.folder}: {cause}. Choose another folder.") from error
+
+    def finish(self, sidecar: dict[str, Any]) -> None:
+        """A complete recording in the folder gives way only once every rank has a complete new one."""
+        awaited = self._ranks_to_await()
+        if awaited and not sidecar["complete"]:
+            return
+        self._collect(sidecar).rename(_finished_folder(self.folder, self.rank))
+        if all(_finished_folder(self.folder, rank).exists() for rank in awaited):
+            for rank in awaited | {self.rank}:
+                publish(self.folder, rank, self.world_size)
+
+    def _ranks_to_await(self) -> set[int]:
+        """Without a shared file system, the old files show which ranks write into this folder."""
+        sizes = _complete_ranks(self.folder)
+        if any(size != self.world_size for size in sizes.values()):
+            return set(range(self.world_size))
+        return set(sizes) if self.rank in sizes else set()
+
+    def _collect(self, sidecar: dict[str, Any]) -> Path:
+        """A folder with the files under their final names."""
+        self._resources.mkdir(exist_ok=True)
+        # The observer leaves out the kernels that were compiled in other processes, or came from a cache.
+        for source in filter(Path.is_file, kernel_files(self.traced_kineto)):
+            shutil.copyfile(source, self._resources / source.name)
+        for name in {name for node in sidecar["nodes"].values() for name in node.get("data", {}).values()}:
+            (self.data / name).replace(self._resources / name)
+        stem = self._scratch / "files" / f"rank{self.rank}"
+        stem.parent.mkdir()
+        text = json.dumps(sidecar, separators=(",", ":"), allow_nan=False)
+        Path(f"{stem}.recording.json").write_text(text + "\n")
+        if any(self._resources.iterdir()):
+            self._resources.replace(f"{stem}.et_resources")
+        if sidecar["complete"]:
+            self.kineto.replace(f"{stem}.kineto.json")
+        self.trace.replace(f"{stem}.et.json")
+        return stem.parent
+
+
+def publish(folder: Path, rank: int, world_size: int) -> None:
+    """Put a rank's finished files, if it has any, in the place of its old ones."""
+    claimed = folder / f".publishing-rank{rank}-{os.getpid()}"
+    try:  # Two ranks that finish at the same moment both come here.
+        _finished_folder(folder, rank).rename(claimed)
+    except FileNotFoundError:
+        return
+    # The trace comes last, so that whoever finds it finds the rest.
+    new = sorted(claimed.iterdir(), key=lambda path: path.name.endswith(".et.json"))
+    for path in new:
+        copy_permissions(folder / path.name, path)
+    for path in folder.iterdir():
+        owner = _rank_of(path)
+        is_replaced = (claimed / path.name).is_file()
+        if owner is not None and (owner >= world_size or (owner == rank and not is_replaced)):
+            _remove(path)
+    for path in new:
+        path.replace(folder / path.name)
+    claimed.rmdir()
+
+
+def _complete_ranks(folder: Path) -> dict[int, int | None]:
+    """The size of the job that each belongs to, or None if a compressed or missing sidecar does not say."""
+    sizes: dict[int, int | None] = {}
+    for trace in folder.glob("rank*.et.json*"):
+        found = None
+        if (rank := _rank_of(trace)) is not None:
+            with suppress(OSError), (folder / f"rank{rank}.recording.json").open("rb") as sidecar:
+                found = _SIDECAR_HEAD.search(sidecar.read(256))
+            if found is None or found[2] == b"true":
+                sizes[rank] = int(found[1]) if found else None
+    return sizes
+
+
+def _rank_of(path: Path) -> int | None:
+    found = _RECORDED.fullmatch(uncompressed_name(path.name)) or _DRAFT.fullmatch(path.name)
+    return int(found[1]) if found else None
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _draft_folder(folder: Path, rank: int) -> Path:
+    return folder / f".draft-rank{rank}"
+
+
+def _finished_folder(folder: Path, rank: int) -> Path:
+    return folder / f"{FINISHED_DRAFT}{rank}"

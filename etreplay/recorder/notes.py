@@ -1,0 +1,155 @@
+"""Noting, during the traced step itself, the values that the observer loses."""
+
+import ctypes
+import hashlib
+import itertools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from etreplay.recorder.annotate import ASIDE_MARK, NOTE_MARK, Note
+from etreplay.recorder.kineto_events import INTEGER_TYPES
+from etreplay.recorder.observer_stack import ACCESSORS, SpareEntries
+from etreplay.recorder.threads import Turnstile
+from etreplay.torch_private import recording
+from etreplay.torch_private.recording import Operator, name_of, parameters_of
+
+_ARITHMETIC = {
+    f"aten::{name}{suffix}" for name in ("add", "sub", "mul", "div", "floor_divide") for suffix in ("", "_")
+}
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_INTEGER_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_COPY = torch.ops.aten.copy_.default  # Every transfer ends in it.
+_GROUP, _REDUCE_OP = "c10d.ProcessGroup", "c10d.ReduceOp"
+
+
+class Notebook:
+    """Each note leaves a numbered mark below its op, which ties it to the node and is removed afterwards."""
+
+    def __init__(self, input_types: dict[str, set[str]], data_folder: Path | None) -> None:
+        """`input_types` has the ops of earlier steps. Contents are saved only if there is a `data_folder`."""
+        self.notes: dict[int, Note] = {}
+        self.spare = SpareEntries()
+        self._accessors = set(recording.operators_named(ACCESSORS.__contains__))
+        self._failure: Exception | None = None
+        self._turnstile = Turnstile()
+        self._numbers = itertools.count()
+        self._data_folder = data_folder
+        self._copying: set[int] = set()  # Threads whose ops are ours for the moment.
+        self._integer_readers = set(_integer_readers(input_types)) if data_folder else set()
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        operators = {*_lossy_operators(), *self._integer_readers, *self._accessors}
+        if torch.cuda.is_initialized():
+            operators.add(_COPY)
+        with recording.watching(operators, self._watch, self._turnstile.closed):
+            yield
+        if self._failure is not None:
+            raise self._failure
+
+    def _watch(self, operator: Operator, arguments: list[Any]) -> None:
+        """A failure, such as a full disk, must not come out of the program's op."""
+        self._turnstile.pass_through()
+        if operator in self._accessors:
+            self.spare.add()
+        if self._failure is None and threading.get_ident() not in self._copying:
+            try:
+                self._take(operator, arguments)
+            except Exception as error:
+                self._failure = error
+
+    def _take(self, operator: Operator, arguments: list[Any]) -> None:
+        note = Note(name_of(operator))
+        for position, (parameter, value) in enumerate(zip(parameters_of(operator), arguments, strict=True)):
+            kind = str(parameter.type)
+            if kind == "Tensor" and isinstance(value, int | float | complex):
+                note.numbers[position] = value
+            elif kind == "List[number]" and any(isinstance(item, float) for item in value):
+                note.lists[position] = list(value)
+            elif kind.endswith(_GROUP):
+                note.collective["pg_name"] = recording.group_name(value)
+            elif kind.endswith(_REDUCE_OP):
+                note.collective["reduce_op"] = recording.reduce_op_name(value)
+            elif operator in self._integer_readers and not _is_written(parameter):
+                self._save_contents(note, position, value)
+        if operator is _COPY:
+            note.pinned = _pinned_sides(*arguments[:2])
+        if note.numbers or note.lists or note.collective or note.data or note.pinned:
+            number = next(self._numbers)
+            self.notes[number] = note
+            recording.mark(f"{NOTE_MARK}{number}")
+
+    def _save_contents(self, note: Note, position: int, value: Any) -> None:
+        assert self._data_folder is not None
+        for item, tensor in enumerate(value) if isinstance(value, list) else [(None, value)]:
+            if _has_integers(tensor):
+                content = self._row_major_bytes(tensor)
+                name = f"{hashlib.sha256(content).hexdigest()[:24]}.dat"
+                if not (self._data_folder / name).exists():
+                    (self._data_folder / name).write_bytes(content)
+                note.data[position, item] = name
+
+    def _row_major_bytes(self, tensor: torch.Tensor) -> bytes:
+        recording.mark(ASIDE_MARK)
+        self._copying.add(threading.get_ident())
+        try:
+            copy = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            return ctypes.string_at(copy.data_ptr(), copy.nbytes)
+        finally:
+            self._copying.remove(threading.get_ident())
+
+
+def _pinned_sides(*sides: Any) -> list[int]:
+    """For a copy between the host and a GPU."""
+    is_plain = all(type(side) in _PLAIN and side.layout == torch.strided for side in sides)
+    if not is_plain or sides[0].is_cuda == sides[1].is_cuda:
+        return []
+    recording.set_observed(False)  # Asking is an op too.
+    try:
+        return [position for position, side in enumerate(sides) if side.is_cpu and side.is_pinned()]
+    finally:
+        recording.set_observed(True)
+
+
+def _lossy_operators() -> Iterator[Operator]:
+    """Those that take Python numbers, lists too long for Kineto, or a process group."""
+    yield from filter(recording.takes_numbers_as_tensors, recording.operators_named(_ARITHMETIC.__contains__))
+    for operator in recording.operators_named(lambda name: name.startswith(("aten::_foreach_", "c10d::"))):
+        if any(kind.endswith(("List[number]", _GROUP)) for kind in _parameter_types(operator)):
+            yield operator
+
+
+def _integer_readers(input_types: dict[str, set[str]]) -> Iterator[Operator]:
+    for operator in recording.operators_named(lambda name: name in input_types and "c10d" not in name):
+        kinds = _parameter_types(operator)
+        # C++ may hand these a wrapped number, which cannot be passed on from Python as it came.
+        binary = torch.Tag.pointwise in operator.tags and kinds[:2] == ["Tensor", "Tensor"]
+        if binary and not recording.takes_numbers_as_tensors(operator):
+            continue
+        if input_types[name_of(operator)] & {"bool", *INTEGER_TYPES} or "List[Optional[Tensor]]" in kinds:
+            yield operator
+
+
+def _parameter_types(operator: Operator) -> list[str]:
+    return [str(parameter.type) for parameter in parameters_of(operator)]
+
+
+def _is_written(parameter: Any) -> bool:
+    """What such a tensor holds beforehand may be uninitialised memory."""
+    return parameter.alias_info is not None and parameter.alias_info.is_write
+
+
+def _has_integers(value: Any) -> bool:
+    return (
+        type(value) in _PLAIN
+        and value.dtype in _INTEGER_DTYPES
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_nested)
+        and value.numel() > 0
+        and value.untyped_storage().nbytes() > 0  # FSDP frees the storage of live tensors.
+    )

@@ -1,0 +1,138 @@
+"""Starting and stopping PyTorch's profiler and observer without disturbing the recorded program."""
+
+import os
+import re
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import torch
+from torch.profiler import ExecutionTraceObserver
+
+from etreplay.errors import InputError
+from etreplay.recorder.folder import Draft
+from etreplay.recorder.observer_stack import SpareEntries
+from etreplay.torch_private.profiler import activities, export_profile
+from etreplay.torch_private.recording import (
+    custom_ops_observable,
+    disown,
+    has_inductor_sources,
+    set_observed,
+    without_cpp_warnings,
+)
+
+_RANGES = "ENABLE_PYTORCH_EXECUTION_TRACE_SAVE_INTEGRAL_TENSOR_RANGE"
+_AUTOMATIC_OBSERVER = "ENABLE_PYTORCH_EXECUTION_TRACE"
+
+# What torch and Kineto print whenever they start or stop.
+_CHATTER = re.compile(
+    rb"^(USDT:|STAGE:|.*(En|Dis)abling Execution Trace Observer|.*Profiler clears events|  _warn_once\().*\n",
+    re.MULTILINE,
+)
+
+_SETTLE_SECONDS = 0.1
+_open_traces: list[Path] = []
+
+
+@contextmanager
+def profiling(path: Path) -> Iterator[None]:
+    """Run Kineto, with shapes, and export to `path` unless the block fails."""
+    with _quietly(), _variable(_AUTOMATIC_OBSERVER, None):
+        profiler = torch.profiler.profile(
+            activities=activities(torch.cuda.is_initialized()), record_shapes=True
+        )
+        profiler.start()
+    try:
+        with custom_ops_observable():
+            yield
+    finally:
+        with _quietly():
+            profiler.stop()
+    with _quietly():
+        export_profile(profiler, path)
+
+
+@contextmanager
+def tracing(draft: Draft, ranges: bool, spare: SpareEntries) -> Iterator[None]:
+    """Run the observer, and Kineto with it: Triton launches and exact floats are recorded only then."""
+    draft.raw_trace.unlink(missing_ok=True)
+    draft.traced_kineto.unlink(missing_ok=True)
+    with _variable(_RANGES, "1" if ranges else None):
+        observer = ExecutionTraceObserver().register_callback(str(draft.raw_trace))
+    if not draft.raw_trace.exists():
+        disown(observer)
+        raise InputError(
+            "cannot record: the program has registered an ExecutionTraceObserver of its own, and torch "
+            "allows only one. Remove it, or replay the trace that it writes."
+        )
+    with ExitStack() as stack:
+        _open_traces.append(draft.raw_trace)
+        stack.callback(_open_traces.clear)
+        stack.callback(set_observed, True)  # A failure inside the observer leaves the thread unobserved.
+        stack.callback(spare.release)
+        stack.callback(_unregister, observer)
+        observer.set_extra_resource_collection(has_inductor_sources())
+        stack.enter_context(without_cpp_warnings())
+        with _quietly():
+            observer.start()
+            spare.add()  # Before Kineto starts, which would record these labels.
+            observer.stop()
+        stack.enter_context(profiling(draft.traced_kineto))
+        with _quietly():
+            observer.start()
+        yield
+
+
+def _unregister(observer: ExecutionTraceObserver) -> None:
+    with _quietly():
+        observer.stop()
+        if threading.active_count() > 1:
+            # An op that another thread has under way would write its node into the file's last lines.
+            time.sleep(_SETTLE_SECONDS)
+        observer.unregister_callback()
+
+
+@contextmanager
+def _variable(name: str, value: str | None) -> Iterator[None]:
+    before = os.environ.pop(name, None)
+    if value is not None:
+        os.environ[name] = value
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)
+        if before is not None:
+            os.environ[name] = before
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hold back what is written to standard error, then pass on all but torch's chatter."""
+    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            held.seek(0)
+            stderr.write(_CHATTER.sub(b"", held.read()))
+
+
+def _detach_from_parents_trace() -> None:
+    """A forked child inherits the observer and its open file, and would write into the middle of it."""
+    if not _open_traces:
+        return
+    set_observed(False)
+    trace = _open_traces.pop().stat()
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            with suppress(OSError):  # The listing's own descriptor is closed by now.
+                if os.path.samestat(os.fstat(descriptor), trace):
+                    os.dup2(nowhere.fileno(), descriptor)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_detach_from_parents_trace)
