@@ -21,8 +21,8 @@ from pathlib import Path
 import orjson
 
 import etreplay
-from etreplay.trace.damage import Damage
 from etreplay.trace.job import open_job
+from etreplay.trace.parsed import Damage
 
 SPEED_TARGET = 2.5
 PEAK_TARGET_BYTES = 2e9

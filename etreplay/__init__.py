@@ -15,8 +15,7 @@ from etreplay.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from etreplay import rules
-    from etreplay.api.replay import replay
-    from etreplay.api.result import Result
+    from etreplay.api.replay import Result, replay
     from etreplay.api.trace import Graph, Trace, load
     from etreplay.recorder.recorder import record
     from etreplay.report.gate import compare
@@ -41,7 +40,7 @@ _HOMES = {
     "Graph": "etreplay.api.trace",
     "Trace": "etreplay.api.trace",
     "load": "etreplay.api.trace",
-    "Result": "etreplay.api.result",
+    "Result": "etreplay.api.replay",
     "replay": "etreplay.api.replay",
     "compare": "etreplay.report.gate",
     "record": "etreplay.recorder.recorder",

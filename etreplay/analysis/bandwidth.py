@@ -1,6 +1,9 @@
-"""Algorithm and bus bandwidth of collectives, as nccl-tests defines them."""
+"""Achieved rates: the bandwidth of collectives as nccl-tests defines it, and the FLOP/s of ops."""
 
-from etreplay.results.model import CollectiveRow, Result
+from collections import defaultdict
+from dataclasses import dataclass
+
+from etreplay.results.model import CollectiveRow, OpRow, Result
 
 # Each rank already holds one of the n chunks, so only the others cross a link.
 _CHUNKED = frozenset({"all_gather", "reduce_scatter", "gather", "scatter", "all_to_all"})
@@ -27,3 +30,44 @@ def _bus_bytes(row: CollectiveRow) -> float:
     if row.kind == "all_reduce":
         return row.bytes * 2 * (ranks - 1) / ranks
     return row.bytes * (ranks - 1) / ranks if row.kind in _CHUNKED else row.bytes
+
+
+@dataclass(frozen=True)
+class Throughput:
+    name: str
+    shapes: str
+    calls: int
+    flops: int  # Of all the calls.
+    flops_per_s: float | None
+    bytes_per_s: float | None
+    original_flops_per_s: float | None
+    original_bytes_per_s: float | None
+
+
+def throughput(result: Result) -> list[Throughput]:
+    """A row for each operator and shape, the most arithmetic first."""
+    groups: dict[tuple[str, str], list[OpRow]] = defaultdict(list)
+    for op in result.ops:
+        if op.flops and (op.replay_us or op.original_us):
+            groups[op.name, op.shapes].append(op)
+    rows = [
+        Throughput(
+            name,
+            shapes,
+            calls=len(ops),
+            flops=sum(op.flops or 0 for op in ops),
+            flops_per_s=_rate([(op.flops, op.replay_us) for op in ops]),
+            bytes_per_s=_rate([(op.bytes, op.replay_us) for op in ops]),
+            original_flops_per_s=_rate([(op.flops, op.original_us) for op in ops]),
+            original_bytes_per_s=_rate([(op.bytes, op.original_us) for op in ops]),
+        )
+        for (name, shapes), ops in groups.items()
+    ]
+    return sorted(rows, key=lambda row: -row.flops)
+
+
+def _rate(calls: list[tuple[int | None, float | None]]) -> float | None:
+    known = [(amount, time_us) for amount, time_us in calls if amount and time_us]
+    if not known:
+        return None
+    return sum(amount for amount, _ in known) / sum(time_us for _, time_us in known) * 1e6

@@ -1,14 +1,17 @@
-"""One rank's step laid out in time, and its split into compute, communication and idle time."""
+"""Where a step's time goes: compute, communication and idling, the critical path, and ranks that wait."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from etreplay.results.model import OpRow, Result
+from etreplay.results.model import CollectiveRow, OpRow, Result
 
 Side = Literal["replay", "original"]
 
 COMMUNICATION = "communication"
+# No rank can finish one of these before every rank has joined it.
+_MEETINGS = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"})
 
 
 class Span(NamedTuple):
@@ -129,3 +132,80 @@ def _covered_us(spans: Iterable[Span]) -> float:
         total_us += max(span.end_us - max(span.start_us, reached_us), 0.0)
         reached_us = max(reached_us, span.end_us)
     return total_us
+
+
+@dataclass(frozen=True)
+class CriticalPath:
+    ops: list[OpRow]  # In order.
+    times_us: list[float]
+    work_us: float  # Of all the rank's ops, on the path or not.
+
+    @property
+    def length_us(self) -> float:
+        return sum(self.times_us)
+
+
+def critical_path(result: Result, rank: int, side: Side = "replay") -> CriticalPath | None:
+    """Within one rank. Waiting for other ranks is part of each collective's latency."""
+    work = work_times(result, rank, side)
+    work_us = sum(time_us for _, time_us in work)
+    if not work_us:
+        return None
+    position: dict[int, int] = {}
+    finish_us: list[float] = []
+    previous: list[int | None] = []
+    for index, (op, time_us) in enumerate(work):  # Issue order is a topological order.
+        earlier = (position[node] for node in op.after if node in position)
+        latest = max(earlier, key=finish_us.__getitem__, default=None)
+        previous.append(latest)
+        finish_us.append(time_us + (0.0 if latest is None else finish_us[latest]))
+        position[op.node] = index
+    chain = []
+    link: int | None = max(range(len(work)), key=finish_us.__getitem__)
+    while link is not None:
+        chain.append(work[link])
+        link = previous[link]
+    chain.reverse()
+    return CriticalPath([op for op, _ in chain], [time_us for _, time_us in chain], work_us)
+
+
+@dataclass
+class Waiting:
+    rank: int
+    calls: int = 0
+    came_last: int = 0
+    total_us: float = 0.0
+    waited_us: float = 0.0
+
+
+def original_waiting(result: Result) -> list[Waiting]:
+    """The least waiting first.
+
+    The ranks end a call at about the same time, so the one with the shortest call came last, and the others
+    waited for the difference. That needs no common clock.
+    """
+    ranks: dict[int, Waiting] = {}
+    for rows in _calls(result):
+        times = {row.rank: row.original_us for row in rows if row.original_us is not None}
+        if len(times) < max(len(rows[0].group), 2):
+            continue
+        shortest_us = min(times.values())
+        for rank, time_us in times.items():
+            own = ranks.setdefault(rank, Waiting(rank))
+            own.calls += 1
+            own.came_last += time_us == shortest_us
+            own.total_us += time_us
+            own.waited_us += time_us - shortest_us
+    return sorted(ranks.values(), key=lambda own: own.waited_us)
+
+
+def _calls(result: Result) -> list[list[CollectiveRow]]:
+    """Each call's rows, one for each rank that has it."""
+    calls: dict[tuple, list[CollectiveRow]] = defaultdict(list)
+    seen: Counter[tuple] = Counter()
+    for row in result.collectives:
+        if row.kind in _MEETINGS:
+            key = (row.kind, *row.group)
+            seen[row.rank, key] += 1
+            calls[key, seen[row.rank, key]].append(row)
+    return list(calls.values())

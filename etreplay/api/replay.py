@@ -1,12 +1,62 @@
-"""Replaying from Python."""
+"""Replaying from Python, and its result with its files and views."""
 
-from typing import Any
+from __future__ import annotations
 
-from etreplay.api.result import Result, public_result
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
 from etreplay.api.trace import Trace, job_of
 from etreplay.errors import ReplayError
 from etreplay.files import StrPath, check_outputs
 from etreplay.options import Options
+from etreplay.results import file, model
+
+if TYPE_CHECKING:
+    import pandas
+
+
+class Result(model.Result):
+    """Everything that one replay measured. Its fields are those of the result file."""
+
+    _inputs: Sequence[StrPath] = ()  # The files that were replayed, which `save` must not replace.
+
+    @classmethod
+    def load(cls, path: StrPath) -> Result:
+        return file.load_result(path, cls)
+
+    def save(self, path: StrPath) -> None:
+        file.save_result(self, path, self._inputs)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `save` writes."""
+        return file.to_dict(self)
+
+    def to_pandas(self, table: str = "ops", *, by: str = "operator") -> pandas.DataFrame:
+        """One of: ops, differences, costliest, throughput, critical_path, collectives, steps."""
+        from etreplay.report.notebook import result_table
+
+        return result_table(self, table, by=by)
+
+    def plot(self, kind: str = "timeline", *, rank: int | None = None, ax: Any = None) -> Any:
+        """One of: timeline, scatter, differences, costliest, memory, collectives, steps."""
+        from etreplay.report.notebook import plot_result
+
+        return plot_result(self, kind, rank=rank, ax=ax)
+
+    def _repr_html_(self) -> str:
+        from etreplay.report.notebook import result_html
+
+        return result_html(self)
+
+    def __repr__(self) -> str:
+        step = "not timed" if self.step.median_ms is None else f"{self.step.median_ms:.4g} ms"
+        return f"<Result of {self.trace.name!r}: {step}, {self.coverage.replayed} of {self.coverage.ops} ops>"
+
+
+def public_result(measured: model.Result, inputs: Sequence[StrPath]) -> Result:
+    result = Result(**vars(measured))
+    result._inputs = inputs
+    return result
 
 
 def replay(trace: Trace | StrPath, *, kineto: StrPath | None = None, **options: Any) -> Result:

@@ -9,8 +9,7 @@ from pathlib import Path
 from etreplay.errors import InputError
 from etreplay.host import describe_exit
 from etreplay.recorder.launch import record_command
-from etreplay.recorder.plan import Plan
-from etreplay.recorder.session import Status
+from etreplay.recorder.plan import Plan, Status
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,11 +12,10 @@ from etreplay.graph.dataflow import Dataflow
 from etreplay.graph.descent import with_saved_copies
 from etreplay.graph.foreign_ops import compile_time_ops, loader_work, worker_ops
 from etreplay.graph.gpu_profile import add_streams, mark_pinned
-from etreplay.graph.hidden_work import hidden_work
 from etreplay.graph.model import COLLECTIVE, WAIT, Graph, Op
+from etreplay.graph.notices import hidden_work, unused_rules
 from etreplay.graph.raised import with_raised_ops
 from etreplay.graph.select import Selector, outline
-from etreplay.graph.unused_rules import unused_rules
 from etreplay.graph.waits import Pending, SizedReceives
 from etreplay.operators import substitutes, valid_inputs  # noqa: F401 - importing registers their rules.
 from etreplay.options import Options

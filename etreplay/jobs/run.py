@@ -5,8 +5,8 @@ from itertools import count
 
 import torch.distributed as dist
 
-from etreplay.analysis.doubts import timing_doubts
 from etreplay.analysis.merge import merge_repeats
+from etreplay.analysis.timing_warnings import timing_warnings
 from etreplay.jobs import launch
 from etreplay.jobs.replay import check_job, communicates_alone, replay_here
 from etreplay.jobs.whole_job import check_ranks, require_ranks, require_room
@@ -38,7 +38,7 @@ def run_job(job: Job, options: Options, one_of_several: bool = False) -> Result:
         result = replay_here(job, options)
     else:
         result = _in_workers(job, options)
-    result.warnings = list(dict.fromkeys([*result.warnings, *timing_doubts(result)]))
+    result.warnings = list(dict.fromkeys([*result.warnings, *timing_warnings(result)]))
     return result
 
 

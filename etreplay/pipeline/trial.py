@@ -16,7 +16,7 @@ from etreplay.program.placement import Placement
 from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.machine import check_fits
 from etreplay.runtime.trial import Findings, try_program
-from etreplay.torch_private.fake import fake_tensors
+from etreplay.torch_private.modes import fake_tensors
 
 _MOST_TRIALS = 50
 

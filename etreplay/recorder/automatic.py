@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 
 from etreplay.errors import InputError
+from etreplay.recorder.plan import Session, Status
 from etreplay.recorder.recorder import Recorder
-from etreplay.recorder.session import Session, Status
 from etreplay.recorder.steps import Boundary, StepFinder
-from etreplay.torch_private.optimizer_steps import after_optimizer_steps
+from etreplay.torch_private.recording import after_optimizer_steps
 
 
 def install() -> None:

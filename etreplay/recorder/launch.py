@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from etreplay.errors import InputError
 from etreplay.recorder.folder import discard_draft, prepare, publish
-from etreplay.recorder.plan import Plan
-from etreplay.recorder.session import VARIABLE, Session, Status
+from etreplay.recorder.plan import VARIABLE, Plan, Session, Status
 
 _BOOTSTRAP = Path(__file__).with_name("bootstrap")
 _POLL_SECONDS = 1.0

@@ -4,11 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import median
 
-from etreplay.analysis.critical_path import critical_path
+from etreplay.analysis.bandwidth import throughput
 from etreplay.analysis.differences import OpGroup, costliest, differences
-from etreplay.analysis.throughput import throughput
-from etreplay.analysis.timeline import Side, slowest_rank, time_split
-from etreplay.analysis.waiting import original_waiting
+from etreplay.analysis.timeline import Side, critical_path, original_waiting, slowest_rank, time_split
 from etreplay.report.document import Listing, Table, first_lines, part_note
 from etreplay.report.units import (
     MISSING,

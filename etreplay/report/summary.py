@@ -1,10 +1,8 @@
 """A result in words: the answer first, then the facts behind it."""
 
-from etreplay.analysis.critical_path import critical_path
-from etreplay.analysis.hardware import hardware_difference
-from etreplay.analysis.original import coverage_by_time, outside_ops, share_that_ran
+from etreplay.analysis.original import coverage_by_time, hardware_difference, outside_ops, share_that_ran
 from etreplay.analysis.samples import all_samples, quartiles
-from etreplay.analysis.timeline import is_partial, slowest_rank, time_split
+from etreplay.analysis.timeline import critical_path, is_partial, slowest_rank, time_split
 from etreplay.report import sections
 from etreplay.report.calls import calls_document
 from etreplay.report.document import Document, Section, Tone

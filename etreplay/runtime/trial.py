@@ -24,7 +24,7 @@ from etreplay.runtime.failures import is_fatal
 from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.timing import synchronize
 from etreplay.text import first_line
-from etreplay.torch_private.fake import lacks_cuda, needs_real_data, quiet_failures
+from etreplay.torch_private.modes import lacks_cuda, needs_real_data, quiet_failures
 
 _ITEMS = ("aten::item", "aten::_local_scalar_dense")
 _RECORDED_PRECISION = 1e-6

@@ -1,9 +1,49 @@
-"""Stepping out of the contexts in which a caller may have started a replay."""
+"""torch's modes: fake tensors, which have shapes but no contents, and stepping out of a caller's own."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
+from torch._subclasses import fake_tensor
+
+# The op is sound, but its result depends on contents, or torch cannot work out its shape without running it.
+NEEDS_REAL_DATA = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+    fake_tensor.UnsupportedFakeTensorException,
+)
+
+
+def needs_real_data(error: Exception) -> bool:
+    """Some kernels that fake tensors reach read their arguments' memory directly."""
+    reads_memory = any(
+        text in str(error) for text in ("data pointer", "data is not allocated", "meta tensor")
+    )
+    return reads_memory or isinstance(error, NEEDS_REAL_DATA)
+
+
+def lacks_cuda(error: Exception) -> bool:
+    """Some calls ask for the driver even on fake tensors, which a build without CUDA refuses."""
+    return "not linked with support for cuda" in str(error)
+
+
+def fake_tensors() -> Any:
+    """A context in which every new tensor is fake, on any device, whether or not this machine has it."""
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+@contextmanager
+def quiet_failures() -> Iterator[None]:
+    """Fake tensors log a traceback for each op that fails; the replay reports those itself."""
+    logger = logging.getLogger(fake_tensor.__name__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 @contextmanager

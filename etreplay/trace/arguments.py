@@ -12,8 +12,8 @@ import orjson
 from etreplay.errors import InputError
 from etreplay.recorded import TensorRef
 from etreplay.text import excerpt
-from etreplay.trace.damage import Damage
 from etreplay.trace.model import Argument, Node
+from etreplay.trace.parsed import Damage
 from etreplay.trace.repair import parse_repaired
 from etreplay.trace.values import Converter, Malformed, converters
 

@@ -10,9 +10,8 @@ from typing import Any
 
 from etreplay.trace.chakra_nodes import Record, assemble
 from etreplay.trace.chakra_proto import BrokenFrame, NodeType, attributes, frames, messages
-from etreplay.trace.damage import UNREADABLE_NODE, Damage
 from etreplay.trace.et_json import whole_number
-from etreplay.trace.parsed import Parsed
+from etreplay.trace.parsed import UNREADABLE_NODE, Damage, Parsed
 from etreplay.trace.scanner import Item, Layout, Scanner
 from etreplay.trace.source import Source
 

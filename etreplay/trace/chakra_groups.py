@@ -15,10 +15,10 @@ from etreplay.files import StrPath, uncompressed_name
 from etreplay.recorded import Group
 from etreplay.results.notice import Notice
 from etreplay.text import excerpt
-from etreplay.trace.damage import Damage
 from etreplay.trace.groups import checked_world_size
 from etreplay.trace.listing import file_source
 from etreplay.trace.model import Node, Trace
+from etreplay.trace.parsed import Damage
 from etreplay.trace.sniff import Kind, sniff
 from etreplay.trace.source import Source
 

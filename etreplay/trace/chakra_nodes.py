@@ -12,9 +12,8 @@ from etreplay.recorded import Kernel, Timing
 from etreplay.trace import limits
 from etreplay.trace.arguments import JsonDecoder, pack
 from etreplay.trace.chakra_proto import COMM_TYPES, NodeType
-from etreplay.trace.damage import Damage
 from etreplay.trace.model import Node
-from etreplay.trace.parsed import Parsed
+from etreplay.trace.parsed import Damage, Parsed
 
 _COMMUNICATION = {
     NodeType.COMM_COLL_NODE.value: "collective",

@@ -12,10 +12,9 @@ import orjson
 from etreplay.errors import InputError
 from etreplay.recorded import Kernel, Timing
 from etreplay.trace.arguments import JsonDecoder, pack
-from etreplay.trace.damage import UNREADABLE_NODE, Damage
 from etreplay.trace.kineto import HOST_CATEGORIES, category_of
 from etreplay.trace.model import Node
-from etreplay.trace.parsed import Parsed
+from etreplay.trace.parsed import UNREADABLE_NODE, Damage, Parsed
 from etreplay.trace.repair import parse_repaired
 from etreplay.trace.scanner import Item, Layout, Scanner, frame_value, regions
 from etreplay.trace.source import Source

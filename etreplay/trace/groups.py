@@ -8,8 +8,8 @@ import orjson
 from etreplay.errors import InputError
 from etreplay.recorded import Group
 from etreplay.trace import limits
-from etreplay.trace.damage import Damage
 from etreplay.trace.model import Node
+from etreplay.trace.parsed import Damage
 
 GROUP_TABLE = "## process_group:init ##"
 

@@ -9,8 +9,8 @@ from operator import attrgetter
 from statistics import median_low
 from typing import Protocol, TypeVar
 
-from etreplay.trace.damage import Damage
 from etreplay.trace.model import STEP_LABEL, Node
+from etreplay.trace.parsed import Damage
 
 # An operator returns before the call around it does. Labels, and c10d's calls, may stay open for longer.
 _OPERATOR = re.compile(r"(?!c10d::|profiler::)\w+::\w+", re.ASCII)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from etreplay.trace.damage import Damage
+from etreplay.trace.parsed import Damage
 from etreplay.trace.scanner import Item, Layout, Scanner, frame_value
 from etreplay.trace.source import Source
 

@@ -76,6 +76,8 @@ def read_calls(path: Path, profiles: list[Profile], rank: int | None, overloads_
             reader.read(node)
     name = re.sub(r"(\.(json|kineto|pt|trace))+$", "", uncompressed_name(profile.source.path.name))
     roots = [node for node in nodes if node.parent is None]
+    kept = {node for root in roots for node in (root, *hints.within(root))}  # A lost call has no children.
+    nodes = [node for node in nodes if node in kept]
     trace = Trace(
         printable(name), profile.source.path, "kineto", None, nodes, roots, rank, profile.world_size
     )

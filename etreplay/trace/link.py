@@ -11,11 +11,10 @@ from etreplay.recorded import Kernel, Timing
 from etreplay.results.notice import Notice
 from etreplay.trace.align import Pairs, pair_by_id, pair_by_name
 from etreplay.trace.amendments import set_concrete_inputs
-from etreplay.trace.damage import Damage
 from etreplay.trace.impossible_times import at_odds_with_trace, note_left_out, possible_times
 from etreplay.trace.kineto import KinetoFile
 from etreplay.trace.model import STEP_LABEL, Baseline, Launch, Node, Trace, is_marker
-from etreplay.trace.parsed import Parsed
+from etreplay.trace.parsed import Damage, Parsed
 from etreplay.trace.shapes import alike_windows, with_other_shapes
 from etreplay.trace.source import Source
 from etreplay.trace.timeline import NO_HOST_ACTIVITY, Call, Timeline, read_timeline

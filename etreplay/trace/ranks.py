@@ -8,8 +8,8 @@ from etreplay.errors import InputError
 from etreplay.files import uncompressed_name
 from etreplay.results.notice import Notice
 from etreplay.trace import limits
-from etreplay.trace.damage import Damage
 from etreplay.trace.listing import Entry
+from etreplay.trace.parsed import Damage
 from etreplay.trace.scanner import frame_value
 from etreplay.trace.sniff import TRACE_KINDS, Kind, chakra_header
 from etreplay.trace.source import Source

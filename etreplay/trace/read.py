@@ -10,13 +10,12 @@ from etreplay.results.collector import long_lived
 from etreplay.text import excerpt
 from etreplay.trace.amendments import set_data, set_ranges
 from etreplay.trace.chakra import read_feeder, read_jsonizer, read_protobuf
-from etreplay.trace.damage import Damage
 from etreplay.trace.et_json import read_et
 from etreplay.trace.groups import groups_in
 from etreplay.trace.link import link_profiles, note_other_run, use_own_timings
 from etreplay.trace.model import Node, Trace, is_marker
 from etreplay.trace.nesting import renest
-from etreplay.trace.parsed import Parsed
+from etreplay.trace.parsed import Damage, Parsed
 from etreplay.trace.resources import Resources
 from etreplay.trace.sidecar import apply_sidecar
 from etreplay.trace.sniff import Kind

@@ -9,7 +9,7 @@ import orjson
 
 from etreplay.errors import InputError
 from etreplay.trace import limits
-from etreplay.trace.damage import Damage
+from etreplay.trace.parsed import Damage
 from etreplay.trace.repair import parse_repaired
 
 # An object that is neither the value of a key nor an entry of a node's attribute list.

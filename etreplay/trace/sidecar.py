@@ -8,9 +8,9 @@ import orjson
 from etreplay.errors import InputError
 from etreplay.results.notice import Notice
 from etreplay.trace.amendments import set_data, set_numbers, set_scalars
-from etreplay.trace.damage import Damage
 from etreplay.trace.groups import checked_world_size, parse_groups
 from etreplay.trace.model import Node, Recording, Trace
+from etreplay.trace.parsed import Damage
 from etreplay.trace.resources import Resources
 from etreplay.trace.source import Source
 

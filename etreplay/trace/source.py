@@ -19,7 +19,7 @@ from etreplay.files import DECOMPRESSION_ERRORS, decompressor_for
 from etreplay.progress import progress
 from etreplay.text import excerpt, printable
 from etreplay.trace import limits
-from etreplay.trace.damage import Damage
+from etreplay.trace.parsed import Damage
 
 CHUNK_BYTES = limits.MIB
 HEAD_BYTES = 1 << 16

@@ -4,8 +4,8 @@ from operator import attrgetter
 
 from etreplay.text import excerpt
 from etreplay.trace.arguments import ShiftedDecoder
-from etreplay.trace.damage import Damage
 from etreplay.trace.model import Node, is_marker
+from etreplay.trace.parsed import Damage
 
 _TENSOR_ID_SHIFT = 1 << 40
 _by_id = attrgetter("id")

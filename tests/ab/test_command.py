@@ -187,9 +187,9 @@ def test_bad_usage_is_exit_2_before_any_worker_starts(traces, capsys, monkeypatc
 @pytest.mark.parametrize(("fault", "state"), [("hang", "did nothing"), ("loop", "did not answer")])
 def test_the_budget_ends_a_hung_worker(fault, state, traces, watch, capsys, monkeypatch):
     monkeypatch.setattr(usage, "_IDLE_SECONDS", 2)
-    monkeypatch.setattr(usage, "_FIRST_CALL_SECONDS", 60 if fault == "hang" else 4)
+    monkeypatch.setattr(usage, "_FIRST_CALL_SECONDS", 60 if fault == "hang" else 10)
     flags = ["--budget", "0.1", "--base-env", f"FAULT={fault}", "--markdown", str(watch.folder / "gate.md")]
     assert main(["ab", traces[0], *watch.flags, *flags]) == 3
     assert f"on the base side, the worker {state} while setting up" in capsys.readouterr().err
     assert state in (watch.folder / "gate.md").read_text()
-    assert not (watch.folder / "events").exists() or not watch.left_running()
+    assert not watch.left_running()

@@ -3,11 +3,10 @@ import random
 import networkx as nx
 import pytest
 
-from etreplay.analysis.critical_path import critical_path
+from etreplay.analysis.bandwidth import throughput
 from etreplay.analysis.differences import costliest, differences
 from etreplay.analysis.original import coverage_by_time, outside_ops
-from etreplay.analysis.throughput import throughput
-from etreplay.analysis.timeline import TimeSplit, slowest_rank, time_split
+from etreplay.analysis.timeline import TimeSplit, critical_path, slowest_rank, time_split
 from etreplay.results.model import CollectiveRow, Original
 from etreplay.results.notice import Notice
 from tests.results.build import op, result_of, training_result

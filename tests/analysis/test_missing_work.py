@@ -3,8 +3,8 @@
 import pytest
 
 from etreplay.analysis.comparison import compare_results
-from etreplay.analysis.doubts import timing_doubts
 from etreplay.analysis.evidence import Gate
+from etreplay.analysis.timing_warnings import timing_warnings
 from etreplay.report.summary import headline
 from etreplay.results.model import OpRow, Original, Skip
 from tests.results.build import repeated
@@ -39,4 +39,4 @@ def test_a_gate_does_not_vouch_for_what_it_cannot_see(base, new, verdict):
 def test_an_op_that_replays_many_times_slower_is_named(original_us, warned):
     result = hiding(0)
     result.ops[0].original_us = original_us
-    assert ("slower_than_original" in [each.code for each in timing_doubts(result)]) == warned
+    assert ("slower_than_original" in [each.code for each in timing_warnings(result)]) == warned

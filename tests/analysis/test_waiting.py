@@ -1,6 +1,6 @@
 import etreplay
 from etreplay.analysis.differences import differences
-from etreplay.analysis.waiting import Waiting, original_waiting
+from etreplay.analysis.timeline import Waiting, original_waiting
 from etreplay.report.sections import waiting_table
 from etreplay.results.model import CollectiveRow
 from tests.results.build import op, result_of

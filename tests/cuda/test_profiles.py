@@ -73,11 +73,16 @@ def test_a_kernel_that_is_always_lost_has_no_time(trace, tampering):
     assert times(result)["sin"] is None and times(result)["cos"] > 0 and "kernels_lost" in codes(result)
 
 
-@pytest.mark.parametrize(("count", "clock"), [(1, "device"), (None, "host")])
-def test_nor_does_the_original_take_no_time_for_one(trace, count, clock):
-    rewrite(trace / "rank0.kineto.json", losing("sin", count))
+def test_the_originals_lost_kernel_is_taken_from_another_step(trace):
+    rewrite(trace / "rank0.kineto.json", losing("sin", 1))
     row = replayed(trace).ops[0]
-    assert (row.name, row.original_clock) == ("aten::sin", clock) and row.original_us > 0
+    assert (row.name, row.original_clock) == ("aten::sin", "device") and row.original_us > 0
+
+
+def test_an_original_whose_kernel_is_always_lost_has_no_time(trace):
+    rewrite(trace / "rank0.kineto.json", losing("sin", None))
+    row = replayed(trace).ops[0]
+    assert (row.name, row.original_us) == ("aten::sin", None) and row.original_host_us > 0
 
 
 @pytest.mark.parametrize("change", [{"name": "other"}, {"grid": [9, 9, 9]}, {"block": [1, 1, 1]}])

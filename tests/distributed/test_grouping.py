@@ -1,6 +1,6 @@
 """Working out groups that gloo did not record."""
 
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from etreplay.graph.agreement import agree
@@ -40,9 +40,10 @@ def test_calls_of_different_sizes_find_their_groups(groups):
 
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.sampled_from(TABLE), st.integers(1, 2)), min_size=1, max_size=8))
-def test_a_wrong_group_never_goes_without_a_warning(calls):
+def test_groups_that_are_found_without_a_warning_are_right(calls):
     found, warnings = inferred(calls)
-    assert found == [{members} for members, _ in calls] or warnings == ["guessed_group"]
+    assume(not warnings)  # Hypothesis fails the test if this leaves too few examples.
+    assert found == [{members} for members, _ in calls]
 
 
 def test_hints_settle_what_sizes_cannot():

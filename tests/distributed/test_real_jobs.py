@@ -94,14 +94,15 @@ def test_four_ranks_find_their_subgroups(tmp_path):
     plan += [replay_step(tmp_path / name, tmp_path, name) for name in ("plain", "etreplay")]
     command, statuses = run_forked(4, plan, tmp_path)
     assert statuses == [[0, 0]] * 4, command.stderr
-    for name in ("plain", "etreplay"):
-        result = load_result(tmp_path / f"{name}.json")
-        guessed = "guessed_group" in {notice.code for notice in result.warnings}
-        assert not guessed or name == "plain"
-        for rank in range(4):
-            groups = [row.group for row in result.collectives if row.rank == rank]
-            assert guessed or groups == [[rank & 2, rank | 1], [rank & 1, rank | 2], [0, 1, 2, 3]]
-            recorded = calls_in(tmp_path / "plain" / f"rank{rank}.kineto.json")
+    own, plain = (load_result(tmp_path / f"{name}.json") for name in ("etreplay", "plain"))
+    assert "guessed_group" not in {notice.code for notice in own.warnings}
+    for rank in range(4):
+        groups = [row.group for row in own.collectives if row.rank == rank]
+        assert groups == [[rank & 2, rank | 1], [rank & 1, rank | 2], [0, 1, 2, 3]]
+        # The plain observer names no groups, so they are inferred.
+        assert [row.group for row in plain.collectives if row.rank == rank] == groups
+        recorded = calls_in(tmp_path / "plain" / f"rank{rank}.kineto.json")
+        for name in ("plain", "etreplay"):
             assert calls_in(tmp_path / f"{name}.profile.rank{rank}.json") == recorded
 
 

@@ -84,7 +84,8 @@ def test_a_missing_interpreter_is_bad_input(trace, tmp_path):
 def test_a_worker_dies_with_a_parent_that_never_imported_torch(trace, tmp_path):
     options = plugin(tmp_path, NOISY_PLUGIN + "import time; time.sleep(1000)")
     script = (
-        "import sys; from etreplay.jobs.worker import ReplayWorker, Options; assert 'torch' not in sys.modules\n"
+        "import sys; from etreplay.jobs.worker import ReplayWorker, Options\n"
+        "assert 'torch' not in sys.modules\n"
         f"ReplayWorker({str(trace)!r}, None, Options(imports={options.imports!r})).prepare()"
     )
     parent = subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.DEVNULL)

@@ -123,7 +123,7 @@ def test_ranges_are_saved_but_contents_only_on_request(tmp_path):
 
     result = recorded(step, tmp_path)
     assert json.loads(attribute(result.named("aten::embedding")[0], "tensor_range")) == {"1": [5, 15]}
-    assert not result.resources.exists() or not list(result.resources.glob("*.dat"))
+    assert list(result.resources.glob("*.dat")) == []
 
     result = recorded(step, tmp_path, save_data=True)
     [embedded], [indexed] = result.saved("aten::embedding", "data"), result.saved("aten::index", "data")

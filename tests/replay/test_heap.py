@@ -12,7 +12,7 @@ PAGES = (40 << 20) // os.sysconf("SC_PAGESIZE")
 # Each step frees all that it allocated, in blocks that glibc serves from the top of its heap.
 STEPS = """
 import resource, psutil
-from etreplay.runtime.heap import heap_kept
+from etreplay.runtime.machine import heap_kept
 with heap_kept():
     for _ in range(3):
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
@@ -44,7 +44,7 @@ def test_afterwards_the_thresholds_are_those_that_the_manual_gives():
     """Below 32 MiB a block comes from the heap, and over 64 MiB of free heap is given back."""
     script = """
 import psutil
-from etreplay.runtime.heap import heap_kept
+from etreplay.runtime.machine import heap_kept
 def kept(size, count):
     before = psutil.Process().memory_info().rss
     blocks = [b"x" * (size << 20) for _ in range(count)]

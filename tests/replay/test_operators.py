@@ -77,7 +77,8 @@ def test_optimizers_run_and_stay_finite(tmp_path, kind, form):
     result = replay(optimizer.step, tmp_path)
     assert_whole(result)
     assert {op.phase for op in result.ops} == {"optimizer"}
-    assert form == "loop" or any(name.startswith(f"_{form}_") for name in names(result))
+    forms = {each for each in ("foreach", "fused") for name in names(result) if name.startswith(f"_{each}_")}
+    assert "fused" in forms if form == "fused" else forms == {form} - {"loop"}
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from etreplay.program.model import Program
 from etreplay.program.views import Views, resized
 from etreplay.recorded import strides_of
 from etreplay.text import first_line
-from etreplay.torch_private.fake import fake_tensors, lacks_cuda, needs_real_data, quiet_failures
+from etreplay.torch_private.modes import fake_tensors, lacks_cuda, needs_real_data, quiet_failures
 
 _FUSED_OPTIMIZERS = traits.aten("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_")
 

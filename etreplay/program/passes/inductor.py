@@ -13,7 +13,7 @@ from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program
 from etreplay.program.passes.compilable import empty_like
 from etreplay.recorded import strides_of
-from etreplay.torch_private.fake import fake_tensors, quiet_failures
+from etreplay.torch_private.modes import fake_tensors, quiet_failures
 
 aten = torch.ops.aten
 _CONVOLUTIONS = traits.aten("conv2d convolution _convolution mkldnn_convolution")

@@ -1,5 +1,124 @@
-"""Self-contained HTML: whole pages, and fragments for notebooks."""
+"""Filling the templates. Jinja escapes every value, and the page's script writes only text nodes."""
 
-from etreplay.report.html.pages import document_fragment, render, result_page
+import base64
+import hashlib
+from functools import cache
+from importlib.resources import files
+from typing import Any
 
-__all__ = ["document_fragment", "render", "result_page"]
+import jinja2
+from markupsafe import Markup
+
+from etreplay.analysis.timeline import Side, critical_path, slowest_rank, timeline
+from etreplay.report.document import Document, Listing, Table
+from etreplay.report.summary import full_document
+from etreplay.report.text import clipped, printable
+from etreplay.results.collector import collector_paused
+from etreplay.results.file import to_json
+from etreplay.results.model import Result, is_operator_benchmark
+from etreplay.version import VERSION
+
+_SCRIPTS = ("common.js", "charts.js", "op_table.js")
+_CHARTED_RANKS = 16
+_TEXT_LIMIT = 300
+_SIDES: tuple[Side, Side] = ("original", "replay")
+
+
+@collector_paused()
+def result_page(result: Result) -> str:
+    document = full_document(result)
+    if is_operator_benchmark(result):  # It has no step to draw.
+        return render("document.html.jinja", document=document)
+    script = "\n".join(_asset(name) for name in _SCRIPTS)
+    # No "<" is left in the data, so nothing in it can end its element or open a comment.
+    data = to_json(chart_data(result), indent=False).decode().replace("<", "\\u003c")
+    return render(
+        "result.html.jinja",
+        document=document,
+        listings=[section for section in document.sections if isinstance(section, Listing)],
+        tables=[section for section in document.sections if isinstance(section, Table)],
+        settings={**result.environment, **result.settings, "digest": result.trace.digest},
+        data=Markup(data),
+        script=Markup(script),
+        script_hash=Markup(base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()),
+    )
+
+
+def document_fragment(document: Document) -> str:
+    """For `_repr_html_`: no script, and styles that reach nothing else in the notebook."""
+    return render("fragment.html.jinja", document=document)
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(**values)
+
+
+def _asset(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        finalize=lambda value: value if isinstance(value, Markup) else printable(value),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals["version"] = VERSION
+    environment.tests["table"] = lambda section: isinstance(section, Table)
+    return environment
+
+
+def chart_data(result: Result) -> dict[str, Any]:
+    ops = result.ops
+    strings: dict[str, int] = {}
+
+    def indices(texts: Any) -> list[int]:
+        return [strings.setdefault(text, len(strings)) for text in texts]
+
+    text_columns = {
+        name: indices(getattr(op, name) for op in ops)
+        for name in ("name", "shapes", "phase", "status", "kind", "clock")
+    }
+    text_columns["scope"] = indices(" / ".join(op.scope) for op in ops)
+    return {
+        "strings": [printable(clipped(text, _TEXT_LIMIT)) for text in strings],
+        "text": text_columns,
+        "numbers": {
+            "rank": [op.rank for op in ops],
+            "node": [op.node for op in ops],
+            "replay": [_rounded(op.replay_us) for op in ops],
+            "original": [_rounded(op.original_us) for op in ops],
+            "live": [op.live_bytes for op in ops],
+        },
+        "ranks": _charted_ranks(result),
+    }
+
+
+def _charted_ranks(result: Result) -> list[dict[str, Any]]:
+    """The slowest rank comes first, and is the one that the page opens with."""
+    ranks = list(dict.fromkeys([slowest_rank(result), *(op.rank for op in result.ops)]))[:_CHARTED_RANKS]
+    row_of = {id(op): row for row, op in enumerate(result.ops)}
+    charted = []
+    for rank in ranks:
+        lanes: dict[tuple[str, str], list[tuple[int, float, float]]] = {}
+        for side in _SIDES:
+            for span in sorted(timeline(result, rank, side), key=lambda span: span.lane == "communication"):
+                bar = (row_of[id(span.op)], round(span.start_us, 2), round(span.end_us, 2))
+                lanes.setdefault((side, span.lane), []).append(bar)
+        path = critical_path(result, rank) if any(op.after for op in result.ops) else None
+        charted.append(
+            {
+                "rank": rank,
+                "lanes": [{"side": side, "lane": lane, "bars": bars} for (side, lane), bars in lanes.items()],
+                "critical": [row_of[id(op)] for op in path.ops] if path else [],
+            }
+        )
+    return charted
+
+
+def _rounded(time_us: float | None) -> float | None:
+    return None if time_us is None else round(time_us, 2)

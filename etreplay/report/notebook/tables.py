@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
-from etreplay.analysis.critical_path import critical_path
+from etreplay.analysis.bandwidth import Throughput, throughput
 from etreplay.analysis.differences import costliest, differences
-from etreplay.analysis.throughput import Throughput, throughput
-from etreplay.analysis.timeline import slowest_rank
+from etreplay.analysis.timeline import critical_path, slowest_rank
 from etreplay.errors import InputError
 from etreplay.report.notebook.extras import require
 from etreplay.report.spreadsheet import op_columns, op_values

@@ -1,12 +1,12 @@
 import pytest
 
-from etreplay.analysis.doubts import timing_doubts
+from etreplay.analysis.timing_warnings import timing_warnings
 from etreplay.results.model import Original
 from tests.results.build import op, result_of, training_result
 
 
 def codes(result):
-    return [notice.code for notice in timing_doubts(result)]
+    return [notice.code for notice in timing_warnings(result)]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_a_device_whose_name_starts_another_is_not_that_one(then, now, expected)
 
 def test_kernel_times_show_other_hardware_when_no_device_is_named():
     result = result_of([op(1, replay_us=900, original_us=9, original_clock="device")], original=Original(1))
-    assert "ran on a GPU and the replay on the CPU" in timing_doubts(result)[0].message
+    assert "ran on a GPU and the replay on the CPU" in timing_warnings(result)[0].message
 
 
 def test_an_op_far_faster_than_the_original_is_named_only_on_like_hardware():
@@ -63,6 +63,6 @@ def test_an_op_far_faster_than_the_original_is_named_only_on_like_hardware():
     assert codes(result) == []  # One call of several may just have been interrupted.
     for row in result.ops[1::12]:
         row.original_us = 5000
-    assert [("aten::add" in notice.message) for notice in timing_doubts(result)] == [True]
+    assert [("aten::add" in notice.message) for notice in timing_warnings(result)] == [True]
     result.original.device = "Another CPU"
     assert codes(result) == ["other_hardware"]

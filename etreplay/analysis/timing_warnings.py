@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from statistics import median
 
-from etreplay.analysis.hardware import hardware_difference, thread_difference
+from etreplay.analysis.original import hardware_difference, thread_difference
 from etreplay.analysis.samples import all_samples, quartiles, repeat_medians
 from etreplay.results.model import OpRow, Result
 from etreplay.results.notice import Notice
@@ -20,7 +20,7 @@ _FAULT_US = 0.5, 3.0  # Roughly, from bare metal to a virtual machine.
 _TELLING_FAULT_SHARE = 0.05
 
 
-def timing_doubts(result: Result) -> list[Notice]:
+def timing_warnings(result: Result) -> list[Notice]:
     if not all_samples(result) or not result.step.median_ms:
         return []
     checks = (
