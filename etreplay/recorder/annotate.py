@@ -1,26 +1,34 @@
 """Turn the observer's raw file into the final trace, and the notes into the sidecar's `nodes`."""
 
+import json
 import math
+import mmap
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from etreplay.files import raise_write_error
 from etreplay.recorder import kineto_events
 from etreplay.recorder.folder import Draft
-from etreplay.recorder.raw_trace import RawNode, RawTrace
 
 NOTE_MARK = "etreplay|note|"
 END_MARK = "etreplay|end"
-ASIDE_MARK = "etreplay|aside"  # From here to the next note, the ops on this thread are the recorder's.
+OWN_OPS_MARK = "etreplay|aside"  # From here to the next note, the ops on this thread are the recorder's.
 
 _ROUNDING = 1e-6  # The observer keeps six decimals.
 _STORAGE_ID = 1  # Its place among the numbers that stand for a tensor.
 
 Entries = defaultdict[int, dict[str, Any]]
+_NODE = re.compile(
+    rb'\n *\{\n *"id": (\d+), "name": "(.*?)", "ctrl_deps": (\d+),\n *"inputs": ([^\n]*),\n'
+    rb'.*?"rf_id", "type": "uint64", "value": (\d+).*?"tid", "type": "uint64", "value": (\d+)',
+    re.DOTALL,
+)
 
 
 @dataclass
@@ -40,6 +48,85 @@ class Finished(NamedTuple):
     has_ops: bool
     reached_end: bool  # False if the observer fell silent before the step ended.
     had_orphans: bool
+
+
+class RawNode(NamedTuple):
+    id: int
+    name: str
+    parent: int
+    record_id: int
+    thread: int
+    start: int  # This and the spans are byte offsets in the file.
+    parent_span: tuple[int, int]
+    inputs_span: tuple[int, int]
+
+
+class RawTrace:
+    """The observer's file as it wrote it, of which only the few nodes that matter are parsed.
+
+    A trace can be larger than the memory that is left, and one quote in a label makes it invalid JSON.
+    """
+
+    def __init__(self, text: mmap.mmap) -> None:
+        self._text = text
+        self._in_file_order = [_node(found) for found in _NODE.finditer(text)]
+        self._inputs: dict[int, tuple[list[Any], list[str]]] = {}
+        self.nodes = {node.id: node for node in sorted(self._in_file_order)}  # In start order.
+        self._step = next(
+            (node for node in self.nodes.values() if node.name.startswith("ProfilerStep#")), None
+        )
+        if self._step and self._step.parent not in self.nodes:  # Its parent is the recorder's stack padding.
+            threads = (node for node in self.nodes.values() if node.name.endswith("|thread]"))
+            top = next((node.id for node in threads if node.thread == self._step.thread), self._step.parent)
+            self.nodes[self._step.id] = self._step._replace(parent=top)
+        self.is_finished = bool(self.nodes) and b'"finish_ts"' in text[-100:]
+
+    def mentions(self, node: RawNode, word: bytes) -> bool:
+        return self._text.find(word, *node.inputs_span) >= 0
+
+    def inputs(self, node: RawNode) -> tuple[list[Any], list[str]]:
+        """Values and types; empty if the observer garbled them."""
+        if node.id not in self._inputs:
+            try:
+                inputs = json.loads(self._text[slice(*node.inputs_span)])
+                self._inputs[node.id] = inputs["values"], inputs["types"]
+            except ValueError:
+                self._inputs[node.id] = [], []
+        return self._inputs[node.id]
+
+    def ancestors(self, node: RawNode) -> Iterator[RawNode]:
+        while node.parent < node.id and node.parent in self.nodes:
+            node = self.nodes[node.parent]
+            yield node
+
+    def write(self, path: Path, without: list[RawNode]) -> None:
+        """Copy the file without the given nodes, and give every node a parent that is in the copy."""
+        dropped = {node.id for node in without}
+        ends = [node.start for node in self._in_file_order[1:]] + [len(self._text)]
+        with path.open("wb") as file:
+            file.write(self._text[: self._in_file_order[0].start])
+            for node, end in zip(self._in_file_order, ends, strict=True):
+                if node.id not in dropped:
+                    before, after = node.parent_span
+                    parent = self._surviving_parent(self.nodes[node.id], dropped)
+                    file.write(b"%b%d%b" % (self._text[node.start : before], parent, self._text[after:end]))
+
+    def _surviving_parent(self, node: RawNode, dropped: set[int]) -> int:
+        parent, step = node.parent, self._step
+        for _ in dropped:
+            if parent not in dropped:
+                break
+            parent = self.nodes[parent].parent
+        # A label that was still open when the step ended, or an op that raised, never got its node.
+        if parent and parent not in self.nodes and step and step.thread == node.thread and step.id < node.id:
+            return step.id
+        return parent
+
+
+def _node(found: re.Match[bytes]) -> RawNode:
+    name = found[2].decode(errors="replace")
+    numbers = int(found[3]), int(found[5]), int(found[6])
+    return RawNode(int(found[1]), name, *numbers, found.start(), found.span(3), found.span(4))
 
 
 def finish(draft: Draft, notes: dict[int, Note]) -> Finished:
@@ -63,17 +150,17 @@ def finish(draft: Draft, notes: dict[int, Note]) -> Finished:
 
 
 def _own_nodes(trace: RawTrace) -> Iterator[RawNode]:
-    aside: dict[int, bool] = {}
+    in_own_ops: dict[int, bool] = {}
     for node in trace.nodes.values():
-        if node.name.startswith((NOTE_MARK, END_MARK, ASIDE_MARK)):
-            aside[node.thread] = node.name == ASIDE_MARK
+        if node.name.startswith((NOTE_MARK, END_MARK, OWN_OPS_MARK)):
+            in_own_ops[node.thread] = node.name == OWN_OPS_MARK
             yield node
-        elif aside.get(node.thread) and node.name.startswith("aten::"):
+        elif in_own_ops.get(node.thread) and node.name.startswith("aten::"):
             yield node
 
 
 def _noted_nodes(trace: RawTrace, notes: dict[int, Note]) -> Iterator[tuple[RawNode, Note]]:
-    """A mark's op is its parent or, as gloo's threads scramble parents, the latest of that name."""
+    """Each note with its op: the mark's parent or, as gloo scrambles parents, the latest op of that name."""
     latest: dict[tuple[int, str], RawNode] = {}
     for node in trace.nodes.values():
         if not node.name.startswith(NOTE_MARK):
@@ -96,32 +183,30 @@ def _add_note(entries: Entries, trace: RawTrace, node: RawNode, note: Note) -> N
         return
     for position, items in note.lists.items():
         if not any(isinstance(item, complex) for item in items):
-            exact = [
-                _portable(item) for item in items[: len(values[position])]
-            ]  # The observer cuts long lists.
-            entries[node.id].setdefault("scalars", {})[position] = exact
-    numbers = [(values[position], _portable(number)) for position, number in note.numbers.items()]
+            kept = items[: len(values[position])]  # The observer cuts long lists.
+            entries[node.id].setdefault("scalars", {})[position] = [_json_number(item) for item in kept]
+    numbers = [(values[position], _json_number(number)) for position, number in note.numbers.items()]
     files = [
         (values[at] if item is None else values[at][item], name) for (at, item), name in note.data.items()
     ]
     pinned = {values[position][_STORAGE_ID] for position in note.pinned}
+    if not (numbers or files or pinned):
+        return
     # The ops around this one were given the very same tensors, and a replay may run one of those instead.
-    for holder in (
-        (node, *takewhile(_is_compute, trace.ancestors(node))) if numbers or files or pinned else ()
-    ):
-        for index, (slot, tensor) in enumerate(_tensors(*trace.inputs(holder))):
+    for op in (node, *takewhile(_is_compute, trace.ancestors(node))):
+        for index, (slot, tensor) in enumerate(_tensors(*trace.inputs(op))):
             if tensor[_STORAGE_ID] in pinned:
-                entries[holder.id].setdefault("pinned", []).append(tensor[_STORAGE_ID])
+                entries[op.id].setdefault("pinned", []).append(tensor[_STORAGE_ID])
             for noted, number in numbers:
                 if tensor == noted and slot is not None:
-                    entries[holder.id].setdefault("numbers", {}).setdefault(slot, number)
+                    entries[op.id].setdefault("numbers", {}).setdefault(slot, number)
             for noted, name in files:
                 if tensor == noted:
-                    entries[holder.id].setdefault("data", {}).setdefault(index, name)
+                    entries[op.id].setdefault("data", {}).setdefault(index, name)
 
 
 def _is_compute(node: RawNode) -> bool:
-    """Labels and pending sends stay open while their tensors change or are freed."""
+    """False for labels and collectives, which stay open while their tensors change or are freed."""
     return node.name.count("::") == 1 and not node.name.startswith("c10d::")
 
 
@@ -162,8 +247,8 @@ def _exact(text: str, rounded: Any) -> float | list[float] | None:
     return None
 
 
-def _portable(number: complex) -> Any:
-    """JSON has neither complex numbers nor infinities."""
+def _json_number(number: complex) -> Any:
+    """A number in a form that JSON allows, which has neither complex numbers nor infinities."""
     if isinstance(number, complex):
-        return [_portable(number.real), _portable(number.imag)]
+        return [_json_number(number.real), _json_number(number.imag)]
     return number if math.isfinite(number) else str(number)

@@ -20,7 +20,7 @@ _SIDECAR_HEAD = re.compile(rb'"world_size":\s*(\d+),.*"complete":\s*(true|false)
 
 
 def prepare(folder: Path) -> None:
-    """Fail now, rather than after many steps, if nothing can be written there."""
+    """Create the folder, and fail now rather than after many steps if nothing can be written there."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -33,7 +33,7 @@ def prepare(folder: Path) -> None:
 
 
 def discard_draft(folder: Path, rank: int) -> None:
-    """Finished or not."""
+    """Delete a rank's draft, whether it is finished or not."""
     for draft in (_draft_folder(folder, rank), _finished_folder(folder, rank)):
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -63,7 +63,7 @@ class Draft:
             raise InputError(f"cannot record into {self.folder}: {cause}. Choose another folder.") from error
 
     def finish(self, sidecar: dict[str, Any]) -> None:
-        """A complete recording in the folder gives way only once every rank has a complete new one."""
+        """Publish the files. A complete older recording is replaced only once every rank has a new one."""
         awaited = self._ranks_to_await()
         if awaited and not sidecar["complete"]:
             return
@@ -73,14 +73,14 @@ class Draft:
                 publish(self.folder, rank, self.world_size)
 
     def _ranks_to_await(self) -> set[int]:
-        """Without a shared file system, the old files show which ranks write into this folder."""
+        """The ranks that must finish first. The old files show which ones share this file system."""
         sizes = _complete_ranks(self.folder)
         if any(size != self.world_size for size in sizes.values()):
             return set(range(self.world_size))
         return set(sizes) if self.rank in sizes else set()
 
     def _collect(self, sidecar: dict[str, Any]) -> Path:
-        """A folder with the files under their final names."""
+        """Gather the files, under their final names, in a folder, and return it."""
         self._resources.mkdir(exist_ok=True)
         # The observer leaves out the kernels that were compiled in other processes, or came from a cache.
         for source in filter(Path.is_file, kernel_files(self.traced_kineto)):
@@ -121,7 +121,7 @@ def publish(folder: Path, rank: int, world_size: int) -> None:
 
 
 def _complete_ranks(folder: Path) -> dict[int, int | None]:
-    """The size of the job that each belongs to, or None if a compressed or missing sidecar does not say."""
+    """The world size of each completely recorded rank; None if its sidecar is compressed or missing."""
     sizes: dict[int, int | None] = {}
     for trace in folder.glob("rank*.et.json*"):
         found = None

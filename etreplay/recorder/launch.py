@@ -62,7 +62,7 @@ def _start(command: list[str], session: Session) -> subprocess.Popen[bytes]:
 
 @contextmanager
 def _signals_passed_to(process: subprocess.Popen[bytes]) -> Iterator[None]:
-    """The command decides what a signal means."""
+    """Forward SIGINT and SIGTERM to the command, which decides what they mean."""
 
     def pass_on(number: int, frame: object) -> None:
         if number != signal.SIGINT or not _in_foreground():  # A terminal sends Ctrl-C to the command itself.

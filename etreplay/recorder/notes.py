@@ -11,35 +11,35 @@ from typing import Any
 
 import torch
 
-from etreplay.recorder.annotate import ASIDE_MARK, NOTE_MARK, Note
+from etreplay.recorder.annotate import NOTE_MARK, OWN_OPS_MARK, Note
 from etreplay.recorder.kineto_events import INTEGER_TYPES
-from etreplay.recorder.observer_stack import ACCESSORS, SpareEntries
-from etreplay.recorder.threads import Turnstile
+from etreplay.recorder.observers import SPARSE_ACCESSORS, StackPadding
+from etreplay.recorder.threads import ThreadPauser
 from etreplay.torch_private import recording
 from etreplay.torch_private.recording import Operator, name_of, parameters_of
 
 _ARITHMETIC = {
     f"aten::{name}{suffix}" for name in ("add", "sub", "mul", "div", "floor_divide") for suffix in ("", "_")
 }
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _INTEGER_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _COPY = torch.ops.aten.copy_.default  # Every transfer ends in it.
 _GROUP, _REDUCE_OP = "c10d.ProcessGroup", "c10d.ReduceOp"
 
 
-class Notebook:
-    """Each note leaves a numbered mark below its op, which ties it to the node and is removed afterwards."""
+class CallNotes:
+    """Watches op calls and takes notes. A numbered label under the op ties each note to its node."""
 
     def __init__(self, input_types: dict[str, set[str]], data_folder: Path | None) -> None:
         """`input_types` has the ops of earlier steps. Contents are saved only if there is a `data_folder`."""
-        self.notes: dict[int, Note] = {}
-        self.spare = SpareEntries()
-        self._accessors = set(recording.operators_named(ACCESSORS.__contains__))
+        self.by_number: dict[int, Note] = {}
+        self.padding = StackPadding()
+        self._accessors = set(recording.operators_named(SPARSE_ACCESSORS.__contains__))
         self._failure: Exception | None = None
-        self._turnstile = Turnstile()
+        self._pauser = ThreadPauser()
         self._numbers = itertools.count()
         self._data_folder = data_folder
-        self._copying: set[int] = set()  # Threads whose ops are ours for the moment.
+        self._copying: set[int] = set()  # Threads that are running the recorder's own copy.
         self._integer_readers = set(_integer_readers(input_types)) if data_folder else set()
 
     @contextmanager
@@ -47,23 +47,23 @@ class Notebook:
         operators = {*_lossy_operators(), *self._integer_readers, *self._accessors}
         if torch.cuda.is_initialized():
             operators.add(_COPY)
-        with recording.watching(operators, self._watch, self._turnstile.closed):
+        with recording.watching(operators, self._watch, self._pauser.others_paused):
             yield
         if self._failure is not None:
             raise self._failure
 
     def _watch(self, operator: Operator, arguments: list[Any]) -> None:
-        """A failure, such as a full disk, must not come out of the program's op."""
-        self._turnstile.pass_through()
+        """Runs inside the program's op, so a failure such as a full disk is raised only after the step."""
+        self._pauser.wait_if_paused()
         if operator in self._accessors:
-            self.spare.add()
+            self.padding.add()
         if self._failure is None and threading.get_ident() not in self._copying:
             try:
-                self._take(operator, arguments)
+                self._note_call(operator, arguments)
             except Exception as error:
                 self._failure = error
 
-    def _take(self, operator: Operator, arguments: list[Any]) -> None:
+    def _note_call(self, operator: Operator, arguments: list[Any]) -> None:
         note = Note(name_of(operator))
         for position, (parameter, value) in enumerate(zip(parameters_of(operator), arguments, strict=True)):
             kind = str(parameter.type)
@@ -78,15 +78,16 @@ class Notebook:
             elif operator in self._integer_readers and not _is_written(parameter):
                 self._save_contents(note, position, value)
         if operator is _COPY:
-            note.pinned = _pinned_sides(*arguments[:2])
+            note.pinned = _pinned_positions(*arguments[:2])
         if note.numbers or note.lists or note.collective or note.data or note.pinned:
             number = next(self._numbers)
-            self.notes[number] = note
+            self.by_number[number] = note
             recording.mark(f"{NOTE_MARK}{number}")
 
     def _save_contents(self, note: Note, position: int, value: Any) -> None:
         assert self._data_folder is not None
-        for item, tensor in enumerate(value) if isinstance(value, list) else [(None, value)]:
+        tensors = enumerate(value) if isinstance(value, list) else [(None, value)]
+        for item, tensor in tensors:
             if _has_integers(tensor):
                 content = self._row_major_bytes(tensor)
                 name = f"{hashlib.sha256(content).hexdigest()[:24]}.dat"
@@ -95,7 +96,7 @@ class Notebook:
                 note.data[position, item] = name
 
     def _row_major_bytes(self, tensor: torch.Tensor) -> bytes:
-        recording.mark(ASIDE_MARK)
+        recording.mark(OWN_OPS_MARK)
         self._copying.add(threading.get_ident())
         try:
             copy = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
@@ -104,9 +105,9 @@ class Notebook:
             self._copying.remove(threading.get_ident())
 
 
-def _pinned_sides(*sides: Any) -> list[int]:
-    """For a copy between the host and a GPU."""
-    is_plain = all(type(side) in _PLAIN and side.layout == torch.strided for side in sides)
+def _pinned_positions(*sides: Any) -> list[int]:
+    """Which of a copy's two tensors are in pinned memory, if it copies between the host and a GPU."""
+    is_plain = all(type(side) in _PLAIN_TYPES and side.layout == torch.strided for side in sides)
     if not is_plain or sides[0].is_cuda == sides[1].is_cuda:
         return []
     recording.set_observed(False)  # Asking is an op too.
@@ -117,7 +118,7 @@ def _pinned_sides(*sides: Any) -> list[int]:
 
 
 def _lossy_operators() -> Iterator[Operator]:
-    """Those that take Python numbers, lists too long for Kineto, or a process group."""
+    """The ops whose arguments get lost: Python numbers, lists too long for Kineto, process groups."""
     yield from filter(recording.takes_numbers_as_tensors, recording.operators_named(_ARITHMETIC.__contains__))
     for operator in recording.operators_named(lambda name: name.startswith(("aten::_foreach_", "c10d::"))):
         if any(kind.endswith(("List[number]", _GROUP)) for kind in _parameter_types(operator)):
@@ -140,13 +141,13 @@ def _parameter_types(operator: Operator) -> list[str]:
 
 
 def _is_written(parameter: Any) -> bool:
-    """What such a tensor holds beforehand may be uninitialised memory."""
+    """Whether the op writes this tensor, which until then may hold uninitialised memory."""
     return parameter.alias_info is not None and parameter.alias_info.is_write
 
 
 def _has_integers(value: Any) -> bool:
     return (
-        type(value) in _PLAIN
+        type(value) in _PLAIN_TYPES
         and value.dtype in _INTEGER_DTYPES
         and value.layout == torch.strided
         and not (value.is_meta or value.is_nested)

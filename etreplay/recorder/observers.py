@@ -8,18 +8,20 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.profiler import ExecutionTraceObserver
 
 from etreplay.errors import InputError
 from etreplay.recorder.folder import Draft
-from etreplay.recorder.observer_stack import SpareEntries
 from etreplay.torch_private.profiler import activities, export_profile
 from etreplay.torch_private.recording import (
+    close_label,
     custom_ops_observable,
-    disown,
+    forget_registration,
     has_inductor_sources,
+    open_label,
     set_observed,
     without_cpp_warnings,
 )
@@ -28,7 +30,7 @@ _RANGES = "ENABLE_PYTORCH_EXECUTION_TRACE_SAVE_INTEGRAL_TENSOR_RANGE"
 _AUTOMATIC_OBSERVER = "ENABLE_PYTORCH_EXECUTION_TRACE"
 
 # What torch and Kineto print whenever they start or stop.
-_CHATTER = re.compile(
+_TORCH_LOG_LINES = re.compile(
     rb"^(USDT:|STAGE:|.*(En|Dis)abling Execution Trace Observer|.*Profiler clears events|  _warn_once\().*\n",
     re.MULTILINE,
 )
@@ -36,11 +38,46 @@ _CHATTER = re.compile(
 _SETTLE_SECONDS = 0.1
 _open_traces: list[Path] = []
 
+# Ops on sparse and nested tensors call these, and ops on dense ones never do. See StackPadding.
+SPARSE_ACCESSORS = {
+    f"aten::{name}"
+    for name in (
+        *("crow_indices", "col_indices", "ccol_indices", "row_indices", "values", "_nnz"),
+        *("_nested_tensor_size", "to_padded_tensor"),
+    )
+}
+_FIRST_ENTRIES = 1000
+_MORE_ENTRIES = 8  # For an accessor and the ops around it.
+
+
+class StackPadding:
+    """Padding for the observer's stack of open ops, which keeps it from crashing the program.
+
+    The observer asks every tensor for its strides, which CSR, CSC, BSR, BSC and nested tensors do not have.
+    For an op that takes one, it gives up before pushing the op on its stack, and still pops when the op
+    returns. Soon it pops an empty stack, and the process dies. The padding is labels that stay open until the
+    observer is gone, and therefore never reach the trace.
+    """
+
+    def __init__(self) -> None:
+        self._labels: list[Any] = []
+        self._threads: set[int] = set()
+
+    def add(self) -> None:
+        """Pad the calling thread's stack. Each thread has its own."""
+        count = _MORE_ENTRIES if threading.get_ident() in self._threads else _FIRST_ENTRIES
+        self._threads.add(threading.get_ident())
+        self._labels += [open_label("etreplay|spare") for _ in range(count)]
+
+    def release(self) -> None:
+        while self._labels:
+            close_label(self._labels.pop())
+
 
 @contextmanager
 def profiling(path: Path) -> Iterator[None]:
     """Run Kineto, with shapes, and export to `path` unless the block fails."""
-    with _quietly(), _variable(_AUTOMATIC_OBSERVER, None):
+    with _quietly(), _environment_variable(_AUTOMATIC_OBSERVER, None):
         profiler = torch.profiler.profile(
             activities=activities(torch.cuda.is_initialized()), record_shapes=True
         )
@@ -56,14 +93,14 @@ def profiling(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def tracing(draft: Draft, ranges: bool, spare: SpareEntries) -> Iterator[None]:
+def tracing(draft: Draft, ranges: bool, padding: StackPadding) -> Iterator[None]:
     """Run the observer, and Kineto with it: Triton launches and exact floats are recorded only then."""
     draft.raw_trace.unlink(missing_ok=True)
     draft.traced_kineto.unlink(missing_ok=True)
-    with _variable(_RANGES, "1" if ranges else None):
+    with _environment_variable(_RANGES, "1" if ranges else None):
         observer = ExecutionTraceObserver().register_callback(str(draft.raw_trace))
     if not draft.raw_trace.exists():
-        disown(observer)
+        forget_registration(observer)
         raise InputError(
             "cannot record: the program has registered an ExecutionTraceObserver of its own, and torch "
             "allows only one. Remove it, or replay the trace that it writes."
@@ -72,13 +109,13 @@ def tracing(draft: Draft, ranges: bool, spare: SpareEntries) -> Iterator[None]:
         _open_traces.append(draft.raw_trace)
         stack.callback(_open_traces.clear)
         stack.callback(set_observed, True)  # A failure inside the observer leaves the thread unobserved.
-        stack.callback(spare.release)
+        stack.callback(padding.release)
         stack.callback(_unregister, observer)
         observer.set_extra_resource_collection(has_inductor_sources())
         stack.enter_context(without_cpp_warnings())
         with _quietly():
             observer.start()
-            spare.add()  # Before Kineto starts, which would record these labels.
+            padding.add()  # Before Kineto starts, which would record these labels.
             observer.stop()
         stack.enter_context(profiling(draft.traced_kineto))
         with _quietly():
@@ -96,7 +133,7 @@ def _unregister(observer: ExecutionTraceObserver) -> None:
 
 
 @contextmanager
-def _variable(name: str, value: str | None) -> Iterator[None]:
+def _environment_variable(name: str, value: str | None) -> Iterator[None]:
     before = os.environ.pop(name, None)
     if value is not None:
         os.environ[name] = value
@@ -110,7 +147,7 @@ def _variable(name: str, value: str | None) -> Iterator[None]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Hold back what is written to standard error, then pass on all but torch's chatter."""
+    """Hold back what is written to standard error, then pass on all but torch's start and stop messages."""
     with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
         os.dup2(held.fileno(), 2)
         try:
@@ -118,11 +155,11 @@ def _quietly() -> Iterator[None]:
         finally:
             os.dup2(stderr.fileno(), 2)
             held.seek(0)
-            stderr.write(_CHATTER.sub(b"", held.read()))
+            stderr.write(_TORCH_LOG_LINES.sub(b"", held.read()))
 
 
 def _detach_from_parents_trace() -> None:
-    """A forked child inherits the observer and its open file, and would write into the middle of it."""
+    """Keep a forked child, which inherits the observer and its open file, from writing into the trace."""
     if not _open_traces:
         return
     set_observed(False)

@@ -1,10 +1,10 @@
-"""The recorder: takes a program through the windows of a recording, one step at a time."""
+"""The recorder: takes a program through the phases of a recording, one step at a time."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Generator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import TracebackType
 
@@ -45,10 +45,10 @@ class Recorder:
         self._folder, self._plan = folder.absolute(), plan
         self._first_step = first_step
         self._steps = 0
-        self._windows: Generator[None, bool, bool] | None = None
-        self._watch = ExitStack()
+        self._phases: Generator[None, bool, bool] | None = None
+        self._profiler_hooks = ExitStack()
         self._other_profiler = False
-        self._disturbed = False
+        self._was_interrupted = False
 
     def __enter__(self) -> Recorder:
         global _open_recorder
@@ -58,9 +58,9 @@ class Recorder:
         if _open_recorder is not None:  # A notebook cell that never left its block.
             _open_recorder._close()
         _open_recorder = self
-        self.done, self._steps, self._other_profiler, self._disturbed = False, 0, False, False
-        self._watch.enter_context(watching_profilers(self._before_profiler, self._after_profiler))
-        self._start_windows()
+        self.done, self._steps, self._other_profiler, self._was_interrupted = False, 0, False, False
+        self._profiler_hooks.enter_context(watching_profilers(self._before_profiler, self._after_profiler))
+        self._start_phases()
         return self
 
     def step(self) -> None:
@@ -68,15 +68,15 @@ class Recorder:
         if _open_recorder is not self:
             return
         self._steps += 1
-        if self._other_profiler or self._windows is None:
-            self._start_windows()
+        if self._other_profiler or self._phases is None:
+            self._start_phases()
             return
         try:
-            self._windows.send(True)
+            self._phases.send(True)
         except StopIteration as stop:
             self.done = stop.value
-            self._windows = None
-            self._disturbed |= not self.done
+            self._phases = None
+            self._was_interrupted |= not self.done
             if self.done:
                 self._close()
         except BaseException:
@@ -87,16 +87,18 @@ class Recorder:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
-            if kind is not None and self._windows is not None:
-                self._save_interrupted(self._windows)
+            if kind is not None and self._phases is not None:
+                # Save what there is. The program's own error is the one to show.
+                with suppress(StopIteration, InputError, RuntimeError):
+                    self._phases.send(False)
         finally:
             self._close()
         if kind is None and not self.done:
-            raise InputError(self._shortfall())
+            raise InputError(self._too_few_steps_message())
 
-    def _shortfall(self) -> str:
+    def _too_few_steps_message(self) -> str:
         start = f"nothing was recorded into {self._folder}: the block ended after {self._steps} steps"
-        if self._disturbed:
+        if self._was_interrupted:
             return (
                 f"{start}, and another profiler ran during them. Turn it off, or run more steps without it."
             )
@@ -105,53 +107,45 @@ class Recorder:
             "step until recorder.done, or lower warmup, iters and profiled."
         )
 
-    def _start_windows(self) -> None:
-        from etreplay.recorder.windows import run_windows
+    def _start_phases(self) -> None:
+        from etreplay.recorder.phases import run_phases
 
         if not self._other_profiler:
-            self._windows = run_windows(self._folder, self._plan, self._first_step + self._steps)
-            next(self._windows)
+            self._phases = run_phases(self._folder, self._plan, self._first_step + self._steps)
+            next(self._phases)
 
-    def _save_interrupted(self, windows: Generator[None, bool, bool]) -> None:
-        try:
-            windows.send(False)
-        except (StopIteration, InputError, RuntimeError):  # The program's own error is the one to show.
-            return
-
-    def _drop_windows(self) -> None:
-        windows, self._windows = self._windows, None
-        if windows is not None:
-            windows.close()
+    def _drop_phases(self) -> None:
+        phases, self._phases = self._phases, None
+        if phases is not None:
+            phases.close()
 
     def _close(self) -> None:
         global _open_recorder
         if _open_recorder is self:
             _open_recorder = None
-        self._watch.close()
-        self._drop_windows()
-
-    def _is_advancing(self) -> bool:
-        return self._windows is not None and self._windows.gi_running  # type: ignore[attr-defined]
+        self._profiler_hooks.close()
+        self._drop_phases()
 
     def _before_profiler(self) -> None:
         """The program's own profiler goes first, and the recording starts over once it has finished."""
-        if not self._is_advancing():
-            self._drop_windows()
-            self._other_profiler = self._disturbed = True
+        is_own_profiler = self._phases is not None and self._phases.gi_running  # type: ignore[attr-defined]
+        if not is_own_profiler:
+            self._drop_phases()
+            self._other_profiler = self._was_interrupted = True
 
     def _after_profiler(self) -> None:
         self._other_profiler = False
 
 
-def _leave_to_parent() -> None:
+def _stop_in_forked_child() -> None:
     """A forked child, such as a DataLoader worker, must not carry on its parent's recording."""
     global _open_recorder
     if _open_recorder is not None:
-        _inherited.append(_open_recorder._windows)  # Never closed: that would finish the parent's files.
-        _open_recorder._windows = None
+        _inherited.append(_open_recorder._phases)  # Never closed: that would finish the parent's files.
+        _open_recorder._phases = None
         _open_recorder._close()
 
 
 _inherited: list[object] = []
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_to_parent)
+    os.register_at_fork(after_in_child=_stop_in_forked_child)

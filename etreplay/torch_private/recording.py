@@ -56,22 +56,22 @@ def takes_numbers_as_tensors(operator: Operator) -> bool:
 
 @contextmanager
 def watching(
-    operators: Iterable[Operator], watcher: Watcher, alone: Callable[[], AbstractContextManager[None]]
+    operators: Iterable[Operator], watcher: Watcher, others_paused: Callable[[], AbstractContextManager[None]]
 ) -> Iterator[None]:
     """Show `watcher` each call first, with the arguments in schema order and None for defaults.
 
-    The dispatcher's tables change only within `alone`.
+    The dispatcher's tables change only within `others_paused`.
     """
     kernels = {operator: _watching_kernel(operator, watcher) for operator in operators}
     libraries = {name: torch.library.Library(name, "IMPL") for name in {op.namespace for op in kernels}}
     try:
-        with alone():
+        with others_paused():
             for operator, kernel in kernels.items():
                 libraries[operator.namespace].impl(operator, kernel, _KEY.name, with_keyset=True)
                 _kernels_in_use.append(torch.library.get_kernel(operator, _KEY))
         yield
     finally:
-        with alone():
+        with others_paused():
             for library in libraries.values():
                 library._destroy()
 
@@ -108,7 +108,7 @@ def _call_with_numbers(
     kwargs: dict[str, Any],
     slots: list[int],
 ) -> Any:
-    """`redispatch` refuses a Python number in a Tensor slot, which is how a wrapped number reaches Python."""
+    """Pass on a call that has Python numbers as Tensor arguments, which `redispatch` refuses."""
     if takes_numbers_as_tensors(operator):
         for key in (keys.highestPriorityTypeId(), *_COMPOSITE_KEYS):
             if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
@@ -121,7 +121,7 @@ def _call_with_numbers(
 
 @contextmanager
 def custom_ops_observable() -> Iterator[None]:
-    """Newer releases call a `torch.library.custom_op` by a shortcut that profilers and observers miss."""
+    """Turn off the shortcut by which newer releases call a `custom_op`, since profilers miss it."""
     operators = [definition._opoverload for definition in torch._library.custom_ops.OPDEFS.values()]
     shortcut: list[Any] = [each for each in operators if getattr(each, "_pyobj_dispatcher", None) is not None]
     for operator in shortcut:
@@ -148,7 +148,7 @@ def close_label(handle: Any) -> None:
 
 @contextmanager
 def without_cpp_warnings() -> Iterator[None]:
-    """The observer logs a C++ stack trace for each tensor that it cannot describe."""
+    """Silence C++ warnings: the observer logs a stack trace for each tensor that it cannot describe."""
     with ExitStack() as undo:
         with suppress(OSError, ValueError):  # A build with glog has no such variable.
             level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
@@ -158,7 +158,7 @@ def without_cpp_warnings() -> Iterator[None]:
 
 
 def set_observed(observed: bool) -> None:
-    """Whether profilers and observers see this thread's ops."""
+    """Set whether profilers and observers see this thread's ops."""
     torch.autograd._enable_record_function(observed)
 
 
@@ -175,19 +175,19 @@ def process_groups() -> list[Any]:
     return list(dist.distributed_c10d._world.pg_map)
 
 
-def disown(observer: torch.profiler.ExecutionTraceObserver) -> None:
+def forget_registration(observer: torch.profiler.ExecutionTraceObserver) -> None:
     """Keep `observer` from unregistering, which would remove whichever observer the process has."""
     observer._registered = False
 
 
 def gpus_in_use() -> list[int]:
-    """Those with a context. To synchronise any other would create one, and take memory there."""
+    """The GPUs that have a context. Synchronising any other would create one, and take memory there."""
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     return [index for index in range(count) if torch._C._cuda_hasPrimaryContext(index)]  # type: ignore[attr-defined]
 
 
 def has_inductor_sources() -> bool:
-    """Without importing Inductor, which is slow."""
+    """Whether Inductor may have generated kernels. This avoids importing it, which is slow."""
     return "torch._inductor.codecache" in sys.modules
 
 

@@ -53,7 +53,7 @@ def _from_message(node: Any) -> Record:
 
 
 def read_jsonizer(source: Source, damage: Damage) -> Parsed:
-    def bracketed() -> Iterator[bytes]:  # Its objects follow each other with nothing around them.
+    def bracketed() -> Iterator[bytes]:  # The objects lie in no array, so a NUL stands for its "[".
         for index, chunk in enumerate(source.text_chunks(damage)):
             yield chunk if index else b"\0" + chunk.lstrip().removeprefix(b"[")
 
@@ -131,7 +131,7 @@ def _ids(values: Iterable[Any]) -> list[int]:
 
 
 def _raw(values: str, shapes: str, types: str, strides: str) -> bytes:
-    """Chakra keeps arguments as Python prints them. Respelled as JSON, they decode like an ET's."""
+    """Arguments as an Execution Trace's JSON bytes. Chakra keeps them as Python prints them."""
     if not values:
         return b""
     text = f'{_as_json(values)}, "shapes": {shapes or "[]"}, "types": {_types_as_json(types or "[]")}'

@@ -16,10 +16,9 @@ from etreplay.recorded import Group
 from etreplay.results.notice import Notice
 from etreplay.text import excerpt
 from etreplay.trace.groups import checked_world_size
-from etreplay.trace.listing import file_source
+from etreplay.trace.listing import Kind, file_source, sniff
 from etreplay.trace.model import Node, Trace
 from etreplay.trace.parsed import Damage
-from etreplay.trace.sniff import Kind, sniff
 from etreplay.trace.source import Source
 
 Members = dict[str, tuple[int, ...]]
@@ -27,7 +26,7 @@ Members = dict[str, tuple[int, ...]]
 
 class ChakraGroups:
     def __init__(self, lists: list[Source], read_all: Callable[[], Iterable[tuple[int, list[Node]]]]) -> None:
-        """`lists` may be lists of groups. `read_all` gives each rank's nodes, which is slow."""
+        """`lists` are the candidate group files. `read_all` gives each rank's nodes, which is slow."""
         self._sources, self._read_all = lists, read_all
 
     def add_to(self, trace: Trace) -> None:
@@ -36,7 +35,7 @@ class ChakraGroups:
         if not names:
             return
         rank, (source, listed) = trace.rank or 0, self._list_for(trace, names)
-        members = {name: listed.get(name) or self._users.get(name, (rank,)) for name in sorted(names)}
+        members = {name: listed.get(name) or self._ranks_using.get(name, (rank,)) for name in sorted(names)}
         for name, ranks in members.items():
             if source and rank not in ranks:
                 raise InputError(
@@ -55,7 +54,7 @@ class ChakraGroups:
         trace.groups += [Group(name, "", ranks, "") for name, ranks in members.items()]
 
     def _list_for(self, trace: Trace, names: set[str]) -> tuple[Source | None, Members]:
-        """Of those that have any of the names, the one that is named like the trace."""
+        """The group file that lists any of `names`, preferring one that is named like the trace."""
         fitting = [(source, listed) for source, listed in self._lists if names & listed.keys()]
         alike = [pair for pair in fitting if _prefix(pair[0].path.name) == _prefix(trace.path.name)]
         choices = alike or fitting
@@ -72,7 +71,7 @@ class ChakraGroups:
         return [(source, _read_list(source)) for source in self._sources]
 
     @cached_property
-    def _users(self) -> Members:
+    def _ranks_using(self) -> Members:
         users = defaultdict(list)
         for rank, nodes in self._read_all():
             for name in _names_in(nodes):
@@ -81,7 +80,7 @@ class ChakraGroups:
 
 
 def list_path_for(trace: Path, inputs: Iterable[StrPath | None]) -> Path:
-    """PREFIX.json for PREFIX.0.et, as STAGE names it, unless that would replace something else."""
+    """Where to write the group file: PREFIX.json for PREFIX.0.et, as STAGE does, if that is free."""
     path = trace.with_name(f"{_prefix(trace.name)}.json")
     source = file_source(path)
     is_input = any(each and Path(each).resolve() == path.resolve() for each in inputs)

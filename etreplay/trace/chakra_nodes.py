@@ -60,13 +60,13 @@ def assemble(header: dict[str, Any], records: list[Record], damage: Damage) -> P
     if any(record.attrs.get("op_schema") and record.inputs for record in records):
         _add_operators(parsed, records, damage)
     else:
-        parsed.documents = [_sized_nodes(records, damage)]
+        parsed.documents = [_nodes_without_arguments(records, damage)]
         parsed.is_flat = True
     return parsed
 
 
 def _merge_parts(records: list[Record]) -> list[Record]:
-    """An early converter split an op at each kernel launch, into name(0), name(1) and so on."""
+    """Rejoin the ops that an early converter split at each kernel launch into name(0), name(1), ..."""
     firsts: dict[tuple[Any, ...], tuple[Record, int]] = {}
     merged_into: dict[int, int] = {}
     kept = []
@@ -88,9 +88,10 @@ def _merge_parts(records: list[Record]) -> list[Record]:
             if record.attrs.get("op_schema"):
                 record.name = part[1]
         kept.append(record)
-    for record in kept if merged_into else ():
-        record.ctrl_deps = [merged_into.get(dep, dep) for dep in record.ctrl_deps]
-        record.data_deps = [merged_into.get(dep, dep) for dep in record.data_deps]
+    if merged_into:
+        for record in kept:
+            record.ctrl_deps = [merged_into.get(dep, dep) for dep in record.ctrl_deps]
+            record.data_deps = [merged_into.get(dep, dep) for dep in record.data_deps]
     return kept
 
 
@@ -105,7 +106,7 @@ def _add_operators(parsed: Parsed, records: list[Record], damage: Damage) -> Non
             launched.append((record, nodes[-1] if nodes else None))
             continue
         schema = record.attrs.get("op_schema")
-        sized = record.type in _COMMUNICATION and not record.inputs
+        size_only = record.type in _COMMUNICATION and not record.inputs
         node = Node(
             record.id,
             record.name,
@@ -114,8 +115,8 @@ def _add_operators(parsed: Parsed, records: list[Record], damage: Damage) -> Non
             record.number("seq_id", -1),
             record.number("scope", 0),
             record.number("tid", 1),
-            schema if isinstance(schema, str) and not sized else "",
-            _sized_attrs(record, _COMMUNICATION[record.type], damage) if sized else _plain_attrs(record),
+            schema if isinstance(schema, str) and not size_only else "",
+            _chakra_attrs(record, _COMMUNICATION[record.type], damage) if size_only else _plain_attrs(record),
             record.inputs or _NO_ARGUMENTS,
             record.outputs or _NO_ARGUMENTS,
             decoder,
@@ -142,7 +143,7 @@ def _plain_attrs(record: Record) -> dict[str, Any]:
     return attrs
 
 
-def _sized_attrs(record: Record, kind: str, damage: Damage) -> dict[str, Any]:
+def _chakra_attrs(record: Record, kind: str, damage: Damage) -> dict[str, Any]:
     attrs: dict[str, Any] = _plain_attrs(record) | {"chakra_type": kind, "data_deps": record.data_deps}
     attrs.pop("comm_type", None)
     if kind == "collective" and (comm_type := _comm_type(record)):
@@ -167,7 +168,7 @@ def _comm_type(record: Record) -> str | None:
     return next((kind for kind in longest_first if kind.replace("_", "") in name), None)
 
 
-def _sized_nodes(records: list[Record], damage: Damage) -> list[Node]:
+def _nodes_without_arguments(records: list[Record], damage: Damage) -> list[Node]:
     """Nodes of a trace without operator arguments, numbered so that each follows what it depends on."""
     records = [record for record in records if record.type != NodeType.METADATA_NODE]
     known = {record.id for record in records}
@@ -175,7 +176,7 @@ def _sized_nodes(records: list[Record], damage: Damage) -> list[Node]:
         damage.note("salvaged", "several nodes share an id, so their dependencies are uncertain")
     for record in records:
         record.data_deps = sorted((known & {*record.data_deps, *record.ctrl_deps}) - {record.id})
-    records = _issue_order(records, damage)
+    records = _topological_order(records, damage)
     in_order = all(a.id < b.id for a, b in pairwise(records))
     new_id = {record.id: record.id if in_order else index for index, record in enumerate(records)}
     # Converted traces type both a collective's call and its kernel as communication.
@@ -186,11 +187,11 @@ def _sized_nodes(records: list[Record], damage: Damage) -> list[Node]:
         record.data_deps = [new_id[dep] for dep in record.data_deps if new_id[dep] < id]
         is_call = kernels_communicate and record.attrs.get("is_cpu_op") and "comm_size" not in record.attrs
         kind = "compute" if is_call else _COMMUNICATION.get(record.type, "compute")
-        nodes.append(Node(id, record.name, id, attrs=_sized_attrs(record, kind, damage)))
+        nodes.append(Node(id, record.name, id, attrs=_chakra_attrs(record, kind, damage)))
     return nodes
 
 
-def _issue_order(records: list[Record], damage: Damage) -> list[Record]:
+def _topological_order(records: list[Record], damage: Damage) -> list[Record]:
     records = sorted(records, key=lambda record: record.id)
     waiting = [len(record.data_deps) for record in records]
     dependents = defaultdict(list)

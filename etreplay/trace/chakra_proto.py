@@ -52,7 +52,7 @@ def messages() -> Messages:
 
 
 def attributes(message: Any) -> dict[str, Any]:
-    """A node's or the metadata's attributes by name."""
+    """The attributes of a node or of the metadata, by name."""
     found = {}
     for attribute in message.attr:
         if field := attribute.WhichOneof("value"):

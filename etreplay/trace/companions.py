@@ -1,4 +1,4 @@
-"""The files that go with a trace, and those that look as if they should but cannot be used."""
+"""Matching traces with their profiles and sidecars, and reporting such files that cannot be used."""
 
 import re
 from collections import defaultdict
@@ -8,10 +8,9 @@ from pathlib import Path
 from etreplay.errors import InputError
 from etreplay.files import uncompressed_name, why_unusable
 from etreplay.text import printable
-from etreplay.trace.listing import Entry, Listing
-from etreplay.trace.ranks import Found, Profile
-from etreplay.trace.sidecar import belongs, read_sidecar
-from etreplay.trace.sniff import Kind
+from etreplay.trace.listing import Entry, Kind, Listing
+from etreplay.trace.ranks import Profile, TraceFile
+from etreplay.trace.sidecar import is_from_process, read_sidecar
 from etreplay.trace.source import Source
 
 _TRACE_SUFFIXES = re.compile(r"(\.et)?(\.json)?$", re.IGNORECASE)
@@ -22,7 +21,7 @@ _RECORDED_NAME = re.compile(
 _PROFILE_NAME = re.compile(r"kineto|prof|pt\.trace", re.IGNORECASE)
 
 
-def attach_profiles(traces: list[Found], profiles: list[Profile]) -> None:
+def attach_profiles(traces: list[TraceFile], profiles: list[Profile]) -> None:
     by_pid: dict[int | None, list[Profile]] = defaultdict(list)
     for profile in profiles:
         for pid in profile.pids or [None]:
@@ -32,24 +31,26 @@ def attach_profiles(traces: list[Found], profiles: list[Profile]) -> None:
         found.profiles = profiles if found.pid is None else [*by_pid[found.pid], *by_pid[None]]
 
 
-def attach_sidecars(traces: list[Found], all_traces: list[Found], entries: list[Entry]) -> None:
-    """X.et.json has X.recording.json, in any compression. If either was renamed, their process tells."""
-    by_name = {_plain(entry.source.path): entry.source for entry in entries if _is_readable_sidecar(entry)}
+def attach_sidecars(traces: list[TraceFile], all_traces: list[TraceFile], entries: list[Entry]) -> None:
+    """Match X.et.json with X.recording.json, in any compression, or by pid if either was renamed."""
+    readable = [entry.source for entry in entries if _has_sidecar_name(entry) and not _why_not_read(entry)]
+    by_name = {_uncompressed(source.path): source for source in readable}
     for found in traces:
         found.sidecar = by_name.get(_sidecar_path(found))
     if lacking := [found for found in traces if not found.sidecar and found.pid is not None]:
         named = {by_name.get(_sidecar_path(found)) for found in all_traces}
         by_pid = _by_pid([e.source for e in entries if e.kind is Kind.SIDECAR and e.source not in named])
         for found in lacking:
-            if len(by_pid[found.pid]) == 1 == sum(other.pid == found.pid for other in all_traces):
+            same_process = [other for other in all_traces if other.pid == found.pid]
+            if len(by_pid[found.pid]) == 1 and len(same_process) == 1:
                 found.sidecar = by_pid[found.pid][0]
     for found in traces:
-        if found.sidecar and belongs(notes := read_sidecar(found.sidecar), found.pid):
+        if found.sidecar and is_from_process(notes := read_sidecar(found.sidecar), found.pid):
             found.rank = notes.get("rank")
 
 
 def unusable_files(listing: Listing) -> dict[Path, str]:
-    """A sentence for each file that could be part of a job, going by its name, and cannot be read."""
+    """An error message for each file that is named like a part of a job but cannot be read."""
     found = dict(listing.unreadable)
     for entry in listing.entries:
         if cause := _why_not_read(entry):
@@ -57,37 +58,33 @@ def unusable_files(listing: Listing) -> dict[Path, str]:
     return found
 
 
-def unused_sidecars(traces: list[Found], listing: Listing) -> dict[Path, str]:
-    used = {_plain(found.sidecar.path) for found in traces if found.sidecar}
+def unused_sidecars(traces: list[TraceFile], listing: Listing) -> dict[Path, str]:
+    used = {_uncompressed(found.sidecar.path) for found in traces if found.sidecar}
     return {
         path: f"{printable(path)}: no trace here goes with these notes. X.et.json has X.recording.json."
         for entry in listing.entries
-        if entry.kind is Kind.SIDECAR and _plain(path := entry.source.path) not in used
+        if entry.kind is Kind.SIDECAR and _uncompressed(path := entry.source.path) not in used
     }
 
 
-def seems_to_go_with(path: Path, found: Found) -> bool:
-    """For a file that merely lies next to the trace that was named, perhaps among many other downloads."""
+def seems_to_go_with(path: Path, found: TraceFile) -> bool:
+    """Whether a file next to the trace is named like a companion, and is no unrelated download."""
     stem = _TRACE_SUFFIXES.sub("", uncompressed_name(found.entry.source.path.name), count=1)
     is_named_alike = re.match(rf"{re.escape(stem)}[._-]", path.name)
     return bool(is_named_alike or (not found.profiles and _PROFILE_NAME.search(path.name)))
 
 
-def _plain(path: Path) -> Path:
+def _uncompressed(path: Path) -> Path:
     return path.with_name(uncompressed_name(path.name) or path.name)
 
 
-def _sidecar_path(found: Found) -> Path:
-    trace = _plain(found.entry.source.path)
+def _sidecar_path(found: TraceFile) -> Path:
+    trace = _uncompressed(found.entry.source.path)
     return trace.with_name(f"{_TRACE_SUFFIXES.sub('', trace.name, count=1)}.recording.json")
 
 
 def _has_sidecar_name(entry: Entry) -> bool:
-    return _plain(entry.source.path).name.endswith(".recording.json")
-
-
-def _is_readable_sidecar(entry: Entry) -> bool:
-    return _has_sidecar_name(entry) and not _why_not_read(entry)
+    return _uncompressed(entry.source.path).name.endswith(".recording.json")
 
 
 def _by_pid(sidecars: list[Source]) -> dict[int | None, list[Source]]:

@@ -16,7 +16,7 @@ from etreplay.trace.kineto import HOST_CATEGORIES, category_of
 from etreplay.trace.model import Node
 from etreplay.trace.parsed import UNREADABLE_NODE, Damage, Parsed
 from etreplay.trace.repair import parse_repaired
-from etreplay.trace.scanner import Item, Layout, Scanner, frame_value, regions
+from etreplay.trace.scanner import Item, Layout, Scanner, header_value, regions
 from etreplay.trace.source import Source
 
 LAYOUT = Layout("node", re.compile(rb'"nodes"\s*:\s*\['), lambda item: "id" in item and "name" in item)
@@ -54,19 +54,19 @@ _NO_ARGUMENTS = {  # Stored once, not for each label.
         *(b'[], "%b_shapes": [], "%b_types": []' % (side, side) for side in (b"input", b"output")),
     )
 }
-_MEMO_ENTRIES = 20_000
+_CACHE_ENTRIES = 20_000
 
 Common = tuple[int, int, str, dict[str, Any] | None]  # Scope, thread, schema and attrs.
 
 
-class _Memo(dict):
-    """Most of a node's text repeats, so each distinct piece is parsed and stored once."""
+class _Cache(dict):
+    """Computes missing values. Most of a node's text repeats, so each piece is parsed only once."""
 
     def __init__(self, compute: Callable[[Any], Any]) -> None:
         self._compute = compute
 
     def __missing__(self, key: Any) -> Any:
-        if len(self) >= _MEMO_ENTRIES:
+        if len(self) >= _CACHE_ENTRIES:
             self.clear()
         value = self[key] = self._compute(key)
         return value
@@ -82,9 +82,9 @@ class _Reader:
         self._scanner = Scanner(LAYOUT, damage)
         self._decoder = JsonDecoder(damage)
         self._parsed = Parsed()
-        self._names = _Memo(self._parse_name)
-        self._commons = _Memo(self._parse_common)
-        self._shared = _Memo(lambda text: text)
+        self._names = _Cache(self._parse_name)
+        self._commons = _Cache(self._parse_common)
+        self._interned = _Cache(lambda text: text)
         self._gpu_nodes: list[tuple[int, Kernel]] = []
         self._has_unreadable = False
 
@@ -104,12 +104,12 @@ class _Reader:
         return self._parsed
 
     def _drop_spliced(self) -> None:
-        """Where writers overwrote each other, halves of two nodes can look like one until it is decoded."""
+        """Drop the nodes that do not decode: overlapping writers can splice the halves of two into one."""
         for nodes in self._parsed.documents:
-            sound = [node for node in nodes if self._decodes(node)]
-            if len(sound) < len(nodes):
-                self._damage.note("salvaged", UNREADABLE_NODE, len(nodes) - len(sound))
-                nodes[:] = sound
+            readable = [node for node in nodes if self._decodes(node)]
+            if len(readable) < len(nodes):
+                self._damage.note("salvaged", UNREADABLE_NODE, len(nodes) - len(readable))
+                nodes[:] = readable
 
     def _decodes(self, node: Node) -> bool:
         try:
@@ -121,7 +121,7 @@ class _Reader:
 
     def _read_header(self) -> None:
         keys = "schema", "pid", "time", "start_ts", "finish_ts"
-        schema, pid, time, start, finish = (frame_value(self._scanner.frame, key) for key in keys)
+        schema, pid, time, start, finish = (header_value(self._scanner.header, key) for key in keys)
         self._parsed.schema = "" if schema is None else str(schema)
         self._parsed.pid = pid if type(pid) is int else None
         if type(start) is type(finish) is int:
@@ -133,8 +133,8 @@ class _Reader:
         parts = pattern.split(region)
         gaps = parts[:: _GROUPS + 1]
         nodes = self._build(*(parts[column :: _GROUPS + 1] for column in _COLUMNS[pattern]))
-        taken = 0
-        for index in [0, *compress(count(1), gaps[1:])]:  # The first also settles what the last region left.
+        taken = 0  # Text between two matches is a node in another form, and goes through the scanner.
+        for index in [0, *compress(count(1), gaps[1:])]:  # Index 0 flushes the previous region's rest.
             self._keep(nodes[taken:index])
             self._take(self._scanner.feed(gaps[index], whole=index < len(nodes)))
             taken = index
@@ -161,10 +161,10 @@ class _Reader:
 
     def _keep(self, nodes: list[Node]) -> None:
         if self._has_unreadable:
-            sound = [node for node in nodes if node.scope >= 0]
-            if len(sound) < len(nodes):
-                self._damage.note("salvaged", UNREADABLE_NODE, len(nodes) - len(sound))
-            nodes = sound
+            readable = [node for node in nodes if node.scope >= 0]
+            if len(readable) < len(nodes):
+                self._damage.note("salvaged", UNREADABLE_NODE, len(nodes) - len(readable))
+            nodes = readable
         self._parsed.documents[-1] += nodes
 
     def _parse_name(self, raw: bytes) -> str:
@@ -182,8 +182,9 @@ class _Reader:
         except orjson.JSONDecodeError:
             repaired = parse_repaired(text)
             fields = repaired.value if repaired and not repaired.rest else None
-            for fault in sorted(repaired.faults) if repaired else ():
-                self._damage.note("repaired", fault)
+            if repaired:
+                for fault in sorted(repaired.faults):
+                    self._damage.note("repaired", fault)
         try:
             return self._common(_named(fields) if nested else fields)
         except (TypeError, KeyError, ValueError, AttributeError):
@@ -199,7 +200,7 @@ class _Reader:
         return (
             abs(whole_number(fields.get("scope", 0))),
             whole_number(fields.get("tid", 1)),
-            self._shared[schema],
+            self._interned[schema],
             attrs,
         )
 
@@ -235,7 +236,7 @@ class _Reader:
             return
         node = Node(
             whole_number(item["id"]),
-            self._shared[name],
+            self._interned[name],
             parent,
             whole_number(item.get("rf_id", 0)),
             whole_number(item.get("seq_id", -1)),
@@ -250,7 +251,7 @@ class _Reader:
         self._parsed.documents[-1].append(node)
 
     def _attach_kernels(self) -> None:
-        """An ET+ GPU node copies the op that launched it, so as a node it would run that op twice."""
+        """Turn ET+ GPU nodes into kernels. Each copies its launching op, which would then run twice."""
         if self._gpu_nodes:
             by_id = {node.id: node for node in self._parsed.documents[-1]}
             self._parsed.kernels += [(by_id[at], kernel) for at, kernel in self._gpu_nodes if at in by_id]
@@ -274,9 +275,8 @@ def whole_number(number: Any) -> int:
 def _raw_arguments(item: Item, side: str) -> bytes:
     values = item.get(f"{side}s", [])
     if type(values) is dict:
-        fields = values
         return pack(
-            fields.get("values", []), fields.get("shapes", []), fields.get("types", []), fields.get("strides")
+            values.get("values", []), values.get("shapes", []), values.get("types", []), values.get("strides")
         )
     return pack(
         values, item.get(f"{side}_shapes", []), item.get(f"{side}_types", []), item.get(f"{side}_strides")

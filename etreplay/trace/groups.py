@@ -1,6 +1,7 @@
 """Process groups, from the table that the observer, Kineto or the recorder wrote."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -31,20 +32,16 @@ def _rows(text: str, damage: Damage) -> list[Any]:
         table = orjson.loads(text)
     except orjson.JSONDecodeError:  # Old observers cut long strings.
         damage.note("salvaged", "the table of process groups is cut off or damaged; its whole rows were kept")
-        return [row for found in re.findall(r"\{[^{}]*\}", text) for row in _whole_row(found)]
+        table = []
+        for row in re.findall(r"\{[^{}]*\}", text):
+            with suppress(orjson.JSONDecodeError):
+                table.append(orjson.loads(row))
     return table if isinstance(table, list) else []
 
 
-def _whole_row(text: str) -> list[Any]:
-    try:
-        return [orjson.loads(text)]
-    except orjson.JSONDecodeError:
-        return []
-
-
-def parse_groups(rows: Any, label: str) -> list[Group]:
+def parse_groups(rows: list[Any], label: str) -> list[Group]:
     groups: dict[str, Group] = {}
-    for row in rows if isinstance(rows, list) else ():
+    for row in rows:
         if not isinstance(row, dict):
             continue
         name = _first(row, "pg_name", "name", "pg_id", "uid")

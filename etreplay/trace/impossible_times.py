@@ -1,4 +1,4 @@
-"""Finding the events of a profile whose times cannot be true, so that they never become the original's."""
+"""Finding profile events whose times cannot be true, so that they are not reported as the original's."""
 
 import math
 import re
@@ -9,7 +9,7 @@ from operator import attrgetter
 from statistics import median_low
 from typing import Protocol, TypeVar
 
-from etreplay.trace.model import STEP_LABEL, Node
+from etreplay.trace.model import STEP_LABEL, Node, walk
 from etreplay.trace.parsed import Damage
 
 # An operator returns before the call around it does. Labels, and c10d's calls, may stay open for longer.
@@ -42,8 +42,8 @@ def note_left_out(damage: Damage, count: int) -> None:
         )
 
 
-def possible_times(events: Sequence[Timed]) -> Callable[[Timed], bool]:
-    """A test for one event by itself."""
+def time_check(events: Sequence[Timed]) -> Callable[[Timed], bool]:
+    """A predicate: whether one event's start and duration are plausible in a profile with these events."""
     starts = [event.start_us for event in events if event.start_us and math.isfinite(event.start_us)]
     middle = median_low(starts) if starts else 0.0
     starts_at_zero = min(starts, default=0.0) < _MINUTE_US  # Some tools shift all times so.
@@ -60,54 +60,57 @@ def possible_times(events: Sequence[Timed]) -> Callable[[Timed], bool]:
     return is_possible
 
 
-def crossing_calls(calls: Iterable[Event]) -> set[Event]:
-    """Of one thread's calls in start order, those that begin inside another and end after it."""
+def misnested_calls(calls: Iterable[Event]) -> set[Event]:
+    """The calls that begin inside another and end after it. `calls` are one thread's, in start order."""
     found: set[Event] = set()
-    around: list[Event] = []
+    open_calls: list[Event] = []
     for call in calls:
         is_step = call.name.startswith(STEP_LABEL)
         if not (is_step or _OPERATOR.fullmatch(call.name)):
             continue
-        while around and _end(around[-1]) <= call.start_us + _ROUNDING_US:
-            around.pop()
-        if is_step and around and around[-1].name.startswith(STEP_LABEL):
-            found.add(around.pop())  # It runs on into the next step.
-        elif not is_step and around and _end(call) > _end(around[-1]) + _ROUNDING_US:
+        while open_calls and end_time(open_calls[-1]) <= call.start_us + _ROUNDING_US:
+            open_calls.pop()
+        if is_step and open_calls and open_calls[-1].name.startswith(STEP_LABEL):
+            found.add(open_calls.pop())  # It runs on into the next step.
+        elif not is_step and open_calls and end_time(call) > end_time(open_calls[-1]) + _ROUNDING_US:
             found.add(call)
-            if not around[-1].name.startswith(STEP_LABEL):  # Of two operators, either may be the wrong one.
-                found.add(around.pop())
+            if not open_calls[-1].name.startswith(
+                STEP_LABEL
+            ):  # Of two operators, either may be the wrong one.
+                found.add(open_calls.pop())
             continue
-        around.append(call)
+        open_calls.append(call)
     return found
 
 
 def impossible_kernels(launches: Mapping[Event, Timed | None], syncs: Sequence[Timed]) -> set[Event]:
-    """Of one stream's kernels, each with its launch. `syncs` are the host's waits for the GPU, in order."""
+    """The kernels of one stream that last no time, precede their launch, or outlast a sync or the next one.
+
+    `launches` maps each kernel to its launch call. `syncs` are the host's waits for the GPU, in start order.
+    """
     found = set()
     for kernel, launch in launches.items():
         if not kernel.duration_us and not kernel.name.startswith("Mem"):
             found.add(kernel)
         elif launch:
-            after = bisect_left(syncs, _end(launch), key=attrgetter("start_us"))
-            latest = _end(syncs[after]) if after < len(syncs) else math.inf
-            if (
-                not launch.start_us - _CLOCK_SKEW_US
-                < kernel.start_us
-                <= _end(kernel)
-                < latest + _CLOCK_SKEW_US
-            ):
+            after = bisect_left(syncs, end_time(launch), key=attrgetter("start_us"))
+            latest = end_time(syncs[after]) if after < len(syncs) else math.inf
+            earliest = launch.start_us - _CLOCK_SKEW_US
+            if not earliest < kernel.start_us <= end_time(kernel) < latest + _CLOCK_SKEW_US:
                 found.add(kernel)
     # The branches of a CUDA graph can run side by side under the id of one stream.
-    in_turn = [
+    sequential = [
         kernel
         for kernel, launch in launches.items()
         if kernel not in found and launch and "Graph" not in launch.name
     ]
-    in_turn.sort(key=attrgetter("start_us"))
-    return found | {kernel for kernel, after in pairwise(in_turn) if _end(kernel) > _end(after) + _OVERLAP_US}
+    sequential.sort(key=attrgetter("start_us"))
+    return found | {
+        kernel for kernel, after in pairwise(sequential) if end_time(kernel) > end_time(after) + _OVERLAP_US
+    }
 
 
-def at_odds_with_trace(calls: Mapping[Node, Timed]) -> set[Node]:
+def contradicting_trace(calls: Mapping[Node, Timed]) -> set[Node]:
     """Nodes whose call lies outside their step, or runs on into the operator that followed it."""
     found: set[Node] = set()
     for step in [node for node in calls if node.name.startswith(STEP_LABEL)]:
@@ -120,22 +123,21 @@ def at_odds_with_trace(calls: Mapping[Node, Timed]) -> set[Node]:
         ]
         for node, after in pairwise(siblings):
             ended_first = node.thread == after.thread and node.end_order < after.end_order
-            if ended_first and _end(calls[node]) > calls[after].start_us + _ROUNDING_US:
+            if ended_first and end_time(calls[node]) > calls[after].start_us + _ROUNDING_US:
                 found.update([node] if calls[node].start_us <= calls[after].start_us else [node, after])
     return found
 
 
 def _operators_in(step: Node) -> list[Node]:
-    """Parents can be wrong, but the observer writes a node only after all those that were inside it."""
-    nodes = list(step.children)
-    for node in nodes:
-        nodes += node.children
-    return [node for node in nodes if node.end_order < step.end_order and _OPERATOR.fullmatch(node.name)]
+    """Recorded parents can be wrong, so this also checks that each op was written before the step was."""
+    return [n for n in walk(step.children) if n.end_order < step.end_order and _OPERATOR.fullmatch(n.name)]
 
 
 def _contains(outer: Timed, inner: Timed) -> bool:
-    return outer.start_us - _ROUNDING_US <= inner.start_us and _end(inner) <= _end(outer) + _ROUNDING_US
+    return (
+        outer.start_us - _ROUNDING_US <= inner.start_us and end_time(inner) <= end_time(outer) + _ROUNDING_US
+    )
 
 
-def _end(event: Timed) -> float:
+def end_time(event: Timed) -> float:
     return event.start_us + event.duration_us

@@ -14,20 +14,19 @@ from etreplay.results.notice import Notice
 from etreplay.text import printable
 from etreplay.trace import companions
 from etreplay.trace.chakra_groups import ChakraGroups
-from etreplay.trace.listing import Entry, Listing, list_beside, list_path
+from etreplay.trace.listing import TRACE_KINDS, Entry, Kind, Listing, list_beside, list_path
 from etreplay.trace.model import Node, Trace
 from etreplay.trace.ranks import (
-    Found,
     Profile,
+    TraceFile,
     assign_ranks,
-    describe_profile,
     is_named_for_a_rank,
     named_rank,
+    profiles_among,
     trace_pid,
 )
 from etreplay.trace.read import RankFiles, read_nodes, read_trace
 from etreplay.trace.resources import Resources, resource_folders
-from etreplay.trace.sniff import TRACE_KINDS, Kind
 from etreplay.trace.source import Source
 
 _SUFFIXES = re.compile(r"(\.(et|json|tar|tgz|zip))+$")
@@ -66,7 +65,7 @@ class Job:
         return [notice.message for notice in self.warnings if notice.code == "unreadable_file"]
 
     def read(self, rank: int | None = None) -> Trace:
-        """By default the first rank's. Only the latest is kept, since all together may not fit in memory."""
+        """A rank's trace, by default the first. Only the latest is cached: all may not fit in memory."""
         rank = self.ranks[0] if rank is None else rank
         if self._latest is None or self._latest[0] != rank:
             self._latest = None
@@ -76,11 +75,9 @@ class Job:
     def _read(self, rank: int) -> Trace:
         if rank not in self.files:
             ranks = self.ranks
-            have = (
-                ", ".join(map(str, ranks))
-                if len(ranks) <= 16
-                else f"{len(ranks)} from {ranks[0]} to {ranks[-1]}"
-            )
+            have = ", ".join(map(str, ranks))
+            if len(ranks) > 16:
+                have = f"{len(ranks)} from {ranks[0]} to {ranks[-1]}"
             raise InputError(
                 f"{printable(self.path)}: there is no trace of rank {rank}. Its ranks are: {have}."
             )
@@ -97,7 +94,7 @@ def open_job(path: StrPath, kineto: StrPath | None = None) -> Job:
     beside = list_beside(path, inside)
     warnings = list(inside.warnings)
     entries = [*inside.entries, *beside.entries]
-    profiles = [describe_profile(entry) for entry in entries if entry.kind is Kind.KINETO]
+    profiles = profiles_among(entries)
     traces = _traces(inside.entries) or _traces_of_profile(path, inside, beside, warnings)
     if kineto is not None:
         profiles = _named_profiles(Path(kineto))
@@ -121,12 +118,12 @@ def open_job(path: StrPath, kineto: StrPath | None = None) -> Job:
     files = {}
     for rank, found in by_rank.items():
         source = found.entry.source
-        own = [profile for profile in found.profiles if _rank_of(profile) in (None, found.rank)]
+        own = [profile for profile in found.profiles if profile.likely_rank in (None, found.rank)]
         own = own or (found.profiles if len(by_rank) == 1 else [])
         size = max([max(by_rank) + 1, *(profile.world_size for profile in own if found.pid in profile.pids)])
         files[rank] = RankFiles(source, found.entry.kind, found.rank, size, found.sidecar)
         if kineto is not None and not own:
-            own = _stand_ins(profiles, rank, alone=len(by_rank) == 1)
+            own = _fallback_profiles(profiles, rank, alone=len(by_rank) == 1)
         files[rank].profiles = [profile.source for profile in own]
         files[rank].profiles_named = kineto is not None and bool(own)
         files[rank].unrelated_profiles = [profile.source for profile in unrelated_profiles[:1]]
@@ -139,7 +136,7 @@ def open_job(path: StrPath, kineto: StrPath | None = None) -> Job:
 
 
 def input_files(path: StrPath, kineto: StrPath | None = None) -> list[Path]:
-    """What no output may replace, also where `path` holds no job that can be opened."""
+    """The files that no output may overwrite, even if `path` holds no job that can be opened."""
     with suppress(InputError):
         return open_job(path, kineto).inputs
     found = [Path(named) for named in (path, kineto) if named]
@@ -152,7 +149,7 @@ def input_files(path: StrPath, kineto: StrPath | None = None) -> list[Path]:
 
 
 def _files_read(files: dict[int, RankFiles], entries: list[Entry], named: list[Profile]) -> set[Path]:
-    """With the traces and notes of ranks that were not asked for, which nobody means to overwrite either."""
+    """The job's files on disk, including the traces and sidecars of ranks that were not asked for."""
     is_chakra = any(own.kind is not Kind.ET for own in files.values())
     kinds = (Kind.ET, Kind.SIDECAR, Kind.GROUPS) if is_chakra else (Kind.ET, Kind.SIDECAR)
     sources: list[Source | None] = [entry.source for entry in entries if entry.kind in kinds]
@@ -162,7 +159,7 @@ def _files_read(files: dict[int, RankFiles], entries: list[Entry], named: list[P
     return {source.on_disk.path for source in sources if source}
 
 
-def _unusable(traces: list[Found], inside: Listing, beside: Listing) -> dict[Path, str]:
+def _unusable(traces: list[TraceFile], inside: Listing, beside: Listing) -> dict[Path, str]:
     near = {
         path: message
         for path, message in companions.unusable_files(beside).items()
@@ -171,8 +168,8 @@ def _unusable(traces: list[Found], inside: Listing, beside: Listing) -> dict[Pat
     return companions.unused_sidecars(traces, inside) | companions.unusable_files(inside) | near
 
 
-def _nodes_by_rank(by_rank: dict[int, Found], beside: list[Entry]) -> Iterator[tuple[int, list[Node]]]:
-    """Of the whole job, even if only one rank's file was named: X.0.et has X.1.et beside it."""
+def _nodes_by_rank(by_rank: dict[int, TraceFile], beside: list[Entry]) -> Iterator[tuple[int, list[Node]]]:
+    """Every rank's nodes, even if only one rank's file was named: X.0.et has X.1.et beside it."""
     entries = {rank: found.entry for rank, found in by_rank.items()}
     patterns = {re.sub(r"\d+", "#", entry.source.path.name) for entry in entries.values()}
     for entry in beside:
@@ -187,14 +184,16 @@ def _job_name(path: Path) -> str:
     return printable(path.resolve().name if path.is_dir() else name)
 
 
-def _traces(entries: list[Entry]) -> list[Found]:
-    return [Found(entry, trace_pid(entry)) for entry in entries if entry.kind in TRACE_KINDS]
+def _traces(entries: list[Entry]) -> list[TraceFile]:
+    return [TraceFile(entry, trace_pid(entry)) for entry in entries if entry.kind in TRACE_KINDS]
 
 
-def _traces_of_profile(path: Path, inside: Listing, beside: Listing, warnings: list[Notice]) -> list[Found]:
-    """What to do when `path` holds no trace. A Kineto file often has its trace beside it."""
+def _traces_of_profile(
+    path: Path, inside: Listing, beside: Listing, warnings: list[Notice]
+) -> list[TraceFile]:
+    """The traces beside `path` if it is a Kineto profile. Otherwise raises, saying what it is."""
     label = printable(path)
-    profiles = [describe_profile(entry) for entry in inside.entries if entry.kind is Kind.KINETO]
+    profiles = profiles_among(inside.entries)
     unusable = companions.unusable_files(inside)
     if unusable and path not in unusable:
         listed = " ".join(list(unusable.values())[:3])
@@ -210,11 +209,9 @@ def _traces_of_profile(path: Path, inside: Listing, beside: Listing, warnings: l
     pids = {pid for profile in profiles for pid in profile.pids}
     traces = [found for found in _traces(beside.entries) if found.pid in pids]
     if not traces:
-        what = (
-            "it holds only Kineto profiles, which have"
-            if path.is_dir()
-            else "this is a Kineto profile, which has"
-        )
+        what = "this is a Kineto profile, which has"
+        if path.is_dir():
+            what = "it holds only Kineto profiles, which have"
         for other, message in companions.unusable_files(beside).items():
             if other.name.partition(".")[0] == path.name.partition(".")[0]:
                 raise InputError(f"{label}: the trace beside this Kineto profile cannot be read. {message}")
@@ -248,7 +245,7 @@ def _what_it_is(path: Path, inside: Listing) -> str:
 
 def _named_profiles(path: Path) -> list[Profile]:
     listing = list_path(path)
-    profiles = [describe_profile(entry) for entry in listing.entries if entry.kind is Kind.KINETO]
+    profiles = profiles_among(listing.entries)
     if not profiles and (unusable := companions.unusable_files(listing)):
         raise InputError(next(iter(unusable.values())))
     if not profiles:
@@ -259,11 +256,7 @@ def _named_profiles(path: Path) -> list[Profile]:
     return profiles
 
 
-def _rank_of(profile: Profile) -> int | None:
-    return named_rank(profile.source) if profile.rank is None else profile.rank
-
-
-def _stand_ins(profiles: list[Profile], rank: int, alone: bool) -> list[Profile]:
+def _fallback_profiles(profiles: list[Profile], rank: int, alone: bool) -> list[Profile]:
     """Of the profiles that the user named, those to try for a rank whose own process is in none."""
-    ranked = [p for p in profiles if (_rank_of(p) or 0) == rank]
+    ranked = [profile for profile in profiles if (profile.likely_rank or 0) == rank]
     return ranked or (profiles[:1] if alone else [])

@@ -7,9 +7,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from etreplay.trace.parsed import Damage
-from etreplay.trace.scanner import Item, Layout, Scanner, frame_value
+from etreplay.trace.scanner import Item, Layout, Scanner, header_value
 from etreplay.trace.source import Source
 
+OPERATOR_NAME = re.compile(r"\w+::\w+", re.ASCII)
 HOST_CATEGORIES = ("cpu_op", "user_annotation")
 LAUNCH_CATEGORY = "cuda_runtime"
 GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
@@ -29,6 +30,7 @@ _KEYS = {
         *("Input Dims", "Input type", "Input Strides", "Concrete Inputs"),
     )
 } | {"correlation id": "correlation"}
+_TRITON_SETTING = re.compile(r"(\w+)=([0-9]{1,9})", re.ASCII)
 _LEGACY_PROCESS = "CPU functions"  # The profiler before Kineto wrote this, and no categories.
 
 _LAYOUT = Layout("event", re.compile(rb'"traceEvents"\s*:\s*\[|\A\s*\[(?=\s*\{)'), lambda item: "ph" in item)
@@ -53,14 +55,14 @@ class KinetoFile:
         self._scanner = Scanner(_LAYOUT, self.damage)
 
     def events(self) -> Iterator[Event]:
-        """The timed events in the file's order, which is not that of time. It can be run through once."""
+        """The timed events, in file order rather than time order. Iterate over them only once."""
         for item in self._scanner.scan(self.source.text_chunks(self.damage)):
             if item and item["ph"] == "X":
                 yield _event(item)
 
     def header(self, key: str) -> Any:
         """A top-level value such as deviceProperties, once the events have been read."""
-        return frame_value(self._scanner.frame, key)
+        return header_value(self._scanner.header, key)
 
 
 @lru_cache(maxsize=256)
@@ -70,7 +72,7 @@ def category_of(spelling: str) -> str:
 
 
 def integer(value: Any) -> int | None:
-    """Some tools write 4 as 4.0 or "4"."""
+    """`value` as an int, or None. Some tools write 4 as 4.0 or "4"."""
     if type(value) is int or value is None:
         return value
     return int(number) if (number := _number(value)).is_integer() else None
@@ -107,6 +109,14 @@ def _number(value: Any) -> float:
 
 
 def _identifier(value: Any) -> int | str:
-    """Old releases call a GPU's row "stream 7"."""
+    """A pid or tid, as a number if possible. Old releases call a GPU's row "stream 7"."""
     number = integer(str(value).removeprefix("stream "))
     return str(value) if number is None else number
+
+
+def launch_config(args: dict[str, Any]) -> dict[str, int] | None:
+    """The block sizes, warps and stages that Triton's autotuner chose, from an event's arguments."""
+    texts = [f"{key}={args.get(key)}" for key in ("num_warps", "num_stages")]
+    texts += filter(None, str(args.get("kernel_kwargs", "?")).split(","))
+    settings = [found for text in texts if (found := _TRITON_SETTING.fullmatch(text))]
+    return {found[1]: int(found[2]) for found in settings} if len(settings) == len(texts) else None

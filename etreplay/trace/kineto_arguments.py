@@ -1,11 +1,11 @@
 """Recovering an op's overload and arguments from what a Kineto profile shows of them.
 
-It shows each tensor's dtype, shape and strides, and each number. It leaves out strings, devices, the dtypes
-within lists of tensors, lists of indices, and lists of more than 30 items.
+A profile shows each tensor's dtype, shape and strides, and each number. It leaves out strings, devices, the
+dtypes within lists of tensors, lists of indices, and lists of more than 30 items. Some of that can be worked
+out from the calls and kernels inside the op.
 """
 
-from __future__ import annotations
-
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
@@ -13,13 +13,21 @@ from typing import Any, NamedTuple
 from etreplay.dtypes import DTYPES, dtype_name
 from etreplay.recorded import Exact, Parameter
 from etreplay.trace import limits
+from etreplay.trace.model import Node, walk
 
 TENSOR, TENSORS, NUMBER, NUMBERS, BLANK = "tensor", "tensors", "number", "numbers", "blank"
 _KINDS = {"TensorList": TENSORS, "Scalar": NUMBER, "ScalarList": NUMBERS, "": BLANK}
 _KINDS |= dict.fromkeys(("Int", "SymInt", "Double", "Bool", "ComplexDouble"), NUMBER)  # As in 2021.
-_WHOLE = ("int", "SymInt", "ScalarType", "Layout", "MemoryFormat", "DeviceIndex")
-_TAKES = {bool: ("bool", "SymBool"), int: _WHOLE, Exact: ("float", "SymFloat"), complex: ("complex",)}
-_MISFIT = 100
+_INT_TYPES = ("int", "SymInt", "ScalarType", "Layout", "MemoryFormat", "DeviceIndex")
+_SCHEMA_TYPES = {
+    bool: ("bool", "SymBool"),
+    int: _INT_TYPES,
+    Exact: ("float", "SymFloat"),
+    complex: ("complex",),
+}
+_NO_MATCH = 100
+GPU = "cuda:0"
+_CONVERSIONS = ("aten::to", "aten::_to_copy")
 
 
 class Shape(NamedTuple):
@@ -33,10 +41,13 @@ class Shape(NamedTuple):
 
 
 class Shown(NamedTuple):
-    """One argument. `value` is None where the profile leaves it out."""
+    """One argument as the profile shows it. `value` is None where the profile leaves it out."""
 
     kind: str
     value: Any = None
+
+
+_ShownByNode = Mapping[int, list[Shown] | None]  # By node id.
 
 
 class Overload(NamedTuple):
@@ -59,7 +70,7 @@ class Recovered:
 
 
 def shown_arguments(args: dict[str, Any]) -> list[Shown] | None:
-    """None if the event was recorded without shapes."""
+    """An event's arguments, or None if it was recorded without shapes."""
     types = args.get("Input type")
     if type(types) is not list:
         return None
@@ -115,26 +126,27 @@ def _are_sizes(value: Any) -> bool:
 
 def recover(overloads: list[Overload], shown: list[Shown]) -> Recovered:
     """The overload that the arguments fit best; none if they fit none."""
-    best = min(overloads, key=lambda overload: _misfit(overload.parameters, shown))
-    if _misfit(best.parameters, shown) >= _MISFIT:
+    best = min(overloads, key=lambda overload: _mismatch(overload.parameters, shown))
+    if _mismatch(best.parameters, shown) >= _NO_MATCH:
         return Recovered()
     found = Recovered(best)
-    # An empty list looks like one that was too long, but an op's lists are of one length.
-    are_short = any(argument.kind == TENSORS and argument.value for argument in shown)
+    # An empty list looks like one too long to show. An op's lists are equally long, so one shown list tells.
+    has_shown_list = any(argument.kind == TENSORS and argument.value for argument in shown)
     for parameter, argument in zip(best.parameters, shown, strict=False):
-        is_empty = are_short and argument == Shown(TENSORS)
+        is_empty = has_shown_list and argument == Shown(TENSORS)
         found.arguments.append([] if is_empty else _value(parameter, argument, found))
     return found
 
 
-def _misfit(parameters: tuple[Parameter, ...], shown: list[Shown]) -> float:
+def _mismatch(parameters: tuple[Parameter, ...], shown: list[Shown]) -> float:
+    """A penalty for how badly the arguments fit the parameters: 0 is exact, `_NO_MATCH` impossible."""
     added_since = parameters[len(shown) :]
     if len(shown) > len(parameters) or not all(parameter.has_default for parameter in added_since):
-        return _MISFIT
-    return 5 * len(added_since) + sum(map(_argument_misfit, parameters, shown))
+        return _NO_MATCH
+    return 5 * len(added_since) + sum(map(_argument_mismatch, parameters, shown))
 
 
-def _argument_misfit(parameter: Parameter, argument: Shown) -> float:
+def _argument_mismatch(parameter: Parameter, argument: Shown) -> float:
     wanted, (kind, value) = parameter.bare_type, argument
     is_tensors = wanted in ("List[Tensor]", "List[Optional[Tensor]]")
     if kind == BLANK:
@@ -143,13 +155,17 @@ def _argument_misfit(parameter: Parameter, argument: Shown) -> float:
         # An undefined tensor, or a list in a release that showed none.
         return 2 if wanted == "Tensor" or wanted.startswith("List") else 4
     if kind in (TENSOR, TENSORS):
-        return 0 if (wanted == "Tensor" if kind == TENSOR else is_tensors) else _MISFIT
+        return 0 if (wanted == "Tensor" if kind == TENSOR else is_tensors) else _NO_MATCH
     if kind == NUMBERS:
         if is_tensors or not wanted.startswith("List["):
-            return _MISFIT
+            return _NO_MATCH
         wanted, value = wanted[len("List[") : -1], value[0] if value else None
-    takes = _TAKES.get(type(value)) or tuple(name for names in _TAKES.values() for name in names)
-    return 0 if wanted in takes else 0.5 if wanted in ("number", "Scalar") else _MISFIT
+    takes = _SCHEMA_TYPES.get(type(value)) or tuple(
+        name for names in _SCHEMA_TYPES.values() for name in names
+    )
+    if wanted in takes:
+        return 0
+    return 0.5 if wanted in ("number", "Scalar") else _NO_MATCH
 
 
 def _value(parameter: Parameter, argument: Shown, found: Recovered) -> Any:
@@ -162,3 +178,71 @@ def _value(parameter: Parameter, argument: Shown, found: Recovered) -> Any:
     has_default = parameter.has_default or (is_optional and argument.kind == BLANK)
     (found.assumed if has_default else found.missing).append(parameter.name)
     return parameter.default
+
+
+def tensors_of(shown: list[Shown] | None) -> list[Shape]:
+    return [argument.value for argument in shown or () if argument.kind == TENSOR and argument.value]
+
+
+def index_list(node: Node, arguments: _ShownByNode) -> list[Shape | None] | None:
+    """The indices of advanced indexing, from its inner calls, which reshape each and zero its strides."""
+    while len(node.children) == 1 and "index" in node.children[0].name:
+        node = node.children[0]
+    calls: dict[str, list[list[Shown]]] = {}
+    for child in node.children:
+        if tensors_of(shown := arguments[child.id]):
+            calls.setdefault(child.name, []).append(shown or [])
+    indices = [shown[0].value for shown in calls.get("aten::reshape", ())]
+    restrided = [shown for shown in calls.get("aten::as_strided", ()) if _numbers(shown, 2)]
+    if not indices or not restrided or any(index.dtype not in ("int32", "int64") for index in indices):
+        return None
+    sizes, strides, wanted = _numbers(restrided[0], 1), _numbers(restrided[0], 2), list(indices[0].sizes)
+    ends = ((start, start + len(wanted)) for start in range(len(sizes)))
+    first = next((a for a, b in ends if sizes[a:b] == wanted and not any(strides[a:b])), None)
+    if first is None:
+        return None
+    masks = [shown[0].value for shown in calls.get("aten::nonzero", ())]
+    if len(masks) == 1 and len(masks[0].sizes) == len(indices):
+        return [*[None] * first, masks[0]]
+    # Indices that are not neighbours are first moved to the front.
+    moved = [_numbers(shown, 1) for shown in calls.get("aten::permute", ())]
+    places = moved[0][: len(indices)] if moved else range(first, first + len(indices))
+    by_place = dict(zip(places, indices, strict=False))
+    fits = len(by_place) == len(indices) and max(by_place) < len(restrided[0][0].value.sizes)
+    return [by_place.get(place) for place in range(max(by_place) + 1)] if fits else None
+
+
+def true_elements(node: Node, arguments: _ShownByNode) -> int | None:
+    """How many elements a `nonzero` or `masked_select` found, from the size of its result."""
+    for inner in walk(node.children):
+        shown = arguments[inner.id] or []
+        if inner.name == "aten::resize_" and len(sizes := _numbers(shown, 1)) == 1:
+            return sizes[0]
+    if not (node.parent and node.parent.schema):
+        return None
+    # The calling op goes on to split the result into columns, which shows its shape.
+    siblings = node.parent.children
+    for later in siblings[siblings.index(node) + 1 :]:
+        for shape in tensors_of(arguments[later.id]):
+            if shape.dtype == "int64" and len(shape.sizes) == 2:
+                return shape.sizes[0]
+    return None
+
+
+def guess_devices(node: Node, is_view: bool, used_gpu: bool) -> tuple[str, str, str]:
+    """The devices of the first tensor, of the other tensors, and of a device argument."""
+    kernels = node.timing.kernels if node.timing else ()
+    if not used_gpu:
+        return "cpu", "cpu", "cpu"
+    copies = [kernel.name for kernel in kernels if "HtoD" in kernel.name or "DtoH" in kernel.name]
+    if copies and (node.name == "aten::copy_" or node.name in _CONVERSIONS):
+        source, target = ("cpu", GPU) if "HtoD" in copies[0] else (GPU, "cpu")
+        return (target, source, target) if node.name == "aten::copy_" else (source, target, target)
+    device = GPU if kernels or is_view else "cpu"
+    return device, device, device
+
+
+def _numbers(shown: list[Shown], position: int) -> list[int]:
+    argument = shown[position] if position < len(shown) else None
+    numbers = argument.value or [] if argument and argument.kind == NUMBERS else []
+    return numbers if all(type(number) is int and number >= 0 for number in numbers) else []

@@ -1,13 +1,11 @@
-"""A Kineto profile recorded with shapes, as a trace whose calls share no tensors and show no results."""
-
-from __future__ import annotations
+"""Reading a Kineto profile with shapes as a Trace. Its calls share no tensors and have no outputs."""
 
 import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import accumulate, count
+from itertools import accumulate, count, islice
 from pathlib import Path
 from typing import Any
 
@@ -20,46 +18,55 @@ from etreplay.recorded import TensorRef, Timing
 from etreplay.results.collector import collector_paused
 from etreplay.results.notice import Notice
 from etreplay.text import excerpt, printable
-from etreplay.trace import kineto_hints as hints
-from etreplay.trace.kineto import HOST_CATEGORIES, Event, KinetoFile, integer
-from etreplay.trace.kineto_arguments import Overload, Recovered, Shape, Shown, recover, shown_arguments
+from etreplay.trace.kineto import HOST_CATEGORIES, OPERATOR_NAME, Event, KinetoFile, integer
+from etreplay.trace.kineto_arguments import (
+    Overload,
+    Recovered,
+    Shape,
+    Shown,
+    guess_devices,
+    index_list,
+    recover,
+    shown_arguments,
+    tensors_of,
+    true_elements,
+)
 from etreplay.trace.link import no_kernels
-from etreplay.trace.listing import list_path
-from etreplay.trace.model import RECORD, SCOPE_USER, Baseline, Launch, Node, Trace
-from etreplay.trace.ranks import Profile, describe_profile, named_rank
-from etreplay.trace.sniff import TRACE_KINDS, Kind
-from etreplay.trace.timeline import NO_HOST_ACTIVITY, Call, read_timeline
+from etreplay.trace.listing import TRACE_KINDS, list_path
+from etreplay.trace.model import RECORD, SCOPE_USER, Baseline, Launch, Node, Trace, walk
+from etreplay.trace.ranks import Profile, profiles_among
+from etreplay.trace.timeline import NO_HOST_ACTIVITY, ROUNDING_US, Call, read_timeline
 
-_OPERATOR = re.compile(r"\w+::\w+", re.ASCII)
 _KEPT = ("Input type", "Input Dims", "Input Strides", "Concrete Inputs", "Sequence number")
 OverloadsOf = Callable[[str], list[Overload]]  # By an operator's name.
 
-_ROUNDING_US = 0.002
 _COUNTS_TRUE = ("aten::nonzero", "aten::masked_select")
 
 
 def profiles_in(path: Path) -> list[Profile]:
-    """Empty if `path` holds a trace too."""
+    """The Kineto profiles in `path`, or none if it holds a trace too."""
     entries = list_path(path).entries
     if any(entry.kind in TRACE_KINDS for entry in entries):
         return []
-    return [describe_profile(entry) for entry in entries if entry.kind is Kind.KINETO]
+    return profiles_among(entries)
 
 
 def read_calls(path: Path, profiles: list[Profile], rank: int | None, overloads_of: OverloadsOf) -> Trace:
-    ranks = [(named_rank(p.source) or 0) if p.rank is None else p.rank for p in profiles]
+    ranks = [profile.likely_rank or 0 for profile in profiles]
     rank = min(ranks) if rank is None else rank
     if rank not in ranks:
         found = ", ".join(map(str, sorted(set(ranks))[:16]))
         raise InputError(f"{printable(path)}: there is no profile of rank {rank}. Its ranks are {found}.")
     profile = profiles[ranks.index(rank)]
-    file = _KeepingArguments(profile.source)
+    file = _FileWithArguments(profile.source)
     with collector_paused():
         timeline = read_timeline(file, None)
         if not timeline.threads:
             causes = "".join(f"\n{notice.message}" for notice in file.damage.notices)
             raise InputError(f"{profile.source.label}: {NO_HOST_ACTIVITY}.{causes}")
-        by_call, shown = _tree(_own_work(timeline.threads), file.arguments, used_gpu=bool(timeline.launches))
+        by_call, shown = _tree(
+            _without_worker_threads(timeline.threads), file.arguments, used_gpu=bool(timeline.launches)
+        )
         nodes = list(by_call.values())
         if not any(shown.values()):
             raise InputError(
@@ -76,7 +83,7 @@ def read_calls(path: Path, profiles: list[Profile], rank: int | None, overloads_
             reader.read(node)
     name = re.sub(r"(\.(json|kineto|pt|trace))+$", "", uncompressed_name(profile.source.path.name))
     roots = [node for node in nodes if node.parent is None]
-    kept = {node for root in roots for node in (root, *hints.within(root))}  # A lost call has no children.
+    kept = set(walk(roots))  # Without the calls inside those that cannot be replayed.
     nodes = [node for node in nodes if node in kept]
     trace = Trace(
         printable(name), profile.source.path, "kineto", None, nodes, roots, rank, profile.world_size
@@ -95,8 +102,8 @@ def read_calls(path: Path, profiles: list[Profile], rank: int | None, overloads_
     return checked(trace)
 
 
-class _KeepingArguments(KinetoFile):
-    """Keeps what a timeline has no use for, so that the file is read once."""
+class _FileWithArguments(KinetoFile):
+    """Also keeps each call's arguments, which a timeline drops, so that the file is read only once."""
 
     def events(self) -> Iterator[Event]:
         self.arguments: dict[tuple, dict[str, Any]] = {}
@@ -107,25 +114,27 @@ class _KeepingArguments(KinetoFile):
             yield event
 
 
-def _own_work(threads: list[list[Call]]) -> list[list[Call]]:
-    """Without what workers did on behalf of another thread's op: gloo's, and those of a parallel loop."""
+def _without_worker_threads(threads: list[list[Call]]) -> list[list[Call]]:
+    """Drop what workers did for another thread's op: gloo's threads, and those of a parallel loop."""
     has_gloo = any(call.name.startswith("gloo:") for calls in threads for call in calls)
     threads = [kept for calls in threads if (kept := [c for c in calls if not c.name.startswith("gloo:")])]
     threads.sort(key=lambda calls: calls[0].start_us)
-    # Labels come from Python and autograd, never from a kernel.
+    # A thread with labels is no worker: labels come from Python and autograd, never from a kernel.
     own = [
         calls
         for calls in threads
-        if calls is threads[0] or any(not _OPERATOR.fullmatch(c.name) or "c10d" in c.name for c in calls)
+        if calls is threads[0] or any(not OPERATOR_NAME.fullmatch(c.name) or "c10d" in c.name for c in calls)
     ]
-    ops = sorted((c.start_us, c.end_us) for calls in own for c in calls if _OPERATOR.fullmatch(c.name))
+    ops = sorted((c.start_us, c.end_us) for calls in own for c in calls if OPERATOR_NAME.fullmatch(c.name))
     busy_until = list(accumulate((end_us for _, end_us in ops), max, initial=float("-inf")))
 
-    def is_on_behalf(call: Call) -> bool:
+    def is_for_another_thread(call: Call) -> bool:
         return has_gloo or busy_until[bisect_right(ops, (call.start_us, float("inf")))] >= call.end_us
 
     return [
-        calls for calls in threads if any(calls is each for each in own) or not all(map(is_on_behalf, calls))
+        calls
+        for calls in threads
+        if any(calls is each for each in own) or not all(map(is_for_another_thread, calls))
     ]
 
 
@@ -154,7 +163,7 @@ def _tree(
             parsed[node.raw_inputs] = shown_arguments(args)
         shown[id] = parsed[node.raw_inputs]
         outer = call.outer
-        while outer and (outer.end_us + _ROUNDING_US < call.end_us or outer.end_us <= call.start_us):
+        while outer and (outer.end_us + ROUNDING_US < call.end_us or outer.end_us <= call.start_us):
             outer = outer.outer
         if outer and outer in nodes:
             node.parent, node.parent_id = nodes[outer], nodes[outer].id
@@ -175,13 +184,11 @@ class _Reader:
         self._shown, self._used_gpu, self._launch_graphs = shown, used_gpu, launch_graphs
         self._overloads_of = cache(overloads_of)
         self._recovered: dict[tuple[str, bytes], Recovered] = {}
-        self._dtypes: dict[tuple[int, ...], str] = {}  # That of the latest tensor of each shape.
-        self._tensors: dict[
-            tuple, TensorRef
-        ] = {}  # Those of the outermost op, which the ops inside it share.
+        self._dtypes: dict[tuple[int, ...], str] = {}  # The dtype last seen with each shape.
+        self._tensors: dict[tuple, TensorRef] = {}  # Shared by an outermost op and the ops inside it.
         self._ids = count(1)
         self._assumed: Counter[str] = Counter()
-        for shape in (shape for each in reversed(shown.values()) for shape in hints.tensors_of(each)):
+        for shape in (shape for each in reversed(shown.values()) for shape in tensors_of(each)):
             self._dtypes[shape.sizes] = shape.dtype or "float32"
 
     def notice(self) -> Notice:
@@ -194,7 +201,7 @@ class _Reader:
 
     def read(self, node: Node) -> None:
         shown = self._shown[node.id]
-        if node.scope == SCOPE_USER or not _OPERATOR.fullmatch(node.name):
+        if node.scope == SCOPE_USER or not OPERATOR_NAME.fullmatch(node.name):
             is_op = node.parent is not None and node.parent.schema
             if (
                 node.timing
@@ -202,7 +209,7 @@ class _Reader:
                 and not (node.children or is_op or node.name.startswith("nccl"))
                 and node not in self._launch_graphs
             ):
-                self._lose(node, "it is a kernel, such as Triton's, and no operator")
+                self._mark_unreplayable(node, "it is a kernel, such as Triton's, and no operator")
             return
         if node.parent is None or not node.parent.schema:
             self._tensors = {}
@@ -213,30 +220,26 @@ class _Reader:
         if key not in self._recovered:
             self._recovered[key] = recover(self._overloads_of(node.name), shown or [])
         self._bind(node, self._recovered[key])
-        self._dtypes.update({shape.sizes: shape.dtype or "float32" for shape in hints.tensors_of(shown)})
+        self._dtypes.update({shape.sizes: shape.dtype or "float32" for shape in tensors_of(shown)})
 
     def _bind(self, node: Node, found: Recovered) -> None:
         arguments, missing = list(found.arguments), list(found.missing)
-        if missing == ["indices"] and (indices := hints.index_list(node, self._shown)):
+        if missing == ["indices"] and (indices := index_list(node, self._shown)):
             arguments[1], missing = indices, []
         if found.overload is None or missing:
             # Composites, and the loops behind _foreach_ ops on a CPU, are the sum of the ops that they call.
             overloads = [found.overload] if found.overload else self._overloads_of(node.name)
-            if not (
-                node.children and ("_foreach_" in node.name or all(each.is_composite for each in overloads))
-            ):
-                lacks = (
-                    f"lacks its argument '{missing[0]}'"
-                    if missing
-                    else "shows arguments that fit no overload"
-                )
-                self._lose(node, f"the Kineto profile {lacks}; an Execution Trace has them all")
-            else:
+            if node.children and ("_foreach_" in node.name or all(each.is_composite for each in overloads)):
                 self._assumed[f"that {node.name} costs what the calls inside it do"] += 1
+            else:
+                fault = "shows arguments that fit no overload"
+                if missing:
+                    fault = f"lacks its argument '{missing[0]}'"
+                self._mark_unreplayable(node, f"the Kineto profile {fault}; an Execution Trace has them all")
             return
         overload = found.overload
         node.schema = overload.schema
-        first, other, target = hints.devices(node, overload.launches_nothing, self._used_gpu)
+        first, other, target = guess_devices(node, overload.launches_nothing, self._used_gpu)
         seen: Counter[Shape] = Counter()
         devices = [
             first,
@@ -253,10 +256,10 @@ class _Reader:
         if node.name in _COUNTS_TRUE and type(source := inputs[0]) is TensorRef:
             node.outputs = [self._true_elements(node, source)]
 
-    def _lose(self, node: Node, reason: str) -> None:
+    def _mark_unreplayable(self, node: Node, reason: str) -> None:
         node.schema, node.children = "lost::call", []
         node.attrs["lost_call"] = reason
-        shapes = hints.tensors_of(self._shown[node.id])
+        shapes = tensors_of(self._shown[node.id])
         node.inputs = [self._tensor(shape, shape.dtype or "float32", "cpu") for shape in shapes]
 
     def _argument(self, node: Node, value: Any, device: str, seen: Counter[Shape]) -> Any:
@@ -279,8 +282,8 @@ class _Reader:
         return self._tensors[key]
 
     def _dtype_in_list(self, node: Node, shape: Shape) -> str:
-        for inner, _ in zip(hints.within(node), range(200), strict=False):
-            for other in hints.tensors_of(self._shown[inner.id])[:1]:
+        for inner in islice(walk(node.children), 200):
+            for other in tensors_of(self._shown[inner.id])[:1]:
                 if other.sizes == shape.sizes and other.dtype:
                     return other.dtype
         # A lone number in a list is a norm or a step count, and not the Python number seen last.
@@ -291,7 +294,7 @@ class _Reader:
         return TensorRef(id, id, 0, shape.numel, DTYPES[dtype].itemsize, device, dtype, *shape[1:])
 
     def _true_elements(self, node: Node, source: TensorRef) -> TensorRef:
-        found = hints.true_elements(node, self._shown)
+        found = true_elements(node, self._shown)
         if found is None or found > source.numel:
             found = (source.numel + 1) // 2
             self._assumed[f"that {node.name} finds half of the elements"] += 1

@@ -4,21 +4,26 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from statistics import median
 
 from etreplay.errors import InputError
 from etreplay.recorded import Kernel, Timing
 from etreplay.results.notice import Notice
 from etreplay.trace.align import Pairs, pair_by_id, pair_by_name
-from etreplay.trace.amendments import set_concrete_inputs
-from etreplay.trace.impossible_times import at_odds_with_trace, note_left_out, possible_times
+from etreplay.trace.differences import (
+    add_profiled_work,
+    time_span,
+    windows_with_traced_shapes,
+    with_other_shapes,
+)
+from etreplay.trace.impossible_times import contradicting_trace, note_left_out, time_check
+from etreplay.trace.input_patches import set_concrete_inputs
 from etreplay.trace.kineto import KinetoFile
-from etreplay.trace.model import STEP_LABEL, Baseline, Launch, Node, Trace, is_marker
+from etreplay.trace.model import STEP_LABEL, Baseline, Launch, Node, Trace, is_marker, walk
 from etreplay.trace.parsed import Damage, Parsed
-from etreplay.trace.shapes import alike_windows, with_other_shapes
 from etreplay.trace.source import Source
 from etreplay.trace.timeline import NO_HOST_ACTIVITY, Call, Timeline, read_timeline
-from etreplay.trace.untraced import add_profiled_work, extent
 
 _USABLE_SHARE = 0.5
 _FULL_SHARE = 0.9
@@ -35,7 +40,7 @@ class _Link:
     by_id: Pairs
     steps: list[list[Pairs]]  # For each step of the trace, the windows that ran it.
     observed: bool  # The observer ran meanwhile.
-    share: float
+    share: float  # Of the trace's ops, those that found a call.
     same_run: bool
 
 
@@ -49,8 +54,10 @@ def link_profiles(trace: Trace, parsed: Parsed, sources: list[Source], named: bo
             others.append(source)
             continue
         if link.same_run:
-            _restore_floats(link.by_id)
-        if best is None or _merit(link) > _merit(best):
+            for node, call in link.by_id.items():
+                if call.concrete:
+                    node.patch_inputs(partial(set_concrete_inputs, call.concrete))
+        if best is None or _preference(link) > _preference(best):
             best = link
     if best is None:
         note_other_run(trace, others)
@@ -98,7 +105,7 @@ def note_other_run(trace: Trace, sources: list[Source]) -> None:
         trace.warnings.append(Notice("kineto_other_run", message))
 
 
-def _merit(link: _Link) -> tuple[bool, bool, float, int]:
+def _preference(link: _Link) -> tuple[bool, bool, float, int]:
     windows = max(map(len, link.steps), default=0)
     return (
         link.same_run and link.share > 0,
@@ -111,37 +118,39 @@ def _merit(link: _Link) -> tuple[bool, bool, float, int]:
 def _link(trace: Trace, parsed: Parsed, source: Source) -> _Link:
     file = KinetoFile(source)
     timeline = read_timeline(file, trace.pid)
-    ops = {node for node in trace.nodes if node.schema} or {
-        node for node in trace.nodes if not is_marker(node)
-    }
+    ops = {node for node in trace.nodes if node.schema}
+    ops = ops or {node for node in trace.nodes if not is_marker(node)}
 
     def share(steps: list[list[Pairs]]) -> float:
         return sum(len(ops.intersection(_typical(windows))) for windows in steps) / max(1, len(ops))
 
     same_process = trace.pid is None or trace.pid in timeline.pids or not timeline.pids
     by_id = pair_by_id(trace.nodes, timeline) if same_process else {}
-    impossible = {by_id[node] for node in at_odds_with_trace(by_id)}
+    impossible = {by_id[node] for node in contradicting_trace(by_id)}
     note_left_out(file.damage, len(impossible))
-    timeline.disown_launches({call.order for call in impossible})
+    timeline.unplace_launches({call.order for call in impossible})
     options = [([[by_id]], True)] if by_id else []
     unobserved = any(call.record_id == 0 for thread in timeline.threads for call in thread)
     if not by_id or unobserved or share([[by_id]]) < _FULL_SHARE:
-        options.append(_cleanest([windows for windows in pair_by_name(trace.nodes, timeline) if windows]))
+        options.append(
+            _prefer_unobserved([windows for windows in pair_by_name(trace.nodes, timeline) if windows])
+        )
     steps, observed = max(options, key=lambda o: (share(o[0]) >= _FULL_SHARE and not o[1], share(o[0])))
     same_run = same_process and _clocks_agree(parsed, timeline, by_id)
     link = _Link(file, timeline, by_id, steps, observed, share(steps), same_run)
-    for pairs in (pairs for windows in steps for pairs in windows) if impossible else ():
-        for node in [node for node, call in pairs.items() if call in impossible and len(pairs) > 1]:
-            del pairs[node]
+    if impossible:
+        for pairs in chain.from_iterable(steps):
+            for node in [node for node, call in pairs.items() if call in impossible and len(pairs) > 1]:
+                del pairs[node]
     return link
 
 
-def _cleanest(steps: list[list[Pairs]]) -> tuple[list[list[Pairs]], bool]:
+def _prefer_unobserved(steps: list[list[Pairs]]) -> tuple[list[list[Pairs]], bool]:
     """The windows without the observer if every step has some, and whether the observer is in the result."""
     clean = [[pairs for pairs in windows if _record_ids(pairs) == {0}] for windows in steps]
     if all(clean):
         return clean, False
-    # An old file does not tell, but the observer's own window is only one, and a median of three hides it.
+    # Old files have no record ids. But only one window ran under the observer, and a median of 3 hides it.
     return steps, not all(len(windows) >= 3 and _record_ids(windows[0]) == {None} for windows in steps)
 
 
@@ -150,7 +159,7 @@ def _record_ids(pairs: Pairs) -> set[int | None]:
 
 
 def _clocks_agree(parsed: Parsed, timeline: Timeline, by_id: Pairs) -> bool:
-    """Containers give every run the same pid, and a rerun repeats the record ids."""
+    """Whether the files are of one run by their dates. Pids repeat in containers, record ids in reruns."""
     calls = list(by_id.values()) or [thread[0] for thread in timeline.threads]
     if parsed.local_time_s is None or not calls:
         return True
@@ -164,18 +173,12 @@ def _clocks_agree(parsed: Parsed, timeline: Timeline, by_id: Pairs) -> bool:
     return abs(later) < _SAME_PROCESS_S + (parsed.lasted_s or 0)
 
 
-def _restore_floats(pairs: Pairs) -> None:
-    for node, call in pairs.items():
-        if call.concrete:
-            node.amend(partial(set_concrete_inputs, call.concrete))
-
-
 def _typical(windows: list[Pairs]) -> Pairs:
-    """Of the most complete windows, the one of median length. Its clock places the nodes."""
+    """The window of median length among the most complete ones. Nodes get their start times from it."""
     sizes = [(len(pairs), -sum(call.lost_kernels for call in pairs.values())) for pairs in windows]
     complete = [pairs for pairs, size in zip(windows, sizes, strict=True) if size == max(sizes)]
     if len(complete) > 1:
-        complete.sort(key=lambda pairs: (span := extent(pairs))[1] - span[0])
+        complete.sort(key=lambda pairs: (span := time_span(pairs))[1] - span[0])
     return complete[(len(complete) - 1) // 2]
 
 
@@ -184,22 +187,23 @@ def _apply(trace: Trace, link: _Link) -> None:
         node.timing = None
     timeline, source = link.timeline, link.file.source
     baseline = Baseline("kineto+observer" if link.observed else "kineto", source.path, timeline.device)
-    judged = [
-        (windows, None) if windows[0] is link.by_id else alike_windows(windows, source.label)
+    checked_steps = [
+        (windows, None) if windows[0] is link.by_id else windows_with_traced_shapes(windows, source.label)
         for windows in link.steps
     ]
-    trace.warnings += [notice for _, notice in judged if notice][:1]
-    baseline.steps = max(len(windows) for windows, _ in judged)
-    for windows, _ in judged:
+    trace.warnings += [notice for _, notice in checked_steps if notice][:1]
+    baseline.steps = max(len(windows) for windows, _ in checked_steps)
+    for windows, _ in checked_steps:
         typical = _typical(windows)
         for node, call in typical.items():
             calls = [pairs[node] for pairs in windows if node in pairs]
             node.timing = _timing(call, calls, on_gpu=bool(timeline.launches))
             if call.triton_config:
                 node.attrs["triton_config"] = call.triton_config
-        for node in with_other_shapes(typical) if timeline.launches else ():
-            if node.timing:
-                node.timing.other_shapes = True
+        if timeline.launches:
+            for node in with_other_shapes(typical):
+                if node.timing:
+                    node.timing.other_shapes = True
         add_profiled_work(baseline, timeline, typical, windows)
     trace.baseline = baseline
     trace.warnings += link.file.damage.notices
@@ -230,16 +234,13 @@ def _in_order(kernels: list[Kernel]) -> tuple[Kernel, ...]:
 
 
 def use_own_timings(trace: Trace, parsed: Parsed, damage: Damage) -> None:
-    """Sum up the times that an ET+ or Chakra file holds. Chakra's leave out the nodes below."""
+    """Use the times in an ET+ or Chakra file itself. Chakra's exclude a node's children, so add those."""
     if not parsed.from_chakra:  # There, a start of zero only means that none was written.
         _leave_out_impossible(trace, parsed, damage)
     kernels: dict[Node, list[Kernel]] = defaultdict(list)
     for launcher, kernel in parsed.kernels:
         kernels[launcher].append(kernel)
-    order = list(trace.roots)
-    for node in order:
-        order += node.children
-    for node in reversed(order):
+    for node in reversed(list(walk(trace.roots))):  # Children before their parents.
         below = [child.timing for child in node.children if child.timing]
         work = [*kernels.get(node, ()), *(kernel for timing in below for kernel in timing.kernels)]
         own = node.timing
@@ -255,8 +256,8 @@ def use_own_timings(trace: Trace, parsed: Parsed, damage: Damage) -> None:
     placed = any(node.timing and node.timing.start_us for node in trace.nodes)
     trace.baseline = Baseline("kineto+observer", trace.path, has_timeline=placed)
     trace.baseline.launches = [Launch(node, kernel.start_us, (kernel,)) for node, kernel in parsed.kernels]
-    for node in trace.nodes if not placed else ():
-        if node.name.startswith(STEP_LABEL):
+    for node in trace.nodes:
+        if not placed and node.name.startswith(STEP_LABEL):
             node.timing = None  # The sum of its ops leaves out every wait, so it is not the step's time.
     _check_kernels(trace, damage.label)
 
@@ -267,7 +268,7 @@ def _leave_out_impossible(trace: Trace, parsed: Parsed, damage: Damage) -> None:
         for node in trace.nodes
         if (timing := node.timing) and not is_marker(node)
     }
-    is_possible = possible_times(list(spans.values()))
+    is_possible = time_check(list(spans.values()))
     nodes = [node for node, span in spans.items() if not is_possible(span)]
     for node in nodes:
         node.timing = None

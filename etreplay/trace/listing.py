@@ -1,26 +1,61 @@
-"""The files in a folder or an archive."""
+"""Listing the files in a folder or an archive, and telling what each is from its first bytes."""
 
+import json
 import os
 import re
 import tarfile
 import zipfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import Enum
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from etreplay.errors import InputError
 from etreplay.results.notice import Notice
 from etreplay.text import excerpt, printable
 from etreplay.trace import limits
-from etreplay.trace.sniff import TRACE_KINDS, Kind, sniff
-from etreplay.trace.source import UNPACK_ERRORS, Source
+from etreplay.trace.chakra_proto import BrokenFrame, attributes, frames, messages
+from etreplay.trace.source import HEAD_BYTES, UNPACK_ERRORS, Source
 
 RESOURCES_SUFFIX = "_resources"
 _ARCHIVE_NAME = re.compile(r"\.(tar|tgz|zip)(\.|$)")
 _COMPANION_NAME = re.compile(r"\.(json|et)(\.|$)|\.gz$|kineto|trace|prof", re.IGNORECASE)
 _COMPANION_ARCHIVE = re.compile(r"kineto|prof|pt\.trace|\.recording\.", re.IGNORECASE)
 _TRACE_ARCHIVE = re.compile(r"(?<![a-z])(et|eg|execution)(?![a-z])", re.IGNORECASE)
-_KEPT_BYTES = 128 * limits.MIB  # Of a tar archive's members, which are slow to reach a second time.
+_CACHED_TAR_BYTES = 128 * limits.MIB  # Tar members are slow to reach a second time.
+_LONG_HEAD_BYTES = 1 << 23  # Kineto lists every process group of a large job before its events.
+
+
+class Kind(Enum):
+    ET = "Execution Trace"
+    CHAKRA = "Chakra protobuf"
+    JSONIZER = "Chakra JSON"
+    FEEDER = "Chakra feeder JSON"
+    KINETO = "Kineto profile"
+    SIDECAR = "recorder's notes"
+    GROUPS = "list of process groups"
+    TAR = "tar archive"
+    ZIP = "zip archive"
+    OTHER = "other"
+
+
+TRACE_KINDS = (Kind.ET, Kind.CHAKRA, Kind.JSONIZER, Kind.FEEDER)  # The most complete first.
+
+_JSON_SIGNATURES = {
+    Kind.ET: re.compile(rb'"nodes"\s*:\s*\['),
+    Kind.KINETO: re.compile(rb'"traceEvents"\s*:|\A\s*\[\s*\{[^{}]*(\{[^{}]*\}[^{}]*)?"ph"\s*:'),
+    Kind.FEEDER: re.compile(rb'"workload_graph"\s*:'),
+    Kind.JSONIZER: re.compile(rb'"(?:\w+Val|ctrlDeps|dataDeps|durationMicros)"\s*:|"type"\s*:\s*"\w+_NODE"'),
+}
+_ET_KEYS = re.compile(rb'"(?:schema|ctrl_deps|rf_id|op_schema)"\s*:')
+_SIDECAR_KEYS = re.compile(rb'"step_ms"\s*:\s*\[|"complete"\s*:\s*(?:true|false)')
+_OPENS_GROUPS = re.compile(rb'\s*\{\s*"[^"]*"\s*:\s*\[\s*"?\d+(?:\.0)?"?\s*[],]')
+# A length, then the tag of the metadata's first or second field; or empty metadata, then a node's.
+_OPENS_PROTOBUF = re.compile(
+    rb"[\x80-\xff]{0,3}[\x01-\x7f][\x0a\x12]|\0[\x80-\xff]{0,3}[\x01-\x7f][\x08\x12\x18]"
+)
+_OPENS_JSON = re.compile(rb'\s*(?:\{\s*["}]|\[\s*\{)')
 
 
 @dataclass(frozen=True)
@@ -53,7 +88,7 @@ class Listing:
                 self.add_all([member], depth + 1)
 
     def add_all(self, sources: Iterable[Source], depth: int = 0) -> None:
-        """One unreadable file among many does not hide the others."""
+        """Add each file. An unreadable one is noted, and does not hide the others."""
         for source in sources:
             try:
                 self.add(source, depth)
@@ -84,9 +119,9 @@ class Listing:
                 if path is None:
                     continue
                 member = Source(path, info.size, archive, info.offset_data)
-                if kept + info.size <= _KEPT_BYTES:
+                if kept + info.size <= _CACHED_TAR_BYTES:
                     try:
-                        member = member.holding(stream.read(info.size))
+                        member = replace(member, content=stream.read(info.size))
                     except UNPACK_ERRORS:
                         yield member  # Its start can still be read.
                         raise
@@ -103,7 +138,7 @@ class Listing:
                 yield Source(path, info.file_size, archive, info.filename)
 
     def _member_path(self, archive: Source, name: str) -> Path | None:
-        """Names only label members, but one that climbs out could pose as a file beside the archive."""
+        """A member's label. `..` is replaced, lest the member pose as a file beside the archive."""
         parts = [part for part in PurePosixPath(name.replace("\\", "/")).parts if part.strip("/")]
         if not parts or any(part.startswith("._") or part == "__MACOSX" for part in parts):
             return None
@@ -111,7 +146,7 @@ class Listing:
 
 
 class _BoundedInfo(tarfile.TarInfo):
-    """tarfile reads an extended header whole, however large it claims to be."""
+    """Refuses huge extended headers, which tarfile would read whole."""
 
     def _proc_member(self, tar: tarfile.TarFile) -> tarfile.TarInfo:
         if not self.isreg() and self.size > limits.MIB:
@@ -128,7 +163,7 @@ def _check_count(count: int, path: Path) -> None:
 
 
 def file_source(path: Path) -> Source | None:
-    """None for anything but a regular file: reading a pipe or a device might never end."""
+    """A regular file as a Source, or None: reading a pipe or a device might never end."""
     try:
         return Source(path, path.stat().st_size) if path.is_file() else None
     except (OSError, ValueError):
@@ -167,7 +202,7 @@ def list_path(path: Path) -> Listing:
 
 
 def list_beside(path: Path, inside: Listing) -> Listing:
-    """The files next to a file, among which its companions may be."""
+    """The files next to `path` that may be its profile, its sidecar or its trace."""
     listing = Listing()
     if os.path.isdir(path):
         return listing
@@ -202,3 +237,61 @@ def _visible(folder: Path, names: list[str]) -> Iterator[Source]:
             yield source
         elif _COMPANION_NAME.search(name) and os.path.islink(path) and not os.path.exists(path):
             yield Source(path, 0)  # A link to a file that was never fetched. Reading it says so.
+
+
+def sniff(source: Source) -> tuple[Kind, bytes]:
+    """The kind of file, and its first bytes, as UTF-8 if it is text."""
+    head = source.head()
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return Kind.ZIP, head
+    if head[257:262] == b"ustar":
+        return Kind.TAR, head
+    text = _as_utf8(head)
+    kind = _json_kind(text)
+    if kind is Kind.OTHER and len(head) == HEAD_BYTES and b'"schemaVersion"' in text:
+        text = _as_utf8(source.head(_LONG_HEAD_BYTES))
+        kind = _json_kind(text)
+    if kind is Kind.OTHER and _is_protobuf(source, head):
+        return Kind.CHAKRA, head
+    return kind, text
+
+
+def _is_protobuf(source: Source, head: bytes) -> bool:
+    """The format has no magic number, so its first two messages must make sense."""
+    if not _OPENS_PROTOBUF.match(head):
+        return False
+    if chakra_header(head) is not None:
+        return True
+    return len(head) == HEAD_BYTES and chakra_header(source.head(_LONG_HEAD_BYTES)) is not None
+
+
+def chakra_header(head: bytes) -> dict[str, Any] | None:
+    from google.protobuf.message import DecodeError
+
+    try:
+        bodies = frames([head])
+        first, second = next(bodies), next(bodies)
+        metadata, node = messages().GlobalMetadata.FromString(first), messages().Node.FromString(second)
+    except (BrokenFrame, DecodeError, StopIteration, UnicodeDecodeError):
+        return None
+    plausible = (node.name or node.type) and (metadata.version or metadata.attr or not first)
+    return attributes(metadata) if plausible else None
+
+
+def _as_utf8(head: bytes) -> bytes:
+    encoding = json.detect_encoding(head[:4])
+    return head if encoding == "utf-8" else head.decode(encoding, errors="replace").encode()
+
+
+def _json_kind(text: bytes) -> Kind:
+    if not _OPENS_JSON.match(text):
+        return Kind.OTHER
+    found = [
+        (sign.start(), kind) for kind, pattern in _JSON_SIGNATURES.items() if (sign := pattern.search(text))
+    ]
+    kind = min(found, key=lambda pair: pair[0])[1] if found else Kind.OTHER
+    if kind is Kind.OTHER and b'"format"' in text and _SIDECAR_KEYS.search(text):
+        return Kind.SIDECAR
+    if kind is Kind.OTHER and _OPENS_GROUPS.match(text):
+        return Kind.GROUPS
+    return Kind.OTHER if kind is Kind.ET and not _ET_KEYS.search(text) else kind

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -31,18 +31,18 @@ class Decoder(Protocol):
     def decode(self, node: Node, raw: bytes) -> list[Argument]: ...
 
 
-# Adds what another file knows about a node's inputs, in place.
-Amendment = Callable[[list[Argument]], None]
+# Completes a node's decoded inputs, in place, with values from another file. See input_patches.py.
+InputPatch = Callable[[list[Argument]], None]
 
 
 class Node:
     """An operator call or a label. Arguments are decoded when first asked for, which can raise InputError."""
 
     __slots__ = (
-        "_amendments",
         "_attrs",
         "_inputs",
         "_outputs",
+        "_patches",
         "children",
         "decoder",
         "end_order",
@@ -93,7 +93,7 @@ class Node:
         self._attrs = dict(attrs) if attrs else None
         self._inputs: list[Argument] | None = None
         self._outputs: list[Argument] | None = None
-        self._amendments: tuple[Amendment, ...] = ()
+        self._patches: tuple[InputPatch, ...] = ()
 
     def __repr__(self) -> str:
         return f"Node({self.id}, {self.name!r})"
@@ -103,8 +103,8 @@ class Node:
         inputs = self._inputs
         if inputs is None:
             inputs = self.decoder.decode(self, self.raw_inputs) if self.decoder else []
-            for amendment in self._amendments:
-                amendment(inputs)
+            for patch in self._patches:
+                patch(inputs)
             self._inputs = inputs
         return inputs
 
@@ -134,11 +134,20 @@ class Node:
         """`attrs.get(name)`, without the cost of a dictionary for each node that has none."""
         return self._attrs.get(name) if self._attrs else None
 
-    def amend(self, amendment: Amendment) -> None:
+    def patch_inputs(self, patch: InputPatch) -> None:
         if self._inputs is None:
-            self._amendments += (amendment,)
+            self._patches += (patch,)
         else:
-            amendment(self._inputs)
+            patch(self._inputs)
+
+
+def walk(nodes: list[Node]) -> Iterator[Node]:
+    """`nodes` and all their descendants, depth first."""
+    pending = nodes[::-1]
+    while pending:
+        node = pending.pop()
+        yield node
+        pending += node.children[::-1]
 
 
 def is_marker(node: Node) -> bool:
@@ -148,7 +157,7 @@ def is_marker(node: Node) -> bool:
 class Launch(NamedTuple):
     """One call that put work on the GPU in the profiled step."""
 
-    node: Node | None  # The innermost one around it.
+    node: Node | None  # The innermost node that encloses the call.
     at_us: float
     kernels: tuple[Kernel, ...]
     is_graph: bool = False
@@ -157,8 +166,8 @@ class Launch(NamedTuple):
 class Untraced(NamedTuple):
     """An operator call that the profile shows, and for which the trace has no node."""
 
-    node: Node | None  # The innermost one around it.
-    names: tuple[str, ...]  # Its own, then those of such calls inside it.
+    node: Node | None  # The innermost node that encloses the call.
+    names: tuple[str, ...]  # Its own name, then those of the untraced calls inside it.
     timing: Timing  # Without the calls inside it that do have nodes.
 
 
@@ -171,7 +180,7 @@ class Baseline:
     device: str | None = None
     steps: int = 1  # How many steps each node's time is the median of.
     has_timeline: bool = True  # False if the file holds durations alone, so that no start_us means anything.
-    launches: list[Launch] = field(default_factory=list)  # Less those of `untraced`.
+    launches: list[Launch] = field(default_factory=list)  # Except those made by `untraced` calls.
     untraced: list[Untraced] = field(default_factory=list)
 
 
@@ -182,7 +191,7 @@ class Recording:
     step_ms: list[float] = field(default_factory=list)  # Unprofiled.
     environment: dict[str, Any] = field(default_factory=dict)  # torch, device, threads, tf32, cudnn_benchmark
     page_faults: int | None = None  # In an unprofiled step.
-    may_have_raised: bool = True  # The recorder gives parents to the orphans that a raising op leaves.
+    may_have_raised: bool = True  # The recorder saw orphaned nodes, as an op that raises leaves.
 
 
 @dataclass
@@ -206,7 +215,7 @@ class Trace:
 
     @cached_property
     def digest(self) -> str:
-        """Names the recorded work, whatever the file is called and however it is packed."""
+        """A hash of the recorded work, whatever the file is called and however it is packed."""
         digest = hashlib.sha256()
         for node in self.nodes:
             text = f"{node.name}|{node.schema}|{node.attr('comm_size')}|".encode(errors="replace")
@@ -218,7 +227,9 @@ class Trace:
         pending = [(root, 1) for root in reversed(self.roots)]
         while pending:
             node, depth = pending.pop()
-            call = f"({_listed(node.inputs)}) -> {_listed(node.outputs)}" if node.schema else ""
+            call = (
+                f"({_arguments_text(node.inputs)}) -> {_arguments_text(node.outputs)}" if node.schema else ""
+            )
             lines.append(f"{'  ' * depth}{node.id} {excerpt(node.name)}{call}")
             pending += [(child, depth + 1) for child in reversed(node.children)]
         return "\n".join(lines)
@@ -235,12 +246,12 @@ class Trace:
         require(len({node.id for node in self.nodes}) == len(self.nodes), self.name, "two nodes share an id")
 
 
-def _listed(arguments: list[Argument]) -> str:
+def _arguments_text(arguments: list[Argument]) -> str:
     """A tensor is shown with the id of its storage."""
     texts = []
     for item in arguments:
         if type(item) is TensorRef:
             texts.append(f"{excerpt(layout_text(item))}@{item.storage}")
         else:
-            texts.append(f"[{_listed(item)}]" if type(item) is list else repr(item))
+            texts.append(f"[{_arguments_text(item)}]" if type(item) is list else repr(item))
     return ", ".join(texts)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
+from itertools import islice
 from operator import attrgetter
 
 from etreplay.trace.model import Node, Trace, is_marker
@@ -14,7 +15,7 @@ def has_end_order(trace: Trace) -> bool:
     ends_after_first_child = (
         node.end_order > node.children[0].end_order for node in trace.nodes if node.schema and node.children
     )
-    votes = [vote for vote, _ in zip(ends_after_first_child, range(200), strict=False)]
+    votes = list(islice(ends_after_first_child, 200))
     return 2 * sum(votes) > len(votes)
 
 
@@ -24,11 +25,11 @@ def is_displaced(node: Node) -> bool:
 
 
 def may_have_raised(trace: Trace) -> bool:
-    """An op that raised leaves later ones without a parent, unless the recorder has given them one."""
+    """Whether an op may have raised, which leaves the later ops of its thread without a recorded parent."""
     return trace.recording.may_have_raised if trace.recording else any(map(is_displaced, trace.nodes))
 
 
-def _shows_disorder(node: Node) -> bool:
+def _looks_misnested(node: Node) -> bool:
     parent = node.parent
     outlives_parent = parent is not None and parent.end_order < node.end_order and not is_marker(parent)
     return outlives_parent or node.name.startswith(_GLOO)
@@ -41,13 +42,13 @@ def renest(trace: Trace) -> None:
     never leaves that stack. Either way, later ops nest under the wrong ones. But on one thread, a node lies
     within another exactly if it starts later and ends earlier.
     """
-    if not (may_have_raised(trace) or any(map(_shows_disorder, trace.nodes))) or not has_end_order(trace):
+    if not (may_have_raised(trace) or any(map(_looks_misnested, trace.nodes))) or not has_end_order(trace):
         return
     stacks: dict[int, list[Node]] = {}
-    tops: dict[int, Node] = {}
+    thread_markers: dict[int, Node] = {}
     for node in trace.nodes:
         if is_marker(node):
-            tops.setdefault(node.thread, node)
+            thread_markers.setdefault(node.thread, node)
             node.children = [child for child in node.children if is_marker(child)]
         else:
             node.children = []
@@ -57,18 +58,18 @@ def renest(trace: Trace) -> None:
             continue
         stack = stacks.setdefault(node.thread, [])
         if node.name.startswith(_GLOO):
-            parent = tops.get(node.thread)
+            parent = thread_markers.get(node.thread)
         else:
             while stack and stack[-1].end_order < node.end_order:
                 stack.pop()
-            parent = stack[-1] if stack else tops.get(node.thread)
+            parent = stack[-1] if stack else thread_markers.get(node.thread)
             stack.append(node)
         node.parent = parent
         (parent.children if parent else trace.roots).append(node)
 
 
 def ops_by_sequence(trace: Trace) -> dict[int, list[Node]]:
-    """A backward function repeats the number of its forward op, which the ops just before that have too."""
+    """Ops by autograd sequence number, which a forward op shares with its backward and the ops before it."""
     found = defaultdict(list)
     for node in trace.nodes:
         if node.schema and node.sequence >= 0:

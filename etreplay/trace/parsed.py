@@ -10,7 +10,7 @@ UNREADABLE_NODE = "left out a half-written or unreadable node"
 
 
 class Damage:
-    """Keeps one warning for each kind of fault, however often it occurs."""
+    """The warnings about one file: one for each kind of fault, however often it occurs."""
 
     def __init__(self, label: str) -> None:
         self.label = label

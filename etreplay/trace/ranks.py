@@ -3,15 +3,15 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import islice
 
 from etreplay.errors import InputError
 from etreplay.files import uncompressed_name
 from etreplay.results.notice import Notice
 from etreplay.trace import limits
-from etreplay.trace.listing import Entry
+from etreplay.trace.listing import TRACE_KINDS, Entry, Kind, chakra_header
 from etreplay.trace.parsed import Damage
-from etreplay.trace.scanner import frame_value
-from etreplay.trace.sniff import TRACE_KINDS, Kind, chakra_header
+from etreplay.trace.scanner import header_value
 from etreplay.trace.source import Source
 
 _NAMED_RANK = re.compile(r"(?<![a-z])(?:global)?(?:rank|worker)[-_. =]?([0-9]{1,7})(?![0-9])", re.IGNORECASE)
@@ -36,9 +36,13 @@ class Profile:
     rank: int | None
     world_size: int
 
+    @property
+    def likely_rank(self) -> int | None:
+        return named_rank(self.source) if self.rank is None else self.rank
+
 
 @dataclass
-class Found:
+class TraceFile:
     """A trace, with what is known of it before it is read."""
 
     entry: Entry
@@ -56,11 +60,15 @@ def trace_pid(entry: Entry) -> int | None:
     return int(found[1]) if found else None
 
 
-def describe_profile(entry: Entry) -> Profile:
-    info = frame_value(entry.head, "distributedInfo")
+def profiles_among(entries: list[Entry]) -> list[Profile]:
+    return [_describe_profile(entry) for entry in entries if entry.kind is Kind.KINETO]
+
+
+def _describe_profile(entry: Entry) -> Profile:
+    info = header_value(entry.head, "distributedInfo")
     if not isinstance(info, dict):  # The table of groups in it may reach past the head.
         text = entry.head.partition(b'"distributedInfo"')[2][:200]
-        info = {key: frame_value(text, key) for key in ("rank", "world_size")}
+        info = {key: header_value(text, key) for key in ("rank", "world_size")}
     rank, size = (
         n if type(n := info.get(key)) is int and 0 <= n < limits.WORLD_SIZE else None
         for key in ("rank", "world_size")
@@ -84,8 +92,8 @@ def is_named_for_a_rank(source: Source) -> bool:
     return bool(_NAMED_RANK.search(name) or _CHAKRA_RANK.search(name))
 
 
-def assign_ranks(traces: list[Found], label: str, warnings: list[Notice]) -> dict[int, Found]:
-    """In order of trust: the recorder's notes, a profile of the same process, the name, an all-reduce."""
+def assign_ranks(traces: list[TraceFile], label: str, warnings: list[Notice]) -> dict[int, TraceFile]:
+    """One trace for each rank. Trusted in this order: sidecar, profile, file name, an all-reduce."""
     for found in traces:
         ranks = {profile.rank for profile in found.profiles if found.pid in profile.pids} - {None}
         if found.rank is None:
@@ -95,14 +103,14 @@ def assign_ranks(traces: list[Found], label: str, warnings: list[Notice]) -> dic
         for index, found in enumerate(traces):
             if found.rank is None:
                 found.rank = numbered[index] if numbered else _rank_in_content(found.entry)
-    by_rank: dict[int, list[Found]] = {}
+    by_rank: dict[int, list[TraceFile]] = {}
     for found in traces:
         by_rank.setdefault(found.rank or 0, []).append(found)
-    return {rank: _choose(rivals, label, warnings) for rank, rivals in sorted(by_rank.items())}
+    return {rank: _choose_trace(candidates, label, warnings) for rank, candidates in sorted(by_rank.items())}
 
 
-def _ranks_by_numbering(traces: list[Found]) -> list[int] | None:
-    """The one number that sets otherwise equal names apart, and is small enough to be no pid or date."""
+def _ranks_by_numbering(traces: list[TraceFile]) -> list[int] | None:
+    """Ranks from the number in which the file names differ, if it is too small to be a pid or a date."""
     paths = [uncompressed_name(str(found.entry.source.path)) for found in traces]
     pids = Counter(found.pid for found in traces if found.pid is not None)
     if len(paths) < 2 or len({_NUMBER.sub("#", path) for path in paths}) > 1:
@@ -112,17 +120,11 @@ def _ranks_by_numbering(traces: list[Found]) -> list[int] | None:
         numbers = [int(number[0]) for number in column]
         counts_steps = _STEP_WORD.search(paths[0], 0, column[0].start())
         is_pid = all(number == found.pid for number, found in zip(numbers, traces, strict=True))
-        if (
-            len(set(numbers)) == len(numbers)
-            and max(numbers) < 16 * len(numbers)
-            and not (counts_steps or is_pid)
-        ):
+        is_small = max(numbers) < 16 * len(numbers)
+        if len(set(numbers)) == len(numbers) and is_small and not (counts_steps or is_pid):
             options.append(numbers)
-    if (
-        len(pids) == 1
-        and pids.total() > 1
-        and not any(b"c10d" in f.entry.head or b"process_group" in f.entry.head for f in traces)
-    ):
+    is_distributed = any(b"c10d" in f.entry.head or b"process_group" in f.entry.head for f in traces)
+    if len(pids) == 1 and pids.total() > 1 and not is_distributed:
         return None  # Several recordings by one process.
     return min(options, key=max, default=None)
 
@@ -132,31 +134,32 @@ def _rank_in_content(entry: Entry) -> int | None:
     predates_table = re.search(rb'"schema"\s*:\s*"1\.0\.', entry.head)
     if entry.kind is not Kind.ET or not (has_table or predates_table):
         return None
-    for _, chunk in zip(range(_SEARCHED_CHUNKS), entry.source.text_chunks(Damage("")), strict=False):
+    for chunk in islice(entry.source.text_chunks(Damage("")), _SEARCHED_CHUNKS):
         position = 0
         while (position := chunk.find(_ALL_REDUCE, position + 1)) > 0:
-            if (found := _OWN_RANK.search(chunk[max(0, position - 200) : position])) and int(
-                found[1]
-            ) < limits.WORLD_SIZE:
+            found = _OWN_RANK.search(chunk[max(0, position - 200) : position])
+            if found and int(found[1]) < limits.WORLD_SIZE:
                 return int(found[1])
     return None
 
 
-def _choose(rivals: list[Found], label: str, warnings: list[Notice]) -> Found:
-    """Of several traces for a rank, a conversion yields to its original. Else the user must choose."""
-    rivals.sort(key=lambda f: (TRACE_KINDS.index(f.entry.kind), _is_linked(f), -f.entry.source.size))
-    best = rivals[0]
-    if len(rivals) == 1:
+def _choose_trace(candidates: list[TraceFile], label: str, warnings: list[Notice]) -> TraceFile:
+    """One of a rank's traces: an original rather than its conversion. Otherwise the user must choose."""
+    candidates.sort(key=lambda f: (TRACE_KINDS.index(f.entry.kind), _is_linked(f), -f.entry.source.size))
+    best = candidates[0]
+    if len(candidates) == 1:
         return best
-    equals = [f for f in rivals[1:] if (f.entry.kind, _is_linked(f)) == (best.entry.kind, _is_linked(best))]
-    copies = all(found.entry.head == best.entry.head for found in equals)
+    same_kind = [
+        f for f in candidates[1:] if (f.entry.kind, _is_linked(f)) == (best.entry.kind, _is_linked(best))
+    ]
+    copies = all(found.entry.head == best.entry.head for found in same_kind)
     one_archive = best.entry.source.archive and all(
-        f.entry.source.archive == best.entry.source.archive for f in equals
+        f.entry.source.archive == best.entry.source.archive for f in same_kind
     )
-    unrelated = any(None not in (f.pid, best.pid) and f.pid != best.pid for f in rivals)
-    names = ", ".join(found.entry.source.label for found in rivals[:_LISTED]) + ", ..." * (
-        len(rivals) > _LISTED
-    )
+    unrelated = any(None not in (f.pid, best.pid) and f.pid != best.pid for f in candidates)
+    names = ", ".join(found.entry.source.label for found in candidates[:_LISTED])
+    if len(candidates) > _LISTED:
+        names += ", ..."
     if unrelated or not (copies or one_archive):
         raise InputError(
             f"{label}: it holds several traces that are not the ranks of one job: {names}. "
@@ -166,5 +169,5 @@ def _choose(rivals: list[Found], label: str, warnings: list[Notice]) -> Found:
     return best
 
 
-def _is_linked(found: Found) -> bool:
+def _is_linked(found: TraceFile) -> bool:
     return found.entry.kind is Kind.ET and bool(re.search(rb'"(?:inclusive_)?dur"\s*:', found.entry.head))

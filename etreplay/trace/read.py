@@ -8,17 +8,17 @@ from pathlib import Path
 from etreplay.errors import InputError, checked
 from etreplay.results.collector import long_lived
 from etreplay.text import excerpt
-from etreplay.trace.amendments import set_data, set_ranges
 from etreplay.trace.chakra import read_feeder, read_jsonizer, read_protobuf
 from etreplay.trace.et_json import read_et
 from etreplay.trace.groups import groups_in
+from etreplay.trace.input_patches import set_data, set_ranges
 from etreplay.trace.link import link_profiles, note_other_run, use_own_timings
+from etreplay.trace.listing import Kind
 from etreplay.trace.model import Node, Trace, is_marker
 from etreplay.trace.nesting import renest
 from etreplay.trace.parsed import Damage, Parsed
 from etreplay.trace.resources import Resources
 from etreplay.trace.sidecar import apply_sidecar
-from etreplay.trace.sniff import Kind
 from etreplay.trace.source import Source
 from etreplay.trace.tree import build_tree, restore_start_order
 
@@ -37,13 +37,11 @@ class RankFiles:
     source: Source
     kind: Kind
     rank: int | None  # None if nothing tells.
-    world_size: int = 1  # At least.
+    world_size: int = 1  # A lower bound.
     sidecar: Source | None = None
     profiles: list[Source] = field(default_factory=list)
     profiles_named: bool = False  # By the user.
-    unrelated_profiles: list[Source] = field(
-        default_factory=list
-    )  # Profiles beside it that are of no known process.
+    unrelated_profiles: list[Source] = field(default_factory=list)  # Beside it, but of no known process.
     packed_resources: dict[Path, Source] = field(default_factory=dict)
 
 
@@ -64,7 +62,7 @@ def read_trace(name: str, files: RankFiles) -> Trace:
 
 
 def read_nodes(source: Source, kind: Kind) -> list[Node]:
-    """A file's nodes as they stand, for a look at another rank."""
+    """A file's nodes, with no tree or timings, for a quick look at another rank."""
     return _READERS[kind](source, Damage(source.label)).documents[0]
 
 
@@ -72,8 +70,9 @@ def _assemble(name: str, files: RankFiles, parsed: Parsed, damage: Damage) -> Tr
     if parsed.is_flat:
         nodes, roots = parsed.documents[0], list(parsed.documents[0])
     else:
-        for document in parsed.documents if parsed.timed or parsed.from_chakra else ():
-            restore_start_order(document)
+        if parsed.timed or parsed.from_chakra:
+            for document in parsed.documents:
+                restore_start_order(document)
         nodes, roots = build_tree(parsed.documents, damage, root_expected=not parsed.from_chakra)
     if not nodes or (damage.notices and all(map(is_marker, nodes))):
         cause = (
@@ -96,11 +95,13 @@ def _assemble(name: str, files: RankFiles, parsed: Parsed, damage: Damage) -> Tr
 def _add_integer_inputs(trace: Trace, parsed: Parsed, resources: Resources) -> None:
     # Linking and converting renumber the nodes, but not the files that are named after them.
     dumps = {} if parsed.timed or parsed.from_chakra else resources.dumps()
-    for node in trace.nodes if dumps or parsed.has_ranges or parsed.from_chakra else ():
+    if not (dumps or parsed.has_ranges or parsed.from_chakra):
+        return
+    for node in trace.nodes:
         if node.attr("tensor_range"):
-            node.amend(partial(set_ranges, node))
+            node.patch_inputs(partial(set_ranges, node))
         if node.id in dumps:
-            node.amend(partial(set_data, node, resources, dumps[node.id], True))
+            node.patch_inputs(partial(set_data, node, resources, dumps[node.id], True))
 
 
 def _add_timings(trace: Trace, parsed: Parsed, files: RankFiles, damage: Damage) -> None:

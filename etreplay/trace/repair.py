@@ -1,7 +1,8 @@
-"""Parsing one JSON value that was written by hand, where its faults have only one meaning."""
+"""Parsing one malformed JSON value, as torch's writers print them, where the fault has only one reading."""
 
 import json
 import re
+from itertools import islice
 from typing import Any, NamedTuple
 
 import orjson
@@ -23,8 +24,6 @@ _MAY_FOLLOW_NAME = re.compile(r'[\s,]*(?:"\w+"\s*:|\}[\s,]*(?:\{\s*"\w|\]|\Z))')
 _NAME_AT_MOST = 8192
 _END_CANDIDATES = 4096
 _DEEPEST = 200
-
-
 _WIDE_ESCAPES = re.compile("(?:\uffffff[89a-f][0-9a-f])+")
 
 
@@ -43,7 +42,7 @@ def parse_repaired(data: bytes) -> Repaired | None:
     while found := _TOKEN.match(text, position):
         token, position = found[1], found.end()
         wants_comma = bool(tokens) and tokens[-1] not in ("[", "{", ":") and token not in ("]", "}", ":")
-        if text.count(",", found.start(), found.start(1)) != wants_comma:
+        if text.count(",", found.start(), found.start(1)) != (1 if wants_comma else 0):
             faults.add(_COMMAS)
         if token == '"':
             is_name = depth == 1 and tokens[-2:] == ['"name"', ":"]
@@ -57,7 +56,10 @@ def parse_repaired(data: bytes) -> Repaired | None:
         if wants_comma:
             tokens.append(",")
         tokens.append(token)
-        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        if token in ("[", "{"):
+            depth += 1
+        elif token in ("]", "}"):
+            depth -= 1
         if not 0 < depth < _DEEPEST:
             break
     try:
@@ -68,9 +70,9 @@ def parse_repaired(data: bytes) -> Repaired | None:
 
 def _read_string(text: str, start: int, is_name: bool, faults: set[str]) -> tuple[str, int] | None:
     """The string that opens before `start`, as JSON, and where it ends."""
-    sound = _WELL_FORMED.match(text, start)
-    if sound and (_MAY_FOLLOW_NAME if is_name else _MAY_FOLLOW_STRING).match(text, sound.end()):
-        return f'"{sound[0]}', sound.end()
+    well_formed = _WELL_FORMED.match(text, start)
+    if well_formed and (_MAY_FOLLOW_NAME if is_name else _MAY_FOLLOW_STRING).match(text, well_formed.end()):
+        return f'"{well_formed[0]}', well_formed.end()
     end = _NAME_END.search(text, start, start + _NAME_AT_MOST) if is_name else None
     end = end or _likely_end(text, start)
     if end is None:
@@ -82,7 +84,7 @@ def _read_string(text: str, start: int, is_name: bool, faults: set[str]) -> tupl
 def _likely_end(text: str, start: int) -> re.Match[str] | None:
     """The first quote that could close the string with its brackets paired: it may hold JSON itself."""
     depth, position = 0, start
-    for _, end in zip(range(_END_CANDIDATES), _STRING_END.finditer(text, start), strict=False):
+    for end in islice(_STRING_END.finditer(text, start), _END_CANDIDATES):
         part, position = text[position : end.start()], end.start()
         depth += sum(map(part.count, "[{(")) - sum(map(part.count, "]})"))
         if depth <= 0:

@@ -1,18 +1,20 @@
 """The folder of kernel sources and tensor dumps that goes with a trace."""
 
+import ast
+import base64
+import hashlib
 import os
 import re
-from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from etreplay.files import uncompressed_name
 from etreplay.trace.listing import RESOURCES_SUFFIX
 from etreplay.trace.source import Source
-from etreplay.trace.triton import embedded_kernels
 
 _DUMP = re.compile(r"nid_([0-9]{1,19})_tid_([0-9]{1,9})\.dat")
+_LONGEST_MODULE = 64 << 20
 
 
 def resource_folders(trace: Path) -> list[Path]:
@@ -22,7 +24,7 @@ def resource_folders(trace: Path) -> list[Path]:
 
 
 class Resources:
-    """Names are looked up among the folder's own regular files, so none can lead out of it."""
+    """The files of a resources folder. Only its own regular files are found, so no name leads out of it."""
 
     def __init__(self, trace: Source, packed: dict[Path, Source]) -> None:
         self._folders = resource_folders(trace.path)
@@ -30,7 +32,7 @@ class Resources:
 
     @cached_property
     def _files(self) -> dict[str, Source]:
-        """By the names that they had before any `gzip -r`."""
+        """The files, by the names that they had before any `gzip -r`."""
         return {uncompressed_name(source.path.name): source for source in self.sources()}
 
     def sources(self) -> list[Source]:
@@ -39,29 +41,28 @@ class Resources:
         found = []
         for folder in self._folders:
             with suppress(OSError):
-                for entry in [] if folder.is_symlink() else list(os.scandir(folder)):
+                if folder.is_symlink():
+                    continue
+                for entry in list(os.scandir(folder)):
                     if entry.is_file(follow_symlinks=False):
                         found.append(Source(Path(entry.path), entry.stat().st_size))
         return found
 
     @cached_property
     def _embedded(self) -> dict[str, bytes]:
-        modules = (self._content(name) for name in self._files if name.endswith(".py"))
+        modules = (self.content(name) for name in self._files if name.endswith(".py"))
         return {name: kernel for module in modules for name, kernel in embedded_kernels(module).items()}
 
     def read(self, name: str) -> bytes | None:
         name = re.split(r"[/\\]", name)[-1]  # Some releases wrote a cache path.
-        return self._content(name) if name in self._files else self._embedded.get(name)
+        return self.content(name) if name in self._files else self._embedded.get(name)
 
     def size(self, name: str) -> int | None:
         if name not in self._files:
             return None
-        return len(self._content(name)) if self._is_compressed(name) else self._files[name].size
+        return len(self.content(name)) if self._is_compressed(name) else self._files[name].size
 
-    def loader(self, name: str) -> Callable[[], bytes]:
-        return partial(self._content, name)
-
-    def _content(self, name: str) -> bytes:
+    def content(self, name: str) -> bytes:
         return self._files[name].read(decompress=self._is_compressed(name))
 
     def _is_compressed(self, name: str) -> bool:
@@ -75,3 +76,28 @@ class Resources:
             if dump := _DUMP.fullmatch(name):
                 found.setdefault(int(dump[1]), {})[int(dump[2])] = name
         return found
+
+
+def embedded_kernels(module: bytes) -> dict[str, bytes]:
+    """The kernel sources that a compiled graph's module holds as strings, by the names of their own files.
+
+    The observer saves only the modules that Python loaded. A kernel that was compiled in another process, or
+    that came from Inductor's cache, is not among them.
+    """
+    if b"async_compile.triton(" not in module or len(module) > _LONGEST_MODULE:
+        return {}
+    try:
+        statements = ast.parse(module).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return {}
+    sources = []
+    for statement in statements:
+        match statement:
+            case ast.Assign(value=ast.Call(ast.Attribute(attr="triton"), [_, ast.Constant(str(source))])):
+                sources.append(source.encode(errors="replace"))
+    return {_inductor_file_name(source): source for source in sources}
+
+
+def _inductor_file_name(source: bytes) -> str:
+    """Inductor names a file after its contents."""
+    return f"c{base64.b32encode(hashlib.sha256(source.strip()).digest())[:51].decode().lower()}.py"

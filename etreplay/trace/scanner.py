@@ -28,14 +28,14 @@ Item = dict[str, Any]
 class Layout:
     """What tells one JSON format's items from the text around them."""
 
-    noun: str
+    noun: str  # What messages call an item.
     array: re.Pattern[bytes]  # Matches up to the bracket that opens the array.
     is_item: Callable[[Item], bool]
     bare: bool = False  # Items follow each other without commas or a closing bracket.
 
 
 def regions(chunks: Iterable[bytes], label: str) -> Iterator[bytes]:
-    """The same bytes, cut only where an item seems to start."""
+    """Re-cut a file's chunks into regions, each of which ends where an item seems to start."""
     held = b""
     for chunk in chunks:
         cut = _last_start(chunk)
@@ -62,12 +62,12 @@ def _last_start(chunk: bytes) -> int:
 
 
 class Scanner:
-    """Feed it a file's regions in order. It yields items, and None where a further document begins."""
+    """Parses a file's regions, in order. It yields each item, and None where a further document begins."""
 
     def __init__(self, layout: Layout, damage: Damage) -> None:
         self.layout = layout
         self.damage = damage
-        self.frame = bytearray()  # The first document's text before and after the array.
+        self.header = bytearray()  # The first document's text before and after the array.
         self.documents = 0
         self.is_open = False
         self.lost_items = False  # Other than at the file's end.
@@ -87,7 +87,7 @@ class Scanner:
             if opening is None:
                 self._hold(region)
                 return
-            self.frame += region[: opening.end()]
+            self.header += region[: opening.end()]
             self.documents, self.is_open = 1, True
             region = region[opening.end() :]
         items = self._parse_intact(region)
@@ -151,7 +151,7 @@ class Scanner:
             index = after
 
     def _parse_from(self, region: bytes, starts: list[int], index: int) -> tuple[Item | None, bytes, int]:
-        """The item at a start, the text after it, and the next start. A false start is read across."""
+        """The item at `starts[index]`, the text after it, and the next index. False starts are skipped."""
         first = region[starts[index] : starts[index + 1]]
         unclosed = 0
         if first.lstrip().startswith(b"{") and not self.layout.array.search(first):
@@ -200,8 +200,8 @@ class Scanner:
             self.documents, self.is_open = self.documents + 1, True
             yield None
         elif not self.is_open:
-            if self.documents == 1 and len(self.frame) < limits.ITEM_BYTES:
-                self.frame += text
+            if self.documents == 1 and len(self.header) < limits.ITEM_BYTES:
+                self.header += text
         elif not body.strip(b"}" + _SEPARATORS):
             self.damage.note("repaired", "repaired an extra closing brace")
         elif not at_end or self.layout.bare:
@@ -215,8 +215,8 @@ class Scanner:
             self.damage.note("salvaged", f"left out a half-written or unreadable {self.layout.noun}")
 
 
-def frame_value(frame: bytes | bytearray, key: str) -> Any:
+def header_value(header: bytes | bytearray, key: str) -> Any:
     """The value of a key in a file's header or trailer, or None. The text may be incomplete."""
-    found = re.search(rb'"%b"\s*:\s*' % re.escape(key).encode(), frame)
-    repaired = found and parse_repaired(bytes(frame[found.end() : found.end() + 8 * limits.MIB]))
+    found = re.search(rb'"%b"\s*:\s*' % re.escape(key).encode(), header)
+    repaired = found and parse_repaired(bytes(header[found.end() : found.end() + 8 * limits.MIB]))
     return repaired.value if repaired else None

@@ -1,4 +1,4 @@
-"""X.recording.json, in which etreplay's recorder keeps what the observer loses."""
+"""Reading the sidecar, X.recording.json, in which etreplay's recorder keeps what the observer loses."""
 
 from functools import partial
 from typing import Any
@@ -7,8 +7,8 @@ import orjson
 
 from etreplay.errors import InputError
 from etreplay.results.notice import Notice
-from etreplay.trace.amendments import set_data, set_numbers, set_scalars
 from etreplay.trace.groups import checked_world_size, parse_groups
+from etreplay.trace.input_patches import set_data, set_numbers, set_scalars
 from etreplay.trace.model import Node, Recording, Trace
 from etreplay.trace.parsed import Damage
 from etreplay.trace.resources import Resources
@@ -33,10 +33,10 @@ def read_sidecar(source: Source) -> Notes:
     try:
         notes = orjson.loads(b"".join(source.text_chunks(Damage(source.label))))
     except orjson.JSONDecodeError as error:
-        raise _refusal(source, f"it is not complete JSON ({error})") from None
+        raise _malformed(source, f"it is not complete JSON ({error})") from None
     notes = _with_whole_numbers(notes)
     if type(notes) is not dict or type(notes.get("format")) is not int:
-        raise _refusal(source, "it has no format number")
+        raise _malformed(source, "it has no format number")
     if notes["format"] > FORMAT:
         raise InputError(
             f"{source.label}: it has format {notes['format']}, and this etreplay reads up to {FORMAT}. "
@@ -45,20 +45,20 @@ def read_sidecar(source: Source) -> Notes:
     notes = {key: value for key, value in notes.items() if value is not None}
     for key, kind in _FIELD_TYPES.items():
         if key in notes and (type(notes[key]) is not kind or (kind is int and notes[key] < 0)):
-            raise _refusal(source, f"its {key} is malformed")
+            raise _malformed(source, f"its {key} is malformed")
     if not all(type(time) in (int, float) and time > 0 for time in notes.get("step_ms", ())):
-        raise _refusal(source, "its step_ms are not all positive numbers")
+        raise _malformed(source, "its step_ms are not all positive numbers")
     checked_world_size(max(notes.get("rank", 0) + 1, notes.get("world_size", 1)), source.label)
     return notes
 
 
-def belongs(notes: Notes, pid: int | None) -> bool:
+def is_from_process(notes: Notes, pid: int | None) -> bool:
     return pid is None or notes.get("pid", pid) == pid
 
 
 def apply_sidecar(trace: Trace, source: Source, resources: Resources) -> None:
     notes = read_sidecar(source)
-    if not belongs(notes, trace.pid):
+    if not is_from_process(notes, trace.pid):
         message = f"{source.label}: it was written by another process than the trace, so it is ignored."
         trace.warnings.append(Notice("recording_other_run", message))
         return
@@ -74,25 +74,25 @@ def apply_sidecar(trace: Trace, source: Source, resources: Resources) -> None:
         notes.get("orphans") is not False,
     )
     trace.world_size = max(trace.world_size, notes.get("world_size", 1))
-    groups = [*trace.groups, *parse_groups(notes.get("groups"), source.label)]
+    groups = [*trace.groups, *parse_groups(notes.get("groups", []), source.label)]
     trace.groups = list({group.name: group for group in groups}.values())
     try:
         by_id = _by_number(notes.get("nodes", {}))
-        for node in trace.nodes if by_id else ():
+        for node in trace.nodes:
             if node.id in by_id:
                 _apply_to_node(node, by_id[node.id], resources)
     except (AttributeError, ValueError):
-        raise _refusal(source, "its nodes are malformed") from None
+        raise _malformed(source, "its nodes are malformed") from None
 
 
 def _apply_to_node(node: Node, notes: Notes, resources: Resources) -> None:
     if scalars := notes.get("scalars"):
-        node.amend(partial(set_scalars, _by_number(scalars)))
+        node.patch_inputs(partial(set_scalars, _by_number(scalars)))
     if numbers := notes.get("numbers"):
-        node.amend(partial(set_numbers, _by_number(numbers)))
+        node.patch_inputs(partial(set_numbers, _by_number(numbers)))
     if data := notes.get("data"):
         names = {index: str(name) for index, name in _by_number(data).items()}
-        node.amend(partial(set_data, node, resources, names, False))
+        node.patch_inputs(partial(set_data, node, resources, names, False))
     if type(pinned := notes.get("pinned")) is list:
         node.attrs["pinned"] = pinned
     for key in ("pg_name", "reduce_op"):
@@ -104,7 +104,7 @@ def _by_number(table: dict[str, Any]) -> dict[int, Any]:
     return {int(key): value for key, value in table.items() if int(key) >= 0}
 
 
-def _refusal(source: Source, cause: str) -> InputError:
+def _malformed(source: Source, cause: str) -> InputError:
     return InputError(f"{source.label}: {cause}. Record again, or remove this file to use the trace alone.")
 
 

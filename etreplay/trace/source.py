@@ -10,7 +10,7 @@ import zipfile
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +70,7 @@ class Source:
         outer = stack.enter_context(self.archive.open())
         if isinstance(self.member, str):
             return stack.enter_context(stack.enter_context(zipfile.ZipFile(outer)).open(self.member))
-        return io.BufferedReader(Window(outer, self.member or 0, self.size))
+        return io.BufferedReader(_StreamSlice(outer, self.member or 0, self.size))
 
     def head(self, size: int = HEAD_BYTES) -> bytes:
         """The first bytes after decompression."""
@@ -157,12 +157,9 @@ class Source:
             )
         return InputError(f"cannot unpack {self.label}: {excerpt(error)}. Copy or pack it again.")
 
-    def holding(self, content: bytes) -> Source:
-        return replace(self, content=content)
 
-
-class Window(io.RawIOBase):
-    """A stretch of another stream."""
+class _StreamSlice(io.RawIOBase):
+    """A byte range of another stream, such as one member of a tar archive."""
 
     def __init__(self, stream: Any, start: int, size: int) -> None:
         self._stream, self._start, self._size, self._position = stream, start, size, 0

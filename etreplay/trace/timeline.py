@@ -9,20 +9,32 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from etreplay.recorded import Kernel
-from etreplay.trace.impossible_times import crossing_calls, impossible_kernels, note_left_out, possible_times
-from etreplay.trace.kineto import GPU_CATEGORIES, HOST_CATEGORIES, LAUNCH_CATEGORY, Event, KinetoFile, integer
+from etreplay.recorded import Kernel, KernelKey
+from etreplay.trace.impossible_times import (
+    end_time,
+    impossible_kernels,
+    misnested_calls,
+    note_left_out,
+    time_check,
+)
+from etreplay.trace.kineto import (
+    GPU_CATEGORIES,
+    HOST_CATEGORIES,
+    LAUNCH_CATEGORY,
+    Event,
+    KinetoFile,
+    integer,
+    launch_config,
+)
 from etreplay.trace.source import Source
-from etreplay.trace.stream_waits import find_waits
-from etreplay.trace.triton import launch_config
 
 NO_HOST_ACTIVITY = (
     "it shows no operator calls, as when only the GPU was profiled. Add ProfilerActivity.CPU to the "
     "`activities` of torch.profiler.profile"
 )
 _Ids = tuple[int | None, int | None]  # A kernel's correlation id and external id.
-_ROUNDING_US = 0.002
-# The words in the name of a c10d:: call that can lie behind each of gloo's spans.
+ROUNDING_US = 0.002  # Recent profiles hold whole nanoseconds.
+# For each kind of gloo span, parts of the names of the c10d:: calls that cause it. \0 marks a name's end.
 _GLOO_CALLS = {
     "all_reduce": ("allreduce", "reduce_scatter"),
     "sparse_all_reduce": ("allreduce",),
@@ -33,6 +45,8 @@ _GLOO_CALLS = {
     "scatter": ("::scatter_",),
     "recvAnySource": ("recv_any",),
 }
+_LATENCY_US = 20.0  # Once nothing holds it back, a kernel starts within this time.
+_JITTER_US = 5.0  # Timestamps are rounded, and converted from another clock.
 
 
 @dataclass(slots=True, eq=False)
@@ -50,7 +64,7 @@ class Call:
     outer: "Call | None" = None
     kernels: list[Kernel] | None = None  # Those of the calls inside it too.
     lost_kernels: bool = False  # It launched a kernel of which the profiler kept no record.
-    span: list[Kernel] | None = None  # gloo's work for it.
+    span: list[Kernel] | None = None  # What gloo's worker threads did for it.
 
     @property
     def end_us(self) -> float:
@@ -58,7 +72,7 @@ class Call:
 
 
 @dataclass(slots=True)
-class Launch:
+class ProfiledLaunch:
     at_us: float
     kernels: list[Kernel]
     calls: list[Call]  # Those open at the time, the innermost first.
@@ -70,24 +84,25 @@ class Launch:
 @dataclass
 class Timeline:
     threads: list[list[Call]] = field(default_factory=list)  # Each in start order.
-    launches: list[Launch] = field(default_factory=list)
+    launches: list[ProfiledLaunch] = field(default_factory=list)
     pids: set[int | str] = field(default_factory=set)
     device: str | None = None
     epoch_us: float = 0.0  # What to add to a time to count it from 1970.
 
-    def disown_launches(self, left_out: set[int]) -> None:
-        """Those of calls that were left out would pass for work that no operator launched."""
-        for launch in self.launches if left_out else ():
-            launch.is_placed &= launch.is_graph or launch.order not in left_out
+    def unplace_launches(self, left_out: set[int]) -> None:
+        """Mark the launches of calls that were left out, lest they count as work that no op launched."""
+        for launch in self.launches:
+            if launch.order in left_out and not launch.is_graph:
+                launch.is_placed = False
 
 
 def read_profile(path: Path) -> Timeline:
-    """Of a profile that this process has just written."""
+    """Read a profile that this process has just written."""
     return read_timeline(KinetoFile(Source(path, path.stat().st_size)), None)
 
 
 def read_timeline(file: KinetoFile, pid: int | None) -> Timeline:
-    """Where the file merges several processes, that of `pid` alone."""
+    """Read a profile. If it merges several processes, only the calls of `pid` are kept."""
     events = _Events(file, pid)
     events.leave_out_impossible()
     threads, launchers, kernels = events.threads, events.launchers, events.kernels()
@@ -95,8 +110,8 @@ def read_timeline(file: KinetoFile, pid: int | None) -> Timeline:
         _nest(calls)
     timeline = Timeline(list(threads.values()), pids={process for process, _ in threads})
     _add_waits(kernels, launchers)
-    timeline.launches = _attribute(kernels, events)
-    timeline.disown_launches(events.calls_left_out)
+    timeline.launches = _attribute_kernels(kernels, events)
+    timeline.unplace_launches(events.calls_left_out)
     _mark_lost_kernels(kernels, events)
     _attach_gloo_spans(timeline.threads)
     properties = file.header("deviceProperties") or file.header("computeProperties")
@@ -106,7 +121,7 @@ def read_timeline(file: KinetoFile, pid: int | None) -> Timeline:
 
 
 class _Events:
-    """A profile's events by kind. Those of the host and the GPU are by (pid, tid), which names their row."""
+    """A profile's events, sorted by kind. Threads and streams are keyed by (pid, tid)."""
 
     def __init__(self, file: KinetoFile, pid: int | None) -> None:
         self._damage = file.damage
@@ -115,7 +130,7 @@ class _Events:
         self._streams: dict[tuple[Any, Any], list[tuple[Kernel, _Ids]]] = defaultdict(list)
         self.device: int | None = None
         self.calls_left_out: set[int] = set()  # By external id.
-        self.launches_cut: set[int | None] = set()  # Those that lost work to the check, by correlation id.
+        self.incomplete_launches: set[int | None] = set()  # Correlation ids with a kernel left out.
         names: dict[str, str] = {}
         for event in file.events():
             args, name = event.args, names.setdefault(event.name, event.name)
@@ -137,26 +152,24 @@ class _Events:
         return found
 
     def leave_out_impossible(self) -> None:
-        """This also puts each thread's calls in start order."""
+        """Drop the events with impossible times, and put each thread's calls in start order."""
         before, calls = self._count(), list(chain(*self.threads.values()))
-        is_possible = possible_times(calls or list(chain(*self.kernels().values())))
+        is_possible = time_check(calls or list(chain(*self.kernels().values())))
         for key, own in list(self.threads.items()):
             kept = sorted(filter(is_possible, own), key=lambda c: (c.start_us, c.order, -c.duration_us))
-            crossing = crossing_calls(kept)
+            crossing = misnested_calls(kept)
             self.threads[key] = [call for call in kept if call not in crossing]
             if len(self.threads[key]) < len(own):
                 self.calls_left_out.update(call.order for call in set(own) - set(self.threads[key]))
         self.threads = {key: own for key, own in self.threads.items() if own}
         self.launchers = {key: event for key, event in self.launchers.items() if is_possible(event)}
         syncs = [event for event in self.launchers.values() if event.name.endswith("DeviceSynchronize")]
-        has_one_gpu = (
-            len({device for device, _ in self._streams}) == 1
-        )  # A sync does not say which it is for.
+        has_one_gpu = len({device for device, _ in self._streams}) == 1  # A sync does not name its GPU.
         syncs = sorted(syncs, key=attrgetter("start_us")) if has_one_gpu else []
         for stream in self._streams.values():
             launches = {kernel: self.launchers.get(ids[0]) for kernel, ids in stream if is_possible(kernel)}
             possible = launches.keys() - impossible_kernels(launches, syncs)
-            self.launches_cut.update(ids[0] for kernel, ids in stream if kernel not in possible)
+            self.incomplete_launches.update(ids[0] for kernel, ids in stream if kernel not in possible)
             stream[:] = [pair for pair in stream if pair[0] in possible]
         note_left_out(self._damage, before - self._count())
 
@@ -184,26 +197,28 @@ def _call(event: Event, name: str) -> Call:
 def _kernel(event: Event, name: str) -> Kernel:
     args = event.args
     lists = (args[key] for key in ("grid", "block") if type(args.get(key)) is list)
-    grid = _shared(tuple(size for sizes in lists for size in sizes if type(size) is int))
+    grid = _interned(tuple(size for sizes in lists for size in sizes if type(size) is int))
     stream = integer(args.get("stream", event.tid)) or 0
     return Kernel(name, event.start_us, event.duration_us, stream, None, grid, integer(args.get("bytes")))
 
 
 @lru_cache(maxsize=4096)
-def _shared(grid: tuple[int, ...]) -> tuple[int, ...]:
+def _interned(grid: tuple[int, ...]) -> tuple[int, ...]:
     """One object for equal grids, of which a profile has millions."""
     return grid
 
 
 def _add_waits(kernels: dict[Any, list[Kernel]], launchers: dict[int | None, Event]) -> None:
     launched_at = {
-        kernel: launcher.start_us + launcher.duration_us
+        kernel: end_time(launcher)
         for (correlation, _), launched in kernels.items()
         if (launcher := launchers.get(correlation))
         for kernel in launched
     }
     waits = find_waits(launched_at)
-    for launched in kernels.values() if waits else ():
+    if not waits:
+        return
+    for launched in kernels.values():
         launched[:] = [each._replace(held_by=waits[each]) if each in waits else each for each in launched]
 
 
@@ -215,7 +230,7 @@ def _nest(calls: list[Call]) -> None:
         call.outer, open_call = open_call, call
 
 
-def _attribute(kernels: dict[_Ids, list[Kernel]], events: _Events) -> list[Launch]:
+def _attribute_kernels(kernels: dict[_Ids, list[Kernel]], events: _Events) -> list[ProfiledLaunch]:
     """Follow each kernel's correlation id to its launch, and give it to the calls around that."""
     launchers, threads = events.launchers, events.threads
     by_order = {call.order: call for calls in threads.values() for call in calls if call.order}
@@ -227,27 +242,33 @@ def _attribute(kernels: dict[_Ids, list[Kernel]], events: _Events) -> list[Launc
         inner = None
         if launcher and thread:
             inner, end = _latest_call(thread, start), end + launcher.duration_us
-        elif external != correlation and (
-            inner := by_order.get(external or 0)
-        ):  # Old files repeat the former.
+        # Old files repeat the correlation id in place of the external id.
+        elif external != correlation and (inner := by_order.get(external or 0)):
             start, end = inner.start_us, inner.end_us
         calls = _calls_around(inner, end)
         for call in calls:
             call.kernels = call.kernels or []
             call.kernels += launched
         is_graph = launcher is not None and "GraphLaunch" in launcher.name
-        launches.append(Launch(start, launched, calls, is_graph, bool(launcher or calls), external or 0))
+        launches.append(
+            ProfiledLaunch(start, launched, calls, is_graph, bool(launcher or calls), external or 0)
+        )
     return launches
 
 
 def _mark_lost_kernels(kernels: dict[_Ids, list[Kernel]], events: _Events) -> None:
-    """The profiler drops a kernel when its buffers are full, or its time falls outside the profile's."""
-    threads, complete = events.threads, {correlation for correlation, _ in kernels} - events.launches_cut
+    """Flag the calls whose kernels the profiler dropped, for a full buffer or a time outside the profile."""
+    threads, complete = (
+        events.threads,
+        {correlation for correlation, _ in kernels} - events.incomplete_launches,
+    )
     for correlation in events.launchers.keys() - complete:
         launcher = events.launchers[correlation]
-        if correlation in events.launches_cut or ("Launch" in launcher.name and "Kernel" in launcher.name):
+        if correlation in events.incomplete_launches or (
+            "Launch" in launcher.name and "Kernel" in launcher.name
+        ):
             inner = _latest_call(threads.get((launcher.pid, launcher.tid), []), launcher.start_us)
-            for call in _calls_around(inner, launcher.start_us + launcher.duration_us):
+            for call in _calls_around(inner, end_time(launcher)):
                 call.lost_kernels = True
 
 
@@ -259,19 +280,19 @@ def _latest_call(thread: list[Call], at_us: float) -> Call | None:
 def _calls_around(inner: Call | None, end_us: float) -> list[Call]:
     calls = []
     while inner:
-        if inner.end_us + _ROUNDING_US >= end_us:
+        if inner.end_us + ROUNDING_US >= end_us:
             calls.append(inner)
         inner = inner.outer
     return calls
 
 
 def _attach_gloo_spans(threads: list[list[Call]]) -> None:
-    """gloo starts work in call order, so a span belongs to the oldest fitting call without one."""
+    """Give each gloo span to the oldest fitting c10d call without one: gloo starts work in call order."""
     relevant = [call for calls in threads for call in calls if call.name.startswith(("c10d::", "gloo:"))]
     if not any(call.name.startswith("gloo:") for call in relevant):
         return
     pending: list[Call] = []
-    served: dict[str, Call] = {}
+    latest_owner: dict[str, Call] = {}
     for call in sorted(relevant, key=lambda call: call.start_us):
         if call.name.startswith("c10d::"):
             if not call.kernels:
@@ -282,8 +303,8 @@ def _attach_gloo_spans(threads: list[list[Call]]) -> None:
         owner = next((one for one in pending if any(word in one.name + "\0" for word in words)), None)
         if owner:
             pending.remove(owner)
-            served[kind] = owner
-        if owner := served.get(kind):  # Some calls take several spans.
+            latest_owner[kind] = owner
+        if owner := latest_owner.get(kind):  # Some calls take several spans.
             span = Kernel(call.name, call.start_us, call.duration_us, None, call.thread)
             owner.span = [*(owner.span or ()), span]
 
@@ -292,3 +313,25 @@ def _device_name(properties: Any, index: int | None) -> str | None:
     devices = [row for row in properties if isinstance(row, dict)] if isinstance(properties, list) else []
     used = [row for row in devices if row.get("id") == index] or devices
     return str(used[0]["name"]) if used and used[0].get("name") else None
+
+
+def find_waits(launched_at: dict[Kernel, float]) -> dict[Kernel, tuple[KernelKey, ...]]:
+    """For each kernel that started late on an idle stream, the other streams' kernels that ended just then.
+
+    No trace records CUDA events and waits. A replay derives those that guard data by itself. The rest bound
+    memory or prefetching, as FSDP's do, and a replay without them would overlap more than it should.
+    """
+    if len({kernel.stream for kernel in launched_at}) < 2:
+        return {}
+    by_end = sorted(launched_at, key=end_time)
+    ends = list(map(end_time, by_end))
+    idle_since: dict[int | None, float] = {}
+    waits = {}
+    for kernel in sorted(launched_at, key=lambda kernel: kernel.start_us):
+        ready_us = max(launched_at[kernel], idle_since.get(kernel.stream, float("-inf")))
+        idle_since[kernel.stream] = end_time(kernel)
+        if kernel.start_us - ready_us > _LATENCY_US:
+            first, last = (bisect_right(ends, kernel.start_us + by) for by in (-_LATENCY_US, _JITTER_US))
+            earlier = (other for other in by_end[first:last] if launched_at[other] < launched_at[kernel])
+            waits[kernel] = tuple({other.stream: other.key for other in earlier}.values())
+    return waits

@@ -12,7 +12,7 @@ _by_id = attrgetter("id")
 
 
 def restore_start_order(nodes: list[Node]) -> None:
-    """Linkers and converters renumber nodes in orders of their own. Record ids still tell when each began."""
+    """Renumber nodes in start order, by record id. Linkers and converters number them otherwise."""
     nodes.sort(key=_by_id)
     ids = [node.id for node in nodes]
     records = [node.record_id for node in nodes if not is_marker(node)]
@@ -48,7 +48,7 @@ def build_tree(
 
 
 def _separate(nodes: list[Node], damage: Damage) -> list[list[Node]]:
-    """Sorted lists within which ids are unique. The n-th use of an id goes to the n-th list."""
+    """Split a file's nodes into traces with unique ids. The n-th use of an id goes to the n-th trace."""
     for position, node in enumerate(nodes):
         node.end_order = position
     nodes.sort(key=_by_id)
@@ -146,5 +146,5 @@ def _adopt(parentless: list[Node], nodes: list[Node], damage: Damage) -> list[No
 
 
 def _is_top(marker: Node) -> bool:
-    """Adoption by a marker that itself lies below an op could close a cycle."""
+    """Whether no op lies above a thread's marker. Otherwise giving it the orphans could close a cycle."""
     return marker.parent is None or (is_marker(marker.parent) and marker.parent.parent is None)

@@ -14,7 +14,7 @@ import etreplay
 from benchmarks.zoo import WORKLOADS, record_plain
 from etreplay.errors import InputError
 from etreplay.recorder.recorder import record
-from etreplay.recorder.threads import Turnstile
+from etreplay.recorder.threads import ThreadPauser
 from etreplay.torch_private.recording import watching
 from tests.record.files import Recorded, attribute, files_of, listing, nodes_of
 
@@ -188,11 +188,13 @@ def test_kernels_come_and_go_under_a_thread_that_keeps_dispatching():
         while not stop.is_set():
             values.add((torch.ones(1) / 4).item())
 
-    loader, turnstile = threading.Thread(target=load), Turnstile()
+    loader, pauser = threading.Thread(target=load), ThreadPauser()
     loader.start()
     try:
         for _ in range(30):
-            with watching([torch.ops.aten.div.Tensor], lambda *_: turnstile.pass_through(), turnstile.closed):
+            with watching(
+                [torch.ops.aten.div.Tensor], lambda *_: pauser.wait_if_paused(), pauser.others_paused
+            ):
                 time.sleep(0.002)
         assert loader.is_alive()
     finally:

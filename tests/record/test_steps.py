@@ -1,6 +1,6 @@
 import pytest
 
-from etreplay.recorder.steps import Boundary, StepFinder
+from etreplay.recorder.automatic import Boundary, StepFinder
 
 
 class Optimizer:

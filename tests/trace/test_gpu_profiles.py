@@ -3,8 +3,9 @@
 import pytest
 
 from etreplay.recorded import Kernel
-from etreplay.trace.stream_waits import find_waits
-from etreplay.trace.triton import embedded_kernels, launch_config
+from etreplay.trace.kineto import launch_config
+from etreplay.trace.resources import embedded_kernels
+from etreplay.trace.timeline import find_waits
 
 LONG = Kernel("long", 10, 990, 7)
 

@@ -9,9 +9,8 @@ from torch.profiler import record_function
 import etreplay
 from etreplay.cli.main import main
 from etreplay.trace.kineto import KinetoFile
-from etreplay.trace.listing import list_path
+from etreplay.trace.listing import Kind, list_path
 from etreplay.trace.parsed import Damage
-from etreplay.trace.sniff import Kind
 from etreplay.trace.timeline import read_timeline
 from tests.observe import observe
 from tests.replaying import codes

@@ -1,7 +1,8 @@
-"""Adding to a node's inputs what the trace rounded or left out and another file kept."""
+"""Completing a node's inputs with what the trace rounded or left out: exact floats, ranges and contents."""
 
 import math
 import re
+from functools import partial
 from typing import Any
 
 import orjson
@@ -17,7 +18,7 @@ _DUMPED_DTYPES = ("uint8", "int8", "int16", "int32", "int64", "uint16", "uint32"
 
 
 def set_concrete_inputs(texts: list[Any], inputs: list[Argument]) -> None:
-    """From Kineto, which prints each scalar and each list of scalars in full."""
+    """Restore exact floats from Kineto's "Concrete Inputs", which print each scalar in full."""
     for position, (text, recorded) in enumerate(zip(texts, inputs, strict=False)):
         if type(recorded) is float:
             inputs[position] = _exact(recorded, text)
@@ -65,7 +66,9 @@ def set_ranges(node: Node, inputs: list[Argument]) -> None:
         ranges = orjson.loads(ranges) if isinstance(ranges, str) else ranges
     except orjson.JSONDecodeError:
         return
-    for index, (holder, position) in _tensor_slots(node, inputs).items() if type(ranges) is dict else ():
+    if type(ranges) is not dict:
+        return
+    for index, (holder, position) in _tensor_slots(node, inputs).items():
         bounds = ranges.get(str(index))
         if (
             type(bounds) is list
@@ -76,18 +79,18 @@ def set_ranges(node: Node, inputs: list[Argument]) -> None:
 
 
 def set_data(
-    node: Node, resources: Resources, names: dict[int, str], dumped: bool, inputs: list[Argument]
+    node: Node, resources: Resources, names: dict[int, str], from_observer: bool, inputs: list[Argument]
 ) -> None:
-    """`dumped` marks the observer's own files, which ignore strides and misapply offsets."""
+    """Attach saved contents. `from_observer` marks files that ignore strides and misapply offsets."""
     for index, (holder, position) in _tensor_slots(node, inputs).items():
         tensor, name = holder[position], names.get(index)
         if name is None or resources.size(name) != tensor.numel * tensor.itemsize:
             continue
-        if not dumped or _is_sound(tensor, resources.read(name) or b""):
-            holder[position] = tensor._replace(data=resources.loader(name))
+        if not from_observer or _dump_is_correct(tensor, resources.read(name) or b""):
+            holder[position] = tensor._replace(data=partial(resources.content, name))
 
 
-def _is_sound(tensor: TensorRef, content: bytes) -> bool:
+def _dump_is_correct(tensor: TensorRef, content: bytes) -> bool:
     if tensor.offset or tensor.dtype not in _DUMPED_DTYPES or not _is_contiguous(tensor):
         return False
     import numpy
@@ -110,7 +113,7 @@ def _is_contiguous(tensor: TensorRef) -> bool:
 
 
 def _tensor_slots(node: Node, inputs: list[Argument]) -> dict[int, tuple[list[Argument], int]]:
-    """By the observer's count of tensors, which includes the undefined ones that decode to None."""
+    """The place of each tensor input, by the observer's index, which counts undefined tensors too."""
     kinds = _TENSOR_TYPE.findall(node.raw_inputs.rpartition(b'types": ')[2])
     indices = [index for index, undefined in enumerate(kinds) if not undefined]
     places = [(holder, position) for holder, position in slots(inputs) if type(holder[position]) is TensorRef]
