@@ -1,1 +1,1 @@
-"""What follows from results: against the original, and against a baseline."""
+"""Analysis of results: a replay against the original run, and a new result against a base."""

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from etreplay.analysis.evidence import MIN_PROCESSES, Gate, independent_estimate, undisturbed
+from etreplay.analysis.evidence import MIN_PROCESSES, Gate, independent_estimate, inlier_positions
 from etreplay.results.model import CollectiveRow, OpRow, Result
 
-_COUNTER = re.compile(r"#\d+$")  # As in "step#12", which names one iteration.
-_MATERIAL = 0.005  # Of all op time.
-_LISTED = 20
+_STEP_COUNTER = re.compile(r"#\d+$")  # As in "step#12", which names one iteration.
+_MIN_SHARE = 0.005  # Of all op time. A smaller change is never significant.
+_MAX_CHANGES = 20
 
 _Rows = list[OpRow | CollectiveRow]
 
@@ -25,7 +25,10 @@ class _Key(NamedTuple):
 
 @dataclass(frozen=True)
 class OpChange:
-    """All calls that match. With several ranks, times are the mean over the ranks."""
+    """The change in the summed time of all calls with one name, shapes and scope.
+
+    With several ranks, times are the mean over the ranks.
+    """
 
     name: str
     delta_us: float
@@ -47,18 +50,18 @@ class Attribution(NamedTuple):
 
 
 def attribute(base: Result, new: Result, step_delta_us: float | None, gate: Gate) -> Attribution:
-    """The largest changes, from the largest loss to the largest gain."""
+    """Match the ops of two results and list the largest changes, from slowdowns to speed-ups."""
     # A compiled step has no times for single ops, which does not mean that they were removed.
     with_ops = all(any(op.replay_us is not None for op in result.ops) for result in (base, new))
     before, after = _groups(base, with_ops), _groups(new, with_ops)
     if not before or not after:
         return Attribution([], [])
     ranks = (_rank_count(base), _rank_count(new))
-    detailed = _rematched(before, after)
-    by_name = [_regrouped(side, {key: _Key(key.name, key.kind) for key in side}) for side in (before, after)]
+    by_name = {key: _Key(key.name, key.kind) for key in before | after}
+    by_scope = _moved_ops(before, after)
     return Attribution(
-        _changes(detailed[0], detailed[1], ranks, step_delta_us, gate),
-        _changes(by_name[0], by_name[1], ranks, step_delta_us, gate),
+        _changes(_regrouped(before, by_scope), _regrouped(after, by_scope), ranks, step_delta_us, gate),
+        _changes(_regrouped(before, by_name), _regrouped(after, by_name), ranks, step_delta_us, gate),
     )
 
 
@@ -67,14 +70,17 @@ def _groups(result: Result, with_ops: bool) -> dict[_Key, _Rows]:
     for key, row in _timed_rows(result):
         if with_ops or isinstance(row, CollectiveRow):
             groups[key].append(row)
-    return dict(groups)
+    return groups
 
 
 def _timed_rows(result: Result) -> Iterator[tuple[_Key, OpRow | CollectiveRow]]:
-    """A collective counts once, by its latency; its launch and its wait are parts of that."""
+    """Each timed op and collective with its key.
+
+    A collective counts once, by its latency, which includes its launch op and its wait op.
+    """
     scopes = {(row.rank, row.node): "" for row in result.collectives if row.replay_us is not None}
     for op in result.ops:
-        scope = " / ".join(_COUNTER.sub("", label) for label in op.scope)
+        scope = " / ".join(_STEP_COUNTER.sub("", label) for label in op.scope)
         if (op.rank, op.node) in scopes:
             scopes[op.rank, op.node] = scope
         elif op.replay_us is not None and op.kind != "wait":
@@ -89,21 +95,20 @@ def _rank_count(result: Result) -> int:
     return len({op.rank for op in result.ops} | {row.rank for row in result.collectives})
 
 
-def _rematched(before: dict[_Key, _Rows], after: dict[_Key, _Rows]) -> list[dict[_Key, _Rows]]:
-    """Ops that only moved to another scope, as when an annotation is renamed, are not added and removed."""
-    lost = {key._replace(scope="") for key in before.keys() - after.keys()}
-    found = {key._replace(scope="") for key in after.keys() - before.keys()}
+def _moved_ops(before: dict[_Key, _Rows], after: dict[_Key, _Rows]) -> dict[_Key, _Key]:
+    """Scopeless keys for ops that only changed scope, so that renaming an annotation still matches them."""
+    removed = {key._replace(scope="") for key in before.keys() - after.keys()}
+    added = {key._replace(scope="") for key in after.keys() - before.keys()}
+    moved = removed & added
     unmatched = {key: key._replace(scope="") for key in before.keys() ^ after.keys()}
-    moved = lost & found
-    renames = {key: bare for key, bare in unmatched.items() if bare in moved}
-    return [_regrouped(before, renames), _regrouped(after, renames)]
+    return {key: scopeless for key, scopeless in unmatched.items() if scopeless in moved}
 
 
 def _regrouped(groups: dict[_Key, _Rows], renames: dict[_Key, _Key]) -> dict[_Key, _Rows]:
     merged: dict[_Key, _Rows] = defaultdict(list)
     for key, rows in groups.items():
         merged[renames.get(key, key)] += rows
-    return dict(merged)
+    return merged
 
 
 def _changes(
@@ -117,22 +122,28 @@ def _changes(
         key: (_total_us(before.get(key, [])) / ranks[0], _total_us(after.get(key, [])) / ranks[1])
         for key in before | after
     }
-    material_us = _MATERIAL * sum(base_us for base_us, _ in times.values())
+    min_delta_us = _MIN_SHARE * sum(base_us for base_us, _ in times.values())
     # Bonferroni's correction, over the ops that are large enough to be flagged at all.
-    tests = max(sum(max(pair) >= material_us for pair in times.values()), 1)
-    strict = 1 - (1 - gate.confidence) / tests
+    tested = [pair for pair in times.values() if max(pair) >= min_delta_us]
+    confidence = 1 - (1 - gate.confidence) / max(len(tested), 1)
     changes = []
-    for key in sorted(times, key=lambda key: -abs(times[key][1] - times[key][0]))[:_LISTED]:
+    for key in sorted(times, key=lambda key: -abs(times[key][1] - times[key][0]))[:_MAX_CHANGES]:
         base_us, new_us = times[key]
         delta_us = new_us - base_us
-        status = "added" if key not in before else "removed" if key not in after else "matched"
-        if abs(delta_us) < material_us / 5 and status == "matched":
+        status = "matched"
+        if key not in before:
+            status = "added"
+        elif key not in after:
+            status = "removed"
+        if abs(delta_us) < min_delta_us / 5 and status == "matched":
             continue
         calls = len(before.get(key, [])), len(after.get(key, []))
-        significant = abs(delta_us) >= material_us
+        significant = abs(delta_us) >= min_delta_us
         if significant and status == "matched":
             past_threshold = abs(delta_us) >= gate.threshold * base_us
-            significant = past_threshold and _beyond_noise(before[key], after[key], ranks, delta_us, strict)
+            significant = past_threshold and _beyond_noise(
+                before[key], after[key], ranks, delta_us, confidence
+            )
         share = delta_us / step_delta_us if step_delta_us else None
         identity = (key.kind, key.shapes, key.scope, status)
         changes.append(OpChange(key.name, delta_us, *identity, base_us, new_us, *calls, significant, share))
@@ -144,13 +155,13 @@ def _total_us(rows: _Rows) -> float:
 
 
 def _beyond_noise(
-    before: _Rows, after: _Rows, ranks: tuple[int, int], delta_us: float, strict: float
+    before: _Rows, after: _Rows, ranks: tuple[int, int], delta_us: float, confidence: float
 ) -> bool:
     base, new = _process_totals(before, ranks[0]), _process_totals(after, ranks[1])
     if min(len(base), len(new)) < MIN_PROCESSES or min(*base, *new) <= 0:
         return False
-    kept_base, kept_new = undisturbed(base, new)
-    estimate = independent_estimate([base[i] for i in kept_base], [new[i] for i in kept_new], strict)
+    kept_base, kept_new = inlier_positions(base, new)
+    estimate = independent_estimate([base[i] for i in kept_base], [new[i] for i in kept_new], confidence)
     return estimate.low > 0 if delta_us > 0 else estimate.high < 0
 
 

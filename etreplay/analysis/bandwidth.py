@@ -1,4 +1,7 @@
-"""Achieved rates: the bandwidth of collectives as nccl-tests defines it, and the FLOP/s of ops."""
+"""Achieved rates: algorithm and bus bandwidth of collectives, and FLOP/s and bytes/s of ops.
+
+Bandwidths are defined as in nccl-tests. Matrix, convolution, attention and recurrent ops have FLOP counts.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -45,7 +48,7 @@ class Throughput:
 
 
 def throughput(result: Result) -> list[Throughput]:
-    """A row for each operator and shape, the most arithmetic first."""
+    """A row for each operator and shape that has a FLOP count, the most FLOPs first."""
     groups: dict[tuple[str, str], list[OpRow]] = defaultdict(list)
     for op in result.ops:
         if op.flops and (op.replay_us or op.original_us):

@@ -1,21 +1,20 @@
-"""Whether two results can be compared, how their set-ups differ, and whether the new one did less."""
+"""Checks beside step time: can two results be compared, how do their set-ups differ, did one do less?"""
 
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from etreplay.analysis.evidence import ADVISED_PROCESSES, MIN_PROCESSES
+from etreplay.analysis.evidence import ADVISED_PROCESSES, MIN_PROCESSES, repeat_medians
 from etreplay.analysis.original import coverage_by_time, share_that_ran
-from etreplay.analysis.samples import repeat_medians
 from etreplay.analysis.timeline import is_partial
 from etreplay.errors import InputError
 from etreplay.results.model import Result
 from etreplay.results.notice import Notice
 
-_NAMED = 5
-_ENOUGH = 0.8  # Of the work, for a verdict of `unchanged`.
-_TELLING_LOSS = 0.1  # Shares of time come from one profile each, so smaller changes may be noise.
-_UNSEEN_RISE = 1.25  # Recorded times come from one process each, so smaller rises may be noise.
+_NAMED_OPS = 5
+_MIN_COVERAGE = 0.8  # The share of the work that must replay for a verdict of `unchanged`.
+_MAX_COVERAGE_DROP = 0.1  # Shares of time come from one profile each, so a smaller drop may be noise.
+_MAX_RECORDED_RATIO = 1.25  # Recorded times come from one process each, so a smaller rise may be noise.
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,9 @@ def check_comparable(result: Result, source: str) -> None:
             "without --dry-run."
         )
     if len(medians) < MIN_PROCESSES:
+        repeats = "repeat" if len(medians) == 1 else "repeats"
         raise InputError(
-            f"{source} has {len(medians)} repeat{'s' * (len(medians) != 1)}, too few to tell a regression "
+            f"{source} has {len(medians)} {repeats}, too few to tell a regression "
             f"from the noise between processes. It takes at least {MIN_PROCESSES}; replay with "
             f"--repeats {ADVISED_PROCESSES}."
         )
@@ -52,8 +52,8 @@ def setup_differences(base: Result, new: Result) -> list[SetupDifference]:
     ]
 
 
-def unsound_work(base: Result, new: Result) -> list[Notice]:
-    """Reasons why the new time cannot be accepted, however good it looks."""
+def work_failures(base: Result, new: Result) -> list[Notice]:
+    """Failures whatever the step time is: the new run did less work, or its work cannot be trusted."""
     found = [_lost_coverage(base, new), _lost_communication(base, new), _mismatches(new)]
     for side, result in (("base", base), ("new", new)):
         if any(notice.code == "salvaged" for notice in result.warnings):
@@ -62,10 +62,10 @@ def unsound_work(base: Result, new: Result) -> list[Notice]:
     return [notice for notice in found if notice]
 
 
-def mostly_hidden(base: Result, new: Result) -> Notice | None:
-    """A change could lie in the part that does not replay, so no verdict may say that there is none."""
+def low_coverage(base: Result, new: Result) -> Notice | None:
+    """A notice if too little of the original replays to call it unchanged: the rest may have changed."""
     shares = [share_that_ran(result) for result in (base, new)]
-    if all(share is not None and share >= _ENOUGH for share in shares):
+    if all(share is not None and share >= _MIN_COVERAGE for share in shares):
         return None
     amount = "an unknown part" if None in shares else f"{min(filter(None, shares), default=0):.0%}"
     message = (
@@ -75,11 +75,15 @@ def mostly_hidden(base: Result, new: Result) -> Notice | None:
     return Notice("inconclusive", message)
 
 
-def blind_spots(base: Result, new: Result, change: float) -> list[Notice]:
-    """Ways in which a verdict on two recordings may not be one on the two programs."""
+def recording_warnings(base: Result, new: Result, change: float) -> list[Notice]:
+    """Warn where the recordings differ in ways that the verdict misses or misreads.
+
+    Time outside operators is not replayed, and a batch of another shape looks like a change in the model.
+    """
     found, before, after = [], base.original, new.original
-    alike = before.source == after.source == "unprofiled" and before.device == after.device
-    if alike and before.step_ms and (after.step_ms or 0) > before.step_ms * max(1 + change, 1) * _UNSEEN_RISE:
+    timed_alike = before.source == after.source == "unprofiled" and before.device == after.device
+    max_ratio = max(1 + change, 1) * _MAX_RECORDED_RATIO
+    if timed_alike and before.step_ms and (after.step_ms or 0) > before.step_ms * max_ratio:
         message = (
             f"The recorded step rose from {before.step_ms:.4g} to {after.step_ms:.4g} ms, much more than the "
             "replay. The gate sees only operators: look for new time in Python or in loading data."
@@ -109,17 +113,17 @@ def _setup(result: Result) -> dict[str, Any]:
 def _lost_coverage(base: Result, new: Result) -> Notice | None:
     before, after = (Counter(skip.name for skip in result.coverage.skipped) for result in (base, new))
     if lost := after - before:
-        names = ", ".join(f"{name} ({count:,})" for name, count in lost.most_common(_NAMED))
-        names += f" and {len(lost) - _NAMED:,} more" if len(lost) > _NAMED else ""
+        names = ", ".join(f"{name} ({count:,})" for name, count in lost.most_common(_NAMED_OPS))
+        names += f" and {len(lost) - _NAMED_OPS:,} more" if len(lost) > _NAMED_OPS else ""
         return Notice(
             "lost_coverage", f"Coverage fell: the new run skips ops that the base did not: {names}."
         )
     shares = coverage_by_time(base), coverage_by_time(new)
-    if shares[0] is not None and shares[1] is not None and shares[0] - shares[1] > _TELLING_LOSS:
+    if shares[0] is not None and shares[1] is not None and shares[0] - shares[1] > _MAX_COVERAGE_DROP:
         message = f"Coverage fell from {shares[0]:.0%} of the original's time to {shares[1]:.0%}."
         return Notice("lost_coverage", message)
 
-    # Another trace may rightly have fewer ops, and its count cannot show what a narrower choice left out.
+    # A different trace may rightly have fewer ops, so there the selection flags are compared too.
     fewer = new.coverage.replayed < base.coverage.replayed
     same_trace = base.trace.digest == new.trace.digest
     narrowed = not same_trace and _is_narrower(new, base) and (fewer or is_partial(new))

@@ -1,34 +1,49 @@
-"""The gate: a verdict on a new result against a base."""
+"""The regression gate: a verdict on a new result against a base, or on two folders of results."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
 from etreplay.analysis.attribution import OpChange, attribute
 from etreplay.analysis.comparability import (
     SetupDifference,
-    blind_spots,
     check_comparable,
-    mostly_hidden,
+    low_coverage,
+    recording_warnings,
     setup_differences,
-    unsound_work,
+    work_failures,
 )
-from etreplay.analysis.evidence import Estimate, Gate, Verdict, independent_estimate, undisturbed, verdict_of
-from etreplay.analysis.samples import repeat_medians
+from etreplay.analysis.evidence import (
+    Estimate,
+    Gate,
+    Verdict,
+    independent_estimate,
+    inlier_positions,
+    repeat_medians,
+    verdict_of,
+)
 from etreplay.errors import InputError
+from etreplay.files import uncompressed_name
+from etreplay.results.file import load_result
 from etreplay.results.model import Result
 from etreplay.results.notice import Notice
+
+_WORST_FIRST = ("regression", "inconclusive", "improvement", "unchanged")
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """Step times, and what follows from them. Another way of measuring brings its own."""
+    """The step times of both sides and the change estimated from them: what `judge` decides on.
+
+    `etreplay compare` makes it from independent runs, and `etreplay ab` from paired rounds.
+    """
 
     estimate: Estimate
-    base_ms: list[float]  # One figure for each process that counts.
+    base_ms: list[float]  # One time for each process, without outliers.
     new_ms: list[float]
-    method: str  # For people.
+    method: str  # How the interval was computed, as the report says it.
     advice: str  # What to do about an inconclusive verdict.
     warnings: tuple[Notice, ...] = ()
 
@@ -67,16 +82,17 @@ class Comparison:
 
     @property
     def passed(self) -> bool:
-        return self.verdict != "regression" and not (
-            self.verdict == "inconclusive" and self.gate.fail_inconclusive
-        )
+        if self.verdict == "inconclusive":
+            return not self.gate.fail_inconclusive
+        return self.verdict != "regression"
 
     def to_dict(self) -> dict[str, Any]:
-        return (
-            {"verdict": self.verdict, "passed": self.passed}
-            | asdict(self)
-            | {"interval": list(self.interval)}
-        )
+        return {
+            "verdict": self.verdict,
+            "passed": self.passed,
+            **asdict(self),
+            "interval": list(self.interval),
+        }
 
 
 def compare_results(
@@ -91,7 +107,7 @@ def compare_results(
 def independent_evidence(base: Result, new: Result, confidence: float) -> Evidence:
     medians = repeat_medians(base), repeat_medians(new)
     kept, warnings = [], []
-    for side, times, positions in zip(("base", "new"), medians, undisturbed(*medians), strict=True):
+    for side, times, positions in zip(("base", "new"), medians, inlier_positions(*medians), strict=True):
         kept.append([times[position] for position in positions])
         if left_out := ", ".join(f"{time:.4g}" for i, time in enumerate(times) if i not in positions):
             message = (
@@ -113,21 +129,25 @@ def judge(base: Result, new: Result, evidence: Evidence, gate: Gate) -> Comparis
     """Step time is judged from `evidence`, and everything else from the results."""
     estimate = evidence.estimate
     time_verdict = verdict_of(estimate, gate.threshold)
-    before, after = _run(base, evidence.base_ms), _run(new, evidence.new_ms)
+    before, after = _summarize_run(base, evidence.base_ms), _summarize_run(new, evidence.new_ms)
     memory_change = None
     if before.peak_bytes and after.peak_bytes is not None:
         memory_change = after.peak_bytes / before.peak_bytes - 1
-    failures = unsound_work(base, new) + _memory_failures(memory_change, gate)
+    failures = work_failures(base, new) + _memory_failures(memory_change, gate)
     changed = time_verdict in ("regression", "improvement")
     step_delta_us = before.step_ms * estimate.change * 1e3 if changed else None
     attribution = attribute(base, new, step_delta_us, gate)
-    warnings = [*evidence.warnings, *blind_spots(base, new, estimate.change), *_inherited_warnings(base, new)]
+    warnings = [
+        *evidence.warnings,
+        *recording_warnings(base, new, estimate.change),
+        *_inherited_warnings(base, new),
+    ]
     if time_verdict == "inconclusive":
         message = f"The timings are too noisy to confirm or rule out a regression. {evidence.advice}"
         warnings.insert(0, Notice("inconclusive", message))
-    elif time_verdict == "unchanged" and (hidden := mostly_hidden(base, new)):
+    elif time_verdict == "unchanged" and (coverage_notice := low_coverage(base, new)):
         time_verdict = "inconclusive"
-        warnings.insert(0, hidden)
+        warnings.insert(0, coverage_notice)
     return Comparison(
         name=new.trace.name,
         verdict="regression" if failures else time_verdict,
@@ -148,6 +168,12 @@ def judge(base: Result, new: Result, evidence: Evidence, gate: Gate) -> Comparis
     )
 
 
+def parse_gate(threshold: str | float, memory_threshold: str | float, fail_inconclusive: bool) -> Gate:
+    return Gate(
+        parse_threshold(threshold), parse_threshold(memory_threshold, "memory threshold"), fail_inconclusive
+    )
+
+
 def parse_threshold(value: str | float, name: str = "threshold") -> float:
     """The fraction meant by "5%", 5 or 0.05. A bare number is a percentage from 1 upwards."""
     text = str(value).strip()
@@ -160,7 +186,7 @@ def parse_threshold(value: str | float, name: str = "threshold") -> float:
     return number / 100 if text.endswith("%") or number >= 1 else number
 
 
-def _run(result: Result, process_ms: list[float]) -> Run:
+def _summarize_run(result: Result, process_ms: list[float]) -> Run:
     coverage, peak_bytes = result.coverage, result.memory.peak_bytes
     step_ms = geometric_mean(process_ms)
     recorded_ms = result.original.step_ms if result.original.source == "unprofiled" else None
@@ -177,7 +203,7 @@ def _memory_failures(change: float | None, gate: Gate) -> list[Notice]:
 
 
 def _inherited_warnings(base: Result, new: Result) -> list[Notice]:
-    """Doubts about the original say nothing about base against new, so they are left behind."""
+    """The results' own warnings, without those about the original, which do not affect base against new."""
     about_the_original = (
         "other_hardware",
         "other_threads",
@@ -197,3 +223,85 @@ def _inherited_warnings(base: Result, new: Result) -> list[Notice]:
         if notice.code not in about_the_original:
             warnings.append(Notice(notice.code, f"{side}: {notice.message}"))
     return warnings
+
+
+@dataclass(repr=False)
+class Suite:
+    """The comparisons of two folders, paired by file name, with one verdict.
+
+    `name`, `change`, `interval` and `ops` are the worst result's, so a script can read it like a Comparison.
+    """
+
+    results: list[Comparison]  # The worst first. There is at least one.
+    failures: list[Notice]  # Results that the new folder lacks.
+    warnings: list[Notice]
+
+    @property
+    def verdict(self) -> Verdict:
+        return "regression" if self.failures else self.results[0].verdict
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures and all(result.passed for result in self.results)
+
+    @property
+    def name(self) -> str:
+        return self.results[0].name
+
+    @property
+    def change(self) -> float:
+        return self.results[0].change
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.results[0].interval
+
+    @property
+    def ops(self) -> list[OpChange]:
+        return self.results[0].ops
+
+    def to_dict(self) -> dict[str, Any]:
+        results = [result.to_dict() for result in self.results]
+        return {
+            "verdict": self.verdict,
+            "passed": self.passed,
+            **{key: results[0][key] for key in ("name", "change", "interval", "ops")},
+            "failures": [asdict(notice) for notice in self.failures],
+            "warnings": [asdict(notice) for notice in self.warnings],
+            "results": results,
+        }
+
+
+def compare_folders(base: Path, new: Path, gate: Gate) -> Suite:
+    before, after = result_files(base), result_files(new)
+    for folder, found in ((base, before), (new, after)):
+        if not found:
+            raise InputError(f"{folder} holds no .json result. Write some with: etreplay TRACE --json FILE")
+    shared = sorted(before.keys() & after.keys())
+    if not shared:
+        raise InputError(
+            f"{base} and {new} have no result of the same name. Results are paired by file name."
+        )
+    # Bonferroni's correction: a suite raises false alarms no more often than a single pair may.
+    strict = replace(gate, confidence=1 - (1 - gate.confidence) / len(shared))
+    results = []
+    for name in shared:
+        sources = str(before[name]), str(after[name])
+        comparison = compare_results(load_result(sources[0]), load_result(sources[1]), strict, sources)
+        results.append(replace(comparison, name=name.removesuffix(".json")))
+    results.sort(key=lambda result: (_WORST_FIRST.index(result.verdict), -result.change))
+    missing, added = sorted(before.keys() - after.keys()), sorted(after.keys() - before.keys())
+    failures = [Notice("missing", f"{name} is in {base} but missing from {new}.") for name in missing]
+    warnings = [Notice("no_base", f"{name} is not in {base}, so it was not gated.") for name in added]
+    return Suite(results, failures, warnings)
+
+
+def result_files(folder: Path) -> dict[str, Path]:
+    """The results in a folder, by relative name without any compression suffix."""
+    found: dict[str, Path] = {}
+    for path in sorted(folder.rglob("*")):
+        relative = path.relative_to(folder)
+        name = uncompressed_name(relative.as_posix())
+        if name.endswith(".json") and not (path.is_dir() or any(p.startswith(".") for p in relative.parts)):
+            found.setdefault(name, path)
+    return found

@@ -1,4 +1,4 @@
-"""Where a replay's time goes, and where it departs from the original's."""
+"""Op times summed by phase, annotation, operator or shape: the costliest, and replay against original."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -21,7 +21,7 @@ _GROUPINGS: dict[str, Callable[[OpRow], Iterable[_Label]]] = {
 
 @dataclass(frozen=True)
 class OpGroup:
-    """Ops that belong together. With several ranks, a group's times are the mean over the ranks."""
+    """The summed times of a group of ops. With several ranks, they are the mean over the ranks."""
 
     name: str
     shapes: str
@@ -79,11 +79,10 @@ def _grouped(result: Result, timed: Iterable[tuple[OpRow, _Times]], by: str, hos
     if by not in _GROUPINGS:
         raise InputError(f"cannot group ops by {by!r}. Choose from {', '.join(_GROUPINGS)}.")
     members: dict[tuple[str, str, str, int | None, int | None], list[_Times]] = defaultdict(list)
+    on_cpu = result.settings.get("device") == "cpu"
     for op, times in timed:
         rank, node = (op.rank, op.node) if by == "op" else (None, None)
-        clock = (
-            "host" if host else _clock(op, times[0] is not None and result.settings.get("device") == "cpu")
-        )
+        clock = "host" if host else _clock(op, replayed_on_cpu=on_cpu and times[0] is not None)
         for name, shapes in _GROUPINGS[by](op):
             members[name, shapes, clock, rank, node].append(times)
     ranks = 1 if by == "op" else len({op.rank for op in result.ops})
@@ -94,6 +93,6 @@ def _grouped(result: Result, timed: Iterable[tuple[OpRow, _Times]], by: str, hos
 
 
 def _total(rows: list[_Times], side: int, ranks: int) -> float | None:
-    """None unless every op has a time, because a partial sum would pass for the whole."""
+    """The sum per rank, or None unless every op has a time: a partial sum would look like the whole."""
     known = [time_us for row in rows if (time_us := row[side]) is not None]
     return sum(known) / ranks if len(known) == len(rows) else None

@@ -1,19 +1,22 @@
-"""How much a time changed, judged from one figure per process.
+"""Statistics of step times: summaries of the samples, and confidence intervals for a change.
 
-Steps inside a process agree far more closely than processes do, so they are no independent evidence.
-Times are compared as logarithms, since noise on a shared machine scales with the time itself.
+Each process counts as one observation, because steps within a process agree far more closely than processes
+do. Times are compared as logarithms, since noise on a shared machine scales with the time itself. It is all
+plain Python, so that the gate starts quickly.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from statistics import fmean, median
+from statistics import fmean, median, quantiles
 from typing import Literal
+
+from etreplay.results.model import Result
 
 Verdict = Literal["regression", "improvement", "unchanged", "inconclusive"]
 
-MIN_PROCESSES = 3  # With two, nothing tells a disturbed process from the usual one.
+MIN_PROCESSES = 3  # With two, there is no telling which one is the outlier.
 ADVISED_PROCESSES = 5
 
 _MAD_TO_SIGMA = 1.4826
@@ -24,7 +27,7 @@ _QUANTILE_STEPS = 4000
 
 @dataclass(frozen=True)
 class Gate:
-    """What counts as failing. Thresholds are fractions."""
+    """The limits past which a comparison fails. Thresholds are fractions."""
 
     threshold: float = 0.05
     memory_threshold: float = 0.10
@@ -34,7 +37,7 @@ class Gate:
 
 @dataclass(frozen=True)
 class Estimate:
-    """New over base, minus one, with its confidence interval."""
+    """A relative change in time (new / base - 1), with its confidence interval."""
 
     change: float
     low: float
@@ -46,6 +49,27 @@ class Estimate:
         logs = (log_ratio, log_ratio - margin, log_ratio + margin)
         change, low, high = (math.expm1(min(value, 100.0)) for value in logs)
         return cls(change, low, high, confidence)
+
+
+def all_samples(result: Result) -> list[float]:
+    return [sample for repeat in result.step.samples_ms for sample in repeat]
+
+
+def repeat_medians(result: Result) -> list[float]:
+    """The median step time of each process."""
+    return [median(repeat) for repeat in result.step.samples_ms if repeat]
+
+
+def quartiles(samples: Sequence[float]) -> tuple[float, float]:
+    if len(samples) == 1:
+        return samples[0], samples[0]
+    lower, _, upper = quantiles(samples, n=4, method="inclusive")
+    return lower, upper
+
+
+def median_of_known(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return median(known) if known else None
 
 
 def verdict_of(estimate: Estimate, threshold: float) -> Verdict:
@@ -75,11 +99,11 @@ def independent_estimate(base: Sequence[float], new: Sequence[float], confidence
     return Estimate.from_logs(log_ratio, margin, confidence)
 
 
-def undisturbed(base: Sequence[float], new: Sequence[float]) -> tuple[list[int], list[int]]:
-    """The positions of each side's processes, without those that something else must have slowed.
+def inlier_positions(base: Sequence[float], new: Sequence[float]) -> tuple[list[int], list[int]]:
+    """The positions of each side's processes, without the slow outliers.
 
-    Such a process is over 10% and five robust standard deviations above its own side's median. Fewer than a
-    third of a side are ever set aside, so a change that hits many processes stays in the evidence.
+    An outlier is over 10% and five robust standard deviations above its own side's median. Fewer than a third
+    of a side are ever dropped, so a change that hits many processes is still seen.
     """
     excesses = []
     for times in (base, new):
@@ -88,7 +112,7 @@ def undisturbed(base: Sequence[float], new: Sequence[float]) -> tuple[list[int],
     # An odd count's middle value deviates by 0 by construction, and says nothing about the spread.
     deviations = [value for side in excesses for value in sorted(map(abs, side))[len(side) % 2 :]]
     limit = max(_OUTLIER_SIGMAS * _MAD_TO_SIGMA * median(deviations), _OUTLIER_FLOOR)
-    return _within(excesses[0], limit), _within(excesses[1], limit)
+    return _positions_within(excesses[0], limit), _positions_within(excesses[1], limit)
 
 
 @lru_cache(maxsize=4096)
@@ -97,7 +121,7 @@ def t_quantile(confidence: float, freedom: float) -> float:
 
     Importing scipy for this would take longer than all the rest of `etreplay compare`. With
     t = sqrt(freedom) / tan(angle), the tail's density is proportional to sin(angle) ** (freedom - 1),
-    which is integrated here by the midpoint rule. A test holds it to scipy.
+    which is integrated here by the midpoint rule. A test checks it against scipy.
     """
     whole = math.sqrt(math.pi) / 2 * math.exp(math.lgamma(freedom / 2) - math.lgamma((freedom + 1) / 2))
     remaining, width = (1 - confidence) * whole, math.pi / 2 / _QUANTILE_STEPS
@@ -109,7 +133,7 @@ def t_quantile(confidence: float, freedom: float) -> float:
     return 0.0
 
 
-def _within(excesses: list[float], limit: float) -> list[int]:
+def _positions_within(excesses: list[float], limit: float) -> list[int]:
     slowest_first = sorted(range(len(excesses)), key=lambda position: -excesses[position])
     candidates = slowest_first[: (len(excesses) - 1) // 3]
     return [i for i, excess in enumerate(excesses) if excess <= limit or i not in candidates]

@@ -7,6 +7,7 @@ from statistics import median, median_low
 from typing import Any, TypeVar
 
 from etreplay.analysis.bandwidth import fill_bandwidth
+from etreplay.analysis.evidence import median_of_known
 from etreplay.results.model import (
     CollectiveRow,
     Coverage,
@@ -53,11 +54,11 @@ def merge_repeats(results: Sequence[AnyResult]) -> AnyResult:
     merged = replace(
         least_covered,
         step=StepTime(
-            median_ms=_over_known(median, (sample for repeat in samples for sample in repeat)),
+            median_ms=median_of_known(sample for repeat in samples for sample in repeat),
             samples_ms=samples,
-            setup_s=_over_known(max, (result.step.setup_s for result in results)),  # Later ones hit caches.
+            setup_s=_reduce_known(max, (result.step.setup_s for result in results)),  # Later ones hit caches.
             rank_median_ms=[median(times) for times in zip(*by_rank, strict=True)] or None,
-            page_faults=_over_known(median_low, (result.step.page_faults for result in results)),
+            page_faults=_reduce_known(median_low, (result.step.page_faults for result in results)),
         ),
         memory=_largest_memory(results),
         ops=_median_rows(least_covered.ops, [result.ops for result in results], _OP_TIMES),
@@ -71,7 +72,7 @@ def merge_repeats(results: Sequence[AnyResult]) -> AnyResult:
     return merged
 
 
-def _over_known(reduce: Callable[[list[Any]], Any], values: Iterable[Any]) -> Any:
+def _reduce_known(reduce: Callable[[list[Any]], Any], values: Iterable[Any]) -> Any:
     known = [value for value in values if value is not None]
     return reduce(known) if known else None
 
@@ -92,18 +93,18 @@ def _summed_coverage(parts: list[Coverage]) -> Coverage:
 
 
 def _slowest_steps(steps: list[StepTime]) -> StepTime:
-    setup_s = _over_known(max, (step.setup_s for step in steps))
+    setup_s = _reduce_known(max, (step.setup_s for step in steps))
     by_rank = [[sample for repeat in step.samples_ms for sample in repeat] for step in steps]
     if not all(by_rank):
         return StepTime(setup_s=setup_s)
     slowest = [max(samples) for samples in zip(*by_rank, strict=True)]
-    faults = _over_known(max, (step.page_faults for step in steps))
+    faults = _reduce_known(max, (step.page_faults for step in steps))
     return StepTime(median(slowest), [slowest], setup_s, [median(samples) for samples in by_rank], faults)
 
 
 def _largest_memory(results: Sequence[Result]) -> Memory:
     columns = zip(*(astuple(result.memory) for result in results), strict=True)
-    return Memory(*(_over_known(max, column) for column in columns))
+    return Memory(*(_reduce_known(max, column) for column in columns))
 
 
 def _job_original(results: Sequence[Result]) -> Original:
@@ -113,7 +114,7 @@ def _job_original(results: Sequence[Result]) -> Original:
     if not ops or all(result.original.linked is None for result in results):
         return replace(slowest)
     linked = sum((result.original.linked or 0) * result.coverage.ops for result in results) / ops
-    op_source = slowest.op_source or _over_known(max, (result.original.op_source for result in results))
+    op_source = slowest.op_source or _reduce_known(max, (result.original.op_source for result in results))
     return replace(slowest, linked=linked, op_source=op_source)
 
 
@@ -130,21 +131,26 @@ def _joined_verification(results: Sequence[Result]) -> Verification | None:
 
 
 def _median_rows(rows: list[Row], repeats: list[list[Row]], times: tuple[str, ...]) -> list[Row]:
+    """`rows`, with each field in `times` replaced by its median over the repeats."""
     tables = [_by_node(repeat) for repeat in repeats]
     merged = []
     for key, row in _by_node(rows).items():
         skipped = isinstance(row, OpRow) and row.status == "skipped"
-        twins = [row] if skipped else [table[key] for table in tables if key in table]
-        changes = {name: _over_known(median, (getattr(twin, name) for twin in twins)) for name in times}
-        changes["repeats_us"] = [twin.replay_us for twin in twins if twin.replay_us is not None] or None
+        matches = [row] if skipped else [table[key] for table in tables if key in table]
+        changes: dict[str, Any] = {
+            name: median_of_known(getattr(match, name) for match in matches) for name in times
+        }
+        changes["repeats_us"] = [match.replay_us for match in matches if match.replay_us is not None] or None
         if isinstance(row, CollectiveRow):
-            changes["custom_matches"] = _over_known(all, (vars(twin)["custom_matches"] for twin in twins))
+            changes["custom_matches"] = _reduce_known(
+                all, (vars(match)["custom_matches"] for match in matches)
+            )
         merged.append(replace(row, **changes))
     return merged
 
 
 def _by_node(rows: list[Row]) -> dict[tuple[int, int, int], Row]:
-    """A node can have several rows, as a batch of sends does, so they are numbered."""
+    """Rows by rank, node and occurrence. A node can have several rows, as a batch of sends does."""
     seen: Counter[tuple[int, int]] = Counter()
     table = {}
     for row in rows:

@@ -1,29 +1,20 @@
-"""What a result says of the original: how much of it was replayed, and whether on the same hardware."""
+"""A replay beside the original run: how much of it was replayed, and whether on the same hardware."""
 
 import re
-from dataclasses import dataclass
+from statistics import fmean
 
 from etreplay.analysis.timeline import profiled_step_ms
 from etreplay.results.model import Result
 
-_WELL_LINKED = 0.95  # Below this, unlinked ops would pass for time outside ops.
-_KIND_ONLY = re.compile(r"(cpu|cuda)(:\d+)?")
+_MIN_LINKED = 0.95  # If fewer ops are found in the profile, the others would look like time outside ops.
+_DEVICE_TYPE = re.compile(r"(cpu|cuda)(:\d+)?")
 
 
-@dataclass(frozen=True)
-class OutsideOps:
-    """Host time of the profiled original that no op accounts for: Python, data loading, the profiler."""
+def outside_ops_us(result: Result) -> float | None:
+    """Host time of the profiled original that no op accounts for: Python, data loading, the profiler.
 
-    time_us: float
-    step_us: float
-
-    @property
-    def share(self) -> float:
-        return self.time_us / self.step_us
-
-
-def outside_ops(result: Result) -> OutsideOps | None:
-    """With several ranks, the mean of those that have a profile."""
+    With several ranks, it is the mean of those that have a profile.
+    """
     step_ms = profiled_step_ms(result)
     inside_us: dict[int, float] = {}
     for op in result.ops:
@@ -32,10 +23,9 @@ def outside_ops(result: Result) -> OutsideOps | None:
             host_us = op.original_us
         if host_us is not None:
             inside_us[op.rank] = inside_us.get(op.rank, 0.0) + host_us
-    if not step_ms or not inside_us or (result.original.linked or 0.0) < _WELL_LINKED:
+    if not step_ms or not inside_us or (result.original.linked or 0.0) < _MIN_LINKED:
         return None
-    step_us = step_ms * 1e3
-    return OutsideOps(max(step_us - sum(inside_us.values()) / len(inside_us), 0.0), step_us)
+    return max(step_ms * 1e3 - fmean(inside_us.values()), 0.0)
 
 
 def coverage_by_time(result: Result) -> float | None:
@@ -50,7 +40,10 @@ def coverage_by_time(result: Result) -> float | None:
 
 
 def share_that_ran(result: Result) -> float | None:
-    """By the original's time, or else by count. None if work is hidden whose size nothing tells."""
+    """The share of the original's work that replayed: by time if there is a profile, else by op count.
+
+    None if the trace lacks work of unknown size.
+    """
     by_time, coverage = coverage_by_time(result), result.coverage
     if by_time is not None:
         return by_time
@@ -61,29 +54,30 @@ def share_that_ran(result: Result) -> float | None:
 
 def hardware_difference(result: Result) -> str | None:
     """How the devices differ, or None if they are not known to."""
-    then, now = result.original.device, result.environment.get("device")
-    if then and now and _are_different(then, str(now)):
-        return f"The original ran on {then} and the replay on {now}"
-    # Single ops can change clocks on like hardware, so only a clock that one side lacks is evidence.
+    original, replay = result.original.device, result.environment.get("device")
+    if original and replay and _are_different_devices(original, replay):
+        return f"The original ran on {original} and the replay on {replay}"
+    # One op can lack kernel time on the same hardware, so look for a side that has none at all.
     timed = [op for op in result.ops if op.replay_us is not None and op.original_us is not None]
     was_gpu = any(op.original_clock == "device" for op in timed)
     is_gpu = any(op.clock == "device" for op in timed)
-    if was_gpu != is_gpu and (not then or _KIND_ONLY.fullmatch(then)):
-        then, now = ("a GPU", "the CPU") if was_gpu else ("the CPU", "a GPU")
-        return f"The original ran on {then} and the replay on {now}"
+    if was_gpu != is_gpu and (not original or _DEVICE_TYPE.fullmatch(original)):
+        original, replay = ("a GPU", "the CPU") if was_gpu else ("the CPU", "a GPU")
+        return f"The original ran on {original} and the replay on {replay}"
     return None
 
 
 def thread_difference(result: Result) -> str | None:
-    then, now = result.original.threads, result.environment.get("threads")
-    if not then or not now or then == now or any(op.clock == "device" for op in result.ops):
+    original, replay = result.original.threads, result.environment.get("threads")
+    if not original or not replay or original == replay or any(op.clock == "device" for op in result.ops):
         return None
-    return f"The original used {then} CPU thread{'s' * (then != 1)} and the replay {now}"
+    threads = "thread" if original == 1 else "threads"
+    return f"The original used {original} CPU {threads} and the replay {replay}"
 
 
-def _are_different(first: str, second: str) -> bool:
+def _are_different_devices(first: str, second: str) -> bool:
     first, second = (" ".join(name.lower().split()) for name in (first, second))
-    kinds = [_KIND_ONLY.fullmatch(name) for name in (first, second)]
+    kinds = [_DEVICE_TYPE.fullmatch(name) for name in (first, second)]
     if kinds[0] and kinds[1]:
         return kinds[0][1] != kinds[1][1]
     # One name may say more than the other, but only in whole words: an A10 is no A100.

@@ -1,7 +1,7 @@
-"""Evidence from rounds, each of which timed a fresh process of both sides at about the same moment.
+"""The sequential test of `etreplay ab`. Each round times a fresh process of both sides at about one moment.
 
-Whatever slows the whole machine slows both, and leaves a round's ratio alone. The ratios are looked at
-after every round, so each look's interval is widened until all of them hold together.
+Whatever slows the whole machine slows both sides, and leaves a round's ratio alone. The ratios are tested
+after every round. Each such test is a "look", and its interval is widened until all of them hold together.
 """
 
 import math
@@ -24,7 +24,7 @@ MAX_ROUNDS = 300  # As far as the looks were calibrated.
 # the size of the noise, so one simulation settles these two numbers for every machine; a test repeats it.
 _EARLY_ROUNDS = 8
 _EARLY_SHARE = 0.2
-_ALARM_SHARE = 0.1  # Of the allowed error, for stopping early at a change that is really none.
+_ALARM_SHARE = 0.1  # The part of the allowed error that early stops at a false change may use.
 
 _OUTLIER_MADS = 3 * 1.4826  # Three standard deviations.
 _OUTLIER_FLOOR = math.log(1.15)
@@ -40,15 +40,16 @@ class Pair(NamedTuple):
 
 
 def round_pair(blocks: Sequence[Pair]) -> Pair:
-    """A round's figures, from the middle half of its pairs of blocks. A short disturbance hits one block."""
+    """A round's two step times, from the middle half of its blocks, since a short disturbance hits one."""
     ordered, cut = sorted(blocks, key=lambda pair: pair.log_ratio), len(blocks) // 4
     return Pair(*map(geometric_mean, zip(*ordered[cut : len(ordered) - cut], strict=True)))
 
 
 def at_speed_of_round(result: Result, step_ms: float) -> Result:
-    """Ops are timed after the turns, when the machine may be faster or slower. Their shares still hold.
+    """Scale a result's op times so that they add up to the round's `step_ms`.
 
-    Only on the CPU, and without collectives to wait for, do the ops' times add up to the step's.
+    Ops are timed after the steps, when the machine may be faster or slower, but their shares still hold. They
+    add up to the step only on the CPU and without collectives, so other results are returned as they are.
     """
     totals_us: dict[int, float] = defaultdict(float)
     for op in result.ops:
@@ -62,22 +63,23 @@ def at_speed_of_round(result: Result, step_ms: float) -> Result:
 
 
 def look_confidence(rounds: int, confidence: float) -> float:
-    """What one look must have, for the intervals of all looks to hold at once with `confidence`."""
+    """The confidence that one look needs, for the intervals of all looks to hold with `confidence`."""
     return 1 - (1 - confidence) * _EARLY_SHARE * min(1.0, (_EARLY_ROUNDS / rounds) ** 2)
 
 
 def sequential_estimate(rounds: Sequence[Pair], gate: Gate) -> Estimate:
-    """Valid wherever the rounds are stopped, from MIN_ROUNDS on.
+    """The change so far, with an interval that is valid whenever the rounds stop, from MIN_ROUNDS on.
 
-    A verdict rests on one end of the interval, so it is each end that has the gate's confidence.
+    A verdict rests on one end of the interval, so each end has the gate's confidence.
     """
     confidence = round(2 * gate.confidence - 1, 12)
-    logs = [rounds[position].log_ratio for position in _undisturbed(rounds)]
+    logs = [rounds[position].log_ratio for position in _inlier_rounds(rounds)]
     critical = t_quantile(look_confidence(len(rounds), confidence), len(logs) - 1)
     return Estimate.from_logs(fmean(logs), critical * stdev(logs) / math.sqrt(len(logs)), confidence)
 
 
 def is_clear(rounds: Sequence[Pair], gate: Gate) -> bool:
+    """Whether the rounds so far settle the verdict, so that no more are needed."""
     if len(rounds) < MIN_ROUNDS:
         return False
     verdict = verdict_of(sequential_estimate(rounds, gate), gate.threshold)
@@ -93,7 +95,7 @@ def hints_at_change(rounds: Sequence[Pair], gate: Gate) -> bool:
 
 
 def paired_evidence(rounds: Sequence[Pair], gate: Gate, method: str, advice: str) -> Evidence:
-    kept = _undisturbed(rounds)
+    kept = _inlier_rounds(rounds)
     warnings = [
         Notice(
             "outlier",
@@ -107,12 +109,13 @@ def paired_evidence(rounds: Sequence[Pair], gate: Gate, method: str, advice: str
     return Evidence(sequential_estimate(rounds, gate), base_ms, new_ms, method, advice, tuple(warnings))
 
 
-def _undisturbed(rounds: Sequence[Pair]) -> list[int]:
-    """The positions of the rounds that count. Fewer than a third are ever set aside."""
+def _inlier_rounds(rounds: Sequence[Pair]) -> list[int]:
+    """The positions of the rounds that are not outliers. Fewer than a third are ever dropped."""
     middle = median(pair.log_ratio for pair in rounds)
     distances = [abs(pair.log_ratio - middle) for pair in rounds]
     nearest_first = sorted(range(len(rounds)), key=distances.__getitem__)
     # An odd count's middle value deviates by 0 by construction, and says nothing about the spread.
     spread = median(distances[position] for position in nearest_first[len(rounds) % 2 :])
-    limit, safe = max(_OUTLIER_MADS * spread, _OUTLIER_FLOOR), len(rounds) - (len(rounds) - 1) // 3
-    return sorted(i for place, i in enumerate(nearest_first) if place < safe or distances[i] <= limit)
+    limit = max(_OUTLIER_MADS * spread, _OUTLIER_FLOOR)
+    min_kept = len(rounds) - (len(rounds) - 1) // 3
+    return sorted(i for place, i in enumerate(nearest_first) if place < min_kept or distances[i] <= limit)

@@ -1,17 +1,21 @@
-"""Where a step's time goes: compute, communication and idling, the critical path, and ranks that wait."""
+"""A step laid out in time, and what follows from that.
+
+That is one rank's split into compute, communication and idle time, its critical path, and which ranks of the
+original job waited for which.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from etreplay.results.model import CollectiveRow, OpRow, Result
 
-Side = Literal["replay", "original"]
+Side = Literal["original", "replay"]
 
 COMMUNICATION = "communication"
 # No rank can finish one of these before every rank has joined it.
-_MEETINGS = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"})
+_SYNCHRONIZING = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier"})
 
 
 class Span(NamedTuple):
@@ -23,13 +27,40 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class TimeSplit:
-    """Ops are timed in a pass of their own, so `compute_us` can exceed the step; idle time is then 0."""
+    """A step divided into compute, communication and idle time.
+
+    Ops are timed in a pass of their own, so `compute_us` can exceed the step; idle time is then 0.
+    """
 
     step_us: float
     compute_us: float
     exposed_us: float  # Communication with no compute beside it.
     overlapped_us: float
     idle_us: float
+
+
+@dataclass(frozen=True)
+class CriticalPath:
+    """The longest chain of dependent ops: what the step would take with unlimited parallelism."""
+
+    ops: list[OpRow]  # In order.
+    times_us: list[float]
+    work_us: float  # Of all the rank's ops, on the path or not.
+
+    @property
+    def length_us(self) -> float:
+        return sum(self.times_us)
+
+
+@dataclass
+class Waiting:
+    """One rank's time in collectives, and how much of it was spent waiting for other ranks."""
+
+    rank: int
+    calls: int = 0
+    came_last: int = 0
+    total_us: float = 0.0
+    waited_us: float = 0.0
 
 
 def slowest_rank(result: Result) -> int:
@@ -47,23 +78,23 @@ def work_times(result: Result, rank: int, side: Side) -> list[tuple[OpRow, float
     A collective takes its whole latency, not the moment of its launch. A wait takes none, or that latency
     would count twice. If ops were not timed, as in a compiled step, collectives alone would mislead.
     """
-    if all((op.replay_us if side == "replay" else op.original_us) is None for op in result.ops):
+    if all(_time_us(op, side) is None for op in result.ops):
         return []
     latency: dict[int, float] = {}
     for row in result.collectives:
-        time_us = row.replay_us if side == "replay" else row.original_us
+        time_us = _time_us(row, side)
         if row.rank == rank and time_us is not None:
             latency[row.node] = max(time_us, latency.get(row.node, 0.0))
     times = []
     for op in result.ops:
         if op.rank == rank:
-            own_us = 0.0 if op.kind == "wait" else op.replay_us if side == "replay" else op.original_us
+            own_us = 0.0 if op.kind == "wait" else _time_us(op, side)
             times.append((op, latency.get(op.node, own_us or 0.0)))
     return times
 
 
 def timeline(result: Result, rank: int, side: Side) -> list[Span]:
-    """The ops that took time. Where start times are unknown, each follows the one before it."""
+    """A span for each op that took time. Where start times are unknown, each follows the one before it."""
     free_at: dict[str, float] = {}
     spans, clock_us = [], 0.0
     for op, time_us in work_times(result, rank, side):
@@ -78,6 +109,15 @@ def timeline(result: Result, rank: int, side: Side) -> list[Span]:
     return spans
 
 
+def lanes(result: Result, rank: int) -> dict[tuple[Side, str], list[Span]]:
+    """The rows of a timeline chart: the original's lanes, then the replay's, each with communication last."""
+    found: dict[tuple[Side, str], list[Span]] = defaultdict(list)
+    for side in get_args(Side):
+        for span in sorted(timeline(result, rank, side), key=lambda span: span.lane == COMMUNICATION):
+            found[side, span.lane].append(span)
+    return found
+
+
 def time_split(result: Result, rank: int, side: Side = "replay") -> TimeSplit | None:
     spans = timeline(result, rank, side)
     step_ms = _rank_step_ms(result, rank) if side == "replay" else profiled_step_ms(result)
@@ -86,67 +126,21 @@ def time_split(result: Result, rank: int, side: Side = "replay") -> TimeSplit | 
     transfers = [span for span in spans if span.lane == COMMUNICATION]
     compute = [span for span in spans if span.lane != COMMUNICATION]
     compute = [span for span in compute if span.lane != "host"] or compute  # A GPU's view, if there is one.
-    compute_us = _covered_us(compute)
+    compute_us = _union_us(compute)
     measured = [row.exposed_us for row in result.collectives if row.rank == rank and side == "replay"]
     if any(time_us is not None for time_us in measured):
         exposed_us = sum(time_us or 0.0 for time_us in measured)
     else:
-        exposed_us = _covered_us(compute + transfers) - compute_us
-    overlapped_us = max(_covered_us(transfers) - exposed_us, 0.0)
+        exposed_us = _union_us(compute + transfers) - compute_us
+    overlapped_us = max(_union_us(transfers) - exposed_us, 0.0)
     step_us = step_ms * 1e3
     return TimeSplit(
         step_us, compute_us, exposed_us, overlapped_us, max(step_us - compute_us - exposed_us, 0)
     )
 
 
-def profiled_step_ms(result: Result) -> float | None:
-    """The original step that the ops' original times are part of, if the replay covers all of it."""
-    original = result.original
-    if is_partial(result):
-        return None
-    return original.profiled_step_ms or (original.step_ms if original.source != "unprofiled" else None)
-
-
-def is_partial(result: Result) -> bool:
-    """Whether --ops or --skip left out ops that the original's step time includes."""
-    return any(notice.code == "partial_selection" for notice in result.warnings)
-
-
-def _rank_step_ms(result: Result, rank: int) -> float | None:
-    medians = result.step.rank_median_ms or []
-    return medians[rank] if 0 <= rank < len(medians) else result.step.median_ms
-
-
-def _lane(op: OpRow, side: Side) -> str:
-    if op.kind == "collective":
-        return COMMUNICATION
-    if (op.clock if side == "replay" else op.original_clock) == "host":
-        return "host"
-    return "device" if op.stream is None else f"stream {op.stream}"
-
-
-def _covered_us(spans: Iterable[Span]) -> float:
-    """The length of the union."""
-    total_us, reached_us = 0.0, float("-inf")
-    for span in sorted(spans, key=lambda span: span.start_us):
-        total_us += max(span.end_us - max(span.start_us, reached_us), 0.0)
-        reached_us = max(reached_us, span.end_us)
-    return total_us
-
-
-@dataclass(frozen=True)
-class CriticalPath:
-    ops: list[OpRow]  # In order.
-    times_us: list[float]
-    work_us: float  # Of all the rank's ops, on the path or not.
-
-    @property
-    def length_us(self) -> float:
-        return sum(self.times_us)
-
-
 def critical_path(result: Result, rank: int, side: Side = "replay") -> CriticalPath | None:
-    """Within one rank. Waiting for other ranks is part of each collective's latency."""
+    """One rank's critical path. Waiting for other ranks is part of each collective's latency."""
     work = work_times(result, rank, side)
     work_us = sum(time_us for _, time_us in work)
     if not work_us:
@@ -169,23 +163,14 @@ def critical_path(result: Result, rank: int, side: Side = "replay") -> CriticalP
     return CriticalPath([op for op, _ in chain], [time_us for _, time_us in chain], work_us)
 
 
-@dataclass
-class Waiting:
-    rank: int
-    calls: int = 0
-    came_last: int = 0
-    total_us: float = 0.0
-    waited_us: float = 0.0
-
-
 def original_waiting(result: Result) -> list[Waiting]:
-    """The least waiting first.
+    """How long each rank of the original waited for the others, the least waiting first.
 
     The ranks end a call at about the same time, so the one with the shortest call came last, and the others
     waited for the difference. That needs no common clock.
     """
     ranks: dict[int, Waiting] = {}
-    for rows in _calls(result):
+    for rows in _synchronizing_calls(result):
         times = {row.rank: row.original_us for row in rows if row.original_us is not None}
         if len(times) < max(len(rows[0].group), 2):
             continue
@@ -193,18 +178,58 @@ def original_waiting(result: Result) -> list[Waiting]:
         for rank, time_us in times.items():
             own = ranks.setdefault(rank, Waiting(rank))
             own.calls += 1
-            own.came_last += time_us == shortest_us
+            if time_us == shortest_us:
+                own.came_last += 1
             own.total_us += time_us
             own.waited_us += time_us - shortest_us
     return sorted(ranks.values(), key=lambda own: own.waited_us)
 
 
-def _calls(result: Result) -> list[list[CollectiveRow]]:
+def profiled_step_ms(result: Result) -> float | None:
+    """The original step that the ops' original times are part of, if the replay covers all of it."""
+    original = result.original
+    if is_partial(result):
+        return None
+    return original.profiled_step_ms or (original.step_ms if original.source != "unprofiled" else None)
+
+
+def is_partial(result: Result) -> bool:
+    """Whether --ops or --skip left out ops that the original's step time includes."""
+    return any(notice.code == "partial_selection" for notice in result.warnings)
+
+
+def _time_us(row: OpRow | CollectiveRow, side: Side) -> float | None:
+    return row.replay_us if side == "replay" else row.original_us
+
+
+def _rank_step_ms(result: Result, rank: int) -> float | None:
+    medians = result.step.rank_median_ms or []
+    return medians[rank] if 0 <= rank < len(medians) else result.step.median_ms
+
+
+def _lane(op: OpRow, side: Side) -> str:
+    if op.kind == "collective":
+        return COMMUNICATION
+    if (op.clock if side == "replay" else op.original_clock) == "host":
+        return "host"
+    return "device" if op.stream is None else f"stream {op.stream}"
+
+
+def _union_us(spans: Iterable[Span]) -> float:
+    """The time during which at least one of the spans runs."""
+    total_us, reached_us = 0.0, float("-inf")
+    for span in sorted(spans, key=lambda span: span.start_us):
+        total_us += max(span.end_us - max(span.start_us, reached_us), 0.0)
+        reached_us = max(reached_us, span.end_us)
+    return total_us
+
+
+def _synchronizing_calls(result: Result) -> list[list[CollectiveRow]]:
     """Each call's rows, one for each rank that has it."""
     calls: dict[tuple, list[CollectiveRow]] = defaultdict(list)
     seen: Counter[tuple] = Counter()
     for row in result.collectives:
-        if row.kind in _MEETINGS:
+        if row.kind in _SYNCHRONIZING:
             key = (row.kind, *row.group)
             seen[row.rank, key] += 1
             calls[key, seen[row.rank, key]].append(row)

@@ -1,23 +1,23 @@
-"""Reasons to doubt a result's timings, found from the result alone."""
+"""Warnings that a result's timings may mislead, found from the result alone."""
 
 from collections import Counter, defaultdict
 from statistics import median
 
+from etreplay.analysis.evidence import all_samples, quartiles, repeat_medians
 from etreplay.analysis.original import hardware_difference, thread_difference
-from etreplay.analysis.samples import all_samples, quartiles, repeat_medians
 from etreplay.results.model import OpRow, Result
 from etreplay.results.notice import Notice
 
 _NOISY_SPREAD = 0.15  # Interquartile range over the median.
 _DRIFT = 0.10
 _REPEAT_SPREAD = 0.20
-_SLOW_FIRST = 2.0
-_FAR_APART = 5.0
+_SLOW_FIRST_RATIO = 2.0
+_OUTLIER_RATIO = 5.0
 # Below these, the profiler's own cost can explain an op that looks far slower in the original.
-_TELLING_OP_US = {"kineto": 500.0, "kineto+observer": 2000.0}
-_TELLING_KERNEL_US = 50.0
-_FAULT_US = 0.5, 3.0  # Roughly, from bare metal to a virtual machine.
-_TELLING_FAULT_SHARE = 0.05
+_MIN_HOST_US = {"kineto": 500.0, "kineto+observer": 2000.0}
+_MIN_KERNEL_US = 50.0
+_FAULT_US = 0.5, 3.0  # The rough cost of a page fault on bare metal, and in a virtual machine.
+_MIN_FAULT_SHARE = 0.05
 
 
 def timing_warnings(result: Result) -> list[Notice]:
@@ -38,12 +38,12 @@ def timing_warnings(result: Result) -> list[Notice]:
 
 def _slow_first(result: Result) -> Notice | None:
     repeats = [repeat for repeat in result.step.samples_ms if len(repeat) >= 3 and min(repeat) > 0]
-    # In most repeats, and the slowest of its repeat: a neighbour's hiccup does not pick the first step.
+    # The first step must be the slowest in most repeats, which other load on the machine would not cause.
     ratios = [repeat[0] / median(repeat[1:]) if repeat[0] == max(repeat) else 1.0 for repeat in repeats]
-    if not ratios or median(ratios) < _SLOW_FIRST:
+    if not ratios or median(ratios) < _SLOW_FIRST_RATIO:
         return None
     warmup = result.settings.get("warmup")
-    more = max(5, 2 * warmup) if isinstance(warmup, int) else 10
+    more = 10 if warmup is None else max(5, 2 * warmup)
     return Notice(
         "slow_first_step",
         f"The first timed step took {median(ratios):.1f} times as long as the rest, so warming up had not "
@@ -117,7 +117,7 @@ def _page_faults(result: Result) -> Notice | None:
     if before is None or now is None or not step_ms or result.settings.get("device") != "cpu":
         return None
     least, most = (min((before - now) * cost_us / 1e3 / step_ms, 1) for cost_us in _FAULT_US)
-    if most < _TELLING_FAULT_SHARE:
+    if most < _MIN_FAULT_SHARE:
         return None
     return Notice(
         "page_faults",
@@ -127,12 +127,12 @@ def _page_faults(result: Result) -> Notice | None:
     )
 
 
-def _far_apart(result: Result, slower: bool) -> list[str]:
-    """The ops that matter and that replayed many times slower, or faster, than in the original."""
+def _outlier_ops(result: Result, slower: bool) -> list[str]:
+    """Up to three costly ops that replayed many times slower, or faster, than in the original."""
     if hardware_difference(result) or thread_difference(result):
         return []
     total_us = sum(op.original_us or 0 for op in result.ops)
-    host_floor_us = _TELLING_OP_US.get(result.original.op_source or "", _TELLING_OP_US["kineto+observer"])
+    host_floor_us = _MIN_HOST_US.get(result.original.op_source or "", _MIN_HOST_US["kineto+observer"])
     alike: dict[tuple[str, str, str], list[OpRow]] = defaultdict(list)
     for op in result.ops:
         is_timed = op.replay_us is not None and op.original_us
@@ -142,31 +142,31 @@ def _far_apart(result: Result, slower: bool) -> list[str]:
     for (name, shapes, clock), ops in alike.items():  # By medians: one call may just have been interrupted.
         times = [median(op.original_us or 0 for op in ops), median(op.replay_us or 0 for op in ops)]
         short_us, long_us = times if slower else times[::-1]
-        if long_us >= max(_TELLING_KERNEL_US if clock == "device" else host_floor_us, _FAR_APART * short_us):
+        if long_us >= max(_MIN_KERNEL_US if clock == "device" else host_floor_us, _OUTLIER_RATIO * short_us):
             gaps[f"{name} ({shapes})" if shapes else name] += int((long_us - short_us) * len(ops))
     return [name for name, time_us in gaps.most_common(3) if time_us >= 0.02 * total_us]
 
 
 def _too_slow(result: Result) -> Notice | None:
-    names = _far_apart(result, slower=True)
+    names = _outlier_ops(result, slower=True)
     if not names:
         return None
     return Notice(
         "slower_than_original",
-        f"These replayed over {_FAR_APART:.0f} times slower than the original: {'; '.join(names)}. Either "
-        "other work slowed the replay, or made-up data gives them more to do, as denormals or a denser "
-        "matrix do; a rule loaded with --import can supply inputs.",
+        f"These replayed over {_OUTLIER_RATIO:.0f} times slower than the original: {'; '.join(names)}. "
+        "Either other work slowed the replay, or made-up data gives them more to do, as denormals or a "
+        "denser matrix do; a rule loaded with --import can supply inputs.",
     )
 
 
 def _too_fast(result: Result) -> Notice | None:
-    names = _far_apart(result, slower=False)
+    names = _outlier_ops(result, slower=False)
     if not names:
         return None
     advice = "" if result.original.source == "unprofiled" else "`etreplay record` saves index ranges, and "
     return Notice(
         "faster_than_original",
-        f"These replayed over {_FAR_APART:.0f} times faster than the original: {'; '.join(names)}. "
+        f"These replayed over {_OUTLIER_RATIO:.0f} times faster than the original: {'; '.join(names)}. "
         "Either the original was slowed by other work, cold memory or its machine, or their work depends on "
         f"data that the trace lacks; {advice}a rule loaded with --import can supply inputs.",
     )

@@ -1,1 +1,1 @@
-"""What `import etreplay` offers, assembled from the stages below it."""
+"""The classes and functions that `import etreplay` offers."""

@@ -1,4 +1,4 @@
-"""Replaying from Python, and its result with its files and views."""
+"""`etreplay.replay`, and the Result that it returns, which can be saved, tabulated and plotted."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ class Result(model.Result):
         return file.to_dict(self)
 
     def to_pandas(self, table: str = "ops", *, by: str = "operator") -> pandas.DataFrame:
-        """One of: ops, differences, costliest, throughput, critical_path, collectives, steps."""
-        from etreplay.report.notebook import result_table
+        """A DataFrame of: ops, differences, costliest, throughput, critical_path, collectives, steps."""
+        from etreplay.report.notebook.tables import result_table
 
         return result_table(self, table, by=by)
 
     def plot(self, kind: str = "timeline", *, rank: int | None = None, ax: Any = None) -> Any:
-        """One of: timeline, scatter, differences, costliest, memory, collectives, steps."""
-        from etreplay.report.notebook import plot_result
+        """Draw one of: timeline, scatter, differences, costliest, memory, collectives, steps."""
+        from etreplay.report.notebook.plots import plot_result
 
         return plot_result(self, kind, rank=rank, ax=ax)
 
@@ -51,12 +51,6 @@ class Result(model.Result):
     def __repr__(self) -> str:
         step = "not timed" if self.step.median_ms is None else f"{self.step.median_ms:.4g} ms"
         return f"<Result of {self.trace.name!r}: {step}, {self.coverage.replayed} of {self.coverage.ops} ops>"
-
-
-def public_result(measured: model.Result, inputs: Sequence[StrPath]) -> Result:
-    result = Result(**vars(measured))
-    result._inputs = inputs
-    return result
 
 
 def replay(trace: Trace | StrPath, *, kineto: StrPath | None = None, **options: Any) -> Result:
@@ -77,7 +71,8 @@ def replay(trace: Trace | StrPath, *, kineto: StrPath | None = None, **options: 
     source = job_of(trace, kineto)
     inputs = [path.absolute() for path in (*source.inputs, *settings.imported_files())]
     check_outputs(profile_paths(source, settings), inputs)
-    result = public_result(run_job(source, settings), inputs)
+    result = Result(**vars(run_job(source, settings)))
+    result._inputs = inputs
     if settings.strict and (failure := strict_failure(result)):
         raise ReplayError(failure)
     return result

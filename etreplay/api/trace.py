@@ -55,7 +55,7 @@ class Trace:
 
     def to_pandas(self) -> pandas.DataFrame:
         """The calls of each operator on each rank."""
-        from etreplay.report.notebook import inspection_table
+        from etreplay.report.notebook.tables import inspection_table
 
         return inspection_table(self._inspect())
 
@@ -74,7 +74,7 @@ class Trace:
 
 
 class Graph:
-    """The ops of one step, and the hazards that order them. Made by `Trace.graph`."""
+    """The ops of one step, and the data dependencies (hazards) between them. Made by `Trace.graph`."""
 
     def __init__(self, graph: graphs.Graph) -> None:
         self._graph = graph
@@ -90,13 +90,13 @@ class Graph:
         return self._graph.to_networkx()
 
     def to_pandas(self) -> pandas.DataFrame:
-        from etreplay.report.notebook import graph_table
+        from etreplay.report.notebook.tables import graph_table
 
         return graph_table(self.to_networkx())
 
     def draw(self, around: int | None = None, count: int = 16, *, ax: Any = None) -> Any:
         """Draw the `count` ops nearest to the node `around`, by default the original's costliest op."""
-        from etreplay.report.notebook import draw_graph
+        from etreplay.report.notebook.plots import draw_graph
 
         return draw_graph(self.to_networkx(), around, count, ax=ax)
 

@@ -1,1 +1,1 @@
-"""Arguments in, exit status out."""
+"""The command line: a module for each command, with `add_arguments` and `run`."""

@@ -4,8 +4,7 @@ import argparse
 import shutil
 from pathlib import Path
 
-from etreplay.analysis.comparison import Comparison, parse_threshold
-from etreplay.analysis.evidence import Gate
+from etreplay.analysis.comparison import Comparison, parse_gate
 from etreplay.cli.compare import add_gate_arguments, run_gate
 from etreplay.cli.options import add_selection_arguments, add_timing_arguments, options_from
 from etreplay.errors import InputError
@@ -56,18 +55,13 @@ def run(args: argparse.Namespace) -> int:
     pythons = [
         Path(found) for name in (args.base_python, args.new_python) if (found := shutil.which(name or ""))
     ]
-    inputs = [*input_files(traces[0]), *input_files(traces[1]), *pythons]
-    return run_gate(
-        lambda: _judge(args), args, traces, inputs + Options(imports=args.imports).imported_files()
-    )
+    imported = Options(imports=args.imports).imported_files()
+    inputs = [*input_files(traces[0]), *input_files(traces[1]), *pythons, *imported]
+    return run_gate(lambda: _judge(args), args, traces, inputs)
 
 
 def _judge(args: argparse.Namespace) -> Comparison:
-    gate = Gate(
-        parse_threshold(args.threshold),
-        parse_threshold(args.memory_threshold, "memory threshold"),
-        args.fail_inconclusive,
-    )
+    gate = parse_gate(args.threshold, args.memory_threshold, args.fail_inconclusive)
     most_rounds = Budget.most_rounds if args.repeats is None else args.repeats
     budget = Budget(args.budget, most_rounds, args.iters, args.one_at_a_time)
     base, new = _setup(args, "base", args.trace), _setup(args, "new", args.new_trace or args.trace)

@@ -1,4 +1,4 @@
-"""Gate on two saved results, or two folders of them."""
+"""`etreplay compare`: gate on two saved results, or two folders of them."""
 
 import argparse
 from collections.abc import Callable
@@ -66,18 +66,21 @@ def add_gate_arguments(parser: argparse.ArgumentParser) -> None:
 def run_gate(
     judge: Callable[[], "Outcome"], args: argparse.Namespace, sides: list[Path], inputs: list[Path]
 ) -> int:
-    """Write the files that were asked for, print the report, and give the exit status."""
+    """Call `judge`, write the files that were asked for, print the report, and return the exit status.
+
+    `sides` are the base and new paths, and `inputs` the files that no output may overwrite.
+    """
     from etreplay.report.gate import FAILURE_FORMATS, GATE_FORMATS, print_outcome
 
     outputs = {name: getattr(args, name) for name in _OUTPUTS if getattr(args, name)}
     try:
         check_outputs(outputs.values(), inputs)
-        _refuse_new_inputs(outputs, sides)
+        _check_outside_inputs(outputs, sides)
         outcome = judge()
     except EtreplayError as error:  # CI shows these files, and would otherwise show none or stale ones.
         for name in outputs.keys() & FAILURE_FORMATS.keys():
             with suppress(InputError):  # The first error is the one to report.
-                _refuse_new_inputs({name: outputs[name]}, sides)
+                _check_outside_inputs({name: outputs[name]}, sides)
                 write_output(outputs[name], FAILURE_FORMATS[name](str(error)), inputs)
         raise
     for name, path in outputs.items():
@@ -86,8 +89,8 @@ def run_gate(
     return 0 if outcome.passed else 1
 
 
-def _refuse_new_inputs(outputs: dict[str, Path], sides: list[Path]) -> None:
-    """A .json file in a side's folder would be read as a part of it by the next run."""
+def _check_outside_inputs(outputs: dict[str, Path], sides: list[Path]) -> None:
+    """Refuse to write a .json file into a side's folder, where the next run would read it as input."""
     for name, path in outputs.items():
         is_inside = any(Path(realpath(path)).is_relative_to(realpath(side)) for side in sides)
         if is_inside and uncompressed_name(path.name).endswith(".json"):

@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _output(text: str) -> Path:
-    """A Path forgets its last slash, and the files would land beside the folder that was meant."""
+    """Parse -o. A trailing slash must name an existing folder, since Path would drop the slash."""
     if text.endswith("/") and not Path(text).is_dir():
         raise argparse.ArgumentTypeError(f"there is no folder {text}. Create it first")
     return Path(text)

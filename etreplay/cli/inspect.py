@@ -21,13 +21,13 @@ def run(args: argparse.Namespace) -> int:
     check_outputs([args.json], [*job.inputs, *options.imported_files()])
 
     from etreplay.jobs.inspect import inspect_job
-    from etreplay.report.inspection import print_inspection
-    from etreplay.report.terminal import print_warnings
+    from etreplay.report.inspection import inspection_document
+    from etreplay.report.terminal import print_document, print_warnings
     from etreplay.results.file import to_json
 
     inspection = inspect_job(job, options)
     if args.json:
         write_output(args.json, to_json(asdict(inspection)))
-    print_inspection(inspection)
+    print_document(inspection_document(inspection))
     print_warnings(inspection.warnings)
     return 0

@@ -90,6 +90,7 @@ def modes_from(args: argparse.Namespace) -> list[str]:
 
 
 def file_of_mode(path: Path | None, mode: str, modes: list[str]) -> Path | None:
+    """Where one mode's output goes: NAME.MODE.json if there are several modes, else `path` itself."""
     return tagged(path, mode) if path and len(modes) > 1 else path
 
 

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """The command's exit status, unless it succeeded and nothing was recorded."""
+    """Return the recorded command's exit status, or raise if it succeeded but nothing was recorded."""
     command = args.script[1:] if args.script[:1] == ["--"] else args.script
     if not command:
         raise InputError("there is no command to record. Try: etreplay record -o DIR -- python train.py")
@@ -61,6 +61,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _problem(ranks: list[Status], plan: Plan, exit_status: int) -> str | None:
+    """Why the recording is incomplete, or None if every rank finished it."""
     failed = [status for status in ranks if not status.done]
     if ranks and not failed:
         return None
@@ -92,7 +93,10 @@ def _problem(ranks: list[Status], plan: Plan, exit_status: int) -> str | None:
 
 
 def _early_end(failed: list[Status], exit_status: int) -> str:
-    """A shell turns a signal into 128 plus its number, and a launcher such as torchrun into 1."""
+    """Describe a command that failed early.
+
+    A signal may be disguised: a shell exits with 128 plus its number, and a launcher such as torchrun with 1.
+    """
     status = 128 - exit_status if exit_status - 128 in signal.valid_signals() else exit_status
     killed = [each.rank for each in failed if not each.exited]
     who = f" Rank {killed[0]} was killed, as by a signal." if killed and status > 0 else ""

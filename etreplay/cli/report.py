@@ -1,4 +1,4 @@
-"""Make an HTML, Markdown or CSV report from a saved result."""
+"""`etreplay report`: make an HTML, Markdown or CSV report from a saved result."""
 
 import argparse
 from pathlib import Path
@@ -27,10 +27,11 @@ def run(args: argparse.Namespace) -> int:
     from etreplay.results.file import load_result
 
     if args.output is None and args.format is None:
-        from etreplay.report.terminal import print_result, print_warnings
+        from etreplay.report.summary import brief_document
+        from etreplay.report.terminal import print_document, print_warnings
 
         result = load_result(args.result)
-        print_result(result)
+        print_document(brief_document(result))
         print_warnings(result.warnings)
         return 0
 

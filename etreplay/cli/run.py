@@ -35,9 +35,9 @@ def run(args: argparse.Namespace) -> int:
     from etreplay.trace.job import open_job
 
     modes = modes_from(args)
-    own = partial(file_of_mode, modes=modes)
-    runs = [options_from(args, mode=mode, profile=own(args.profile, mode)) for mode in modes]
-    outputs = [own(path, mode) for path in (args.json, args.html) for mode in modes]
+    mode_file = partial(file_of_mode, modes=modes)
+    runs = [options_from(args, mode=mode, profile=mode_file(args.profile, mode)) for mode in modes]
+    outputs = [mode_file(path, mode) for path in (args.json, args.html) for mode in modes]
     check_outputs([*outputs, *(options.profile for options in runs)], [args.trace, args.kineto])
     job = open_job(args.trace, args.kineto)
     outputs += [path for options in runs for path in profile_paths(job, options)]
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     for options in runs:
         results.append(run_job(job, options, one_of_several=len(runs) > 1))
         if reports_here():
-            _save(results[-1], own(args.json, options.mode), own(args.html, options.mode))
+            _save(results[-1], mode_file(args.json, options.mode), mode_file(args.html, options.mode))
     if reports_here():
         _show(results)
     for result in results:
@@ -74,11 +74,12 @@ def _save(result: Result, json_path: Path | None, html_path: Path | None) -> Non
 
 
 def _show(results: list[Result]) -> None:
-    from etreplay.report.terminal import print_modes, print_result, print_warnings
+    from etreplay.report.summary import brief_document, modes_document
+    from etreplay.report.terminal import print_document, print_warnings
 
     if len(results) > 1 and not results[0].settings["dry_run"]:
-        print_modes(results)
+        print_document(modes_document(results))
     else:
         for result in results:
-            print_result(result)
+            print_document(brief_document(result))
     print_warnings(dict.fromkeys(notice for result in results for notice in result.warnings))

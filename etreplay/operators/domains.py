@@ -1,4 +1,7 @@
-"""What a tensor must hold for an op to accept it."""
+"""Domains: descriptions of the values that a tensor must hold for an op to accept it.
+
+A trace has no tensor contents, so a replay generates each input from its domain.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +18,7 @@ class Between:
 
 @dataclass(frozen=True)
 class Offsets:
-    """Where each bag of `total` items starts: sorted, from 0."""
+    """Sorted start offsets, from 0, that divide `total` items into bags, as for EmbeddingBag."""
 
     total: int
     closed: bool = False  # The last one is `total`.
@@ -69,7 +72,7 @@ class DropoutState:
 
 @dataclass(frozen=True)
 class Preferably:
-    """A preference: other values give NaN or odd timings, but no error."""
+    """A domain that may be overridden: other values give NaN or odd timings, but no error."""
 
     domain: Between | Normal
 

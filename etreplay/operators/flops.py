@@ -4,8 +4,6 @@ The conventions are those of torch.utils.flop_counter: a multiply-add is two ope
 activations are free, and a causal mask saves nothing.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any
@@ -28,7 +26,7 @@ def flops(name: str, arguments: Arguments, outputs: Sequence[Any]) -> int | None
     return count if isinstance(count, int) and count >= 0 else None
 
 
-def _counts(names: str) -> Callable[[Formula], Formula]:
+def _formula_for(names: str) -> Callable[[Formula], Formula]:
     def register(formula: Formula) -> Formula:
         _formulas.update({f"aten::{name}": formula for name in names.split()})
         return formula
@@ -58,12 +56,12 @@ def _product(left: Sequence[int], right: Sequence[int]) -> int | None:
     return 2 * _broadcast(left[:-2], right[:-2]) * prod(left[-2:]) * columns
 
 
-@_counts("mm bmm mv dot vdot matmul linalg_matmul _int_mm")
+@_formula_for("mm bmm mv dot vdot matmul linalg_matmul _int_mm")
 def _multiply(arguments: Arguments, _: Sequence[Any]) -> int | None:
     return _product(_shape(arguments, "self"), _shape(arguments, "mat2", "vec", "tensor", "other"))
 
 
-@_counts("addmm _addmm_activation baddbmm addbmm addmv")
+@_formula_for("addmm _addmm_activation baddbmm addbmm addmv")
 def _multiply_add(arguments: Arguments, _: Sequence[Any]) -> int | None:
     return _product(_shape(arguments, "mat1", "batch1", "mat"), _shape(arguments, "mat2", "batch2", "vec"))
 
@@ -72,13 +70,13 @@ def _values_per_element(tensor: Any) -> int:
     return 2 if str(getattr(tensor, "dtype", "")).endswith("_x2") else 1
 
 
-@_counts("_scaled_mm _scaled_mm_v2")
+@_formula_for("_scaled_mm _scaled_mm_v2")
 def _scaled_multiply(arguments: Arguments, outputs: Sequence[Any]) -> int | None:
     count = _multiply(arguments, outputs)
     return count and count * _values_per_element(arguments["self"])
 
 
-@_counts("_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
+@_formula_for("_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
 def _grouped_multiply(arguments: Arguments, _: Sequence[Any]) -> int | None:
     left, right = _shape(arguments, "self"), _shape(arguments, "mat2")
     if len(left) == 2 or len(right) == 2:  # The groups divide one dimension among them.
@@ -87,12 +85,12 @@ def _grouped_multiply(arguments: Arguments, _: Sequence[Any]) -> int | None:
     return count and count * _values_per_element(arguments["self"])
 
 
-@_counts("linear mkldnn_linear")
+@_formula_for("linear mkldnn_linear")
 def _linear(arguments: Arguments, _: Sequence[Any]) -> int | None:
     return _product(_shape(arguments, "input", "self"), _shape(arguments, "weight")[::-1])
 
 
-@_counts("_weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu")
+@_formula_for("_weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu")
 def _packed_multiply(arguments: Arguments, outputs: Sequence[Any]) -> int:
     return 2 * prod(outputs[0].shape) * _shape(arguments, "self")[-1]
 
@@ -105,7 +103,7 @@ def _labelled(term: str, shape: Sequence[int]) -> dict[str | int, int]:
     return {label: size for label, size in zip(labels, shape, strict=True) if size != 1}
 
 
-@_counts("einsum")
+@_formula_for("einsum")
 def _einsum(arguments: Arguments, _: Sequence[Any]) -> int | None:
     """Two operands only: with more, the count depends on the order of contraction."""
     terms, arrow, result = arguments["equation"].replace(" ", "").partition("->")
@@ -120,14 +118,14 @@ def _einsum(arguments: Arguments, _: Sequence[Any]) -> int | None:
     return 2 * prod(sizes[label] for label in kept | contracted) if contracted else None
 
 
-def _convolution_size(arguments: Arguments, result: Any, transposed: bool) -> int | None:
+def _convolution_flops(arguments: Arguments, result: Any, transposed: bool) -> int | None:
     """Each element of the result (or of the input, if transposed) meets one filter of its own group."""
     weight = _shape(arguments, "weight")
     positions = _shape(arguments, "input", "self") if transposed else result.shape
     return 2 * prod(positions) * prod(weight[1:]) if len(weight) > 2 else None
 
 
-@_counts(
+@_formula_for(
     "conv1d conv2d conv3d convolution _convolution _convolution_mode convolution_overrideable "
     "cudnn_convolution cudnn_convolution_relu cudnn_convolution_add_relu miopen_convolution "
     "miopen_convolution_relu miopen_convolution_add_relu miopen_depthwise_convolution mkldnn_convolution "
@@ -135,25 +133,26 @@ def _convolution_size(arguments: Arguments, result: Any, transposed: bool) -> in
     "slow_conv_dilated2d slow_conv_dilated3d _nnpack_spatial_convolution"
 )
 def _convolution(arguments: Arguments, outputs: Sequence[Any]) -> int | None:
-    return _convolution_size(arguments, outputs[0], arguments.get("transposed", False))
+    return _convolution_flops(arguments, outputs[0], arguments.get("transposed", False))
 
 
-@_counts(
+@_formula_for(
     "conv_transpose1d conv_transpose2d conv_transpose3d cudnn_convolution_transpose "
     "miopen_convolution_transpose slow_conv_transpose2d slow_conv_transpose3d"
 )
 def _transposed_convolution(arguments: Arguments, _: Sequence[Any]) -> int | None:
-    return _convolution_size(arguments, None, True)
+    return _convolution_flops(arguments, None, True)
 
 
-@_counts("convolution_backward convolution_backward_overrideable _slow_conv2d_backward")
+@_formula_for("convolution_backward convolution_backward_overrideable _slow_conv2d_backward")
 def _convolution_backward(arguments: Arguments, _: Sequence[Any]) -> int | None:
     """The gradients of the input and of the weight each cost as much as the forward pass."""
-    count = _convolution_size(arguments, arguments["grad_output"], arguments.get("transposed", False))
-    return count and count * sum(map(bool, arguments.get("output_mask", (True, True))[:2]))
+    count = _convolution_flops(arguments, arguments["grad_output"], arguments.get("transposed", False))
+    gradients = [wanted for wanted in arguments.get("output_mask", (True, True))[:2] if wanted]
+    return count and count * len(gradients)
 
 
-def _attention_size(arguments: Arguments, heads_first: bool, key_passes: int, value_passes: int) -> int:
+def _attention_flops(arguments: Arguments, heads_first: bool, key_passes: int, value_passes: int) -> int:
     """Each pass is a matrix product over all pairs of a query and a key.
 
     The lengths of packed sequences are data, so each query is taken to meet the longest sequence's keys.
@@ -170,57 +169,59 @@ def _attention_size(arguments: Arguments, heads_first: bool, key_passes: int, va
     return 2 * prod(query[:-1]) * keys * (key_passes * key[-1] + value_passes * value[-1])
 
 
-@_counts(
+@_formula_for(
     "scaled_dot_product_attention _scaled_dot_product_attention _scaled_dot_product_attention_math "
     "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "
     "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention "
     "_scaled_dot_product_fused_attention_overrideable _cudnn_attention_forward"
 )
 def _attention(arguments: Arguments, _: Sequence[Any]) -> int:
-    return _attention_size(arguments, True, 1, 1)
+    return _attention_flops(arguments, True, 1, 1)
 
 
-@_counts("_flash_attention_forward _flash_attention_forward_no_dropout_inplace _efficient_attention_forward")
+@_formula_for(
+    "_flash_attention_forward _flash_attention_forward_no_dropout_inplace _efficient_attention_forward"
+)
 def _tokens_first_attention(arguments: Arguments, _: Sequence[Any]) -> int:
-    return _attention_size(arguments, False, 1, 1)
+    return _attention_flops(arguments, False, 1, 1)
 
 
-@_counts(
+@_formula_for(
     "_scaled_dot_product_flash_attention_backward _scaled_dot_product_flash_attention_for_cpu_backward "
     "_scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward "
     "_scaled_dot_product_fused_attention_overrideable_backward _cudnn_attention_backward"
 )
 def _attention_backward(arguments: Arguments, _: Sequence[Any]) -> int:
     """Two products for each of the forward's, and the scores once more."""
-    return _attention_size(arguments, True, 3, 2)
+    return _attention_flops(arguments, True, 3, 2)
 
 
-@_counts("_flash_attention_backward _efficient_attention_backward")
+@_formula_for("_flash_attention_backward _efficient_attention_backward")
 def _tokens_first_attention_backward(arguments: Arguments, _: Sequence[Any]) -> int:
-    return _attention_size(arguments, False, 3, 2)
+    return _attention_flops(arguments, False, 3, 2)
 
 
-def _recurrent_size(arguments: Arguments, weights: Sequence[Any]) -> int:
+def _recurrent_flops(arguments: Arguments, weights: Sequence[Any]) -> int:
     """Every token passes through every weight matrix once."""
     tokens = prod(_shape(arguments, "input", "data")[:-1])
     return 2 * tokens * sum(prod(weight.shape) for weight in weights if len(weight.shape) == 2)
 
 
-@_counts("lstm gru rnn_tanh rnn_relu _cudnn_rnn miopen_rnn")
+@_formula_for("lstm gru rnn_tanh rnn_relu _cudnn_rnn miopen_rnn")
 def _recurrent(arguments: Arguments, _: Sequence[Any]) -> int:
-    return _recurrent_size(arguments, arguments.get("params") or arguments["weight"])
+    return _recurrent_flops(arguments, arguments.get("params") or arguments["weight"])
 
 
-@_counts("_cudnn_rnn_backward miopen_rnn_backward")
+@_formula_for("_cudnn_rnn_backward miopen_rnn_backward")
 def _recurrent_backward(arguments: Arguments, _: Sequence[Any]) -> int:
-    return _recurrent_size(arguments, arguments["weight"]) * (2 if arguments["output_mask"][3] else 1)
+    return _recurrent_flops(arguments, arguments["weight"]) * (2 if arguments["output_mask"][3] else 1)
 
 
-@_counts("mkldnn_rnn_layer")
+@_formula_for("mkldnn_rnn_layer")
 def _onednn_layer(arguments: Arguments, _: Sequence[Any]) -> int:
-    return _recurrent_size(arguments, [arguments["weight0"], arguments["weight1"]])
+    return _recurrent_flops(arguments, [arguments["weight0"], arguments["weight1"]])
 
 
-@_counts("mkldnn_rnn_layer_backward")
+@_formula_for("mkldnn_rnn_layer_backward")
 def _onednn_layer_backward(arguments: Arguments, _: Sequence[Any]) -> int:
-    return 2 * _recurrent_size(arguments, [arguments["weight1"], arguments["weight2"]])
+    return 2 * _recurrent_flops(arguments, [arguments["weight1"], arguments["weight2"]])

@@ -9,7 +9,10 @@ _TINY = 1e-8
 
 
 def lost_number(name: str, dtype: str) -> bool | int | float | complex:
-    """A number of the right Python type: it shrinks values, and is no identity that a compiler could drop."""
+    """A value for a Python number that the trace did not keep.
+
+    It shrinks its operand, so values stay finite, and is not 0 or 1, which a compiler could optimize away.
+    """
     size = 2.0 if base_name(name) in _DIVIDES else 0.5
     return {"bool": True, "int64": 2, "float64": size, "complex128": complex(size, 0.5)}[dtype]
 

@@ -1,12 +1,12 @@
-"""Bounds that an op's outputs keep whatever its inputs hold."""
+"""The range of an op's outputs, whatever its inputs hold: argmax gives valid indices, sigmoid 0 to 1."""
 
 from etreplay.operators.domains import Between
 from etreplay.operators.rules import Call
 from etreplay.operators.traits import aten
 from etreplay.operators.valid_inputs import PROBABILITY, below, pooled_plane, size_at
 
-_POSITIONS_FIRST = aten("argmax argmin argsort")
-_POSITIONS_SECOND = aten("topk sort max min kthvalue median nanmedian mode cummax cummin")
+_INDICES_IN_FIRST_OUTPUT = aten("argmax argmin argsort")
+_INDICES_IN_SECOND_OUTPUT = aten("topk sort max min kthvalue median nanmedian mode cummax cummin")
 _POOLS = aten(
     """max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
     fractional_max_pool2d fractional_max_pool3d"""
@@ -19,8 +19,8 @@ _CONSTANTS = {
 }
 
 HAS_BOUNDS = (
-    _POSITIONS_FIRST
-    | _POSITIONS_SECOND
+    _INDICES_IN_FIRST_OUTPUT
+    | _INDICES_IN_SECOND_OUTPUT
     | _POOLS
     | _PROBABILITIES
     | _BAGS
@@ -32,9 +32,9 @@ HAS_BOUNDS = (
 def output_bounds(call: Call) -> dict[int, Between]:
     """By output position, for the ops in HAS_BOUNDS."""
     name = call.name
-    if name in _POSITIONS_FIRST:
+    if name in _INDICES_IN_FIRST_OUTPUT:
         return {0: below(size_at(call["self"], call.get("dim")))}
-    if name in _POSITIONS_SECOND:
+    if name in _INDICES_IN_SECOND_OUTPUT:
         return {1: below(size_at(call["self"], call["dim"]))} if "dim" in call else {}
     if name in _POOLS:
         return {1: pooled_plane(name, call["self"])}
@@ -57,7 +57,8 @@ def _particular_bounds(call: Call) -> dict[int, Between]:
         case "randperm":
             return {0: below(call["n"])}
         case "arange" if call.get("start", 0) <= call["end"]:
-            return {0: Between(call.get("start", 0), call["end"] - isinstance(call["end"], int))}
+            last = call["end"] - 1 if isinstance(call["end"], int) else call["end"]
+            return {0: Between(call.get("start", 0), last)}
         case "nonzero":
             return {0: below(max(call["self"].shape, default=1))}
         case "clamp" | "clamp_" if isinstance(call.get("min"), int) and isinstance(call.get("max"), int):

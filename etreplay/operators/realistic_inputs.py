@@ -54,7 +54,7 @@ def preferences(call: Call) -> dict[str, Any]:
 
 
 def _weights(fan_in: int) -> Preferably:
-    """Keeps the scale of activations from layer to layer."""
+    """A fan-in initialisation, which keeps the scale of activations from layer to layer."""
     return Preferably(Normal(max(fan_in, 1) ** -0.5))
 
 

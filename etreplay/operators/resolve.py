@@ -1,6 +1,4 @@
-"""From a recorded schema to the operator in this process, across schema changes."""
-
-from __future__ import annotations
+"""Finding the operator in this process for a recorded schema, which may come from another torch version."""
 
 import re
 from dataclasses import dataclass, field
@@ -12,8 +10,8 @@ from etreplay.torch_private import dispatcher
 from etreplay.torch_private.dispatcher import Overload, Signature
 
 _MAX_SCHEMA_LENGTH = 20_000
-_TOUCH_THE_OUTSIDE = {"aten::save", "aten::from_file", "aten::_print", "debugprims::load_tensor"}
-_NAMES_A_PLACE = re.compile(
+_IO_OPS = {"aten::save", "aten::from_file", "aten::_print", "debugprims::load_tensor"}
+_PATH_OR_ADDRESS = re.compile(
     r"file|path|dir(?!ect)|directory|folder|url|uri|host|addr|socket|^src$", re.IGNORECASE
 )
 _PACKAGES = {"fbgemm": "fbgemm_gpu", "torchvision": "torchvision", "xformers": "xformers.ops"}
@@ -26,12 +24,12 @@ class Operator:
     name: str
     overload_name: str
     recorded: tuple[Parameter, ...]  # In the order of the trace's arguments.
-    live: Signature | None = None
+    live: Signature | None = None  # Its schema in this process.
     handle: Overload | None = None  # None: it cannot be called here, for the reason in `problem`.
     problem: str | None = None
-    refused: bool = False  # It reaches outside the process, so no flag may make it run.
+    refused: bool = False  # It does file, terminal or network I/O, so no flag may make it run.
     composite: bool = False
-    takes_numbers: bool = False
+    takes_numbers: bool = False  # A Python number may be passed for one of its tensors.
     view: bool = False
     reshapes_in_place: bool = False  # Changes a tensor's sizes or storage, but none of its contents.
     random: bool = False
@@ -62,7 +60,7 @@ def _resolve(schema: str) -> Operator:
     parameters = recorded.parameters if recorded else live.parameters if live else ()
     written = tuple(position for position, parameter in enumerate(parameters) if parameter.written)
     has_out = any(parameter.is_out for parameter in parameters)
-    if _reaches_outside(name, parameters + (live.parameters if live else ())):
+    if _does_io(name, parameters + (live.parameters if live else ())):
         problem = "it touches files or the terminal, which a trace is never allowed to do"
         return Operator(name, overload, parameters, problem=problem, refused=True, written=written)
     if handle is None or live is None:
@@ -101,9 +99,9 @@ def _renamed(recorded: Signature | None, candidates: dict[str, Overload]) -> Ove
     return None
 
 
-def _reaches_outside(name: str, parameters: tuple[Parameter, ...]) -> bool:
-    return name in _TOUCH_THE_OUTSIDE or any(
-        "str" in parameter.type and _NAMES_A_PLACE.search(parameter.name) for parameter in parameters
+def _does_io(name: str, parameters: tuple[Parameter, ...]) -> bool:
+    return name in _IO_OPS or any(
+        "str" in parameter.type and _PATH_OR_ADDRESS.search(parameter.name) for parameter in parameters
     )
 
 

@@ -12,7 +12,7 @@ def with_in_place(names: str) -> frozenset[str]:
     return aten(names) | {f"{name}_" for name in aten(names)}
 
 
-# Composites that choose their kernels by requires_grad, grad mode or a global switch. None is recorded.
+# Composites that choose their kernels by requires_grad, grad mode or a global switch, which a trace lacks.
 PATH_VARIES = aten(
     """scaled_dot_product_attention _scaled_dot_product_attention_math matmul linalg_matmul max_pool1d
     embedding_bag lstm gru rnn_tanh rnn_relu lstm_cell gru_cell linalg_svdvals linalg_eigvals linalg_eigvalsh
@@ -35,9 +35,9 @@ def _reads_state(ops: str, beside: str, **positions: int) -> dict[str, tuple[str
     return dict.fromkeys(aten(ops), (beside, positions))
 
 
-# Backward ops that take state whose size and type are up to the forward kernel, and differ between GPUs and
-# library releases. Each has an ordinary argument that the same forward op returned, and then the position of
-# each state argument among that op's results.
+# Backward ops that take opaque state from their forward op. Its size and type differ between GPUs and library
+# releases. Each maps to an ordinary argument that the same forward op returned, which identifies that op, and
+# to the position of each state argument among the forward op's results.
 READS_SAVED_STATE = {
     **_reads_state("cudnn_batch_norm_backward", "save_mean", reserveSpace=3),
     **_reads_state("batch_norm_backward", "save_mean", reserve=3),
@@ -63,13 +63,14 @@ READS_SAVED_STATE = {
 TAKES_SEED_FROM_HOST = aten("_efficient_attention_backward _scaled_dot_product_efficient_attention_backward")
 SEED_ARGUMENTS = ("philox_seed", "philox_offset")
 
+# They return uninitialised memory.
 ALLOCATES = aten("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 
 FILLS_WITH_CONSTANT = aten(
     "zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full zero_ fill_ scalar_tensor"
 )
 
-# They replace all of the tensor that they write, or a part of it, without reading it.
+# They write a tensor without reading it: all of it, or in OVERWRITES perhaps only a part.
 OVERWRITES_WHOLE = aten(
     """copy_ fill_ zero_ normal_ uniform_ bernoulli_ random_ exponential_ geometric_ cauchy_ log_normal_
     _foreach_copy_ _foreach_zero_"""
@@ -100,7 +101,7 @@ COPIES_FROM: dict[str, tuple[str, ...]] = {
     "aten::where": ("self", "other"),
 }
 
-# The scalar arguments that these put in too; zero if there is no such argument.
+# Their output may also hold these scalar arguments, or zero if the op has no such argument.
 COPIES_AND_FILLS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(aten("constant_pad_nd pad tril triu masked_fill masked_fill_"), ("value",)),
     "aten::where": ("self", "other"),
@@ -112,7 +113,7 @@ KEEPS_SIGN: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("addcmul", "lerp", "sum", "mean", "sqrt", "reciprocal", "cumsum", "clamp"), ("self",)),
 }
 
-# Data decides the shape of their outputs, but the rules for their inputs settle that.
+# Their output shape depends on data, but their input rules generate data that gives the recorded shape.
 SHAPE_FOLLOWS_FROM_RULE = aten("index masked_select nonzero repeat_interleave _ctc_loss")
 
 _UPDATE_RUNNING_STATISTICS = aten(

@@ -17,6 +17,7 @@ PROBABILITY = Between(0.0, 1.0)
 
 
 def below(size: int) -> Between:
+    """The valid indices of a dimension of this size."""
     return Between(0, max(size - 1, 0))
 
 
@@ -160,6 +161,7 @@ def _ctc(call: Call) -> Needs:
 
 
 def pooled_plane(name: str, tensor: Any) -> Between:
+    """The valid indices of max pooling, which count the elements of one 2-D or 3-D plane of the input."""
     return below(prod(tensor.shape[-3 if "3d" in name else -2 :]))
 
 

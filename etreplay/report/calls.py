@@ -1,49 +1,74 @@
-"""The operator benchmark's tables. Its results have a CallRow for each distinct call."""
+"""The report of an operator benchmark (`etreplay ops`), whose results have a CallRow per distinct call."""
 
 from collections import Counter
 from collections.abc import Sequence
 from typing import cast
 
 from etreplay.report import units
-from etreplay.report.document import Document, Listing, Table, first_lines, part_note
+from etreplay.report.document import Document, Listing, Section, Table, Tone, first_lines, part_note
 from etreplay.report.text import clipped
-from etreplay.results.model import CallRow, Result
+from etreplay.results.model import CallRow, Result, Settings
 
-_USUAL_ROWS = 20
+_DEFAULT_ROWS = 20
 _ARGUMENTS_WIDTH = 60
 _LISTED = 10
 
 
 def calls_document(results: Sequence[Result]) -> Document:
-    """The first result gives the order. The other modes stand beside it."""
+    """The report on one benchmark, given a result for each mode. The first one decides the order of rows."""
     first = results[0]
-    settings, coverage = first.settings, first.coverage
+    top, coverage = first.settings.get("top"), first.coverage
     timed = [row for row in _rows(first) if row.call_us is not None]
-    shown = timed[: settings["top"] or _USUAL_ROWS]
-    calls = units.counted(first.plan["distinct_calls"], "distinct call")
-    repeats = f" in each of {settings['repeats']} processes" * (settings["repeats"] > 1)
+    shown = timed[: top or _DEFAULT_ROWS]
+    distinct = first.plan.get("distinct_calls", len(first.ops))
+    headline = (
+        f"{first.trace.name}: {units.counted(distinct, 'distinct call')}, "
+        f"{units.step_time(first.step.median_ms)} in all (count times cost)"
+    )
     facts = [
         ("Coverage", f"{coverage.replayed:,} of {units.counted(coverage.ops, 'op')} timed"),
-        (
-            "Method",
-            f"{settings['timing']}, {settings['cache']} cache, median of {settings['iters']}{repeats}",
-        ),
+        ("Method", _method(first.settings)),
     ]
-    return Document(
-        f"{first.trace.name}: {calls}, {units.step_time(first.step.median_ms)} in all (count times cost)",
-        f"{', '.join(result.settings['mode'] for result in results)} on {first.environment['device']}, "
-        f"{units.counted(first.environment['threads'], 'thread')}, torch {first.environment['torch']}",
-        "doubtful" if any(result.coverage.skipped for result in results) else "neutral",
-        facts,
-        [
-            _costliest(first, shown),
-            *([_side_by_side(results, shown)] if len(results) > 1 else []),
-            _with_backward(timed, len(shown) if settings["top"] else _LISTED),
-            _substituted(results),
-            _skipped(results),
-        ],
-        list(dict.fromkeys(notice for result in results for notice in result.warnings)),
-    )
+    sections: list[Section] = [_costliest(first, shown, distinct)]
+    if len(results) > 1:
+        sections.append(_side_by_side(results, shown))
+    sections += [
+        _with_backward(timed, len(shown) if top else _LISTED),
+        _substituted(first),
+        _skipped(results),
+    ]
+    tone: Tone = "warning" if any(result.coverage.skipped for result in results) else "neutral"
+    warnings = list(dict.fromkeys(notice for result in results for notice in result.warnings))
+    return Document(headline, _subject(results), tone, facts, sections, warnings)
+
+
+def mode_of(result: Result) -> str:
+    return result.settings.get("mode", "eager")
+
+
+def _subject(results: Sequence[Result]) -> str:
+    environment = results[0].environment
+    text = ", ".join(map(mode_of, results))
+    if "device" in environment:
+        text += f" on {environment['device']}"
+    if "threads" in environment:
+        text += f", {units.counted(environment['threads'], 'thread')}"
+    if "torch" in environment:
+        text += f", torch {environment['torch']}"
+    return text
+
+
+def _method(settings: Settings) -> str:
+    parts = []
+    if "timing" in settings:
+        parts.append(settings["timing"])
+    if "cache" in settings:
+        parts.append(f"{settings['cache']} cache")
+    if "iters" in settings:
+        repeats = settings.get("repeats", 1)
+        processes = f" in each of {repeats} processes" if repeats > 1 else ""
+        parts.append(f"median of {settings['iters']}{processes}")
+    return ", ".join(parts)
 
 
 def _rows(result: Result) -> list[CallRow]:
@@ -54,7 +79,7 @@ def _labels(row: CallRow) -> list[str]:
     return [row.name, row.phase, clipped(row.arguments, _ARGUMENTS_WIDTH)]
 
 
-def _costliest(result: Result, shown: list[CallRow]) -> Table:
+def _costliest(result: Result, shown: list[CallRow], distinct: int) -> Table:
     step_us = (result.step.median_ms or 0.0) * 1e3
     rows = [
         [
@@ -74,18 +99,18 @@ def _costliest(result: Result, shown: list[CallRow]) -> Table:
         for row in shown
     ]
     headers = ["op", "phase", "arguments", "NVTX range", "node", "count", "each", "kernels", "original"]
-    note = part_note(len(shown), result.plan["distinct_calls"])
-    if note and not result.settings["top"]:
+    note = part_note(len(shown), distinct)
+    if note and not result.settings.get("top"):
         note += " --top N shows more; --csv and --json hold all."
-    title = f"Costliest calls ({result.settings['mode']})"
+    title = f"Costliest calls ({mode_of(result)})"
     return Table(title, [*headers, "total", "share", "compute", "traffic", "peak memory"], rows, 4, note)
 
 
 def _side_by_side(results: Sequence[Result], shown: list[CallRow]) -> Table:
     tables = [{row.node: row.call_us for row in _rows(result)} for result in results[1:]]
-    headers = ["op", "phase", "arguments", results[0].settings["mode"]]
+    headers = ["op", "phase", "arguments", mode_of(results[0])]
     for result in results[1:]:
-        headers += [result.settings["mode"], "speed-up"]
+        headers += [mode_of(result), "speed-up"]
     rows = []
     for row in shown:
         rows.append([*_labels(row), units.duration(row.call_us)])
@@ -118,8 +143,8 @@ def _with_backward(timed: list[CallRow], limit: int) -> Table:
     return Table("Forward with its backward", headers, rows, 3, part_note(len(rows), len(paired)))
 
 
-def _substituted(results: Sequence[Result]) -> Listing:
-    counts = Counter((each.name, each.by) for each in results[0].coverage.substitutions)
+def _substituted(result: Result) -> Listing:
+    counts = Counter((each.name, each.by) for each in result.coverage.substitutions)
     lines = [f"{name} ({count:,}x) by {by}" for (name, by), count in counts.most_common()]
     return Listing("Substituted", first_lines(lines, _LISTED))
 
@@ -129,4 +154,4 @@ def _skipped(results: Sequence[Result]) -> Listing:
     for result in results:
         counts |= Counter((skip.name, skip.reason) for skip in result.coverage.skipped)
     lines = [f"{name} ({count:,}x): {reason}" for (name, reason), count in counts.most_common()]
-    return Listing("Skipped", first_lines(lines, 2 * _LISTED), "doubtful")
+    return Listing("Skipped", first_lines(lines, 2 * _LISTED), "warning")

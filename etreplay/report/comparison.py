@@ -1,8 +1,7 @@
-"""A gate's outcome in words."""
+"""The report on a comparison or a suite of them, as Documents."""
 
 from etreplay.analysis.attribution import OpChange
-from etreplay.analysis.comparison import Comparison, Run
-from etreplay.analysis.suite import Suite
+from etreplay.analysis.comparison import Comparison, Run, Suite
 from etreplay.report.document import Document, Listing, Table, Tone, first_lines, part_note
 from etreplay.report.units import change, counted, durations, size, step_time
 from etreplay.results.notice import Notice
@@ -11,14 +10,14 @@ Outcome = Comparison | Suite
 
 TONES: dict[str, Tone] = {
     "regression": "bad",
-    "inconclusive": "doubtful",
+    "inconclusive": "warning",
     "improvement": "good",
     "unchanged": "good",
 }
 _OP_ROWS = 8
-_TELLING_PART = 0.02  # Of the largest change.
+_MIN_SHARE_OF_LARGEST = 0.02  # An op whose change is smaller, beside the largest one, is not shown.
 _SUITE_ROWS = 100
-_DETAILED = 5
+_DETAILED_RESULTS = 5
 _FAILURES = {
     "memory": "uses more memory",
     "lost_coverage": "lost coverage",
@@ -35,7 +34,7 @@ def outcome_documents(outcome: Outcome) -> list[Document]:
     """One for a pair. For a suite, an overview and then the first results that need a look."""
     if isinstance(outcome, Comparison):
         return [comparison_document(outcome)]
-    notable = [result for result in outcome.results if result.verdict != "unchanged"][:_DETAILED]
+    notable = [result for result in outcome.results if result.verdict != "unchanged"][:_DETAILED_RESULTS]
     return [_suite_document(outcome, notable), *map(comparison_document, notable)]
 
 
@@ -49,46 +48,35 @@ def comparison_document(comparison: Comparison) -> Document:
         ("Recorded", _recorded(base, new)),
         ("Memory", _memory(comparison)),
         ("Coverage", f"{base.replayed:,} of {base.ops:,} ops before, {new.replayed:,} of {new.ops:,} now"),
-        (
-            "Set-up",
-            "" if comparison.differences else "the same trace, environment and settings on both sides",
-        ),
     ]
+    if not comparison.differences:
+        facts.append(("Set-up", "the same trace, environment and settings on both sides"))
     differences = [[row.name, _value(row.base), _value(row.new)] for row in comparison.differences]
+    note = part_note(30, len(differences))
+    fails = "Also fails the gate" if comparison.time_verdict == "regression" else "Fails the gate"
     sections: list[Table | Listing] = [
-        Listing(
-            "Also fails the gate" if comparison.time_verdict == "regression" else "Fails the gate",
-            [failure.message for failure in comparison.failures],
-            "bad",
-        ),
+        Listing(fails, [failure.message for failure in comparison.failures], "bad"),
         *_op_tables(comparison),
-        Table(
-            "Differences in set-up",
-            ["What", "Base", "New"],
-            differences[:30],
-            3,
-            part_note(30, len(differences)),
-        ),
+        Table("Differences in set-up", ["What", "Base", "New"], differences[:30], 3, note),
     ]
-    subject = f"threshold {_limit(comparison.gate.threshold)}; {comparison.method}"
+    subject = f"threshold {_threshold(comparison.gate.threshold)}; {comparison.method}"
     return Document(
-        headline(comparison), subject, TONES[comparison.verdict], facts, sections, comparison.warnings
+        _headline(comparison), subject, TONES[comparison.verdict], facts, sections, comparison.warnings
     )
 
 
-def headline(comparison: Comparison) -> str:
+def _headline(comparison: Comparison) -> str:
     timing = time_sentence(comparison)
-    faults = dict.fromkeys(_FAILURES.get(failure.code, failure.code) for failure in comparison.failures)
-    if faults and comparison.time_verdict != "regression":
-        return f"REGRESSION: {comparison.name} {' and '.join(faults)} (step time {change(comparison.change)})"
-    label = (
-        comparison.verdict.upper() if TONES[comparison.verdict] != "good" else comparison.verdict.capitalize()
-    )
-    return f"{label}: {comparison.name} {' and '.join([timing, *faults])}"
+    failures = dict.fromkeys(_FAILURES.get(failure.code, failure.code) for failure in comparison.failures)
+    if failures and comparison.time_verdict != "regression":
+        return (
+            f"REGRESSION: {comparison.name} {' and '.join(failures)} (step time {change(comparison.change)})"
+        )
+    return f"{_label(comparison.verdict)}: {comparison.name} {' and '.join([timing, *failures])}"
 
 
 def time_sentence(comparison: Comparison) -> str:
-    limit, interval = _limit(comparison.gate.threshold), _interval(comparison)
+    limit, interval = _threshold(comparison.gate.threshold), _interval(comparison)
     return {
         "regression": f"takes {comparison.change:.1%} longer ({interval})",
         "improvement": f"takes {-comparison.change:.1%} less time ({interval})",
@@ -100,7 +88,8 @@ def time_sentence(comparison: Comparison) -> str:
 def _suite_document(suite: Suite, notable: list[Comparison]) -> Document:
     verdicts = [result.verdict for result in suite.results]
     tally = [f"{verdicts.count(verdict):,} {verdict}" for verdict in dict.fromkeys(verdicts)]
-    tally += [f"{len(suite.failures):,} missing"] if suite.failures else []
+    if suite.failures:
+        tally.append(f"{len(suite.failures):,} missing")
     rows = [
         [
             result.name,
@@ -126,24 +115,26 @@ def _suite_document(suite: Suite, notable: list[Comparison]) -> Document:
         Listing("Differences in set-up", first_lines(list(differences), 20)),
     ]
     warnings = [Notice(w.code, f"{result.name}: {w.message}") for result in brief for w in result.warnings]
-    tone = TONES[suite.verdict]
-    label = suite.verdict.capitalize() if tone == "good" else suite.verdict.upper()
-    subject = (
-        f"threshold {_limit(suite.results[0].gate.threshold)}; intervals are widened for the suite's size"
-    )
-    answer = (
-        f"{label}: a suite of {counted(len(verdicts) + len(suite.failures), 'result')} ({', '.join(tally)})"
-    )
-    return Document(answer, subject, tone, [], sections, [*suite.warnings, *warnings])
+    threshold = _threshold(suite.results[0].gate.threshold)
+    subject = f"threshold {threshold}; intervals are widened for the suite's size"
+    results = counted(len(verdicts) + len(suite.failures), "result")
+    headline = f"{_label(suite.verdict)}: a suite of {results} ({', '.join(tally)})"
+    return Document(headline, subject, TONES[suite.verdict], [], sections, [*suite.warnings, *warnings])
+
+
+def _label(verdict: str) -> str:
+    return verdict.capitalize() if TONES[verdict] == "good" else verdict.upper()
 
 
 def _op_tables(comparison: Comparison) -> list[Table]:
-    ops, operators = (_leading(rows, comparison) for rows in (comparison.ops, comparison.operators))
+    ops, operators = (
+        _significant_changes(rows, comparison) for rows in (comparison.ops, comparison.operators)
+    )
     changed = comparison.time_verdict in ("regression", "improvement")
     title = "Ops responsible" if changed else "Ops that changed"
     if changed and not ops and not operators:
-        guesses = sorted(comparison.ops, key=lambda row: -row.delta_us * comparison.change)[:3]
-        return [_op_table("Largest op changes", guesses, "No single op changed by more than its own noise.")]
+        largest = sorted(comparison.ops, key=lambda row: -row.delta_us * comparison.change)[:3]
+        return [_op_table("Largest op changes", largest, "No single op changed by more than its own noise.")]
     repeats_ops = [(row.name, row.delta_us) for row in ops] == [(row.name, row.delta_us) for row in operators]
     added, removed = ({row.name for row in ops if row.status == status} for status in ("added", "removed"))
     if added & removed and operators:  # A new shape shows as one op added and one removed.
@@ -151,10 +142,12 @@ def _op_tables(comparison: Comparison) -> list[Table]:
     return [_op_table(title, ops), _op_table("Summed by operator", [] if repeats_ops else operators)]
 
 
-def _leading(rows: list[OpChange], comparison: Comparison) -> list[OpChange]:
-    """The significant changes, starting from the end that explains the verdict."""
+def _significant_changes(rows: list[OpChange], comparison: Comparison) -> list[OpChange]:
+    """The largest significant changes: speed-ups first for an improvement, else slowdowns first."""
     largest = sorted((row for row in rows if row.significant), key=lambda row: -abs(row.delta_us))[:_OP_ROWS]
-    largest = [row for row in largest if abs(row.delta_us) >= _TELLING_PART * abs(largest[0].delta_us)]
+    largest = [
+        row for row in largest if abs(row.delta_us) >= _MIN_SHARE_OF_LARGEST * abs(largest[0].delta_us)
+    ]
     return sorted(largest, key=lambda row: row.delta_us, reverse=comparison.time_verdict != "improvement")
 
 
@@ -193,7 +186,7 @@ def _memory(comparison: Comparison) -> str:
         return ""
     return (
         f"{size(comparison.base.peak_bytes)} before, {size(comparison.new.peak_bytes)} now: "
-        f"{change(comparison.memory_change)}, threshold {_limit(comparison.gate.memory_threshold)}"
+        f"{change(comparison.memory_change)}, threshold {_threshold(comparison.gate.memory_threshold)}"
     )
 
 
@@ -201,7 +194,7 @@ def _interval(comparison: Comparison) -> str:
     return " to ".join(map(change, comparison.interval))
 
 
-def _limit(fraction: float) -> str:
+def _threshold(fraction: float) -> str:
     return f"{fraction * 100:g}%"
 
 

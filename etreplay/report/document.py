@@ -1,16 +1,16 @@
-"""What a report says, apart from how it looks. The terminal, Markdown and HTML each draw a Document.
+"""The content of a report, without its format. The terminal, Markdown and HTML each render a Document.
 
-Every string in one is plain, untrusted text, which each view must make safe in its own way.
+Every string in one is plain, untrusted text, which each format must escape in its own way.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from etreplay.report.text import clipped
 from etreplay.results.notice import Notice
 
-Tone = Literal["good", "neutral", "doubtful", "bad"]
+Tone = Literal["good", "neutral", "warning", "bad"]  # Decides the colour of a heading.
 
 _CELL_LIMIT = 160
 _LINE_LIMIT = 1000
@@ -21,7 +21,7 @@ class Table:
     title: str
     headers: list[str]
     rows: list[list[str]]
-    text_columns: int = 1  # The first ones. The others hold numbers.
+    text_columns: int = 1  # How many leading columns hold text. The others hold numbers.
     note: str = ""
 
     def __post_init__(self) -> None:
@@ -34,14 +34,14 @@ class Table:
             self.title,
             [self.headers[i] for i in kept],
             [[row[i] for i in kept] for row in self.rows],
-            sum(i < self.text_columns for i in kept),
+            len([i for i in kept if i < self.text_columns]),
             self.note,
         )
 
 
 @dataclass
 class Listing:
-    """Sentences, which would be hard to read in the cells of a table."""
+    """A titled list of sentences, which would be hard to read in the cells of a table."""
 
     title: str
     rows: list[str]
@@ -56,7 +56,7 @@ Section = Table | Listing
 
 @dataclass
 class Document:
-    headline: str  # The answer.
+    headline: str  # The main finding, in one line.
     subject: str  # What was run, and on what.
     tone: Tone = "neutral"
     facts: list[tuple[str, str]] = field(default_factory=list)
@@ -65,11 +65,9 @@ class Document:
 
     def __post_init__(self) -> None:
         self.facts = [(label, clipped(text, _LINE_LIMIT)) for label, text in self.facts if text]
-        self.sections = with_rows(self.sections)
-
-
-def with_rows(sections: Iterable[Section]) -> list[Section]:
-    return [s.without_empty_columns() if isinstance(s, Table) else s for s in sections if s.rows]
+        self.sections = [
+            s.without_empty_columns() if isinstance(s, Table) else s for s in self.sections if s.rows
+        ]
 
 
 def first_lines(lines: Sequence[str], limit: int) -> list[str]:

@@ -1,32 +1,40 @@
-"""The views of a gate's outcome, and `etreplay.compare`, whose answer shows itself."""
+"""`etreplay.compare`, and the files that a gate writes: JSON, Markdown, HTML and JUnit XML."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from rich.console import Console
-
-from etreplay.analysis import comparison, suite
-from etreplay.analysis.comparison import compare_results, parse_threshold
+from etreplay.analysis import comparison as gating
 from etreplay.analysis.evidence import Gate
 from etreplay.errors import InputError
 from etreplay.files import StrPath, write_output
-from etreplay.report.comparison import TONES, Outcome, comparisons_of, outcome_documents
+from etreplay.report.comparison import (
+    TONES,
+    Outcome,
+    comparison_document,
+    comparisons_of,
+    outcome_documents,
+    time_sentence,
+)
 from etreplay.report.document import Document, Listing
-from etreplay.report.junit import failure_junit, outcome_junit
 from etreplay.report.markdown import document_markdown
 from etreplay.report.terminal import default_console, document_text, print_document, print_warnings
-from etreplay.report.text import printable
 from etreplay.report.units import change
 from etreplay.results.file import load_result, to_json
 from etreplay.results.model import Result
+from etreplay.results.notice import Notice
+from etreplay.text import printable
 
 _COMMENT_LIMIT = 60_000  # GitHub refuses comments of over 65,536 characters.
-_CHARTED = 40
+_CHARTED_RESULTS = 40
 
 
-class _Shown:
-    """True if the gate passed, and printed as its report, so that `assert compare(...)` explains itself."""
+class _Printable:
+    """What the public Comparison and Suite add to the plain ones: printing, saving and a truth value.
+
+    One is true if the gate passed and prints as its report, so `assert compare(...)` explains itself.
+    """
 
     _inputs: Sequence[Path] = ()  # The results that were compared, which `save` must not replace.
 
@@ -49,11 +57,11 @@ class _Shown:
         write_output(path, outcome_json(self), self._inputs)
 
 
-class Comparison(_Shown, comparison.Comparison):
+class Comparison(_Printable, gating.Comparison):
     """The verdict on two results."""
 
 
-class Suite(_Shown, suite.Suite):
+class Suite(_Printable, gating.Suite):
     """The verdict on two folders of results."""
 
 
@@ -69,39 +77,41 @@ def compare(
 
     Thresholds are fractions, or text such as "5%". Raises InputError if the two cannot be compared.
     """
-    gate = Gate(
-        parse_threshold(threshold), parse_threshold(memory_threshold, "memory threshold"), fail_inconclusive
-    )
-    outcome = _judged(base, new, gate)
+    outcome = _compare_sides(base, new, gating.parse_gate(threshold, memory_threshold, fail_inconclusive))
     outcome._inputs = [path.absolute() for path in compared_files(base, new)]
     return outcome
 
 
 def compared_files(*sides: Result | StrPath) -> list[Path]:
     paths = [Path(side) for side in sides if not isinstance(side, Result)]
-    return paths + [path for folder in paths for path in suite.result_files(folder).values()]
+    return paths + [path for folder in paths for path in gating.result_files(folder).values()]
 
 
-def _judged(base: Result | StrPath, new: Result | StrPath, gate: Gate) -> Comparison | Suite:
+def _compare_sides(base: Result | StrPath, new: Result | StrPath, gate: Gate) -> Comparison | Suite:
     folders = [Path(side) for side in (base, new) if not isinstance(side, Result) and Path(side).is_dir()]
     if len(folders) == 2:
-        found = suite.compare_folders(folders[0], folders[1], gate)
+        found = gating.compare_folders(folders[0], folders[1], gate)
         return Suite([Comparison(**vars(result)) for result in found.results], found.failures, found.warnings)
     if folders:
         other = new if not isinstance(base, Result) and Path(base).is_dir() else base
         absent = not isinstance(other, Result) and not Path(other).exists()
         problem = f"{other} does not exist" if absent else "the other side is not"
         raise InputError(f"{folders[0]} is a folder, but {problem}. Compare two files or two folders.")
-    (before, first), (after, second) = _opened(base, "the base result"), _opened(new, "the new result")
-    return Comparison(**vars(compare_results(before, after, gate, (first, second))))
+    (before, first), (after, second) = _load(base, "the base result"), _load(new, "the new result")
+    return Comparison(**vars(gating.compare_results(before, after, gate, (first, second))))
 
 
-def print_outcome(outcome: Outcome, console: Console | None = None) -> None:
+def _load(side: Result | StrPath, label: str) -> tuple[Result, str]:
+    """The result, and its name in error messages."""
+    return (side, label) if isinstance(side, Result) else (load_result(side), str(side))
+
+
+def print_outcome(outcome: Outcome) -> None:
     """The report on stdout, and its warnings on stderr."""
-    console = console or default_console()
-    documents = outcome_documents(outcome)
-    for index, document in enumerate(documents):
-        console.line(2 if index else 0)
+    console = default_console()
+    for index, document in enumerate(outcome_documents(outcome)):
+        if index:
+            console.line(2)
         print_document(document, console)
         print_warnings(document.warnings)
 
@@ -122,36 +132,16 @@ def outcome_html(outcome: Outcome) -> str:
     from etreplay.report.html import render
 
     documents = outcome_documents(outcome)
-    chart = _interval_chart(comparisons_of(outcome)[:_CHARTED])
+    chart = _interval_chart(comparisons_of(outcome)[:_CHARTED_RESULTS])
     return render("gate.html.jinja", document=documents[0], details=documents[1:], chart=chart)
 
 
-GATE_FORMATS: dict[str, Callable[[Outcome], str | bytes]] = {
-    "json": outcome_json,
-    "markdown": outcome_markdown,
-    "junit": outcome_junit,
-    "html": outcome_html,
-}
-
-
 def failure_markdown(message: str) -> str:
-    lines = message.split("\n")
-    return document_markdown(
-        Document("The gate could not run", "", "bad", sections=[Listing("Error", lines)])
-    )
+    error = Listing("Error", message.split("\n"))
+    return document_markdown(Document("The gate could not run", "", "bad", sections=[error]))
 
 
-FAILURE_FORMATS: dict[str, Callable[[str], str | bytes]] = {
-    "markdown": failure_markdown,
-    "junit": failure_junit,
-}
-
-
-def _opened(side: Result | StrPath, label: str) -> tuple[Result, str]:
-    return (side, label) if isinstance(side, Result) else (load_result(side), str(side))
-
-
-def _interval_chart(results: list[comparison.Comparison]) -> dict[str, Any]:
+def _interval_chart(results: list[gating.Comparison]) -> dict[str, Any]:
     """Each change and its interval against the threshold, placed in percent of the chart's width."""
     threshold = results[0].gate.threshold
     ends = [end for result in results for end in result.interval]
@@ -171,3 +161,71 @@ def _interval_chart(results: list[comparison.Comparison]) -> dict[str, Any]:
     ]
     marks = [(place(0), "0"), *((place(limit), change(limit)) for limit in (-threshold, threshold) if limit)]
     return {"rows": rows, "marks": marks}
+
+
+def outcome_junit(outcome: Outcome) -> bytes:
+    """JUnit XML, which holds a failure exactly when the gate fails."""
+    suite = Element("testsuite", name="etreplay")
+    for comparison in comparisons_of(outcome):
+        _add_step_time_case(suite, comparison)
+        memory = [failure for failure in comparison.failures if failure.code == "memory"]
+        if comparison.memory_change is not None:
+            _add_check(suite, comparison.name, "peak memory", memory)
+        _add_check(suite, comparison.name, "same work", [f for f in comparison.failures if f not in memory])
+    if isinstance(outcome, gating.Suite):
+        _add_check(suite, "suite", "every result is there", outcome.failures)
+    return _junit_xml(suite)
+
+
+def failure_junit(message: str) -> bytes:
+    """For a gate that could not reach a verdict."""
+    suite, lines = Element("testsuite", name="etreplay"), list(map(printable, message.split("\n")))
+    SubElement(_add_case(suite, "gate", "could run"), "error", message=lines[0]).text = "\n".join(lines)
+    return _junit_xml(suite)
+
+
+def _junit_xml(suite: Element) -> bytes:
+    root = Element("testsuites", name="etreplay")
+    root.append(suite)
+    counts = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
+    for element in (root, suite):
+        element.attrib.update({name: str(len(suite.findall(path))) for name, path in counts.items()})
+    indent(root)
+    return tostring(root, encoding="utf-8", xml_declaration=True) + b"\n"
+
+
+def _add_step_time_case(suite: Element, comparison: gating.Comparison) -> None:
+    case = _add_case(suite, comparison.name, "step time")
+    details = document_text(comparison_document(comparison))
+    message = printable(f"{comparison.time_verdict}: {comparison.name} {time_sentence(comparison)}")
+    inconclusive = comparison.time_verdict == "inconclusive"
+    if comparison.time_verdict == "regression" or (inconclusive and comparison.gate.fail_inconclusive):
+        SubElement(case, "failure", message=message, type=comparison.time_verdict).text = details
+        return
+    if inconclusive:
+        SubElement(case, "skipped", message=message)
+    SubElement(case, "system-out").text = details
+
+
+def _add_check(suite: Element, subject: str, name: str, failures: list[Notice]) -> None:
+    case = _add_case(suite, subject, name)
+    if failures:
+        message = printable(" ".join(failure.message for failure in failures))
+        SubElement(case, "failure", message=message, type=failures[0].code).text = message
+
+
+def _add_case(suite: Element, subject: str, name: str) -> Element:
+    return SubElement(suite, "testcase", classname=printable(f"etreplay.{subject}"), name=name)
+
+
+GATE_FORMATS: dict[str, Callable[[Outcome], str | bytes]] = {
+    "json": outcome_json,
+    "markdown": outcome_markdown,
+    "junit": outcome_junit,
+    "html": outcome_html,
+}
+# For a gate that ends in an error: from the error's message.
+FAILURE_FORMATS: dict[str, Callable[[str], str | bytes]] = {
+    "markdown": failure_markdown,
+    "junit": failure_junit,
+}

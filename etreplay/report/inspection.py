@@ -3,12 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from rich.console import Console
-
 from etreplay.report.document import Document, Listing, Section, Table, Tone, first_lines, part_note
-from etreplay.report.sections import cause_line
+from etreplay.report.sections import cause_lines, place_of
 from etreplay.report.summary import describe_original
-from etreplay.report.terminal import print_document
 from etreplay.report.units import counted, percent, size, step_time
 from etreplay.results.inspection import Inspection, RankInspection
 
@@ -16,18 +13,13 @@ _MIX_ROWS = 12
 _RANK_ROWS = 16
 
 
-def print_inspection(inspection: Inspection, console: Console | None = None) -> None:
-    """Without its warnings, which belong on stderr."""
-    print_document(inspection_document(inspection), console)
-
-
 def inspection_document(inspection: Inspection) -> Document:
     ranks = inspection.ranks
-    substituted = _merged(
+    substituted = cause_lines(
         (s.name, f"will run as {s.by}", s.count, "") for r in ranks for s in r.substitutions
     )
-    obstacles = _merged(
-        (o.name, o.reason, o.count, f"rank {rank.rank} " * (len(ranks) > 1) + f"node {o.node}")
+    obstacles = cause_lines(
+        (o.name, o.reason, o.count, place_of(rank.rank, o.node, with_rank=len(ranks) > 1))
         for rank in ranks
         for o in rank.obstacles
     )
@@ -36,25 +28,28 @@ def inspection_document(inspection: Inspection) -> Document:
         _mix_table("Op mix", "Operator", (rank.op_mix for rank in ranks)),
         _mix_table("Collectives", "Kind", (rank.collective_mix for rank in ranks)),
         Listing("Substitutions", first_lines(substituted, _MIX_ROWS)),
-        Listing("Obstacles", obstacles, "doubtful"),  # All of them, so that one round of fixes is enough.
+        Listing("Obstacles", obstacles, "warning"),  # All of them, so that one round of fixes is enough.
         Listing("Problems", inspection.problems, "bad"),
     ]
-    parts = [f"schema {inspection.schema}"] * bool(inspection.schema)
-    parts += [f"{len(ranks):,} of {inspection.world_size:,} ranks"] * (inspection.world_size > 1)
-    headline, tone = _answer(inspection)
+    parts = []
+    if inspection.schema:
+        parts.append(f"schema {inspection.schema}")
+    if inspection.world_size > 1:
+        parts.append(f"{len(ranks):,} of {inspection.world_size:,} ranks")
+    headline, tone = _headline(inspection)
     return Document(headline, ", ".join(parts), tone, _facts(ranks), sections, inspection.warnings)
 
 
-def _answer(inspection: Inspection) -> tuple[str, Tone]:
+def _headline(inspection: Inspection) -> tuple[str, Tone]:
     ops = sum(rank.ops for rank in inspection.ranks)
     blocked = sum(obstacle.count for rank in inspection.ranks for obstacle in rank.obstacles)
     if inspection.problems:
         problems = counted(len(inspection.problems), "problem")
         return f"{inspection.name} cannot be replayed as it is: {problems}", "bad"
     if blocked:
-        return f"{inspection.name}: {blocked:,} of {counted(ops, 'op')} would be skipped", "doubtful"
+        return f"{inspection.name}: {blocked:,} of {counted(ops, 'op')} would be skipped", "warning"
     if not ops:
-        return f"{inspection.name} has no op to replay", "doubtful"
+        return f"{inspection.name} has no op to replay", "warning"
     return f"{inspection.name}: nothing stands in the way of replaying its {counted(ops, 'op')}", "good"
 
 
@@ -65,9 +60,8 @@ def _facts(ranks: list[RankInspection]) -> list[tuple[str, str]]:
     slowest = max(ranks, key=lambda rank: rank.original.step_ms or 0)
     memory = ""
     if fullest.estimated_peak_bytes is not None:
-        memory = f"{size(fullest.estimated_peak_bytes)} estimated peak" + " on the fullest rank" * (
-            len(ranks) > 1
-        )
+        memory = f"{size(fullest.estimated_peak_bytes)} estimated peak"
+        memory += " on the fullest rank" if len(ranks) > 1 else ""
         memory += f", with {size(fullest.input_bytes)} of inputs" if fullest.input_bytes else ""
     contents = [
         counted(sum(rank.nodes for rank in ranks), "node"),
@@ -122,12 +116,3 @@ def _mix_table(title: str, subject: str, mixes: Iterable[dict[str, int]]) -> Tab
     total = mix.total() or 1
     rows = [[name, f"{count:,}", percent(count / total)] for name, count in mix.most_common(_MIX_ROWS)]
     return Table(title, [subject, "Calls", "Share"], rows, 1, part_note(_MIX_ROWS, len(mix)))
-
-
-def _merged(entries: Iterable[tuple[str, str, int, str]]) -> list[str]:
-    counts: Counter[tuple[str, str]] = Counter()
-    places: dict[tuple[str, str], str] = {}
-    for name, cause, count, place in entries:
-        counts[name, cause] += count
-        places.setdefault((name, cause), place)
-    return [cause_line(key[0], count, places[key], key[1]) for key, count in counts.most_common()]

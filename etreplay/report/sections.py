@@ -2,24 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from statistics import median
 
 from etreplay.analysis.bandwidth import throughput
 from etreplay.analysis.differences import OpGroup, costliest, differences
+from etreplay.analysis.evidence import median_of_known
 from etreplay.analysis.timeline import Side, critical_path, original_waiting, slowest_rank, time_split
+from etreplay.report import units
 from etreplay.report.document import Listing, Table, first_lines, part_note
-from etreplay.report.units import (
-    MISSING,
-    change,
-    counted,
-    duration,
-    durations,
-    figure,
-    percent,
-    rate,
-    size,
-    step_time,
-)
 from etreplay.results.model import CollectiveRow, Result
 
 _PHASES = ("data", "forward", "backward", "optimizer")
@@ -39,52 +28,53 @@ def costliest_table(result: Result, limit: int) -> Table:
     groups = costliest(result)
     totals: dict[str, float] = defaultdict(float)
     for group in groups:
-        totals[_own_clock(group)] += _cost(group)
+        totals[_replay_clock(group)] += _cost(group)
     shown = groups[:limit]
-    time = durations(value for group in shown for value in (group.replay_us, group.original_us))
+    time = units.durations(value for group in shown for value in (group.replay_us, group.original_us))
     rows = [
         [
             group.name,
             group.clock if len(totals) > 1 else "",
             f"{group.calls:,}",
             time(group.replay_us),
-            percent(_cost(group) / totals[_own_clock(group)]) if _cost(group) else MISSING,
+            units.percent(_cost(group) / totals[_replay_clock(group)]) if _cost(group) else units.MISSING,
             time(group.original_us),
         ]
         for group in shown
     ]
     headers = ["Operator", "Clock", "Calls", "Replay", "Share", "Original"]
-    note = "Shares are of the time on the same clock. " * (len(totals) > 1) + _per_rank(result)
-    return Table("Costliest operators" + _whose(groups), headers, rows, 2, note.strip())
+    note = _mean_note(result)
+    if len(totals) > 1:
+        note = f"Shares are of the time on the same clock. {note}"
+    return Table("Costliest operators" + _title_suffix(groups), headers, rows, 2, note.strip())
 
 
 def difference_table(result: Result, by: str, limit: int) -> Table:
     title, subject = _DIFFERENCE_TITLES[by]
     groups = differences(result, by)[:limit]
-    return _against_original(title, subject, groups, _per_rank(result) if by != "op" else "")
+    return _against_original(title, subject, groups, _mean_note(result) if by != "op" else "")
 
 
 def phase_table(result: Result) -> Table:
     groups = differences(result, "phase") or costliest(result, "phase")
     groups.sort(key=lambda group: (_PHASES.index(group.name) if group.name in _PHASES else 3, group.clock))
     several = len({group.name for group in groups}) > 1
-    return _against_original(
-        "Op time by phase" + _whose(groups), "Phase", groups if several else [], _per_rank(result)
-    )
+    title = "Op time by phase" + _title_suffix(groups)
+    return _against_original(title, "Phase", groups if several else [], _mean_note(result))
 
 
 def host_table(result: Result, limit: int) -> Table:
-    """On a GPU the other tables hold kernel time, so launching gets one of its own."""
+    """Differences in launch time on a GPU, where the other tables hold kernel time."""
     on_gpu = any(op.clock == op.original_clock == "device" for op in result.ops)
     groups = differences(result, "operator", host=True)[:limit] if on_gpu else []
-    return _against_original("Differences in host time", "Operator", groups, _per_rank(result))
+    return _against_original("Differences in host time", "Operator", groups, _mean_note(result))
 
 
 def split_table(result: Result) -> Table:
     rank = slowest_rank(result)
     sides: list[tuple[str, Side]] = [("Replay", "replay"), ("Profiled original", "original")]
     splits = [(label, split) for label, side in sides if (split := time_split(result, rank, side))]
-    time = durations(split.step_us for _, split in splits)
+    time = units.durations(split.step_us for _, split in splits)
     communicates = any(split.exposed_us or split.overlapped_us for _, split in splits)
     rows = [
         [
@@ -98,7 +88,7 @@ def split_table(result: Result) -> Table:
         for label, split in splits
     ]
     headers = ["", "Step", "Compute", "Exposed communication", "Overlapped communication", "Idle"]
-    note = "Idle is the part of the step in which no op ran." + _of_rank(result, rank)
+    note = "Idle is the part of the step in which no op ran." + _rank_note(result, rank)
     return Table("Where the step goes", headers, rows, 1, note)
 
 
@@ -106,13 +96,14 @@ def critical_path_table(result: Result, limit: int) -> Table:
     rank = slowest_rank(result)
     path = critical_path(result, rank) if any(op.after for op in result.ops) else None
     times: dict[str, list[float]] = defaultdict(list)
-    for op, time_us in zip(path.ops, path.times_us, strict=True) if path else ():
-        times[op.name].append(time_us)
+    if path:
+        for op, time_us in zip(path.ops, path.times_us, strict=True):
+            times[op.name].append(time_us)
     ranked = sorted(times.items(), key=lambda item: -sum(item[1]))[:limit]
-    time = durations(sum(calls) for _, calls in ranked)
+    time = units.durations(sum(calls) for _, calls in ranked)
     length_us = path.length_us if path else 0.0
-    rows = [[name, f"{len(us):,}", time(sum(us)), percent(sum(us) / length_us)] for name, us in ranked]
-    note = "The longest chain of ops that depend on each other." + _of_rank(result, rank)
+    rows = [[name, f"{len(us):,}", time(sum(us)), units.percent(sum(us) / length_us)] for name, us in ranked]
+    note = "The longest chain of ops that depend on each other." + _rank_note(result, rank)
     return Table("On the critical path", ["Operator", "Calls", "Replay", "Share"], rows, 1, note)
 
 
@@ -123,10 +114,10 @@ def throughput_table(result: Result, limit: int) -> Table:
             row.name,
             row.shapes,
             f"{row.calls:,}",
-            rate(row.flops_per_s, "FLOP"),
-            rate(row.original_flops_per_s, "FLOP"),
-            rate(row.bytes_per_s, "B"),
-            rate(row.original_bytes_per_s, "B"),
+            units.rate(row.flops_per_s, "FLOP"),
+            units.rate(row.original_flops_per_s, "FLOP"),
+            units.rate(row.bytes_per_s, "B"),
+            units.rate(row.original_bytes_per_s, "B"),
         ]
         for row in found[:limit]
     ]
@@ -147,9 +138,8 @@ def collective_table(result: Result, limit: int) -> Table:
     if any(row.original_us for row in result.collectives):
         note += "The original's latency includes waiting for late ranks. "
     note += part_note(limit, len(ranked))
-    return Table(
-        "Collectives", headers, [_collective_cells(rows) for rows in ranked[:limit]], 1, note.strip()
-    )
+    cells = [_collective_cells(rows) for rows in ranked[:limit]]
+    return Table("Collectives", headers, cells, 1, note.strip())
 
 
 def rank_table(result: Result, limit: int) -> Table:
@@ -160,48 +150,54 @@ def rank_table(result: Result, limit: int) -> Table:
             exposed[row.rank] += row.exposed_us
     ops = Counter(op.rank for op in result.ops)
     ranked = sorted(enumerate(medians), key=lambda item: -item[1])[:limit]
-    rows = [[str(rank), f"{ops[rank]:,}", step_time(ms), duration(exposed.get(rank))] for rank, ms in ranked]
+    rows = [
+        [str(rank), f"{ops[rank]:,}", units.step_time(ms), units.duration(exposed.get(rank))]
+        for rank, ms in ranked
+    ]
     note = f"The rank that waits least is the one that the others wait for. {part_note(limit, len(medians))}"
     return Table("Ranks, slowest first", ["Rank", "Ops", "Step", "Exposed communication"], rows, 1, note)
 
 
 def waiting_table(result: Result, limit: int) -> Table:
     ranks = original_waiting(result)
-    time = durations(own.total_us for own in ranks)
+    time = units.durations(own.total_us for own in ranks)
     rows = [
         [str(own.rank), f"{own.came_last:,} of {own.calls:,}", time(own.total_us), time(own.waited_us)]
         for own in ranks[:limit]
     ]
     note = "Waiting is the time beyond a call's shortest on any rank. Who waits least holds the others up. "
     headers = ["Rank", "Came last", "In collectives", "Waiting"]
-    return Table(
-        "Late ranks, in the original", headers, rows, 1, (note + part_note(limit, len(ranks))).strip()
-    )
+    note += part_note(limit, len(ranks))
+    return Table("Late ranks, in the original", headers, rows, 1, note.strip())
 
 
 def listings(result: Result, limit: int) -> list[Listing]:
-    """Everything in which the replay is not the recording."""
-    coverage, many = result.coverage, result.trace.world_size > 1
-    skipped = _by_cause((s.name, s.reason, _place(s.rank, s.node, many)) for s in coverage.skipped)
-    substituted = _by_cause((s.name, f"ran as {s.by}", "") for s in coverage.substitutions)
-    broken = _by_cause((b["name"], b["reason"], f"node {b['node']}") for b in result.plan.get("breaks", ()))
+    """Lists of where the replay departs from the recording: mismatches, skips, substitutions, breaks."""
+    coverage, with_rank = result.coverage, result.trace.world_size > 1
+    skipped = cause_lines(
+        (s.name, s.reason, 1, place_of(s.rank, s.node, with_rank)) for s in coverage.skipped
+    )
+    substituted = cause_lines((s.name, f"ran as {s.by}", 1, "") for s in coverage.substitutions)
+    broken = cause_lines(
+        (b["name"], b["reason"], 1, f"node {b['node']}") for b in result.plan.get("breaks", ())
+    )
     mismatches = [
-        f"{m.name} ({_place(m.rank, m.node, many) or 'whole step'}): {m.what} was {m.recorded}, "
+        f"{m.name} ({place_of(m.rank, m.node, with_rank) or 'whole step'}): {m.what} was {m.recorded}, "
         f"replayed as {m.replayed}"
         for m in (result.verification.mismatches if result.verification else ())
     ]
     return [
         Listing("Mismatches", first_lines(mismatches, limit), "bad"),
-        Listing("Skipped", first_lines(skipped, max(limit, 20)), "doubtful"),
+        Listing("Skipped", first_lines(skipped, max(limit, 20)), "warning"),
         Listing("Substituted", first_lines(substituted, limit)),
         Listing("Breaks", first_lines(broken, limit)),
     ]
 
 
 def _against_original(title: str, subject: str, groups: list[OpGroup], note: str) -> Table:
-    time = durations(value for group in groups for value in (group.replay_us, group.original_us))
+    time = units.durations(value for group in groups for value in (group.replay_us, group.original_us))
     clocks = {group.clock for group in groups}
-    many = any(group.rank for group in groups)
+    with_rank = any(group.rank for group in groups)
     rows = []
     for group in groups:
         paired = group.replay_us is not None and group.original_us is not None
@@ -209,13 +205,13 @@ def _against_original(title: str, subject: str, groups: list[OpGroup], note: str
             [
                 group.name,
                 group.shapes,
-                "" if group.node is None else _place(group.rank or 0, group.node, many),
+                "" if group.node is None else place_of(group.rank or 0, group.node, with_rank),
                 group.clock if len(clocks) > 1 else "",
                 f"{group.calls:,}" if group.node is None else "",
                 time(group.replay_us),
                 time(group.original_us),
                 time(group.delta_us if paired else None, signed=True),
-                change(group.delta_us / group.original_us if paired and group.original_us else None),
+                units.change(group.delta_us / group.original_us if paired and group.original_us else None),
             ]
         )
     if len(clocks) == 1 and clocks != {"host"}:
@@ -225,50 +221,54 @@ def _against_original(title: str, subject: str, groups: list[OpGroup], note: str
 
 
 def _collective_cells(rows: list[CollectiveRow]) -> list[str]:
-    def middle(name: str) -> float | None:
-        known = [value for row in rows if (value := getattr(row, name)) is not None]
-        return median(known) if known else None
+    def median_of(name: str) -> float | None:
+        return median_of_known(getattr(row, name) for row in rows)
 
     def bandwidth(name: str) -> str:
-        return MISSING if (value := middle(name)) is None else figure(value)
+        return units.MISSING if (value := median_of(name)) is None else units.figure(value)
 
     first = rows[0]
     wrong = any(row.custom_matches is False for row in rows)
     return [
         first.kind,
         f"{len(first.group):,}",
-        size(first.bytes),
+        units.size(first.bytes),
         f"{len(rows):,}",
-        duration(middle("replay_us")),
-        duration(middle("exposed_us")),
+        units.duration(median_of("replay_us")),
+        units.duration(median_of("exposed_us")),
         bandwidth("algbw_gbps"),
         bandwidth("busbw_gbps"),
-        duration(middle("original_us")),
+        units.duration(median_of("original_us")),
         bandwidth("original_algbw_gbps"),
         bandwidth("original_busbw_gbps"),
-        duration(middle("custom_us")) + (" WRONG VALUES" if wrong else ""),
+        units.duration(median_of("custom_us")) + (" WRONG VALUES" if wrong else ""),
     ]
 
 
-def _by_cause(ops: Iterable[tuple[str, str, str]]) -> list[str]:
-    """A line for each name and cause, the commonest first."""
-    places: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for name, cause, place in ops:
-        places[name, cause].append(place)
-    ranked = sorted(places.items(), key=lambda item: -len(item[1]))
-    return [cause_line(name, len(found), found[0], cause) for (name, cause), found in ranked]
+def cause_lines(entries: Iterable[tuple[str, str, int, str]]) -> list[str]:
+    """From (op name, cause, count, place), a line for each name and cause, the commonest first."""
+    counts: Counter[tuple[str, str]] = Counter()
+    first_places: dict[tuple[str, str], str] = {}
+    for name, cause, count, place in entries:
+        counts[name, cause] += count
+        first_places.setdefault((name, cause), place)
+    lines = []
+    for (name, cause), count in counts.most_common():
+        ops = units.counted(count, "op")
+        if place := first_places[name, cause]:
+            ops += f", first at {place}" if count > 1 else f", at {place}"
+        lines.append(f"{name} ({ops}): {cause}")
+    return lines
 
 
-def cause_line(name: str, count: int, first_place: str, cause: str) -> str:
-    where = f", {'first ' * (count > 1)}at {first_place}" if first_place else ""
-    return f"{name} ({counted(count, 'op')}{where}): {cause}"
+def place_of(rank: int, node: int | None, with_rank: bool) -> str:
+    parts = [f"rank {rank}"] if with_rank else []
+    if node is not None:
+        parts.append(f"node {node}")
+    return " ".join(parts)
 
 
-def _place(rank: int, node: int | None, with_rank: bool) -> str:
-    return " ".join([f"rank {rank}"] * with_rank + [f"node {node}"] * (node is not None))
-
-
-def _whose(groups: list[OpGroup]) -> str:
+def _title_suffix(groups: list[OpGroup]) -> str:
     return ", in the original" if all(group.replay_us is None for group in groups) else ""
 
 
@@ -276,14 +276,15 @@ def _cost(group: OpGroup) -> float:
     return (group.original_us if group.replay_us is None else group.replay_us) or 0.0
 
 
-def _own_clock(group: OpGroup) -> str:
+def _replay_clock(group: OpGroup) -> str:
+    """The first clock of a label such as "host against device"."""
     return group.clock.split()[0]
 
 
-def _per_rank(result: Result) -> str:
+def _mean_note(result: Result) -> str:
     several = bool(result.ops) and result.ops[0].rank != result.ops[-1].rank
     return "Times are the mean over ranks; calls are counted on all of them." if several else ""
 
 
-def _of_rank(result: Result, rank: int) -> str:
+def _rank_note(result: Result, rank: int) -> str:
     return f" Rank {rank}, the slowest." if result.step.rank_median_ms else ""

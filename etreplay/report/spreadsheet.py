@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
 
+from etreplay.report.calls import mode_of
 from etreplay.report.text import csv_text
 from etreplay.results.model import OpRow, Result, is_operator_benchmark
 
@@ -22,25 +23,25 @@ def op_values(op: OpRow, columns: list[str]) -> list[object]:
 
 
 def result_csv(result: Result) -> str:
-    """A row for each op."""
+    """A row for each op, or for each distinct call of an operator benchmark."""
     if is_operator_benchmark(result):
         return calls_csv([result])
     columns = op_columns()
-    return table_csv(columns, (op_values(op, columns) for op in result.ops))
+    return _table_csv(columns, (op_values(op, columns) for op in result.ops))
 
 
 def calls_csv(results: Sequence[Result]) -> str:
     """For operator benchmarks: a row for each mode and call."""
     columns = _CALL_COLUMNS.split()
     rows = (
-        [result.settings["mode"], *(getattr(row, name) for name in columns)]
+        [mode_of(result), *(getattr(row, name) for name in columns)]
         for result in results
         for row in result.ops
     )
-    return table_csv(["mode", *columns], rows)
+    return _table_csv(["mode", *columns], rows)
 
 
-def table_csv(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def _table_csv(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     output = io.StringIO()
     # Quoting all text keeps it in one cell where spreadsheets split at semicolons too.
     writer = csv.writer(output, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")

@@ -1,12 +1,14 @@
-"""A result in words: the answer first, then the facts behind it."""
+"""The report on a replay, as a Document: a headline, the facts behind it, and tables."""
 
-from etreplay.analysis.original import coverage_by_time, hardware_difference, outside_ops, share_that_ran
-from etreplay.analysis.samples import all_samples, quartiles
-from etreplay.analysis.timeline import critical_path, is_partial, slowest_rank, time_split
+from collections.abc import Sequence
+
+from etreplay.analysis.evidence import all_samples, quartiles
+from etreplay.analysis.original import coverage_by_time, hardware_difference, outside_ops_us, share_that_ran
+from etreplay.analysis.timeline import critical_path, is_partial, profiled_step_ms, slowest_rank, time_split
 from etreplay.report import sections
-from etreplay.report.calls import calls_document
-from etreplay.report.document import Document, Section, Tone
-from etreplay.report.units import counted, duration, percent, size, step_time
+from etreplay.report.calls import calls_document, mode_of
+from etreplay.report.document import Document, Section, Table, Tone
+from etreplay.report.units import MISSING, counted, duration, percent, size, step_time
 from etreplay.results.collector import collector_paused
 from etreplay.results.model import Original, Result, is_operator_benchmark
 
@@ -15,13 +17,14 @@ _SOURCES = {
     "kineto": "from Kineto",
     "kineto+observer": "from Kineto, slowed by the trace observer",
 }
-_NEARLY_ALL = 0.95  # With less of the work, a time says nothing about the original's.
-_CLOSE = 0.05
+_ROWS = 10
+_MIN_COVERAGE = 0.95  # If less of the work replays, its time cannot be compared with the original's.
+_TOLERANCE = 0.05  # Times this close count as the same.
 
 
 @collector_paused()
 def brief_document(result: Result) -> Document:
-    """What fits on one screen."""
+    """The report that fits on one screen, for the terminal and notebooks."""
     if is_operator_benchmark(result):
         return calls_document([result])
     tables = [
@@ -35,24 +38,25 @@ def brief_document(result: Result) -> Document:
 
 
 @collector_paused()
-def full_document(result: Result, rows: int = 10) -> Document:
+def full_document(result: Result) -> Document:
+    """The report with every table, for HTML and Markdown files."""
     if is_operator_benchmark(result):
         return calls_document([result])
     tables = [
-        sections.difference_table(result, "shape", rows),
+        sections.difference_table(result, "shape", _ROWS),
         sections.phase_table(result),
-        sections.difference_table(result, "annotation", rows),
-        sections.difference_table(result, "op", rows),
-        sections.host_table(result, rows),
-        sections.costliest_table(result, rows),
+        sections.difference_table(result, "annotation", _ROWS),
+        sections.difference_table(result, "op", _ROWS),
+        sections.host_table(result, _ROWS),
+        sections.costliest_table(result, _ROWS),
         sections.split_table(result),
-        sections.critical_path_table(result, rows),
-        sections.throughput_table(result, rows),
-        sections.collective_table(result, 4 * rows),
-        sections.rank_table(result, 4 * rows),
-        sections.waiting_table(result, 2 * rows),
+        sections.critical_path_table(result, _ROWS),
+        sections.throughput_table(result, _ROWS),
+        sections.collective_table(result, 4 * _ROWS),
+        sections.rank_table(result, 4 * _ROWS),
+        sections.waiting_table(result, 2 * _ROWS),
     ]
-    return _document(result, [*sections.listings(result, 4 * rows), *tables])
+    return _document(result, [*sections.listings(result, 4 * _ROWS), *tables])
 
 
 def _document(result: Result, parts: list[Section]) -> Document:
@@ -69,48 +73,55 @@ def _document(result: Result, parts: list[Section]) -> Document:
         ("Verified", _verified(result)),
     ]
     facts += [("" if index else "Plan", line) for index, line in enumerate(result.plan.get("summary", ()))]
-    return Document(headline(result), subject(result), _tone(result), facts, parts, result.warnings)
+    return Document(headline(result), _subject(result), _tone(result), facts, parts, result.warnings)
 
 
 def headline(result: Result) -> str:
     name, coverage = result.trace.name, result.coverage
     if result.step.median_ms is None:
-        answer = f"{name}: {coverage.replayed:,} of {counted(coverage.ops, 'op')} can be replayed"
-        answer += " (dry run, nothing was timed)" if result.settings.get("dry_run") else " (not timed)"
+        text = f"{name}: {coverage.replayed:,} of {counted(coverage.ops, 'op')} can be replayed"
+        text += " (dry run, nothing was timed)" if result.settings.get("dry_run") else " (not timed)"
     else:
-        answer = f"{name} replays in {step_time(result.step.median_ms)}{_against_original(result)}"
-        answer += f", with {counted(len(coverage.skipped), 'op')} skipped" if coverage.skipped else ""
+        text = f"{name} replays in {step_time(result.step.median_ms)}{_against_original(result)}"
+        text += f", with {counted(len(coverage.skipped), 'op')} skipped" if coverage.skipped else ""
     if result.verification and result.verification.mismatches:
-        answer += "; verification FAILED"
-    return answer
+        text += "; verification FAILED"
+    return text
 
 
-def subject(result: Result) -> str:
-    settings, environment = result.settings, result.environment
-    threads = environment.get("threads")
-    parts = [
-        settings.get("mode"),
-        environment.get("device") or settings.get("device"),
-        isinstance(threads, int) and counted(threads, "thread"),
-        environment.get("torch") and f"torch {environment['torch']}",
-        result.trace.world_size > 1 and f"job of {result.trace.world_size:,} ranks",
-        result.trace.step is not None and f"step {result.trace.step}",
-        settings.get("subgraph") and f"only {settings['subgraph']}",
-        settings.get("rank") is not None and f"rank {settings['rank']} alone",
-        settings.get("ops") not in (None, "all") and f"only {settings['ops']} ops",
-    ]
-    return ", ".join(str(part) for part in parts if part)
+def _subject(result: Result) -> str:
+    settings, environment, trace = result.settings, result.environment, result.trace
+    parts = [settings.get("mode"), environment.get("device") or settings.get("device")]
+    if "threads" in environment:
+        parts.append(counted(environment["threads"], "thread"))
+    if environment.get("torch"):
+        parts.append(f"torch {environment['torch']}")
+    if trace.world_size > 1:
+        parts.append(f"job of {trace.world_size:,} ranks")
+    if trace.step is not None:
+        parts.append(f"step {trace.step}")
+    if settings.get("subgraph"):
+        parts.append(f"only {settings['subgraph']}")
+    if settings.get("rank") is not None:
+        parts.append(f"rank {settings['rank']} alone")
+    if settings.get("ops", "all") != "all":
+        parts.append(f"only {settings['ops']} ops")
+    return ", ".join(part for part in parts if part)
 
 
 def describe_original(original: Original) -> str:
     parts = []
     if original.step_ms is not None:
         parts.append(step_time(original.step_ms))
-        parts += [_SOURCES.get(original.source, original.source)] if original.source else []
-        parts += [f"median of {original.steps:,} steps"] if (original.steps or 0) > 1 else []
-        parts += [f"on {original.device}"] if original.device else []
+        if original.source:
+            parts.append(_SOURCES.get(original.source, original.source))
+        if original.steps and original.steps > 1:
+            parts.append(f"median of {original.steps:,} steps")
+        if original.device:
+            parts.append(f"on {original.device}")
     if original.linked is not None:
-        parts += [] if parts else ["no step time"]
+        if not parts:
+            parts.append("no step time")
         parts.append(f"{percent(original.linked)} of ops linked")
     return ", ".join(parts) or "unknown; `etreplay record` takes its times, or pass --kineto FILE"
 
@@ -121,7 +132,7 @@ def _against_original(result: Result) -> str:
         return ""
     if is_partial(result):
         return f" for the selected ops; the original took {step_time(original_ms)}"
-    if (share := share_that_ran(result)) is None or share < _NEARLY_ALL:
+    if (share := share_that_ran(result)) is None or share < _MIN_COVERAGE:
         amount = "an unknown part" if share is None else percent(share)
         return f" for {amount} of the work of the original, which took {step_time(original_ms)}"
     ratio = replay_ms / original_ms
@@ -140,9 +151,11 @@ def _tone(result: Result) -> Tone:
     if result.verification and result.verification.mismatches:
         return "bad"
     if result.coverage.skipped:
-        return "doubtful"
+        return "warning"
     replay_ms, original_ms = result.step.median_ms, result.original.step_ms
-    return "good" if replay_ms and original_ms and abs(replay_ms / original_ms - 1) <= _CLOSE else "neutral"
+    return (
+        "good" if replay_ms and original_ms and abs(replay_ms / original_ms - 1) <= _TOLERANCE else "neutral"
+    )
 
 
 def _step(result: Result) -> str:
@@ -159,21 +172,21 @@ def _step(result: Result) -> str:
 
 
 def _outside(result: Result) -> str:
-    outside = outside_ops(result)
-    if outside is None:
+    outside_us, step_ms = outside_ops_us(result), profiled_step_ms(result)
+    if outside_us is None or not step_ms:
         return ""
-    causes = "Python, data loading, " + "waiting for collectives, " * bool(result.collectives)
+    causes = ["Python", "data loading"]
     if any(op.original_clock == "device" for op in result.ops):
-        causes = f"waiting for the GPU, {causes}"
-    causes += "the observer" if _observed(result) else "profiling"
+        causes.insert(0, "waiting for the GPU")
+    if result.collectives:
+        causes.append("waiting for collectives")
+    observed = (result.original.op_source or result.original.source) == "kineto+observer"
+    causes.append("the observer" if observed else "profiling")
+    step_us = step_ms * 1e3
     return (
-        f"{duration(outside.time_us)}, {percent(outside.share)} of the profiled original's "
-        f"{duration(outside.step_us)} ({causes})"
+        f"{duration(outside_us)}, {percent(outside_us / step_us)} of the profiled original's "
+        f"{duration(step_us)} ({', '.join(causes)})"
     )
-
-
-def _observed(result: Result) -> bool:
-    return (result.original.op_source or result.original.source) == "kineto+observer"
 
 
 def _coverage(result: Result) -> str:
@@ -206,9 +219,8 @@ def _inputs(result: Result) -> str:
         (inputs.made_up, "made up"),
     ]
     parts = [f"{count:,} {how}" for count, how in tensors if count]
-    parts += [f"{counted(inputs.lost_numbers, 'lost Python number')} stood in for"] * bool(
-        inputs.lost_numbers
-    )
+    if inputs.lost_numbers:
+        parts.append(f"{counted(inputs.lost_numbers, 'lost Python number')} stood in for")
     return ", ".join(parts)
 
 
@@ -230,7 +242,7 @@ def _split(result: Result) -> str:
     if split.exposed_us or split.overlapped_us:
         text += f", communication {duration(split.exposed_us)} exposed"
         text += f" and {duration(split.overlapped_us)} overlapped"
-    if split.compute_us > split.step_us * (1 + _CLOSE):
+    if split.compute_us > split.step_us * (1 + _TOLERANCE):
         return f"{text}; ops are timed in a separate pass, which was slower than the step"
     return f"{text}, idle {duration(split.idle_us)}"
 
@@ -250,5 +262,44 @@ def _verified(result: Result) -> str:
     if verification is None or not (verification.checks or verification.mismatches):
         return ""
     count = len(verification.mismatches)
-    outcome = f"{count:,} mismatch{'es' * (count != 1)}" if count else "no mismatch"
+    outcome = {0: "no mismatch", 1: "1 mismatch"}.get(count, f"{count:,} mismatches")
     return outcome + (f" (checked: {', '.join(verification.checks)})" if verification.checks else "")
+
+
+def modes_document(results: Sequence[Result]) -> Document:
+    """Replays of one trace in several modes. Speed-ups are over eager if it ran, else over the first."""
+    reference = next((result for result in results if mode_of(result) == "eager"), results[0])
+    headers = ["Mode", "Step", "Middle half", "Speed-up", "Peak memory", "Set-up", "Ops replayed"]
+    table = Table("Modes", headers, [_mode_cells(result, reference) for result in results])
+    facts = [("Original", step_time(reference.original.step_ms) if reference.original.step_ms else "")]
+    return Document(_modes_headline(results, reference), "", facts=facts, sections=[table])
+
+
+def _modes_headline(results: Sequence[Result], reference: Result) -> str:
+    name = reference.trace.name
+    timed = [result for result in results if result.step.median_ms]
+    if not timed:
+        return f"{name}: no mode was timed"
+    best = min(timed, key=lambda result: result.step.median_ms or 0.0)
+    text = f"{name} is fastest in {mode_of(best)}, at {step_time(best.step.median_ms)}"
+    if best is not reference and reference.step.median_ms:
+        text += f": {_speed_up(best, reference)} the speed of {mode_of(reference)}"
+    return text + (", but it ran fewer ops" if best.coverage.replayed < reference.coverage.replayed else "")
+
+
+def _mode_cells(result: Result, reference: Result) -> list[str]:
+    samples, setup_s = all_samples(result), result.step.setup_s
+    return [
+        mode_of(result),
+        step_time(result.step.median_ms),
+        " to ".join(map(step_time, quartiles(samples))) if samples else MISSING,
+        _speed_up(result, reference),
+        size(result.memory.peak_bytes),
+        duration(None if setup_s is None else setup_s * 1e6),
+        f"{result.coverage.replayed:,} of {result.coverage.ops:,}",
+    ]
+
+
+def _speed_up(result: Result, reference: Result) -> str:
+    own_ms, reference_ms = result.step.median_ms, reference.step.median_ms
+    return f"{reference_ms / own_ms:.2f}x" if own_ms and reference_ms else MISSING

@@ -3,7 +3,7 @@
 import io
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from rich.console import Console
 from rich.padding import Padding
@@ -11,14 +11,12 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from etreplay.report.document import Document, Listing, Table
-from etreplay.report.modes import modes_document
-from etreplay.report.summary import brief_document
-from etreplay.report.text import clipped, printable
-from etreplay.results.model import Result
+from etreplay.report.text import clipped
 from etreplay.results.notice import Notice
+from etreplay.text import printable
 
-_STYLES = {"good": "bold green", "neutral": "bold", "doubtful": "bold yellow", "bad": "bold red"}
-_LOG_WIDTH = 200  # Logs and pipes have no edge, and a wrapped name cannot be searched for.
+_STYLES = {"good": "bold green", "neutral": "bold", "warning": "bold yellow", "bad": "bold red"}
+_LOG_WIDTH = 200  # For logs and pipes, which have no width. A wrapped name could not be searched for.
 _WARNING_LIMIT = 4000
 _GAP = 2
 _LABEL_WIDTH = 24  # A column of text may wrap down to this.
@@ -29,15 +27,6 @@ class _Console(Console):
         """Go quiet when the reader leaves, as `head` does. rich would exit with 1, which means regression."""
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
-
-
-def print_result(result: Result, console: Console | None = None) -> None:
-    """The summary of one replay, without its warnings."""
-    print_document(brief_document(result), console)
-
-
-def print_modes(results: Sequence[Result], console: Console | None = None) -> None:
-    print_document(modes_document(results), console)
 
 
 def print_warnings(notices: Iterable[Notice], console: Console | None = None) -> None:
@@ -97,6 +86,7 @@ def _print_listing(listing: Listing, console: Console) -> None:
 
 
 def _print_hanging(lead: Text, body: Text, console: Console) -> None:
+    """Print `lead`, then `body` wrapped with a hanging indent."""
     lines = body.wrap(console, max(console.width - len(lead), 20)) if console.is_terminal else [body]
     for index, line in enumerate(lines):
         line.rstrip()
@@ -131,13 +121,13 @@ def _width(columns: list[list[Text]], limit: int = _LOG_WIDTH) -> int:
 
 
 def _stacked(cells: tuple[Text, ...]) -> Text:
-    """In a narrow terminal, shapes and scopes go under the name."""
+    """A row's text columns as one cell for a narrow terminal, with shapes and scopes under the name."""
     details = ", ".join(cell.plain for cell in cells[1:] if cell.plain)
     return Text.assemble(cells[0], (f"\n{details}" if details else "", "dim"))
 
 
 def _fitting_parts(columns: list[list[Text]], room: int) -> list[list[list[Text]]]:
-    """Numbers are never folded. Those that do not fit continue in a table below."""
+    """Split columns of numbers into groups that fit, each for a table of its own, so that none wraps."""
     parts: list[list[list[Text]]] = [[]]
     for column in columns:
         if parts[-1] and _width([*parts[-1], column]) - _GAP > room:

@@ -1,12 +1,12 @@
-"""Making text from a trace harmless in each place where it is shown."""
+"""Escaping and shortening text from a trace, for Markdown and CSV."""
 
 import re
 
 from etreplay.text import printable
 
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#!]")
-# Mentions, emoji codes and bare links come alive on GitHub even when escaped. A word joiner parts them.
-_MARKDOWN_LIVE = re.compile(r"(?<=@)(?=\w)|(?<=#)(?=\d)|(?<=:)(?=//|[\w+-]+:(?!:))|(?<=www)(?=\.)", re.I)
+# Mentions, emoji codes and bare links work on GitHub even when escaped. A word joiner breaks them.
+_MARKDOWN_AUTOLINK = re.compile(r"(?<=@)(?=\w)|(?<=#)(?=\d)|(?<=:)(?=//|[\w+-]+:(?!:))|(?<=www)(?=\.)", re.I)
 _COMMAND = re.compile(r"(?<!\S)(`etreplay [a-z]+`)(?!`)")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -16,10 +16,10 @@ def clipped(text: str, limit: int) -> str:
 
 
 def markdown_text(text: object) -> str:
-    """Shown as written, inside a table cell too. Only etreplay's own commands become code."""
+    """Escape text to show as written, in a table cell too. Only etreplay's own commands become code."""
     parts = _COMMAND.split(printable(text))
     parts[::2] = (
-        _MARKDOWN_LIVE.sub("&#8288;", _MARKDOWN_SPECIAL.sub(r"\\\g<0>", part)) for part in parts[::2]
+        _MARKDOWN_AUTOLINK.sub("&#8288;", _MARKDOWN_SPECIAL.sub(r"\\\g<0>", part)) for part in parts[::2]
     )
     return "".join(parts)
 

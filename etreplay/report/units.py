@@ -16,14 +16,10 @@ def figure(value: float, digits: int = 3) -> str:
     return f"{value:,.{min(max(decimals, 0), 4)}f}"
 
 
-def time_unit(time_us: float) -> tuple[float, str]:
-    return next((unit for unit in _TIME_UNITS if abs(time_us) >= unit[0]), _TIME_UNITS[-1])
-
-
 def duration(time_us: float | None, digits: int = 3) -> str:
     if time_us is None:
         return MISSING
-    scale, unit = time_unit(time_us)
+    scale, unit = next((unit for unit in _TIME_UNITS if abs(time_us) >= unit[0]), _TIME_UNITS[-1])
     return f"{figure(time_us / scale, digits)} {unit}"
 
 
@@ -38,7 +34,8 @@ def durations(times_us: Iterable[float | None]) -> Callable[..., str]:
     decimals = 1 if largest / scale >= 1000 or unit == "µs" else 2 if largest / scale >= 10 else 3
 
     def show(time_us: float | None, signed: bool = False) -> str:
-        return MISSING if time_us is None else f"{time_us / scale:{'+' * signed},.{decimals}f} {unit}"
+        sign = "+" if signed else ""
+        return MISSING if time_us is None else f"{time_us / scale:{sign},.{decimals}f} {unit}"
 
     return show
 
@@ -58,18 +55,18 @@ def rate(per_second: float | None, unit: str) -> str:
 
 
 def percent(share: float | None) -> str:
-    """Never rounds to all or nothing, since "100%" of the ops must mean every one."""
+    """A share as a percentage that never rounds to 0% or 100%, since "100%" of the ops must mean all."""
     if share is None:
         return MISSING
     return f"{share:.0%}" if share in (0, 1) else f"{min(max(share, 0.001), 0.999):.1%}"
 
 
 def change(fraction: float | None) -> str:
-    """From tenfold, a factor is easier to read than thousands of percent."""
+    """A relative change as a signed percentage, or from tenfold as a factor, which is easier to read."""
     if fraction is None:
         return MISSING
     return f"{fraction + 1:,.0f}x" if fraction >= 9 else f"{fraction:+.1%}"
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -5,8 +5,9 @@ import pytest
 
 from etreplay.analysis.bandwidth import throughput
 from etreplay.analysis.differences import costliest, differences
-from etreplay.analysis.original import coverage_by_time, outside_ops
+from etreplay.analysis.original import coverage_by_time, outside_ops_us
 from etreplay.analysis.timeline import TimeSplit, critical_path, slowest_rank, time_split
+from etreplay.report.summary import brief_document
 from etreplay.results.model import CollectiveRow, Original
 from etreplay.results.notice import Notice
 from tests.results.build import op, result_of, training_result
@@ -58,10 +59,12 @@ def test_groups_are_the_mean_over_ranks():
 def test_time_outside_ops_is_host_time_of_the_profiled_step():
     ops = [op(1, "mm", 1, 900, original_host_us=100, **GPU), op(2, "add", 1, 150)]
     result = result_of(ops, original=Original(0.4, "unprofiled", 1.0, profiled_step_ms=1.0))
-    assert (outside_ops(result).time_us, outside_ops(result).share) == (750, 0.75)
+    assert (
+        outside_ops_us(result) == 750 and "750 µs, 75.0%" in dict(brief_document(result).facts)["Outside ops"]
+    )
     result.warnings.append(Notice("partial_selection", "--skip left out 1 op"))
-    assert outside_ops(result) is None
-    assert outside_ops(result_of(ops, original=Original(1.0, "kineto", 0.5))) is None
+    assert outside_ops_us(result) is None
+    assert outside_ops_us(result_of(ops, original=Original(1.0, "kineto", 0.5))) is None
 
 
 def test_the_critical_path_of_a_diamond_differs_by_side():

@@ -8,7 +8,13 @@ import pytest
 from scipy import stats
 
 from etreplay.analysis.comparison import independent_evidence
-from etreplay.analysis.evidence import Estimate, independent_estimate, t_quantile, undisturbed, verdict_of
+from etreplay.analysis.evidence import (
+    Estimate,
+    independent_estimate,
+    inlier_positions,
+    t_quantile,
+    verdict_of,
+)
 from tests.results.build import result_of
 
 TRIALS = 1000
@@ -91,10 +97,10 @@ def test_the_interval_is_scipys_welch_interval():
 
 def test_only_a_few_far_slower_processes_are_set_aside():
     usual = [58.8, 60.0, 61.5, 62.0, 64.1]
-    assert undisturbed(usual, [59, 88.1, 60, 61, 63]) == ([0, 1, 2, 3, 4], [0, 2, 3, 4])
-    assert len(undisturbed(usual, [59, 88, 89, 60, 61])[1]) == 4
-    assert len(undisturbed(usual, [59, 30, 62, 60, 61])[1]) == 5
-    assert len(undisturbed(usual, [59, 88, 60])[1]) == 3
+    assert inlier_positions(usual, [59, 88.1, 60, 61, 63]) == ([0, 1, 2, 3, 4], [0, 2, 3, 4])
+    assert len(inlier_positions(usual, [59, 88, 89, 60, 61])[1]) == 4
+    assert len(inlier_positions(usual, [59, 30, 62, 60, 61])[1]) == 5
+    assert len(inlier_positions(usual, [59, 88, 60])[1]) == 3
 
 
 @pytest.mark.parametrize(

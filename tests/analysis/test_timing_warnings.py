@@ -21,7 +21,7 @@ def codes(result):
         ([[10 + step / 4 for step in range(12)]], ["drift"]),
     ],
 )
-def test_doubts_about_samples(samples, expected):
+def test_warnings_about_samples(samples, expected):
     assert codes(result_of(samples=samples)) == expected
 
 
@@ -35,7 +35,7 @@ def test_doubts_about_samples(samples, expected):
         (Original(10, "kineto+observer"), ["observer_overhead"]),
     ],
 )
-def test_doubts_about_the_original(original, expected):
+def test_warnings_about_the_original(original, expected):
     assert codes(result_of(original=original)) == expected
 
 

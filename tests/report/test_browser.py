@@ -6,7 +6,7 @@ import pytest
 
 from etreplay.report.gate import compare, outcome_html
 from etreplay.report.html import result_page
-from etreplay.report.text import printable
+from etreplay.text import printable
 from tests.results.build import HOSTILE, op, result_of, training_result
 
 sync_api = pytest.importorskip("playwright.sync_api")

@@ -6,6 +6,7 @@ import pytest
 
 from etreplay.errors import InputError
 from etreplay.report import notebook
+from etreplay.report.notebook import plots, tables
 from etreplay.results.inspection import Inspection, RankInspection
 from tests.results.build import HOSTILE, result_of, training_result
 
@@ -32,23 +33,23 @@ def chain(length, name="aten::mm"):
 @pytest.mark.parametrize("kind", PLOTS)
 def test_plots_render_any_name_and_refuse_to_be_empty(kind, hostile):
     hostile.ops[0].name = hostile.settings["mode"] = r"$\nosuchcommand$"
-    ax = notebook.plot_result(hostile, kind)
+    ax = plots.plot_result(hostile, kind)
     ax.figure.savefig(io.BytesIO(), format="svg")
     assert ax.has_data()
     with pytest.raises(InputError, match="nothing to plot"):
-        notebook.plot_result(result_of(samples=[]), kind)
+        plots.plot_result(result_of(samples=[]), kind)
 
 
 @pytest.mark.parametrize("name", TABLES)
 def test_tables_have_the_same_columns_when_empty(name):
-    full = notebook.result_table(training_result(ranks=2), name)
-    empty = notebook.result_table(result_of(samples=[]), name)
+    full = tables.result_table(training_result(ranks=2), name)
+    empty = tables.result_table(result_of(samples=[]), name)
     assert len(full) > 0 == len(empty) and list(full.columns) == list(empty.columns)
 
 
 def test_the_differences_add_up_to_the_ops():
-    ops = notebook.result_table(training_result())
-    phases = notebook.result_table(training_result(), "differences", by="phase")
+    ops = tables.result_table(training_result())
+    phases = tables.result_table(training_result(), "differences", by="phase")
     assert phases.delta_us.sum() == pytest.approx((ops.replay_us - ops.original_us).sum())
 
 
@@ -63,8 +64,8 @@ def test_a_graph_is_drawn_around_its_costliest_op_or_a_given_one():
     def nodes(ax):
         return sorted(int(text.get_text().split()[2][:-1]) for text in ax.texts if text.get_text())
 
-    assert nodes(notebook.draw_graph(chain(60), count=3)) == [48, 49, 50]
-    assert nodes(notebook.draw_graph(chain(60), around=0, count=3)) == [0, 1, 2]
-    assert notebook.graph_table(chain(3)).loc[2, "after"] == [1]
+    assert nodes(plots.draw_graph(chain(60), count=3)) == [48, 49, 50]
+    assert nodes(plots.draw_graph(chain(60), around=0, count=3)) == [0, 1, 2]
+    assert tables.graph_table(chain(3)).loc[2, "after"] == [1]
     with pytest.raises(InputError, match="from 0 to 59"):
-        notebook.draw_graph(chain(60), around=99)
+        plots.draw_graph(chain(60), around=99)

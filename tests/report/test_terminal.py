@@ -4,13 +4,26 @@ import re
 import pytest
 from rich.console import Console
 
-from etreplay.report.inspection import print_inspection
-from etreplay.report.terminal import print_modes, print_result, print_warnings
-from etreplay.report.text import printable
+from etreplay.report.inspection import inspection_document
+from etreplay.report.summary import brief_document, modes_document
+from etreplay.report.terminal import print_document, print_warnings
 from etreplay.report.units import duration, percent, size
 from etreplay.results.inspection import Inspection, Obstacle, RankInspection
 from etreplay.results.model import Original, StepTime
+from etreplay.text import printable
 from tests.results.build import HOSTILE, op, result_of, training_result
+
+
+def print_result(result, console):
+    print_document(brief_document(result), console)
+
+
+def print_modes(results, console):
+    print_document(modes_document(results), console)
+
+
+def print_inspection(inspection, console):
+    print_document(inspection_document(inspection), console)
 
 
 def shown(printer, value, **options):

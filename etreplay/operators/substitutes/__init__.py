@@ -13,5 +13,4 @@ from etreplay.operators.substitutes import (  # noqa: F401
     misc,
     normalization,
     recurrent,
-    recurrent_cells,
 )

@@ -1,7 +1,5 @@
 """Flash, memory-efficient and cuDNN attention on a CPU, and the CPU's flash attention on CUDA."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +8,7 @@ from torch.nn.functional import pad
 
 from etreplay.operators.rules import substitute
 from etreplay.operators.substitutes import attention_kernels as kernels
-from etreplay.operators.substitutes.attention_kernels import Attention
-from etreplay.operators.substitutes.attention_masks import Sequences, Window, masked
+from etreplay.operators.substitutes.attention_kernels import Attention, Sequences, Window, masked
 from etreplay.operators.substitutes.tensors import laid_out_like, ordered
 
 ON_CPU = "the CPU's flash attention (plain attention for dropout or a bias gradient)"
@@ -20,8 +17,8 @@ TOKENS_FIRST = (0, 2, 1, 3)
 EFFICIENT_FROM_END = 2  # Of custom_mask_type, where 0 is no mask and 1 is causal from the start.
 
 
-def _laid_out(grads: Any, *models: Tensor) -> tuple[Tensor, ...]:
-    return tuple(laid_out_like(grad, model) for grad, model in zip(grads, models, strict=False))
+def _laid_out(grads: Any, *references: Tensor) -> tuple[Tensor, ...]:
+    return tuple(laid_out_like(grad, reference) for grad, reference in zip(grads, references, strict=False))
 
 
 def _efficient_lse(lse: Tensor, wanted: bool) -> Tensor:
@@ -35,7 +32,7 @@ def _efficient_bias_grad(grad: Tensor | None) -> Tensor | None:
 
 
 def _unpadded(lse: Tensor, query: Tensor) -> Tensor:
-    """Kernels and versions differ in padding the queries and in adding a last dimension of one."""
+    """The log-sum-exp as (batch, heads, queries). Some kernels pad it or add a last dimension of 1."""
     return lse.flatten(2)[..., : query.shape[2]]
 
 
@@ -101,62 +98,66 @@ def sdpa_cpu_backward(
 
 
 class _Batch(NamedTuple):
-    """One side of a call whose tokens come before its heads, packed or not."""
+    """Converts the queries, or keys and values, between tokens-first (maybe packed) and heads-first."""
 
     sequences: Sequences | None
 
     @classmethod
-    def of(cls, tensor: Tensor, offsets: Tensor | None, longest: int | None) -> _Batch:
+    def of(cls, tensor: Tensor, offsets: Tensor | None, longest: int | None) -> "_Batch":
         return cls(None if offsets is None else Sequences.of(tensor.flatten(0, -3), offsets, longest))
 
     @property
     def lengths(self) -> Tensor | None:
         return None if self.sequences is None else self.sequences.lengths
 
-    def enter(self, tensor: Tensor) -> Tensor:
+    def to_heads_first(self, tensor: Tensor) -> Tensor:
         if self.sequences is None:
             return tensor.transpose(1, 2)
         return self.sequences.padded(tensor.flatten(0, -3))
 
-    def leave(self, tensor: Tensor, model: Tensor) -> Tensor:
+    def to_tokens_first(self, tensor: Tensor, reference: Tensor) -> Tensor:
         if self.sequences is None:
             return tensor.transpose(1, 2)
-        return self.sequences.packed(tensor).unflatten(0, model.shape[:-2])
+        return self.sequences.packed(tensor).unflatten(0, reference.shape[:-2])
 
 
 class _TokensFirst:
     """A call of the lower-level kernels, which take (batch, length, heads, width) or packed sequences."""
 
-    def __init__(self, call: Attention, extents: Any, window: Window, key_lengths: Any = None) -> None:
-        offsets_q, offsets_k, max_q, max_k = extents
-        self.given = call
+    def __init__(self, call: Attention, sequence_info: Any, window: Window, key_lengths: Any = None) -> None:
+        offsets_q, offsets_k, max_q, max_k = sequence_info
+        self.recorded = call
         self.queries = _Batch.of(call.query, offsets_q, max_q)
         self.keys = _Batch.of(call.key, offsets_k, max_k)
-        key, value = self.keys.enter(call.key), self.keys.enter(call.value)
-        call = call._replace(query=self.queries.enter(call.query), key=key, value=value)
+        key, value = self.keys.to_heads_first(call.key), self.keys.to_heads_first(call.value)
+        call = call._replace(query=self.queries.to_heads_first(call.query), key=key, value=value)
         key_lengths = self.keys.lengths if key_lengths is None else key_lengths
         self.call = masked(call, window, self.queries.lengths, key_lengths)
 
     def forward(self) -> tuple[Tensor, Tensor]:
-        """The output as given, and the log-sum-exp as (batch, heads, queries)."""
+        """The output in the recorded layout, and the log-sum-exp as (batch, heads, queries)."""
         out, lse = kernels.forward(self.call)
-        return self.queries.leave(out, self.given.query), lse
+        return self.queries.to_tokens_first(out, self.recorded.query), lse
 
     def backward(self, grad: Tensor, out: Tensor, lse: Tensor, bias_grad: bool = False) -> tuple:
-        grad, out, lse = self.queries.enter(grad), self.queries.enter(out), _unpadded(lse, self.call.query)
+        grad, out, lse = (
+            self.queries.to_heads_first(grad),
+            self.queries.to_heads_first(out),
+            _unpadded(lse, self.call.query),
+        )
         if self.queries.sequences is not None:
             lse = lse.nan_to_num(posinf=0.0, neginf=0.0)
         grads = kernels.backward(self.call, grad, out, lse, bias_grad)
-        query, key, value = self.given[:3]
-        leaving = (
-            self.queries.leave(grads[0], query),
-            self.keys.leave(grads[1], key),
-            self.keys.leave(grads[2], value),
+        query, key, value = self.recorded[:3]
+        tokens_first = (
+            self.queries.to_tokens_first(grads[0], query),
+            self.keys.to_tokens_first(grads[1], key),
+            self.keys.to_tokens_first(grads[2], value),
         )
-        return *_laid_out(leaving, query, key, value), grads[3]
+        return *_laid_out(tokens_first, query, key, value), grads[3]
 
     def flash_lse(self, lse: Tensor) -> Tensor:
-        """Packed, it is (heads, tokens)."""
+        """The log-sum-exp in flash attention's layout, which is (heads, tokens) for packed sequences."""
         sequences = self.queries.sequences
         return (lse if sequences is None else sequences.packed(lse).t()).contiguous()
 
@@ -179,10 +180,10 @@ def flash(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any)
         pages = pages.long().clamp(0, key.shape[0] - 1)
         key, value, offsets_k = key[pages].flatten(1, 2), value[pages].flatten(1, 2), None
     call = Attention(query, key, value, None, p, False, options.get("scale"))
-    extents = offsets_q, offsets_k, max_q, max_k
-    work = _TokensFirst(call, extents, _flash_window(causal, options), options.get("seqused_k"))
-    out, lse = work.forward()
-    return laid_out_like(out, query), work.flash_lse(lse), None, None, None
+    sequence_info = offsets_q, offsets_k, max_q, max_k
+    converted = _TokensFirst(call, sequence_info, _flash_window(causal, options), options.get("seqused_k"))
+    out, lse = converted.forward()
+    return laid_out_like(out, query), converted.flash_lse(lse), None, None, None
 
 
 @substitute("aten::_flash_attention_forward_no_dropout_inplace", on="cpu", by=ON_CPU)
@@ -196,10 +197,10 @@ def flash_into(out: Tensor, *arguments: Any, **options: Any) -> Tensor:
 def flash_backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
 ) -> tuple:
-    out, lse, *extents, p, causal = rest[:8]
+    out, lse, *sequence_info, p, causal = rest[:8]
     call = Attention(query, key, value, None, p, False, options.get("scale"))
-    work = _TokensFirst(call, extents, _flash_window(causal, options))
-    return work.backward(grad, out, work.from_flash_lse(lse))[:3]
+    converted = _TokensFirst(call, sequence_info, _flash_window(causal, options))
+    return converted.backward(grad, out, converted.from_flash_lse(lse))[:3]
 
 
 def _efficient_window(mask_type: int, options: dict[str, Any]) -> Window:
@@ -209,21 +210,23 @@ def _efficient_window(mask_type: int, options: dict[str, Any]) -> Window:
 
 @substitute("aten::_efficient_attention_forward", on="cpu", by=ON_CPU)
 def efficient(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> tuple:
-    bias, *extents, p, mask_type, with_lse = rest[:8]
+    bias, *sequence_info, p, mask_type, with_lse = rest[:8]
     call = Attention(query, key, value, bias, p, False, options.get("scale"))
-    work = _TokensFirst(call, extents, _efficient_window(mask_type, options), options.get("seqlen_k"))
-    out, lse = work.forward()
-    return out.contiguous(), _efficient_lse(lse, with_lse), None, None, *work.call.scores_shape[2:]
+    converted = _TokensFirst(
+        call, sequence_info, _efficient_window(mask_type, options), options.get("seqlen_k")
+    )
+    out, lse = converted.forward()
+    return out.contiguous(), _efficient_lse(lse, with_lse), None, None, *converted.call.scores_shape[2:]
 
 
 @substitute("aten::_efficient_attention_backward", on="cpu", by=ON_CPU)
 def efficient_backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
 ) -> tuple:
-    bias, out, *extents, lse, p, _seed, _offset, mask_type, bias_grad = rest[:12]
+    bias, out, *sequence_info, lse, p, _seed, _offset, mask_type, bias_grad = rest[:12]
     call = Attention(query, key, value, bias, p, False, options.get("scale"))
-    work = _TokensFirst(call, extents, _efficient_window(mask_type, options))
-    *grads, grad_bias = work.backward(grad, out, lse, bias is not None and bias_grad)
+    converted = _TokensFirst(call, sequence_info, _efficient_window(mask_type, options))
+    *grads, grad_bias = converted.backward(grad, out, lse, bias is not None and bias_grad)
     if options.get("shared_storage_dqdkdv"):
         grads = list(torch.stack(grads, -3).unbind(-3))
     else:
@@ -234,16 +237,16 @@ def efficient_backward(
 
 @substitute("aten::_cudnn_attention_forward", on="cpu", by=ON_CPU)
 def cudnn(query: Tensor, key: Tensor, value: Tensor, *rest: Any, scale: Any = None, **_: Any) -> tuple:
-    bias, *extents, with_lse, p, causal = rest[:8]
+    bias, *sequence_info, with_lse, p, causal = rest[:8]
     if query.dim() == 4:
         out, lse = kernels.forward(Attention(query, key, value, bias, p, causal, scale))
         lse = lse.contiguous().unsqueeze(-1)
     else:
         window = Window(after=0 if causal else None, from_end=False)
-        work = _TokensFirst(Attention(query, key, value, bias, p, False, scale), extents, window)
-        out, lse = work.forward()
-        lse = work.flash_lse(lse)
-    return laid_out_like(out, query), lse if with_lse else None, *extents, None, None, None
+        converted = _TokensFirst(Attention(query, key, value, bias, p, False, scale), sequence_info, window)
+        out, lse = converted.forward()
+        lse = converted.flash_lse(lse)
+    return laid_out_like(out, query), lse if with_lse else None, *sequence_info, None, None, None
 
 
 @substitute(
@@ -255,10 +258,10 @@ def cudnn(query: Tensor, key: Tensor, value: Tensor, *rest: Any, scale: Any = No
 def cudnn_backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any, scale: Any = None, **_: Any
 ) -> tuple:
-    out, lse, _seed, _offset, bias, *extents, p, causal = rest[:11]
+    out, lse, _seed, _offset, bias, *sequence_info, p, causal = rest[:11]
     if query.dim() == 4:
         call = Attention(query, key, value, bias, p, causal, scale)
         return _laid_out(kernels.backward(call, grad, out, _unpadded(lse, query)), query, key, value)
     window = Window(after=0 if causal else None, from_end=False)
-    work = _TokensFirst(Attention(query, key, value, bias, p, False, scale), extents, window)
-    return work.backward(grad, out, work.from_flash_lse(lse))[:3]
+    converted = _TokensFirst(Attention(query, key, value, bias, p, False, scale), sequence_info, window)
+    return converted.backward(grad, out, converted.from_flash_lse(lse))[:3]

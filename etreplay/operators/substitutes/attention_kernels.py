@@ -1,9 +1,10 @@
-"""Attention on (batch, heads, length, width) tensors, by the fastest kernel that takes the arguments."""
+"""Attention on (batch, heads, length, width) tensors, by the fastest kernel that takes the arguments.
 
-from __future__ import annotations
+Sliding windows and packed sequences are first turned into padded batches and biases.
+"""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -59,7 +60,7 @@ def _fusable(call: Attention) -> bool:
 
 
 def _widened(tensor: Tensor, width: int) -> Tensor:
-    """Fused kernels want one width throughout and dense rows. Columns of zeros change no result."""
+    """Pad the last dimension with zeros, which change no result, and make it dense, as fused kernels need."""
     if tensor.shape[-1] != width:
         tensor = pad(tensor, (0, width - tensor.shape[-1]))
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
@@ -107,7 +108,7 @@ def _flash_backward(call: Attention, grad: Tensor, out: Tensor, lse: Tensor) -> 
 
 
 def _efficient_arguments(call: Attention, *more: Tensor) -> tuple[list[Tensor], Tensor | None]:
-    """CUDA's kernel has no grouped heads, and wants every row to start on an aligned address."""
+    """Tensors and bias for CUDA's kernel, which has no grouped heads and needs every row aligned."""
     width = max(call.query.shape[-1], call.value.shape[-1])
     width += -width % 8
     tensors = [_widened(_per_query_head(tensor, call), width) for tensor in (*call[:3], *more)]
@@ -142,7 +143,7 @@ def efficient_backward(call: Attention, grad: Tensor, out: Tensor, lse: Tensor) 
     return _gradients(call, grads)
 
 
-def _pieces(call: Attention, key: Tensor) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
+def _query_chunks(call: Attention, key: Tensor) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
     """For each run of queries: its start, the queries, their probabilities and log-sum-exp."""
     batch, heads, queries, keys = call.scores_shape
     step = max(1, SCORES_PER_PIECE // max(1, batch * heads * keys))
@@ -166,7 +167,7 @@ def _wide_key_and_value(call: Attention) -> list[Tensor]:
 def plain_forward(call: Attention) -> tuple[Tensor, Tensor]:
     key, value = _wide_key_and_value(call)
     outs, lses = [], []
-    for _, _, probabilities, lse in _pieces(call, key):
+    for _, _, probabilities, lse in _query_chunks(call, key):
         outs.append(dropout(probabilities, call.dropout) @ value)
         lses.append(lse)
     return torch.cat(outs, 2).to(call.query.dtype), torch.cat(lses, 2)
@@ -177,11 +178,11 @@ def plain_backward(call: Attention, grad: Tensor, bias_grad: bool) -> Gradients:
     key, value = _wide_key_and_value(call)
     grad_key, grad_value = torch.zeros_like(key), torch.zeros_like(value)
     grad_queries, grad_biases = [], []
-    for start, query, probabilities, _ in _pieces(call, key):
-        incoming = grad.narrow(2, start, query.shape[2]).to(key.dtype)
+    for start, query, probabilities, _ in _query_chunks(call, key):
+        grad_chunk = grad.narrow(2, start, query.shape[2]).to(key.dtype)
         kept = dropout(probabilities, call.dropout)
-        grad_value += kept.transpose(2, 3) @ incoming
-        weighted = kept * (incoming @ value.transpose(2, 3))
+        grad_value += kept.transpose(2, 3) @ grad_chunk
+        weighted = kept * (grad_chunk @ value.transpose(2, 3))
         grad_scores = weighted - probabilities * weighted.sum(-1, keepdim=True)
         grad_queries.append(grad_scores @ key * call.factor)
         grad_key += grad_scores.transpose(2, 3) @ query * call.factor
@@ -191,3 +192,69 @@ def plain_backward(call: Attention, grad: Tensor, bias_grad: bool) -> Gradients:
     if bias_grad and call.bias is not None:
         grad_bias = torch.cat(grad_biases, 2).sum_to_size(call.bias.shape).to(call.bias.dtype)
     return _gradients(call, (torch.cat(grad_queries, 2), grad_key, grad_value), grad_bias)
+
+
+class Sequences(NamedTuple):
+    """Where sequences lie in a (tokens, heads, width) tensor.
+
+    Shapes here never depend on the offsets and indices are clamped, so fake or made-up offsets are safe.
+    """
+
+    offsets: Tensor
+    longest: int
+    tokens: int
+
+    @classmethod
+    def of(cls, packed: Tensor, offsets: Tensor, longest: int | None) -> "Sequences":
+        tokens = packed.shape[0]
+        return cls(offsets.long(), min(longest, tokens) if longest and longest > 0 else tokens, tokens)
+
+    @property
+    def lengths(self) -> Tensor:
+        return self.offsets.diff().clamp(0, self.longest)
+
+    def padded(self, packed: Tensor) -> Tensor:
+        """To (sequences, heads, longest, width). Padding repeats other tokens, and must be masked."""
+        index = self.offsets[:-1, None] + torch.arange(self.longest, device=packed.device)
+        return packed[index.clamp(0, self.tokens - 1)].transpose(1, 2)
+
+    def packed(self, padded: Tensor) -> Tensor:
+        token = torch.arange(self.tokens, device=padded.device)
+        sequence = (torch.searchsorted(self.offsets, token, right=True) - 1).clamp(0, padded.shape[0] - 1)
+        position = (token - self.offsets[sequence]).clamp(0, self.longest - 1)
+        return padded.transpose(1, 2)[sequence, position]
+
+
+class Window(NamedTuple):
+    """How many keys a query sees before and after its own position. None is no limit."""
+
+    before: int | None = None
+    after: int | None = None
+    from_end: bool = True  # The last query lines up with the last key, not the first with the first.
+    slopes: Tensor | None = None  # ALiBi's penalty per step of distance, for each head.
+
+
+def masked(
+    call: Attention, window: Window, query_lengths: Tensor | None = None, key_lengths: Tensor | None = None
+) -> Attention:
+    """The call with its window and sequence lengths folded into its bias, which any kernel takes."""
+    queries, keys = call.scores_shape[2:]
+    if query_lengths is None and key_lengths is None and window.before is None and window.slopes is None:
+        if window.after is None:
+            return call
+        if window.after == 0 and (queries == keys or not window.from_end):
+            return call._replace(causal=True)
+    row = torch.arange(queries, device=call.query.device).view(1, 1, -1, 1)
+    column = torch.arange(keys, device=call.query.device).view(1, 1, 1, -1)
+    rows: Any = queries if query_lengths is None else query_lengths.view(-1, 1, 1, 1)
+    columns: Any = keys if key_lengths is None else key_lengths.view(-1, 1, 1, 1)
+    own = row + (columns - rows) if window.from_end else row
+    hidden = (row >= rows) | (column >= columns)
+    if window.before is not None:
+        hidden = hidden | (column < own - window.before)
+    if window.after is not None:
+        hidden = hidden | (column > own + window.after)
+    bias = call.query.new_zeros(()) if call.bias is None else call.bias
+    if window.slopes is not None:
+        bias = bias - window.slopes[..., None, None] * (column - own).abs()
+    return call._replace(bias=torch.where(hidden, -torch.inf, bias))

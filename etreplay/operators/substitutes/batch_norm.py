@@ -1,7 +1,5 @@
 """The batch normalisation of cuDNN, MIOpen and SyncBatchNorm on a CPU."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -14,7 +12,7 @@ aten = torch.ops.aten
 
 
 def _forward(input: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *rest: Any) -> tuple:
-    """As on CUDA, statistics are float32 whatever the parameters are. On a CPU they follow those."""
+    """native_batch_norm with float32 statistics, as on CUDA. The CPU's would take the parameters' dtype."""
     wide = wide_dtype(input)
     weight = input.new_ones(input.shape[1], dtype=wide) if weight is None else weight.to(wide)
     wide_mean, wide_var = cast(mean, wide), cast(var, wide)

@@ -1,7 +1,5 @@
 """Each library's convolution kernels, through the op that chooses a kernel for the device."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Matrix products in precisions that only CUDA offers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

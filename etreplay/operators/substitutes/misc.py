@@ -1,7 +1,5 @@
 """Dropout, CTC loss, spatial transformers, pinned memory and other ops that one device lacks."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

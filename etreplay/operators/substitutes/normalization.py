@@ -1,7 +1,5 @@
 """Softmax and layer, group and RMS normalisation, where the devices take different dtypes or layouts."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -54,12 +52,12 @@ def _is_mixed(call: Call) -> bool:
     return any(tensor is not None and tensor.dtype != call["input"].dtype for tensor in parameters)
 
 
-def _as_only_cuda_does(call: Call) -> bool:
+def _has_cuda_only_dtypes(call: Call) -> bool:
     """Half-precision input and parameters, with float32 statistics."""
     return call["input"].dtype in HALF_NAMES and not _is_mixed(call) and _statistics_dtype(call) == "float32"
 
 
-def _as_only_cpu_does(call: Call) -> bool:
+def _has_cpu_only_dtypes(call: Call) -> bool:
     return _is_mixed(call) or _statistics_dtype(call) in HALF_NAMES
 
 
@@ -77,14 +75,14 @@ def _with_dtype(result: tuple, dtype: torch.dtype) -> tuple:
     return result[0], cast(result[1], dtype), cast(result[2], dtype)
 
 
-@substitute("aten::native_layer_norm", on="cpu", by=FLOAT_PARAMETERS, when=_as_only_cuda_does)
+@substitute("aten::native_layer_norm", on="cpu", by=FLOAT_PARAMETERS, when=_has_cuda_only_dtypes)
 def layer_norm(input: Tensor, shape: list, weight: Any, bias: Any, eps: float, *_: Any, **__: Any) -> tuple:
     weight = _float_weight(weight, input, shape)
     result = torch.native_layer_norm(input, shape, weight, cast(bias, torch.float32), eps)
     return _with_dtype(result, torch.float32)  # Only fake tensors need the cast.
 
 
-@substitute("aten::native_layer_norm_backward", on="cpu", by=FLOAT_PARAMETERS, when=_as_only_cuda_does)
+@substitute("aten::native_layer_norm_backward", on="cpu", by=FLOAT_PARAMETERS, when=_has_cuda_only_dtypes)
 def layer_norm_backward(grad: Tensor, input: Tensor, shape: list, *rest: Any, **_: Any) -> tuple:
     mean, rstd, weight, bias, wanted = rest[:5]
     parameters = _float_weight(weight, input, shape), cast(bias, torch.float32)
@@ -92,14 +90,14 @@ def layer_norm_backward(grad: Tensor, input: Tensor, shape: list, *rest: Any, **
     return _with_dtype(grads, input.dtype)
 
 
-@substitute("aten::native_layer_norm", on="cuda", by=CUDA_FORM, when=_as_only_cpu_does)
+@substitute("aten::native_layer_norm", on="cuda", by=CUDA_FORM, when=_has_cpu_only_dtypes)
 def cpu_layer_norm(input: Tensor, shape: list, weight: Any, bias: Any, *rest: Any, **_: Any) -> tuple:
     parameters = cast(weight, input.dtype), cast(bias, input.dtype)
     result = aten.native_layer_norm(input, shape, *parameters, rest[0])
     return _with_dtype(result, _parameter_dtype(input, weight, bias))
 
 
-@substitute("aten::native_layer_norm_backward", on="cuda", by=CUDA_FORM, when=_as_only_cpu_does)
+@substitute("aten::native_layer_norm_backward", on="cuda", by=CUDA_FORM, when=_has_cpu_only_dtypes)
 def cpu_layer_norm_backward(grad: Tensor, input: Tensor, shape: list, *rest: Any, **_: Any) -> tuple:
     mean, rstd, weight, bias, wanted = rest[:5]
     parameters = cast(weight, input.dtype), cast(bias, input.dtype)
@@ -110,7 +108,7 @@ def cpu_layer_norm_backward(grad: Tensor, input: Tensor, shape: list, *rest: Any
 
 
 def _is_mixed_or_channels_last(call: Call) -> bool:
-    """On the CPU, that is, whose kernel keeps a layout that CUDA's drops."""
+    """Whether a call recorded on the CPU mixes dtypes or is channels-last, which CUDA's kernel drops."""
     if call["input"].ref.device != "cpu":
         return False
     shape, strides = call["input"].shape, call["input"].strides

@@ -1,6 +1,7 @@
-"""Whole recurrent layers: cuDNN's and MIOpen's on a CPU, oneDNN's on CUDA."""
+"""Recurrent layers (cuDNN's and MIOpen's on a CPU, oneDNN's on CUDA), and CUDA's fused cells on a CPU.
 
-from __future__ import annotations
+A fused cell's workspace holds what CUDA keeps in it.
+"""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -18,10 +19,11 @@ FORWARD = "aten::lstm, gru or rnn"
 BACKWARD = "aten::lstm, gru or rnn, run again and differentiated"
 LSTM = 2
 KERNELS = ("rnn_relu", "rnn_tanh", "lstm", "gru")  # By mode.
+ELEMENTWISE = "elementwise arithmetic"
 
 
 class _Network(NamedTuple):
-    """Inputs are time-major, or packed. States are the hidden one and, in an LSTM, the cell."""
+    """An RNN's settings. Inputs are time-major or packed, and states are [h], or [h, c] in an LSTM."""
 
     mode: int
     per_layer: int  # Weight tensors in one direction of one layer.
@@ -41,8 +43,9 @@ class _Network(NamedTuple):
         return kernel(input, initial, list(weights), self.per_layer >= 4, *settings)
 
     def _run_packed(self, input: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
-        """torch's packed overloads read the batch sizes from a tensor, which a fake one cannot offer."""
-        directions, last = 1 + self.bidirectional, []
+        """Run packed input layer by layer: torch's own overloads read a tensor's data, so fail on fakes."""
+        directions = 2 if self.bidirectional else 1
+        last = []
         for layer in range(self.layers):
             if layer:
                 input = torch.dropout(input, self.dropout, self.train)
@@ -50,13 +53,15 @@ class _Network(NamedTuple):
             for index in range(layer * directions, (layer + 1) * directions):
                 own = weights[index * self.per_layer : (index + 1) * self.per_layer]
                 initial = [state[index : index + 1] for state in states]
-                output, final = self._sweep(input, initial, own, reverse=index % directions == 1)
+                output, final = self._run_direction(input, initial, own, reverse=index % directions == 1)
                 outputs.append(output)
                 last.append(final)
             input = torch.cat(outputs, 1)
         return [input, *(torch.cat(parts) for parts in zip(*last, strict=True))]
 
-    def _sweep(self, input: Tensor, states: list[Tensor], weights: Sequence[Tensor], reverse: bool) -> tuple:
+    def _run_direction(
+        self, input: Tensor, states: list[Tensor], weights: Sequence[Tensor], reverse: bool
+    ) -> tuple:
         """One direction of one layer, as a dense call for each stretch of steps with one batch size."""
         single = self._replace(layers=1, dropout=0.0, bidirectional=False, batch_sizes=())
         shapes = [(len(list(steps)), batch) for batch, steps in groupby(self.batch_sizes)]
@@ -155,3 +160,70 @@ def onednn_backward(input: Tensor, *rest: Any, **_: Any) -> tuple:
         incoming,
     )
     return tuple(grad.float().contiguous() for grad in (grads[0], *grads[3:], *grads[1:3]))
+
+
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
+@substitute("aten::_thnn_fused_lstm_cell", on="cpu", by=ELEMENTWISE)
+def lstm_cell(from_input: Tensor, from_hidden: Tensor, cx: Tensor, *biases: Any, **_: Any) -> tuple:
+    gates = _biased(from_input, biases[0]) + _biased(from_hidden, biases[1])
+    in_gate, forget_gate, cell, out_gate = gates.chunk(4, 1)
+    in_gate, forget_gate, cell, out_gate = (
+        in_gate.sigmoid(),
+        forget_gate.sigmoid(),
+        cell.tanh(),
+        out_gate.sigmoid(),
+    )
+    cy = forget_gate * cx + in_gate * cell
+    return (
+        (out_gate * cy.tanh()).contiguous(),
+        cy.contiguous(),
+        torch.cat([in_gate, forget_gate, cell, out_gate], 1),
+    )
+
+
+@substitute("aten::_thnn_fused_lstm_cell_backward_impl", on="cpu", by=ELEMENTWISE)
+def lstm_cell_backward(grad_hy: Any, grad_cy: Any, cx: Tensor, cy: Tensor, *rest: Any, **_: Any) -> tuple:
+    workspace, has_bias = rest[:2]
+    if grad_hy is None and grad_cy is None:
+        return None, None, None
+    in_gate, forget_gate, cell, out_gate = workspace.chunk(4, 1)
+    grad_hy = torch.zeros_like(cy) if grad_hy is None else grad_hy
+    tanh_cy = cy.tanh()
+    grad_cell = _biased(aten.tanh_backward(grad_hy * out_gate, tanh_cy), grad_cy)
+    parts = [
+        aten.sigmoid_backward(grad_cell * cell, in_gate),
+        aten.sigmoid_backward(grad_cell * cx, forget_gate),
+        aten.tanh_backward(grad_cell * in_gate, cell),
+        aten.sigmoid_backward(grad_hy * tanh_cy, out_gate),
+    ]
+    grad_gates = torch.cat(parts, 1)
+    return grad_gates, (grad_cell * forget_gate).contiguous(), grad_gates.sum(0) if has_bias else None
+
+
+@substitute("aten::_thnn_fused_lstm_cell_backward", on="cpu", by=ELEMENTWISE)
+def lstm_cell_backward_for_both(*arguments: Any, **_: Any) -> tuple:
+    grad_gates, grad_cx, grad_bias = lstm_cell_backward(*arguments)
+    return grad_gates, grad_gates, grad_cx, grad_bias, grad_bias
+
+
+@substitute("aten::_thnn_fused_gru_cell", on="cpu", by=ELEMENTWISE)
+def gru_cell(from_input: Tensor, from_hidden: Tensor, hx: Tensor, *biases: Any, **_: Any) -> tuple:
+    inputs, hiddens = _biased(from_input, biases[0]).chunk(3, 1), _biased(from_hidden, biases[1]).chunk(3, 1)
+    reset, update = (inputs[0] + hiddens[0]).sigmoid(), (inputs[1] + hiddens[1]).sigmoid()
+    new = (inputs[2] + reset * hiddens[2]).tanh()
+    return (new + update * (hx - new)).contiguous(), torch.cat([reset, update, new, hx, hiddens[2]], 1)
+
+
+@substitute("aten::_thnn_fused_gru_cell_backward", on="cpu", by=ELEMENTWISE)
+def gru_cell_backward(grad: Tensor, workspace: Tensor, has_bias: bool, *_: Any, **__: Any) -> tuple:
+    reset, update, new, hx, hidden_new = workspace.chunk(5, 1)
+    grad_update = aten.sigmoid_backward(grad * (hx - new), update)
+    grad_new = aten.tanh_backward(grad * (1 - update), new)
+    grad_reset = aten.sigmoid_backward(grad_new * hidden_new, reset)
+    to_input = torch.cat([grad_reset, grad_update, grad_new], 1)
+    to_hidden = torch.cat([grad_reset, grad_update, grad_new * reset], 1)
+    biases = (to_input.sum(0), to_hidden.sum(0)) if has_bias else (None, None)
+    return to_input, to_hidden, (grad * update).contiguous(), *biases

@@ -1,7 +1,5 @@
 """Layout, dtype and gradient helpers that the substitutes share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,9 +14,9 @@ def ordered(tensor: Tensor, order: Sequence[int]) -> Tensor:
     return tensor.permute(*order).contiguous().permute(*(order.index(dim) for dim in range(len(order))))
 
 
-def laid_out_like(tensor: Tensor, model: Tensor) -> Tensor:
-    """The tensor in the memory order that empty_like(model) has."""
-    strides = model.stride()
+def laid_out_like(tensor: Tensor, reference: Tensor) -> Tensor:
+    """The tensor in the memory order that empty_like(reference) has."""
+    strides = reference.stride()
     moving = [dim for dim, stride in enumerate(strides) if stride]  # Broadcast dimensions stay in place.
     ranked = iter(sorted(moving, key=lambda dim: -strides[dim]))
     return ordered(tensor, [next(ranked) if stride else dim for dim, stride in enumerate(strides)])
@@ -34,12 +32,12 @@ def wide_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def gradients(
-    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], incoming: Sequence[Tensor | None]
+    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], grad_outputs: Sequence[Tensor | None]
 ) -> Sequence[Tensor]:
     """Run the function again and differentiate it, for backward kernels whose workspace is opaque."""
 
     def filled(outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        pairs = zip(outputs, incoming, strict=False)
+        pairs = zip(outputs, grad_outputs, strict=False)
         return tuple(torch.zeros_like(output) if grad is None else grad for output, grad in pairs)
 
     if torch.compiler.is_compiling():  # Dynamo cannot trace autograd.grad, and vjp cannot wrap cuDNN.

@@ -1,7 +1,11 @@
-"""Filling the templates. Jinja escapes every value, and the page's script writes only text nodes."""
+"""Self-contained HTML: whole pages, and fragments for notebooks.
+
+Text from a trace cannot become markup: Jinja escapes every value, and the script writes only text nodes.
+"""
 
 import base64
 import hashlib
+from collections.abc import Iterable
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -9,19 +13,19 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from etreplay.analysis.timeline import Side, critical_path, slowest_rank, timeline
+from etreplay.analysis.timeline import critical_path, lanes, slowest_rank
 from etreplay.report.document import Document, Listing, Table
 from etreplay.report.summary import full_document
-from etreplay.report.text import clipped, printable
+from etreplay.report.text import clipped
 from etreplay.results.collector import collector_paused
 from etreplay.results.file import to_json
 from etreplay.results.model import Result, is_operator_benchmark
+from etreplay.text import printable
 from etreplay.version import VERSION
 
 _SCRIPTS = ("common.js", "charts.js", "op_table.js")
 _CHARTED_RANKS = 16
 _TEXT_LIMIT = 300
-_SIDES: tuple[Side, Side] = ("original", "replay")
 
 
 @collector_paused()
@@ -31,7 +35,7 @@ def result_page(result: Result) -> str:
         return render("document.html.jinja", document=document)
     script = "\n".join(_asset(name) for name in _SCRIPTS)
     # No "<" is left in the data, so nothing in it can end its element or open a comment.
-    data = to_json(chart_data(result), indent=False).decode().replace("<", "\\u003c")
+    data = to_json(_chart_data(result), indent=False).decode().replace("<", "\\u003c")
     return render(
         "result.html.jinja",
         document=document,
@@ -72,11 +76,12 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def chart_data(result: Result) -> dict[str, Any]:
+def _chart_data(result: Result) -> dict[str, Any]:
+    """What the page's script draws, in columns and with each string stored once to keep pages small."""
     ops = result.ops
     strings: dict[str, int] = {}
 
-    def indices(texts: Any) -> list[int]:
+    def indices(texts: Iterable[str]) -> list[int]:
         return [strings.setdefault(text, len(strings)) for text in texts]
 
     text_columns = {
@@ -99,24 +104,18 @@ def chart_data(result: Result) -> dict[str, Any]:
 
 
 def _charted_ranks(result: Result) -> list[dict[str, Any]]:
-    """The slowest rank comes first, and is the one that the page opens with."""
+    """The timeline and critical path of each rank. The slowest is first, so the page opens with it."""
     ranks = list(dict.fromkeys([slowest_rank(result), *(op.rank for op in result.ops)]))[:_CHARTED_RANKS]
     row_of = {id(op): row for row, op in enumerate(result.ops)}
     charted = []
     for rank in ranks:
-        lanes: dict[tuple[str, str], list[tuple[int, float, float]]] = {}
-        for side in _SIDES:
-            for span in sorted(timeline(result, rank, side), key=lambda span: span.lane == "communication"):
-                bar = (row_of[id(span.op)], round(span.start_us, 2), round(span.end_us, 2))
-                lanes.setdefault((side, span.lane), []).append(bar)
+        drawn = []
+        for (side, lane), spans in lanes(result, rank).items():
+            bars = [(row_of[id(span.op)], round(span.start_us, 2), round(span.end_us, 2)) for span in spans]
+            drawn.append({"side": side, "lane": lane, "bars": bars})
         path = critical_path(result, rank) if any(op.after for op in result.ops) else None
-        charted.append(
-            {
-                "rank": rank,
-                "lanes": [{"side": side, "lane": lane, "bars": bars} for (side, lane), bars in lanes.items()],
-                "critical": [row_of[id(op)] for op in path.ops] if path else [],
-            }
-        )
+        critical = [row_of[id(op)] for op in path.ops] if path else []
+        charted.append({"rank": rank, "lanes": drawn, "critical": critical})
     return charted
 
 

@@ -23,11 +23,11 @@ function openPlot(canvas, height, left) {
   const width = canvas.clientWidth;
   canvas.width = width * devicePixelRatio;
   canvas.height = height * devicePixelRatio;
-  const pen = canvas.getContext("2d");
-  pen.scale(devicePixelRatio, devicePixelRatio);
-  pen.font = FONT;
-  pen.textBaseline = "middle";
-  return { pen, colours: palette(), left, right: width - 24, top: 8, bottom: height - 24 };
+  const context = canvas.getContext("2d");
+  context.scale(devicePixelRatio, devicePixelRatio);
+  context.font = FONT;
+  context.textBaseline = "middle";
+  return { context, colours: palette(), left, right: width - 24, top: 8, bottom: height - 24 };
 }
 
 function scale(from, to, start, end) {
@@ -45,48 +45,48 @@ function roundTicks(from, to, wanted) {
 }
 
 function label(plot, text, x, y, align, colour = plot.colours.faint) {
-  plot.pen.fillStyle = colour;
-  plot.pen.textAlign = align;
-  plot.pen.fillText(text, x, y);
+  plot.context.fillStyle = colour;
+  plot.context.textAlign = align;
+  plot.context.fillText(text, x, y);
 }
 
 function xTick(plot, x, text) {
-  plot.pen.fillStyle = plot.colours.grid;
-  plot.pen.fillRect(Math.round(x), plot.top, 1, plot.bottom - plot.top);
+  plot.context.fillStyle = plot.colours.grid;
+  plot.context.fillRect(Math.round(x), plot.top, 1, plot.bottom - plot.top);
   label(plot, text, x, plot.bottom + 13, "center");
 }
 
 function yTick(plot, y, text) {
-  plot.pen.fillStyle = plot.colours.grid;
-  plot.pen.fillRect(plot.left, Math.round(y), plot.right - plot.left, 1);
+  plot.context.fillStyle = plot.colours.grid;
+  plot.context.fillRect(plot.left, Math.round(y), plot.right - plot.left, 1);
   label(plot, text, plot.left - 8, y, "right");
 }
 
 function timelineChart() {
   const canvas = element("timeline");
   const laneName = (lane) => `${lane.side}, ${lane.lane}`;
-  let zoom = null, dragStart = null, backdrop, plot, x;
+  let zoom = null, dragStart = null, snapshot, plot, x;
 
   function drawLane(lane, top, chosen) {
-    const { pen } = plot;
+    const { context } = plot;
     label(plot, laneName(lane), plot.left - 10, top + LANE_HEIGHT / 2, "right", plot.colours.ink);
     for (const [row, start, end] of lane.bars) {
       const left = Math.max(x(start), plot.left), width = Math.min(x(end), plot.right) - left;
       if (width < 0) continue;
-      pen.globalAlpha = chosen && !chosen.has(row) ? 0.15 : 1;
-      pen.fillStyle = colourOf(row, plot.colours);
-      pen.fillRect(left, top + 4, width > 4 ? width - 1 : Math.max(width, 0.1), LANE_HEIGHT - 8);
+      context.globalAlpha = chosen && !chosen.has(row) ? 0.15 : 1;
+      context.fillStyle = colourOf(row, plot.colours);
+      context.fillRect(left, top + 4, width > 4 ? width - 1 : Math.max(width, 0.1), LANE_HEIGHT - 8);
       const name = width > 40 && textOf("name", row).replace("aten::", "");
-      if (name && pen.measureText(name).width < width - 8) {
+      if (name && context.measureText(name).width < width - 8) {
         label(plot, name, left + width / 2, top + LANE_HEIGHT / 2, "center", "#fff");
       }
     }
-    pen.globalAlpha = 1;
+    context.globalAlpha = 1;
   }
 
   function labelWidth(lanes) {
-    const pen = Object.assign(canvas.getContext("2d"), { font: FONT });
-    return Math.max(0, ...lanes.map((lane) => pen.measureText(laneName(lane)).width)) + 14;
+    const context = Object.assign(canvas.getContext("2d"), { font: FONT });
+    return Math.max(0, ...lanes.map((lane) => context.measureText(laneName(lane)).width)) + 14;
   }
 
   function draw() {
@@ -106,17 +106,17 @@ function timelineChart() {
   canvas.addEventListener("pointerdown", (event) => {
     dragStart = inside(event);
     // A large timeline is too slow to redraw at each move, so the selection is drawn over a copy.
-    backdrop = new OffscreenCanvas(canvas.width, canvas.height);
-    backdrop.getContext("2d").drawImage(canvas, 0, 0);
+    snapshot = new OffscreenCanvas(canvas.width, canvas.height);
+    snapshot.getContext("2d").drawImage(canvas, 0, 0);
     canvas.setPointerCapture(event.pointerId);
   });
   canvas.addEventListener("pointermove", (event) => {
     if (dragStart === null) return;
     const whole = [0, 0, canvas.width / devicePixelRatio, canvas.height / devicePixelRatio];
-    plot.pen.clearRect(...whole);
-    plot.pen.drawImage(backdrop, ...whole);
-    plot.pen.fillStyle = "#8884";
-    plot.pen.fillRect(dragStart, plot.top, inside(event) - dragStart, plot.bottom - plot.top);
+    plot.context.clearRect(...whole);
+    plot.context.drawImage(snapshot, ...whole);
+    plot.context.fillStyle = "#8884";
+    plot.context.fillRect(dragStart, plot.top, inside(event) - dragStart, plot.bottom - plot.top);
   });
   canvas.addEventListener("pointercancel", () => (dragStart = null));
   canvas.addEventListener("pointerup", (event) => {
@@ -151,27 +151,27 @@ function scatterChart() {
 
   function draw() {
     if (!rows.length) return;
-    const plot = openPlot(canvas, CHART_HEIGHT, 60), { pen } = plot;
+    const plot = openPlot(canvas, CHART_HEIGHT, 60), { context } = plot;
     x = scale(low, high, plot.left, plot.right);
     y = scale(low, high, plot.bottom, plot.top);
     for (let power = low; power <= high; power++) {
       xTick(plot, x(power), duration(10 ** power));
       yTick(plot, y(power), duration(10 ** power));
     }
-    pen.strokeStyle = plot.colours.faint;
-    pen.stroke(new Path2D(`M${x(low)} ${y(low)}L${x(high)} ${y(high)}`));
+    context.strokeStyle = plot.colours.faint;
+    context.stroke(new Path2D(`M${x(low)} ${y(low)}L${x(high)} ${y(high)}`));
     const radius = rows.length > 5000 ? 1.5 : 2.5, drawn = new Set();
-    pen.globalAlpha = 0.6;
+    context.globalAlpha = 0.6;
     points.forEach(([original, replay], index) => {
       const pixel = Math.round(x(original)) * 4096 + Math.round(y(replay));
       if (drawn.has(pixel)) return;
       drawn.add(pixel);
-      pen.fillStyle = colourOf(rows[index], plot.colours);
-      pen.beginPath();
-      pen.arc(x(original), y(replay), radius, 0, 2 * Math.PI);
-      pen.fill();
+      context.fillStyle = colourOf(rows[index], plot.colours);
+      context.beginPath();
+      context.arc(x(original), y(replay), radius, 0, 2 * Math.PI);
+      context.fill();
     });
-    pen.globalAlpha = 1;
+    context.globalAlpha = 1;
     label(plot, "↑ replay", plot.left + 8, plot.top + 10, "left", plot.colours.ink);
     label(plot, "original →", plot.right - 4, plot.bottom - 12, "right", plot.colours.ink);
   }
@@ -216,8 +216,8 @@ function memoryChart() {
     }
     rows.forEach((row, index) => {
       const left = Math.floor(x(index)), top = y(numbers.live[row]);
-      plot.pen.fillStyle = colourOf(row, plot.colours);
-      plot.pen.fillRect(left, top, Math.max(Math.floor(x(index + 1)) - left, 1), plot.bottom - top);
+      plot.context.fillStyle = colourOf(row, plot.colours);
+      plot.context.fillRect(left, top, Math.max(Math.floor(x(index + 1)) - left, 1), plot.bottom - top);
     });
     element("memory-note").textContent =
       `Alive after each op. The most is ${byteSize(numbers.live[peak])}, after ${textOf("name", peak)} ` +

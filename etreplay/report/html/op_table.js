@@ -9,13 +9,13 @@ const textOrder = [];
 
 function textColumn(title, name) {
   const key = (row) => textOrder[data.text[name][row]];
-  const varies = data.text[name].some((string) => string !== data.text[name][0]);
-  return { title, kind: "text", key, show: (row) => textOf(name, row), varies };
+  const visible = data.text[name].some((string) => string !== data.text[name][0]);
+  return { title, kind: "text", key, show: (row) => textOf(name, row), visible };
 }
 
 function numberColumn(title, key, format = String) {
   const show = (row) => (key(row) === null ? "-" : format(key(row)));
-  return { title, kind: "number", key, show, varies: allRows.some((row) => key(row) !== null) };
+  return { title, kind: "number", key, show, visible: allRows.some((row) => key(row) !== null) };
 }
 
 function difference(row) {
@@ -25,9 +25,9 @@ function difference(row) {
 }
 
 const columns = [
-  { ...numberColumn("Rank", (row) => numbers.rank[row]), varies: severalRanks, rising: true },
-  { ...numberColumn("Node", (row) => numbers.node[row]), rising: true },
-  { ...textColumn("Operator", "name"), varies: true },
+  { ...numberColumn("Rank", (row) => numbers.rank[row]), visible: severalRanks, ascending: true },
+  { ...numberColumn("Node", (row) => numbers.node[row]), ascending: true },
+  { ...textColumn("Operator", "name"), visible: true },
   textColumn("Shapes", "shapes"),
   textColumn("Phase", "phase"),
   textColumn("Scope", "scope"),
@@ -36,7 +36,7 @@ const columns = [
   numberColumn("Replay µs", (row) => numbers.replay[row], microseconds.format),
   numberColumn("Original µs", (row) => numbers.original[row], microseconds.format),
   numberColumn("Difference µs", difference, (us) => (us > 0 ? "+" : "") + microseconds.format(us)),
-].filter((column) => column.varies);
+].filter((column) => column.visible);
 
 let sortedRows = allRows, foundRows = allRows, firstShown = 0;
 
@@ -63,18 +63,18 @@ function search() {
   const texts = Object.values(data.text);
   foundRows = sortedRows;
   for (const word of element("search").value.toLowerCase().split(/\s+/).filter(Boolean)) {
-    const holds = lowered.map((string) => string.includes(word));
-    foundRows = foundRows.filter((row) => numbers.node[row] === +word || texts.some((text) => holds[text[row]]));
+    const matches = lowered.map((string) => string.includes(word));
+    foundRows = foundRows.filter((row) => numbers.node[row] === +word || texts.some((text) => matches[text[row]]));
   }
   showPage(0);
 }
 
 function sortBy(column, header) {
   const current = header.getAttribute("aria-sort");
-  const rising = current ? current === "descending" : column.rising || column.kind === "text";
+  const ascending = current ? current === "descending" : column.ascending || column.kind === "text";
   for (const cell of header.parentElement.cells) cell.removeAttribute("aria-sort");
-  header.setAttribute("aria-sort", rising ? "ascending" : "descending");
-  const keys = allRows.map(column.key), sign = rising ? 1 : -1;
+  header.setAttribute("aria-sort", ascending ? "ascending" : "descending");
+  const keys = allRows.map(column.key), sign = ascending ? 1 : -1;
   const known = allRows.filter((row) => keys[row] !== null).sort((a, b) => sign * (keys[a] - keys[b]));
   sortedRows = known.concat(allRows.filter((row) => keys[row] === null));
   search();

@@ -8,7 +8,7 @@ from etreplay.analysis.bandwidth import Throughput, throughput
 from etreplay.analysis.differences import costliest, differences
 from etreplay.analysis.timeline import critical_path, slowest_rank
 from etreplay.errors import InputError
-from etreplay.report.notebook.extras import require
+from etreplay.report.notebook import require
 from etreplay.report.spreadsheet import op_columns, op_values
 from etreplay.results.inspection import Inspection
 from etreplay.results.model import CollectiveRow, OpRow, Result
@@ -66,7 +66,7 @@ def _steps(result: Result) -> "pd.DataFrame":
 
 
 def _costliest(result: Result, by: str) -> "pd.DataFrame":
-    """`share` is of all op time on the same clock."""
+    """The costliest groups, each with its `share` of all op time on the same clock."""
     frame, whole = _groups(costliest(result, by), by, []), _groups(costliest(result), "operator", [])
     cost = "replay_us" if whole.replay_us.notna().any() else "original_us"
     clock = {name: name.split()[0] for name in {*whole.clock, *frame.clock}}
@@ -84,7 +84,7 @@ def _records(records: Iterable[object], columns: list[str]) -> "pd.DataFrame":
 
 
 def _frame(rows: list[list[Any]], columns: list[str]) -> "pd.DataFrame":
-    """Measures are floats even if none was taken, so that arithmetic on a column always works."""
+    """A DataFrame whose times and rates are floats even if all are None, so that arithmetic works."""
     measures = [name for name in columns if name.endswith(("_us", "_ms", "_gbps", "_per_s"))]
     frame = require("pandas").DataFrame(rows, columns=columns)
     return frame.astype({name: float for name in measures if name != "repeats_us"})

@@ -1,4 +1,4 @@
-from etreplay.analysis.comparability import blind_spots
+from etreplay.analysis.comparability import recording_warnings
 from etreplay.results.model import Original
 from tests.results.build import op, result_of
 
@@ -9,7 +9,7 @@ def recording(step_ms=20.0, rows=8, source="unprofiled"):
 
 
 def codes(base, new, change=0.0):
-    return [notice.code for notice in blind_spots(base, new, change)]
+    return [notice.code for notice in recording_warnings(base, new, change)]
 
 
 def test_a_recorded_step_that_rose_far_more_than_its_replay_is_pointed_out():
@@ -20,5 +20,5 @@ def test_a_recorded_step_that_rose_far_more_than_its_replay_is_pointed_out():
 
 
 def test_the_same_ops_with_other_shapes_are_pointed_out():
-    [notice] = blind_spots(recording(), recording(rows=9), 0.1)
+    [notice] = recording_warnings(recording(), recording(rows=9), 0.1)
     assert notice.code == "other_shapes" and "float32[8, 64] before, float32[9, 64] now" in notice.message
