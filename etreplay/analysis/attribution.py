@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -66,29 +65,23 @@ def attribute(base: Result, new: Result, step_delta_us: float | None, gate: Gate
 
 
 def _groups(result: Result, with_ops: bool) -> dict[_Key, _Rows]:
-    groups: dict[_Key, _Rows] = defaultdict(list)
-    for key, row in _timed_rows(result):
-        if with_ops or isinstance(row, CollectiveRow):
-            groups[key].append(row)
-    return groups
-
-
-def _timed_rows(result: Result) -> Iterator[tuple[_Key, OpRow | CollectiveRow]]:
-    """Each timed op and collective with its key.
+    """The timed collectives and, if `with_ops`, the timed ops.
 
     A collective counts once, by its latency, which includes its launch op and its wait op.
     """
-    scopes = {(row.rank, row.node): "" for row in result.collectives if row.replay_us is not None}
+    groups: dict[_Key, _Rows] = defaultdict(list)
+    collectives = [row for row in result.collectives if row.replay_us is not None]
+    collective_scopes = {(row.rank, row.node): "" for row in collectives}
     for op in result.ops:
         scope = " / ".join(_STEP_COUNTER.sub("", label) for label in op.scope)
-        if (op.rank, op.node) in scopes:
-            scopes[op.rank, op.node] = scope
-        elif op.replay_us is not None and op.kind != "wait":
-            yield _Key(op.name, op.kind, op.shapes, scope), op
-    for row in result.collectives:
-        if row.replay_us is not None:
-            shapes = f"{row.bytes:,} bytes on {len(row.group):,} ranks"
-            yield _Key(row.kind, "collective", shapes, scopes[row.rank, row.node]), row
+        if (op.rank, op.node) in collective_scopes:
+            collective_scopes[op.rank, op.node] = scope
+        elif with_ops and op.replay_us is not None and op.kind != "wait":
+            groups[_Key(op.name, op.kind, op.shapes, scope)].append(op)
+    for row in collectives:
+        shapes = f"{row.bytes:,} bytes on {len(row.group):,} ranks"
+        groups[_Key(row.kind, "collective", shapes, collective_scopes[row.rank, row.node])].append(row)
+    return groups
 
 
 def _rank_count(result: Result) -> int:

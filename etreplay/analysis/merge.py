@@ -73,6 +73,7 @@ def merge_repeats(results: Sequence[AnyResult]) -> AnyResult:
 
 
 def _reduce_known(reduce: Callable[[list[Any]], Any], values: Iterable[Any]) -> Any:
+    """`reduce` of the values that were measured, or None if none was."""
     known = [value for value in values if value is not None]
     return reduce(known) if known else None
 
@@ -142,9 +143,8 @@ def _median_rows(rows: list[Row], repeats: list[list[Row]], times: tuple[str, ..
         }
         changes["repeats_us"] = [match.replay_us for match in matches if match.replay_us is not None] or None
         if isinstance(row, CollectiveRow):
-            changes["custom_matches"] = _reduce_known(
-                all, (vars(match)["custom_matches"] for match in matches)
-            )
+            verdicts = [vars(match)["custom_matches"] for match in matches]
+            changes["custom_matches"] = _reduce_known(all, verdicts)
         merged.append(replace(row, **changes))
     return merged
 

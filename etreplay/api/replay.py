@@ -44,9 +44,10 @@ class Result(model.Result):
         return plot_result(self, kind, rank=rank, ax=ax)
 
     def _repr_html_(self) -> str:
-        from etreplay.report.notebook import result_html
+        from etreplay.report.html import document_fragment
+        from etreplay.report.summary import brief_document
 
-        return result_html(self)
+        return document_fragment(brief_document(self))
 
     def __repr__(self) -> str:
         step = "not timed" if self.step.median_ms is None else f"{self.step.median_ms:.4g} ms"

@@ -60,9 +60,10 @@ class Trace:
         return inspection_table(self._inspect())
 
     def _repr_html_(self) -> str:
-        from etreplay.report.notebook import inspection_html
+        from etreplay.report.html import document_fragment
+        from etreplay.report.inspection import inspection_document
 
-        return inspection_html(self._inspect())
+        return document_fragment(inspection_document(self._inspect()))
 
     def _inspect(self) -> Inspection:
         from etreplay.jobs.inspect import inspect_job

@@ -33,10 +33,13 @@ def run(args: argparse.Namespace) -> int:
     from etreplay.report.gate import compare, compared_files
 
     def judge() -> "Outcome":
-        limits = {
-            name: getattr(args, name) for name in ("threshold", "memory_threshold", "fail_inconclusive")
-        }
-        return compare(args.base, args.new, **limits)
+        return compare(
+            args.base,
+            args.new,
+            threshold=args.threshold,
+            memory_threshold=args.memory_threshold,
+            fail_inconclusive=args.fail_inconclusive,
+        )
 
     return run_gate(judge, args, [args.base, args.new], compared_files(args.base, args.new))
 

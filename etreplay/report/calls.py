@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from etreplay.report import units
-from etreplay.report.document import Document, Listing, Section, Table, Tone, first_lines, part_note
-from etreplay.report.text import clipped
+from etreplay.report.document import Document, Listing, Section, Table, Tone, clipped, first_lines, part_note
 from etreplay.results.model import CallRow, Result, Settings
 
 _DEFAULT_ROWS = 20

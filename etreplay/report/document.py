@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from etreplay.report.text import clipped
 from etreplay.results.notice import Notice
 
 Tone = Literal["good", "neutral", "warning", "bad"]  # Decides the colour of a heading.
@@ -68,6 +67,10 @@ class Document:
         self.sections = [
             s.without_empty_columns() if isinstance(s, Table) else s for s in self.sections if s.rows
         ]
+
+
+def clipped(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def first_lines(lines: Sequence[str], limit: int) -> list[str]:

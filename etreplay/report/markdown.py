@@ -1,11 +1,17 @@
 """Reports as GitHub-flavoured Markdown."""
 
-from etreplay.report.document import Document, Section, Table, first_lines
+import re
+
+from etreplay.report.document import Document, Section, Table, clipped, first_lines
 from etreplay.report.summary import full_document
-from etreplay.report.text import clipped, markdown_text
 from etreplay.results.model import Result
+from etreplay.text import printable
 
 _WARNING_ROWS = 20
+_MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#!]")
+# Mentions, emoji codes and bare links work on GitHub even when escaped. A word joiner breaks them.
+_MARKDOWN_AUTOLINK = re.compile(r"(?<=@)(?=\w)|(?<=#)(?=\d)|(?<=:)(?=//|[\w+-]+:(?!:))|(?<=www)(?=\.)", re.I)
+_COMMAND = re.compile(r"(?<!\S)(`etreplay [a-z]+`)(?!`)")
 
 
 def result_markdown(result: Result) -> str:
@@ -26,6 +32,15 @@ def document_markdown(document: Document, level: int = 2) -> str:
         messages = [clipped(notice.message, 1000) for notice in document.warnings]
         blocks += [f"{subheading} Warnings", _bullets(first_lines(messages, _WARNING_ROWS))]
     return "\n\n".join(block for block in blocks if block) + "\n"
+
+
+def markdown_text(text: object) -> str:
+    """Escape text to show as written, in a table cell too. Only etreplay's own commands become code."""
+    parts = _COMMAND.split(printable(text))
+    parts[::2] = (
+        _MARKDOWN_AUTOLINK.sub("&#8288;", _MARKDOWN_SPECIAL.sub(r"\\\g<0>", part)) for part in parts[::2]
+    )
+    return "".join(parts)
 
 
 def _section(section: Section) -> str:

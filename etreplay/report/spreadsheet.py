@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import fields
 
 from etreplay.report.calls import mode_of
-from etreplay.report.text import csv_text
 from etreplay.results.model import OpRow, Result, is_operator_benchmark
+from etreplay.text import printable
 
+_FORMULA_STARTS = ("=", "+", "-", "@")
 _LEFT_OUT = ("after", "repeats_us")
 _CALL_COLUMNS = """node name overload phase arguments status reason count call_us replay_us kernel_us
 original_us backward_us flops flops_per_s bytes bytes_per_s peak_bytes calls_per_sample nvtx"""
@@ -46,5 +47,11 @@ def _table_csv(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     # Quoting all text keeps it in one cell where spreadsheets split at semicolons too.
     writer = csv.writer(output, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerow(headers)
-    writer.writerows([csv_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    writer.writerows([_csv_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
     return output.getvalue()
+
+
+def _csv_text(text: object) -> str:
+    """A cell that no spreadsheet takes for a formula. Quoting is left to the CSV writer."""
+    string = printable(text)
+    return f"'{string}" if string.lstrip().startswith(_FORMULA_STARTS) else string

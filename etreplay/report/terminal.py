@@ -10,8 +10,7 @@ from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from etreplay.report.document import Document, Listing, Table
-from etreplay.report.text import clipped
+from etreplay.report.document import Document, Listing, Table, clipped
 from etreplay.results.notice import Notice
 from etreplay.text import printable
 

@@ -7,7 +7,7 @@ import torch
 import etreplay
 from etreplay import progress
 from etreplay.cli.main import main
-from etreplay.report.text import markdown_text
+from etreplay.report.markdown import markdown_text
 from etreplay.results.file import save_result
 from tests.observe import observe
 from tests.results.build import result_of

@@ -15,9 +15,8 @@ from etreplay.cli import compare as compare_command
 from etreplay.cli import report as report_command
 from etreplay.errors import InputError
 from etreplay.report.gate import compare, outcome_junit, outcome_markdown
-from etreplay.report.markdown import result_markdown
+from etreplay.report.markdown import markdown_text, result_markdown
 from etreplay.report.spreadsheet import result_csv
-from etreplay.report.text import markdown_text
 from etreplay.results.file import save_result
 from etreplay.text import printable
 from tests.results.build import HOSTILE, op, repeated, result_of, training_result

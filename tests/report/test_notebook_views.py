@@ -6,7 +6,10 @@ import pytest
 
 from etreplay.errors import InputError
 from etreplay.report import notebook
+from etreplay.report.html import document_fragment
+from etreplay.report.inspection import inspection_document
 from etreplay.report.notebook import plots, tables
+from etreplay.report.summary import brief_document
 from etreplay.results.inspection import Inspection, RankInspection
 from tests.results.build import HOSTILE, result_of, training_result
 
@@ -55,7 +58,7 @@ def test_the_differences_add_up_to_the_ops():
 
 def test_fragments_escape_trace_text(hostile):
     inspection = Inspection(HOSTILE, "1", ranks=[RankInspection(0, op_mix={HOSTILE: 1})])
-    fragments = [notebook.result_html(hostile), notebook.inspection_html(inspection)]
+    fragments = map(document_fragment, [brief_document(hostile), inspection_document(inspection)])
     for html in [*fragments, notebook.graph_html(chain(3, HOSTILE))]:
         assert "&lt;img" in html and "<img" not in html and "\x1b" not in html
 

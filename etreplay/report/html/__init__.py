@@ -14,9 +14,8 @@ import jinja2
 from markupsafe import Markup
 
 from etreplay.analysis.timeline import critical_path, lanes, slowest_rank
-from etreplay.report.document import Document, Listing, Table
+from etreplay.report.document import Document, Listing, Table, clipped
 from etreplay.report.summary import full_document
-from etreplay.report.text import clipped
 from etreplay.results.collector import collector_paused
 from etreplay.results.file import to_json
 from etreplay.results.model import Result, is_operator_benchmark

@@ -1,4 +1,4 @@
-"""Views for Jupyter: here what `_repr_html_` returns, in `tables` DataFrames, and in `plots` figures.
+"""Views for Jupyter: DataFrames in `tables`, figures in `plots`, and here the summary of a graph.
 
 pandas and matplotlib are an optional extra, so they are imported only when a view needs them.
 """
@@ -10,11 +10,7 @@ from typing import TYPE_CHECKING, Any
 from etreplay.errors import InputError
 from etreplay.report.document import Document, Table, part_note
 from etreplay.report.html import document_fragment
-from etreplay.report.inspection import inspection_document
-from etreplay.report.summary import brief_document
 from etreplay.report.units import counted, duration
-from etreplay.results.inspection import Inspection
-from etreplay.results.model import Result
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -27,14 +23,6 @@ def require(module: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(f"this view needs {module}. Install it with etreplay's `notebook` extra.") from error
-
-
-def result_html(result: Result) -> str:
-    return document_fragment(brief_document(result))
-
-
-def inspection_html(inspection: Inspection) -> str:
-    return document_fragment(inspection_document(inspection))
 
 
 def graph_html(graph: "nx.DiGraph") -> str:

@@ -9,8 +9,8 @@ from etreplay.analysis.differences import costliest, differences
 from etreplay.analysis.evidence import median_of_known
 from etreplay.analysis.timeline import lanes, slowest_rank
 from etreplay.errors import InputError
+from etreplay.report.document import clipped
 from etreplay.report.notebook import require
-from etreplay.report.text import clipped
 from etreplay.report.units import duration, size
 from etreplay.results.model import OpRow, Result
 from etreplay.text import printable
