@@ -40,6 +40,19 @@ def test_in_the_terminal(path, capsys):
     assert_is_benchmark(capsys.readouterr().out)
 
 
+def test_the_report_repeats_what_ops_printed_and_wrote(tmp_path, capsys):
+    x = torch.randn(64, 64)
+    trace = observe(lambda: (x @ x).relu(), tmp_path)
+    saved, from_ops, from_report = (tmp_path / name for name in ("ops.json", "ops.csv", "report.csv"))
+    capsys.readouterr()
+    assert main(["ops", str(trace), "--iters", "2", "--json", str(saved), "--csv", str(from_ops)]) == 0
+    printed = capsys.readouterr().out
+    assert main(["report", str(saved)]) == 0
+    assert capsys.readouterr().out == printed
+    assert main(["report", str(saved), "-o", str(from_report)]) == 0
+    assert from_report.read_text() == from_ops.read_text()
+
+
 @pytest.mark.parametrize("suffix", [".html", ".md"])
 def test_in_a_file(path, suffix):
     assert main(["report", str(path), "-o", str(path.with_suffix(suffix))]) == 0
