@@ -78,7 +78,10 @@ def run(name, *args, on="cpu", like_real=(), fake=True, **kwargs):
     with torch.no_grad():
         result = function(*positional, **keywords)
     returns = len(overload(name)._schema.returns)
-    assert len(result) == returns if returns > 1 else not isinstance(result, tuple)
+    if returns > 1:
+        assert len(result) == returns
+    else:
+        assert not isinstance(result, tuple)
     with_dtype = torch.__version__ >= "2.13" or name not in FAKED_WITH_WRONG_DTYPES
     of = layout if with_dtype else lambda tensor: layout(tensor)[::2]
     if fake:

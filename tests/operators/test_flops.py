@@ -150,6 +150,5 @@ JUNK = SHAPED | st.none() | st.integers(-2, 2) | st.text("ij,.->", max_size=6) |
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(st.fixed_dictionaries(dict.fromkeys(NAMES.split(), JUNK)), st.lists(JUNK, max_size=1))
 def test_nonsense_never_raises(arguments, outputs):
-    for name in module._formulas:
-        count = flops(name, arguments, outputs)
-        assert count is None or count >= 0
+    counts = [flops(name, arguments, outputs) for name in module._formulas]
+    assert all(count >= 0 for count in counts if count is not None)

@@ -18,16 +18,19 @@ EFFICIENT_FROM_END = 2  # Of custom_mask_type, where 0 is no mask and 1 is causa
 
 
 def _laid_out(grads: Any, *references: Tensor) -> tuple[Tensor, ...]:
+    """The first gradients, one for each reference and in its memory order."""
     return tuple(laid_out_like(grad, reference) for grad, reference in zip(grads, references, strict=False))
 
 
 def _efficient_lse(lse: Tensor, wanted: bool) -> Tensor:
+    """The log-sum-exp as the memory-efficient kernel returns it: padded to a multiple of 32, or empty."""
     if not wanted:
         return lse.new_empty((*lse.shape[:2], 0))
     return pad(lse, (0, -lse.shape[-1] % 32), value=torch.inf).contiguous()
 
 
 def _efficient_bias_grad(grad: Tensor | None) -> Tensor | None:
+    """The same gradient with its rows aligned to 16 elements, as the memory-efficient kernel stores it."""
     return None if grad is None else pad(grad, (0, -grad.shape[-1] % 16))[..., : grad.shape[-1]]
 
 
