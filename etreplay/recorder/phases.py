@@ -39,7 +39,7 @@ def run_phases(folder: Path, plan: Plan, first_step: int) -> Generator[None, boo
         _synchronize()
         step_ms.append(round((time.perf_counter() - start) * 1e3, 4))
         faults.append(page_faults() - faults_before)
-    timings = {"step_ms": step_ms, "page_faults": median_low(faults) if faults else None}
+    timings = {"step_ms": step_ms, "page_faults": median_low(faults)}
 
     numbers = itertools.count(first_step + plan.warmup + plan.iters)
     with Draft(folder, *rank_and_world_size()) as draft:

@@ -76,9 +76,10 @@ class Recorder:
         except StopIteration as stop:
             self.done = stop.value
             self._phases = None
-            self._was_interrupted |= not self.done
             if self.done:
                 self._close()
+            else:
+                self._was_interrupted = True
         except BaseException:
             self._close()
             raise

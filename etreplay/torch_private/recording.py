@@ -92,13 +92,10 @@ def _watching_kernel(operator: Operator, watcher: Watcher) -> Callable[..., Any]
         return operator.redispatch(keys.remove(_KEY), *args, **kwargs)
 
     # A step that runs under torch.compile must not get this frame compiled.
-    torch._C._dynamo.eval_frame.set_code_exec_strategy(kernel.__code__, _never_compile())
-    return kernel
-
-
-def _never_compile() -> Any:
     frames = torch._C._dynamo.eval_frame
-    return frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    never_compile = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(kernel.__code__, never_compile)
+    return kernel
 
 
 def _call_with_numbers(

@@ -108,21 +108,15 @@ class JsonDecoder:
         return repaired.value
 
 
-class ShiftedDecoder:
-    """Offsets tensor and storage ids, so that several traces in one file share none."""
-
-    def __init__(self, inner: Decoder, shift: int) -> None:
-        self._inner = inner
-        self._shift = shift
-
-    def decode(self, node: Node, raw: bytes) -> list[Argument]:
-        arguments = self._inner.decode(node, raw)
-        for holder, position in slots(arguments):
-            tensor = holder[position]
-            if type(tensor) is TensorRef:
-                storage = tensor.storage and tensor.storage + self._shift
-                holder[position] = tensor._replace(id=tensor.id + self._shift, storage=storage)
-        return arguments
+def decode_shifted(decode: Decoder, shift: int, node: Node, raw: bytes) -> list[Argument]:
+    """Decode with tensor and storage ids offset, so that several traces in one file share none."""
+    arguments = decode(node, raw)
+    for holder, position in slots(arguments):
+        tensor = holder[position]
+        if type(tensor) is TensorRef:
+            storage = tensor.storage and tensor.storage + shift
+            holder[position] = tensor._replace(id=tensor.id + shift, storage=storage)
+    return arguments
 
 
 class Malformed(Exception):

@@ -96,7 +96,7 @@ def _merge_parts(records: list[Record]) -> list[Record]:
 
 
 def _add_operators(parsed: Parsed, records: list[Record], damage: Damage) -> None:
-    decoder = JsonDecoder(damage)
+    decoder = JsonDecoder(damage).decode
     nodes = parsed.documents[0]
     launched = []
     for record in records:

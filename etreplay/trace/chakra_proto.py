@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 from etreplay.trace import limits
 
@@ -28,19 +29,12 @@ class NodeType(IntEnum):
     COMM_COLL_NODE = 7
 
 
-class Messages(NamedTuple):
-    GlobalMetadata: Any
-    Node: Any
-    IOInfo: Any
-    AttributeProto: Any
-
-
 class BrokenFrame(Exception):
     """The stream ends inside a message, or a length makes no sense."""
 
 
 @cache
-def messages() -> Messages:
+def messages() -> SimpleNamespace:
     """The message classes, in a pool of their own so that Chakra's package can be loaded too."""
     from google.protobuf import descriptor_pb2, message_factory
 
@@ -48,7 +42,9 @@ def messages() -> Messages:
         Path(__file__).with_name("chakra.binpb").read_bytes()
     )
     classes = message_factory.GetMessages(compiled.file)
-    return Messages(*(classes[f"etreplay.chakra.{name}"] for name in Messages._fields))
+    return SimpleNamespace(
+        GlobalMetadata=classes["etreplay.chakra.GlobalMetadata"], Node=classes["etreplay.chakra.Node"]
+    )
 
 
 def attributes(message: Any) -> dict[str, Any]:

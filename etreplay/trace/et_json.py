@@ -19,7 +19,7 @@ from etreplay.trace.repair import parse_repaired
 from etreplay.trace.scanner import Item, Layout, Scanner, header_value, regions
 from etreplay.trace.source import Source
 
-LAYOUT = Layout("node", re.compile(rb'"nodes"\s*:\s*\['), lambda item: "id" in item and "name" in item)
+_LAYOUT = Layout("node", re.compile(rb'"nodes"\s*:\s*\['), lambda item: "id" in item and "name" in item)
 
 # The observer's own lines. Matching them leaves arguments unparsed, which halves the time and the memory.
 _NESTED = re.compile(
@@ -55,6 +55,7 @@ _NO_ARGUMENTS = {  # Stored once, not for each label.
     )
 }
 _CACHE_ENTRIES = 20_000
+_UNREADABLE_SCOPE = -1  # Marks a node whose attributes cannot be parsed. Real scopes are never negative.
 
 Common = tuple[int, int, str, dict[str, Any] | None]  # Scope, thread, schema and attrs.
 
@@ -79,8 +80,8 @@ def read_et(source: Source, damage: Damage) -> Parsed:
 class _Reader:
     def __init__(self, damage: Damage) -> None:
         self._damage = damage
-        self._scanner = Scanner(LAYOUT, damage)
-        self._decoder = JsonDecoder(damage)
+        self._scanner = Scanner(_LAYOUT, damage)
+        self._decode = JsonDecoder(damage).decode
         self._parsed = Parsed()
         self._names = _Cache(self._parse_name)
         self._commons = _Cache(self._parse_common)
@@ -100,21 +101,22 @@ class _Reader:
         self._attach_kernels()
         self._read_header()
         if self._scanner.lost_items:
-            self._drop_spliced()
+            # Overlapping writers can splice the halves of two nodes into one, which only decoding reveals.
+            self._parsed.documents = [
+                self._readable(nodes, self._decodes) for nodes in self._parsed.documents
+            ]
         return self._parsed
 
-    def _drop_spliced(self) -> None:
-        """Drop the nodes that do not decode: overlapping writers can splice the halves of two into one."""
-        for nodes in self._parsed.documents:
-            readable = [node for node in nodes if self._decodes(node)]
-            if len(readable) < len(nodes):
-                self._damage.note("salvaged", UNREADABLE_NODE, len(nodes) - len(readable))
-                nodes[:] = readable
+    def _readable(self, nodes: list[Node], is_readable: Callable[[Node], bool]) -> list[Node]:
+        kept = list(filter(is_readable, nodes))
+        if len(kept) < len(nodes):
+            self._damage.note("salvaged", UNREADABLE_NODE, len(nodes) - len(kept))
+        return kept
 
     def _decodes(self, node: Node) -> bool:
         try:
-            self._decoder.decode(node, node.raw_inputs)
-            self._decoder.decode(node, node.raw_outputs)
+            self._decode(node, node.raw_inputs)
+            self._decode(node, node.raw_outputs)
         except InputError:
             return False
         return True
@@ -155,16 +157,13 @@ class _Reader:
                 *zip(*map(self._commons.__getitem__, commons), strict=True),
                 map(_NO_ARGUMENTS.get, inputs, inputs),
                 map(_NO_ARGUMENTS.get, outputs, outputs),
-                repeat(self._decoder),
+                repeat(self._decode),
             )
         )
 
     def _keep(self, nodes: list[Node]) -> None:
         if self._has_unreadable:
-            readable = [node for node in nodes if node.scope >= 0]
-            if len(readable) < len(nodes):
-                self._damage.note("salvaged", UNREADABLE_NODE, len(nodes) - len(readable))
-            nodes = readable
+            nodes = self._readable(nodes, lambda node: node.scope != _UNREADABLE_SCOPE)
         self._parsed.documents[-1] += nodes
 
     def _parse_name(self, raw: bytes) -> str:
@@ -189,14 +188,15 @@ class _Reader:
             return self._common(_named(fields) if nested else fields)
         except (TypeError, KeyError, ValueError, AttributeError):
             self._has_unreadable = True
-            return -1, 0, "", None
+            return _UNREADABLE_SCOPE, 0, "", None
 
     def _common(self, fields: Item) -> Common:
         schema = fields.get("op_schema") or ""
         if type(schema) is not str:
             raise TypeError(schema)
         attrs = {key: fields[key] for key in fields.keys() - _NOT_ATTRS if fields[key] not in ("", None)}
-        self._parsed.has_ranges |= "tensor_range" in attrs
+        if "tensor_range" in attrs:
+            self._parsed.has_ranges = True
         return (
             abs(whole_number(fields.get("scope", 0))),
             whole_number(fields.get("tid", 1)),
@@ -243,7 +243,7 @@ class _Reader:
             *self._common(item),
             _raw_arguments(item, "input"),
             _raw_arguments(item, "output"),
-            self._decoder,
+            self._decode,
         )
         if duration is not None and "ts" in item:
             node.timing = Timing(float(item["ts"]), float(duration))

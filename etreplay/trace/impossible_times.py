@@ -74,9 +74,8 @@ def misnested_calls(calls: Iterable[Event]) -> set[Event]:
             found.add(open_calls.pop())  # It runs on into the next step.
         elif not is_step and open_calls and end_time(call) > end_time(open_calls[-1]) + _ROUNDING_US:
             found.add(call)
-            if not open_calls[-1].name.startswith(
-                STEP_LABEL
-            ):  # Of two operators, either may be the wrong one.
+            # Of two operators, either may be the wrong one.
+            if not open_calls[-1].name.startswith(STEP_LABEL):
                 found.add(open_calls.pop())
             continue
         open_calls.append(call)

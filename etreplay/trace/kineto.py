@@ -49,9 +49,9 @@ class Event(NamedTuple):
 
 
 class KinetoFile:
-    def __init__(self, source: Source, damage: Damage | None = None) -> None:
+    def __init__(self, source: Source) -> None:
         self.source = source
-        self.damage = damage or Damage(source.label)
+        self.damage = Damage(source.label)
         self._scanner = Scanner(_LAYOUT, self.damage)
 
     def events(self) -> Iterator[Event]:

@@ -25,6 +25,7 @@ _SCHEMA_TYPES = {
     Exact: ("float", "SymFloat"),
     complex: ("complex",),
 }
+_NUMBER_TYPES = {name for names in _SCHEMA_TYPES.values() for name in names}
 _NO_MATCH = 100
 GPU = "cuda:0"
 _CONVERSIONS = ("aten::to", "aten::_to_copy")
@@ -34,10 +35,6 @@ class Shape(NamedTuple):
     dtype: str | None
     sizes: tuple[int, ...]
     strides: tuple[int, ...] | None
-
-    @property
-    def numel(self) -> int:
-        return prod(self.sizes)
 
 
 class Shown(NamedTuple):
@@ -154,16 +151,15 @@ def _argument_mismatch(parameter: Parameter, argument: Shown) -> float:
             return 0
         # An undefined tensor, or a list in a release that showed none.
         return 2 if wanted == "Tensor" or wanted.startswith("List") else 4
-    if kind in (TENSOR, TENSORS):
-        return 0 if (wanted == "Tensor" if kind == TENSOR else is_tensors) else _NO_MATCH
+    if kind == TENSOR:
+        return 0 if wanted == "Tensor" else _NO_MATCH
+    if kind == TENSORS:
+        return 0 if is_tensors else _NO_MATCH
     if kind == NUMBERS:
         if is_tensors or not wanted.startswith("List["):
             return _NO_MATCH
         wanted, value = wanted[len("List[") : -1], value[0] if value else None
-    takes = _SCHEMA_TYPES.get(type(value)) or tuple(
-        name for names in _SCHEMA_TYPES.values() for name in names
-    )
-    if wanted in takes:
+    if wanted in _SCHEMA_TYPES.get(type(value), _NUMBER_TYPES):
         return 0
     return 0.5 if wanted in ("number", "Scalar") else _NO_MATCH
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import accumulate, count, islice
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -147,7 +148,7 @@ def _tree(
     shown: dict[int, list[Shown] | None] = {}
     parsed: dict[bytes, list[Shown] | None] = {}
     for id, (call, thread) in enumerate(calls, start=1):
-        args = dict(arguments.get((call.name, call.start_us, call.order), {}))
+        args = dict(arguments.get((call.name, call.start_us, call.external_id), {}))
         sequence = args.pop("Sequence number", -1)
         # The record of a collective has arguments only in an Execution Trace.
         name = f"{RECORD}:" if call.name == RECORD else call.name
@@ -291,7 +292,8 @@ class _Reader:
 
     def _tensor(self, shape: Shape, dtype: str, device: str) -> TensorRef:
         id = next(self._ids)
-        return TensorRef(id, id, 0, shape.numel, DTYPES[dtype].itemsize, device, dtype, *shape[1:])
+        numel, itemsize = prod(shape.sizes), DTYPES[dtype].itemsize
+        return TensorRef(id, id, 0, numel, itemsize, device, dtype, shape.sizes, shape.strides)
 
     def _true_elements(self, node: Node, source: TensorRef) -> TensorRef:
         found = true_elements(node, self._shown)

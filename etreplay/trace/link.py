@@ -55,8 +55,8 @@ def link_profiles(trace: Trace, parsed: Parsed, sources: list[Source], named: bo
             continue
         if link.same_run:
             for node, call in link.by_id.items():
-                if call.concrete:
-                    node.patch_inputs(partial(set_concrete_inputs, call.concrete))
+                if call.concrete_inputs:
+                    node.patch_inputs(partial(set_concrete_inputs, call.concrete_inputs))
         if best is None or _preference(link) > _preference(best):
             best = link
     if best is None:
@@ -124,18 +124,23 @@ def _link(trace: Trace, parsed: Parsed, source: Source) -> _Link:
     def share(steps: list[list[Pairs]]) -> float:
         return sum(len(ops.intersection(_typical(windows))) for windows in steps) / max(1, len(ops))
 
+    def quality(option: tuple[list[list[Pairs]], bool]) -> tuple[bool, float]:
+        """Nearly complete times without the observer's overhead are best, then the most complete."""
+        steps, observed = option
+        return share(steps) >= _FULL_SHARE and not observed, share(steps)
+
     same_process = trace.pid is None or trace.pid in timeline.pids or not timeline.pids
     by_id = pair_by_id(trace.nodes, timeline) if same_process else {}
     impossible = {by_id[node] for node in contradicting_trace(by_id)}
     note_left_out(file.damage, len(impossible))
-    timeline.unplace_launches({call.order for call in impossible})
+    timeline.unplace_launches({call.external_id for call in impossible})
     options = [([[by_id]], True)] if by_id else []
     unobserved = any(call.record_id == 0 for thread in timeline.threads for call in thread)
     if not by_id or unobserved or share([[by_id]]) < _FULL_SHARE:
         options.append(
             _prefer_unobserved([windows for windows in pair_by_name(trace.nodes, timeline) if windows])
         )
-    steps, observed = max(options, key=lambda o: (share(o[0]) >= _FULL_SHARE and not o[1], share(o[0])))
+    steps, observed = max(options, key=quality)
     same_run = same_process and _clocks_agree(parsed, timeline, by_id)
     link = _Link(file, timeline, by_id, steps, observed, share(steps), same_run)
     if impossible:
@@ -216,9 +221,9 @@ def _apply(trace: Trace, link: _Link) -> None:
 
 
 def _timing(typical: Call, calls: list[Call], on_gpu: bool) -> Timing:
-    kernels = typical.kernels or typical.span or []
+    kernels = typical.kernels or typical.gloo_spans or []
     if len(calls) > 1 and kernels:
-        alike = [work for call in calls if len(work := call.kernels or call.span or []) == len(kernels)]
+        alike = [work for call in calls if len(work := call.kernels or call.gloo_spans or []) == len(kernels)]
         kernels = [
             kernel._replace(duration_us=median(work[index].duration_us for work in alike))
             for index, kernel in enumerate(kernels)

@@ -115,7 +115,7 @@ class Listing:
                 archive.check_unpacked(info.offset_data + info.size)
                 if info.size < 0:
                     raise tarfile.ReadError("a member has a negative size")
-                path = self._member_path(archive, info.name) if info.isreg() and not info.issparse() else None
+                path = _member_path(archive, info.name) if info.isreg() and not info.issparse() else None
                 if path is None:
                     continue
                 member = Source(path, info.size, archive, info.offset_data)
@@ -134,15 +134,16 @@ class Listing:
         _check_count(len(infos), archive.path)
         archive.check_unpacked(sum(info.file_size for info in infos))
         for info in infos:
-            if not info.filename.endswith("/") and (path := self._member_path(archive, info.filename)):
+            if not info.filename.endswith("/") and (path := _member_path(archive, info.filename)):
                 yield Source(path, info.file_size, archive, info.filename)
 
-    def _member_path(self, archive: Source, name: str) -> Path | None:
-        """A member's label. `..` is replaced, lest the member pose as a file beside the archive."""
-        parts = [part for part in PurePosixPath(name.replace("\\", "/")).parts if part.strip("/")]
-        if not parts or any(part.startswith("._") or part == "__MACOSX" for part in parts):
-            return None
-        return archive.path.joinpath(*("__" if part == ".." else part for part in parts))
+
+def _member_path(archive: Source, name: str) -> Path | None:
+    """A member's label. `..` is replaced, so that the member cannot pose as a file beside the archive."""
+    parts = [part for part in PurePosixPath(name.replace("\\", "/")).parts if part.strip("/")]
+    if not parts or any(part.startswith("._") or part == "__MACOSX" for part in parts):
+        return None
+    return archive.path.joinpath(*("__" if part == ".." else part for part in parts))
 
 
 class _BoundedInfo(tarfile.TarInfo):
@@ -170,7 +171,7 @@ def file_source(path: Path) -> Source | None:
         return None
 
 
-def files_under(folder: Path) -> Iterator[Source]:
+def _files_under(folder: Path) -> Iterator[Source]:
     count = 0
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(
@@ -187,7 +188,7 @@ def list_path(path: Path) -> Listing:
     """What a file, a folder, an archive or a path into an archive holds."""
     listing = Listing()
     if os.path.isdir(path):
-        listing.add_all(files_under(path))
+        listing.add_all(_files_under(path))
     elif source := file_source(path):
         listing.add(source)
     elif os.path.exists(path):

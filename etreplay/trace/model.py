@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from etreplay.errors import require
 from etreplay.recorded import Group, Kernel, TensorRef, Timing, layout_text
@@ -25,11 +25,8 @@ MARKER_PREFIX = "[pytorch|profiler|"  # The observer's own nodes, for the proces
 Argument = Any
 
 
-class Decoder(Protocol):
-    """Turns the bytes that a reader kept for a node into arguments."""
-
-    def decode(self, node: Node, raw: bytes) -> list[Argument]: ...
-
+# Turns the bytes that a reader kept for a node into arguments. See arguments.py.
+Decoder = Callable[["Node", bytes], list[Argument]]
 
 # Completes a node's decoded inputs, in place, with values from another file. See input_patches.py.
 InputPatch = Callable[[list[Argument]], None]
@@ -102,7 +99,7 @@ class Node:
     def inputs(self) -> list[Argument]:
         inputs = self._inputs
         if inputs is None:
-            inputs = self.decoder.decode(self, self.raw_inputs) if self.decoder else []
+            inputs = self.decoder(self, self.raw_inputs) if self.decoder else []
             for patch in self._patches:
                 patch(inputs)
             self._inputs = inputs
@@ -116,7 +113,7 @@ class Node:
     def outputs(self) -> list[Argument]:
         outputs = self._outputs
         if outputs is None:
-            outputs = self._outputs = self.decoder.decode(self, self.raw_outputs) if self.decoder else []
+            outputs = self._outputs = self.decoder(self, self.raw_outputs) if self.decoder else []
         return outputs
 
     @outputs.setter
@@ -227,9 +224,9 @@ class Trace:
         pending = [(root, 1) for root in reversed(self.roots)]
         while pending:
             node, depth = pending.pop()
-            call = (
-                f"({_arguments_text(node.inputs)}) -> {_arguments_text(node.outputs)}" if node.schema else ""
-            )
+            call = ""
+            if node.schema:
+                call = f"({_arguments_text(node.inputs)}) -> {_arguments_text(node.outputs)}"
             lines.append(f"{'  ' * depth}{node.id} {excerpt(node.name)}{call}")
             pending += [(child, depth + 1) for child in reversed(node.children)]
         return "\n".join(lines)

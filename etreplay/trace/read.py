@@ -56,7 +56,12 @@ def read_trace(name: str, files: RankFiles) -> Trace:
         if files.sidecar:
             apply_sidecar(trace, files.sidecar, resources)
         trace.world_size = max([trace.world_size, *(max(group.ranks) + 1 for group in trace.groups)])
-        _add_timings(trace, parsed, files, damage)
+        if parsed.timed and not files.profiles_named:
+            use_own_timings(trace, parsed, damage)
+        elif files.profiles and not parsed.is_flat:
+            link_profiles(trace, parsed, files.profiles, files.profiles_named)
+        elif not parsed.is_flat:
+            note_other_run(trace, files.unrelated_profiles)
         renest(trace)
     return checked(trace)
 
@@ -102,12 +107,3 @@ def _add_integer_inputs(trace: Trace, parsed: Parsed, resources: Resources) -> N
             node.patch_inputs(partial(set_ranges, node))
         if node.id in dumps:
             node.patch_inputs(partial(set_data, node, resources, dumps[node.id], True))
-
-
-def _add_timings(trace: Trace, parsed: Parsed, files: RankFiles, damage: Damage) -> None:
-    if parsed.timed and not files.profiles_named:
-        use_own_timings(trace, parsed, damage)
-    elif files.profiles and not parsed.is_flat:
-        link_profiles(trace, parsed, files.profiles, files.profiles_named)
-    elif not parsed.is_flat:
-        note_other_run(trace, files.unrelated_profiles)

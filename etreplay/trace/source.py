@@ -84,7 +84,7 @@ class Source:
                 raise self.unreadable(error) from None
         return head
 
-    def read(self, decompress: bool = False) -> bytes:
+    def read(self, decompress: bool) -> bytes:
         """The whole of a small file."""
         if self.size <= limits.RESOURCE_BYTES:
             try:

@@ -54,17 +54,17 @@ class Call:
     name: str
     start_us: float
     duration_us: float
-    order: int  # Kineto's external id, which orders calls that start within one tick.
+    external_id: int  # Kineto's counter, which orders calls that start within one tick.
     record_id: int | None  # 0 while no observer ran; None in files older than the field.
     is_label: bool
-    concrete: list[Any] | None  # Its scalar inputs as text.
+    concrete_inputs: list[Any] | None  # Its scalar inputs as text.
     thread: int | None = None
     dims: list[Any] | None = None  # The shape of each input, if shapes were recorded.
     triton_config: dict[str, int] | None = None
     outer: "Call | None" = None
     kernels: list[Kernel] | None = None  # Those of the calls inside it too.
     lost_kernels: bool = False  # It launched a kernel of which the profiler kept no record.
-    span: list[Kernel] | None = None  # What gloo's worker threads did for it.
+    gloo_spans: list[Kernel] | None = None  # What gloo's worker threads did for it.
 
     @property
     def end_us(self) -> float:
@@ -78,7 +78,7 @@ class ProfiledLaunch:
     calls: list[Call]  # Those open at the time, the innermost first.
     is_graph: bool
     is_placed: bool  # False if the profile shows only the kernels, whose launch may lie before its start.
-    order: int  # The external id of the call that made it, or 0.
+    external_id: int  # That of the call that made it, or 0.
 
 
 @dataclass
@@ -90,9 +90,9 @@ class Timeline:
     epoch_us: float = 0.0  # What to add to a time to count it from 1970.
 
     def unplace_launches(self, left_out: set[int]) -> None:
-        """Mark the launches of calls that were left out, lest they count as work that no op launched."""
+        """Mark the launches of calls that were left out, so they do not count as work outside any op."""
         for launch in self.launches:
-            if launch.order in left_out and not launch.is_graph:
+            if launch.external_id in left_out and not launch.is_graph:
                 launch.is_placed = False
 
 
@@ -156,11 +156,11 @@ class _Events:
         before, calls = self._count(), list(chain(*self.threads.values()))
         is_possible = time_check(calls or list(chain(*self.kernels().values())))
         for key, own in list(self.threads.items()):
-            kept = sorted(filter(is_possible, own), key=lambda c: (c.start_us, c.order, -c.duration_us))
+            kept = sorted(filter(is_possible, own), key=lambda c: (c.start_us, c.external_id, -c.duration_us))
             crossing = misnested_calls(kept)
             self.threads[key] = [call for call in kept if call not in crossing]
             if len(self.threads[key]) < len(own):
-                self.calls_left_out.update(call.order for call in set(own) - set(self.threads[key]))
+                self.calls_left_out.update(call.external_id for call in set(own) - set(self.threads[key]))
         self.threads = {key: own for key, own in self.threads.items() if own}
         self.launchers = {key: event for key, event in self.launchers.items() if is_possible(event)}
         syncs = [event for event in self.launchers.values() if event.name.endswith("DeviceSynchronize")]
@@ -233,7 +233,9 @@ def _nest(calls: list[Call]) -> None:
 def _attribute_kernels(kernels: dict[_Ids, list[Kernel]], events: _Events) -> list[ProfiledLaunch]:
     """Follow each kernel's correlation id to its launch, and give it to the calls around that."""
     launchers, threads = events.launchers, events.threads
-    by_order = {call.order: call for calls in threads.values() for call in calls if call.order}
+    by_external_id = {
+        call.external_id: call for calls in threads.values() for call in calls if call.external_id
+    }
     launches = []
     for (correlation, external), launched in kernels.items():
         launcher = launchers.get(correlation)
@@ -243,7 +245,7 @@ def _attribute_kernels(kernels: dict[_Ids, list[Kernel]], events: _Events) -> li
         if launcher and thread:
             inner, end = _latest_call(thread, start), end + launcher.duration_us
         # Old files repeat the correlation id in place of the external id.
-        elif external != correlation and (inner := by_order.get(external or 0)):
+        elif external != correlation and (inner := by_external_id.get(external or 0)):
             start, end = inner.start_us, inner.end_us
         calls = _calls_around(inner, end)
         for call in calls:
@@ -258,16 +260,12 @@ def _attribute_kernels(kernels: dict[_Ids, list[Kernel]], events: _Events) -> li
 
 def _mark_lost_kernels(kernels: dict[_Ids, list[Kernel]], events: _Events) -> None:
     """Flag the calls whose kernels the profiler dropped, for a full buffer or a time outside the profile."""
-    threads, complete = (
-        events.threads,
-        {correlation for correlation, _ in kernels} - events.incomplete_launches,
-    )
+    complete = {correlation for correlation, _ in kernels} - events.incomplete_launches
     for correlation in events.launchers.keys() - complete:
         launcher = events.launchers[correlation]
-        if correlation in events.incomplete_launches or (
-            "Launch" in launcher.name and "Kernel" in launcher.name
-        ):
-            inner = _latest_call(threads.get((launcher.pid, launcher.tid), []), launcher.start_us)
+        launches_kernel = "Launch" in launcher.name and "Kernel" in launcher.name
+        if launches_kernel or correlation in events.incomplete_launches:
+            inner = _latest_call(events.threads.get((launcher.pid, launcher.tid), []), launcher.start_us)
             for call in _calls_around(inner, end_time(launcher)):
                 call.lost_kernels = True
 
@@ -306,7 +304,7 @@ def _attach_gloo_spans(threads: list[list[Call]]) -> None:
             latest_owner[kind] = owner
         if owner := latest_owner.get(kind):  # Some calls take several spans.
             span = Kernel(call.name, call.start_us, call.duration_us, None, call.thread)
-            owner.span = [*(owner.span or ()), span]
+            owner.gloo_spans = [*(owner.gloo_spans or ()), span]
 
 
 def _device_name(properties: Any, index: int | None) -> str | None:

@@ -1,9 +1,10 @@
 """Linking nodes into a tree, and mending it where the observer broke it."""
 
+from functools import partial
 from operator import attrgetter
 
 from etreplay.text import excerpt
-from etreplay.trace.arguments import ShiftedDecoder
+from etreplay.trace.arguments import decode_shifted
 from etreplay.trace.model import Node, is_marker
 from etreplay.trace.parsed import Damage
 
@@ -77,7 +78,8 @@ def _shift(nodes: list[Node], by: int, index: int) -> None:
         node.id += by
         node.parent_id = node.parent_id and node.parent_id + by
         if node.decoder:
-            decoder = node.decoder = decoder or ShiftedDecoder(node.decoder, index * _TENSOR_ID_SHIFT)
+            decoder = decoder or partial(decode_shifted, node.decoder, index * _TENSOR_ID_SHIFT)
+            node.decoder = decoder
 
 
 def _link(nodes: list[Node], damage: Damage) -> list[Node]:

@@ -10,7 +10,6 @@ import etreplay
 from etreplay.cli.main import main
 from etreplay.trace.kineto import KinetoFile
 from etreplay.trace.listing import Kind, list_path
-from etreplay.trace.parsed import Damage
 from etreplay.trace.timeline import read_timeline
 from tests.observe import observe
 from tests.replaying import codes
@@ -184,5 +183,6 @@ def test_real_profiles_lose_nothing(corpus):
     entries = [entry for entry in list_path(corpus).entries if entry.kind is Kind.KINETO]
     assert len(entries) > 15
     for entry in entries:
-        read_timeline(KinetoFile(entry.source, damage := Damage(entry.source.label)), None)
-        assert [notice for notice in damage.notices if notice.code == "impossible_times"] == []
+        file = KinetoFile(entry.source)
+        read_timeline(file, None)
+        assert [notice for notice in file.damage.notices if notice.code == "impossible_times"] == []
