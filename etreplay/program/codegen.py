@@ -23,6 +23,7 @@ import torch
 
 from etreplay.program.instructions import CALL, HELPER, ISSUE, WAIT, Block, Instruction, Var
 from etreplay.recorded import leaves
+from etreplay.results.collector import long_lived
 from etreplay.torch_private import dispatcher
 
 _UNSAFE = re.compile(r"[^\w .,:;()\[\]<>'`/+*=?#!-]", re.ASCII)
@@ -53,6 +54,7 @@ class Code:
         return None
 
 
+@long_lived()
 def generate(block: Block, after_each: Callable[[], Any] | None = None) -> Code:
     """Compile the block to a function. `after_each` is called at its start and after each instruction."""
     writer = Writer()
