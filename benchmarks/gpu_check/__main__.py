@@ -54,7 +54,7 @@ def main() -> int:
         parser.error(f"there is no part {unknown[0]}. --list names them.")
     machine = Machine.here()
     if machine is None:
-        parser.exit(2, "torch finds no GPU. `make test-cuda` rehearses this check without one.\n")
+        parser.exit(2, "torch finds no GPU. `make test-cuda` tries this check on a simulated one.\n")
     chosen = [part for part in parts if not args.part or any(map(part.answers_to, args.part))]
     return 0 if run_parts(chosen, machine, args.out, args.seconds, required=args.part) else 1
 

@@ -89,7 +89,7 @@ def other_modes(model: str, space: Workspace) -> str:
     trace = _recorded(model, "small", "modes", space)
     flags = ["--mode", ",".join(OTHER_MODES), "--iters", 2, "--warmup", 1, "--json", trace / "result.json"]
     # Comparing values compiles a step with random ops twice, and tells nothing where no kernel computes.
-    # There, one model is enough to rehearse it.
+    # There, one model is enough to try it.
     verifies = not space.machine.is_null or model == "lstm"
     checks = [flag for flag in CHECKED if flag != "--verify" or verifies]
     space.python("-m", "etreplay", trace, *checks, *flags)

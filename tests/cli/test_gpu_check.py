@@ -1,4 +1,4 @@
-"""`make gpu-check`, as far as it needs no GPU. `make test-cuda` rehearses the rest."""
+"""`make gpu-check`, as far as it needs no GPU. `make test-cuda` runs the rest on the null GPU."""
 
 import subprocess
 import sys

@@ -38,7 +38,7 @@ def test_a_script_with_two_streams(tmp_path):
             return first @ square
 
     script = export(record_plain(step, tmp_path), "python", tmp_path / "step.py")
-    calls = re.findall(r"^ +lanes\.(\w+)\(", script.read_text(), re.MULTILINE)
+    calls = re.findall(r"^ +streams\.(\w+)\(", script.read_text(), re.MULTILINE)
     assert calls == ["fork", "record", "switch", "wait", "hold", "join"] and len(run_alone(script)) == 2
 
 

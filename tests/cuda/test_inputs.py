@@ -78,7 +78,7 @@ def test_the_host_waits_for_a_copy_before_it_uses_the_memory(tmp_path, monkeypat
 
 def test_an_exported_script_pins_them_too(tmp_path):
     script = export(recorded(copying_step(), tmp_path / "trace"), "python", tmp_path / "step.py")
-    assert script.read_text().count("pinned=True") == 2 and len(run_alone(script)) == 2
+    assert script.read_text().count("pin_memory=True") == 2 and len(run_alone(script)) == 2
 
 
 @pytest.mark.parametrize("uploads", [False, True])

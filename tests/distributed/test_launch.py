@@ -16,7 +16,7 @@ from etreplay.results.file import load_result
 from tests.distributed.launching import QUICK, ROOT, Command
 
 SCHEMA = "trouble::op(Tensor x) -> Tensor"
-# The operator behaves in the rehearsal, and makes trouble on rank 1 in a timed step.
+# The operator behaves in the trial run, and makes trouble on rank 1 in a timed step.
 PLUGIN = """
 import itertools, os, pathlib, signal, time, torch
 

@@ -4,6 +4,7 @@ After a change that is meant, `ETREPLAY_UPDATE_GOLDEN=1 make test` writes the fi
 """
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -50,3 +51,11 @@ def test_the_printed_programs_are_as_saved(path):
     if os.environ.get("ETREPLAY_UPDATE_GOLDEN"):
         saved.write_text(printed(path))
     assert printed(path) == saved.read_text()
+
+
+def test_the_architecture_page_shows_what_is_printed():
+    path, page = HERE / "traces/cpu_three_ops", HERE.parents[1] / "docs/architecture.md"
+    shown = re.findall(r"```(?:text|python)\n(.*?)```", page.read_text(), re.DOTALL)
+    everything = f"{open_job(path).read()}\n{printed(path)}"
+    assert len(shown) == 4
+    assert [block for block in shown if block not in everything] == []

@@ -16,6 +16,7 @@ from etreplay.recorded import strides_of
 from etreplay.text import first_line
 from etreplay.torch_private.modes import fake_tensors, lacks_cuda, needs_real_data, quiet_failures
 
+_DYNAMIC_SHAPE = "the shape of its result depends on data"
 _FUSED_OPTIMIZERS = traits.aten("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_")
 
 
@@ -75,12 +76,12 @@ def _fails_to_trace(instruction: Instruction, unread: Collection[Var]) -> str | 
             return "torch.compile takes only contiguous tensors for `out`"
         interpreter.run(instruction)
     except Exception as error:  # Whatever an operator raises costs that op alone.
-        if lacks_cuda(error):  # A dry run; only a real one can tell.
-            return None
+        if lacks_cuda(error):  # A dry run without CUDA, which must go by what the trace shows.
+            return _DYNAMIC_SHAPE if operator.dynamic_shape and instruction.op.synchronises else None
         if not needs_real_data(error):
             return f"torch cannot trace it: {first_line(error)}"
         if instruction.role == CALL and operator.dynamic_shape:
-            return "the shape of its result depends on data"
+            return _DYNAMIC_SHAPE
         return "torch cannot trace it without real data"
     for var in instruction.defines:
         if var not in unread and getattr(interpreter.values[var], "shape", None) != var.ref.shape:
