@@ -1,7 +1,5 @@
 """The options of a replay. They cross process boundaries as JSON, and checking them needs no torch."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

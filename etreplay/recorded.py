@@ -86,6 +86,14 @@ def leaves(tree: list[Any], kind: type) -> Iterator[Any]:
             yield from leaves(item, kind)
 
 
+def map_leaves(tree: list[Any], kind: type, change: Callable[[Any], Any]) -> list[Any]:
+    """A copy of nested argument lists, with `change` applied to the items of one type."""
+    return [
+        map_leaves(item, kind, change) if type(item) is list else change(item) if type(item) is kind else item
+        for item in tree
+    ]
+
+
 def extent(ref: TensorRef) -> int:
     """How many elements a storage needs to hold this view."""
     if not ref.numel:

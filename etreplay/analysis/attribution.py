@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from etreplay.analysis.evidence import MIN_PROCESSES, Gate, independent_estimate, inlier_positions
+from etreplay.analysis.stats import MIN_PROCESSES, Gate, independent_estimate, inlier_positions
 from etreplay.results.model import CollectiveRow, OpRow, Result
 
 _STEP_COUNTER = re.compile(r"#\d+$")  # As in "step#12", which names one iteration.

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from etreplay.analysis.evidence import ADVISED_PROCESSES, MIN_PROCESSES, repeat_medians
 from etreplay.analysis.original import coverage_by_time, share_that_ran
+from etreplay.analysis.stats import ADVISED_PROCESSES, MIN_PROCESSES, repeat_medians
 from etreplay.analysis.timeline import is_partial
 from etreplay.errors import InputError
 from etreplay.results.model import Result

@@ -15,7 +15,7 @@ from etreplay.analysis.comparability import (
     setup_differences,
     work_failures,
 )
-from etreplay.analysis.evidence import (
+from etreplay.analysis.stats import (
     Estimate,
     Gate,
     Verdict,

@@ -7,7 +7,7 @@ from statistics import median, median_low
 from typing import Any, TypeVar
 
 from etreplay.analysis.bandwidth import fill_bandwidth
-from etreplay.analysis.evidence import median_of_known
+from etreplay.analysis.stats import median_of_known
 from etreplay.results.model import (
     CollectiveRow,
     Coverage,

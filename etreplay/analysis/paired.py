@@ -12,7 +12,7 @@ from statistics import fmean, geometric_mean, median, stdev
 from typing import NamedTuple
 
 from etreplay.analysis.comparison import Evidence
-from etreplay.analysis.evidence import MIN_PROCESSES, Estimate, Gate, t_quantile, verdict_of
+from etreplay.analysis.stats import MIN_PROCESSES, Estimate, Gate, t_quantile, verdict_of
 from etreplay.results.model import Result
 from etreplay.results.notice import Notice
 
@@ -45,7 +45,7 @@ def round_pair(blocks: Sequence[Pair]) -> Pair:
     return Pair(*map(geometric_mean, zip(*ordered[cut : len(ordered) - cut], strict=True)))
 
 
-def at_speed_of_round(result: Result, step_ms: float) -> Result:
+def scale_op_times(result: Result, step_ms: float) -> Result:
     """Scale a result's op times so that they add up to the round's `step_ms`.
 
     Ops are timed after the steps, when the machine may be faster or slower, but their shares still hold. They
@@ -78,7 +78,7 @@ def sequential_estimate(rounds: Sequence[Pair], gate: Gate) -> Estimate:
     return Estimate.from_logs(fmean(logs), critical * stdev(logs) / math.sqrt(len(logs)), confidence)
 
 
-def is_clear(rounds: Sequence[Pair], gate: Gate) -> bool:
+def is_decided(rounds: Sequence[Pair], gate: Gate) -> bool:
     """Whether the rounds so far settle the verdict, so that no more are needed."""
     if len(rounds) < MIN_ROUNDS:
         return False

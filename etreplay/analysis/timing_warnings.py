@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from statistics import median
 
-from etreplay.analysis.evidence import all_samples, quartiles, repeat_medians
 from etreplay.analysis.original import hardware_difference, thread_difference
+from etreplay.analysis.stats import all_samples, quartiles, repeat_medians
 from etreplay.results.model import OpRow, Result
 from etreplay.results.notice import Notice
 

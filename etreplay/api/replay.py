@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from etreplay.api.trace import Trace, job_of
 from etreplay.errors import ReplayError
@@ -22,7 +22,7 @@ class Result(model.Result):
 
     @classmethod
     def load(cls, path: StrPath) -> Result:
-        return file.load_result(path, cls)
+        return cast(Result, file.load_result(path, cls))
 
     def save(self, path: StrPath) -> None:
         file.save_result(self, path, self._inputs)

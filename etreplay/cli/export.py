@@ -53,18 +53,16 @@ def run(args: argparse.Namespace) -> int:
     inputs = [*job.inputs, args.result, *options.imported_files()]
     check_outputs(paths, inputs)
     if args.to == "python":
-        done = export.python(args.output)
+        export.python(args.output)
     elif args.to == "chakra":
-        done = export.chakra(paths, timings, inputs)
+        export.chakra(paths, timings, inputs)
     else:
-        done = export.dag(args.output, args.to, timings)
-    print_warnings(dict.fromkeys(done.warnings))
+        export.dag(args.output, args.to, timings)
+    print_warnings(dict.fromkeys(export.warnings))
     where = printable(paths[0]) + (f" to {printable(paths[-1])}" if len(paths) > 1 else "")
-    where += f", with their groups in {printable(done.groups)}" if done.groups else ""
-    # Not on stdout, which may be where the export went.
-    print(
-        f"Wrote {counted(done.ops, 'op')} of {counted(len(export.ranks), 'rank')}: {where}", file=sys.stderr
-    )
+    where += f", with their groups in {printable(export.group_file)}" if export.group_file else ""
+    what = f"{counted(export.op_count, 'op')} of {counted(len(export.ranks), 'rank')}"
+    print(f"Wrote {what}: {where}", file=sys.stderr)  # Not on stdout, which may be where the export went.
     return 0
 
 

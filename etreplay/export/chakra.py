@@ -4,8 +4,6 @@ As in the output of Chakra's own converter, a call is a CPU node, and its kernel
 second node that depends on it. Unlike there, `data_deps` follow the tensors, and not the order of issue.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count

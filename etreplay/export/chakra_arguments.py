@@ -1,7 +1,5 @@
 """An op's arguments as Chakra keeps them: the observer's four parallel lists, printed by Python."""
 
-from __future__ import annotations
-
 import math
 from itertools import count
 from typing import Any, NamedTuple
@@ -35,7 +33,8 @@ class ArgumentWriter:
         self._addresses = {value.ref.storage: self._storage(value) for value in values}
 
     def write(self, arguments: list[Any]) -> Written:
-        return Written(*map(list, zip(*map(self._item, arguments), strict=True))) if arguments else _nothing()
+        items = [self._item(argument) for argument in arguments]
+        return Written(*([item[column] for item in items] for column in range(len(Written._fields))))
 
     def _storage(self, value: Value) -> int:
         return value.ref.storage and self._buffers.setdefault(value.buffer, len(self._buffers) + 1)
@@ -55,10 +54,6 @@ class ArgumentWriter:
             item = {"bool": bool, "int64": int, "float64": float}[item.kind](item.value)
         value, kind = _scalar(item)
         return Written(value, [], kind, [])
-
-
-def _nothing() -> Written:
-    return Written([], [], [], [])
 
 
 def _tensor(ref: TensorRef, storage: int) -> Written:

@@ -68,10 +68,8 @@ class Copies:
             self.files[path], needed = _RULES, list(_FOR_RULES)
         else:
             source = _source_of(module)
-            self.files[path], needed = (
-                re.sub(rf"\b{_PACKAGE}\b", _COPY, source),
-                list(_imported(module, source)),
-            )
+            self.files[path] = re.sub(rf"\b{_PACKAGE}\b", _COPY, source)
+            needed = list(_imported(module, source))
         for each in needed:
             self._add(each)
 

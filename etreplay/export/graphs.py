@@ -1,7 +1,5 @@
 """The DAG as GraphML and as Graphviz's dot."""
 
-from __future__ import annotations
-
 import io
 
 import networkx

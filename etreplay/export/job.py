@@ -1,11 +1,9 @@
 """Exporting a job in each format."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from etreplay.collectives import Agreement
@@ -26,26 +24,22 @@ from etreplay.recorded import Group
 from etreplay.results.file import to_json
 from etreplay.results.notice import Notice
 from etreplay.runtime import machine, plugins
-from etreplay.trace.chakra_groups import list_path_for
+from etreplay.trace.chakra_groups import group_file_for
 from etreplay.trace.job import Job
 from etreplay.trace.model import Trace
 
 
-@dataclass
-class Exported:
-    ops: int = 0
-    warnings: list[Notice] = field(default_factory=list)
-    groups: Path | None = None  # The list of process groups that goes with Chakra traces.
-
-
 class Export:
+    """Call the method for one format. The attributes then say what was written."""
+
     def __init__(self, job: Job, options: Options) -> None:
         plugins.load_modules(options.imports)
         self._job, self._options = job, options
         self.ranks = job.ranks if options.rank is None else [options.rank]
-        self._done = Exported(warnings=list(job.warnings))
+        self.op_count, self.warnings = 0, list(job.warnings)
+        self.group_file: Path | None = None  # The list of process groups that goes with Chakra traces.
 
-    def python(self, path: Path) -> Exported:
+    def python(self, path: Path) -> None:
         job, options = self._job, self._options
         machine.check_device(options)
         communicates = len(self.ranks) > 1 or communicates_alone(
@@ -58,10 +52,9 @@ class Export:
         for rank in progress(self.ranks, "Exporting", unit="rank"):
             trace = replace(job.read(rank), rank=rank)
             graph, notices = script.add(trace, options, peers)
-            self._done.warnings += notices
+            self.warnings += notices
             self._note(trace, graph)
         write_output(path, script.source())
-        return self._done
 
     def chakra_paths(self, path: Path) -> list[Path]:
         """Simulators take a prefix, and add the rank and the suffix to it."""
@@ -71,7 +64,7 @@ class Export:
             return [path]
         return [path.with_name(f"{path.name.removesuffix('.et')}.{rank}.et") for rank in self.ranks]
 
-    def chakra(self, paths: list[Path], timings: Timings, inputs: list[StrPath | None]) -> Exported:
+    def chakra(self, paths: list[Path], timings: Timings, inputs: list[StrPath | None]) -> None:
         agreement = self._agreement() if self._is_whole() else None
         members: dict[str, tuple[int, ...]] = {}
         with ExitStack() as stack:  # No rank's file appears unless all do.
@@ -79,7 +72,7 @@ class Export:
                 rows = {row.node: row for row in op_rows(graph)}
                 times = timings.of(trace, graph, rows)
                 if all(each.cost_us is None for each in times.values()):
-                    self._done.warnings.append(_NO_DURATIONS)
+                    self.warnings.append(_NO_DURATIONS)
                 world, groups = self._groups(graph, agreement)
                 members |= {group.name: group.ranks for group in groups.values()}
                 stream = stack.enter_context(writing(path))
@@ -88,17 +81,15 @@ class Export:
                 )
                 stream.flush()
             if members and (paths[0].is_file() or not paths[0].exists()):  # A pipe has nothing beside it.
-                self._done.groups = list_path_for(paths[0], inputs)
-                write_output(self._done.groups, to_json(members, indent=False), inputs)
-        return self._done
+                self.group_file = group_file_for(paths[0], inputs)
+                write_output(self.group_file, to_json(members, indent=False), inputs)
 
-    def dag(self, path: Path, form: str, timings: Timings) -> Exported:
+    def dag(self, path: Path, form: str, timings: Timings) -> None:
         dag = Dag(self._job.name, timings.source, several=len(self.ranks) > 1)
         for trace, graph in self._graphs():
             rows = {row.node: row for row in op_rows(graph)}
             dag.add(graph, rows, timings.of(trace, graph, rows))
         write_output(path, dag.graphml() if form == "graphml" else dag.dot())
-        return self._done
 
     def _graphs(self) -> Iterator[tuple[Trace, Graph]]:
         graph = None
@@ -107,12 +98,12 @@ class Export:
             graph = build_graph(trace, self._options)
             self._note(trace, graph)
             yield trace, graph
-        if graph and not self._done.ops:
+        if graph and not self.op_count:
             require_ops(graph)
 
     def _note(self, trace: Trace, graph: Graph) -> None:
-        self._done.ops += len(graph.ops)
-        self._done.warnings += [*trace.warnings, *graph.warnings]
+        self.op_count += len(graph.ops)
+        self.warnings += [*trace.warnings, *graph.warnings]
 
     def _is_whole(self) -> bool:
         return len(self.ranks) > 1 and self._job.read(self.ranks[0]).world_size == len(self.ranks)
@@ -120,7 +111,7 @@ class Export:
     def _agreement(self) -> Agreement:
         # Like a dry run, an export needs no GPU for each rank.
         agreement = check_ranks(self._job, replace(self._options, dry_run=True))
-        self._done.warnings += agreement.warnings
+        self.warnings += agreement.warnings
         return agreement
 
     def _groups(self, graph: Graph, agreement: Agreement | None) -> tuple[Group, dict[int, Group]]:

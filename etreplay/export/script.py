@@ -1,7 +1,5 @@
 """A job as a Python script that needs only torch. Its step is the very code that an eager replay runs."""
 
-from __future__ import annotations
-
 import base64
 import zlib
 from collections import Counter

@@ -1,7 +1,5 @@
 """The times that an export carries: the original's, or those of a saved replay."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import NamedTuple
 

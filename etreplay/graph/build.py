@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import NamedTuple
 
 from etreplay.errors import InputError, checked
 from etreplay.graph import steps
@@ -51,13 +50,29 @@ def build_graph(trace: Trace, options: Options, opened: Iterable[int] = ()) -> G
     selector = Selector(trace, options, opened)
     candidates = with_saved_copies(selector.select(_within(work, hull), top.contexts))
     steps.correct_phases(trace, selector.ops, _within(top.labels, hull))
-    connected = _connect(candidates, spans, options, selector.receives)
+    ops, final_waits, dropped = _connect(candidates, spans, options, selector.receives)
     if trace.baseline:
-        add_streams(connected.ops)
-    mark_pinned(connected.ops)
-    graph = _graph_of(trace, options, list(found), step, spans, connected)
+        add_streams(ops)
+    mark_pinned(ops)
+    graph = Graph(
+        name=trace.name,
+        path=trace.path,
+        rank=trace.rank or 0,
+        world_size=trace.world_size,
+        groups=trace.groups,
+        device=trace.baseline.device if trace.baseline else None,
+        has_timeline=trace.baseline is not None and trace.baseline.has_timeline,
+        steps=list(found),
+        step=step,
+        subgraph=options.subgraph,
+        op_kinds=options.ops,
+        spans=[span.label for span in spans if span.label],
+        ops=ops,
+        final_waits=final_waits,
+        left_out=list(dropped.values()).count(_FILTERED),
+    )
 
-    excluded |= selector.excluded | connected.excluded
+    excluded |= selector.excluded | dropped
     missing, outside = find_missing(
         trace, graph, excluded, lambda node: any(span.start <= node.id < span.end for span in spans)
     )
@@ -98,16 +113,10 @@ def _within(nodes: list[Node], span: steps.Span) -> list[Node]:
     return [node for node in nodes if span.start <= node.id < span.end]
 
 
-class _Connected(NamedTuple):
-    ops: list[Op]
-    final_waits: list[Op]
-    excluded: dict[int, str]  # By node id, why each of the other candidates is not among the ops.
-
-
 def _connect(
     candidates: list[Op], spans: list[steps.Span], options: Options, receives: SizedReceives
-) -> _Connected:
-    """Give the selected ops their values, edges and waits."""
+) -> tuple[list[Op], list[Op], dict[int, str]]:
+    """The selected ops with their edges; the collectives left in flight; why each other op is out."""
     flow = Dataflow()
     pending = Pending(flow.hazards, receives)
     ops, excluded = [], {}
@@ -135,7 +144,7 @@ def _connect(
             if op.kind == COLLECTIVE:
                 pending.issue(op)
             ops.append(op)
-    return _Connected(ops, pending.ops, excluded)
+    return ops, pending.ops, excluded
 
 
 def _is_selected(op: Op, options: Options) -> bool:
@@ -148,33 +157,6 @@ def _is_selected(op: Op, options: Options) -> bool:
         names.append(ancestor.name)
         ancestor = ancestor.parent
     return not any(fnmatchcase(name, pattern) for pattern in options.skip for name in names)
-
-
-def _graph_of(
-    trace: Trace,
-    options: Options,
-    numbers: list[int],
-    step: int | None,
-    spans: list[steps.Span],
-    connected: _Connected,
-) -> Graph:
-    return Graph(
-        name=trace.name,
-        path=trace.path,
-        rank=trace.rank or 0,
-        world_size=trace.world_size,
-        groups=trace.groups,
-        device=trace.baseline.device if trace.baseline else None,
-        has_timeline=trace.baseline is not None and trace.baseline.has_timeline,
-        steps=numbers,
-        step=step,
-        subgraph=options.subgraph,
-        op_kinds=options.ops,
-        spans=[span.label for span in spans if span.label],
-        ops=connected.ops,
-        final_waits=connected.final_waits,
-        left_out=list(connected.excluded.values()).count(_FILTERED),
-    )
 
 
 def _ran_as_children(selector: Selector) -> list[Notice]:

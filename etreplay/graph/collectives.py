@@ -7,7 +7,7 @@ from etreplay.operators.resolve import Operator
 from etreplay.operators.rules import Call, DeclaredCollective
 from etreplay.recorded import Group, TensorRef, leaves
 from etreplay.trace import limits
-from etreplay.trace.model import RECORD, Node, Trace
+from etreplay.trace.model import PARAM_COMMS, Node, Trace
 
 # The form of each c10d op, and the name that NCCL's record gives it.
 _FORMS = {
@@ -83,7 +83,9 @@ def from_c10d(node: Node, operator: Operator, trace: Trace) -> Collective | None
         _sides(kind, first) if kind in (*IN_PLACE, *POINT_TO_POINT, "barrier") else (second, first)
     )
     named = dict(zip(operator.names, node.inputs, strict=False))
-    records = [record for child in node.children if child.name == RECORD and (record := read_record(child))]
+    records = [
+        record for child in node.children if child.name == PARAM_COMMS and (record := read_record(child))
+    ]
     record = next((record for record in records if record.name not in ("wait", "init")), None)
     outer = _functional_arguments(node)
     peer = next(

@@ -11,7 +11,7 @@ from etreplay.collectives import POINT_TO_POINT
 from etreplay.graph.model import Graph, Missing
 from etreplay.graph.profiled_work import missing_from_profile
 from etreplay.graph.triton import is_kernel
-from etreplay.trace.model import RECORD, SCOPE_USER, STEP_LABEL, Node, Trace
+from etreplay.trace.model import PARAM_COMMS, SCOPE_USER, STEP_LABEL, Node, Trace
 from etreplay.trace.nesting import has_end_order
 
 OTHER_STEP = "they ran outside the replayed step"
@@ -65,11 +65,8 @@ def find_missing(
 def _lost_ending(trace: Trace, graph: Graph) -> list[Missing]:
     """A file that was cut off lacks its root, which is written last. A step whose end it holds is whole."""
     is_salvaged = any(notice.code == "salvaged" for notice in trace.warnings)
-    if (
-        graph.step is not None
-        or not is_salvaged
-        or any(root.name.endswith("|process]") for root in trace.roots)
-    ):
+    has_root = any(root.name.endswith("|process]") for root in trace.roots)
+    if graph.step is not None or not is_salvaged or has_root:
         return []
     return [Missing(0, LOST_ENDING, "the trace was cut off; record it again", None)]
 
@@ -77,7 +74,7 @@ def _lost_ending(trace: Trace, graph: Graph) -> list[Missing]:
 def _is_operator(node: Node) -> bool:
     lacks_schema = node.name.startswith("aten::") and node.scope != SCOPE_USER and not node.children
     return bool(
-        node.schema or node.name == RECORD or node.attr("chakra_type") or is_kernel(node) or lacks_schema
+        node.schema or node.name == PARAM_COMMS or node.attr("chakra_type") or is_kernel(node) or lacks_schema
     )
 
 

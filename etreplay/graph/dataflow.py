@@ -1,7 +1,5 @@
 """Recovering values from recycled ids, and edges from the hazards on their storage."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -92,12 +90,8 @@ class Dataflow:
     def _with_numbers(self, op: Op, recorded: list[Any]) -> list[Any]:
         arguments = recorded
         for position, ref in enumerate(recorded[:2]):
-            if (
-                type(ref) is not TensorRef
-                or ref.shape
-                or ref.dtype not in NUMBER_DTYPES
-                or ref.device != "cpu"
-            ):
+            is_scalar = type(ref) is TensorRef and not ref.shape
+            if not (is_scalar and ref.dtype in NUMBER_DTYPES and ref.device == "cpu"):
                 continue
             if position not in op.operator.written and self._is_number(op, ref, recorded[1 - position]):
                 arguments = [*arguments[:position], Number(ref.dtype, ref.number), *arguments[position + 1 :]]
@@ -112,11 +106,8 @@ class Dataflow:
         if type(other) is TensorRef and type(result) is TensorRef and not op.operator.written:
             if ref.dtype in _WIDEST and result.dtype in _WIDEST and other.dtype not in _WIDEST:
                 return False  # Only a tensor widens the result so far.
-            if (
-                ref.dtype in _WIDEST
-                and result.dtype not in _WIDEST
-                and not (other.shape and is_inexact(other.dtype))
-            ):
+            other_decides = other.shape and is_inexact(other.dtype)
+            if ref.dtype in _WIDEST and result.dtype not in _WIDEST and not other_decides:
                 return True
         value = self._known(ref)
         if value is None:

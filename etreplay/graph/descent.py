@@ -4,7 +4,7 @@ An op runs whole unless that could run other kernels than the recording did, los
 reads, or hide an index from the rules for valid inputs.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from operator import attrgetter
 
@@ -13,7 +13,7 @@ from etreplay.operators import rules, traits
 from etreplay.operators.resolve import Operator, Operators
 from etreplay.recorded import TensorRef, leaves
 from etreplay.torch_private.dispatcher import is_pointwise
-from etreplay.trace.model import Node
+from etreplay.trace.model import Node, walk
 
 _PYTHON_LAYERS = frozenset({"PythonSubclass", "PythonDispatchMode"})
 _WRITE_NOTHING_REAL = traits.ALLOCATES | traits.FILLS_WITH_CONSTANT | traits.aten("resize_ resize_as_")
@@ -29,14 +29,6 @@ def inner_ops(node: Node) -> list[Node]:
         else:
             pending += child.children[::-1]
     return found
-
-
-def subtree(node: Node) -> Iterator[Node]:
-    """In start order, `node` first."""
-    pending = [node]
-    while pending:
-        yield (node := pending.pop())
-        pending += node.children[::-1]
 
 
 def tensors(tree: list) -> Iterable[TensorRef]:
@@ -102,13 +94,10 @@ class Descent:
             operator = self._operators[node.schema]
             if node is not outer and self._must_stand_alone(operator):
                 self.force(node.parent)
+            path_varies = operator.composite and node.name in traits.PATH_VARIES
             if not node.children:
                 kernels.append(node)
-            elif (
-                _only_redispatches(node)
-                or (operator.composite and node.name in traits.PATH_VARIES)
-                or (transformed and _takes_wrappers(node))
-            ):
+            elif _only_redispatches(node) or path_varies or (transformed and _takes_wrappers(node)):
                 self.force(node)
                 pending += node.children[::-1]
             elif operator.composite and not self._has_rule(operator):
@@ -182,7 +171,7 @@ def _only_redispatches(node: Node) -> bool:
 
 def _is_transformed(node: Node) -> bool:
     """Under vmap and the other torch.func transforms, ops call themselves on tensors that have no storage."""
-    calls = (each for each in subtree(node) if each.schema and each.children)
+    calls = (each for each in walk([node]) if each.schema and each.children)
     return _takes_wrappers(node) and any(each.children[0].schema == each.schema for each in calls)
 
 

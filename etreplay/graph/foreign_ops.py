@@ -4,9 +4,9 @@ from bisect import bisect_left
 from collections import defaultdict
 from operator import attrgetter
 
-from etreplay.graph.descent import subtree, tensors
+from etreplay.graph.descent import tensors
 from etreplay.operators import traits
-from etreplay.trace.model import Node, Trace, is_marker
+from etreplay.trace.model import Node, Trace, is_marker, walk
 from etreplay.trace.nesting import has_end_order
 
 # All that gloo's threads do to pack, reduce and unpack their buffers, views and allocations aside.
@@ -64,7 +64,7 @@ def _is_share_of(around: Node, share: list[Node]) -> bool:
     """A worker cuts its part out of the op's arguments, or fills the op's results. Reading is not enough."""
     if not any(map(_does_work, share)):
         return True
-    made = _storages([node.outputs for node in subtree(around)])
+    made = _storages([node.outputs for node in walk([around])])
     given = _storages(around.inputs)
     return any(_storages(node.inputs) & (made if _does_work(node) else made | given) for node in share)
 
@@ -125,12 +125,12 @@ def compile_time_ops(work: list[Node], labels: list[Node]) -> set[int]:
 
 def _lacks_data(node: Node) -> bool:
     """Fake tensors pass for real ones, but are computed as meta tensors, or have symbolic sizes."""
-    inner = subtree(node) if _is_under_a_mode(node) else [node]
+    inner = walk([node]) if _is_under_a_mode(node) else [node]
     refs = (ref for each in inner for ref in tensors([*each.inputs, *each.outputs]))
     return any(ref.device == "meta" or not (ref.device or ref.shape) for ref in refs)
 
 
 def _is_under_a_mode(node: Node) -> bool:
     """Not one that a tensor subclass entered, as DTensor does to work out its shards."""
-    layers = (each.name for each in subtree(node) if each.name in ("PythonDispatchMode", "PythonSubclass"))
+    layers = (each.name for each in walk([node]) if each.name in ("PythonDispatchMode", "PythonSubclass"))
     return next(layers, None) == "PythonDispatchMode"

@@ -53,9 +53,8 @@ def _pinned(op: Op) -> Iterator[Value]:
     noted = op.node.attr("pinned") or ()
     copied = {kernel.nbytes for kernel in op.kernels if "Pinned" in kernel.name}
     for value in op.tensors if noted or copied else ():
-        if value.ref.device == "cpu" and (
-            value.ref.storage in noted or copied & {total_bytes([value]), None}
-        ):
+        is_pinned = value.ref.storage in noted or copied & {total_bytes([value]), None}
+        if is_pinned and value.ref.device == "cpu":
             yield value
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,7 +17,7 @@ from etreplay.recorded import Group, Kernel, TensorRef, Timing, layout_text, lea
 from etreplay.results.model import Clock
 from etreplay.results.notice import Notice
 from etreplay.text import printable
-from etreplay.trace.model import Node
+from etreplay.trace.model import Node, walk
 
 if TYPE_CHECKING:
     import networkx
@@ -125,6 +125,11 @@ class Op:
     def kernels(self) -> tuple[Kernel, ...]:
         """What it ran in the original, as far as a profile shows."""
         return self.node.timing.kernels if self.node.timing else ()
+
+    @property
+    def inner_calls(self) -> Iterator[Node]:
+        """Those that it made in the original, at every depth."""
+        return walk(self.node.children)
 
     @property
     def tensors(self) -> list[Value]:

@@ -50,10 +50,9 @@ def _kernels_outside_ops(trace: Trace, graph: Graph) -> list[Notice]:
     if share < _ROUND_SHARES[0]:
         return []
     # In round figures, the ranks of a job say the same, and it is said once.
-    of_a_job = trace.world_size > 1
-    amount = (
-        f"Over {max(part for part in _ROUND_SHARES if part <= share):.0%}" if of_a_job else f"{share:.0%}"
-    )
+    amount = f"{share:.0%}"
+    if trace.world_size > 1:
+        amount = f"Over {max(part for part in _ROUND_SHARES if part <= share):.0%}"
     largest = max(hidden, key=hidden.__getitem__)
     where = next((node.name for node in trace.nodes if node.id == largest), "no label")
     message = (

@@ -4,13 +4,13 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from etreplay.graph.descent import inner_ops, subtree
+from etreplay.graph.descent import inner_ops
 from etreplay.graph.model import Graph, Missing
 from etreplay.graph.triton import is_kernel
 from etreplay.recorded import Kernel, Timing
 from etreplay.text import excerpt
 from etreplay.torch_private import dispatcher
-from etreplay.trace.model import SCOPE_BACKWARD, Node, Trace, is_marker
+from etreplay.trace.model import SCOPE_BACKWARD, Node, Trace, is_marker, walk
 from etreplay.trace.nesting import may_have_raised, ops_by_sequence
 
 GRAPH_LAUNCH, COMPILED_REGION = "CUDA graph launch", "compiled region"
@@ -104,7 +104,7 @@ def _fused_code(labels: list[Node]) -> list[Missing]:
     if not regions:  # Only a profiler adds that label. Without it, the ops tell the backend.
         compiled = [label for label in labels if label.name.startswith(_COMPILED)]
         innermost = (
-            each for each in compiled if sum(node.name.startswith(_COMPILED) for node in subtree(each)) == 1
+            each for each in compiled if sum(node.name.startswith(_COMPILED) for node in walk([each])) == 1
         )
         regions = [label for label in innermost if _is_inductors(label)]
     return [
@@ -122,7 +122,7 @@ def _is_inductors(region: Node) -> bool:
 
 def _shows_its_kernels(region: Node) -> bool:
     """As nodes, or in the profile, where they are counted already."""
-    return bool(region.timing and region.timing.kernels) or any(map(is_kernel, subtree(region)))
+    return bool(region.timing and region.timing.kernels) or any(map(is_kernel, walk([region])))
 
 
 def _own_time(label: Node) -> Timing | None:

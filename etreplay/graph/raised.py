@@ -13,11 +13,11 @@ from operator import attrgetter
 from typing import Any
 
 from etreplay.errors import checked
-from etreplay.graph.descent import subtree, tensors
+from etreplay.graph.descent import tensors
 from etreplay.operators.resolve import Operators
-from etreplay.recorded import TensorRef
+from etreplay.recorded import TensorRef, map_leaves
 from etreplay.torch_private.dispatcher import saved_by_autograd
-from etreplay.trace.model import SCOPE_BACKWARD, Node, Trace
+from etreplay.trace.model import SCOPE_BACKWARD, Node, Trace, walk
 from etreplay.trace.nesting import is_displaced, ops_by_sequence
 
 _by_id = attrgetter("id")
@@ -80,7 +80,7 @@ def _restore(trace: Trace, label: Node, forward: Node, by_id: dict[int, Node]) -
 
     node = by_id[number] = Node(number, forward.name, label.id, thread=label.thread, schema=forward.schema)
     node.parent, node.children, node.end_order = label, inside, (inside[-1] if inside else first).end_order
-    recomputed = [each for child in children if child.id < number for each in subtree(child)]
+    recomputed = [each for child in children if child.id < number for each in walk([child])]
     again = {ref: _recomputed(ref, forward, trace, recomputed) for ref in tensors(forward.inputs)}
     node.inputs = _replaced(forward.inputs, again)
     known = gradients | {ref.storage for ref in again.values()}
@@ -129,9 +129,8 @@ def _results(forward: Node, number: int, backward: list[Node], known: set[int]) 
 def _take_timing(trace: Trace, node: Node) -> None:
     """The profiler, unlike the observer, does keep a call that raised."""
     untraced = trace.baseline.untraced if trace.baseline else []
-    if call := next(
-        (each for each in untraced if each.node is node.parent and node.name in each.names), None
-    ):
+    calls = (each for each in untraced if each.node is node.parent and node.name in each.names)
+    if call := next(calls, None):
         untraced.remove(call)
         inner = [child.timing for child in node.children if child.timing]
         kernels = sorted(
@@ -149,11 +148,4 @@ def _alike(one: TensorRef, other: TensorRef) -> bool:
 
 
 def _replaced(arguments: list[Any], tensors: dict[TensorRef, TensorRef]) -> list[Any]:
-    return [
-        _replaced(each, tensors)
-        if type(each) is list
-        else tensors.get(each, each)
-        if type(each) is TensorRef
-        else each
-        for each in arguments
-    ]
+    return map_leaves(arguments, TensorRef, lambda ref: tensors.get(ref, ref))

@@ -48,10 +48,8 @@ def missing_rows(graph: Graph) -> list[OpRow]:
     for each in graph.missing:
         row = OpRow(graph.rank, each.node, each.name, status="skipped", phase=each.context.phase)
         row.original_us, row.original_clock = each.original_time
-        row.scope, row.original_host_us = (
-            list(each.context.scope),
-            each.timing.host_us if each.timing else None,
-        )
+        row.scope = list(each.context.scope)
+        row.original_host_us = each.timing.host_us if each.timing else None
         rows.append(row)
     return rows
 

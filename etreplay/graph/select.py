@@ -1,7 +1,5 @@
 """Choosing the ops that a replay runs, each recorded call exactly once."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,7 +8,7 @@ from operator import attrgetter
 from etreplay.collectives import POINT_TO_POINT, Collective
 from etreplay.errors import InputError
 from etreplay.graph import collectives
-from etreplay.graph.descent import Descent, inner_ops, subtree, tensors
+from etreplay.graph.descent import Descent, inner_ops, tensors
 from etreplay.graph.model import COLLECTIVE, COMPUTE, KERNEL, WAIT, Context, Op
 from etreplay.graph.steps import OPTIMIZER_LABEL
 from etreplay.graph.triton import KernelSource, is_kernel, kernel_operator, kernel_source
@@ -18,7 +16,16 @@ from etreplay.graph.waits import SizedReceives
 from etreplay.operators import rules
 from etreplay.operators.resolve import Operator, Operators
 from etreplay.options import Options
-from etreplay.trace.model import MARKER_PREFIX, RECORD, SCOPE_BACKWARD, SCOPE_USER, STEP_LABEL, Node, Trace
+from etreplay.trace.model import (
+    MARKER_PREFIX,
+    PARAM_COMMS,
+    SCOPE_BACKWARD,
+    SCOPE_USER,
+    STEP_LABEL,
+    Node,
+    Trace,
+    walk,
+)
 
 _NOT_A_SCOPE = (MARKER_PREFIX, STEP_LABEL, "gloo:", "nccl:")
 # DDP copies the reduced gradients back when backward ends, outside the engine's own labels.
@@ -66,7 +73,7 @@ def outline(trace: Trace) -> Outline:
 
 
 def _does_work(node: Node) -> bool:
-    is_special = node.name == RECORD or node.attr("chakra_type") or is_kernel(node)
+    is_special = node.name == PARAM_COMMS or node.attr("chakra_type") or is_kernel(node)
     return bool(node.schema or is_special or _lacks_schema(node))
 
 
@@ -126,7 +133,7 @@ class Selector:
     def _open_around_collectives(self) -> set[int]:
         around: set[int] = set()
         for node in [
-            node for node in self._trace.nodes if node.name.startswith("c10d::") or node.name == RECORD
+            node for node in self._trace.nodes if node.name.startswith("c10d::") or node.name == PARAM_COMMS
         ]:
             parent = node.parent
             while parent is not None and parent.id not in around:
@@ -158,7 +165,7 @@ class Selector:
             found = None if role == "compute" else collectives.from_sizes(node, self._trace, slot)
             problem = _SIZES_ONLY if role == "compute" else "the trace names no peer or kind for it"
             self._add_collective(node, context, found, problem)
-        elif node.name == RECORD:
+        elif node.name == PARAM_COMMS:
             record = collectives.read_record(node)
             if record and record.name == "wait":
                 self._add_wait(node, context, [(record.group_name, record.sequence)])
@@ -199,7 +206,7 @@ class Selector:
 
     def _passed_over(self, node: Node) -> list[Node]:
         """For a node whose only work is that of the ops inside it."""
-        if not any(each.schema or each.name == RECORD for each in subtree(node) if each is not node):
+        if not any(each.schema or each.name == PARAM_COMMS for each in walk(node.children)):
             self.excluded[node.id] = "they only keep books, and do no work"
         return node.children
 

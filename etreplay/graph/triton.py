@@ -1,7 +1,5 @@
 """Nodes that stand for a compiled kernel rather than an operator. Their source is parsed here, never run."""
 
-from __future__ import annotations
-
 import ast
 import re
 from dataclasses import dataclass

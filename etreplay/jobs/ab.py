@@ -1,7 +1,5 @@
 """Measuring two set-ups in rounds, until the verdict is clear or the time is up. This needs no torch."""
 
-from __future__ import annotations
-
 import math
 import sys
 import time
@@ -11,9 +9,9 @@ from random import Random
 from etreplay.analysis import paired
 from etreplay.analysis.comparability import SetupDifference
 from etreplay.analysis.comparison import Comparison, judge
-from etreplay.analysis.evidence import Gate
 from etreplay.analysis.merge import merge_repeats
 from etreplay.analysis.paired import MAX_ROUNDS, MIN_ROUNDS, Pair
+from etreplay.analysis.stats import Gate
 from etreplay.errors import InputError
 from etreplay.jobs.rounds import CannotShareError, Round, Setup, one_by_one, side_by_side, turns
 from etreplay.jobs.usage import Watchdog
@@ -43,7 +41,7 @@ def run_ab(base: Setup, new: Setup, gate: Gate, budget: Budget) -> Comparison:
     rounds, started = _Rounds((base, new), gate, budget), time.monotonic()
     pairs = rounds.pairs
     with progress(None, "Rounds", bar_format="{desc}: {n} in {elapsed}{postfix}") as bar:
-        while not paired.is_clear(pairs, gate) and len(pairs) < budget.most_rounds:
+        while not paired.is_decided(pairs, gate) and len(pairs) < budget.most_rounds:
             spent_s = time.monotonic() - started
             if len(pairs) >= MIN_ROUNDS and spent_s + rounds.latest_s > budget.budget_s:
                 break
@@ -83,7 +81,7 @@ class _Rounds:
         self.latest_s = time.monotonic() - started
         self.pairs.append(measured.pair)
         if measured.results:
-            self.results.append(list(map(paired.at_speed_of_round, measured.results, measured.pair)))
+            self.results.append(list(map(paired.scale_op_times, measured.results, measured.pair)))
 
     def _measure(self) -> Round:
         if not self.apart:

@@ -53,9 +53,8 @@ def _inspect_rank(
     inspection.warnings += [*trace.warnings, *graph.warnings, *program.warnings]
     obstacles: dict[tuple[str, str], Obstacle] = {}
     for skip in covered.skipped:
-        obstacles.setdefault(
-            (skip.name, skip.reason), Obstacle(skip.name, 0, skip.node, skip.reason)
-        ).count += 1
+        first = Obstacle(skip.name, 0, skip.node, skip.reason)
+        obstacles.setdefault((skip.name, skip.reason), first).count += 1
     collective_nodes = {op.id for op in graph.ops if op.collective}
     substitutions = Counter(
         (each.name, each.by) for each in covered.substitutions if each.node not in collective_nodes

@@ -1,7 +1,5 @@
 """Who starts the ranks: torchrun, or etreplay itself."""
 
-from __future__ import annotations
-
 import os
 import sys
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Starting a worker for each rank on this machine, as torchrun would."""
 
-from __future__ import annotations
-
 import os
 import socket
 import sys

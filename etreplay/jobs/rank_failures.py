@@ -3,8 +3,6 @@
 The first failure of any rank becomes everyone's, and each rank then says where it is.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import pickle
@@ -107,17 +105,11 @@ def describe_ranks(store: Any, ranks: Collection[int]) -> str:
     groups: dict[Position, list[int]] = {}
     for rank, key in keys.items():
         silent = Position(False, "stopped answering (dead or frozen)")
-        groups.setdefault(Position(*json.loads(store.get(key))) if store.check([key]) else silent, []).append(
-            rank
-        )
-    busy, waiting = (
-        [
-            f"{name_ranks(members)} {position.text}"
-            for position, members in groups.items()
-            if position.waits == waits
-        ]
-        for waits in (False, True)
-    )
+        position = Position(*json.loads(store.get(key))) if store.check([key]) else silent
+        groups.setdefault(position, []).append(rank)
+    texts = {position: f"{name_ranks(members)} {position.text}" for position, members in groups.items()}
+    busy = [text for position, text in texts.items() if not position.waits]
+    waiting = [text for position, text in texts.items() if position.waits]
     return "; ".join(busy[:_MOST_NAMED] + waiting[:_MOST_NAMED])
 
 

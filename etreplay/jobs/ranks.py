@@ -1,7 +1,5 @@
 """This process as one rank of a job."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

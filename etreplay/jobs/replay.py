@@ -1,7 +1,5 @@
 """This process's part in a job: the whole of it, or one rank."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """One round of `ab`: a fresh worker for each side, timed in turns. This needs no torch."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence

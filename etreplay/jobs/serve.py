@@ -1,7 +1,5 @@
 """The worker's side: run one task, and send the parent its messages, its result or its error."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

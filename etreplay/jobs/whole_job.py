@@ -1,7 +1,5 @@
 """What one process can do for a job of any number of ranks: check it, and dry-run it."""
 
-from __future__ import annotations
-
 import hashlib
 from dataclasses import replace
 

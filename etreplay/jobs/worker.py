@@ -3,8 +3,6 @@
 Parent and worker exchange pickled objects over a socket. An EtreplayError among them is raised again.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import signal

@@ -92,9 +92,8 @@ def _renamed(recorded: Signature | None, candidates: dict[str, Overload]) -> Ove
     wanted = [(parameter.name, parameter.type) for parameter in recorded.parameters]
     for handle in candidates.values():
         live = dispatcher.signature_of(handle).parameters
-        if [(parameter.name, parameter.type) for parameter in live[: len(wanted)]] == wanted and all(
-            parameter.has_default for parameter in live[len(wanted) :]
-        ):
+        start = [(parameter.name, parameter.type) for parameter in live[: len(wanted)]]
+        if start == wanted and all(parameter.has_default for parameter in live[len(wanted) :]):
             return handle
     return None
 

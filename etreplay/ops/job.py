@@ -1,10 +1,8 @@
 """The operator benchmark as a whole: its modes, its repeats, and the ranking."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from etreplay.analysis.merge import merge_repeats
 from etreplay.errors import InputError
@@ -99,15 +97,8 @@ def _in_fresh_process(
         return worker.receive("timing calls")
 
 
-def serve_ops(
-    parent: Parent,
-    path: Path,
-    kineto: Path | None,
-    options: Options,
-    settings: OpsSettings,
-    only: set[int] | None,
-) -> Result:
-    return _Calls(path, kineto, options).measure(options, settings, only)
+def serve_ops(parent: Parent, path: Path, kineto: Path | None, options: Options, *choice: Any) -> Result:
+    return _Calls(path, kineto, options).measure(options, *choice)
 
 
 def overloads_of(name: str) -> list[Overload]:

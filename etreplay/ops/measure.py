@@ -1,7 +1,5 @@
 """Measuring the distinct calls of one trace in this process."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
@@ -25,7 +23,6 @@ from etreplay.results.model import (
     BENCHMARK,
     Backward,
     CallRow,
-    Clock,
     Coverage,
     Memory,
     OpRow,
@@ -59,7 +56,6 @@ class _Measured:
     substitute: str | None = None
     fallback: str | None = None
     samples_us: list[float] = field(default_factory=list)
-    clock: Clock = "host"
     calls_per_sample: int | None = None
     kernel_us: float | None = None
     peak_bytes: int | None = None
@@ -166,7 +162,7 @@ class Benchmark:
         found = _Measured(row, substitute=program.substituted.get(op.id))
         found.nvtx = re.sub(r"[^A-Za-z0-9]+", "_", f"{op.name}_{op.id}") if self._settings.nvtx else None
         found.samples_us, found.calls_per_sample = timer.time(runner, found.nvtx)
-        found.clock = "device" if self._placement.target.type == "cuda" else "host"
+        row.clock = "device" if program.on_gpu else "host"
         if not is_profiling():
             found.peak_bytes = runner.peak_bytes()
         found.warnings = [*program.warnings, *(n for n in runner.warnings if n.code not in _RAN_EAGERLY)]
@@ -214,7 +210,7 @@ class Benchmark:
 def _row(call: Distinct, found: _Measured, in_step: dict[int, OpRow]) -> CallRow:
     op, count = call.first, len(call.ops)
     alone = found.row or in_step[op.id]
-    kept = ("rank", "node", "name", "kind", "shapes", "phase", "flops", "bytes", "original_clock")
+    kept = ("rank", "node", "name", "kind", "shapes", "phase", "flops", "bytes", "clock", "original_clock")
     row = CallRow(**{name: getattr(alone, name) for name in kept}, count=count)
     row.calls_per_sample, row.kernel_us = found.calls_per_sample, found.kernel_us
     row.peak_bytes, row.nvtx = found.peak_bytes, found.nvtx
@@ -223,7 +219,6 @@ def _row(call: Distinct, found: _Measured, in_step: dict[int, OpRow]) -> CallRow
     row.reason = found.skipped or "; ".join(filter(None, (found.substitute, found.fallback))) or None
     row.backward = [Backward(other.first.id, other.first.name, n) for other, n in call.backward.items()]
     if found.samples_us:
-        row.clock = found.clock
         row.replay_us = count * median(found.samples_us)
     originals = [us for each in call.ops if (us := in_step[each.id].original_us) is not None]
     if originals:
@@ -232,17 +227,10 @@ def _row(call: Distinct, found: _Measured, in_step: dict[int, OpRow]) -> CallRow
 
 
 def _coverage(graph: Graph, calls: list[Distinct], measured: list[_Measured]) -> Coverage:
-    rank, coverage = graph.rank, Coverage()
+    skipped, substitutions = [], []
     for call, found in zip(calls, measured, strict=True):
-        coverage.ops += len(call.ops)
         if found.skipped:
-            coverage.skipped += [Skip(rank, op.id, op.name, found.skipped) for op in call.ops]
+            skipped += [Skip(graph.rank, op.id, op.name, found.skipped) for op in call.ops]
         elif found.substitute:
-            coverage.substitutions += [
-                Substitution(rank, op.id, op.name, found.substitute) for op in call.ops
-            ]
-    coverage.replayed, coverage.substituted = (
-        coverage.ops - len(coverage.skipped),
-        len(coverage.substitutions),
-    )
-    return coverage
+            substitutions += [Substitution(graph.rank, op.id, op.name, found.substitute) for op in call.ops]
+    return Coverage.of(sum(len(call.ops) for call in calls), skipped, substitutions)

@@ -1,7 +1,5 @@
 """One op cut out of its step, as a program of its own."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -131,11 +129,9 @@ def _alone(original: Op, results: list[Any] | None) -> Op:
             values[item] = Value(ref, buffers[item.buffer], producer, item.reshaped)
         return values[item]
 
-    op.args, op.reads, op.writes = (
-        copied(original.args),
-        copied(original.reads),
-        copied(list(original.writes)),
-    )
+    op.args = copied(original.args)
+    op.reads = copied(original.reads)
+    op.writes = copied(list(original.writes))
     op.results = copied(results, op)
     op.saved = {values[value]: facts for value, facts in (original.saved or {}).items() if value in values}
     if original.maybe_number:

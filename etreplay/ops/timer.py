@@ -1,7 +1,5 @@
 """Timing one call: alone or many in a row, with a warm or a flushed cache."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from contextlib import nullcontext

@@ -88,18 +88,12 @@ def with_dry_run(result: Result, trial: Trial, options: Options) -> Result:
 
 
 def coverage(graph: Graph, program: Program) -> Coverage:
-    rank, skipped, substituted = graph.rank, program.skipped, program.substituted
-    return Coverage(
-        ops=len(graph.ops) + len(graph.missing),
-        replayed=len(graph.ops) - len(skipped),
-        substituted=len(substituted),
-        skipped=[Skip(rank, op.id, op.name, skipped[op.id]) for op in graph.ops if op.id in skipped]
-        + [Skip(rank, each.node, each.name, each.reason) for each in graph.missing],
-        substitutions=[
-            Substitution(rank, op.id, op.name, substituted[op.id]) for op in graph.ops if op.id in substituted
-        ],
-        outside=dict(graph.outside),
-    )
+    rank, reasons, by = graph.rank, program.skipped, program.substituted
+    skipped = [Skip(rank, op.id, op.name, reasons[op.id]) for op in graph.ops if op.id in reasons]
+    skipped += [Skip(rank, each.node, each.name, each.reason) for each in graph.missing]
+    substitutions = [Substitution(rank, op.id, op.name, by[op.id]) for op in graph.ops if op.id in by]
+    found = Coverage.of(len(graph.ops) + len(graph.missing), skipped, substitutions)
+    return replace(found, outside=dict(graph.outside))
 
 
 def _add_memory_estimate(result: Result, program: Program) -> None:
@@ -125,7 +119,7 @@ def _verification(trial: Trial, options: Options) -> Verification:
     checks = ["shapes", "dtypes"]
     if not options.dry_run:
         has_strides = any(value.strides for op in trial.graph.ops for value in op.tensors)
-        checks += (
-            ["strides", "scalars"] if has_strides and trial.program.placement.as_recorded else ["scalars"]
-        )
+        if has_strides and trial.program.placement.as_recorded:
+            checks.append("strides")
+        checks.append("scalars")
     return Verification([*trial.fixes.mismatches, *trial.findings.mismatches], trial.findings.scalars, checks)

@@ -1,7 +1,5 @@
 """Timing a prepared step, and then its ops, its collectives and its memory, each in steps of their own."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,10 +19,9 @@ from etreplay.progress import progress
 from etreplay.results.collector import collector_paused
 from etreplay.results.model import Result, StepTime
 from etreplay.results.notice import Notice
-from etreplay.runtime.op_times import host_times
 from etreplay.runtime.profiling import attached_notices, lost_notices, make_profiler, profile_program
 from etreplay.runtime.runner import BlockRunner, Runner
-from etreplay.runtime.timing import synchronize, time_once
+from etreplay.runtime.timing import host_times, synchronize, time_once
 from etreplay.text import first_line
 from etreplay.torch_private.profiler import exported, is_profiling
 from etreplay.trace.model import Trace
@@ -123,11 +120,8 @@ def _add_kernel_times(result: Result, graph: Graph, runner: Runner, verifier: Ve
     profile = profile_program(program, runner.inputs)
     times, lost = profile.kernel_times(), []
     for row, op in zip(result.ops, graph.ops, strict=False):
-        if (
-            op.id in times
-            and op.id not in program.skipped
-            and (times[op.id] != 0 or _runs_on_gpu(op, program))
-        ):
+        ran = op.id in times and op.id not in program.skipped
+        if ran and (times[op.id] != 0 or _runs_on_gpu(op, program)):
             row.replay_us, row.clock = times[op.id], "device"
             if row.replay_us is None:
                 lost.append(op.name)
@@ -180,9 +174,7 @@ def _naming_the_op(runner: Runner) -> Iterator[None]:
         raise
     except Exception as error:  # An operator's own, although the trial run passed.
         failed, program = runner.failed_instruction(error), runner.lowered
-        where = (
-            program.describe((failed.awaited or [failed.op])[0])
-            if failed
-            else f"the replay of {program.path}"
-        )
+        where = f"the replay of {program.path}"
+        if failed:
+            where = program.describe((failed.awaited or [failed.op])[0])
         raise ReplayError(f"{where} failed: {first_line(error)}") from error

@@ -1,7 +1,5 @@
 """Checking that an eager replay does what the original did: the same innermost ops, kernels and streams."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -125,10 +123,8 @@ class Verifier:
             stream, here = op.compute_stream, {kernel.stream for kernel in kernels}
             if stream is not None and len(here) == 1:  # More are a library's own.
                 [replayed] = here
-                if (became.setdefault(stream, replayed), was.setdefault(replayed, stream)) != (
-                    replayed,
-                    stream,
-                ):
+                first = became.setdefault(stream, replayed), was.setdefault(replayed, stream)
+                if first != (replayed, stream):
                     other = f"that of stream {was[replayed]}" if was[replayed] != stream else "a new one"
                     mismatches.append(self._mismatch(op, "stream", f"stream {stream}", other))
         return mismatches

@@ -4,8 +4,6 @@ Text from a trace gets into the source only as a string literal, or as a comment
 Names come from torch's registry and from Python functions, never from the trace.
 """
 
-from __future__ import annotations
-
 import builtins
 import keyword
 import linecache
@@ -180,12 +178,8 @@ class Writer:
         key = value if type(value) is torch.device else id(value)
         if key not in self._names:
             name = re.sub(r"\W+", "_", hint, flags=re.ASCII).strip("_")
-            if (
-                name in self.constants
-                or name in _RESERVED
-                or _VARIABLE.fullmatch(name)
-                or not name[:1].isalpha()
-            ):
+            is_taken = name in self.constants or name in _RESERVED or _VARIABLE.fullmatch(name)
+            if is_taken or not name[:1].isalpha():
                 name = f"_{name}_{len(self.constants)}"
             self._names[key], self.constants[name] = name, value
         return self._names[key]

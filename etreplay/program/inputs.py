@@ -1,10 +1,8 @@
 """The instructions that allocate a program's inputs and fill them, the same for the same seed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
-from math import prod
+from math import ceil, prod
 from typing import Any
 
 import torch
@@ -116,9 +114,8 @@ class InputPlan:
             self._add(library.view, flat, *layout, result=var, again=again)
 
     def _is_dropout_state(self, storage: Storage) -> bool:
-        return (
-            isinstance(storage.need, domains.DropoutState) and self._filled and storage.device.type == "cuda"
-        )
+        on_gpu = storage.device.type == "cuda"
+        return isinstance(storage.need, domains.DropoutState) and self._filled and on_gpu
 
 
 def domain_of(storage: Storage, elements: int) -> Domain:
@@ -167,10 +164,10 @@ def _flat_dtype(storage: Storage) -> str:
 
 
 def _integer_range(domain: Between, dtype: torch.dtype) -> tuple[int, int]:
-    least, most = (
-        (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, min(torch.iinfo(dtype).max, 2**62))
-    )
-    low = min(max(-int(-domain.low // 1), least, -(2**62) + 1), most)
+    least, most = 0, 1
+    if dtype != torch.bool:
+        least, most = torch.iinfo(dtype).min, min(torch.iinfo(dtype).max, 2**62)
+    low = min(max(ceil(domain.low), least, -(2**62) + 1), most)
     return low, max(low, min(low + _OPEN_SPAN if domain.high is None else int(domain.high), most))
 
 

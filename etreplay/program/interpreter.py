@@ -1,7 +1,5 @@
 """Running a program one instruction at a time, where each must be watched, or its failure caught."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

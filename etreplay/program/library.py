@@ -3,8 +3,6 @@
 An exported script gets a copy of each one that it needs, so they use only torch and one another.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Which device each recorded device becomes."""
 
-from __future__ import annotations
-
 import torch
 
 CPU = torch.device("cpu")

@@ -4,8 +4,6 @@ A view is made from its root wherever it is needed. So only one tensor per stora
 no compiler has to preserve aliasing among its outputs.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 

@@ -12,16 +12,6 @@ from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
-# As C++ spells them.
-INTEGER_TYPES = {"unsigned char", "signed char", "short", "short int", "int", "long", "long int", "long long"}
-WIDE_UNSIGNED_TYPES = {
-    "short unsigned int",
-    "unsigned short",
-    "unsigned int",
-    "long unsigned int",
-    "unsigned long",
-}
-
 _STRINGS = rb'\[(?:\s*"[^"\n]*",?)*\s*\]'
 _OPERATOR = re.compile(rb'"cat": "cpu_op",\s*"name": "([^"\n]*)",[^{}]*\{([^{}]*)\}')
 _RECORD_ID = re.compile(rb'"Record function id": (\d+)')

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from etreplay.dtypes import dtype_name
 from etreplay.recorder.annotate import NOTE_MARK, OWN_OPS_MARK, Note
-from etreplay.recorder.kineto_events import INTEGER_TYPES
 from etreplay.recorder.observers import SPARSE_ACCESSORS, StackPadding
 from etreplay.recorder.threads import ThreadPauser
 from etreplay.torch_private import recording
@@ -132,7 +132,8 @@ def _integer_readers(input_types: dict[str, set[str]]) -> Iterator[Operator]:
         binary = torch.Tag.pointwise in operator.tags and kinds[:2] == ["Tensor", "Tensor"]
         if binary and not recording.takes_numbers_as_tensors(operator):
             continue
-        if input_types[name_of(operator)] & {"bool", *INTEGER_TYPES} or "List[Optional[Tensor]]" in kinds:
+        dtypes = set(map(dtype_name, input_types[name_of(operator)]))
+        if dtypes & {"bool", "uint8", "int8", "int16", "int32", "int64"} or "List[Optional[Tensor]]" in kinds:
             yield operator
 
 

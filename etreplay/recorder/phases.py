@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from etreplay import switches
+from etreplay.dtypes import dtype_name, is_integral
 from etreplay.host import cpu_name, page_faults
 from etreplay.recorder import annotate, kineto_events
 from etreplay.recorder.folder import Draft
@@ -98,8 +99,9 @@ def _trace(
 
 def _ranges_are_safe(kineto: Path, input_types: dict[str, set[str]]) -> bool:
     """Whether the observer can take every tensor's range. After a failure it stops recording the thread."""
-    unsigned = any(types & kineto_events.WIDE_UNSIGNED_TYPES for types in input_types.values())
-    return not unsigned and not kineto_events.subclass_input_types(kineto) & kineto_events.INTEGER_TYPES
+    dtypes = {dtype_name(spelling) for types in input_types.values() for spelling in types}
+    in_subclasses = map(dtype_name, kineto_events.subclass_input_types(kineto))
+    return dtypes.isdisjoint({"uint16", "uint32", "uint64"}) and not any(map(is_integral, in_subclasses))
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from etreplay.analysis import comparison as gating
-from etreplay.analysis.evidence import Gate
+from etreplay.analysis.stats import Gate
 from etreplay.errors import InputError
 from etreplay.files import StrPath, write_output
 from etreplay.report.comparison import (

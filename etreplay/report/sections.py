@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from etreplay.analysis.bandwidth import throughput
 from etreplay.analysis.differences import OpGroup, costliest, differences
-from etreplay.analysis.evidence import median_of_known
+from etreplay.analysis.stats import median_of_known
 from etreplay.analysis.timeline import Side, critical_path, original_waiting, slowest_rank, time_split
 from etreplay.report import units
 from etreplay.report.document import Listing, Table, first_lines, part_note

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from etreplay.analysis.evidence import all_samples, quartiles
 from etreplay.analysis.original import coverage_by_time, hardware_difference, outside_ops_us, share_that_ran
+from etreplay.analysis.stats import all_samples, quartiles
 from etreplay.analysis.timeline import critical_path, is_partial, profiled_step_ms, slowest_rank, time_split
 from etreplay.report import sections
 from etreplay.report.calls import calls_document, mode_of

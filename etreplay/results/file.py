@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any
 
 import orjson
 
@@ -17,8 +17,6 @@ from etreplay.results.collector import collector_paused
 from etreplay.results.model import BENCHMARK, CallRow, Result
 
 FORMAT = 1
-
-AnyResult = TypeVar("AnyResult", bound=Result)
 
 _NON_FINITE = ("nan", "inf", "-inf")  # JSON has no such numbers, so scalars hold these words instead.
 _MAKE_ONE = "Write a result with: etreplay TRACE --json FILE"
@@ -49,10 +47,6 @@ def to_dict(result: Result) -> dict[str, Any]:
     return data
 
 
-@overload
-def from_dict(data: Any, *, source: str = ...) -> Result: ...
-@overload
-def from_dict(data: Any, cls: type[AnyResult], *, source: str = ...) -> AnyResult: ...
 def from_dict(data: Any, cls: type[Result] = Result, *, source: str = "the result") -> Result:
     """Check `data` and build a `cls` from it. `source` names it in errors."""
     _check_format(data, source)
@@ -73,10 +67,6 @@ def save_result(result: Result, path: StrPath, inputs: Iterable[StrPath] = ()) -
     write_output(path, to_json(to_dict(result), indent=len(result.ops) <= _INDENTED_ROWS), inputs)
 
 
-@overload
-def load_result(path: StrPath) -> Result: ...
-@overload
-def load_result(path: StrPath, cls: type[AnyResult]) -> AnyResult: ...
 def load_result(path: StrPath, cls: type[Result] = Result) -> Result:
     content = _read(path)
     if cause := why_unusable(content[:256]):
@@ -128,7 +118,7 @@ def _is_benchmark(data: dict[str, Any]) -> bool:
 
 def _check_format(data: Any, source: str) -> None:
     if not isinstance(data, dict) or "format" not in data or "verdict" in data:
-        raise InputError(f"{source} is not an etreplay result{_what_it_is(data)}. {_advice(data)}")
+        raise InputError(_not_a_result(data, source))
     version = data["format"]
     if type(version) not in (int, float) or version < 1 or version % 1:
         raise InputError(f"{source} is damaged: format must be a whole number from 1. {_MAKE_ONE}")
@@ -139,14 +129,11 @@ def _check_format(data: Any, source: str) -> None:
         )
 
 
-def _what_it_is(data: Any) -> str:
-    found = [name for key, name in _OTHER_KINDS.items() if isinstance(data, dict) and key in data]
-    return f" but {found[0]}" if found else ""
-
-
-def _advice(data: Any) -> str:
-    is_recording = isinstance(data, dict) and ("nodes" in data or "traceEvents" in data)
-    return f"`etreplay ab` compares two traces directly. {_MAKE_ONE}" if is_recording else _MAKE_ONE
+def _not_a_result(data: Any, source: str) -> str:
+    keys = data if isinstance(data, dict) else {}
+    what = next((f" but {name}" for key, name in _OTHER_KINDS.items() if key in keys), "")
+    hint = "`etreplay ab` compares two traces directly. " if "nodes" in keys or "traceEvents" in keys else ""
+    return f"{source} is not an etreplay result{what}. {hint}{_MAKE_ONE}"
 
 
 def _check_values(result: Result) -> None:

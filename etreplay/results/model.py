@@ -120,6 +120,10 @@ class Coverage:
     substitutions: list[Substitution] = field(default_factory=list)
     outside: dict[str, int] = field(default_factory=dict)  # By cause: how many of the file's other ops.
 
+    @staticmethod
+    def of(ops: int, skipped: list[Skip], substitutions: list[Substitution]) -> "Coverage":
+        return Coverage(ops, ops - len(skipped), len(substitutions), skipped, substitutions)
+
 
 @dataclass
 class InputCounts:

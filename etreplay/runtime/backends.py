@@ -1,7 +1,5 @@
 """What gloo and NCCL can do, and what runs in the place of what they cannot."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from math import prod
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import torch
 
 from etreplay.collectives import REDUCING, kind_of
-from etreplay.operators.enums import TORCH_DTYPES
+from etreplay.operators.enums import TORCH_DTYPES, name_of
 from etreplay.recorded import TensorRef
 from etreplay.torch_private.collectives import Request, Start, Tensors, starter
 
@@ -81,13 +79,10 @@ def adapt(
         notes.append(f"a sum in place of {request.reduce_op}")
         request = request._replace(reduce_op="sum")
     wire_dtype = None
-    if not backend.offers("all_reduce" if reduces else request.form, dtype) and backend.offers(
-        "all_reduce" if reduces else request.form
-    ):
+    form = "all_reduce" if reduces else request.form
+    if backend.offers(form) and not backend.offers(form, dtype):
         wire_dtype = TORCH_DTYPES[dtype].to_real() if TORCH_DTYPES[dtype].is_complex else torch.uint8
-        notes.append(
-            f"the same bytes as {str(wire_dtype).removeprefix('torch.')}, since {backend.name} lacks {dtype}"
-        )
+        notes.append(f"the same bytes as {name_of(wire_dtype)}, since {backend.name} lacks {dtype}")
         if reduces and wire_dtype == torch.uint8:
             request = request._replace(reduce_op="max")  # Sums of bytes would make invalid numbers.
     elif reduces and not backend.offers(_probed(request.form), dtype, request.reduce_op):

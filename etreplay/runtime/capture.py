@@ -1,7 +1,5 @@
 """Capturing a program's graph blocks as CUDA graphs."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

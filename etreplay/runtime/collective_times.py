@@ -1,7 +1,5 @@
 """Timing collectives: each by itself, and how long the step stands still for it."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable
 from math import prod
@@ -107,11 +105,9 @@ def _has_implementation(collective: Collective, network: Network) -> bool:
 
 def _try_implementation(collective: Collective, network: Network, row: CollectiveRow, result: Result) -> None:
     function = rules.collective_implementations()[row.kind]
-    device, group, dtype = (
-        network.device_of(collective),
-        network.group_of(collective),
-        TORCH_DTYPES[collective.inputs[0].dtype],
-    )
+    device = network.device_of(collective)
+    group = network.group_of(collective)
+    dtype = TORCH_DTYPES[collective.inputs[0].dtype]
     given, returned = (sum(value.numel for value in side) for side in (collective.inputs, collective.outputs))
     random = torch.Generator().manual_seed(network.rank)
     source = (torch.rand(given, generator=random) * 8 + 1).to(device, dtype)
@@ -135,9 +131,8 @@ def _try_implementation(collective: Collective, network: Network, row: Collectiv
     run(source, actual)
     synchronize([device])
     # Another order of additions rounds differently.
-    rounding = (
-        torch.finfo(dtype).eps * group.size() if dtype.is_floating_point and form.count("reduce") else 0
-    )
+    adds_floats = dtype.is_floating_point and "reduce" in form
+    rounding = torch.finfo(dtype).eps * group.size() if adds_floats else 0
     row.custom_matches = torch.allclose(actual, expected, rtol=rounding, atol=0)
     if not row.custom_matches:
         _report_difference(result, row, collective, (actual.double() - expected.double()).abs().max().item())

@@ -1,7 +1,5 @@
 """Compiling a program's regions with torch.compile, and finding the op to blame when that fails."""
 
-from __future__ import annotations
-
 import threading
 import time
 import warnings
@@ -71,10 +69,8 @@ class Compiler:
         if key not in self._compiled:
             code = generate(region)
             function, options = inductor.in_a_module(code.function), dict(region.inductor_options) or None
-            self._compiled[key] = (
-                torch.compile(function, fullgraph=True, dynamic=False, options=options),
-                code,
-            )
+            compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
+            self._compiled[key] = compiled, code
             weakref.finalize(self, inductor.forget, function).atexit = False
         return self._compiled[key]
 

@@ -1,7 +1,5 @@
 """Running a program in float64, as the yardstick for rounding errors."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any

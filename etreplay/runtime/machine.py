@@ -1,7 +1,5 @@
 """This machine: checking the device, setting torch up for a replay, and checking that it fits."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import platform

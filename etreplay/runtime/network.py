@@ -1,7 +1,5 @@
 """The process groups of a replay, and the calls that its collectives make on them."""
 
-from __future__ import annotations
-
 import inspect
 import time
 from collections import defaultdict, deque

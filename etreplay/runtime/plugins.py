@@ -37,9 +37,8 @@ def _load(name: str) -> None:
 
 
 def _load_file(path: Path) -> None:
-    if any(
-        getattr(module, "__dict__", {}).get("__file__") == str(path) for module in list(sys.modules.values())
-    ):
+    loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    if str(path) in loaded:
         return
     name = path.stem if path.stem not in sys.modules else f"{path.stem}_{len(sys.modules)}"
     specification = importlib.util.spec_from_file_location(name, path)

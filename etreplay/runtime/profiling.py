@@ -1,7 +1,5 @@
 """A profiled pass that attributes inner ops and kernels to the instruction that caused them."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections import defaultdict

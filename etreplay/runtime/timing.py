@@ -1,13 +1,18 @@
-"""Timing a whole step, or chosen calls within one."""
-
-from __future__ import annotations
+"""Timing a whole step, chosen calls within one, and the host's time in each op."""
 
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from statistics import median
 from typing import Any
 
 import torch
+
+from etreplay.program.codegen import generate
+from etreplay.program.instructions import WAIT, Instruction
+from etreplay.program.model import Program
+from etreplay.results.collector import collector_paused
+from etreplay.runtime.inputs import Inputs
 
 
 def time_once(run: Callable[[], object], devices: list[torch.device]) -> float:
@@ -63,3 +68,33 @@ class Stopwatch:
             end.synchronize()
             totals[key] += start.elapsed_time(end) * 1e3
         return dict(totals)
+
+
+@collector_paused()
+def host_times(program: Program, inputs: Inputs, steps: int) -> dict[int, tuple[float, float]]:
+    """By node id: when each op started and how long it took, in microseconds, as medians over the steps."""
+    stamps: list[int] = []
+    # A C-level callable: a Python function between calls would cost more than a tiny op.
+    clock = map(stamps.append, iter(time.perf_counter_ns, None)).__next__
+    code, rounds = generate(program, after_each=clock), []
+    for _ in range(steps):
+        inputs.restore()
+        synchronize(program.placement.devices)
+        stamps.clear()
+        code.function(inputs.tensors)
+        rounds.append(stamps.copy())
+    times: dict[int, tuple[float, float]] = {}
+    now_us = 0.0
+    for index, instruction in enumerate(program.instructions):
+        duration_us = median(each[index + 1] - each[index] for each in rounds) / 1e3
+        if instruction.role != WAIT or _is_own_wait(instruction):
+            start_us, so_far_us = times.get(instruction.op.id, (now_us, 0.0))
+            times[instruction.op.id] = start_us, so_far_us + duration_us
+        now_us += duration_us
+    return times
+
+
+def _is_own_wait(wait: Instruction) -> bool:
+    """Those that the replay put before an op, or at the step's end, are not that op's time."""
+    op = wait.op
+    return op.is_wait or (wait.awaited == [op] and not (op.collective and op.collective.is_async))

@@ -1,7 +1,5 @@
 """The trial run: a checked, untimed step that finds the ops which fail or differ on this machine."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Iterator
@@ -18,7 +16,7 @@ from etreplay.program.instructions import CALL, ISSUE, Expected, Instruction, Op
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program
 from etreplay.progress import progress
-from etreplay.recorded import strides_of
+from etreplay.recorded import map_leaves, strides_of
 from etreplay.results.model import Mismatch, ScalarRow
 from etreplay.runtime.failures import is_fatal
 from etreplay.runtime.inputs import Inputs
@@ -72,10 +70,10 @@ class _Trial:
         self._program, self._fake = program, fake
         self._interpreter = Interpreter(program.inputs, inputs.tensors)
         # A GPU reports an op's error only when the host waits. That could deadlock with calls in flight.
-        may_wait = (
-            program.on_gpu and not fake and not any(each.role == ISSUE for each in program.instructions)
+        communicates = any(each.role == ISSUE for each in program.instructions)
+        self._awaited_devices = (
+            program.placement.devices if program.on_gpu and not (fake or communicates) else []
         )
-        self._awaited_devices = program.placement.devices if may_wait else []
         self._tainted: set[Storage] = set()  # They hold placeholders, or what was computed from those.
         self.findings = Findings()
 
@@ -91,7 +89,7 @@ class _Trial:
                     self._failed(instruction, error)
                     tainted = True
         if returned is None:
-            returned = _placeholders(instruction.results)
+            returned = map_leaves(instruction.results, Var, _placeholder)
         elif instruction.role == CALL:
             returned = self._checked(
                 instruction, instruction.op.results, instruction.results, returned, count()
@@ -165,7 +163,7 @@ class _Trial:
         may_help = is_tensor and (actual.shape == ref.shape or op.operator.composite)
         mismatch = self._difference(instruction, expected, actual, position)
         self.findings.wrong_results.append(WrongResult(op.id, position, may_help, mismatch))
-        return placeholder(target.ref, target.storage.device)
+        return _placeholder(target)
 
     def _difference(
         self, instruction: Instruction, expected: Expected, actual: Any, position: int
@@ -194,10 +192,8 @@ class _Trial:
         return Mismatch(self._program.rank, op.id, op.name, what, str(recorded), str(replayed))
 
 
-def _placeholders(target: Any) -> Any:
-    if type(target) is list:
-        return list(map(_placeholders, target))
-    return placeholder(target.ref, target.storage.device) if target else None
+def _placeholder(var: Var) -> torch.Tensor:
+    return placeholder(var.ref, var.storage.device)
 
 
 def _on_meta(value: Any) -> Any:

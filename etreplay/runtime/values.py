@@ -3,8 +3,6 @@
 Correct compiled code rounds differently, so both are held against a third run in float64.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -4,8 +4,6 @@ torch.distributed's functions offer the coalesced forms only through a private c
 their arguments in Python on every call, which DDP and the functional collectives do not pay for.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple

@@ -79,7 +79,7 @@ class ChakraGroups:
         return {name: tuple(sorted(ranks)) for name, ranks in users.items()}
 
 
-def list_path_for(trace: Path, inputs: Iterable[StrPath | None]) -> Path:
+def group_file_for(trace: Path, inputs: Iterable[StrPath | None]) -> Path:
     """Where to write the group file: PREFIX.json for PREFIX.0.et, as STAGE does, if that is free."""
     path = trace.with_name(f"{_prefix(trace.name)}.json")
     source = file_source(path)

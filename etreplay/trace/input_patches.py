@@ -69,12 +69,9 @@ def set_ranges(node: Node, inputs: list[Argument]) -> None:
     if type(ranges) is not dict:
         return
     for index, (holder, position) in _tensor_slots(node, inputs).items():
-        bounds = ranges.get(str(index))
-        if (
-            type(bounds) is list
-            and [type(bound) for bound in bounds] == [int, int]
-            and bounds[0] <= bounds[1]
-        ):
+        bounds = ranges.get(str(index), ())
+        is_pair = type(bounds) is list and [type(bound) for bound in bounds] == [int, int]
+        if is_pair and bounds[0] <= bounds[1]:
             holder[position] = holder[position]._replace(range=tuple(bounds))
 
 

@@ -34,7 +34,7 @@ from etreplay.trace.kineto_arguments import (
 )
 from etreplay.trace.link import no_kernels
 from etreplay.trace.listing import TRACE_KINDS, list_path
-from etreplay.trace.model import RECORD, SCOPE_USER, Baseline, Launch, Node, Trace, walk
+from etreplay.trace.model import PARAM_COMMS, SCOPE_USER, Baseline, Launch, Node, Trace, walk
 from etreplay.trace.ranks import Profile, profiles_among
 from etreplay.trace.timeline import NO_HOST_ACTIVITY, ROUNDING_US, Call, read_timeline
 
@@ -151,7 +151,7 @@ def _tree(
         args = dict(arguments.get((call.name, call.start_us, call.external_id), {}))
         sequence = args.pop("Sequence number", -1)
         # The record of a collective has arguments only in an Execution Trace.
-        name = f"{RECORD}:" if call.name == RECORD else call.name
+        name = f"{PARAM_COMMS}:" if call.name == PARAM_COMMS else call.name
         node = nodes[call] = Node(id, name, 1, scope=SCOPE_USER if call.is_label else 0, thread=thread)
         node.sequence, node.raw_inputs = sequence if type(sequence) is int else -1, orjson.dumps(args)
         kernels = tuple(call.kernels or ())
@@ -204,12 +204,8 @@ class _Reader:
         shown = self._shown[node.id]
         if node.scope == SCOPE_USER or not OPERATOR_NAME.fullmatch(node.name):
             is_op = node.parent is not None and node.parent.schema
-            if (
-                node.timing
-                and node.timing.kernels
-                and not (node.children or is_op or node.name.startswith("nccl"))
-                and node not in self._launch_graphs
-            ):
+            is_kernel = node.timing and node.timing.kernels and not (node.children or is_op)
+            if is_kernel and not node.name.startswith("nccl") and node not in self._launch_graphs:
                 self._mark_unreplayable(node, "it is a kernel, such as Triton's, and no operator")
             return
         if node.parent is None or not node.parent.schema:
@@ -270,11 +266,8 @@ class _Reader:
             return value
         shape = value if value.dtype else value._replace(dtype=self._dtype_in_list(node, value))
         assert shape.dtype is not None
-        if (
-            not shape.sizes
-            and shape.dtype in NUMBER_DTYPES
-            and self._overloads_of(node.name)[0].takes_numbers
-        ):
+        is_scalar = not shape.sizes and shape.dtype in NUMBER_DTYPES
+        if is_scalar and self._overloads_of(node.name)[0].takes_numbers:
             device = "cpu" if seen else device  # That is how a Python number is shown.
         seen[shape] += 1
         key = shape, device, seen[shape]

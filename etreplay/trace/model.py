@@ -1,7 +1,5 @@
 """One rank's trace, whatever file format it came from."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,7 +15,7 @@ from etreplay.text import excerpt
 SCOPE_BACKWARD = 1
 SCOPE_USER = 7
 STEP_LABEL = "ProfilerStep#"
-RECORD = "record_param_comms"  # The node in which NCCL describes a collective.
+PARAM_COMMS = "record_param_comms"  # The node in which NCCL describes a collective.
 MARKER_PREFIX = "[pytorch|profiler|"  # The observer's own nodes, for the process and for each thread.
 
 

@@ -184,11 +184,8 @@ class Scanner:
 
     def _between_items(self, text: bytes, at_end: bool) -> Iterator[None]:
         body = text.lstrip(_SEPARATORS)
-        if (
-            self.is_open
-            and b"," in text[: len(text) - len(body)]
-            and (body[:1] == b"]" or not (body or at_end))
-        ):
+        has_comma = b"," in text[: len(text) - len(body)]
+        if self.is_open and has_comma and (body[:1] == b"]" or not (body or at_end)):
             self.damage.note("repaired", f"repaired an extra or missing comma between {self.layout.noun}s")
         if not body:
             return

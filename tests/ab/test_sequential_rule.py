@@ -10,19 +10,19 @@ import pytest
 from scipy.special import stdtrit
 
 from etreplay.analysis.attribution import attribute
-from etreplay.analysis.evidence import Gate, verdict_of
 from etreplay.analysis.paired import (
     MAX_ROUNDS,
     MIN_ROUNDS,
     Pair,
-    at_speed_of_round,
     hints_at_change,
-    is_clear,
+    is_decided,
     look_confidence,
     paired_evidence,
     round_pair,
+    scale_op_times,
     sequential_estimate,
 )
+from etreplay.analysis.stats import Gate, verdict_of
 from etreplay.jobs.rounds import turns
 from tests.results.build import op, result_of
 
@@ -62,7 +62,7 @@ def simulate(change, runs=RUNS, **machine):
     draw, verdicts, covered, lengths = Random(1), Counter(), [], []
     for _ in range(runs):
         rounds, source = [], simulated_rounds(draw, change, **machine)
-        while not is_clear(rounds, GATE) and len(rounds) < BUDGET_ROUNDS:
+        while not is_decided(rounds, GATE) and len(rounds) < BUDGET_ROUNDS:
             rounds.append(next(source))
         estimate = sequential_estimate(rounds, GATE)
         verdicts[verdict_of(estimate, GATE.threshold)] += 1
@@ -119,8 +119,8 @@ def test_less_noise_or_more_change_takes_fewer_rounds():
 
 
 def test_two_rounds_are_never_enough():
-    assert not is_clear([Pair(50, 100)] * 2, GATE)
-    assert is_clear([Pair(50, 100)] * 3, GATE)
+    assert not is_decided([Pair(50, 100)] * 2, GATE)
+    assert is_decided([Pair(50, 100)] * 3, GATE)
 
 
 def test_a_disturbed_round_is_set_aside_aloud_but_a_frequent_slowdown_stays():
@@ -146,10 +146,10 @@ def test_a_slow_moment_while_ops_are_timed_does_not_shift_the_blame():
     base = result_of([op(1, "aten::mm", 9000.0), op(2, "aten::gelu", 1000.0)])
     new = result_of([op(1, "aten::mm", 1.3 * 9000), op(2, "aten::gelu", 1.3 * 2000)])
     assert attribute(base, new, 1000.0, GATE).ops[0].name == "aten::mm"
-    blamed = attribute(at_speed_of_round(base, 10.0), at_speed_of_round(new, 11.0), 1000.0, GATE).ops
+    blamed = attribute(scale_op_times(base, 10.0), scale_op_times(new, 11.0), 1000.0, GATE).ops
     assert [(change.name, round(change.share, 6)) for change in blamed] == [("aten::gelu", 1.0)]
 
 
 def test_kernel_times_are_not_scaled_to_the_step():
     result = result_of([op(1, "aten::mm", 100.0, clock="device")])
-    assert at_speed_of_round(result, 10.0).ops[0].replay_us == 100.0
+    assert scale_op_times(result, 10.0).ops[0].replay_us == 100.0

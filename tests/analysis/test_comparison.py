@@ -1,7 +1,7 @@
 import pytest
 
 from etreplay.analysis.comparison import Evidence, compare_results, judge, parse_threshold
-from etreplay.analysis.evidence import Estimate, Gate
+from etreplay.analysis.stats import Estimate, Gate
 from etreplay.errors import InputError
 from etreplay.results.model import CollectiveRow, Memory, Mismatch, Skip, TraceInfo, Verification
 from etreplay.results.notice import Notice

@@ -8,13 +8,7 @@ import pytest
 from scipy import stats
 
 from etreplay.analysis.comparison import independent_evidence
-from etreplay.analysis.evidence import (
-    Estimate,
-    independent_estimate,
-    inlier_positions,
-    t_quantile,
-    verdict_of,
-)
+from etreplay.analysis.stats import Estimate, independent_estimate, inlier_positions, t_quantile, verdict_of
 from tests.results.build import result_of
 
 TRIALS = 1000

@@ -3,7 +3,7 @@
 import pytest
 
 from etreplay.analysis.comparison import compare_results
-from etreplay.analysis.evidence import Gate
+from etreplay.analysis.stats import Gate
 from etreplay.analysis.timing_warnings import timing_warnings
 from etreplay.report.summary import headline
 from etreplay.results.model import OpRow, Original, Skip

@@ -143,11 +143,9 @@ class _TokensFirst:
         return self.queries.to_tokens_first(out, self.recorded.query), lse
 
     def backward(self, grad: Tensor, out: Tensor, lse: Tensor, bias_grad: bool = False) -> tuple:
-        grad, out, lse = (
-            self.queries.to_heads_first(grad),
-            self.queries.to_heads_first(out),
-            _unpadded(lse, self.call.query),
-        )
+        grad = self.queries.to_heads_first(grad)
+        out = self.queries.to_heads_first(out)
+        lse = _unpadded(lse, self.call.query)
         if self.queries.sequences is not None:
             lse = lse.nan_to_num(posinf=0.0, neginf=0.0)
         grads = kernels.backward(self.call, grad, out, lse, bias_grad)

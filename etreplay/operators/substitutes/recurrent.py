@@ -170,12 +170,10 @@ def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
 def lstm_cell(from_input: Tensor, from_hidden: Tensor, cx: Tensor, *biases: Any, **_: Any) -> tuple:
     gates = _biased(from_input, biases[0]) + _biased(from_hidden, biases[1])
     in_gate, forget_gate, cell, out_gate = gates.chunk(4, 1)
-    in_gate, forget_gate, cell, out_gate = (
-        in_gate.sigmoid(),
-        forget_gate.sigmoid(),
-        cell.tanh(),
-        out_gate.sigmoid(),
-    )
+    in_gate = in_gate.sigmoid()
+    forget_gate = forget_gate.sigmoid()
+    cell = cell.tanh()
+    out_gate = out_gate.sigmoid()
     cy = forget_gate * cx + in_gate * cell
     return (
         (out_gate * cy.tanh()).contiguous(),

@@ -1,11 +1,9 @@
 """Recorded arguments, turned into those of the live schema."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from etreplay.graph.model import Number, Op, Value
-from etreplay.operators import lost_values
+from etreplay.operators import plausible_values
 from etreplay.operators.enums import ENUMS, TORCH_DTYPES
 from etreplay.program.placement import Placement
 from etreplay.recorded import Opaque, Parameter
@@ -49,13 +47,10 @@ class Arguments:
         return [self.values[name] for name in positional], {name: self.values[name] for name in keywords}
 
     def _by_live_name(self) -> dict[str, Any]:
-        names, given = self._op.operator.names, self._op.args
-        if len(given) < len(names) and not all(
-            p.has_default for p in self._op.operator.recorded[len(given) :]
-        ):
-            cause = (
-                "" if self._op.node.parent_id else ": torch's observer cannot describe CSR or nested tensors"
-            )
+        op = self._op
+        names, given = op.operator.names, op.args
+        if not all(p.has_default for p in op.operator.recorded[len(given) :]):
+            cause = "" if op.node.parent_id else ": torch's observer cannot describe CSR or nested tensors"
             raise UnusableError(f"the trace holds only {len(given)} of its {len(names)} arguments{cause}")
         recorded = dict(zip(names, given, strict=False))
         live_names = {parameter.name for parameter in self.parameters}
@@ -111,8 +106,10 @@ class Arguments:
         return float(value) if isinstance(value, float) else value
 
     def _rounded(self, value: float, parameter: Parameter) -> float:
-        restored = lost_values.restore_zero(self._op.name, parameter.name, value) if value == 0 else value
-        if restored != value or lost_values.looks_rounded(value):
+        restored = (
+            plausible_values.restore_zero(self._op.name, parameter.name, value) if value == 0 else value
+        )
+        if restored != value or plausible_values.looks_rounded(value):
             self.exact = False
         return restored
 
@@ -121,7 +118,7 @@ class Arguments:
             return {"bool": bool, "int64": int, "float64": float}.get(number.kind, complex)(number.value)
         self.exact = False
         self.lost_numbers += 1
-        return lost_values.lost_number(self._op.name, number.kind)
+        return plausible_values.lost_number(self._op.name, number.kind)
 
     def _opaque(self, value: Opaque, parameter: Parameter) -> Any:
         if value.type == "ComplexDouble":

@@ -1,7 +1,5 @@
 """Choosing the function that an instruction calls."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from typing import Any

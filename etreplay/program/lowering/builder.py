@@ -1,7 +1,5 @@
 """A program under construction: its instructions so far, and the variable that holds each value."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Turning one compute op into an instruction."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from itertools import count
 from typing import Any
@@ -173,14 +171,10 @@ class Calls:
 
         def bind(result: Any) -> Any:
             if type(result) is not Value:
-                return None
+                return list(map(bind, result)) if type(result) is list else None
             unusable = (op.id, next(positions)) in self._fixes.unusable_results
-            if (
-                result in variables
-                or varies
-                or unusable
-                or (op.allocates(result) and result.buffer in self.unfilled)
-            ):
+            unfilled = result.buffer in self.unfilled and op.allocates(result)
+            if result in variables or varies or unusable or unfilled:
                 return None
             var = self._builder.define(result, storages.get(result.buffer))
             if result.buffer not in storages:
@@ -188,23 +182,15 @@ class Calls:
                 storages[result.buffer] = self._storages[result.buffer] = var.storage
             return var
 
-        results = _mapped(bind, op.results)
+        results = bind(op.results)
         returns = operator.live.returns if operator.live else len(results)
         return (results + [None] * returns)[:returns], made
-
-
-def _mapped(function: Callable[[Any], Any], tree: list[Any]) -> list[Any]:
-    return [_mapped(function, item) if type(item) is list else function(item) for item in tree]
 
 
 def _applies(rule: Substitute, op: Op) -> bool:
     try:
         return rule.when is None or rule.when(op.call())
-    except (
-        LookupError,
-        TypeError,
-        AttributeError,
-    ):  # The recorded schema is not the one that the rule knows.
+    except (LookupError, TypeError, AttributeError):  # The rule knows another schema than the recorded one.
         return False
 
 

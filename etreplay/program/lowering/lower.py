@@ -1,7 +1,5 @@
 """From a graph to a program."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,9 +15,9 @@ from etreplay.program.instructions import ISSUE, WAIT, Instruction, Storage, Var
 from etreplay.program.lowering.arguments import UnusableError, check_dtypes
 from etreplay.program.lowering.builder import Builder
 from etreplay.program.lowering.calls import Calls
+from etreplay.program.lowering.contents import filled_unseen, read_before_written
 from etreplay.program.lowering.fixes import Fixes
 from etreplay.program.lowering.triton import TritonCalls
-from etreplay.program.lowering.uninitialised import filled_unseen, read_before_written
 from etreplay.program.model import Program, count_ops
 from etreplay.program.passes import AFTER_LOWERING, run_passes
 from etreplay.program.placement import Placement
@@ -162,16 +160,9 @@ def _share_replacements(inputs: list[Var], instructions: list[Instruction]) -> N
     shared: dict[Storage, Storage] = {}
     for each in (var.storage for var in inputs):
         if each.replaces_result and not each.written:
-            key = (
-                each.device,
-                each.dtype,
-                each.nbytes,
-                each.pinned,
-                each.need,
-                each.preferred,
-                each.recorded_range,
-            )
-            shared[each] = first.setdefault(key, each)
+            memory = each.device, each.dtype, each.nbytes, each.pinned
+            contents = each.need, each.preferred, each.recorded_range
+            shared[each] = first.setdefault((memory, contents), each)
     if len(first) < len(shared):
         for var in (*inputs, *(var for instruction in instructions for var in instruction.defines)):
             var.storage = shared.get(var.storage, var.storage)
@@ -179,10 +170,8 @@ def _share_replacements(inputs: list[Var], instructions: list[Instruction]) -> N
 
 def _limits(graph: Graph, inputs: list[Var], placement: Placement) -> list[Notice]:
     notices = []
-    long = [op for op in graph.ops if len(op.reads) >= _LONGEST_RECORDED_LIST]
-    if cut := [
-        op for op in long if any(type(a) is list and len(a) == _LONGEST_RECORDED_LIST for a in op.args)
-    ]:
+    long = (op for op in graph.ops if len(op.reads) >= _LONGEST_RECORDED_LIST)
+    if cut := [op for op in long if _LONGEST_RECORDED_LIST in (len(a) for a in op.args if type(a) is list)]:
         message = (
             f"The observer cut a list of tensors short in node {cut[0].id} ({cut[0].name}) of {graph.path}, "
             "so it does less work."

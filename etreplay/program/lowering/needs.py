@@ -1,16 +1,14 @@
 """What one op needs its tensor arguments to hold."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from etreplay.dtypes import is_inexact
-from etreplay.graph.descent import inner_ops, subtree, tensors
+from etreplay.graph.descent import inner_ops, tensors
 from etreplay.graph.model import Op, Value
 from etreplay.operators import rules
 from etreplay.operators.domains import Between, Domain, Mask
-from etreplay.operators.realistic_inputs import preferences
+from etreplay.operators.plausible_values import preferences
 from etreplay.operators.resolve import Operators
 from etreplay.operators.rules import Call
 from etreplay.program.lowering.arguments import UnusableError
@@ -57,9 +55,7 @@ def _paired(call: Call, needs: Mapping[str, Any], kind: type) -> Iterator[tuple[
 def _recorded_non_zeros(op: Op) -> list[tuple[Value, Domain]]:
     """The result shows no count, but the search for the elements, inside the op, does."""
     source = op.reads[0]
-    found = (
-        ref for node in subtree(op.node) if node.name == "aten::nonzero" for ref in tensors(node.outputs)
-    )
+    found = (ref for node in op.inner_calls if node.name == "aten::nonzero" for ref in tensors(node.outputs))
     count = next((ref.shape[0] for ref in found if ref.shape), None)
     return [(source, Mask(count))] if count is not None and source.ref.storage else []
 
@@ -84,9 +80,8 @@ def _inherited(op: Op, arguments: list[Value], operators: Operators) -> list[tup
         pending += inner_ops(node)[::-1]
         for ref, domain in pairs:
             for value in arguments:
-                if ref.storage == value.ref.storage and (
-                    ref.shape == value.shape or isinstance(domain, Between)
-                ):
+                applies = ref.shape == value.shape or isinstance(domain, Between)
+                if applies and ref.storage == value.ref.storage:
                     found.setdefault(value, domain)
     if op.saved and not op.name.startswith("aten::"):
         # Nothing is known of a custom op, except that it accepted what was recorded.

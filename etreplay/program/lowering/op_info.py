@@ -1,12 +1,10 @@
 """What a program keeps of each op, so that its passes need neither the graph nor the trace."""
 
-from typing import Any
-
-from etreplay.graph.descent import subtree, tensors
+from etreplay.graph.descent import tensors
 from etreplay.graph.model import KERNEL, WAIT, Op, Value
 from etreplay.operators import traits
 from etreplay.program.instructions import Expected, OpInfo
-from etreplay.recorded import leaves
+from etreplay.recorded import leaves, map_leaves
 
 _DROPOUT_ARGUMENTS = ("dropout_p", "dropout", "train", "training")
 _READS_BACK = traits.aten("item _local_scalar_dense is_nonzero equal nonzero")
@@ -21,8 +19,13 @@ _BLOCKING_COPIES = ("Memcpy DtoH", "Pageable")
 
 
 def op_info(op: Op) -> OpInfo:
+    def expected(value: Value) -> Expected:
+        return Expected(value.ref, op.allocates(value), value.buffer.is_saved_state)
+
     name, parent = op.name, op.node.parent
-    info = OpInfo(op.id, name, op.operator, _expected(op, op.results), op.context.phase, op.collective)
+    info = OpInfo(
+        op.id, name, op.operator, map_leaves(op.results, Value, expected), op.context.phase, op.collective
+    )
     info.is_wait, info.is_triton = op.kind == WAIT, op.kind == KERNEL
     info.is_async_copy = name in traits.TRANSFERS and bool(op.call().get("non_blocking"))
     info.is_dropout_mask = (
@@ -35,16 +38,6 @@ def op_info(op: Op) -> OpInfo:
     if op.stream is not None:
         info.stream, info.held_by = op.compute_stream, [each.id for each in op.held_by]
     return info
-
-
-def _expected(op: Op, results: list[Any]) -> list[Any]:
-    expected = results.copy()
-    for position, each in enumerate(results):
-        if type(each) is Value:
-            expected[position] = Expected(each.ref, op.allocates(each), each.buffer.is_saved_state)
-        elif type(each) is list:
-            expected[position] = _expected(op, each)
-    return expected
 
 
 def _why_it_synchronises(op: Op) -> str | None:
@@ -70,8 +63,5 @@ def _shape_depends_on_data(op: Op) -> bool:
 
 
 def _reads_back_inside(op: Op) -> bool:
-    for child in op.node.children:
-        for inner in subtree(child) if child.children else (child,):
-            if inner.name in _READS_BACK and any(ref.device != "cpu" for ref in tensors(inner.inputs)):
-                return True
-    return False
+    reads = (inner for inner in op.inner_calls if inner.name in _READS_BACK)
+    return any(ref.device != "cpu" for inner in reads for ref in tensors(inner.inputs))

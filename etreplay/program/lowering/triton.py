@@ -1,7 +1,5 @@
 """Turning a recorded launch of a Triton kernel into an instruction."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from etreplay.graph.model import Op, Value

@@ -1,7 +1,5 @@
 """Cutting a program into CUDA graphs, with what cannot be captured running between their launches."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -152,11 +150,8 @@ def _why_not_captured(instruction: Instruction, program: Program) -> str | None:
 
 def _is_launch_argument(instruction: Instruction, var: Var) -> bool:
     """A kernel takes a CPU scalar by value. Uncaptured attention returns its random state as such."""
-    if (
-        var.ref.shape
-        or var in instruction.writes
-        or instruction.op.name in traits.TRANSFERS | traits.TAKES_MASKS
-    ):
+    is_scalar = not var.ref.shape and var not in instruction.writes
+    if not is_scalar or instruction.op.name in traits.TRANSFERS | traits.TAKES_MASKS:
         return False
     return var in instruction.reads or instruction.op.operator.random
 

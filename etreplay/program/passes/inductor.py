@@ -11,7 +11,7 @@ from etreplay.program.codegen import generate
 from etreplay.program.instructions import CALL, REGION, Block, Instruction, Var, helper
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program
-from etreplay.program.passes.compilable import empty_like
+from etreplay.program.passes.regions import empty_like
 from etreplay.recorded import strides_of
 from etreplay.torch_private.modes import fake_tensors, quiet_failures
 
@@ -105,11 +105,8 @@ def _channels_last(region: Block) -> Block:
 def _images_at(instruction: Instruction) -> int | None:
     """For a 2-d convolution or its backward: the position of the argument whose layout it follows."""
     name = instruction.op.name
-    if (
-        instruction.role != CALL
-        or not instruction.overload
-        or name not in {*_CONVOLUTIONS, _CONVOLUTION_BACKWARD}
-    ):
+    is_convolution = name in _CONVOLUTIONS or name == _CONVOLUTION_BACKWARD
+    if not (is_convolution and instruction.role == CALL and instruction.overload):
         return None
     position = 1 if name == _CONVOLUTION_BACKWARD else 0
     return position if len(instruction.args[position].ref.shape) == 4 else None

@@ -1,22 +1,29 @@
 """Cutting a program into regions for torch.compile, with what cannot be compiled running between them."""
 
-from __future__ import annotations
-
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+import torch
+
 from etreplay.operators import traits
+from etreplay.operators.enums import TORCH_DTYPES
+from etreplay.program import library
 from etreplay.program.instructions import CALL, ISSUE, REGION, WAIT, Instruction, Storage, Var
+from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program, count_ops
 from etreplay.program.passes.captures import breaks_by_op, host_seeds, uncapturable
-from etreplay.program.passes.compilable import uncompilable
-from etreplay.program.views import UnreadWrites, Views, overlap
-from etreplay.recorded import byte_range
+from etreplay.program.views import UnreadWrites, Views, overlap, resized
+from etreplay.recorded import byte_range, strides_of
+from etreplay.text import first_line
+from etreplay.torch_private.modes import fake_tensors, lacks_cuda, needs_real_data, quiet_failures
 
 _MOST_OPS = 3000  # Inductor's time per op grows with the size of its graph.
 _COSTS_NOTHING = traits.ALLOCATES | traits.FILLS_WITH_CONSTANT
 _SEED_FROM_OUTSIDE = "its random state comes from outside its region, and moves to the GPU under capture"
+_DYNAMIC_SHAPE = "the shape of its result depends on data"
+_FUSED_OPTIMIZERS = traits.aten("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_")
 
 
 def form_regions(program: Program) -> Program:
@@ -40,9 +47,8 @@ def _with_regions(program: Program, eager: Mapping[Instruction, str], captured: 
     ]
     outside = [piece for piece in pieces if isinstance(piece, Instruction)]
     regions, eager_ops = len(pieces) - len(outside), count_ops(outside)
-    share = (
-        1 - eager_ops / program.op_count if regions else 0.0
-    )  # Views count as compiled: they cost nothing.
+    # Views count as compiled: they cost nothing.
+    share = 1 - eager_ops / program.op_count if regions else 0.0
     line = f"{share:.1%} of ops compiled, in {regions:,} region(s); {eager_ops:,} op(s) run eagerly"
     if host_reads := count_ops(each for each in outside if each not in breaks):
         line += f", {host_reads:,} of them host reads that wait for their region's end"
@@ -67,11 +73,8 @@ def _cut(
             continue
         stays_eager = eager.get(each) or _unsafe_write(views, each, in_flight)
         ends_region = stays_eager or region.refuses(each)
-        if (
-            captured
-            and not stays_eager
-            and any(ends_region or not region.makes(var) for var in host_seeds(each))
-        ):
+        seeds = host_seeds(each) if captured and not stays_eager else []
+        if any(ends_region or not region.makes(var) for var in seeds):
             ends_region = stays_eager = _SEED_FROM_OUTSIDE
         if ends_region:
             breaks[each] = ends_region
@@ -140,3 +143,71 @@ class _Region:
 def _covers(new: Var, old: Var) -> bool:
     outer, inner = byte_range(new.ref), byte_range(old.ref)
     return outer.start <= inner.start and inner.stop <= outer.stop and new.ref.numel >= old.ref.numel > 0
+
+
+def uncompilable(program: Program) -> dict[Instruction, str]:
+    """The instructions that must stay outside of regions, with the reasons."""
+    views = Views(program.instructions)
+    changing, unread, reasons = resized(program.instructions), views.unread(), {}
+    with fake_tensors(), quiet_failures(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for each in views.others:
+            reason = _ruled_out(each, program, changing)
+            if not (reason or each.is_host_read):
+                reason = program.not_compiled.get(each.op.id) or _fails_to_trace(each, unread)
+            if reason:
+                reasons[each] = reason
+    return reasons
+
+
+def empty_like(var: Var) -> torch.Tensor:
+    ref, dtype = var.ref, TORCH_DTYPES[var.ref.dtype]
+    return torch.empty_strided(ref.shape, strides_of(ref), dtype=dtype, device=var.storage.device)
+
+
+def _ruled_out(instruction: Instruction, program: Program, changing: set[Var]) -> str | None:
+    op, touched = instruction.op, (*instruction.reads, *instruction.defines)
+    if instruction.communicates:
+        return "collectives and their waits run between regions"
+    if instruction.function in (library.mark_copy, library.await_copy):
+        return "the host waits for a non-blocking copy"
+    if op.name in traits.TRANSFERS and any(var.storage.pinned for var in instruction.writes):
+        return "compiled code would copy into its pinned memory by way of a pageable buffer"
+    on_host = all(var.storage.device.type == "cpu" for var in touched)
+    if on_host and program.on_gpu and instruction.draws_random_numbers:
+        return "it makes random data on the host, which is no part of a model that runs on a GPU"
+    if op.is_triton:
+        return "it is a compiled kernel already"
+    if op.name in _FUSED_OPTIMIZERS:
+        return "it is one fused kernel already"
+    if not all(var.is_plain for var in touched):
+        return "it uses a sparse, quantised or opaque tensor"
+    if changing.intersection(instruction.reads) and (op.operator.written or instruction.returns_only_aliases):
+        return "it changes or views a tensor that is resized in place"
+    if instruction.returns_only_aliases and instruction.overload is not None and not instruction.writes:
+        return "it makes a view that a compiler could not follow"
+    if not (instruction.writes or instruction.defines or instruction.is_host_read):
+        return "it has no result, so a compiler would delete it"
+    return None
+
+
+def _fails_to_trace(instruction: Instruction, unread: Collection[Var]) -> str | None:
+    operator = instruction.op.operator
+    try:
+        interpreter = Interpreter(instruction.reads, list(map(empty_like, instruction.reads)))
+        written = (interpreter.values[var] for var in instruction.writes)
+        if operator.has_out and not all(tensor.is_contiguous() for tensor in written):
+            return "torch.compile takes only contiguous tensors for `out`"
+        interpreter.run(instruction)
+    except Exception as error:  # Whatever an operator raises costs that op alone.
+        if lacks_cuda(error):  # A dry run without CUDA, which must go by what the trace shows.
+            return _DYNAMIC_SHAPE if operator.dynamic_shape and instruction.op.synchronises else None
+        if not needs_real_data(error):
+            return f"torch cannot trace it: {first_line(error)}"
+        if instruction.role == CALL and operator.dynamic_shape:
+            return _DYNAMIC_SHAPE
+        return "torch cannot trace it without real data"
+    for var in instruction.defines:
+        if var not in unread and getattr(interpreter.values[var], "shape", None) != var.ref.shape:
+            return "torch traces it with another shape than it really returns"
+    return None

@@ -3,8 +3,6 @@
 Streams are numbered from 0, which is the busiest one of the original and the caller's own.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace

@@ -6,7 +6,7 @@ from statistics import mean, median
 from typing import TYPE_CHECKING, Any
 
 from etreplay.analysis.differences import costliest, differences
-from etreplay.analysis.evidence import median_of_known
+from etreplay.analysis.stats import median_of_known
 from etreplay.analysis.timeline import lanes, slowest_rank
 from etreplay.errors import InputError
 from etreplay.report.document import clipped

@@ -1,5 +1,9 @@
-"""Preferences that keep made-up floats finite and at the scale of a real model."""
+"""Plausible values for what a trace does not keep: float tensors, Python numbers, and floats rounded to zero.
 
+They keep the step finite, and at the scale of a real model.
+"""
+
+import math
 from math import prod
 from typing import Any
 
@@ -16,19 +20,11 @@ _BY_FUNCTION = {
     **dict.fromkeys(("acos", "asin", "atanh", "logit", "erfinv"), Preferably(Between(0.1, 0.9))),
     "acosh": Preferably(Between(1.1, 2.0)),
 }
-_VARIANCES = frozenset(
-    {
-        "running_var",
-        "exp_avg_sqs",
-        "max_exp_avg_sqs",
-        "state_sums",
-        "save_invstd",
-        "save_var",
-        "rstd",
-        "invstd",
-    }
-)
+_VARIANCES = {"running_var", "save_var", "save_invstd", "rstd", "invstd"}
+_SQUARED_GRADIENTS = {"exp_avg_sqs", "max_exp_avg_sqs", "state_sums"}
 _RIGHT_FACTORS = frozenset({"mat2", "batch2"})
+_DIVIDES = frozenset({"div", "divide", "true_divide", "floor_divide", "remainder", "fmod"})
+_TINY = 1e-8
 
 
 def preferences(call: Call) -> dict[str, Any]:
@@ -40,7 +36,7 @@ def preferences(call: Call) -> dict[str, Any]:
         found["self"] = _POSITIVE
     for name, argument in call.items():
         shape = getattr(argument, "shape", None)
-        if name in _VARIANCES:
+        if name in _VARIANCES or name in _SQUARED_GRADIENTS:
             found[name] = _POSITIVE
         elif shape is None:
             continue
@@ -60,3 +56,30 @@ def _weights(fan_in: int) -> Preferably:
 
 def _is_fraction(exponent: Any) -> bool:
     return exponent is not None and not isinstance(exponent, int) and exponent not in (1.0, 2.0, 3.0, 4.0)
+
+
+def lost_number(name: str, dtype: str) -> bool | int | float | complex:
+    """A value for a Python number that the trace did not keep.
+
+    It shrinks its operand, so values stay finite, and is not 0 or 1, which a compiler could optimize away.
+    """
+    size = 2.0 if base_name(name) in _DIVIDES else 0.5
+    return {"bool": True, "int64": 2, "float64": size, "complex128": complex(size, 0.5)}[dtype]
+
+
+def restore_zero(name: str, parameter: str, value: float) -> float:
+    """The likely value of a float that was written as 0.000000."""
+    base = base_name(name)
+    is_operand = parameter in ("other", "scalar", "scalars")
+    cannot_be_zero = (
+        parameter in ("eps", "epsilon", "lr", "scale", "scale_factor")
+        or (is_operand and (base in _DIVIDES or base == "add"))
+        or (base in ("add", "sub") and parameter == "alpha")
+        or (base in ("addcmul", "addcdiv") and parameter in ("value", "scalars"))
+    )
+    return math.copysign(_TINY, value) if cannot_be_zero else value
+
+
+def looks_rounded(value: float) -> bool:
+    """Whether all six recorded decimals are in use, so that more probably followed."""
+    return math.isfinite(value) and round(value, 5) != value
