@@ -3,7 +3,7 @@
 Every stage passes them on as they are, so they belong to none.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import mul
 from typing import Any, NamedTuple
@@ -77,13 +77,15 @@ class Group:
     backend: str
 
 
-def leaves(tree: list[Any], kind: type) -> Iterator[Any]:
+def leaves(tree: list[Any], kind: type) -> list[Any]:
     """The items of one type in nested argument lists."""
+    found = []
     for item in tree:
         if type(item) is kind:
-            yield item
+            found.append(item)
         elif type(item) is list:
-            yield from leaves(item, kind)
+            found += leaves(item, kind)
+    return found
 
 
 def map_leaves(tree: list[Any], kind: type, change: Callable[[Any], Any]) -> list[Any]:

@@ -259,7 +259,7 @@ def _sides(kind: str, tensors: list[TensorRef]) -> tuple[list[TensorRef], list[T
 
 
 def _tensors(argument: Any) -> list[TensorRef]:
-    return list(leaves([argument], TensorRef))
+    return leaves([argument], TensorRef)
 
 
 def _integers(argument: Any) -> tuple[int, ...]:

@@ -147,7 +147,7 @@ class Dataflow:
             self.hazards.add(op, (), made)  # It touches no contents.
             return
         if operator.written or operator.name in traits.HAS_HIDDEN_WRITES:
-            op.writes = list(leaves(_written_arguments(op), Value))
+            op.writes = leaves(_written_arguments(op), Value)
             made = [*made, *(value.buffer for value in op.writes)]
         for earlier, hazard in self.hazards.add(op, [value.buffer for value in op.reads], made).items():
             after.setdefault(earlier, hazard)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -112,14 +113,11 @@ class Op:
     maybe_number: MaybeNumber | None = None
     stream: int | None = None  # The CUDA stream that it ran on in the original, if that is known.
     held_by: Sequence[Op] = ()  # Its stream was seen to wait for one of these, on another.
+    id: int = field(init=False)
+    name: str = field(init=False)
 
-    @property
-    def id(self) -> int:
-        return self.node.id
-
-    @property
-    def name(self) -> str:
-        return self.node.name
+    def __post_init__(self) -> None:
+        self.id, self.name = self.node.id, self.node.name
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -134,7 +132,7 @@ class Op:
     @property
     def tensors(self) -> list[Value]:
         """Its arguments' and its results'."""
-        return [*self.reads, *leaves(self.results, Value)]
+        return self.reads + leaves(self.results, Value)
 
     @property
     def uses_gpu(self) -> bool:
@@ -231,7 +229,7 @@ class Graph:
     outside: dict[str, int] = field(default_factory=dict)  # How many of the file's ops each cause leaves out.
     warnings: list[Notice] = field(default_factory=list)
 
-    @property
+    @cached_property
     def devices(self) -> list[str]:
         """The recorded devices, in order of first use."""
         values = (value for op in self.ops for value in op.tensors)

@@ -67,7 +67,7 @@ def _key(op: Op) -> tuple:
         return tuple(map(key, item)) if type(item) is list else repr(item)
 
     kernel = op.node.attr("kernel_file"), op.node.attr("lost_call")
-    call = key(op.args), key(list(leaves(op.results, Value)))
+    call = key(op.args), key(leaves(op.results, Value))
     return op.name, op.operator.overload_name, op.context.phase, kernel, call
 
 

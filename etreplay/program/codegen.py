@@ -91,19 +91,19 @@ class Writer:
         clock = f"{self._constant(after_each, 'clock')}()" if after_each else None
         inputs = [f"    {var.name},  {comment(_layout(var))}" for var in block.inputs]
         opening = ["[", *inputs, "] = inputs"] if inputs else []
-        body: list[Line] = [(text, None) for text in (*opening, clock) if text]
+        lines: list[Line] = [(f"def {block.name}(inputs):", None)]
+        lines += [(f"    {text}", None) for text in (*opening, clock) if text]
         kept = set(block.outputs)
-        for instruction in block.instructions:
-            body += [(text, instruction) for text in (*self.statements(instruction, kept), clock) if text]
-        body.append((f"return [{_names(block.outputs)}]", None))
-        return [(f"def {block.name}(inputs):", None), *((f"    {text}", each) for text, each in body)]
+        for each in block.instructions:
+            lines += [(f"    {text}", each) for text in (*self.statements(each, kept), clock) if text]
+        return [*lines, (f"    return [{_names(block.outputs)}]", None)]
 
     def statements(self, instruction: Instruction, kept: Collection[Var] = ()) -> list[str]:
         call, defined = self._call(instruction), instruction.defines
-        freed = [var.name for var in instruction.frees if var not in kept]
-        if all(var.name in freed for var in defined):  # Python drops a result that gets no name.
-            freed = [var.name for var in instruction.frees if var not in kept and var not in defined]
-        else:
+        dropped = [var for var in instruction.frees if var not in kept]
+        is_named = not set(defined).issubset(dropped)  # Python itself drops a result that gets no name.
+        freed = [var.name for var in dropped if is_named or var not in defined]
+        if is_named:
             target = ", ".join(map(_target, instruction.results))
             call = f"{target} = {call}"
             if len(instruction.results) != 1 or type(instruction.results[0]) is list:

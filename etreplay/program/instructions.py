@@ -110,9 +110,12 @@ class OpInfo:
         return f"node {self.id} ({self.name})"
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Instruction:
-    """`results = function(*args, **kwargs)`, and then `del frees`. Vars may lie within lists of arguments."""
+    """`results = function(*args, **kwargs)`, and then `del frees`. Vars may lie within lists of arguments.
+
+    A pass changes only a copy. It is not frozen because that makes building one several times slower.
+    """
 
     op: OpInfo  # The op that it is, or that it helps.
     role: str
@@ -131,12 +134,12 @@ class Instruction:
 
     @property
     def defines(self) -> list[Var]:
-        return list(leaves(self.results, Var))
+        return leaves(self.results, Var)
 
     @property
     def operands(self) -> list[Var]:
         """The variables among its arguments, as often as they occur."""
-        return list(leaves([self.args, list(self.kwargs.values())], Var))
+        return leaves([self.args, list(self.kwargs.values())], Var)
 
     @property
     def communicates(self) -> bool:
@@ -190,7 +193,7 @@ def helper(
     **kwargs: Any,
 ) -> Instruction:
     """An instruction that the replay adds for the sake of `op`."""
-    results, reads = [result] if result else [], list(leaves(list(args), Var))
+    results, reads = [result] if result else [], leaves(list(args), Var)
     return Instruction(op, HELPER, function, list(args), kwargs, results, reads, overload=overload)
 
 

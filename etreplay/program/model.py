@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
@@ -85,7 +85,7 @@ def plan_memory(program: Program) -> MemoryPlan:
     for storage in program.input_storages:
         inputs[storage.device] += storage.nbytes
     live, plan = inputs.copy(), MemoryPlan(inputs, inputs.copy(), {})
-    holders: Counter[Storage] = Counter()
+    holders: dict[Storage, int] = defaultdict(int)
     for instruction in program.instructions:
         for var in instruction.defines:
             storage = var.storage

@@ -207,8 +207,9 @@ def _on_meta(value: Any) -> Any:
 def _strides_differ(tensor: torch.Tensor, var: Var) -> bool:
     if tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
         return False
-    pairs = zip(var.ref.shape, tensor.stride(), strides_of(var.ref), strict=False)
-    return any(size > 1 and actual != recorded for size, actual, recorded in pairs)
+    actual, recorded = tensor.stride(), strides_of(var.ref)
+    dimensions = zip(var.ref.shape, actual, recorded, strict=False)
+    return actual != recorded and any(size > 1 and one != other for size, one, other in dimensions)
 
 
 def _agree(recorded: float, replayed: float, dtype: torch.dtype) -> bool:

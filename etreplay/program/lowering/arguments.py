@@ -26,37 +26,35 @@ class Arguments:
         self.exact = True
         operator = op.operator
         self.parameters = operator.live.parameters if operator.live else operator.recorded
-        recorded = self._by_live_name()
+        self._recorded = recorded = self._by_live_name()
         self._complete(recorded)
         self.values = {p.name: self._convert(recorded[p.name], p) for p in self.parameters}
-        self._is_default = {
-            p.name: p.has_default
-            and type(recorded[p.name]) is type(p.default)
-            and recorded[p.name] == p.default
-            for p in self.parameters
-        }
 
     def split(self, with_defaults: bool) -> tuple[list[Any], dict[str, Any]]:
         """Positional and keyword arguments. Leaving defaults out makes a call cheaper."""
-        positional = [p.name for p in self.parameters if not p.keyword_only]
-        keywords = [p.name for p in self.parameters if p.keyword_only]
-        if not with_defaults:
-            while positional and self._is_default[positional[-1]]:
-                positional.pop()
-            keywords = [name for name in keywords if not self._is_default[name]]
-        return [self.values[name] for name in positional], {name: self.values[name] for name in keywords}
+        positional = [p for p in self.parameters if not p.keyword_only]
+        while positional and not with_defaults and self._is_default(positional[-1]):
+            positional.pop()
+        keywords = [
+            p for p in self.parameters if p.keyword_only and (with_defaults or not self._is_default(p))
+        ]
+        return [self.values[p.name] for p in positional], {p.name: self.values[p.name] for p in keywords}
+
+    def _is_default(self, parameter: Parameter) -> bool:
+        value = self._recorded[parameter.name]
+        return parameter.has_default and type(value) is type(parameter.default) and value == parameter.default
 
     def _by_live_name(self) -> dict[str, Any]:
         op = self._op
         names, given = op.operator.names, op.args
-        if not all(p.has_default for p in op.operator.recorded[len(given) :]):
+        if (absent := op.operator.recorded[len(given) :]) and not all(p.has_default for p in absent):
             cause = "" if op.node.parent_id else ": torch's observer cannot describe CSR or nested tensors"
             raise UnusableError(f"the trace holds only {len(given)} of its {len(names)} arguments{cause}")
         recorded = dict(zip(names, given, strict=False))
-        live_names = {parameter.name for parameter in self.parameters}
         for position, parameter in enumerate(self.parameters):
             if parameter.name in recorded:
                 continue
+            live_names = {each.name for each in self.parameters}
             if position < min(len(names), len(given)) and names[position] not in live_names:
                 recorded[parameter.name] = given[position]  # Renamed since.
             elif parameter.has_default:

@@ -77,16 +77,13 @@ class Contents:
         replaces_all = _replaces_all(op, variables)
         if replaces_all:
             reads = [value for value in reads if value not in op.writes or reads.count(value) > 1]
-        exact = (
-            exact
-            and not op.operator.random
-            and all(self[variables[v].storage].exact for v in reads if v.numel)
-        )
+        exact = exact and not op.operator.random
+        exact = exact and all(self[variables[value].storage].exact for value in reads if value.numel)
         if not made and not op.writes:
             return exact
         call = op.call()
         bounds = _bounds(call)
-        outputs = list(leaves(op.results, Value)) or list(op.writes)
+        outputs = leaves(op.results, Value) or list(op.writes)
         updates = []
         for position, value in enumerate(outputs):
             if var := made.get(value) or (variables.get(value) if value in op.writes else None):
@@ -123,11 +120,7 @@ class Contents:
 def _bounds(call: Call) -> dict[int, Between]:
     try:
         return output_bounds(call) if call.name in HAS_BOUNDS else {}
-    except (
-        LookupError,
-        TypeError,
-        AttributeError,
-    ):  # Arguments that fit no such op; the trial run will say so.
+    except (LookupError, TypeError, AttributeError):  # They fit no such op; the trial run will say so.
         return {}
 
 
@@ -146,7 +139,7 @@ def _operands(call: Call, names: tuple[str, ...], position: int) -> list[Value]:
     arguments = [call.get(name) for name in names]
     if "_foreach_" in call.name:
         arguments = [a[position : position + 1] if type(a) is list else a for a in arguments]
-    return list(leaves(arguments, Value))
+    return leaves(arguments, Value)
 
 
 def _fillers(call: Call) -> Content:

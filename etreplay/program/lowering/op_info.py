@@ -45,8 +45,8 @@ def _why_it_synchronises(op: Op) -> str | None:
         return "it reads a value back to the host"
     if _shape_depends_on_data(op):
         return "the shape of its result, or of a mask's selection, depends on data"
-    copied = any(mark in kernel.name for kernel in op.kernels for mark in _BLOCKING_COPIES)
-    if op.name in _SYNCHRONISES or copied or _reads_back_inside(op):
+    copied = op.kernels and any(mark in kernel.name for kernel in op.kernels for mark in _BLOCKING_COPIES)
+    if op.name in _SYNCHRONISES or copied or (op.node.children and _reads_back_inside(op)):
         return "it makes the host wait for the GPU"
     return None
 

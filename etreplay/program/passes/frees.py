@@ -1,16 +1,19 @@
 """Dropping each tensor after its last use."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
+from operator import attrgetter
 
 from etreplay.program.instructions import Instruction, Var
 from etreplay.program.model import Program
 
+# Every instruction of a step is copied here, and `replace` would take several times as long.
+_FIELDS = attrgetter(*(each.name for each in fields(Instruction)))
+
 
 def free_dead_tensors(program: Program) -> Program:
-    return replace(
-        program, instructions=with_frees(program.instructions, [*program.inputs, *program.outputs])
-    )
+    kept = [*program.inputs, *program.outputs]
+    return replace(program, instructions=with_frees(program.instructions, kept))
 
 
 def remove_frees(program: Program) -> Program:
@@ -22,11 +25,13 @@ def with_frees(instructions: Sequence[Instruction], kept: Iterable[Var]) -> list
     """Copies that drop every variable but `kept`, within blocks too. A view may be defined more than once."""
     needed, planned = set(kept), []
     for each in reversed(instructions):
-        defined, body = each.defines, each.body
-        frees = [var for var in dict.fromkeys((*each.reads, *defined)) if var not in needed]
-        if body:
-            body = replace(body, instructions=with_frees(body.instructions, [*body.inputs, *body.outputs]))
-        planned.append(replace(each, frees=frees, body=body) if frees or each.frees or body else each)
+        defined, copy = each.defines, Instruction(*_FIELDS(each))
+        copy.frees = [var for var in dict.fromkeys((*each.reads, *defined)) if var not in needed]
+        if body := each.body:
+            copy.body = replace(
+                body, instructions=with_frees(body.instructions, [*body.inputs, *body.outputs])
+            )
+        planned.append(copy)
         needed.difference_update(defined)
         needed.update(each.reads)
     return planned[::-1]
