@@ -1,6 +1,7 @@
 """The errors that are meant for people. Their text says where, what, and what to try."""
 
 import os
+import traceback
 from typing import Protocol, TypeVar
 
 
@@ -39,11 +40,19 @@ class Checkable(Protocol):
 Value = TypeVar("Value", bound=Checkable)
 
 
-def checked(value: Value) -> Value:
+def checked(value: Value, made_by: str = "building it") -> Value:
     """Stages and passes return through this. Checking takes time, so it needs ETREPLAY_CHECK=1."""
-    if os.environ.get("ETREPLAY_CHECK"):
-        value.check()
+    try:
+        if os.environ.get("ETREPLAY_CHECK"):
+            value.check()
+    except InvariantError as error:
+        raise InvariantError(f"after {made_by}: {error}") from error
     return value
+
+
+def print_if_debugging(error: BaseException | None) -> None:
+    if os.environ.get("ETREPLAY_DEBUG"):
+        traceback.print_exception(error)
 
 
 def require(holds: object, where: object, rule: str) -> None:

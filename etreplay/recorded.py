@@ -1,6 +1,6 @@
 """The plain values that a trace records: tensors, parameters, timings and process groups.
 
-Every stage passes them on as they are, so they belong to none.
+Every stage passes them on as they are, so they belong to none. `leaves` and `map_leaves` walk argument lists.
 """
 
 from collections.abc import Callable

@@ -26,7 +26,7 @@ class OpGroup:
     name: str
     shapes: str
     clock: str  # host, device, or "host against device" when the replay's hardware is of another kind.
-    calls: int
+    calls: int  # On all ranks together, so a time divided by this is not the time of one call.
     replay_us: float | None
     original_us: float | None
     rank: int | None = None  # With `node`, set for a single op.

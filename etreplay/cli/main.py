@@ -3,12 +3,11 @@
 import argparse
 import os
 import sys
-import traceback
 from collections.abc import Sequence
 from difflib import get_close_matches
 from importlib import import_module
 
-from etreplay.errors import EtreplayError, InputError
+from etreplay.errors import EtreplayError, InputError, print_if_debugging
 from etreplay.text import printable
 from etreplay.version import VERSION
 
@@ -72,7 +71,6 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _fail(message: str, status: int) -> int:
-    if os.environ.get("ETREPLAY_DEBUG"):
-        traceback.print_exc()
+    print_if_debugging(sys.exc_info()[1])
     print("error: " + "\n  ".join(map(printable, message.split("\n"))), file=sys.stderr)
     return status

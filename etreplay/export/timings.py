@@ -37,14 +37,7 @@ class Timings:
     def of(self, trace: Trace, graph: Graph, rows: dict[int, OpRow]) -> dict[int, Times]:
         """By node id."""
         if self._replay is None:
-            times = {
-                node: Times(
-                    row.original_host_us,
-                    row.original_us if row.original_clock == "device" else None,
-                    row.original_start_us,
-                )
-                for node, row in rows.items()
-            }
+            times = {node: _original_times(row) for node, row in rows.items()}
             transfers = {row.node: row.original_us for row in collective_rows(graph, None)}
         else:
             times, rank = self._replayed(trace, graph), graph.rank
@@ -67,3 +60,8 @@ class Timings:
                 host_us = row.replay_host_us if on_gpu else row.replay_us
                 times[op.id] = Times(host_us, row.replay_us if on_gpu else None, row.replay_start_us)
         return times
+
+
+def _original_times(row: OpRow) -> Times:
+    device_us = row.original_us if row.original_clock == "device" else None
+    return Times(row.original_host_us, device_us, row.original_start_us)

@@ -270,13 +270,9 @@ class Graph:
         for op in self.ops:
             require(earlier.issuperset([*op.after, *op.waits]), op, "an edge does not point forward")
             require(set(op.writes) <= set(op.reads), op, "it writes a tensor that is not its argument")
-            require(
-                (op.kind == COLLECTIVE) == bool(op.collective), op, "its kind and its collective disagree"
-            )
-            for value in op.reads if op.kind != WAIT else ():
-                require(
-                    value.producer is None or value.producer in op.after, op, "it lacks a producer's edge"
-                )
+            require((op.kind == COLLECTIVE) == bool(op.collective), op, "its kind and collective disagree")
+            producers = {value.producer for value in op.reads if value.producer and op.kind != WAIT}
+            require(producers <= op.after.keys(), op, "it lacks a producer's edge")
             earlier.add(op)
         require(earlier.issuperset(self.final_waits), self.name, "it waits for an op that it does not have")
         require(len({op.id for op in self.ops}) == len(self.ops), self.name, "two ops share an id")

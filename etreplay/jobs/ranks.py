@@ -24,6 +24,7 @@ from etreplay.jobs.rank_failures import FailureWatch, Position
 from etreplay.jobs.whole_job import first_gpu, merge_job, require_gpus
 from etreplay.options import Options
 from etreplay.pipeline.peers import Peers
+from etreplay.program.codegen import failed_instruction
 from etreplay.program.instructions import Instruction
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.lowering.lower import Issuer
@@ -48,7 +49,6 @@ class Ranks(Peers):
         # That variable, which torchrun sets too, counts threads for each process.
         sharers = 1 if "OMP_NUM_THREADS" in os.environ else env.local_size
         self.default_threads = max(torch.get_num_threads() // sharers, 1)
-        self._runner: Runner | None = None
         self._network: Network | None = None
         self._devices: list[torch.device] = []
         self._first: Collective | None = None
@@ -87,8 +87,7 @@ class Ranks(Peers):
             self._network = Network(agreement, placement, timeout) if agreement.groups else None
         return self._network.issuer if self._network else None
 
-    def ready(self, runner: Runner) -> None:
-        self._runner = runner
+    def ready(self) -> None:
         self._barrier("during set-up")
 
     def start_together(self) -> None:
@@ -190,7 +189,7 @@ class Ranks(Peers):
             near = f", before {_node(self._first)}" if self._first else ""
         if self._waiting:
             return Position(True, f"waited {self._waiting}{near}")
-        running = _running_instruction(self._thread, self._runner)
+        running = _running_instruction(self._thread)
         return Position(False, f"stood at {running.op}" if running else f"stood outside any op{near}")
 
 
@@ -198,7 +197,7 @@ def _node(collective: Collective) -> str:
     return f"node {collective.node} ({collective.name})"
 
 
-def _running_instruction(thread: int, runner: Runner | None) -> Instruction | None:
+def _running_instruction(thread: int) -> Instruction | None:
     """The thread's stack tells, so a step pays nothing to keep count."""
     frame: FrameType | None = sys._current_frames().get(thread)
     traceback = None
@@ -207,4 +206,5 @@ def _running_instruction(thread: int, runner: Runner | None) -> Instruction | No
             return frame.f_locals["instruction"]
         traceback = TracebackType(traceback, frame, frame.f_lasti, frame.f_lineno or 0)
         frame = frame.f_back
-    return runner.failed_instruction(Exception().with_traceback(traceback)) if runner else None
+    running = failed_instruction(traceback)
+    return None if running and running.body else running

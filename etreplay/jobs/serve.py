@@ -3,14 +3,13 @@
 import os
 import sys
 import threading
-import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 from queue import SimpleQueue
 from typing import Any
 
-from etreplay.errors import EtreplayError, InputError, ReplayError
+from etreplay.errors import EtreplayError, InputError, ReplayError, print_if_debugging
 from etreplay.results.collector import exit_without_collecting, long_lived
 
 STOP = "stop"
@@ -62,8 +61,7 @@ def serve(descriptor: int) -> None:
 
 def as_own_error(error: Exception) -> EtreplayError:
     """One that another process can unpickle and show, even if it has no torch."""
-    if os.environ.get("ETREPLAY_DEBUG"):
-        traceback.print_exception(error)
+    print_if_debugging(error)
     if isinstance(error, EtreplayError):
         return error
     return ReplayError(

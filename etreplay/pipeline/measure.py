@@ -14,6 +14,7 @@ from etreplay.host import page_faults
 from etreplay.options import Options
 from etreplay.pipeline.peers import Peers
 from etreplay.pipeline.verify import Verifier
+from etreplay.program.codegen import failed_instruction
 from etreplay.program.model import Program, plan_memory
 from etreplay.progress import progress
 from etreplay.results.collector import collector_paused
@@ -37,7 +38,7 @@ class StepTimer:
         self.samples_ms: list[float] = []
         self.page_faults: list[int] = []
         self.warnings = attached_notices(runner.lowered.on_gpu)
-        peers.ready(runner)
+        peers.ready()
 
     def run_as_set(self) -> None:
         """As many steps as the options say."""
@@ -173,8 +174,8 @@ def _naming_the_op(runner: Runner) -> Iterator[None]:
     except EtreplayError:
         raise
     except Exception as error:  # An operator's own, although the trial run passed.
-        failed, program = runner.failed_instruction(error), runner.lowered
+        failed, program = failed_instruction(error.__traceback__), runner.lowered
         where = f"the replay of {program.path}"
-        if failed:
+        if failed and not failed.body:
             where = program.describe((failed.awaited or [failed.op])[0])
         raise ReplayError(f"{where} failed: {first_line(error)}") from error

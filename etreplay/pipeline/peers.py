@@ -33,7 +33,7 @@ class Peers:
     def connect(self, graph: Graph, placement: Placement) -> Issuer | None:
         return None
 
-    def ready(self, runner: Runner) -> None:
+    def ready(self) -> None:
         """Wait until all have prepared their steps."""
 
     def start_together(self) -> None:

@@ -13,7 +13,7 @@ from etreplay.pipeline.peers import Alone, Peers
 from etreplay.pipeline.settings import switches_for, with_recorded_settings
 from etreplay.pipeline.trial import find_working_program
 from etreplay.results.model import Result
-from etreplay.runtime.failures import typing_out_of_memory
+from etreplay.runtime.failures import converting_oom_errors
 from etreplay.runtime.machine import configured
 from etreplay.runtime.runner import make_runner
 from etreplay.trace.job import Job
@@ -36,7 +36,7 @@ def replay(
 
     with (
         configured(options, placement, switches_for(trace, options, placement)),
-        typing_out_of_memory(job.path),
+        converting_oom_errors(job.path),
     ):
         issuer = peers.connect(graph, placement)
         # Lower the graph to a program and try it, again and again until no op fails.

@@ -36,9 +36,8 @@ def place(graph: Graph, options: Options, own_gpu: int | None = None) -> Placeme
     if target.type == "cpu":
         return Placement(recorded, CPU)
     index = own_gpu if own_gpu is not None else target.index or 0
-    return Placement(
-        recorded, torch.device("cuda", index), torch.cuda.device_count() if own_gpu is None else 1
-    )
+    gpus = torch.cuda.device_count() if own_gpu is None else 1
+    return Placement(recorded, torch.device("cuda", index), gpus)
 
 
 def switches_for(trace: Trace, options: Options, placement: Placement) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
+from traceback import walk_tb
 from types import MethodType, TracebackType
 from typing import Any
 
@@ -30,6 +31,7 @@ _VARIABLE = re.compile(r"[a-z]+\d[\d_]*")  # The form of a Var's name.
 _RESERVED = {"torch", "step", "inputs", "device", "network", "_", *dir(builtins), *keyword.kwlist}
 _METHOD = "torch.Tensor."
 _SLICE = torch.ops.aten.slice.Tensor
+_INSTRUCTIONS = "__instructions__"  # A global of generated code, with the instruction of each line.
 _file_numbers = count(1)
 
 Line = tuple[str, Instruction | None]  # With the instruction that it belongs to.
@@ -43,13 +45,13 @@ class Code:
     filename: str
     instructions: Sequence[Instruction | None]  # For each line.
 
-    def failed_instruction(self, traceback: TracebackType | None) -> Instruction | None:
-        """The one that an exception came from."""
-        while traceback is not None:
-            if traceback.tb_frame.f_code is self.function.__code__:
-                return self.instructions[traceback.tb_lineno - 1]
-            traceback = traceback.tb_next
-        return None
+
+def failed_instruction(traceback: TracebackType | None) -> Instruction | None:
+    """The one that an exception came from, in the outermost generated function that it passed through."""
+    for frame, line in walk_tb(traceback):
+        if instructions := frame.f_globals.get(_INSTRUCTIONS):
+            return instructions[line - 1]
+    return None
 
 
 @long_lived()
@@ -60,11 +62,12 @@ def generate(block: Block, after_each: Callable[[], Any] | None = None) -> Code:
     texts, filename = [f"{text}\n" for text, _ in lines], f"<etreplay {block.name} #{next(_file_numbers)}>"
     # torch's C++ imports modules through the builtins of the calling frame.
     namespace = {"__builtins__": vars(builtins), "torch": torch, **writer.constants}
+    instructions = namespace[_INSTRUCTIONS] = [instruction for _, instruction in lines]
     exec(compile("".join(texts), filename, "exec"), namespace)
     function = namespace.pop(block.name)
     linecache.cache[filename] = (len(texts), None, texts, filename)  # So that tracebacks show the line.
     weakref.finalize(function.__code__, linecache.cache.pop, filename, None).atexit = False
-    return Code(function, filename, [instruction for _, instruction in lines])
+    return Code(function, filename, instructions)
 
 
 def listing(block: Block) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from etreplay.errors import require
 from etreplay.operators import traits
 from etreplay.operators.domains import Between, Domain, Normal
 from etreplay.operators.resolve import Operator
-from etreplay.recorded import TensorRef, extent, leaves
+from etreplay.recorded import TensorRef, extent, leaves, map_leaves
 from etreplay.torch_private.dispatcher import Overload
 
 # The roles of an instruction.
@@ -123,7 +123,7 @@ class Instruction:
     args: list[Any]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     results: list[Any] = field(default_factory=list)  # Per return: a Var, a list, or None to bind nothing.
-    reads: Sequence[Var] = ()  # All that must be alive for it.
+    reads: Sequence[Var] = ()  # Every variable that it uses, those that it writes included.
     writes: Sequence[Var] = ()  # Those of `reads` whose contents it changes.
     frees: Sequence[Var] = ()
     overload: Overload | None = None  # What `function` dispatches to; None for any other Python function.
@@ -140,6 +140,15 @@ class Instruction:
     def operands(self) -> list[Var]:
         """The variables among its arguments, as often as they occur."""
         return leaves([self.args, list(self.kwargs.values())], Var)
+
+    def replacing(self, others: Mapping[Var, Var]) -> Instruction:
+        """A copy that reads other variables in place of some that it reads, and does not write."""
+
+        def swapped(tree: Iterable[Any]) -> list[Any]:
+            return map_leaves(list(tree), Var, lambda var: others.get(var, var))
+
+        kwargs = dict(zip(self.kwargs, swapped(self.kwargs.values()), strict=True))
+        return replace(self, args=swapped(self.args), kwargs=kwargs, reads=swapped(self.reads))
 
     @property
     def communicates(self) -> bool:

@@ -60,9 +60,7 @@ class Program(Block):
 
     def check(self) -> None:
         super().check()
-        require(
-            all(var.storage.is_input for var in self.inputs), self.name, "an input has a result's storage"
-        )
+        require(all(var.storage.is_input for var in self.inputs), self.name, "an input has a result's memory")
         for each in self.walk():
             require(each.op.id not in self.skipped or each.role != CALL, each.op, "it is skipped, but runs")
 

@@ -22,9 +22,8 @@ class Placement:
         self._devices = {"cpu": target if self.moves_cpu else CPU, "meta": torch.device("meta")}
         if target.type == "cuda":
             for position, device in enumerate(accelerators[1:], start=1):
-                self._devices[device] = torch.device(
-                    "cuda", (target.index + position) % max(gpus, target.index + 1)
-                )
+                index = (target.index + position) % max(gpus, target.index + 1)
+                self._devices[device] = torch.device("cuda", index)
             if gpus <= 1:
                 self._devices.update(dict.fromkeys(accelerators, target))
         self.merged = len({self(device) for device in accelerators}) < len(accelerators)

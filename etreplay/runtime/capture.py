@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from etreplay.errors import ReplayError
-from etreplay.program.codegen import Code, generate
+from etreplay.program.codegen import Code, failed_instruction, generate
 from etreplay.program.instructions import GRAPH, ISSUE, Instruction, Storage, Var
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program
@@ -148,7 +148,7 @@ class _Launch:
         except Exception as error:
             # Ending a spoilt capture raises too, and hides the op's own error.
             causes = [each for each in (error.__context__, error) if each is not None]
-            suspects = ((self._code.failed_instruction(each.__traceback__), each) for each in causes)
+            suspects = ((failed_instruction(each.__traceback__), each) for each in causes)
             failed, cause = next((pair for pair in suspects if pair[0]), (None, error))
             op = (failed or next(filter(None, self._code.instructions))).op
             what = "" if failed and not failed.body else "the ops from "

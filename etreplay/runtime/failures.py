@@ -15,7 +15,7 @@ def is_fatal(error: BaseException) -> bool:
 
 
 @contextmanager
-def typing_out_of_memory(path: object) -> Iterator[None]:
+def converting_oom_errors(path: object) -> Iterator[None]:
     """Wherever memory runs out within it, the error is an OutOfMemoryError."""
     try:
         yield

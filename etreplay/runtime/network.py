@@ -57,10 +57,8 @@ class Network:
         return self._placement(next(devices, collective.barrier_device))
 
     def is_to_self(self, collective: Collective) -> bool:
-        return (
-            collective.kind in POINT_TO_POINT
-            and self._members[self.terms[collective.node].group][self._peer(collective)] == self.rank
-        )
+        members = self._members[self.terms[collective.node].group]
+        return collective.kind in POINT_TO_POINT and members[self._peer(collective)] == self.rank
 
     def issuer(self, collective: Collective, ends_batch: bool) -> tuple[Callable[..., Any], str | None]:
         """The function that starts the collective, and what stands in if the backend lacks its form."""

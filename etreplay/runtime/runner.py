@@ -10,7 +10,7 @@ import torch
 from etreplay.errors import InputError
 from etreplay.options import Options
 from etreplay.program.codegen import generate
-from etreplay.program.instructions import ISSUE, Instruction
+from etreplay.program.instructions import ISSUE
 from etreplay.program.model import Program
 from etreplay.program.passes import FOR_INDUCTOR, MODES, run_passes
 from etreplay.program.passes.simplify import bind_all_results
@@ -78,11 +78,6 @@ class Runner:
     def step(self) -> None:
         self._code.function(self.inputs.tensors)
 
-    def failed_instruction(self, error: BaseException) -> Instruction | None:
-        """The one in `step` that raised, if that can be told."""
-        instruction = self._code.failed_instruction(error.__traceback__)
-        return None if instruction and instruction.body else instruction
-
     def peak_bytes(self) -> int:
         """The most tensor memory alive on the target device during one step, its inputs included."""
         target = self.lowered.placement.target
@@ -110,9 +105,8 @@ class BlockRunner(Runner):
         self._compiler = self._capturer = None
         if options.captures:
             self._capturer = Capturer(program.placement.target, self.inputs)
-            program = replace(
-                program, not_captured=synchronising_ops(program, self.inputs, self._capturer.gpu)
-            )
+            synchronising = synchronising_ops(program, self.inputs, self._capturer.gpu)
+            program = replace(program, not_captured=synchronising)
         if options.compiles:
             from etreplay.runtime.compiler import Compiler  # It takes seconds.
 
@@ -153,9 +147,8 @@ class BlockRunner(Runner):
         with_other_ranks = self._capturer and any(each.role == ISSUE for each in instructions)
         if self._compiler and (draws or with_other_ranks):
             # Inductor has a generator of its own. With these ops outside, all runs draw the same numbers.
-            code = generate(
-                self._link(replace(self._flat, not_compiled={**self.program.not_compiled, **draws}))
-            )
+            eager = {**self.program.not_compiled, **draws}
+            code = generate(self._link(replace(self._flat, not_compiled=eager)))
         compared, mismatches = check_values(self._flat, self.inputs, code.function)
         verification.mismatches += mismatches
         if compared:

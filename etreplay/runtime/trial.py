@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from etreplay.errors import ReplayError
+from etreplay.errors import ReplayError, print_if_debugging
 from etreplay.operators.enums import TORCH_DTYPES, name_of
+from etreplay.program.codegen import Writer
 from etreplay.program.inputs import placeholder
 from etreplay.program.instructions import CALL, ISSUE, Expected, Instruction, OpInfo, Storage, Var
 from etreplay.program.interpreter import Interpreter
@@ -117,6 +118,9 @@ class _Trial:
             raise ReplayError(
                 f"{self._program.describe(instruction.op)} failed: {first_line(error)}"
             ) from error
+        error_at_line = ReplayError(f"in the trial run: {Writer().statements(instruction)[0]}")
+        error_at_line.__cause__ = error
+        print_if_debugging(error_at_line)
         values = self._interpreter.values
         other_strides = instruction.role == CALL and any(
             var.ref.storage and _strides_differ(values[var], var) for var in instruction.reads

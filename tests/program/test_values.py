@@ -164,3 +164,40 @@ def test_the_command_names_an_op_that_fails_late_and_can_show_its_line(tmp_path,
     assert main([str(trace)]) == 3
     errors = capsys.readouterr().err
     assert "etreplay_program_tires(x1)  # node" in errors and "(etreplay_program::tires) of" in errors
+
+
+def failing_from_call(number, name, folder):
+    calls = []
+
+    @torch.library.custom_op(f"etreplay_program::{name}", mutates_args=())
+    def op(values: torch.Tensor) -> torch.Tensor:
+        calls.append(1)
+        assert not recorded or len(calls) < number, "worn out"
+        return torch.from_numpy(values.numpy().copy())
+
+    recorded, values = False, torch.ones(2)
+    trace = observe(lambda: op(values), folder)
+    recorded, calls[:] = True, []
+    return str(trace), op
+
+
+def test_debugging_shows_an_op_that_failed_in_the_trial_run(tmp_path, monkeypatch, capsys):
+    trace, _op = failing_from_call(1, "at_once", tmp_path)
+    monkeypatch.setenv("ETREPLAY_DEBUG", "1")
+    assert main([trace]) == 0
+    errors = capsys.readouterr().err
+    assert "AssertionError: worn out" in errors and "etreplay_program_at_once(x1)  # node" in errors
+
+
+def test_an_op_that_fails_while_single_ops_are_timed_is_named(tmp_path, capsys):
+    trace, _op = failing_from_call(3, "third", tmp_path)  # After the trial run and one timed step.
+    assert main([trace, "--warmup", "0", "--iters", "1"]) == 3
+    assert "(etreplay_program::third) of" in capsys.readouterr().err
+
+
+def test_a_failed_check_names_the_pass():
+    def drop_the_first(program):
+        return replace(program, instructions=program.instructions[1:])
+
+    with pytest.raises(InvariantError, match=r"after drop_the_first: .*t3 is not defined"):
+        run_passes(cuda_program(TRACES / "cpu_three_ops"), [drop_the_first])

@@ -13,8 +13,7 @@ from etreplay.operators.resolve import Operators
 from etreplay.operators.rules import Substitute
 from etreplay.program import library
 from etreplay.program.instructions import CALL, Instruction, Storage, Var
-from etreplay.program.lowering.arguments import Arguments, UnusableError, check_dtypes
-from etreplay.program.lowering.binding import Binder
+from etreplay.program.lowering.arguments import Arguments, Binder, UnusableError, check_dtypes
 from etreplay.program.lowering.builder import Builder, note_range
 from etreplay.program.lowering.contents import Contents
 from etreplay.program.lowering.fixes import Fixes

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable
 
 from etreplay.errors import checked
 from etreplay.program.model import Program
-from etreplay.program.passes import captures, copies, frees, inductor, regions, simplify, streams
+from etreplay.program.passes import async_copies, captures, frees, inductor, regions, simplify, streams
 
 Pass = Callable[[Program], Program]
 
-# Every program gets these. The trial run, the memory estimate and the times of single ops use the outcome.
-AFTER_LOWERING: list[Pass] = [copies.await_copies, frees.free_dead_tensors]
+# Every program gets these. Coverage, the trial run, the memory estimate and the times of single ops describe
+# the outcome. A mode's own passes come later, and change only the step that is timed and exported.
+AFTER_LOWERING: list[Pass] = [async_copies.await_copies, frees.free_dead_tensors]
 
 # After these a program can be reordered, and cut between any two instructions.
 SIMPLIFY: list[Pass] = [
@@ -61,5 +62,5 @@ MODES: dict[str, list[Pass]] = {
 
 def run_passes(program: Program, passes: Iterable[Pass]) -> Program:
     for each in passes:
-        program = checked(each(program))
+        program = checked(each(program), each.__name__)
     return program

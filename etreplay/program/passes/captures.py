@@ -63,9 +63,9 @@ def move_attention_seeds(program: Program) -> Program:
 
     def moving(each: Instruction) -> Instruction:
         positions = [each.args.index(var) for var in host_seeds(each)]
-        return (
-            replace(each, function=_WithSeeds(each.function, positions), overload=None) if positions else each
-        )
+        if not positions:
+            return each
+        return replace(each, function=_WithSeeds(each.function, positions), overload=None)
 
     return replace(program, instructions=list(map(moving, program.instructions)))
 

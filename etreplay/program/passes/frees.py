@@ -17,7 +17,7 @@ def free_dead_tensors(program: Program) -> Program:
 
 
 def remove_frees(program: Program) -> Program:
-    """Frees hold for one order of the instructions, so they must go before a pass changes it."""
+    """Run it before a pass that moves instructions or changes what they read: frees depend on both."""
     return replace(program, instructions=[replace(each, frees=()) for each in program.instructions])
 
 

@@ -53,10 +53,7 @@ def copy_for_host_reads(program: Program) -> Program:
         }
         for var, copy in copies.items():
             instructions.append(helper(each.op, torch.clone, var, result=copy, overload=aten.clone.default))
-        if copies:
-            args = [copies.get(item, item) if type(item) is Var else item for item in each.args]
-            each = replace(each, args=args, reads=[copies.get(var, var) for var in each.reads])
-        instructions.append(each)
+        instructions.append(each.replacing(copies) if copies else each)
     return replace(program, instructions=instructions)
 
 

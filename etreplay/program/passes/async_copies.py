@@ -57,6 +57,5 @@ def _on_host(instruction: Instruction) -> list[Var]:
 def _is_async_copy(instruction: Instruction) -> bool:
     if instruction.role != CALL or not instruction.op.is_async_copy:
         return False
-    return bool(_on_host(instruction)) and any(
-        var.on_gpu for var in (*instruction.reads, *instruction.defines)
-    )
+    uses_gpu = any(var.on_gpu for var in (*instruction.reads, *instruction.defines))
+    return uses_gpu and bool(_on_host(instruction))
