@@ -11,10 +11,12 @@ import sys
 from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import resolve_name
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from etreplay.errors import InputError
+from etreplay.results.notice import Notice
 
 _PACKAGE, _COPY = "etreplay", "etreplay_copy"  # The real one may be installed too, in another version.
 # Stands for etreplay.rules, which would bring every built-in rule along.
@@ -27,6 +29,7 @@ class Copies:
         self.imports: set[str] = {"import torch"}
         self.functions: dict[str, str] = {}  # Their source, by name.
         self.files: dict[str, str] = {}  # Their text, by path.
+        self.warnings: list[Notice] = []
 
     def function(self, function: Any) -> str:
         """Copy a function or class, and the others that it names. Returns its name."""
@@ -68,7 +71,13 @@ class Copies:
             self.files[path], needed = _RULES, list(_FOR_RULES)
         else:
             source = _source_of(module)
-            self.files[path] = re.sub(rf"\b{_PACKAGE}\b", _COPY, source)
+            text = re.sub(rf"\b{_PACKAGE}\b", _COPY, source)
+            self.files[path], uses = re.subn(
+                r"(?<![.\w'\"])__file__\b", lambda _: ascii(module.__file__), text
+            )
+            if uses:
+                message = f"{module.__file__} uses __file__, so the script may need the files beside it."
+                self.warnings.append(Notice("needs_files", message))
             needed = list(_imported(module, source))
         for each in needed:
             self._add(each)
@@ -93,7 +102,7 @@ def _source_of(module: ModuleType) -> str:
 
 
 def _imported(module: ModuleType, source: str) -> Iterator[str]:
-    """The modules of etreplay that it imports, and for a user's file those of its relative imports too."""
+    """The modules of etreplay that it imports, and for a user's file its relative imports and neighbours."""
     tree, is_ours = ast.parse(source), module.__name__.partition(".")[0] == _PACKAGE
     for node in tree.body if is_ours else ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
@@ -102,10 +111,16 @@ def _imported(module: ModuleType, source: str) -> Iterator[str]:
         else:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         for name in filter(sys.modules.__contains__, names):
-            if name.partition(".")[0] == _PACKAGE or (isinstance(node, ast.ImportFrom) and node.level):
+            is_relative = isinstance(node, ast.ImportFrom) and node.level
+            if name.partition(".")[0] == _PACKAGE or is_relative or _is_beside(name, module):
                 yield name
     if not is_ours and _PACKAGE in source:
         yield from (_PACKAGE, f"{_PACKAGE}.rules")
+
+
+def _is_beside(name: str, module: ModuleType) -> bool:
+    neighbour = Path(module.__file__ or "").with_name(f"{name}.py")
+    return not module.__package__ and getattr(sys.modules[name], "__file__", None) == str(neighbour)
 
 
 def _public_module(value: Any) -> str:

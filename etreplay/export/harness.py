@@ -3,7 +3,6 @@
 import argparse
 import atexit
 import gc
-import importlib
 import json
 import os
 import sys
@@ -18,6 +17,7 @@ from typing import Any
 import torch
 
 from etreplay.runtime.machine import keep_heap
+from etreplay.runtime.plugins import load_module
 from etreplay.runtime.timing import synchronize, time_once
 
 
@@ -41,7 +41,11 @@ def main(ranks: list, device: str, seed: int, slowest: Callable = list, **defaul
             parser.error(f"there is no {target} here; export again with --device cpu")
         torch.cuda.set_device(target)
     for name in options.imports or ():
-        load(name)
+        try:
+            if Path(name).stem not in defaults.get("carried", ()):  # Its copy in this script is loaded.
+                load_module(name)
+        except Exception as error:
+            parser.error(f"--import {name} failed: {error!r}")
     torch.set_num_threads(options.threads or torch.get_num_threads())
     keep_heap()
     with torch.no_grad():
@@ -61,13 +65,6 @@ def main(ranks: list, device: str, seed: int, slowest: Callable = list, **defaul
         )
         if options.json:
             options.json.write_text(json.dumps({"median_ms": median(samples), "samples_ms": samples}))
-
-
-def load(name: str) -> None:
-    if name.endswith((".so", ".dll", ".dylib")):
-        return torch.ops.load_library(name)
-    sys.path.append(str(Path(name).parent.resolve()))
-    importlib.import_module(Path(name).name.removesuffix(".py"))
 
 
 def require(*operators: str) -> None:

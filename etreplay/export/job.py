@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from etreplay import switches
 from etreplay.collectives import Agreement
 from etreplay.export.chakra import ChakraWriter, numbered_groups
 from etreplay.export.graphs import Dag
@@ -33,6 +34,7 @@ class Export:
     """Call the method for one format. The attributes then say what was written."""
 
     def __init__(self, job: Job, options: Options) -> None:
+        self._switches = switches.current()
         plugins.load_modules(options.imports)
         self._job, self._options = job, options
         self.ranks = job.ranks if options.rank is None else [options.rank]
@@ -46,7 +48,7 @@ class Export:
             job.read(self.ranks[0]), replace(options, dry_run=False)
         )
         agreement = self._agreement() if communicates else None
-        script, peers = Script(agreement), Peers() if communicates else Alone()
+        script, peers = Script(agreement, self._switches), Peers() if communicates else Alone()
         if len(self.ranks) > 1:
             peers.own_gpu = int((options.device or "").partition(":")[2] or 0)
         for rank in progress(self.ranks, "Exporting", unit="rank"):

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -55,15 +56,15 @@ _NETWORK_CLASSES = {
 
 
 class Script:
-    def __init__(self, agreement: Agreement | None) -> None:
-        """Without an agreement, collectives have stand-ins."""
-        self._agreement, self._copies = agreement, Copies()
+    def __init__(self, agreement: Agreement | None, defaults: dict[str, Any]) -> None:
+        """Without an agreement, collectives have stand-ins. `defaults`: the switches before any --import."""
+        self._agreement, self._defaults, self._copies = agreement, defaults, Copies()
         self._ranks: dict[str, str] = {}  # The source of each one's function, by its name.
         self._settings: dict[str, Any] = {}
 
     def add(self, trace: Trace, options: Options, peers: Peers) -> tuple[Graph, list[Notice]]:
         """The next rank. It gets a trial run first, so that the script runs what a replay would."""
-        options = with_recorded_settings(options, trace)
+        asked, options = options, with_recorded_settings(options, trace)
         graph = build_graph(trace, options)
         placement = peers.place(graph, options)
         wanted = switches_for(trace, options, placement)
@@ -73,7 +74,11 @@ class Script:
             )
         issuer: Any = (lambda *call: (_Issue(*call), None)) if self._agreement else None
         program = run_passes(lower(graph, placement, fixes, issuer), MODES["eager"])
-        changed = dict(wanted.items() - switches.current().items())
+        # A switch that is at torch's default, and that no flag or module touches, need not be in the script.
+        usual = self._defaults.items() & switches.current().items()
+        changed = {
+            k: v for k, v in wanted.items() if (k, v) not in usual or getattr(asked, k, None) is not None
+        }
         name, rank = f"rank_{graph.rank}", _Rank(program, self._copies, self._agreement)
         self._ranks[name] = rank.source(name, graph, options.seed, dict(sorted(changed.items())))
         settings = {name: getattr(options, name) for name in _SETTINGS}
@@ -83,28 +88,24 @@ class Script:
             Notice("skipped", f"The script leaves out {name} ({count:,}x): {reason}.")
             for (name, reason), count in left_out.most_common()
         ]
-        return graph, [
-            *program.warnings,
-            *notices,
-            *peers.notices(graph),
-            *setting_notices(trace, options, placement),
-        ]
+        notices += peers.notices(graph) + setting_notices(trace, options, placement)
+        return graph, [*program.warnings, *notices, *self._copies.warnings]
 
     def source(self) -> str:
         copies, count = self._copies, len(self._ranks)
-        arguments = [
-            f"[{', '.join(self._ranks)}]",
-            *(f"{name}={value!a}" for name, value in self._settings.items()),
-        ]
+        arguments = [f"[{', '.join(self._ranks)}]"]
+        arguments += [f"{name}={value!a}" for name, value in self._settings.items()]
+        if own := [Path(path).stem for path in copies.files if "/" not in path]:
+            arguments.append(f"carried={own!a}")
         if self._agreement:
             arguments.append(f"slowest={copies.function(harness.slowest_rank)}")
-        ending = [
-            f'if __name__ == "__main__":\n    {copies.function(harness.main)}({", ".join(arguments)})\n'
-        ]
+        ending = []
         if copies.files:
-            ending.insert(
-                0, f"FILES = {copies.files_literal()}\nFOLDER = {copies.function(harness.unpack)}(FILES)\n"
+            ending.append(
+                f"FILES = {copies.files_literal()}\nFOLDER = {copies.function(harness.unpack)}(FILES)\n"
             )
+        main = copies.function(harness.main)
+        ending.append(f'if __name__ == "__main__":\n    {main}({", ".join(arguments)})\n')
         command = f"torchrun --nproc-per-node {count} SCRIPT" if count > 1 else "python SCRIPT"
         head = _HEAD.format(command=command, version=VERSION, torch=torch.__version__)
         imports = "".join(
@@ -137,10 +138,8 @@ class _Rank:
         for op in graph.ops:
             if op.id in program.skipped:
                 lines.append(comment(f"skipped: node {op.id} {op.name}: {program.skipped[op.id]}"))
-        by_name = {
-            (op.name, program.substituted[op.id]): None for op in graph.ops if op.id in program.substituted
-        }
-        lines += [comment(f"{op_name} is substituted by {by}") for op_name, by in by_name]
+        substituted = ((op.name, program.substituted.get(op.id)) for op in graph.ops)
+        lines += [comment(f"{op} is substituted by {by}") for op, by in dict.fromkeys(substituted) if by]
         names = {each.overload.name().partition(".")[0] for each in program.instructions if each.overload}
         # A substitute's file may define custom operators too, so those files are loaded first.
         definitions = list(self._definitions())
@@ -150,9 +149,8 @@ class _Rank:
         if changed_switches:
             lines.append(f"{copies.module(switches.__name__)}.write({changed_switches!a})")
         lines += self._connection(graph) if self._agreement else []
-        devices = ", ".join(
-            self._expression(each) for each in program.placement.devices if each.type == "cuda"
-        )
+        gpus = [each for each in program.placement.devices if each.type == "cuda"]
+        devices = ", ".join(map(self._expression, gpus))
         lines += [*definitions, "", *inputs, "", *step, "", f"return make_inputs(), step, [{devices}]"]
         return "".join(f"{line}\n" for line in (f"def {name}(device, timeout):", *_indented(lines)))
 
@@ -208,9 +206,11 @@ class _Rank:
         """It is looked up among those that its file registers, so a closure or a lambda does as well."""
         if isinstance(function, dispatcher.Overload):
             return dispatcher.overload_path(function)
-        home, position = rules.where_registered(function)
+        home, what, number = rules.origin_of(function)
         self._modules[self._copies.module(home)] = None
-        return f"{self._copies.module(rules.__name__)}.registered_by({name_of_copy(home)!a})[{position}]"
+        return (
+            f"{self._copies.module(rules.__name__)}.with_origin({name_of_copy(home)!a}, {what!a}, {number})"
+        )
 
 
 def _carried(fill: Instruction, allocation: Instruction) -> Instruction:

@@ -14,7 +14,7 @@ from etreplay.results.notice import Notice
 from etreplay.text import name_ranks
 
 _ADVICE = "Check that all traces are of one job and one step, or replay one rank alone with --rank N."
-
+_GUESSED = ". The traces do not name their groups, and the guess may be wrong; `etreplay record` saves them"
 
 # How many bits a value of about 1 may grow by.
 _HEADROOM = {"float16": 10, "bfloat16": 100, "float32": 100, "float64": 100}
@@ -54,7 +54,10 @@ def _narrowed(schedule: Schedule) -> Schedule:
 
 def _agree(schedules: Mapping[int, Schedule]) -> Agreement:
     grouping = Grouping(schedules)
-    completed = _simulate(schedules, _match(schedules, grouping))
+    try:
+        completed = _simulate(schedules, _match(schedules, grouping))
+    except _DisagreementError as error:
+        raise _DisagreementError(f"{error}{_GUESSED if grouping.guessed else ''}") from None
     used = sorted({group for chosen in grouping.chosen.values() for group in chosen.values()})
     positions = {group: position for position, group in enumerate(used)}
     groups = [grouping.groups[group] for group in used]

@@ -105,11 +105,10 @@ class _Unassigned:
         return next(sure, None) or min(self._put_off, key=lambda key: key[0], default=None)
 
     def is_ambiguous(self, key: tuple) -> bool:
+        """Whether all members of another group have such a call left, be it next in line or not."""
         # A group of one rank fits any call, even one whose partners' traces have lost theirs.
         alone = self._sizes[key[0]] == 1
-        return self._may_be_larger(key) or any(
-            alone or self._is_complete(each) for each in self._alternatives(key)
-        )
+        return any(alone or len(self._left[each]) == self._sizes[each[0]] for each in self._alternatives(key))
 
     def take(self, key: tuple) -> list[tuple[int, Issue]]:
         taken = [(rank, self.queues[rank].popleft()) for rank in sorted(self.ready[key])]

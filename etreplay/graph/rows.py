@@ -31,9 +31,7 @@ def op_row(op: Op, rank: int, origin_us: float | None = None) -> OpRow:
     )
     if not op.only_aliases:
         reads = dict.fromkeys(op.reads) if op.collective else op.reads  # One in place is on both its sides.
-        made = (
-            value for value in leaves(op.results, Value) if value.producer and value.producer.node is op.node
-        )
+        made = [each for each in leaves(op.results, Value) if each.producer and each.producer.id == op.id]
         row.bytes = total_bytes((*reads, *made, *op.writes))
         row.flops = flops(op.operator.name, op.call(), op.results)
     if timing := op.node.timing:

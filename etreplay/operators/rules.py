@@ -69,7 +69,7 @@ _declared_collectives: dict[str, DeclaredCollective] = {}
 _collective_implementations: dict[str, Callable[..., Any]] = {}
 _input_rules: dict[str, InputRule] = {}
 _substitutes: dict[str, list[Substitute]] = {}
-_by_module: dict[str, list[Callable[..., Any]]] = {}  # The substitutes that each has registered, in order.
+_by_origin: dict[tuple[str, str, int], Callable[..., Any]] = {}  # See `origin_of`.
 
 
 def inputs(*names: str) -> Callable[[Function], Function]:
@@ -96,8 +96,9 @@ def substitute(
     module = sys._getframe(1).f_globals.get("__name__", "")
 
     def register(function: Function) -> Function:
-        _by_module.setdefault(module, []).append(function)
         rule = Substitute(function, by or function.__name__, on, when)
+        what = f"{rule.by} for {names[0]}"
+        _by_origin[module, what, sum(key[:2] == (module, what) for key in _by_origin)] = function
         for name in names:
             _substitutes.setdefault(name, []).insert(0, rule)
         return function
@@ -177,11 +178,13 @@ def substitutes_for(name: str, overload: str, has_out: bool) -> list[Substitute]
     return sorted(own + shared, key=lambda rule: -rule.turn) if own and shared else own or shared
 
 
-def registered_by(module: str) -> list[Callable[..., Any]]:
+def origin_of(function: Callable[..., Any]) -> tuple[str, str, int]:
+    """The module that registered a substitute, its name and op, and how many like it came before."""
+    return next(origin for origin, known in _by_origin.items() if known == function)
+
+
+def with_origin(module: str, what: str, number: int) -> Callable[..., Any]:
     """An exported script finds its substitutes through this, once it has imported their files."""
-    return _by_module[module]
-
-
-def where_registered(function: Callable[..., Any]) -> tuple[str, int]:
-    """The module and the position for `registered_by`."""
-    return next((module, own.index(function)) for module, own in _by_module.items() if function in own)
+    if (module, what, number) not in _by_origin:
+        sys.exit(f"error: {module} did not register the substitute {what}, as it did during the export.")
+    return _by_origin[module, what, number]

@@ -9,7 +9,7 @@ from etreplay.graph.descent import children_compute, inner_ops
 from etreplay.graph.model import Graph
 from etreplay.operators.resolve import Operators
 from etreplay.options import Options
-from etreplay.program.lowering.fixes import Fixes
+from etreplay.program.lowering.builder import Fixes
 from etreplay.program.lowering.lower import Issuer, lower
 from etreplay.program.model import Program
 from etreplay.program.placement import Placement

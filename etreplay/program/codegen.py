@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 from etreplay.program.instructions import CALL, HELPER, ISSUE, WAIT, Block, Instruction, Var
+from etreplay.program.library import Streams
 from etreplay.recorded import leaves
 from etreplay.results.collector import long_lived
 from etreplay.torch_private import dispatcher
@@ -168,14 +169,16 @@ class Writer:
     def _function_name(self, function: Callable[..., Any], overload: dispatcher.Overload | None) -> str:
         if function is overload:
             return self.value(function)
-        if type(function) is MethodType:
+        if type(function) is MethodType and type(function.__self__) is Streams:
             return f"{self.value(function.__self__)}.{function.__name__}"
         path = dispatcher.binding_path(function) or ""
         if path.count(".") == 1 or path.startswith(_METHOD):
             return path
         # Each dot of a longer path would be looked up again in every call.
         name = overload.name() if overload else getattr(function, "__name__", type(function).__name__)
-        return self._constant(function, name.replace("::", "_"))
+        # The prefix keeps a user's name from hiding one that an exported script needs.
+        is_ours = overload or (getattr(function, "__module__", None) or "").startswith("etreplay.program")
+        return self._constant(function, name.replace("::", "_") if is_ours else f"substitute_{name}")
 
     def _constant(self, value: Any, hint: str) -> str:
         key = value if type(value) is torch.device else id(value)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from etreplay.program.instructions import Instruction, Var
+from etreplay.recorded import map_leaves
 
 
 class Interpreter:
@@ -12,7 +13,7 @@ class Interpreter:
 
     def call(self, instruction: Instruction) -> list[Any]:
         """Returns one item for each of the instruction's results."""
-        kwargs = {name: self.lookup(value) for name, value in instruction.kwargs.items()}
+        kwargs = {name: self.lookup([value])[0] for name, value in instruction.kwargs.items()}
         returned = instruction.function(*self.lookup(instruction.args), **kwargs)
         if len(instruction.results) == 1:
             return [returned]
@@ -26,10 +27,8 @@ class Interpreter:
     def run(self, instruction: Instruction) -> None:
         self.finish(instruction, self.call(instruction))
 
-    def lookup(self, argument: Any) -> Any:
-        if type(argument) is list:
-            return [self.lookup(item) for item in argument]
-        return self.values[argument] if type(argument) is Var else argument
+    def lookup(self, arguments: list[Any]) -> list[Any]:
+        return map_leaves(arguments, Var, self.values.__getitem__)
 
     def _bind(self, target: Any, value: Any) -> None:
         if type(target) is Var:

@@ -16,6 +16,7 @@ from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program
 from etreplay.program.passes.frees import with_frees
 from etreplay.runtime.inputs import Inputs
+from etreplay.runtime.machine import peak_allocation
 from etreplay.text import first_line
 
 # Libraries choose algorithms, allocate workspaces and connect to other ranks in their first calls.
@@ -73,13 +74,6 @@ class Gpu:
         run()
         return True
 
-    def start_counting(self) -> int:
-        torch.cuda.reset_peak_memory_stats(self._device)
-        return torch.cuda.memory_allocated(self._device)
-
-    def peak(self) -> int:
-        return torch.cuda.max_memory_allocated(self._device)
-
 
 def synchronising_ops(program: Program, inputs: Inputs, gpu: Gpu) -> dict[int, str]:
     """The ops that torch sees waiting for the GPU, which neither a schema nor the trace may show."""
@@ -119,9 +113,8 @@ class Capturer:
         ]
         program = replace(program, instructions=launches)
         self._inputs.restore()
-        before = self.gpu.start_counting()
-        generate(program).function(self._inputs.tensors)
-        self.peak_bytes = self.gpu.peak() - before
+        run = partial(generate(program).function, self._inputs.tensors)
+        self.peak_bytes = peak_allocation(run, program.placement.target)
         return program
 
     def close(self) -> None:

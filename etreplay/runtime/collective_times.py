@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from math import prod
 from statistics import median
 
 import torch
@@ -11,6 +10,7 @@ from etreplay.collectives import Collective
 from etreplay.errors import ReplayError
 from etreplay.operators import rules
 from etreplay.operators.enums import TORCH_DTYPES
+from etreplay.program.inputs import placeholder
 from etreplay.program.instructions import ISSUE
 from etreplay.program.model import Program
 from etreplay.progress import progress
@@ -73,19 +73,13 @@ def _latency_us(collective: Collective, network: Network) -> float:
     device = network.device_of(collective)
     # Zeros stay finite however often they are reduced, and their value means nothing to a link.
     inputs, outputs = (
-        [_zeros(value.shape, TORCH_DTYPES[value.dtype], device) for value in side]
+        [placeholder(ref._replace(storage=1, offset=0, strides=None), device) for ref in side]
         for side in (collective.inputs, collective.outputs)
     )
     issue, _ = network.issuer(collective, True)
     if collective.replaces_custom_op and collective.inputs == collective.outputs:
         outputs = inputs
     return _median_us(lambda: issue(inputs, outputs).wait(), device)
-
-
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """By way of bytes, since not every dtype has a kernel that fills."""
-    memory = torch.zeros(max(prod(shape), 1) * dtype.itemsize, dtype=torch.uint8, device=device)
-    return memory.view(dtype)[: prod(shape)].view(shape)
 
 
 def _median_us(run: Callable[[], object], device: torch.device) -> float:

@@ -45,11 +45,10 @@ class Float64Interpreter(Interpreter):
             return []
         if _needs_recorded_dtypes(instruction):
             return self._as_recorded(instruction)
+        args = list(map(_wider, instruction.args))
         kwargs = {name: _wider(value) for name, value in instruction.kwargs.items()}
         try:
-            returned = super().call(
-                replace(instruction, args=list(map(_wider, instruction.args)), kwargs=kwargs)
-            )
+            returned = super().call(replace(instruction, args=args, kwargs=kwargs))
         except Exception as error:  # Each operator refuses a dtype in its own way.
             if is_fatal(error):
                 raise
@@ -61,9 +60,8 @@ class Float64Interpreter(Interpreter):
 
     def _as_recorded(self, instruction: Instruction) -> list[Any]:
         variables = list(dict.fromkeys(instruction.reads))
-        narrow = Interpreter(
-            variables, [self.values[var].to(TORCH_DTYPES[var.ref.dtype]) for var in variables]
-        )
+        tensors = [self.values[var].to(TORCH_DTYPES[var.ref.dtype]) for var in variables]
+        narrow = Interpreter(variables, tensors)
         returned = narrow.call(instruction)
         written = [(self.values[var], narrow.values[var]) for var in instruction.writes]
         if instruction.role == ISSUE:

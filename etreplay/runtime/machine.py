@@ -3,7 +3,7 @@
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ from etreplay.program.placement import CPU, Placement
 from etreplay.results.model import Environment
 from etreplay.switches import set_to
 from etreplay.torch_private.modes import outside_callers_modes
+from etreplay.torch_private.profiler import peak_cpu_allocation
 from etreplay.version import VERSION
 
 
@@ -121,3 +122,13 @@ def free_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return free_main_memory(psutil.Process().memory_info().rss)
+
+
+def peak_allocation(run: Callable[[], Any], device: torch.device) -> int:
+    """The most tensor memory that `run` holds on the device, beyond what was there before."""
+    if device.type != "cuda":
+        return peak_cpu_allocation(run)
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    run()
+    return torch.cuda.max_memory_allocated(device) - before

@@ -120,13 +120,8 @@ class Network:
         if on_gpu and collective.kind in POINT_TO_POINT:
             start = self._batch.starter(self._transfer_groups[terms.group], request, ends_batch)
         else:
-            start, notes = adapt(
-                Nccl() if on_gpu else self._gloo,
-                self.group_of(collective),
-                request,
-                (collective.inputs, collective.outputs),
-                terms.uneven,
-            )
+            backend, tensors = Nccl() if on_gpu else self._gloo, (collective.inputs, collective.outputs)
+            start, notes = adapt(backend, self.group_of(collective), request, tensors, terms.uneven)
         if collective.kind == "recv" and collective.peer is None:
             notes.append(f"a receive from rank {terms.source}, in place of one from any rank")
         if terms.avoids_overflow:

@@ -17,7 +17,7 @@ def load_modules(names: Iterable[str]) -> None:
     """Each is a module's name, a Python file, or a shared library of operators."""
     for name in names:
         try:
-            _load(name)
+            load_module(name)
         except Exception as error:  # The user's own code, which may raise anything.
             raise InputError(
                 f"--import {name} failed: {type(error).__name__}: {excerpt(error)}. "
@@ -25,7 +25,7 @@ def load_modules(names: Iterable[str]) -> None:
             ) from error
 
 
-def _load(name: str) -> None:
+def load_module(name: str) -> None:
     if name.endswith((".so", ".dll", ".dylib")):
         torch.ops.load_library(name)
     elif name.endswith(".py"):

@@ -18,8 +18,8 @@ from etreplay.results.model import Plan, Verification
 from etreplay.results.notice import Notice
 from etreplay.runtime.capture import Capturer, synchronising_ops
 from etreplay.runtime.inputs import Inputs
+from etreplay.runtime.machine import peak_allocation
 from etreplay.runtime.values import check_values, with_final_results
-from etreplay.torch_private.profiler import peak_cpu_allocation
 
 _EXPERIMENTAL = Notice(
     "experimental",
@@ -86,12 +86,7 @@ class Runner:
 
     def _peak_beyond_inputs(self, target: torch.device) -> int:
         self.inputs.restore()
-        if target.type != "cuda":
-            return peak_cpu_allocation(self.step)
-        torch.cuda.reset_peak_memory_stats(target)
-        before = torch.cuda.memory_allocated(target)
-        self.step()
-        return torch.cuda.max_memory_allocated(target) - before
+        return peak_allocation(self.step, target)
 
     def close(self) -> None:
         """Release what must not outlive the process groups."""

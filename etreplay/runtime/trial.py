@@ -92,9 +92,8 @@ class _Trial:
         if returned is None:
             returned = map_leaves(instruction.results, Var, _placeholder)
         elif instruction.role == CALL:
-            returned = self._checked(
-                instruction, instruction.op.results, instruction.results, returned, count()
-            )
+            recorded = instruction.op.results
+            returned = self._checked(instruction, recorded, instruction.results, returned, count())
             self._note_scalar(instruction, returned)
         if tainted:
             self._tainted.update(var.storage for var in (*instruction.writes, *instruction.defines))
@@ -115,9 +114,8 @@ class _Trial:
 
     def _failed(self, instruction: Instruction, error: Exception) -> None:
         if is_fatal(error) or instruction.communicates:
-            raise ReplayError(
-                f"{self._program.describe(instruction.op)} failed: {first_line(error)}"
-            ) from error
+            where = self._program.describe(instruction.op)
+            raise ReplayError(f"{where} failed: {first_line(error)}") from error
         error_at_line = ReplayError(f"in the trial run: {Writer().statements(instruction)[0]}")
         error_at_line.__cause__ = error
         print_if_debugging(error_at_line)
@@ -153,13 +151,10 @@ class _Trial:
             return actual
         if is_tensor and expected.is_saved_state and op.id not in self._program.substituted:
             return actual  # Its backward needs this very tensor, whatever size it has here.
-        if is_tensor and (
-            actual.is_nested or (actual.shape, actual.dtype) == (ref.shape, TORCH_DTYPES[ref.dtype])
-        ):
-            comparable = (
-                self._program.placement.as_recorded and ref.strides and ref.storage and not self._fake
-            )
-            if comparable and _strides_differ(actual, target):
+        layout = ref.shape, TORCH_DTYPES[ref.dtype]
+        if is_tensor and (actual.is_nested or (actual.shape, actual.dtype) == layout):
+            comparable = self._program.placement.as_recorded and ref.strides and ref.storage
+            if comparable and not self._fake and _strides_differ(actual, target):
                 self.findings.mismatches.append(self._mismatch(op, "strides", ref.strides, actual.stride()))
             return actual
         self._tainted.add(target.storage)

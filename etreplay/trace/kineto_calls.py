@@ -84,11 +84,12 @@ def read_calls(path: Path, profiles: list[Profile], rank: int | None, overloads_
             reader.read(node)
     name = re.sub(r"(\.(json|kineto|pt|trace))+$", "", uncompressed_name(profile.source.path.name))
     roots = [node for node in nodes if node.parent is None]
-    kept = set(walk(roots))  # Without the calls inside those that cannot be replayed.
-    nodes = [node for node in nodes if node in kept]
     trace = Trace(
         printable(name), profile.source.path, "kineto", None, nodes, roots, rank, profile.world_size
     )
+    kept = set(walk(roots))  # Without the calls inside those that cannot be replayed.
+    _ = trace.digest  # It is cached, and covers those calls too.
+    trace.nodes = [node for node in nodes if node in kept]
     observed = any(call.record_id for calls in timeline.threads for call in calls)
     trace.baseline = Baseline("kineto+observer" if observed else "kineto", trace.path, timeline.device)
     trace.baseline.launches = graphs

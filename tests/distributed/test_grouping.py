@@ -1,8 +1,11 @@
 """Working out groups that gloo did not record."""
 
-from hypothesis import assume, given, settings
+from itertools import product
+
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from etreplay.errors import InputError
 from etreplay.graph.agreement import agree
 from etreplay.graph.schedule import Issue, Schedule
 from etreplay.recorded import Group
@@ -10,16 +13,24 @@ from etreplay.recorded import Group
 TABLE = [(0, 1, 2, 3), (0, 1), (2, 3), (0, 2), (1, 3), (0,), (1,), (2,), (3,)]
 
 
-def inferred(calls, hinted=None):
+def inferred(calls, hinted=None, table=TABLE):
     """`calls` are (members, size). Returns the members found for each, on each rank, and the warnings."""
     schedules = {}
     for rank in range(4):
-        own = [members for members in TABLE if rank in members]
+        own = [members for members in table if rank in members]
         events = []
         for node, (members, size) in enumerate(calls):
             if rank in members:
                 issue = Issue(
-                    node, "all_reduce", "all_reduce", (0, 1, 2, 3), "float32", (size,), None, 0, None
+                    node,
+                    "all_reduce",
+                    "all_reduce",
+                    tuple(range(len(own))),
+                    "float32",
+                    (size,),
+                    None,
+                    0,
+                    None,
                 )
                 events += [
                     issue._replace(likely=(own.index(hinted(members, rank)),)) if hinted else issue,
@@ -38,12 +49,18 @@ def test_calls_of_different_sizes_find_their_groups(groups):
     assert found == [{members} for members in groups]
 
 
-@settings(max_examples=200, derandomize=True, deadline=None)
-@given(st.lists(st.tuples(st.sampled_from(TABLE), st.integers(1, 2)), min_size=1, max_size=8))
-def test_groups_that_are_found_without_a_warning_are_right(calls):
-    found, warnings = inferred(calls)
-    assume(not warnings)  # Hypothesis fails the test if this leaves too few examples.
-    assert found == [{members} for members, _ in calls]
+def test_groups_that_are_found_without_a_warning_are_right():
+    table, unwarned = TABLE[:5], 0  # A group of one rank fits every call, so it always gives the warning.
+    for calls in product(product(table, (1, 2)), repeat=3):
+        try:
+            found, warnings = inferred(calls, table=table)
+        except InputError as refusal:
+            assert "the guess may be wrong" in str(refusal), calls
+            continue
+        if not warnings:
+            unwarned += 1
+            assert found == [{members} for members, _ in calls], calls
+    assert unwarned > 50
 
 
 def test_hints_settle_what_sizes_cannot():

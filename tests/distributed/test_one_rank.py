@@ -40,7 +40,7 @@ def test_a_collectives_row_is_its_launch_and_not_the_steps_last_wait(tmp_path, m
         clock[0] += 10**9
 
     monkeypatch.setattr("etreplay.program.library.wait_for", slow_wait)
-    monkeypatch.setattr("etreplay.runtime.op_times.time", SimpleNamespace(perf_counter_ns=lambda: clock[0]))
+    monkeypatch.setattr("etreplay.runtime.timing.time", SimpleNamespace(perf_counter_ns=lambda: clock[0]))
     result = etreplay.replay(tmp_path, device="cpu", iters=1, warmup=0)
     times = [(op.kind, op.replay_us) for op in result.ops if op.kind != "compute"]
     assert times == [("collective", 0), ("wait", 1e6), ("collective", 0)]

@@ -113,14 +113,13 @@ def test_every_function_that_a_script_may_get_stands_alone(tmp_path):
 
 
 def test_every_built_in_substitute_loads_from_its_copy(tmp_path):
-    homes = {home: len(own) for home, own in rules._by_module.items() if home.startswith("etreplay.")}
-    assert sum(homes.values()) > 30
+    origins = [origin for origin in rules._by_origin if origin[0].startswith("etreplay.")]
+    assert len(origins) > 30
     copies = Copies()
-    lines = [f"FOLDER = {copies.function(harness.unpack)}(FILES)", *map(copies.module, homes)]
-    for home, count in homes.items():
-        lines.append(
-            f"assert len({copies.module(rules.__name__)}.registered_by({name_of_copy(home)!r})) == {count}"
-        )
+    lines = [f"FOLDER = {copies.function(harness.unpack)}(FILES)"]
+    for home, what, number in origins:
+        lines.append(copies.module(home))
+        lines.append(f"{copies.module(rules.__name__)}.with_origin{(name_of_copy(home), what, number)!r}")
     parts = [*copies.imports, *copies.functions.values(), f"FILES = {copies.files_literal()}", *lines]
     (tmp_path / "all.py").write_text("\n".join(parts))
     subprocess.run([sys.executable, "-c", WITHOUT_ETREPLAY, tmp_path / "all.py"], check=True)
@@ -200,6 +199,27 @@ def register(power):
 register(7)
 """,
     "a_lambda": 'rules.substitute("lib::a_lambda")(lambda x: print("ran 7") or x + 1)',
+    "a_method": """
+class Ran(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        print("ran 7")
+        return x + 1
+rules.substitute("lib::a_method")(Ran.apply)
+""",
+    "a_name_of_the_scripts": """
+@rules.substitute("lib::a_name_of_the_scripts")
+def import_module(x):
+    print("ran 7")
+    return x + 1
+""",
+    "after_one_that_the_script_lacks": """
+import sys
+if "pytest" in sys.modules:
+    rules.substitute("lib::unused")(lambda x: x)
+rules.substitute("lib::after_one_that_the_script_lacks")(lambda x: print("ran 7") or x + 1)
+rules.substitute("lib::wrong")(lambda x: x + 1)
+""",
     "odd_text": """
 import etreplay
 from etreplay.rules import Between
@@ -218,6 +238,37 @@ def test_a_users_substitute_runs_in_the_script(tmp_path, name):
     script = with_plugin(tmp_path, name, SUBSTITUTES[name])
     command = [sys.executable, "-c", WITHOUT_ETREPLAY, script, "--iters", "2", "--warmup", "0"]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.count("ran 7") == 2
+
+
+def test_a_substitute_keeps_its_neighbours(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "neighbour.py").write_text("ONE = 1")
+    (tmp_path / "table.txt").write_text("2")
+    text = """
+import pathlib, neighbour
+TWO = int(pathlib.Path(__file__).with_name("table.txt").read_text())
+rules.substitute("lib::sociable")(lambda x: x * TWO + neighbour.ONE)
+"""
+    script = with_plugin(tmp_path, "sociable", text)
+    (tmp_path / "neighbour.py").unlink()
+    assert "may need the files beside it" in capsys.readouterr().err
+    assert len(run_alone(script)) == 2
+
+
+def test_the_script_imports_a_file_by_its_path(tmp_path):
+    script = export(observe(torch.randn(4).sin, tmp_path), "python", tmp_path / "step.py")
+    (tmp_path / "lib").mkdir()
+    for name in ("step.py", "ops.v2.py"):
+        (tmp_path / "lib" / name).write_text("open(__file__ + '.loaded', 'w').close()")
+        run_alone(script, "--import", tmp_path / "lib" / name)
+        assert (tmp_path / "lib" / f"{name}.loaded").exists()
+    done = subprocess.run([sys.executable, script, "--import", "nope"], capture_output=True, text=True)
+    assert done.returncode == 2 and "--import nope failed" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_switch_that_a_flag_sets_to_its_default_is_in_the_script(tmp_path):
+    script = export(observe(torch.randn(4).sin, tmp_path), "python", tmp_path / "step.py", "--no-tf32")
+    assert ".write({'tf32': False})" in script.read_text()
 
 
 def test_recorded_switches_reach_the_script(tmp_path):

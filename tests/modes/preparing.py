@@ -64,12 +64,6 @@ class TapeRecorder:
         run()
         return False
 
-    def start_counting(self):
-        return 0
-
-    def peak(self):
-        return 0
-
 
 class _Tape(TorchDispatchMode):
     def __init__(self):

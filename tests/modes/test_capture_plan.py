@@ -11,7 +11,7 @@ from etreplay.graph.model import Value
 from etreplay.program.instructions import CALL, ISSUE, WAIT
 from etreplay.program.passes import MODES, captures, run_passes
 from etreplay.recorded import leaves
-from tests.modes.preparing import graph_of, on_cuda, staged
+from tests.modes.preparing import cuda_program, graph_of, on_cuda, staged
 from tests.observe import observe
 
 TRACES = ["simple-add", "linear", "resnet-1.0.1", "resnet-1.1.0-rank1of2", "dlrm-8-ranks"]
@@ -100,3 +100,21 @@ def test_a_failed_capture_names_the_op(tmp_path, tape, monkeypatch):
     trace = observe(lambda: values.sum().item(), tmp_path)
     with pytest.raises(ReplayError, match=r"aten::item.* could not be captured"), staged(trace, "cuda-graph"):
         pass
+
+
+def test_a_tensor_that_is_resized_and_read_outside_stays_out_of_graphs(tmp_path):
+    values = torch.randn(8)
+
+    def step():
+        copy = values.clone()
+        copy[copy > 0] = 0
+        copy.resize_(100).zero_()
+
+    program = run_passes(cuda_program(observe(step, tmp_path)), MODES["cuda-graph"])
+    assert {"aten::clone", "aten::resize_"} <= {each["name"] for each in program.plan["breaks"]}
+
+
+def test_a_dry_run_of_an_lstm_for_a_gpu_does_not_abort(tmp_path):
+    lstm, values = torch.nn.LSTM(4, 4), torch.randn(3, 2, 4)
+    trace = observe(lambda: lstm(values)[0].sum().backward(), tmp_path)
+    assert main([str(trace), "--dry-run", "--device", "cuda", "--strict"]) == 0

@@ -40,6 +40,8 @@ def gradients(
         pairs = zip(outputs, grad_outputs, strict=False)
         return tuple(torch.zeros_like(output) if grad is None else grad for output, grad in pairs)
 
+    if inputs[0].is_cuda and not torch.cuda.is_available():  # A dry run, in which autograd would abort.
+        return [torch.empty_like(tensor) for tensor in inputs]
     if torch.compiler.is_compiling():  # Dynamo cannot trace autograd.grad, and vjp cannot wrap cuDNN.
         outputs, pull_back = torch.func.vjp(lambda *values: tuple(function(*values)), *inputs)[:2]
         return pull_back(filled(outputs))

@@ -1,5 +1,7 @@
-"""A program under construction: its instructions so far, and the variable that holds each value."""
+"""What lowering works with: the program under construction, and the fixes that trial runs called for."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from etreplay.program.instructions import Instruction, OpInfo, Storage, Var, hel
 from etreplay.program.lowering.op_info import op_info
 from etreplay.program.placement import Placement
 from etreplay.recorded import TensorRef, extent, strides_of
+from etreplay.results.model import Mismatch
 
 
 class Builder:
@@ -109,3 +112,15 @@ def note_range(var: Var, recorded: TensorRef | None) -> None:
     storage = var.storage
     if recorded and recorded.range and storage.is_input and not storage.written:
         storage.recorded_range = hull(storage.recorded_range, Between(*recorded.range))
+
+
+@dataclass(frozen=True)
+class Fixes:
+    """What trial runs have found that the trace alone did not show, by node id."""
+
+    failed: Mapping[int, str] = field(default_factory=dict)  # Ops to skip, with the reason.
+    restrided: frozenset[int] = frozenset()  # Ops that need their inputs laid out as recorded.
+    opened: frozenset[int] = frozenset()  # Ops to replay through the calls recorded inside them.
+    # Results that came out wrong, with the tensor's position. An input takes the place of each.
+    unusable_results: frozenset[tuple[int, int]] = frozenset()
+    mismatches: tuple[Mismatch, ...] = ()  # How those results differed.

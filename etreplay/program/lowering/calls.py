@@ -14,9 +14,8 @@ from etreplay.operators.rules import Substitute
 from etreplay.program import library
 from etreplay.program.instructions import CALL, Instruction, Storage, Var
 from etreplay.program.lowering.arguments import Arguments, Binder, UnusableError, check_dtypes
-from etreplay.program.lowering.builder import Builder, note_range
+from etreplay.program.lowering.builder import Builder, Fixes, note_range
 from etreplay.program.lowering.contents import Contents
-from etreplay.program.lowering.fixes import Fixes
 from etreplay.program.lowering.needs import needs_of
 from etreplay.recorded import leaves, strides_of
 from etreplay.torch_private import dispatcher

@@ -13,10 +13,9 @@ from etreplay.operators.enums import TORCH_DTYPES
 from etreplay.program import library
 from etreplay.program.instructions import ISSUE, WAIT, Instruction, Storage, Var
 from etreplay.program.lowering.arguments import UnusableError, check_dtypes
-from etreplay.program.lowering.builder import Builder
+from etreplay.program.lowering.builder import Builder, Fixes
 from etreplay.program.lowering.calls import Calls
 from etreplay.program.lowering.contents import filled_unseen, read_before_written
-from etreplay.program.lowering.fixes import Fixes
 from etreplay.program.lowering.triton import TritonCalls
 from etreplay.program.model import Program, count_ops
 from etreplay.program.passes import AFTER_LOWERING, run_passes

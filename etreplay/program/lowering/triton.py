@@ -7,9 +7,8 @@ from etreplay.graph.triton import KernelSource
 from etreplay.operators.domains import Between, Saved
 from etreplay.program.instructions import CALL, Instruction, Var
 from etreplay.program.lowering.arguments import UnusableError, check_dtypes
-from etreplay.program.lowering.builder import Builder, note_range
+from etreplay.program.lowering.builder import Builder, Fixes, note_range
 from etreplay.program.lowering.contents import Contents
-from etreplay.program.lowering.fixes import Fixes
 from etreplay.recorded import strides_of
 from etreplay.torch_private.triton import TritonKernel
 

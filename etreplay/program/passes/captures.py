@@ -72,8 +72,15 @@ def move_attention_seeds(program: Program) -> Program:
 
 def uncapturable(program: Program) -> dict[Instruction, str]:
     """The instructions that must stay outside of graphs, with the reasons."""
-    reasons = ((each, _why_not_captured(each, program)) for each in Views(program.instructions).others)
-    return {each: reason for each, reason in reasons if reason}
+    reasons = {each: _why_not_captured(each, program) for each in Views(program.instructions).others}
+    # A graph's result is one object in every step, so an op outside would see last step's size.
+    unstable = resized(program.instructions) & {
+        var for each in reasons if reasons[each] for var in each.reads
+    }
+    for each in reasons:
+        if not (reasons[each] or each.body or unstable.isdisjoint((*each.reads, *each.defines))):
+            reasons[each] = "it uses a tensor that is resized in place, and read outside the graph"
+    return {each: reason for each, reason in reasons.items() if reason}
 
 
 def breaks_by_op(reasons: Mapping[Instruction, str]) -> dict[OpInfo, str]:
