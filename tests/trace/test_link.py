@@ -12,7 +12,7 @@ from etreplay.options import Options
 from etreplay.recorded import Exact
 from etreplay.trace.job import open_job
 from tests.observe import observe
-from tests.trace.reading import codes, named, read
+from tests.trace.reading import codes, named, read, read_bytes
 
 X = torch.ones(8, 8)
 
@@ -173,3 +173,18 @@ def test_each_gloo_collective_gets_its_workers_span():
             assert (span.name, span.stream, timing.device_us) == ("gloo:all_reduce", None, None)
             assert span.start_us >= timing.start_us
         assert all(node.timing for node in trace.nodes if node.name.startswith("ProfilerStep#"))
+
+
+@pytest.mark.parametrize("key", ["dur", "inclusive_dur"])
+def test_a_linked_trace_brings_its_times_and_its_gpu_nodes_become_kernels(key, clean, tmp_path):
+    content = json.loads(clean)
+    for node in content["nodes"]:
+        node |= {"ts": 100 * node["id"], key: 40}
+    launcher = next(node for node in content["nodes"] if node["name"].startswith("aten::"))
+    on_gpu = {"id": 10**6, "ctrl_deps": launcher["id"], "name": "gemm", "cat": "kernel", "stream": 7, key: 25}
+    content["nodes"].append(launcher | on_gpu)
+    trace = read_bytes(json.dumps(content).encode(), tmp_path)
+    [timing] = [node.timing for node in trace.nodes if node.id == launcher["id"]]
+    assert (timing.host_us, timing.device_us) == (40, 25)
+    assert [(kernel.name, kernel.stream) for kernel in timing.kernels] == [("gemm", 7)]
+    assert len(trace.nodes) == len(content["nodes"]) - 1
