@@ -1,139 +1,67 @@
-"""The replay against the real, unprofiled step: `python -m benchmarks.fidelity [NAME ...]`.
+"""The whole step and peak memory against the real step's: `python -m benchmarks.fidelity [PART] [NAME ...]`.
 
-Each workload is recorded with PyTorch's own observer. The model and its replay then live in processes of
-their own, as they do for users, and take turns, so that a change in the machine's speed meets both alike.
-A third process runs the model with its heap kept, as the replay's is, which shows what page faults explain.
-Each row is the median of several such sets of processes.
+zoo       every workload, and DDP on two ranks, replayed as it was recorded
+threads   recorded on one thread, and run on two
+kernels   on the null GPU: recorded at 25 us a kernel, and run at 1, 25 and 100
 """
 
 import argparse
-import multiprocessing
 import sys
-import tempfile
-from collections.abc import Callable
-from multiprocessing.connection import Connection
-from pathlib import Path
-from statistics import mean, median
-from typing import NamedTuple
+from statistics import mean
 
-import torch
+from benchmarks.side_by_side import Case, Conditions, measure
+from benchmarks.zoo import WORKLOADS
 
-from benchmarks.zoo import WORKLOADS, record_plain
-from etreplay.host import page_faults
-from etreplay.options import Options
-from etreplay.pipeline.replay import replay
-from etreplay.runtime.machine import heap_kept
-from etreplay.runtime.timing import time_once
-from etreplay.torch_private.profiler import peak_cpu_allocation
-from etreplay.trace.job import open_job
+MEAN_ERROR, WORST_ERROR, PREDICTION_ERROR, MEMORY_ERROR = 0.03, 0.08, 0.10, 0.03
+ONE_THREAD = Conditions(threads=1)
 
-MEAN_ERROR, WORST_ERROR, MEMORY_RATIO = 0.05, 0.10, 1.1
-STEPS_PER_TURN = 2
-CPU = [torch.device("cpu")]
-
-
-class Row(NamedTuple):
-    real_ms: float
-    page_faults: float  # In a real step.
-    error: float
-    error_with_heap_kept: float
-    memory: float
-    wrong_ops: int  # Skipped or mismatched.
-
-
-def _take_turns(time_step: Callable[[], float], pipe: Connection) -> None:
-    pipe.send(None)
-    while pipe.recv():
-        before = page_faults()
-        step_ms = mean(time_step() for _ in range(STEPS_PER_TURN))
-        pipe.send((step_ms, (page_faults() - before) / STEPS_PER_TURN))
-
-
-def _real(name: str, folder: Path, pipe: Connection) -> None:
-    def from_nothing() -> None:
-        fresh = WORKLOADS[name].build("cpu", "full")
-        fresh()
-        fresh()  # The optimizer's state now exists from the start, as in the recorded step.
-
-    step = WORKLOADS[name].build("cpu", "full")
-    record_plain(step, folder, kineto=False)
-    _take_turns(lambda: time_once(step, CPU), pipe)
-    pipe.send(peak_cpu_allocation(from_nothing))
-
-
-def _real_with_heap_kept(name: str, folder: Path, pipe: Connection) -> None:
-    with heap_kept():
-        step = WORKLOADS[name].build("cpu", "full")
-        _take_turns(lambda: time_once(step, CPU), pipe)
-    pipe.send(None)
-
-
-def _replay(name: str, folder: Path, pipe: Connection) -> None:
-    def run_steps(timer):
-        _take_turns(lambda: timer.time(1)[0], pipe)
-
-    result = replay(open_job(folder), None, Options(verify=True), run_steps=run_steps)
-    pipe.send((result.memory.peak_bytes, len(result.coverage.skipped) + len(result.verification.mismatches)))
-
-
-def measure(name: str, turns: int) -> Row:
-    context = multiprocessing.get_context("fork")
-    pipes, children = [], []
-    with tempfile.TemporaryDirectory() as folder:
-        for side in (_real, _replay, _real_with_heap_kept):
-            ours, theirs = context.Pipe()
-            children.append(context.Process(target=side, args=(name, Path(folder), theirs), daemon=True))
-            children[-1].start()
-            theirs.close()
-            ours.recv()
-            pipes.append(ours)
-        taken: dict[Connection, list[tuple[float, float]]] = {pipe: [] for pipe in pipes}
-        for turn in range(turns + 1):
-            for pipe in pipes if turn % 2 else reversed(pipes):
-                pipe.send(True)
-                taken[pipe].append(pipe.recv())
-        for pipe in pipes:
-            pipe.send(False)
-        real_peak, (replay_peak, wrong_ops), _ = (pipe.recv() for pipe in pipes)
-    for child in children:
-        child.join()
-    real, replayed, kept = (taken[pipe][1:] for pipe in pipes)  # The first turn warms up.
-    errors = (
-        median(ours[0] / theirs[0] - 1 for ours, theirs in zip(replayed, side, strict=True))
-        for side in (real, kept)
-    )
-    return Row(*map(median, zip(*real, strict=True)), *errors, replay_peak / real_peak, wrong_ops)
+PARTS = {
+    "zoo": [*map(Case, WORKLOADS), Case("ddp", recorded=ONE_THREAD, run=ONE_THREAD)],
+    "threads": [Case(name, recorded=ONE_THREAD) for name in ("gpt2", "resnet", "lstm", "kv_sampling")],
+    "kernels": [
+        Case(name, size, "cuda", Conditions(kernel_us=25), Conditions(kernel_us=kernel_us))
+        for name, size in (
+            ("gpt2", "sample"),
+            ("resnet", "sample"),
+            ("tiny_ops", "full"),
+            ("kv_sampling", "small"),
+        )
+        for kernel_us in (1, 25, 100)
+    ],
+}
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--sets", type=int, default=3, help="of processes: page faults differ by process")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", nargs="?", choices=PARTS, default="zoo")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="default: all")
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--sets", type=int, default=5, help="of processes, each with a new recording")
     args = parser.parse_args()
     # Once here, and not in every process that is forked.
-    from transformers import GPT2LMHeadModel  # noqa: F401
+    from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
 
-    counted, wrong_ops = [], 0
-    print(f"{'workload':<16}{'real ms':>9}{'page faults':>13}{'error':>8}{'heap kept':>11}{'memory':>8}")
-    for name in args.names:
-        rows = [measure(name, args.turns) for _ in range(args.sets)]
-        row = Row(*map(median, zip(*rows, strict=True)))
-        wrong_ops += sum(each.wrong_ops for each in rows)
-        counted += [row] * WORKLOADS[name].compute_bound
+    rows = []
+    print(f"{'':<22}{'real ms':>9}{'faults':>8}{'step':>8}{'whole':>8}{'peak':>8}{'recorded peak':>15}")
+    for case in (each for each in PARTS[args.part] if each.name in (args.names or [each.name])):
+        rows.append(row := measure(case, args.sets, args.turns))
+        label = f"{case.name}, {case.run.kernel_us} us" if case.device == "cuda" else case.name
         print(
-            f"{name:<16}{row.real_ms:>9.1f}{row.page_faults:>13,.0f}{row.error:>+8.1%}"
-            f"{row.error_with_heap_kept:>+11.1%}{row.memory:>8.2f}",
-            "" if WORKLOADS[name].compute_bound else " (host-bound: not counted)",
+            f"{label:<22}{row.real_ms:>9.1f}{row.page_faults:>8,.0f}{row.step_error:>+8.1%}"
+            f"{row.whole_error:>+8.1%}{row.memory_error:>+8.1%}{row.recorded_memory_error:>+15.1%}",
             flush=True,
         )
-    errors = [abs(row.error) for row in counted] or [0]
-    kept = [abs(row.error_with_heap_kept) for row in counted] or [0]
-    most = max((row.memory for row in counted), default=0)
-    print(f"Mean error {mean(errors):.1%}, worst {max(errors):.1%}")
-    print(f"With the real step's heap kept too: {mean(kept):.1%} and {max(kept):.1%}")
-    print(f"Peak memory at most {most:.2f} times the real step's; {wrong_ops} ops skipped or mismatched")
-    return int(mean(errors) > MEAN_ERROR or max(errors) > WORST_ERROR or most > MEMORY_RATIO or wrong_ops > 0)
+    if not rows:
+        parser.error(f"{args.part} has no such workload")
+    errors, wrong_ops = [abs(row.whole_error) for row in rows], sum(row.wrong_ops for row in rows)
+    memory = max(abs(row.memory_error) for row in rows)
+    print(f"Whole step: mean error {mean(errors):.1%}, worst {max(errors):.1%}")
+    print(f"Peak memory: worst error {memory:.1%}; {wrong_ops} ops skipped or mismatched")
+    if args.part == "zoo":
+        is_close = mean(errors) <= MEAN_ERROR and max(errors) <= WORST_ERROR
+    else:
+        is_close = max(errors) <= PREDICTION_ERROR
+    return int(not is_close or memory > MEMORY_ERROR or wrong_ops > 0)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from etreplay.results.model import (
     Result,
     StepTime,
     Verification,
+    WholeStep,
 )
 
 AnyResult = TypeVar("AnyResult", bound=Result)
@@ -36,6 +37,7 @@ def merge_ranks(results: Sequence[AnyResult]) -> AnyResult:
         results[0],
         coverage=_summed_coverage([result.coverage for result in results]),
         step=_slowest_steps([result.step for result in results]),
+        whole_step=_slowest_whole_step(results),
         memory=_largest_memory(results),
         original=_job_original(results),
         inputs=InputCounts(*map(sum, zip(*(astuple(result.inputs) for result in results), strict=True))),
@@ -60,6 +62,7 @@ def merge_repeats(results: Sequence[AnyResult]) -> AnyResult:
             rank_median_ms=[median(times) for times in zip(*by_rank, strict=True)] or None,
             page_faults=_reduce_known(median_low, (result.step.page_faults for result in results)),
         ),
+        whole_step=_pooled_whole_step(results),
         memory=_largest_memory(results),
         ops=_median_rows(least_covered.ops, [result.ops for result in results], _OP_TIMES),
         collectives=_median_rows(
@@ -101,6 +104,37 @@ def _slowest_steps(steps: list[StepTime]) -> StepTime:
     slowest = [max(samples) for samples in zip(*by_rank, strict=True)]
     faults = _reduce_known(max, (step.page_faults for step in steps))
     return StepTime(median(slowest), [slowest], setup_s, [median(samples) for samples in by_rank], faults)
+
+
+def _slowest_whole_step(results: Sequence[Result]) -> WholeStep | None:
+    """The parts are those of the rank with the most host work. Every rank's time includes waiting for it."""
+    ranks = [result.whole_step for result in results if result.whole_step]
+    if len(ranks) < len(results):
+        return None
+    slowest = [max(samples) for samples in zip(*(rank.samples_ms[0] for rank in ranks), strict=True)]
+    return replace(
+        max(ranks, key=lambda rank: rank.host_ms or 0.0),
+        median_ms=median(slowest),
+        samples_ms=[slowest],
+        rank_median_ms=[rank.median_ms for rank in ranks],
+    )
+
+
+def _pooled_whole_step(results: Sequence[Result]) -> WholeStep | None:
+    repeats = [result.whole_step for result in results if result.whole_step]
+    if not repeats:
+        return None
+    samples = [list(own) for repeat in repeats for own in repeat.samples_ms]
+    by_rank = [repeat.rank_median_ms for repeat in repeats if repeat.rank_median_ms]
+    return WholeStep(
+        median(sample for own in samples for sample in own),
+        samples,
+        [median(times) for times in zip(*by_rank, strict=True)] or None,
+        median_of_known(repeat.host_ms for repeat in repeats),
+        _reduce_known(median_low, (repeat.page_faults for repeat in repeats)),
+        median_of_known(repeat.page_fault_ms for repeat in repeats),
+        median_of_known(repeat.device_busy_ms for repeat in repeats),
+    )
 
 
 def _largest_memory(results: Sequence[Result]) -> Memory:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
+from etreplay.gaps import union_us
 from etreplay.results.model import CollectiveRow, OpRow, Result
 
 Side = Literal["original", "replay"]
@@ -217,11 +218,7 @@ def _lane(op: OpRow, side: Side) -> str:
 
 def _union_us(spans: Iterable[Span]) -> float:
     """The time during which at least one of the spans runs."""
-    total_us, reached_us = 0.0, float("-inf")
-    for span in sorted(spans, key=lambda span: span.start_us):
-        total_us += max(span.end_us - max(span.start_us, reached_us), 0.0)
-        reached_us = max(reached_us, span.end_us)
-    return total_us
+    return union_us((span.start_us, span.end_us) for span in spans)
 
 
 def _synchronizing_calls(result: Result) -> list[list[CollectiveRow]]:

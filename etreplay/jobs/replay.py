@@ -82,7 +82,11 @@ def serve_replay(
 def _run_steps_as_asked(parent: Parent, timer: StepTimer) -> None:
     parent.send(timer.estimated_peak_bytes())
     while (steps := parent.receive()) is not None:
-        parent.send((timer.time if steps.timed else timer.warm_up)(steps.number))
+        if steps.kind == "whole":
+            timer.whole_steps = steps.number
+        elif steps.kind == "warm-up":
+            timer.warm_up(steps.number)
+        parent.send(timer.time(steps.number) if steps.kind == "timed" else None)
 
 
 def _set_up(options: Options) -> None:

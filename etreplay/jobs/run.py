@@ -67,7 +67,7 @@ def _in_workers(job: Job, options: Options) -> Result:
             worker.prepare()
             worker.warm_up(options.warmup)
             worker.time(options.iters)
-            results.append(worker.result())
+            results.append(worker.result(whole_steps=options.iters))
     return merge_repeats(results) if len(results) > 1 else results[0]
 
 

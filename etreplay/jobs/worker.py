@@ -13,7 +13,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import psutil
 
@@ -137,7 +137,7 @@ class Steps(NamedTuple):
     """A request to a replay's worker. None in its place asks for the result."""
 
     number: int
-    timed: bool
+    kind: Literal["warm-up", "timed", "whole"]
 
 
 class ReplayWorker(Worker):
@@ -159,16 +159,18 @@ class ReplayWorker(Worker):
         return self.receive("preparing the replay")
 
     def warm_up(self, count: int) -> None:
-        self.send(Steps(count, timed=False))
+        self.send(Steps(count, "warm-up"))
         self.receive("timing steps")
 
     def time(self, count: int) -> list[float]:
         """Milliseconds for each of `count` steps, as the slowest rank saw them."""
-        self.send(Steps(count, timed=True))
+        self.send(Steps(count, "timed"))
         return self.receive("timing steps")
 
-    def result(self) -> Result:
+    def result(self, whole_steps: int = 0) -> Result:
         """The result for all the steps that `time` has run, as one repeat. It ends the replay."""
+        self.send(Steps(whole_steps, "whole"))
+        self.receive("timing steps")
         self.send(None)
         return self.receive("measuring ops")
 

@@ -14,13 +14,14 @@ from etreplay.host import page_faults
 from etreplay.options import Options
 from etreplay.pipeline.peers import Peers
 from etreplay.pipeline.verify import Verifier
+from etreplay.pipeline.whole_step import WholeStepTimer, why_no_whole_step
 from etreplay.program.codegen import failed_instruction
 from etreplay.program.model import Program, plan_memory
 from etreplay.progress import progress
 from etreplay.results.collector import collector_paused
 from etreplay.results.model import Result, StepTime
 from etreplay.results.notice import Notice
-from etreplay.runtime.profiling import attached_notices, lost_notices, make_profiler, profile_program
+from etreplay.runtime.profiling import attached_notices, lost_notices, profile_program, profiling
 from etreplay.runtime.runner import BlockRunner, Runner
 from etreplay.runtime.timing import host_times, synchronize, time_once
 from etreplay.text import first_line
@@ -33,10 +34,14 @@ _OP_TIMING_MS, _MOST_OP_TIMING_STEPS = 2000.0, 9
 class StepTimer:
     """Runs steps together with the other ranks, and keeps this rank's times."""
 
-    def __init__(self, runner: Runner, options: Options, peers: Peers, setup_s: float) -> None:
+    def __init__(
+        self, trace: Trace, graph: Graph, runner: Runner, options: Options, peers: Peers, setup_s: float
+    ) -> None:
+        self.trace, self.graph = trace, graph
         self.runner, self.options, self.peers, self.setup_s = runner, options, peers, setup_s
         self.samples_ms: list[float] = []
         self.page_faults: list[int] = []
+        self.whole_steps = 0  # How many to time in the end. They need the profiler, which must come last.
         self.warnings = attached_notices(runner.lowered.on_gpu)
         peers.ready()
 
@@ -44,6 +49,7 @@ class StepTimer:
         """As many steps as the options say."""
         self.warm_up(self.options.warmup)
         self.time(self.options.iters)
+        self.whole_steps = self.options.iters
 
     def warm_up(self, count: int) -> None:
         self._run(count, "Warming up")
@@ -55,6 +61,9 @@ class StepTimer:
         self.samples_ms += samples_ms
         self.page_faults += faults
         return self.peers.combine(samples_ms, "max")
+
+    def whole_step_timer(self) -> WholeStepTimer:
+        return WholeStepTimer(self.trace, self.graph, self.runner, self.peers, median(self.samples_ms))
 
     def estimated_peak_bytes(self) -> int:
         """Summed over the ranks."""
@@ -73,7 +82,8 @@ class StepTimer:
         return samples_ms, faults
 
 
-def with_measurements(result: Result, trace: Trace, graph: Graph, timer: StepTimer) -> Result:
+def with_measurements(result: Result, timer: StepTimer) -> Result:
+    trace, graph = timer.trace, timer.graph
     runner, options, peers, samples_ms = timer.runner, timer.options, timer.peers, timer.samples_ms
     result.step = StepTime(
         median(samples_ms), [samples_ms], timer.setup_s, page_faults=median_low(timer.page_faults)
@@ -85,6 +95,8 @@ def with_measurements(result: Result, trace: Trace, graph: Graph, timer: StepTim
             _add_host_times(result, graph, timer)
         peers.time_collectives(result, runner)
         # Whatever profiles comes last: CUPTI stays attached, and would slow what is timed after it.
+        if timer.whole_steps:
+            _add_whole_step(result, timer)
         if not is_profiling():
             result.memory.peak_bytes = peers.peak_bytes(runner)
             # A graph launches the kernels that eager mode does. A fused kernel belongs to no one op.
@@ -99,6 +111,15 @@ def with_measurements(result: Result, trace: Trace, graph: Graph, timer: StepTim
     result.plan = runner.plan
     result.warnings += runner.warnings
     return result
+
+
+def _add_whole_step(result: Result, timer: StepTimer) -> None:
+    result.original.no_host_time = why_no_whole_step(timer.trace, timer.graph, timer.peers)
+    if result.original.no_host_time is None:
+        whole = timer.whole_step_timer()
+        whole.time(min(timer.options.warmup, 1), keep=False)
+        whole.time(timer.whole_steps)
+        result.whole_step = whole.result()
 
 
 def _add_host_times(result: Result, graph: Graph, timer: StepTimer) -> None:
@@ -149,20 +170,17 @@ def _not_finite(runner: Runner) -> list[Notice]:
 
 def _write_profile(path: str, timer: StepTimer) -> None:
     runner, devices = timer.runner, timer.runner.lowered.placement.devices
-    profiler = make_profiler(runner.lowered.on_gpu, record_shapes=True)
-    profiler.prepare_trace()
-    if runner.lowered.on_gpu:
-        timer.warm_up(1)  # Left out of the file. The profiler may lose the first kernels that it sees.
-    runner.inputs.restore()
-    timer.peers.start_together()
-    synchronize(devices)
-    profiler.start_trace()
-    try:
-        with record_function("ProfilerStep#0"):
-            runner.step()
-            synchronize(devices)
-    finally:
-        profiler.stop_trace()
+
+    def warm_up() -> None:
+        if runner.lowered.on_gpu:
+            timer.warm_up(1)  # The profiler may lose the first kernels that it sees.
+        runner.inputs.restore()
+        timer.peers.start_together()
+        synchronize(devices)
+
+    with profiling(runner.lowered.on_gpu, True, warm_up) as profiler, record_function("ProfilerStep#0"):
+        runner.step()
+        synchronize(devices)
     with writing(path) as stream, exported(profiler) as profile, profile.open("rb") as content:
         shutil.copyfileobj(content, stream)
 

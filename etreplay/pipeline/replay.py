@@ -47,6 +47,6 @@ def replay(
 
         # The runner applies the mode's passes to the program, and generates its code.
         with closing(make_runner(trial.program, trial.inputs, options)) as runner:
-            timer = StepTimer(runner, options, peers, setup_s=time.perf_counter() - started)
+            timer = StepTimer(trace, trial.graph, runner, options, peers, time.perf_counter() - started)
             run_steps(timer)
-            return with_measurements(describe(trace, trial, options, peers), trace, trial.graph, timer)
+            return with_measurements(describe(trace, trial, options, peers), timer)

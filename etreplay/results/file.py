@@ -137,12 +137,16 @@ def _not_a_result(data: Any, source: str) -> str:
 
 
 def _check_values(result: Result) -> None:
-    coverage = result.coverage
+    coverage, whole = result.coverage, result.whole_step
     if coverage.replayed < 0 or coverage.ops != coverage.replayed + len(coverage.skipped):
         raise ShapeError("must equal the replayed ops plus the skipped ones", "coverage.ops")
     amounts: dict[str, list[Any]] = {
         "step.samples_ms": [sample for repeat in result.step.samples_ms for sample in repeat],
         "step.median_ms": [result.step.median_ms],
+        "whole_step.samples_ms": [sample for repeat in whole.samples_ms for sample in repeat]
+        if whole
+        else [],
+        "whole_step.median_ms": [whole and whole.median_ms],
         "original.step_ms": [result.original.step_ms],
         "memory.peak_bytes": [result.memory.peak_bytes],
         "ops[].replay_us": [op.replay_us for op in result.ops],

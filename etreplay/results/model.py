@@ -145,6 +145,19 @@ class StepTime:
 
 
 @dataclass
+class WholeStep:
+    """The step with the original's host work between its ops. The other fields say where its time goes."""
+
+    median_ms: float
+    samples_ms: list[list[float]]  # One list per repeat.
+    rank_median_ms: list[float] | None = None
+    host_ms: float | None = None  # What the host spent between the ops.
+    page_faults: int | None = None  # Those of the original's that were incurred again.
+    page_fault_ms: float | None = None
+    device_busy_ms: float | None = None  # For how long the GPU had work.
+
+
+@dataclass
 class Memory:
     peak_bytes: int | None = None
     estimated_peak_bytes: int | None = None
@@ -162,6 +175,7 @@ class Original:
     device: str | None = None
     threads: int | None = None
     page_faults: int | None = None  # In one unprofiled step.
+    no_host_time: str | None = None  # Why its host work is unknown, so that there is no whole step.
 
 
 @dataclass
@@ -291,6 +305,7 @@ class Result:
     verification: Verification | None = None
     plan: Plan = field(default_factory=lambda: Plan())
     warnings: list[Notice] = field(default_factory=list)
+    whole_step: WholeStep | None = None
 
 
 def is_operator_benchmark(result: Result) -> bool:

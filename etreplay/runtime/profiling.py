@@ -2,13 +2,17 @@
 
 import os
 import tempfile
+import warnings
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import median
 
 from torch.profiler import profile, record_function
 
 from etreplay.errors import InputError
+from etreplay.gaps import union_us
 from etreplay.program.instructions import Instruction
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program
@@ -17,7 +21,7 @@ from etreplay.results.notice import Notice
 from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.timing import synchronize
 from etreplay.torch_private.profiler import activities, exported, gpu_was_profiled
-from etreplay.trace.timeline import Call, read_profile
+from etreplay.trace.timeline import Call, Timeline, read_profile
 
 # Otherwise Kineto writes a line to stderr whenever it starts or stops.
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
@@ -52,15 +56,52 @@ class Profile:
         }
 
 
-def make_profiler(on_gpu: bool, record_shapes: bool = False) -> profile:
-    """Without `acc_events` torch warns, in some releases, that it keeps only the events of one cycle."""
-    return profile(activities=activities(on_gpu), record_shapes=record_shapes, acc_events=True)
+@contextmanager
+def profiling(
+    on_gpu: bool, record_shapes: bool = False, warm_up: Callable[[], None] = lambda: None
+) -> Iterator[profile]:
+    """`warm_up` runs once the profiler is attached, but before it records."""
+    profiler = profile(activities=activities(on_gpu), record_shapes=record_shapes)
+    with warnings.catch_warnings():
+        # Some releases advise `acc_events`, which would build a slow tree of all events in Python.
+        warnings.filterwarnings("ignore", ".*Profiler clears events")
+        profiler.prepare_trace()
+    warm_up()
+    profiler.start_trace()
+    try:
+        yield profiler
+    finally:
+        profiler.stop_trace()
+
+
+def timeline_of(profiler: profile) -> Timeline:
+    """Read from its file, which names kernels as the original's does. torch's events count some twice."""
+    try:
+        with exported(profiler) as path:
+            return read_profile(path)
+    except OSError as error:
+        raise InputError(
+            f"cannot write a profile in {tempfile.gettempdir()}: {error.strerror}. Make room, or set TMPDIR."
+        ) from error
+
+
+def device_busy_us(run: Callable[[], object], prepare: Callable[[], None]) -> float | None:
+    """For how long the GPU has work in a step. `run` must wait for it at its end."""
+    with profiling(on_gpu=True) as profiler:
+        for _ in range(2):  # The profiler may lose the first kernels that it sees.
+            prepare()
+            with record_function(_LABEL):
+                run()
+    timeline = timeline_of(profiler)
+    start_us = max(call.start_us for calls in timeline.threads for call in calls if call.name == _LABEL)
+    kernels = [each for launch in timeline.launches if launch.at_us >= start_us for each in launch.kernels]
+    return union_us((each.start_us, each.start_us + each.duration_us) for each in kernels) or None
 
 
 def profile_program(program: Program, inputs: Inputs) -> Profile:
     on_gpu, instructions = program.on_gpu, program.instructions
     found = Profile([{} for _ in range(_GPU_STEPS if on_gpu else 1)])
-    with make_profiler(on_gpu) as profiler:
+    with profiling(on_gpu) as profiler:
         for step in range(len(found.steps)):
             inputs.restore()
             interpreter = Interpreter(program.inputs, inputs.tensors)
@@ -69,14 +110,7 @@ def profile_program(program: Program, inputs: Inputs) -> Profile:
                     interpreter.run(instruction)
             synchronize(program.placement.devices)
 
-    # The file names kernels as the original's does. torch's own events also count some of them twice.
-    try:
-        with exported(profiler) as path:
-            timeline = read_profile(path)
-    except OSError as error:
-        raise InputError(
-            f"cannot write a profile in {tempfile.gettempdir()}: {error.strerror}. Make room, or set TMPDIR."
-        ) from error
+    timeline = timeline_of(profiler)
     for call in (call for thread in timeline.threads for call in thread):
         if call.name.startswith(_LABEL):
             step, index = divmod(int(call.name.removeprefix(_LABEL)), len(instructions))

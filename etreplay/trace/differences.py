@@ -7,6 +7,7 @@ from operator import and_, attrgetter
 from typing import Any
 
 from etreplay.errors import InputError
+from etreplay.gaps import ProfiledStep
 from etreplay.recorded import TensorRef, Timing
 from etreplay.results.notice import Notice
 from etreplay.trace.align import Pairs
@@ -45,6 +46,11 @@ def add_profiled_work(baseline: Baseline, timeline: Timeline, typical: Pairs, wi
             if inner not in found:
                 node = nodes[inner] if inner else None
                 baseline.launches.append(Launch(node, launch.at_us, tuple(launch.kernels), launch.is_graph))
+
+
+def profiled_step(timeline: Timeline, pairs: Pairs) -> ProfiledStep:
+    nodes = {call: node.id for node, call in pairs.items()}
+    return timeline.profiled_step(nodes, time_span(pairs), _untraced(timeline, pairs))
 
 
 def _untraced(timeline: Timeline, pairs: Pairs) -> dict[Call, list[Call]]:

@@ -13,6 +13,7 @@ from etreplay.trace.source import Source
 OPERATOR_NAME = re.compile(r"\w+::\w+", re.ASCII)
 HOST_CATEGORIES = ("cpu_op", "user_annotation")
 LAUNCH_CATEGORY = "cuda_runtime"
+PYTHON_CATEGORY = "python_function"
 GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
 
 # How older releases and other vendors' builds spell a category or a key, in lower case, and its name today.

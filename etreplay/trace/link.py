@@ -13,6 +13,7 @@ from etreplay.results.notice import Notice
 from etreplay.trace.align import Pairs, pair_by_id, pair_by_name
 from etreplay.trace.differences import (
     add_profiled_work,
+    profiled_step,
     time_span,
     windows_with_traced_shapes,
     with_other_shapes,
@@ -210,6 +211,10 @@ def _apply(trace: Trace, link: _Link) -> None:
                 if node.timing:
                     node.timing.other_shapes = True
         add_profiled_work(baseline, timeline, typical, windows)
+        if not link.observed:
+            baseline.profiled_steps.append([profiled_step(timeline, pairs) for pairs in windows])
+    baseline.has_shapes = any(call.dims for thread in timeline.threads for call in thread)
+    baseline.has_python_calls = timeline.has_python_calls
     trace.baseline = baseline
     trace.warnings += link.file.damage.notices
     _check_kernels(trace, source.label)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from etreplay.errors import require
+from etreplay.gaps import ProfiledStep
 from etreplay.recorded import Group, Kernel, TensorRef, Timing, layout_text
 from etreplay.results.notice import Notice
 from etreplay.text import excerpt
@@ -177,6 +178,10 @@ class Baseline:
     has_timeline: bool = True  # False if the file holds durations alone, so that no start_us means anything.
     launches: list[Launch] = field(default_factory=list)  # Except those made by `untraced` calls.
     untraced: list[Untraced] = field(default_factory=list)
+    # For each step of the trace, the profiled steps that ran its ops. Empty if the observer slowed them.
+    profiled_steps: list[list[ProfiledStep]] = field(default_factory=list)
+    has_shapes: bool = False
+    has_python_calls: bool = False  # The profile was taken with `with_stack`.
 
 
 @dataclass

@@ -1,7 +1,9 @@
 """A Kineto profile as threads of host calls, each with the work that it launched."""
 
+from array import array
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain
@@ -9,6 +11,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from etreplay.gaps import Interval, ProfiledStep, Scope, Sync
 from etreplay.recorded import Kernel, KernelKey
 from etreplay.trace.impossible_times import (
     end_time,
@@ -21,6 +24,7 @@ from etreplay.trace.kineto import (
     GPU_CATEGORIES,
     HOST_CATEGORIES,
     LAUNCH_CATEGORY,
+    PYTHON_CATEGORY,
     Event,
     KinetoFile,
     integer,
@@ -45,6 +49,7 @@ _GLOO_CALLS = {
     "scatter": ("::scatter_",),
     "recvAnySource": ("recv_any",),
 }
+_SYNC_SCOPES: dict[str, Scope] = {"DeviceSynchronize": "device", "StreamSynchronize": "stream"}
 _LATENCY_US = 20.0  # Once nothing holds it back, a kernel starts within this time.
 _JITTER_US = 5.0  # Timestamps are rounded, and converted from another clock.
 
@@ -85,9 +90,37 @@ class ProfiledLaunch:
 class Timeline:
     threads: list[list[Call]] = field(default_factory=list)  # Each in start order.
     launches: list[ProfiledLaunch] = field(default_factory=list)
+    runtime_calls: list[Event] = field(default_factory=list)  # Into CUDA or its like, in start order.
+    has_python_calls: bool = False  # It was taken with `with_stack`.
     pids: set[int | str] = field(default_factory=set)
     device: str | None = None
     epoch_us: float = 0.0  # What to add to a time to count it from 1970.
+
+    def profiled_step(
+        self, nodes: Mapping[Call, int], bounds: Interval, untraced: Iterable[Call] = ()
+    ) -> ProfiledStep:
+        """The step of these calls, which are given with their node ids."""
+        first, last = (bisect_right(self.runtime_calls, time, key=attrgetter("start_us")) for time in bounds)
+        threads = {call.thread for call in nodes}
+        runtime = [event for event in self.runtime_calls[first:last] if event.tid in threads]
+        # Old releases number the threads of runtime calls in another way.
+        runtime = runtime or self.runtime_calls[first:last]
+        syncs = (
+            Sync(end_time(event), scope)
+            for event in runtime
+            for suffix, scope in _SYNC_SCOPES.items()
+            if event.name.endswith(suffix)
+        )
+        other_work = [(event.start_us, end_time(event)) for event in runtime]
+        return ProfiledStep(
+            list(nodes.values()),
+            [call.name for call in nodes],
+            array("d", [call.start_us for call in nodes]),
+            array("d", [call.end_us for call in nodes]),
+            other_work + [(call.start_us, call.end_us) for call in untraced],
+            sorted(syncs),
+            [(call.start_us, max(map(end_time, call.gloo_spans))) for call in nodes if call.gloo_spans],
+        )
 
     def unplace_launches(self, left_out: set[int]) -> None:
         """Mark the launches of calls that were left out, so they do not count as work outside any op."""
@@ -109,6 +142,8 @@ def read_timeline(file: KinetoFile, pid: int | None) -> Timeline:
     for calls in threads.values():
         _nest(calls)
     timeline = Timeline(list(threads.values()), pids={process for process, _ in threads})
+    timeline.runtime_calls = sorted(launchers.values(), key=attrgetter("start_us"))
+    timeline.has_python_calls = events.has_python_calls
     _add_waits(kernels, launchers)
     timeline.launches = _attribute_kernels(kernels, events)
     timeline.unplace_launches(events.calls_left_out)
@@ -129,6 +164,7 @@ class _Events:
         self.launchers: dict[int | None, Event] = {}  # By correlation id.
         self._streams: dict[tuple[Any, Any], list[tuple[Kernel, _Ids]]] = defaultdict(list)
         self.device: int | None = None
+        self.has_python_calls = False
         self.calls_left_out: set[int] = set()  # By external id.
         self.incomplete_launches: set[int | None] = set()  # Correlation ids with a kernel left out.
         names: dict[str, str] = {}
@@ -142,6 +178,8 @@ class _Events:
                 ids = integer(args.get("correlation")), integer(args.get("External id"))
                 self._streams[event.pid, event.tid].append((_kernel(event, name), ids))
                 self.device = integer(args.get("device", event.pid))
+            elif event.category == PYTHON_CATEGORY:
+                self.has_python_calls = True
         if any(process == pid for process, _ in self.threads):
             self.threads = {key: calls for key, calls in self.threads.items() if key[0] == pid}
 

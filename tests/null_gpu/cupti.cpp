@@ -63,10 +63,10 @@ void add_links() {
   }
 }
 
-void add_call(ApiCall id, uint64_t time) {
+void add_call(ApiCall id, uint64_t time, uint64_t end) {
   auto& call = add(CUPTI_ACTIVITY_KIND_RUNTIME).call;
   call.cbid = int(id), call.correlationId = correlation;
-  call.start = time, call.end = time + CALL_TICKS;
+  call.start = time, call.end = end;
   call.processId = getpid(), call.threadId = uint32_t(pthread_self());
 }
 
@@ -115,9 +115,20 @@ void profile(ApiCall call, const Work* work, size_t count, int64_t shift) {
   };
   correlation++;
   add_links();
-  add_call(call, time);
+  add_call(call, time, time + CALL_TICKS);
   if (!std::exchange(has_overhead, true)) add_overhead(time);
   for (auto each = work; each < work + count; each++) add_work(*each, ticks(each->start), ticks(each->end));
+}
+
+int profiled_wait(ApiCall call, int64_t until) {
+  if (!enabled || !request) return wait_until(until);
+  uint64_t start = now();
+  int status = wait_until(until + DELAY_NS);
+  std::lock_guard<std::mutex> guard(lock);
+  correlation++;
+  add_links();
+  add_call(call, start, now());
+  return status;
 }
 
 #pragma GCC visibility push(default)

@@ -98,7 +98,7 @@ API cudaMemcpyAsync(void* to, const void* from, size_t size, int, Stream* stream
   move_contents(to, from, copy);
   int error = submit(stream, copy);
   bool blocks = !error && copy.to == Memory::PAGEABLE && !capture_of(stream);
-  return blocks ? wait_until(end_of_work(stream)) : error;
+  return blocks ? profiled_wait(ApiCall::STREAM_SYNC, end_of_work(stream)) : error;
 }
 API cudaMemcpy(void* to, const void* from, size_t size, int kind) {
   int error = forbidden_in_capture();

@@ -20,7 +20,15 @@ constexpr size_t DEVICE_BYTES = 80ull << 30;
 
 // The values are CUPTI's.
 enum class Memory { PAGEABLE = 1, PINNED = 2, DEVICE = 3 };
-enum class ApiCall { COPY = 41, MEMSET = 51, LAUNCH = 211, GRAPH_LAUNCH = 311 };
+enum class ApiCall {
+  COPY = 41,
+  MEMSET = 51,
+  STREAM_SYNC = 131,
+  EVENT_SYNC = 137,
+  DEVICE_SYNC = 165,
+  LAUNCH = 211,
+  GRAPH_LAUNCH = 311
+};
 
 struct Communicator {
   int size, rank;
@@ -103,4 +111,5 @@ void name_kernel(const void* function, const char* name);
 int launch(const void* function, dim3 grid, dim3 block, Stream* stream);
 
 // cupti.cpp
+int profiled_wait(ApiCall call, int64_t until);
 void profile(ApiCall call, const Work* work, size_t count, int64_t shift = 0);

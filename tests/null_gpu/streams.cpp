@@ -83,7 +83,7 @@ API cudaDeviceSynchronize() {
     for (Stream* each : all_streams())
       if (each->device == current_device()) until = std::max(until, each->busy_until);
   }
-  return wait_until(until);
+  return profiled_wait(ApiCall::DEVICE_SYNC, until);
 }
 
 API cudaStreamCreate(Stream** stream) {
@@ -100,7 +100,8 @@ API cudaStreamQuery(Stream* stream) {
 }
 API cudaStreamSynchronize(Stream* stream) {
   int status = cudaStreamQuery(stream);
-  return status == cudaErrorNotReady ? wait_until(end_of_work(stream)) : status;
+  if (status && status != cudaErrorNotReady) return status;
+  return profiled_wait(ApiCall::STREAM_SYNC, end_of_work(stream));
 }
 API cudaLaunchHostFunc(Stream*, void (*function)(void*), void* data) { return function(data), 0; }
 API cudaEventCreate(Event** event) { return give(event, new Event); }
@@ -118,7 +119,8 @@ API cudaEventQuery(Event* event) {
 }
 API cudaEventSynchronize(Event* event) {
   int status = cudaEventQuery(event);
-  return status == cudaErrorNotReady ? wait_until(event->time) : status;
+  if (status && status != cudaErrorNotReady) return status;
+  return profiled_wait(ApiCall::EVENT_SYNC, event->time);
 }
 API cudaEventElapsedTime(float* ms, Event* start, Event* end) {
   if (start->capture_id || end->capture_id) return fail(cudaErrorCapturedEvent);

@@ -1,0 +1,73 @@
+"""The original's gaps between the ops of a graph, or the reason why its profile cannot give them."""
+
+from itertools import pairwise
+
+from etreplay.gaps import END, Gap, Interval, ProfiledStep, measure_gaps
+from etreplay.graph.model import Graph
+from etreplay.graph.profiled_work import COMPILED_REGION
+from etreplay.trace.model import STEP_LABEL, Trace
+
+_LEAST_LINKED = 0.95  # An op that is not found in the profile would pass for the host's work.
+
+
+def why_no_gaps(trace: Trace, graph: Graph) -> str | None:
+    baseline = trace.baseline
+    if baseline is None or not baseline.has_timeline:
+        return "no profile shows when the original's ops ran; `etreplay record` takes one"
+    if not baseline.profiled_steps:
+        return "the trace observer slowed the original's host; `etreplay record` profiles without it"
+    if baseline.has_python_calls:
+        return "the profile was taken with `with_stack`, which slows Python down; take one without it"
+    if graph.left_out:
+        return "--ops or --skip left out a part of the step"
+    if sum(op.node.timing is not None for op in graph.ops) < _LEAST_LINKED * len(graph.ops):
+        return "too many of the ops are not in the profile; record again"
+    if not baseline.launches and any(op.uses_gpu for op in graph.ops):
+        return "the profile has no GPU activity, so it cannot tell the host's work from its waiting"
+    return None
+
+
+def waiting_ops(graph: Graph) -> set[int]:
+    """The ids of the ops before which the host waits for a collective, and END if it does so at the end."""
+    waiting = {op.id for op in graph.ops if op.waits} | ({END} if graph.final_waits else set())
+    following = [op.id for op in graph.ops[1:]] + [END]
+    for op, after in zip(graph.ops, following, strict=False):
+        if op.collective and not op.collective.is_async:
+            waiting.add(after)
+    return waiting
+
+
+def original_gaps(trace: Trace, graph: Graph) -> list[dict[int, Gap]]:
+    """By node id, for each time that the step was profiled."""
+    assert trace.baseline is not None
+    steps, waiting = trace.baseline.profiled_steps, waiting_ops(graph)
+    samples: list[dict[int, Gap]] = [{} for _ in range(max(map(len, steps)))]
+    for number, sample in enumerate(samples):
+        for runs in steps:
+            sample.update(_gaps(runs[number % len(runs)], graph, waiting))
+    return samples
+
+
+def _gaps(step: ProfiledStep, graph: Graph, waiting: set[int]) -> dict[int, Gap]:
+    spans, ops = step.spans(), [op.id for op in graph.ops]
+    own = [spans[op] for op in ops if op in spans]
+    if not own:
+        return {}
+    labels = [label.id for label in graph.spans]
+    if graph.step is None and graph.subgraph is None:
+        labels = [
+            node for node, name in zip(step.nodes, step.names, strict=True) if name.startswith(STEP_LABEL)
+        ]
+    selected = sorted(spans[label] for label in labels if label in spans)
+    bounds = min(start for start, _ in own + selected), max(end for _, end in own + selected)
+
+    left_out: list[Interval] = [(end, start) for (_, end), (start, _) in pairwise(selected) if end < start]
+    # Fused kernels leave no node, but they are no work of the host's.
+    fused = [
+        spans[each.node] for each in graph.missing if each.name == COMPILED_REGION and each.node in spans
+    ]
+    gaps = measure_gaps(step, ops, bounds, waiting, left_out + fused)
+    for op, following in pairwise(ops):
+        if op not in spans:  # Its time lies in the next gap.
+            gaps.pop(following, None)
+    return gaps

@@ -1,0 +1,78 @@
+"""The original's host work: what its profile shows between ops, less what the replay's profile shows there.
+
+That difference takes out the profiler's cost, and the calls and frees that a replay pays for anyway.
+"""
+
+from collections.abc import Mapping, Sequence
+from statistics import median
+
+from etreplay.gaps import END, Gap
+from etreplay.program.instructions import CALL, Instruction
+from etreplay.program.model import Program
+from etreplay.program.passes.host_time import HostWork
+
+_NO_GAP = Gap(0.0, 0.0, 0.0)
+_LONG_US = 200.0  # A longer gap may be a sleep or a read, which a faster host would not shorten.
+_FEW_ELEMENTS = 32_768  # torch does not think so little work worth a second thread.
+_STRETCH = 32  # So many small ops in a row give the host's speed, which on a shared machine keeps changing.
+_MOST_SLOWDOWN = 4.0  # An op that differs by more was interrupted.
+
+Gaps = Mapping[int, Gap]
+
+
+def rough_host_work(ops: Sequence[int], original: Sequence[Gaps]) -> list[HostWork]:
+    """Pauses to profile the replay with. An op is slower after any pause, since its caches have gone cold."""
+    gaps = {node: [step[node].before_us for step in original if node in step] for node in ops}
+    return [HostWork(node, min(median(times) / 2, _LONG_US)) for node, times in gaps.items() if times]
+
+
+def host_work(
+    program: Program, ops: Sequence[int], original: Sequence[Gaps], replay: Sequence[Gaps], label_us: float
+) -> list[HostWork]:
+    """From the original's step with the median total. `label_us` is the profiler's cost for one label."""
+    own = {node: _typical([step[node] for step in replay if node in step]) for node in replay[0]}
+    small = {each.op.id for each in program.instructions if each.role == CALL and _is_small(each, program)}
+    steps = []
+    for gaps in original:
+        nodes = [node for node in (*ops, END) if node in gaps]
+        slowdowns = _slowdowns(nodes, gaps, own, small)
+        steps.append([_beyond(node, gaps[node], own.get(node), slowdowns[node], label_us) for node in nodes])
+    return sorted(steps, key=lambda step: sum(each.us for each in step))[(len(steps) - 1) // 2]
+
+
+def _typical(gaps: list[Gap]) -> Gap:
+    before, labels, inside = zip(*((gap.before_us, gap.labels, gap.op_us) for gap in gaps), strict=True)
+    return Gap(median(before), median(labels), median(inside))
+
+
+def _beyond(node: int, theirs: Gap, ours: Gap | None, slowdown: float, label_us: float) -> HostWork:
+    ours, scale = ours or _NO_GAP, 1 / slowdown if theirs.before_us <= _LONG_US else 1.0
+    time_us = theirs.before_us * scale - ours.before_us - label_us * (theirs.labels - ours.labels)
+    return HostWork(node, time_us, theirs.loading_us, theirs.sync, theirs.after_sync_us * scale)
+
+
+def _is_small(call: Instruction, program: Program) -> bool:
+    """Whether the call's time is all the host's: it is a view, launches a kernel, or has next to no work."""
+    if call.has_no_effect or (call.returns_only_aliases and not call.writes):
+        return True
+    if not program.placement.as_recorded or call.op.id in program.substituted:
+        return False
+    return sum(var.ref.numel for var in (*call.reads, *call.defines) if not var.on_gpu) <= _FEW_ELEMENTS
+
+
+def _slowdowns(nodes: list[int], original: Gaps, replay: Gaps, small: set[int]) -> dict[int, float]:
+    """At each op, how many times slower the original's host ran than this one does."""
+    slowdowns: dict[int, float] = {}
+    stretch: list[int] = []
+    times: list[tuple[float, float]] = []
+    latest = 1.0
+    for node in nodes:
+        stretch.append(node)
+        theirs, ours = original[node].op_us, replay.get(node, _NO_GAP).op_us
+        if node in small and 0 < ours < _LONG_US and 1 / _MOST_SLOWDOWN < theirs / ours < _MOST_SLOWDOWN:
+            times.append((theirs, ours))
+        if len(times) == _STRETCH:
+            latest = sum(theirs for theirs, _ in times) / sum(ours for _, ours in times)
+            slowdowns |= dict.fromkeys(stretch, latest)
+            stretch, times = [], []
+    return slowdowns | dict.fromkeys(stretch, latest)

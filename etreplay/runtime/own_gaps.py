@@ -1,0 +1,126 @@
+"""Profiling the replay as the original was profiled, to see what its own gaps hold."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from functools import partial
+from statistics import median
+
+import torch
+from torch.profiler import record_function
+
+from etreplay.gaps import END, Gap, measure_gaps
+from etreplay.program.codegen import generate
+from etreplay.program.instructions import CALL, ISSUE, WAIT, Instruction
+from etreplay.program.model import Program
+from etreplay.program.passes.host_time import spin
+from etreplay.runtime.profiling import Call, profiling, timeline_of
+from etreplay.runtime.timing import synchronize
+from etreplay.torch_private.recording import mark, set_observed
+
+_STEP, _MARK = "etreplay#step", "etreplay#mark"
+_CHAIN_LENGTH, _CHAIN_RUNS = 40, 3
+
+
+def own_gaps(
+    program: Program,
+    run: Callable[[Callable], object],
+    prepare: Callable[[], None],
+    steps: int,
+    waiting: Collection[int],
+    with_shapes: bool,
+) -> tuple[list[dict[int, Gap]], float]:
+    """The gaps of each step by node id, and the profiler's microseconds for one label.
+
+    `prepare` comes before each step, and `run` calls a generated function on the inputs.
+    """
+    # Marks would widen the gaps, so only a first step has them. It tells which calls each instruction makes.
+    marked, plain = generate(program, after_each=partial(mark, _MARK)), generate(program)
+    costs_us = []
+    with profiling(program.on_gpu, with_shapes) as profiler:
+        for code in (marked, *[plain] * steps):
+            prepare()
+            with record_function(_STEP):
+                run(code.function)
+                synchronize(program.placement.devices)
+            costs_us += [_label_cost_us() for _ in range(_CHAIN_RUNS)]
+    timeline = timeline_of(profiler)
+    thread = next(calls for calls in timeline.threads if any(call.name == _STEP for call in calls))
+    first, *others = _by_step(thread)
+    owners = _owners(_outermost(first), program)
+    unmarked = [owner for owner in owners if owner is not None]
+    alike = [(calls, unmarked) for calls in others if len(_outermost(calls)) == len(unmarked)]
+
+    ops, found = list(dict.fromkeys(filter(None, owners))), []
+    pauses_us = _pauses_us(program, set(ops))
+    # A substitute may make other calls in each step. The marks then count as labels.
+    for calls, ids in alike or [(first, [owner or 0 for owner in owners])]:
+        nodes = dict.fromkeys(calls, 0) | dict(zip(_outermost(calls), ids, strict=True))
+        bounds = calls[0].start_us, calls[0].end_us
+        gaps = measure_gaps(timeline.profiled_step(nodes, bounds), ops, bounds, waiting)
+        found.append({op: gap._replace(before_us=gap.before_us - pauses_us[op]) for op, gap in gaps.items()})
+    return found, max(median(costs_us), 0.0)
+
+
+def _by_step(thread: list[Call]) -> list[list[Call]]:
+    """Each step's label and calls. gloo's label for a send or receive is no call: it ends with the wait."""
+    steps: list[list[Call]] = []
+    for call in thread:
+        if call.name == _STEP:
+            steps.append([call])
+        elif steps and call.start_us < steps[-1][0].end_us and not call.name.startswith("gloo:"):
+            steps[-1].append(call)
+    return steps
+
+
+def _outermost(step: list[Call]) -> list[Call]:
+    calls: list[Call] = []
+    for call in step[1:]:
+        if not calls or call.start_us >= calls[-1].end_us:
+            calls.append(call)
+    return calls
+
+
+def _owners(marked: list[Call], program: Program) -> list[int | None]:
+    """For each call, the id of its op: 0 for what the replay adds, and None for a mark."""
+    ids = iter([*(each.op.id if _is_recorded(each) else 0 for each in program.instructions), 0])
+    owners: list[int | None] = []
+    current = 0
+    for call in marked:
+        if call.name == _MARK:
+            current = next(ids)
+        owners.append(None if call.name == _MARK else current)
+    return owners
+
+
+def _pauses_us(program: Program, ops: set[int]) -> dict[int, float]:
+    """The host time that the program spends in the gap before each of `ops`, and before END."""
+    pauses_us: dict[int, float] = defaultdict(float)
+    following = END
+    for each in reversed(program.instructions):
+        if each.function is spin:
+            pauses_us[following] += each.args[0]
+        elif each.op.id in ops and _is_recorded(each):
+            following = each.op.id
+    return pauses_us
+
+
+def _is_recorded(instruction: Instruction) -> bool:
+    return instruction.role in (CALL, ISSUE) or (instruction.role == WAIT and instruction.op.is_wait)
+
+
+def _label_cost_us() -> float:
+    """From a backward pass in which each function has two labels and no op, with the profiler and without."""
+    times_ns = []
+    for observed in (False, True):
+        set_observed(False)
+        with torch.enable_grad():
+            end = torch.zeros((), requires_grad=True)
+            for _ in range(_CHAIN_LENGTH):
+                end = end.clone()
+        gradient = torch.ones(())
+        set_observed(observed)
+        start = time.perf_counter_ns()
+        end.backward(gradient)
+        times_ns.append(time.perf_counter_ns() - start)
+    return (times_ns[1] - times_ns[0]) / (2 * (_CHAIN_LENGTH + 1)) / 1e3
