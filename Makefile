@@ -41,6 +41,8 @@ bench: install
 bench-cuda: install-cuda
 	NULL_GPU_KERNEL_US=5000 $(NULL_GPU) -m benchmarks.gpu_check --out out/null-gpu --part eager
 	$(NULL_GPU) -m benchmarks.overhead cuda
+	$(NULL_GPU) -m benchmarks.fidelity kernels
+	$(NULL_GPU) -m benchmarks.speed_ups cuda-graph
 	$(NULL_GPU) -m benchmarks.gpu_check --out out/null-gpu-modes --seconds 1500 --part modes
 	$(NULL_GPU) -m pytest -n 2 -m slow tests/cuda
 

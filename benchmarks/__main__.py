@@ -8,7 +8,9 @@ import subprocess
 import sys
 
 BENCHMARKS = (
-    "fidelity",
+    "fidelity zoo",
+    "fidelity threads",
+    "speed_ups pt2",
     "recorded",
     "overhead",
     "loading speed",

@@ -45,9 +45,8 @@ def main() -> int:
     print(f"{'':<22}{'real ms':>9}{'faults':>8}{'step':>8}{'whole':>8}{'peak':>8}{'recorded peak':>15}")
     for case in (each for each in PARTS[args.part] if each.name in (args.names or [each.name])):
         rows.append(row := measure(case, args.sets, args.turns))
-        label = f"{case.name}, {case.run.kernel_us} us" if case.device == "cuda" else case.name
         print(
-            f"{label:<22}{row.real_ms:>9.1f}{row.page_faults:>8,.0f}{row.step_error:>+8.1%}"
+            f"{case.label:<22}{row.real_ms:>9.1f}{row.page_faults:>8,.0f}{row.step_error:>+8.1%}"
             f"{row.whole_error:>+8.1%}{row.memory_error:>+8.1%}{row.recorded_memory_error:>+15.1%}",
             flush=True,
         )

@@ -1,12 +1,7 @@
-"""Whether pt2 mode computes the right values, keeps all the work, and gains what torch.compile does.
-
-python -m benchmarks.pt2 [values] [work] [speed-up]
+"""Whether pt2 mode computes the right values and keeps all the work: `python -m benchmarks.pt2 [PART]`.
 
 values    every zoo workload with --verify: no op skipped, no mismatch
 work      an unread product takes as long as in eager mode; a chain of pointwise ops gets faster
-speed-up  the replay's speed-up beside the real model's under torch.compile (target: within 15%)
-
-The first run fills Inductor's cache, which takes several times as long as the later ones.
 """
 
 import argparse
@@ -24,7 +19,6 @@ from benchmarks.prepared import prepared
 from benchmarks.zoo import WORKLOADS, record_plain
 from benchmarks.zoo.workload import Step
 
-MODELS = ("gpt2", "resnet", "llama")
 TARGET = 0.15
 WARM_UP_ROUNDS = 3
 
@@ -94,21 +88,7 @@ def work(args: argparse.Namespace) -> Iterator[bool]:
     yield report(f"pointwise chain: {eager:.1f} ms eager, {compiled:.1f} ms pt2", compiled < eager)
 
 
-def speed_up(args: argparse.Namespace) -> Iterator[bool]:
-    for name in args.models or MODELS:
-        steps = [WORKLOADS[name].build(size="sample", compile=compile) for compile in (False, True)]
-        real = [timer(torch.enable_grad()(step), args.clock) for step in steps]
-        with replays(steps[0], args) as replayed:
-            eager, compiled, replayed_eager, replayed_pt2 = alternate(real + replayed, args.rounds)
-        gain, replayed_gain = eager / compiled, replayed_eager / replayed_pt2
-        yield report(
-            f"{name:8}real {eager:.0f} to {compiled:.0f} ms, {gain:.2f}x; replay {replayed_eager:.0f} to "
-            f"{replayed_pt2:.0f} ms, {replayed_gain:.2f}x; {replayed_gain / gain - 1:+.0%}",
-            abs(replayed_gain / gain - 1) <= TARGET,
-        )
-
-
-PARTS = {"values": values, "work": work, "speed-up": speed_up}
+PARTS = {"values": values, "work": work}
 
 
 def main() -> int:

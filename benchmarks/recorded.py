@@ -36,7 +36,7 @@ def error_of(launcher: list[str], script: Path) -> float:
     etreplay(folder, "--strict", "--iters", 10, "--json", saved)
     result = json.loads(saved.read_text())
     assert result["original"]["source"] == "unprofiled"
-    return result["step"]["median_ms"] / result["original"]["step_ms"] - 1
+    return result["whole_step"]["median_ms"] / result["original"]["step_ms"] - 1
 
 
 def main() -> int:

@@ -7,8 +7,8 @@ machine's speed meets both alike.
 import multiprocessing
 import os
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import etreplay
 from benchmarks import zoo
@@ -53,13 +54,37 @@ class Case:
     device: str = "cpu"
     recorded: Conditions = Conditions()
     run: Conditions = Conditions()
+    mode: str = "eager"  # The real step runs so too. It is always recorded eagerly.
 
     @property
     def ranks(self) -> int:
         return 2 if self.name in distributed.WORKLOADS else 1
 
+    @property
+    def label(self) -> str:
+        return f"{self.name}, {self.run.kernel_us} us" if self.device == "cuda" else self.name
+
     def build(self) -> Step:
-        return WORKLOADS[self.name].build(self.device, self.size)
+        step = WORKLOADS[self.name].build(self.device, self.size, compile=self.mode == "pt2")
+        return _captured(step) if self.mode == "cuda-graph" else step
+
+
+def _captured(step: Step) -> Step:
+    """The whole network in one graph, as PyTorch's documentation has it."""
+
+    def allow_capture(optimizer, args, kwargs) -> None:
+        for group in optimizer.param_groups:
+            group["capturable"] = True
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with register_optimizer_step_pre_hook(allow_capture):
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                step()
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph, stream=stream):
+            step()
+    return graph.replay
 
 
 class Row(NamedTuple):
@@ -75,31 +100,69 @@ class Row(NamedTuple):
     wrong_ops: int  # Skipped or mismatched.
 
 
+class SpeedUps(NamedTuple):
+    real: float
+    step: float
+    whole: float
+    error: float  # Of `whole`, as a share of `real`.
+
+
 def measure(case: Case, sets: int, turns: int) -> Row:
     """The medians over several sets of processes, each with a recording of its own."""
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
     rows = [_one_set(case, turns) for _ in range(sets)]
     if os.environ.get("EACH_SET"):
-        print("   ", [(round(r.whole_error, 2), r.page_faults, r.recorded_page_faults) for r in rows])
+        print(
+            "   ",
+            [
+                (round(r.step_error, 2), round(r.whole_error, 2), r.page_faults, r.recorded_page_faults)
+                for r in rows
+            ],
+        )
     return Row(*map(median, zip(*rows, strict=True)))._replace(wrong_ops=sum(row.wrong_ops for row in rows))
 
 
+def speed_ups(case: Case, sets: int, turns: int) -> SpeedUps:
+    """What `case.mode` gains over eager mode. The medians over several sets of processes."""
+    found = []
+    for _ in range(sets):
+        with _sides(replace(case, mode="eager"), case) as sides:
+            real, replay, real_in_mode, replay_in_mode = _in_turns(sides, turns)
+        real_gain = _ratio(real[0], real_in_mode[0])
+        step_gain, whole_gain = map(_ratio, replay, replay_in_mode)
+        found.append((real_gain, step_gain, whole_gain, whole_gain / real_gain - 1))
+    return SpeedUps(*map(median, zip(*found, strict=True)))
+
+
 def _one_set(case: Case, turns: int) -> Row:
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        # Recording rearranges the heap, and with it the page faults, so the real side is another process.
-        _, real, replay = (_Side(side, case, Path(folder), stack) for side in (_record, _real, _replay))
-        taken: dict[_Side, list[list[float]]] = {real: [], replay: []}
-        for turn in range(turns + 1):
-            for side in (real, replay) if turn % 2 else (replay, real):
-                taken[side].append(side.ask(True))
+    with _sides(case) as (real, replay):
+        (real_ms, faults), replayed = _in_turns([real, replay], turns)
         [real_peak], (peak, recorded_peak, recorded_faults, wrong_ops) = real.ask(False), replay.ask(False)
-    real_ms, faults = zip(*taken[real][1:], strict=True)  # The first turn warms up.
-    errors = (
-        median(ours / theirs - 1 for ours, theirs in zip(column, real_ms, strict=True))
-        for column in zip(*taken[replay][1:], strict=True)
-    )
+    errors = (_ratio(times_ms, real_ms) - 1 for times_ms in replayed)
     memory_errors = peak / real_peak - 1, recorded_peak / real_peak - 1
     return Row(median(real_ms), median(faults), recorded_faults, *errors, *memory_errors, wrong_ops)
+
+
+@contextmanager
+def _sides(*cases: Case) -> Iterator[list["_Side"]]:
+    """The real step and the replay for each case, all from one recording of the first."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        # Recording rearranges the heap, and with it the page faults, so the real side is another process.
+        _Side(_record, cases[0], Path(folder), stack)
+        yield [_Side(side, case, Path(folder), stack) for case in cases for side in (_real, _replay)]
+
+
+def _in_turns(sides: list["_Side"], turns: int) -> list[list[Sequence[float]]]:
+    """For each side, each of its figures over the turns."""
+    taken: dict[_Side, list[list[float]]] = {side: [] for side in sides}
+    for turn in range(turns + 1):
+        for side in sides if turn % 2 else reversed(sides):
+            taken[side].append(side.ask(True))
+    return [list(zip(*rows[1:], strict=True)) for rows in taken.values()]  # The first turn warms up.
+
+
+def _ratio(times_ms: Sequence[float], others_ms: Sequence[float]) -> float:
+    return median(time / other for time, other in zip(times_ms, others_ms, strict=True))
 
 
 class _Side:
@@ -198,10 +261,10 @@ def _replay(case: Case, rank: int, folder: Path, pipe: Connection) -> None:
         _take_turns(pipe, turn)
 
     case.run.apply(case.device)
-    options, ranks = Options(threads=case.run.threads, verify=case.run == case.recorded), []
+    verify = case.run == case.recorded and case.mode == "eager" and case.ranks == 1
+    options, ranks = Options(mode=case.mode, threads=case.run.threads, verify=verify), []
     if case.ranks > 1:
         ranks = [RankEnv(rank, case.ranks, rank, case.ranks), dist.FileStore(str(folder / "replay"))]
-        options = replace(options, verify=False)
     result = replay_here(open_job(folder / "trace"), options, run_steps, *ranks)
     wrong_ops = len(result.coverage.skipped) + len(
         result.verification.mismatches if result.verification else ()
@@ -209,7 +272,7 @@ def _replay(case: Case, rank: int, folder: Path, pipe: Connection) -> None:
     pipe.send(
         [
             result.memory.peak_bytes,
-            getattr(result.original, "peak_bytes", 0),
+            result.original.peak_bytes,
             result.original.page_faults,
             wrong_ops,
         ]

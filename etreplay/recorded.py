@@ -6,7 +6,7 @@ Every stage passes them on as they are, so they belong to none. `leaves` and `ma
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import mul
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class TensorRef(NamedTuple):
@@ -75,6 +75,33 @@ class Group:
     description: str
     ranks: tuple[int, ...]  # Global ranks, written out in full.
     backend: str
+
+
+MemoryKind = Literal["parameters", "gradients", "optimizer state", "activations", "other"]
+
+
+@dataclass(frozen=True, eq=False)
+class Allocation:
+    """One block of the original's tensor memory. A place in the step is the id of the latest node begun."""
+
+    nbytes: int
+    made_at: int | None  # None: before the step.
+    freed_at: int | None  # None: it outlived the step.
+    storage: int | None = None  # Its id in the trace, if it is older than the step.
+    kind: MemoryKind | None = None
+
+    @property
+    def is_permanent(self) -> bool:
+        return self.made_at is None and self.freed_at is None
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    """What the recorder saw of the tensor memory on one device during the traced step."""
+
+    peak_bytes: int
+    unknown_bytes: int  # Alive throughout, and in none of the allocations. Only a GPU's allocator tells.
+    allocations: tuple[Allocation, ...]
 
 
 def leaves(tree: list[Any], kind: type) -> list[Any]:

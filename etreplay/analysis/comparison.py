@@ -131,7 +131,7 @@ def judge(base: Result, new: Result, evidence: Evidence, gate: Gate) -> Comparis
     time_verdict = verdict_of(estimate, gate.threshold)
     before, after = _summarize_run(base, evidence.base_ms), _summarize_run(new, evidence.new_ms)
     memory_change = None
-    if before.peak_bytes and after.peak_bytes is not None:
+    if before.peak_bytes and after.peak_bytes is not None and not _knows_more_memory(base, new):
         memory_change = after.peak_bytes / before.peak_bytes - 1
     failures = work_failures(base, new) + _memory_failures(memory_change, gate)
     changed = time_verdict in ("regression", "improvement")
@@ -195,6 +195,12 @@ def _summarize_run(result: Result, process_ms: list[float]) -> Run:
     )
 
 
+def _knows_more_memory(base: Result, new: Result) -> bool:
+    """A true peak above a lower bound is no sign of a change."""
+    rose = (new.memory.peak_bytes or 0) > (base.memory.peak_bytes or math.inf)
+    return rose and base.memory.lower_bound and not new.memory.lower_bound
+
+
 def _memory_failures(change: float | None, gate: Gate) -> list[Notice]:
     if change is None or round(change, 9) <= gate.memory_threshold:
         return []
@@ -218,6 +224,11 @@ def _inherited_warnings(base: Result, new: Result) -> list[Notice]:
         warnings.append(Notice("other_device", message))
     if base.memory.peak_bytes is not None and new.memory.peak_bytes is None:
         warnings.append(Notice("no_memory", "The new result has no peak memory, so memory was not gated."))
+    elif _knows_more_memory(base, new):
+        message = (
+            "The base's peak memory is only a lower bound, so memory was not gated. Record the base again."
+        )
+        warnings.append(Notice("no_memory", message))
     for notice in dict.fromkeys([*base.warnings, *new.warnings]):
         side = "Base" if notice not in new.warnings else "New" if notice not in base.warnings else "Both"
         if notice.code not in about_the_original:

@@ -138,16 +138,25 @@ def _pooled_whole_step(results: Sequence[Result]) -> WholeStep | None:
 
 
 def _largest_memory(results: Sequence[Result]) -> Memory:
-    columns = zip(*(astuple(result.memory) for result in results), strict=True)
-    return Memory(*(_reduce_known(max, column) for column in columns))
+    """What the peak consists of comes from the fullest."""
+    parts = [result.memory for result in results]
+    return replace(
+        max(parts, key=lambda memory: memory.peak_bytes or memory.estimated_peak_bytes or 0),
+        estimated_peak_bytes=_reduce_known(max, (memory.estimated_peak_bytes for memory in parts)),
+        input_bytes=_reduce_known(max, (memory.input_bytes for memory in parts)),
+        lower_bound=any(memory.lower_bound for memory in parts),
+    )
 
 
 def _job_original(results: Sequence[Result]) -> Original:
     """The slowest rank's original. Ranks without a profile count as unlinked."""
     slowest = max((result.original for result in results), key=lambda original: original.step_ms or 0)
+    slowest = replace(
+        slowest, peak_bytes=_reduce_known(max, (result.original.peak_bytes for result in results))
+    )
     ops = sum(result.coverage.ops for result in results)
     if not ops or all(result.original.linked is None for result in results):
-        return replace(slowest)
+        return slowest
     linked = sum((result.original.linked or 0) * result.coverage.ops for result in results) / ops
     op_source = slowest.op_source or _reduce_known(max, (result.original.op_source for result in results))
     return replace(slowest, linked=linked, op_source=op_source)

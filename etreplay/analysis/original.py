@@ -10,6 +10,11 @@ _MIN_LINKED = 0.95  # If fewer ops are found in the profile, the others would lo
 _DEVICE_TYPE = re.compile(r"(cpu|cuda)(:\d+)?")
 
 
+def replay_ms(result: Result) -> float | None:
+    """The time to hold against the original's: the whole step where it is known."""
+    return (result.whole_step or result.step).median_ms
+
+
 def outside_ops_us(result: Result) -> float | None:
     """Host time of the profiled original that no op accounts for: Python, data loading, the profiler.
 

@@ -12,7 +12,7 @@ from functools import lru_cache
 from statistics import fmean, median, quantiles
 from typing import Literal
 
-from etreplay.results.model import Result
+from etreplay.results.model import Result, StepTime, WholeStep
 
 Verdict = Literal["regression", "improvement", "unchanged", "inconclusive"]
 
@@ -51,8 +51,8 @@ class Estimate:
         return cls(change, low, high, confidence)
 
 
-def all_samples(result: Result) -> list[float]:
-    return [sample for repeat in result.step.samples_ms for sample in repeat]
+def all_samples(step: StepTime | WholeStep) -> list[float]:
+    return [sample for repeat in step.samples_ms for sample in repeat]
 
 
 def repeat_medians(result: Result) -> list[float]:

@@ -21,7 +21,7 @@ _MIN_FAULT_SHARE = 0.05
 
 
 def timing_warnings(result: Result) -> list[Notice]:
-    if not all_samples(result) or not result.step.median_ms:
+    if not all_samples(result.step) or not result.step.median_ms:
         return []
     checks = (
         _slow_first,
@@ -115,6 +115,8 @@ def _observer_overhead(result: Result) -> Notice | None:
 def _page_faults(result: Result) -> Notice | None:
     before, now, step_ms = result.original.page_faults, result.step.page_faults, result.original.step_ms
     if before is None or now is None or not step_ms or result.settings.get("device") != "cpu":
+        return None
+    if result.whole_step and result.whole_step.page_faults:  # The whole step has incurred them.
         return None
     least, most = (min((before - now) * cost_us / 1e3 / step_ms, 1) for cost_us in _FAULT_US)
     if most < _MIN_FAULT_SHARE:

@@ -32,7 +32,7 @@ class Result(model.Result):
         return file.to_dict(self)
 
     def to_pandas(self, table: str = "ops", *, by: str = "operator") -> pandas.DataFrame:
-        """A DataFrame of: ops, differences, costliest, throughput, critical_path, collectives, steps."""
+        """One of: ops, differences, costliest, throughput, critical_path, collectives, steps, memory."""
         from etreplay.report.notebook.tables import result_table
 
         return result_table(self, table, by=by)
@@ -51,6 +51,8 @@ class Result(model.Result):
 
     def __repr__(self) -> str:
         step = "not timed" if self.step.median_ms is None else f"{self.step.median_ms:.4g} ms"
+        if self.whole_step:
+            step = f"{self.whole_step.median_ms:.4g} ms ({step} for the operators alone)"
         return f"<Result of {self.trace.name!r}: {step}, {self.coverage.replayed} of {self.coverage.ops} ops>"
 
 

@@ -74,7 +74,8 @@ def _save(result: Result, json_path: Path | None, html_path: Path | None) -> Non
 
 
 def _show(results: list[Result]) -> None:
-    from etreplay.report.summary import brief_document, modes_document
+    from etreplay.report.modes import modes_document
+    from etreplay.report.summary import brief_document
     from etreplay.report.terminal import print_document, print_warnings
 
     if len(results) > 1 and not results[0].settings["dry_run"]:

@@ -11,6 +11,7 @@ from etreplay.graph.dataflow import Dataflow
 from etreplay.graph.descent import with_saved_copies
 from etreplay.graph.foreign_ops import compile_time_ops, loader_work, worker_ops
 from etreplay.graph.gpu_profile import add_streams, mark_pinned
+from etreplay.graph.memory import link_allocations
 from etreplay.graph.model import COLLECTIVE, WAIT, Graph, Op
 from etreplay.graph.notices import hidden_work, unused_rules
 from etreplay.graph.raised import with_raised_ops
@@ -77,7 +78,7 @@ def build_graph(trace: Trace, options: Options, opened: Iterable[int] = ()) -> G
         trace, graph, excluded, lambda node: any(span.start <= node.id < span.end for span in spans)
     )
     missing = [each._replace(context=top.contexts.get(each.node, each.context)) for each in missing]
-    graph = replace(graph, missing=missing, outside=outside)
+    graph = replace(graph, missing=missing, outside=outside, memory=link_allocations(trace, graph))
 
     warnings = []
     if any(hull.start <= id < hull.end for id in compiling):

@@ -14,7 +14,7 @@ from etreplay.errors import require
 from etreplay.graph.triton import KernelSource
 from etreplay.operators.resolve import Operator
 from etreplay.operators.rules import Call
-from etreplay.recorded import Group, Kernel, TensorRef, Timing, layout_text, leaves
+from etreplay.recorded import Allocation, Group, Kernel, TensorRef, Timing, layout_text, leaves
 from etreplay.results.model import Clock
 from etreplay.results.notice import Notice
 from etreplay.text import printable
@@ -34,6 +34,7 @@ class Buffer:
     producer: Op | None  # None: it comes from outside the selected ops.
     pinned: bool = False  # It is page-locked host memory.
     is_saved_state: bool = False  # A kernel left it for its backward, in a form of its own.
+    allocation: Allocation | None = None  # The original's memory behind it, if the recorder saw that.
 
 
 @dataclass(eq=False, slots=True)
@@ -206,6 +207,14 @@ class Missing(NamedTuple):
         return self.timing.host_us if self.timing else None, "host"
 
 
+class StepMemory(NamedTuple):
+    """The original's tensor memory on the device that it computed on."""
+
+    device: str
+    peak_bytes: int
+    allocations: list[Allocation]  # All but those that lived within one op.
+
+
 @dataclass(frozen=True)
 class Graph:
     """The ops of one step of one rank. Each has its edges, in `after`."""
@@ -228,6 +237,7 @@ class Graph:
     missing: list[Missing] = field(default_factory=list)
     outside: dict[str, int] = field(default_factory=dict)  # How many of the file's ops each cause leaves out.
     warnings: list[Notice] = field(default_factory=list)
+    memory: StepMemory | None = None
 
     @cached_property
     def devices(self) -> list[str]:

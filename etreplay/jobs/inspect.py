@@ -10,9 +10,9 @@ from etreplay.graph.rows import original
 from etreplay.graph.schedule import schedule_of
 from etreplay.options import Options
 from etreplay.pipeline.describe import coverage
+from etreplay.pipeline.memory import estimate_memory
 from etreplay.pipeline.settings import place
 from etreplay.program.lowering.lower import for_planning, lower
-from etreplay.program.model import plan_memory
 from etreplay.progress import progress
 from etreplay.results.inspection import Inspection, Obstacle, PlannedSubstitution, RankInspection
 from etreplay.runtime import machine, plugins
@@ -43,7 +43,7 @@ def _inspect_rank(
     rank: int, trace: Trace, graph: Graph, options: Options, inspection: Inspection
 ) -> RankInspection:
     program = lower(graph, place(graph, options), issuer=for_planning)
-    memory, target, covered = plan_memory(program), program.placement.target, coverage(graph, program)
+    (memory, _), covered = estimate_memory(program), coverage(graph, program)
     try:
         require_ops(graph)
         machine.check_device(options)
@@ -70,8 +70,8 @@ def _inspect_rank(
         devices=graph.devices,
         op_mix=dict(Counter(op.name for op in graph.ops).most_common()),
         collective_mix=dict(collectives.most_common()),
-        estimated_peak_bytes=memory.peak[target],
-        input_bytes=memory.inputs[target],
+        estimated_peak_bytes=memory.estimated_peak_bytes or 0,
+        input_bytes=memory.input_bytes or 0,
         original=original(trace, graph),
         obstacles=list(obstacles.values()),
         substitutions=[PlannedSubstitution(name, count, by) for (name, by), count in substitutions.items()],

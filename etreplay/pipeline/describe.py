@@ -9,16 +9,16 @@ from etreplay.graph import rows
 from etreplay.graph.model import Graph
 from etreplay.operators.domains import Saved
 from etreplay.options import Options
+from etreplay.pipeline.memory import estimate_memory
 from etreplay.pipeline.peers import Peers
 from etreplay.pipeline.settings import setting_notices
 from etreplay.pipeline.trial import Trial
 from etreplay.program.lowering.lower import for_planning, lower
-from etreplay.program.model import Program, plan_memory
+from etreplay.program.model import Program
 from etreplay.program.placement import Placement
 from etreplay.results.model import (
     Coverage,
     InputCounts,
-    Memory,
     Result,
     Settings,
     Skip,
@@ -97,10 +97,9 @@ def coverage(graph: Graph, program: Program) -> Coverage:
 
 
 def _add_memory_estimate(result: Result, program: Program) -> None:
-    plan, target = plan_memory(program), program.placement.target
-    result.memory = Memory(None, plan.peak[target], plan.inputs[target])
+    result.memory, live_bytes = estimate_memory(program)
     for row in result.ops:
-        row.live_bytes = plan.live.get(row.node)
+        row.live_bytes = live_bytes.get(row.node)
 
 
 def _input_counts(program: Program) -> InputCounts:

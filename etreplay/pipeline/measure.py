@@ -12,11 +12,13 @@ from etreplay.files import writing
 from etreplay.graph.model import Graph, Op
 from etreplay.host import page_faults
 from etreplay.options import Options
+from etreplay.pipeline.memory import with_measured_peak
 from etreplay.pipeline.peers import Peers
 from etreplay.pipeline.verify import Verifier
 from etreplay.pipeline.whole_step import WholeStepTimer, why_no_whole_step
 from etreplay.program.codegen import failed_instruction
-from etreplay.program.model import Program, plan_memory
+from etreplay.program.memory import plan_memory
+from etreplay.program.model import Program
 from etreplay.progress import progress
 from etreplay.results.collector import collector_paused
 from etreplay.results.model import Result, StepTime
@@ -98,7 +100,7 @@ def with_measurements(result: Result, timer: StepTimer) -> Result:
         if timer.whole_steps:
             _add_whole_step(result, timer)
         if not is_profiling():
-            result.memory.peak_bytes = peers.peak_bytes(runner)
+            result.memory = with_measured_peak(result.memory, peers.peak_bytes(runner), options.compiles)
             # A graph launches the kernels that eager mode does. A fused kernel belongs to no one op.
             if runner.lowered.on_gpu and not options.compiles:
                 _add_kernel_times(result, graph, runner, verifier)

@@ -13,7 +13,7 @@ from etreplay.errors import require
 from etreplay.operators import traits
 from etreplay.operators.domains import Between, Domain, Normal
 from etreplay.operators.resolve import Operator
-from etreplay.recorded import TensorRef, extent, leaves, map_leaves
+from etreplay.recorded import Allocation, MemoryKind, TensorRef, extent, leaves, map_leaves
 from etreplay.torch_private.dispatcher import Overload
 
 # The roles of an instruction.
@@ -42,6 +42,8 @@ class Storage:
     need: Domain | None = None  # What an input must hold for its ops to be valid.
     preferred: Between | Normal | None = None  # What it should hold for them to stay finite.
     recorded_range: Between | None = None  # What it held in the original.
+    allocation: Allocation | None = None  # The original's memory that it stands for, if that is known.
+    kind: MemoryKind = "other"
 
 
 @dataclass(eq=False, slots=True)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, cast
-
-import torch
+from typing import Any, cast
 
 from etreplay.errors import require
 from etreplay.program.codegen import listing
 from etreplay.program.instructions import CALL, ISSUE, Block, Instruction, OpInfo, Storage
 from etreplay.program.placement import Placement
+from etreplay.recorded import Allocation
 from etreplay.results.model import Break, Plan
 from etreplay.results.notice import Notice
 
@@ -25,6 +23,7 @@ class Program(Block):
     rank: int
     placement: Placement
     streams: Sequence[int] = ()  # The original's CUDA streams, the busiest first.
+    allocations: Sequence[Allocation] | None = None  # The original's on the target device, if known.
     op_count: int = 0  # How many recorded ops it runs.
     skipped: Mapping[int, str] = field(default_factory=dict)  # With the reason.
     substituted: Mapping[int, str] = field(default_factory=dict)  # With what runs in its place.
@@ -68,32 +67,3 @@ class Program(Block):
 def count_ops(instructions: Iterable[Instruction]) -> int:
     """Recorded ops, and not their helpers or waits."""
     return len({each.op for each in instructions if each.role in (CALL, ISSUE)})
-
-
-class MemoryPlan(NamedTuple):
-    """Tensor bytes by the recorded shapes. What kernels allocate for their own use comes on top."""
-
-    inputs: Counter[torch.device]
-    peak: Counter[torch.device]
-    live: dict[int, int]  # On the target device when each node ends.
-
-
-def plan_memory(program: Program) -> MemoryPlan:
-    inputs: Counter[torch.device] = Counter()
-    for storage in program.input_storages:
-        inputs[storage.device] += storage.nbytes
-    live, plan = inputs.copy(), MemoryPlan(inputs, inputs.copy(), {})
-    holders: dict[Storage, int] = defaultdict(int)
-    for instruction in program.instructions:
-        for var in instruction.defines:
-            storage = var.storage
-            holders[storage] += 1
-            if holders[storage] == 1 and not storage.is_input:
-                live[storage.device] += storage.nbytes
-                plan.peak[storage.device] = max(plan.peak[storage.device], live[storage.device])
-        plan.live[instruction.op.id] = live[program.placement.target]
-        for var in instruction.frees:
-            holders[var.storage] -= 1
-            if not holders[var.storage] and not var.storage.is_input:
-                live[var.storage.device] -= var.storage.nbytes
-    return plan

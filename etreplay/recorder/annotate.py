@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from etreplay.files import raise_write_error
 from etreplay.recorder import kineto_events
+from etreplay.recorder.allocations import ALIVE_MARK, MEMORY_MARKS, Marks
 from etreplay.recorder.folder import Draft
 
 NOTE_MARK = "etreplay|note|"
@@ -48,6 +49,7 @@ class Finished(NamedTuple):
     has_ops: bool
     reached_end: bool  # False if the observer fell silent before the step ended.
     had_orphans: bool
+    memory_marks: Marks
 
 
 class RawNode(NamedTuple):
@@ -140,12 +142,28 @@ def finish(draft: Draft, notes: dict[int, Note]) -> Finished:
         ours = list(_own_nodes(trace))
         for node, note in _noted_nodes(trace, notes):
             _add_note(entries, trace, node, note)
+        memory_marks = _memory_marks(trace)
         trace.write(draft.trace, without=ours)
     return Finished(
         dict(sorted(entries.items())),
         has_ops=any("::" in node.name for node in trace.nodes.values()),
         reached_end=any(node.name == END_MARK for node in ours),
         had_orphans=any(node.parent not in trace.nodes for node in trace.nodes.values()),
+        memory_marks=memory_marks,
+    )
+
+
+def _memory_marks(trace: RawTrace) -> Marks:
+    marks = [node for node in trace.nodes.values() if node.name.startswith(MEMORY_MARKS)]
+    return Marks(
+        {node.record_id: node.id for node in trace.nodes.values()},
+        [
+            tensor[_STORAGE_ID]
+            for node in marks
+            if node.name == ALIVE_MARK
+            for tensor in trace.inputs(node)[0]
+        ],
+        {node.id: node.name for node in marks},
     )
 
 
@@ -155,7 +173,9 @@ def _own_nodes(trace: RawTrace) -> Iterator[RawNode]:
         if node.name.startswith((NOTE_MARK, END_MARK, OWN_OPS_MARK)):
             in_own_ops[node.thread] = node.name == OWN_OPS_MARK
             yield node
-        elif in_own_ops.get(node.thread) and node.name.startswith("aten::"):
+        elif node.name.startswith(MEMORY_MARKS) or (
+            in_own_ops.get(node.thread) and node.name.startswith("aten::")
+        ):
             yield node
 
 

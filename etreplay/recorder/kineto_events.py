@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 _STRINGS = rb'\[(?:\s*"[^"\n]*",?)*\s*\]'
 _OPERATOR = re.compile(rb'"cat": "cpu_op",\s*"name": "([^"\n]*)",[^{}]*\{([^{}]*)\}')
@@ -18,6 +19,17 @@ _RECORD_ID = re.compile(rb'"Record function id": (\d+)')
 _CONCRETE_INPUTS = re.compile(rb'"Concrete Inputs": (' + _STRINGS + rb")")
 _KERNEL_FILE = re.compile(rb'"kernel_file": "([^"\n]+\.py)"')
 _INPUT_TYPES = re.compile(rb'"Input type": (' + _STRINGS + rb")")
+_START = re.compile(rb'"ts": ([\d.]+)[^{}]*\{[^{}]*"Record function id": (\d+)')
+_MEMORY_EVENT = re.compile(rb'"name": "\[memory\]",[^{}]*"ts": ([\d.]+)[^{}]*(\{[^{}]*\})')
+_CPU, _CUDA = 0, 1  # Device types.
+
+
+class MemoryEvent(NamedTuple):
+    at_us: float
+    device: str
+    address: int
+    nbytes: int  # Negative for a free.
+    total_bytes: int  # Afterwards. On a CPU it counts only what a profiler saw being allocated.
 
 
 def input_types(path: Path) -> dict[str, set[str]]:
@@ -55,6 +67,28 @@ def kernel_files(path: Path) -> set[Path]:
     """The source files of the Triton kernels that ran."""
     with mapped(path) as text:
         return {Path(os.fsdecode(name)) for name in _KERNEL_FILE.findall(text)}
+
+
+def start_times(path: Path) -> dict[int, float]:
+    """By record function id."""
+    with mapped(path) as text:
+        return {int(record_id): float(start) for start, record_id in _START.findall(text)}
+
+
+def memory_events(path: Path) -> list[MemoryEvent]:
+    with mapped(path) as text:
+        found = [(float(time), json.loads(args)) for time, args in _MEMORY_EVENT.findall(text)]
+    return [
+        MemoryEvent(
+            at_us,
+            "cpu" if args["Device Type"] == _CPU else f"cuda:{args['Device Id']}",
+            args["Addr"],
+            args["Bytes"],
+            args["Total Allocated"],
+        )
+        for at_us, args in found
+        if args["Device Type"] in (_CPU, _CUDA)
+    ]
 
 
 def _operators(text: mmap.mmap) -> Iterator[tuple[bytes, bytes]]:

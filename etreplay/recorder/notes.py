@@ -13,6 +13,7 @@ import torch
 
 from etreplay.dtypes import dtype_name
 from etreplay.recorder.annotate import NOTE_MARK, OWN_OPS_MARK, Note
+from etreplay.recorder.live_tensors import LiveTensors
 from etreplay.recorder.observers import SPARSE_ACCESSORS, StackPadding
 from etreplay.recorder.threads import ThreadPauser
 from etreplay.torch_private import recording
@@ -34,6 +35,7 @@ class CallNotes:
         """`input_types` has the ops of earlier steps. Contents are saved only if there is a `data_folder`."""
         self.by_number: dict[int, Note] = {}
         self.padding = StackPadding()
+        self.tensors = LiveTensors()
         self._accessors = set(recording.operators_named(SPARSE_ACCESSORS.__contains__))
         self._failure: Exception | None = None
         self._pauser = ThreadPauser()
@@ -77,6 +79,8 @@ class CallNotes:
                 note.collective["reduce_op"] = recording.reduce_op_name(value)
             elif operator in self._integer_readers and not _is_written(parameter):
                 self._save_contents(note, position, value)
+        if note.collective:
+            self.tensors.watch_buffers(arguments)
         if operator is _COPY:
             note.pinned = _pinned_positions(*arguments[:2])
         if note.numbers or note.lists or note.collective or note.data or note.pinned:

@@ -75,11 +75,11 @@ class StackPadding:
 
 
 @contextmanager
-def profiling(path: Path) -> Iterator[None]:
+def profiling(path: Path, with_memory: bool = False) -> Iterator[None]:
     """Run Kineto, with shapes, and export to `path` unless the block fails."""
     with _quietly(), _environment_variable(_AUTOMATIC_OBSERVER, None):
         profiler = torch.profiler.profile(
-            activities=activities(torch.cuda.is_initialized()), record_shapes=True
+            activities=activities(torch.cuda.is_initialized()), record_shapes=True, profile_memory=with_memory
         )
         profiler.start()
     try:
@@ -94,7 +94,7 @@ def profiling(path: Path) -> Iterator[None]:
 
 @contextmanager
 def tracing(draft: Draft, ranges: bool, padding: StackPadding) -> Iterator[None]:
-    """Run the observer, and Kineto with it: Triton launches and exact floats are recorded only then."""
+    """Run the observer with Kineto, which adds Triton launches, exact floats and allocations."""
     draft.raw_trace.unlink(missing_ok=True)
     draft.traced_kineto.unlink(missing_ok=True)
     with _environment_variable(_RANGES, "1" if ranges else None):
@@ -117,7 +117,7 @@ def tracing(draft: Draft, ranges: bool, padding: StackPadding) -> Iterator[None]
             observer.start()
             padding.add()  # Before Kineto starts, which would record these labels.
             observer.stop()
-        stack.enter_context(profiling(draft.traced_kineto))
+        stack.enter_context(profiling(draft.traced_kineto, with_memory=True))
         with _quietly():
             observer.start()
         yield

@@ -17,6 +17,7 @@ from etreplay import switches
 from etreplay.dtypes import dtype_name, is_integral
 from etreplay.host import cpu_name, page_faults
 from etreplay.recorder import annotate, kineto_events
+from etreplay.recorder.allocations import memory_notes
 from etreplay.recorder.folder import Draft
 from etreplay.recorder.notes import CallNotes
 from etreplay.recorder.observers import profiling, tracing
@@ -72,7 +73,13 @@ def _trace(
     ranges = _ranges_are_safe(draft.kineto, input_types)
     while True:
         notes = CallNotes(input_types, draft.data if plan.save_data else None)
-        with notes.open(), tracing(draft, ranges, notes.padding), _step_label(next(numbers)):
+        tensors = notes.tensors
+        with (
+            notes.open(),
+            tracing(draft, ranges, notes.padding),
+            tensors.watching(),
+            _step_label(next(numbers)),
+        ):
             step_ok = yield
             mark(annotate.END_MARK)
         trace = annotate.finish(draft, notes.by_number)
@@ -93,6 +100,9 @@ def _trace(
             "groups": _describe_groups(),
             "nodes": trace.nodes,
         }
+        if step_ok:
+            marks = trace.memory_marks
+            sidecar["memory"] = memory_notes(draft.traced_kineto, marks, tensors.watched, tensors.start_bytes)
         draft.finish(sidecar)
     return step_ok
 

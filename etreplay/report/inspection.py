@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Iterable
 
 from etreplay.report.document import Document, Listing, Section, Table, Tone, first_lines, part_note
+from etreplay.report.memory import describe_peak
 from etreplay.report.sections import cause_lines, place_of
 from etreplay.report.summary import describe_original
 from etreplay.report.units import counted, percent, size, step_time
 from etreplay.results.inspection import Inspection, RankInspection
+from etreplay.results.model import Memory
 
 _MIX_ROWS = 12
 _RANK_ROWS = 16
@@ -58,11 +60,9 @@ def _facts(ranks: list[RankInspection]) -> list[tuple[str, str]]:
         return []
     fullest = max(ranks, key=lambda rank: rank.estimated_peak_bytes or 0)
     slowest = max(ranks, key=lambda rank: rank.original.step_ms or 0)
-    memory = ""
-    if fullest.estimated_peak_bytes is not None:
-        memory = f"{size(fullest.estimated_peak_bytes)} estimated peak"
-        memory += " on the fullest rank" if len(ranks) > 1 else ""
-        memory += f", with {size(fullest.input_bytes)} of inputs" if fullest.input_bytes else ""
+    memory = Memory(
+        None, fullest.estimated_peak_bytes, fullest.input_bytes, fullest.original.peak_bytes is None
+    )
     contents = [
         counted(sum(rank.nodes for rank in ranks), "node"),
         f"{counted(sum(rank.ops for rank in ranks), 'op')} to replay",
@@ -75,7 +75,7 @@ def _facts(ranks: list[RankInspection]) -> list[tuple[str, str]]:
         ("Contents", ", ".join(contents)),
         ("Steps", _steps(ranks[0])),
         ("Devices", ", ".join(first_lines(devices, _RANK_ROWS))),
-        ("Memory", memory),
+        ("Memory", describe_peak(memory, fullest.original, len(ranks) > 1)),
         ("Original", describe_original(slowest.original)),
     ]
 

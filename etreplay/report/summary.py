@@ -1,16 +1,28 @@
 """The report on a replay, as a Document: a headline, the facts behind it, and tables."""
 
-from collections.abc import Sequence
-
-from etreplay.analysis.original import coverage_by_time, hardware_difference, outside_ops_us, share_that_ran
+from etreplay.analysis.original import (
+    coverage_by_time,
+    hardware_difference,
+    outside_ops_us,
+    replay_ms,
+    share_that_ran,
+)
 from etreplay.analysis.stats import all_samples, quartiles
-from etreplay.analysis.timeline import critical_path, is_partial, profiled_step_ms, slowest_rank, time_split
+from etreplay.analysis.timeline import (
+    TimeSplit,
+    critical_path,
+    is_partial,
+    profiled_step_ms,
+    slowest_rank,
+    time_split,
+)
 from etreplay.report import sections
-from etreplay.report.calls import calls_document, mode_of
-from etreplay.report.document import Document, Section, Table, Tone
-from etreplay.report.units import MISSING, counted, duration, percent, size, step_time
+from etreplay.report.calls import calls_document
+from etreplay.report.document import Document, Section, Tone
+from etreplay.report.memory import describe_parts, describe_peak, largest_table
+from etreplay.report.units import counted, duration, percent, step_time
 from etreplay.results.collector import collector_paused
-from etreplay.results.model import Original, Result, is_operator_benchmark
+from etreplay.results.model import Original, Result, StepTime, WholeStep, is_operator_benchmark
 
 _SOURCES = {
     "unprofiled": "unprofiled",
@@ -33,6 +45,7 @@ def brief_document(result: Result) -> Document:
         sections.phase_table(result),
         sections.collective_table(result, 6),
         sections.waiting_table(result, 3),
+        largest_table(result, 3),
     ]
     return _document(result, [*tables, *sections.listings(result, 8)])
 
@@ -52,6 +65,7 @@ def full_document(result: Result) -> Document:
         sections.split_table(result),
         sections.critical_path_table(result, _ROWS),
         sections.throughput_table(result, _ROWS),
+        largest_table(result, _ROWS),
         sections.collective_table(result, 4 * _ROWS),
         sections.rank_table(result, 4 * _ROWS),
         sections.waiting_table(result, 2 * _ROWS),
@@ -61,14 +75,16 @@ def full_document(result: Result) -> Document:
 
 def _document(result: Result, parts: list[Section]) -> Document:
     facts = [
+        ("Whole step", _whole_step(result)),
         ("Step", _step(result)),
         ("Original", describe_original(result.original)),
-        ("Outside ops", _outside(result)),
+        ("Outside ops", "" if result.whole_step else _outside(result)),
+        ("Time", _whole_split(result) if result.whole_step else _split(result)),
         ("Coverage", _coverage(result)),
-        ("Memory", _memory(result)),
+        ("Memory", describe_peak(result.memory, result.original, bool(result.step.rank_median_ms))),
+        ("At the peak", describe_parts(result.memory)),
         ("Inputs", _inputs(result)),
         ("Ranks", _ranks(result)),
-        ("Time", _split(result)),
         ("Critical path", _critical_path(result)),
         ("Verified", _verified(result)),
     ]
@@ -82,7 +98,9 @@ def headline(result: Result) -> str:
         text = f"{name}: {coverage.replayed:,} of {counted(coverage.ops, 'op')} can be replayed"
         text += " (dry run, nothing was timed)" if result.settings.get("dry_run") else " (not timed)"
     else:
-        text = f"{name} replays in {step_time(result.step.median_ms)}{_against_original(result)}"
+        text = f"{name} replays in {step_time(replay_ms(result))}"
+        text += " without host time" if result.original.no_host_time and not is_partial(result) else ""
+        text += _against_original(result)
         text += f", with {counted(len(coverage.skipped), 'op')} skipped" if coverage.skipped else ""
     if result.verification and result.verification.mismatches:
         text += "; verification FAILED"
@@ -127,15 +145,15 @@ def describe_original(original: Original) -> str:
 
 
 def _against_original(result: Result) -> str:
-    replay_ms, original_ms = result.step.median_ms, result.original.step_ms
-    if not replay_ms or not original_ms:
+    own_ms, original_ms = replay_ms(result), result.original.step_ms
+    if not own_ms or not original_ms:
         return ""
     if is_partial(result):
         return f" for the selected ops; the original took {step_time(original_ms)}"
     if (share := share_that_ran(result)) is None or share < _MIN_COVERAGE:
         amount = "an unknown part" if share is None else percent(share)
         return f" for {amount} of the work of the original, which took {step_time(original_ms)}"
-    ratio = replay_ms / original_ms
+    ratio = own_ms / original_ms
     if ratio >= 2 or ratio <= 0.5:
         relation = f"{max(ratio, 1 / ratio):,.1f} times as {'long' if ratio > 1 else 'fast'} as"
     elif abs(ratio - 1) < 0.0005:
@@ -152,19 +170,26 @@ def _tone(result: Result) -> Tone:
         return "bad"
     if result.coverage.skipped:
         return "warning"
-    replay_ms, original_ms = result.step.median_ms, result.original.step_ms
-    return (
-        "good" if replay_ms and original_ms and abs(replay_ms / original_ms - 1) <= _TOLERANCE else "neutral"
-    )
+    own_ms, original_ms = replay_ms(result), result.original.step_ms
+    return "good" if own_ms and original_ms and abs(own_ms / original_ms - 1) <= _TOLERANCE else "neutral"
+
+
+def _spread(step: StepTime | WholeStep) -> str:
+    samples = all_samples(step)
+    text = f"{step_time(step.median_ms)} median"
+    return text + (f", middle half {' to '.join(map(step_time, quartiles(samples)))}" if samples[1:] else "")
+
+
+def _whole_step(result: Result) -> str:
+    if result.whole_step:
+        return f"{_spread(result.whole_step)}; the operators with the host's work between them"
+    return f"not timed: {result.original.no_host_time}" if result.original.no_host_time else ""
 
 
 def _step(result: Result) -> str:
-    samples = all_samples(result)
-    if not samples:
+    if not (samples := all_samples(result.step)):
         return ""
-    lower, upper = quartiles(samples)
-    text = f"{step_time(result.step.median_ms)} median"
-    text += f", middle half {step_time(lower)} to {step_time(upper)}" if len(samples) > 1 else ""
+    text = _spread(result.step) + ("; the operators alone" if _whole_step(result) else "")
     text += f"; {counted(len(samples), 'step')}"
     text += f" in {repeats} processes" if (repeats := len(result.step.samples_ms)) > 1 else ""
     text += f" after {result.settings['warmup']} to warm up" if result.settings.get("warmup") else ""
@@ -199,18 +224,6 @@ def _coverage(result: Result) -> str:
     return text + (f"; {len(coverage.skipped):,} skipped" if coverage.skipped else "")
 
 
-def _memory(result: Result) -> str:
-    memory = result.memory
-    if memory.peak_bytes is None and memory.estimated_peak_bytes is None:
-        return ""
-    if memory.peak_bytes is None:
-        text = f"{size(memory.estimated_peak_bytes)} estimated peak"
-    else:
-        text = f"{size(memory.peak_bytes)} peak"
-    text += " on the fullest rank" if result.step.rank_median_ms else ""
-    return text + (f", with {size(memory.input_bytes)} of inputs" if memory.input_bytes else "")
-
-
 def _inputs(result: Result) -> str:
     inputs = result.inputs
     tensors = [
@@ -234,17 +247,41 @@ def _ranks(result: Result) -> str:
     )
 
 
+def _whole_split(result: Result) -> str:
+    """On a CPU the parts add up. A GPU works while its host does, so the two are told apart."""
+    whole = result.whole_step
+    assert whole is not None
+    host_us, faults_us = (whole.host_ms or 0.0) * 1e3, (whole.page_fault_ms or 0.0) * 1e3
+    if whole.device_busy_ms is None:
+        text = f"operators {duration(max(whole.median_ms * 1e3 - host_us - faults_us, 0))}"
+        text += f", host between them {duration(host_us)}"
+        text += f", page faults {duration(faults_us)}" if faults_us else ""
+    else:
+        busy_us = min(whole.device_busy_ms, whole.median_ms) * 1e3
+        text = (
+            f"operators on the GPU {duration(busy_us)}, GPU idle {duration(whole.median_ms * 1e3 - busy_us)}"
+        )
+        text += f"; host between the operators {duration(host_us)}"
+    communication = _communication(time_split(result, slowest_rank(result)))
+    return f"{text}; within the operators, {communication}" if communication else text
+
+
 def _split(result: Result) -> str:
     split = time_split(result, slowest_rank(result))
     if split is None or not (split.compute_us or split.exposed_us):
         return ""
-    text = f"compute {duration(split.compute_us)}"
-    if split.exposed_us or split.overlapped_us:
-        text += f", communication {duration(split.exposed_us)} exposed"
-        text += f" and {duration(split.overlapped_us)} overlapped"
+    text = ", ".join(filter(None, [f"compute {duration(split.compute_us)}", _communication(split)]))
     if split.compute_us > split.step_us * (1 + _TOLERANCE):
         return f"{text}; ops are timed in a separate pass, which was slower than the step"
     return f"{text}, idle {duration(split.idle_us)}"
+
+
+def _communication(split: TimeSplit | None) -> str:
+    if split is None or not (split.exposed_us or split.overlapped_us):
+        return ""
+    return (
+        f"communication {duration(split.exposed_us)} exposed and {duration(split.overlapped_us)} overlapped"
+    )
 
 
 def _critical_path(result: Result) -> str:
@@ -264,42 +301,3 @@ def _verified(result: Result) -> str:
     count = len(verification.mismatches)
     outcome = {0: "no mismatch", 1: "1 mismatch"}.get(count, f"{count:,} mismatches")
     return outcome + (f" (checked: {', '.join(verification.checks)})" if verification.checks else "")
-
-
-def modes_document(results: Sequence[Result]) -> Document:
-    """Replays of one trace in several modes. Speed-ups are over eager if it ran, else over the first."""
-    reference = next((result for result in results if mode_of(result) == "eager"), results[0])
-    headers = ["Mode", "Step", "Middle half", "Speed-up", "Peak memory", "Set-up", "Ops replayed"]
-    table = Table("Modes", headers, [_mode_cells(result, reference) for result in results])
-    facts = [("Original", step_time(reference.original.step_ms) if reference.original.step_ms else "")]
-    return Document(_modes_headline(results, reference), "", facts=facts, sections=[table])
-
-
-def _modes_headline(results: Sequence[Result], reference: Result) -> str:
-    name = reference.trace.name
-    timed = [result for result in results if result.step.median_ms]
-    if not timed:
-        return f"{name}: no mode was timed"
-    best = min(timed, key=lambda result: result.step.median_ms or 0.0)
-    text = f"{name} is fastest in {mode_of(best)}, at {step_time(best.step.median_ms)}"
-    if best is not reference and reference.step.median_ms:
-        text += f": {_speed_up(best, reference)} the speed of {mode_of(reference)}"
-    return text + (", but it ran fewer ops" if best.coverage.replayed < reference.coverage.replayed else "")
-
-
-def _mode_cells(result: Result, reference: Result) -> list[str]:
-    samples, setup_s = all_samples(result), result.step.setup_s
-    return [
-        mode_of(result),
-        step_time(result.step.median_ms),
-        " to ".join(map(step_time, quartiles(samples))) if samples else MISSING,
-        _speed_up(result, reference),
-        size(result.memory.peak_bytes),
-        duration(None if setup_s is None else setup_s * 1e6),
-        f"{result.coverage.replayed:,} of {result.coverage.ops:,}",
-    ]
-
-
-def _speed_up(result: Result, reference: Result) -> str:
-    own_ms, reference_ms = result.step.median_ms, reference.step.median_ms
-    return f"{reference_ms / own_ms:.2f}x" if own_ms and reference_ms else MISSING

@@ -158,10 +158,34 @@ class WholeStep:
 
 
 @dataclass
+class PeakParts:
+    parameter_bytes: int
+    gradient_bytes: int
+    optimizer_state_bytes: int
+    activation_bytes: int  # Their gradients included.
+    other_bytes: int
+
+
+@dataclass
+class LiveTensor:
+    """One that is alive at the peak."""
+
+    rank: int
+    bytes: int
+    kind: str  # parameters, gradients, optimizer state, activations or other
+    shape: str | None = None  # Such as "float32[8, 64]".
+    node: int | None = None  # With `name`, the op that made it. None if it is older than the step.
+    name: str | None = None
+
+
+@dataclass
 class Memory:
     peak_bytes: int | None = None
     estimated_peak_bytes: int | None = None
     input_bytes: int | None = None
+    lower_bound: bool = True  # The trace does not say how long the original kept its tensors.
+    parts: PeakParts | None = None
+    largest: list[LiveTensor] = field(default_factory=list)
 
 
 @dataclass
@@ -176,6 +200,7 @@ class Original:
     threads: int | None = None
     page_faults: int | None = None  # In one unprofiled step.
     no_host_time: str | None = None  # Why its host work is unknown, so that there is no whole step.
+    peak_bytes: int | None = None
 
 
 @dataclass

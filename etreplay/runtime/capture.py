@@ -16,7 +16,7 @@ from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program
 from etreplay.program.passes.frees import with_frees
 from etreplay.runtime.inputs import Inputs
-from etreplay.runtime.machine import peak_allocation
+from etreplay.runtime.peak import peak_beyond_inputs
 from etreplay.text import first_line
 
 # Libraries choose algorithms, allocate workspaces and connect to other ranks in their first calls.
@@ -112,9 +112,7 @@ class Capturer:
             for each in program.instructions
         ]
         program = replace(program, instructions=launches)
-        self._inputs.restore()
-        run = partial(generate(program).function, self._inputs.tensors)
-        self.peak_bytes = peak_allocation(run, program.placement.target)
+        self.peak_bytes = peak_beyond_inputs(program, self._inputs)
         return program
 
     def close(self) -> None:

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,12 +13,12 @@ import torch
 from etreplay.errors import DoesNotFitError, InputError
 from etreplay.host import cpu_name, free_main_memory
 from etreplay.options import Options
-from etreplay.program.model import Program, plan_memory
+from etreplay.program.memory import plan_memory
+from etreplay.program.model import Program
 from etreplay.program.placement import CPU, Placement
 from etreplay.results.model import Environment
 from etreplay.switches import set_to
 from etreplay.torch_private.modes import outside_callers_modes
-from etreplay.torch_private.profiler import peak_cpu_allocation
 from etreplay.version import VERSION
 
 
@@ -122,13 +122,3 @@ def free_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return free_main_memory(psutil.Process().memory_info().rss)
-
-
-def peak_allocation(run: Callable[[], Any], device: torch.device) -> int:
-    """The most tensor memory that `run` holds on the device, beyond what was there before."""
-    if device.type != "cuda":
-        return peak_cpu_allocation(run)
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    run()
-    return torch.cuda.max_memory_allocated(device) - before

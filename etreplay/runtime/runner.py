@@ -11,6 +11,7 @@ from etreplay.errors import InputError
 from etreplay.options import Options
 from etreplay.program.codegen import generate
 from etreplay.program.instructions import ISSUE
+from etreplay.program.memory import counted_inputs
 from etreplay.program.model import Program
 from etreplay.program.passes import FOR_INDUCTOR, MODES, run_passes
 from etreplay.program.passes.simplify import bind_all_results
@@ -18,7 +19,7 @@ from etreplay.results.model import Plan, Verification
 from etreplay.results.notice import Notice
 from etreplay.runtime.capture import Capturer, synchronising_ops
 from etreplay.runtime.inputs import Inputs
-from etreplay.runtime.machine import peak_allocation
+from etreplay.runtime.peak import peak_beyond_inputs
 from etreplay.runtime.values import check_values, with_final_results
 
 _EXPERIMENTAL = Notice(
@@ -80,13 +81,10 @@ class Runner:
 
     def peak_bytes(self) -> int:
         """The most tensor memory alive on the target device during one step, its inputs included."""
-        target = self.lowered.placement.target
-        held = sum(storage.nbytes for storage in self.lowered.input_storages if storage.device == target)
-        return held + self._peak_beyond_inputs(target)
+        return sum(storage.nbytes for storage in counted_inputs(self.lowered)) + self._peak_beyond_inputs()
 
-    def _peak_beyond_inputs(self, target: torch.device) -> int:
-        self.inputs.restore()
-        return peak_allocation(self.step, target)
+    def _peak_beyond_inputs(self) -> int:
+        return peak_beyond_inputs(self.program, self.inputs)
 
     def close(self) -> None:
         """Release what must not outlive the process groups."""
@@ -131,8 +129,8 @@ class BlockRunner(Runner):
         if self._compiler and self._compiler.compilations() != before and _RECOMPILED not in self.warnings:
             self.warnings.append(_RECOMPILED)
 
-    def _peak_beyond_inputs(self, target: torch.device) -> int:
-        return self._capturer.peak_bytes if self._capturer else super()._peak_beyond_inputs(target)
+    def _peak_beyond_inputs(self) -> int:
+        return self._capturer.peak_bytes if self._capturer else super()._peak_beyond_inputs()
 
     def verify(self, verification: Verification) -> None:
         """Compare this mode's values with eager mode's."""

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 Operator = torch._ops.OpOverload
 Watcher = Callable[[Operator, list[Any]], None]
@@ -130,13 +131,33 @@ def custom_ops_observable() -> Iterator[None]:
             operator._enable_pyobj_dispatch(True)
 
 
-def mark(label: str) -> None:
+def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    """The real memory behind a tensor, if it is dense. Fake tensors have none."""
+    if is_traceable_wrapper_subclass(tensor):  # Such as a DTensor.
+        inner = (getattr(tensor, name, None) for name in tensor.__tensor_flatten__()[0])
+        return [storage for each in inner if isinstance(each, torch.Tensor) for storage in storages_of(each)]
+    with torch._C.DisableTorchFunction(), suppress(RuntimeError):  # As for a sparse tensor.
+        if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+            return []
+        storage = torch.Tensor.untyped_storage(tensor)
+        if storage.device.type in ("cpu", "cuda") and storage.nbytes() and storage.data_ptr():
+            return [storage]
+    return []
+
+
+def gradients_of(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Only autograd may hold these, so that no Python object stands for them yet."""
+    with torch._C.DisableTorchFunction():
+        return [each.grad for each in tensors if each.is_leaf and each.grad is not None]
+
+
+def mark(label: str, *tensors: torch.Tensor) -> None:
     """Leave an empty node in the trace, below the op that is running."""
-    close_label(open_label(label))
+    close_label(open_label(label, *tensors))
 
 
-def open_label(label: str) -> Any:
-    return torch.autograd._record_function_with_args_enter(label)
+def open_label(label: str, *tensors: torch.Tensor) -> Any:
+    return torch.autograd._record_function_with_args_enter(label, *tensors)
 
 
 def close_label(handle: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from etreplay.errors import require
 from etreplay.gaps import ProfiledStep
-from etreplay.recorded import Group, Kernel, TensorRef, Timing, layout_text
+from etreplay.recorded import DeviceMemory, Group, Kernel, TensorRef, Timing, layout_text
 from etreplay.results.notice import Notice
 from etreplay.text import excerpt
 
@@ -192,6 +192,7 @@ class Recording:
     environment: dict[str, Any] = field(default_factory=dict)  # torch, device, threads, tf32, cudnn_benchmark
     page_faults: int | None = None  # In an unprofiled step.
     may_have_raised: bool = True  # The recorder saw orphaned nodes, as an op that raises leaves.
+    memory: dict[str, DeviceMemory] = field(default_factory=dict)  # By device.
 
 
 @dataclass

@@ -1,11 +1,12 @@
 """Reading the sidecar, X.recording.json, in which etreplay's recorder keeps what the observer loses."""
 
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import orjson
 
 from etreplay.errors import InputError
+from etreplay.recorded import Allocation, DeviceMemory, MemoryKind
 from etreplay.results.notice import Notice
 from etreplay.trace.groups import checked_world_size, parse_groups
 from etreplay.trace.input_patches import set_data, set_numbers, set_scalars
@@ -24,7 +25,10 @@ _FIELD_TYPES = {
     "environment": dict,
     "groups": list,
     "nodes": dict,
+    "memory": dict,
 }
+
+_KINDS: dict[str, MemoryKind] = {kind: kind for kind in get_args(MemoryKind)}
 
 Notes = dict[str, Any]
 
@@ -72,6 +76,7 @@ def apply_sidecar(trace: Trace, source: Source, resources: Resources) -> None:
         _with_whole_numbers(notes.get("environment", {})),
         notes.get("page_faults"),
         notes.get("orphans") is not False,
+        {device: _memory(source, memory) for device, memory in notes.get("memory", {}).items()},
     )
     trace.world_size = max(trace.world_size, notes.get("world_size", 1))
     groups = [*trace.groups, *parse_groups(notes.get("groups", []), source.label)]
@@ -98,6 +103,25 @@ def _apply_to_node(node: Node, notes: Notes, resources: Resources) -> None:
     for key in ("pg_name", "reduce_op"):
         if notes.get(key) is not None:
             node.attrs[key] = str(notes[key])
+
+
+def _memory(source: Source, notes: Any) -> DeviceMemory:
+    def count(value: Any) -> int:
+        if type(value := _with_whole_numbers(value)) is not int or not 0 <= value < 2**63:
+            raise ValueError
+        return value
+
+    def optional(value: Any) -> int | None:
+        return None if value is None else count(value)
+
+    try:
+        allocations = tuple(
+            Allocation(count(nbytes), optional(made), optional(freed), optional(storage), _KINDS.get(kind))
+            for nbytes, made, freed, storage, kind, *_ in notes["allocations"]
+        )
+        return DeviceMemory(count(notes["peak_bytes"]), count(notes["unknown_bytes"]), allocations)
+    except (LookupError, TypeError, ValueError):
+        raise _malformed(source, "its memory is malformed") from None
 
 
 def _by_number(table: dict[str, Any]) -> dict[int, Any]:

@@ -5,7 +5,8 @@ import pytest
 from rich.console import Console
 
 from etreplay.report.inspection import inspection_document
-from etreplay.report.summary import brief_document, modes_document
+from etreplay.report.modes import modes_document
+from etreplay.report.summary import brief_document
 from etreplay.report.terminal import print_document, print_warnings
 from etreplay.report.units import duration, percent, size
 from etreplay.results.inspection import Inspection, Obstacle, RankInspection

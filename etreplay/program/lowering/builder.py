@@ -11,15 +11,15 @@ from etreplay.operators.domains import Between, Domain, hull
 from etreplay.program.instructions import Instruction, OpInfo, Storage, Var, helper
 from etreplay.program.lowering.op_info import op_info
 from etreplay.program.placement import Placement
-from etreplay.recorded import TensorRef, extent, strides_of
+from etreplay.recorded import MemoryKind, TensorRef, extent, strides_of
 from etreplay.results.model import Mismatch
 
 
 class Builder:
     """A value that no instruction has defined becomes an input, or a view of a buffer that one has."""
 
-    def __init__(self, placement: Placement) -> None:
-        self.placement = placement
+    def __init__(self, placement: Placement, kinds: Mapping[Buffer, MemoryKind]) -> None:
+        self.placement, self._kinds = placement, kinds
         self.inputs: list[Var] = []
         self.instructions: list[Instruction] = []
         self.substituted: dict[int, str] = {}
@@ -49,6 +49,8 @@ class Builder:
     def define(self, value: Value, storage: Storage | None) -> Var:
         """For an op's result: a view of `storage`, or of a new one."""
         var = self._vars[value] = self._latest[value.buffer] = self.temporary(value.ref, storage)
+        if storage is None:
+            self._describe(var.storage, value.buffer)
         return var
 
     def rebind(self, value: Value, var: Var) -> None:
@@ -78,6 +80,8 @@ class Builder:
         if base is None or base.ref.dtype != ref.dtype or base.reshaped or not ref.storage:
             storage = self._input_storage(value)
             storage.replaces_result = value.buffer.producer is not None
+            if base is None:
+                self._describe(storage, value.buffer)
             return self._input(ref, storage)
         var = self.temporary(ref, base.storage)
         layout = list(ref.shape), list(strides_of(ref)), ref.offset
@@ -96,6 +100,9 @@ class Builder:
         has_gpu = self.placement.target.type == "cuda"
         storage.pinned = value.buffer.pinned and has_gpu and storage.device.type == "cpu"
         return storage
+
+    def _describe(self, storage: Storage, buffer: Buffer) -> None:
+        storage.allocation, storage.kind = buffer.allocation, self._kinds.get(buffer, "other")
 
     def _storage(self, ref: TensorRef, is_input: bool) -> Storage:
         return Storage(self.placement(ref.device), ref.dtype, is_input)

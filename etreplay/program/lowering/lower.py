@@ -8,6 +8,7 @@ import torch
 from etreplay.collectives import POINT_TO_POINT, Collective
 from etreplay.errors import checked
 from etreplay.graph import model as graphs
+from etreplay.graph.memory import kinds_of_buffers
 from etreplay.graph.model import Graph, Op, Value
 from etreplay.operators.enums import TORCH_DTYPES
 from etreplay.program import library
@@ -49,7 +50,7 @@ def for_planning(collective: Collective, ends_batch: bool) -> tuple[Callable[...
 class _Lowering:
     def __init__(self, graph: Graph, placement: Placement, fixes: Fixes, issuer: Issuer | None) -> None:
         self._graph, self._issuer = graph, issuer
-        self._builder = Builder(placement)
+        self._builder = Builder(placement, kinds_of_buffers(graph))
         self._calls = Calls(self._builder, fixes)
         self._triton = TritonCalls(self._builder, self._calls.contents, fixes, graph.device)
         self._issued: dict[Op, Instruction] = {}
@@ -74,6 +75,7 @@ class _Lowering:
             rank=graph.rank,
             placement=builder.placement,
             streams=graph.streams,
+            allocations=graph.memory.allocations if graph.memory else None,
             op_count=count_ops(builder.instructions),
             skipped=self._skipped,
             substituted=builder.substituted,

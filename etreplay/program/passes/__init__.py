@@ -4,13 +4,25 @@ from collections.abc import Callable, Iterable
 
 from etreplay.errors import checked
 from etreplay.program.model import Program
-from etreplay.program.passes import async_copies, captures, frees, inductor, regions, simplify, streams
+from etreplay.program.passes import (
+    async_copies,
+    captures,
+    channels_last,
+    frees,
+    inductor,
+    lifetimes,
+    regions,
+    simplify,
+    streams,
+)
 
 Pass = Callable[[Program], Program]
 
+FREE: list[Pass] = [frees.free_dead_tensors, lifetimes.delay_frees]
+
 # Every program gets these. Coverage, the trial run, the memory estimate and the times of single ops describe
 # the outcome. A mode's own passes come later, and change only the step that is timed and exported.
-AFTER_LOWERING: list[Pass] = [async_copies.await_copies, frees.free_dead_tensors]
+AFTER_LOWERING: list[Pass] = [async_copies.await_copies, *FREE]
 
 # After these a program can be reordered, and cut between any two instructions.
 SIMPLIFY: list[Pass] = [
@@ -27,7 +39,7 @@ FOR_INDUCTOR: list[Pass] = [
     inductor.call_overloads,
     inductor.fuse_dropout_masks,
     inductor.spell_out_scaled_adds,
-    inductor.convolve_channels_last,
+    channels_last.convolve_channels_last,
 ]
 
 MODES: dict[str, list[Pass]] = {
@@ -37,7 +49,7 @@ MODES: dict[str, list[Pass]] = {
         regions.form_regions,
         *FOR_INDUCTOR,
         streams.keep_one_stream,
-        frees.free_dead_tensors,
+        *FREE,
     ],
     "cuda-graph": [
         *SIMPLIFY,
@@ -45,7 +57,7 @@ MODES: dict[str, list[Pass]] = {
         captures.move_attention_seeds,
         captures.form_graphs,
         streams.assign_streams_in_graphs,
-        frees.free_dead_tensors,
+        *FREE,
     ],
     "pt2-cuda-graph": [
         *SIMPLIFY,
@@ -55,7 +67,7 @@ MODES: dict[str, list[Pass]] = {
         captures.move_attention_seeds,
         captures.form_graphs,
         streams.keep_one_stream,
-        frees.free_dead_tensors,
+        *FREE,
     ],
 }
 

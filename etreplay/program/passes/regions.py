@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 import torch
@@ -10,10 +10,11 @@ import torch
 from etreplay.operators import traits
 from etreplay.operators.enums import TORCH_DTYPES
 from etreplay.program import library
-from etreplay.program.instructions import CALL, ISSUE, REGION, WAIT, Instruction, Storage, Var
+from etreplay.program.instructions import CALL, ISSUE, REGION, WAIT, Block, Instruction, Storage, Var
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program, count_ops
 from etreplay.program.passes.captures import breaks_by_op, host_seeds, uncapturable
+from etreplay.program.passes.lifetimes import survivors
 from etreplay.program.views import UnreadWrites, Views, overlap, resized
 from etreplay.recorded import byte_range, strides_of
 from etreplay.text import first_line
@@ -35,15 +36,24 @@ def form_capturable_regions(program: Program) -> Program:
     return _with_regions(program, uncompilable(program) | uncapturable(program), captured=True)
 
 
+def change_regions(program: Program, change: Callable[[Block], Block]) -> Program:
+    instructions = [
+        replace(each, body=change(each.body)) if each.role == REGION and each.body else each
+        for each in program.instructions
+    ]
+    return replace(program, instructions=instructions)
+
+
 def _with_regions(program: Program, eager: Mapping[Instruction, str], captured: bool) -> Program:
     views = Views(program.instructions)
     pieces, breaks = _cut(views, eager, captured)
     unread = frozenset(views.unread())
+    kept = [*unread, *program.outputs, *survivors(views.others)]
     instructions = [
         replace(each, body=replace(each.body, unread=unread.intersection(each.body.outputs)))
         if each.body
         else each
-        for each in views.form_blocks(pieces, REGION, [*unread, *program.outputs])
+        for each in views.form_blocks(pieces, REGION, kept)
     ]
     outside = [piece for piece in pieces if isinstance(piece, Instruction)]
     regions, eager_ops = len(pieces) - len(outside), count_ops(outside)
@@ -78,6 +88,7 @@ def _cut(
             ends_region = stays_eager = _SEED_FROM_OUTSIDE
         if ends_region:
             breaks[each] = ends_region
+        if ends_region or region.is_of_another_phase(each):
             pieces += region.pieces()
             region = _Region(views)
         if stays_eager:
@@ -115,6 +126,11 @@ class _Region:
 
     def makes(self, var: Var) -> bool:
         return any(var.storage is made.storage for each in self._instructions for made in each.defines)
+
+    def is_of_another_phase(self, instruction: Instruction) -> bool:
+        """torch.compile makes separate graphs of a model's forward pass, backward pass and optimizer."""
+        phases = {each.op.phase for each in (*self._instructions[-1:], instruction)}
+        return len(phases) > 1 and phases != {"data", "forward"}
 
     def refuses(self, instruction: Instruction) -> str | None:
         """Why the instruction must start a new region, if it must."""

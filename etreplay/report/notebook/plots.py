@@ -53,9 +53,13 @@ def plot_result(result: Result, kind: str = "timeline", *, rank: int | None = No
 
 def _steps(result: Result, ax: Any) -> Any:
     """Every timed step, with a row for each process and the median marked."""
-    mode, repeats = _plot_text(result.settings.get("mode", "")), result.step.samples_ms
+    mode, whole = _plot_text(result.settings.get("mode", "")), result.whole_step
+    series = {mode: result.step.samples_ms}
+    if whole:
+        series = {f"{mode}, whole step": whole.samples_ms, f"{mode}, operators alone": result.step.samples_ms}
     rows = [
-        (f"{mode}, process {number}" if len(repeats) > 1 else mode, samples)
+        (f"{label}, process {number}" if len(repeats) > 1 else label, samples)
+        for label, repeats in series.items()
         for number, samples in enumerate(repeats, 1)
         if samples
     ]

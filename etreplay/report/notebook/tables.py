@@ -11,7 +11,7 @@ from etreplay.errors import InputError
 from etreplay.report.notebook import require
 from etreplay.report.spreadsheet import op_columns, op_values
 from etreplay.results.inspection import Inspection
-from etreplay.results.model import CollectiveRow, OpRow, Result
+from etreplay.results.model import CollectiveRow, LiveTensor, OpRow, Result
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def result_table(result: Result, name: str = "ops", *, by: str = "operator") -> "pd.DataFrame":
-    """One of: ops, differences, costliest, throughput, critical_path, collectives, steps.
+    """One of: ops, differences, costliest, throughput, critical_path, collectives, steps, memory.
 
     `by` groups the differences and the costliest: phase, annotation, operator, shape or op.
     """
@@ -31,6 +31,7 @@ def result_table(result: Result, name: str = "ops", *, by: str = "operator") -> 
         "critical_path": lambda: _ops(_path_ops(result)),
         "collectives": lambda: _records(result.collectives, [field.name for field in fields(CollectiveRow)]),
         "steps": lambda: _steps(result),
+        "memory": lambda: _records(result.memory.largest, [field.name for field in fields(LiveTensor)]),
     }
     if name not in tables:
         raise InputError(f"a result has no table {name!r}. Choose from {', '.join(tables)}.")
@@ -60,9 +61,15 @@ def _path_ops(result: Result) -> list[OpRow]:
 
 
 def _steps(result: Result) -> "pd.DataFrame":
-    repeats = enumerate(result.step.samples_ms)
-    rows = [[repeat, step, time_ms] for repeat, samples in repeats for step, time_ms in enumerate(samples)]
-    return _frame(rows, ["repeat", "step", "time_ms"])
+    """`whole_ms` is from the whole step of the same number, which was timed later."""
+    whole = result.whole_step.samples_ms if result.whole_step else []
+    whole_ms = {(repeat, step): ms for repeat, own in enumerate(whole) for step, ms in enumerate(own)}
+    rows = [
+        [repeat, step, time_ms, whole_ms.get((repeat, step))]
+        for repeat, samples in enumerate(result.step.samples_ms)
+        for step, time_ms in enumerate(samples)
+    ]
+    return _frame(rows, ["repeat", "step", "time_ms", "whole_ms"])
 
 
 def _costliest(result: Result, by: str) -> "pd.DataFrame":

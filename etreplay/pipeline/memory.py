@@ -1,0 +1,51 @@
+"""What a result says of memory: the estimated peak, what it consists of, and its largest tensors."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import get_args
+
+from etreplay.program.instructions import OpInfo, Var
+from etreplay.program.memory import counted_inputs, plan_memory
+from etreplay.program.model import Program
+from etreplay.program.passes.lifetimes import hold_memory
+from etreplay.recorded import MemoryKind, layout_text
+from etreplay.results.model import LiveTensor, Memory, PeakParts
+
+_MOST_TENSORS = 20
+
+
+def estimate_memory(program: Program) -> tuple[Memory, dict[int, int]]:
+    """Also the bytes alive when each node ends."""
+    target = program.placement.target
+    plan = plan_memory(hold_memory(program), counted_inputs(program))
+    by_kind: Counter[str] = Counter()
+    for var, _ in plan.at_peak:
+        by_kind[var.storage.kind] += var.storage.nbytes
+    largest = sorted(plan.at_peak, key=lambda pair: -pair[0].storage.nbytes)[:_MOST_TENSORS]
+    memory = Memory(
+        estimated_peak_bytes=plan.peak[target],
+        input_bytes=sum(storage.nbytes for storage in program.input_storages if storage.device == target),
+        lower_bound=program.allocations is None,
+        parts=PeakParts(*(by_kind[kind] for kind in get_args(MemoryKind))),
+        largest=[_live_tensor(var, op, program.rank) for var, op in largest if var.storage.nbytes],
+    )
+    return memory, plan.live
+
+
+def with_measured_peak(memory: Memory, peak_bytes: int, is_compiled: bool) -> Memory:
+    """What kernels allocate for their own use is "other". Only a compiler knows what its regions hold."""
+    if is_compiled or memory.parts is None:
+        return replace(memory, peak_bytes=peak_bytes, parts=None, largest=[])
+    other_bytes = max(memory.parts.other_bytes + peak_bytes - (memory.estimated_peak_bytes or 0), 0)
+    return replace(memory, peak_bytes=peak_bytes, parts=replace(memory.parts, other_bytes=other_bytes))
+
+
+def _live_tensor(var: Var, op: OpInfo | None, rank: int) -> LiveTensor:
+    ref, numel = var.ref, var.storage.nbytes // max(var.ref.itemsize, 1)
+    if ref.numel != numel:  # Ops see only parts of it, as of DDP's buckets.
+        ref = ref._replace(shape=(numel,))
+    shape = (
+        layout_text(ref._replace(strides=None)) if ref.device else None
+    )  # No op shows one that is only held.
+    tensor = LiveTensor(rank, var.storage.nbytes, var.storage.kind, shape)
+    return replace(tensor, node=op.id, name=op.name) if op and op.id else tensor
