@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 END = -1  # In place of an op's id, for the gap after the last one.
 
-_LOADING_LABEL = "enumerate(DataLoader)"
+_LOADING_LABEL, _OPTIMIZER_LABEL = "enumerate(DataLoader)", "Optimizer."
 _WAKE_UP_US = 1000.0  # A thread that waited for a transfer goes on within this time of its end.
 _SHORTEST_WAIT_US = 200.0
 
@@ -43,6 +43,10 @@ class ProfiledStep:
             found[node] = min(first, start), max(last, end)
         return found
 
+    def calls_named(self, prefix: str) -> list[Interval]:
+        calls = zip(self.names, self.starts_us, self.ends_us, strict=True)
+        return [(start, end) for name, start, end in calls if name.startswith(prefix)]
+
 
 class Gap(NamedTuple):
     """The host's time up to the end of one op, without its waits. It includes the profiler's own cost."""
@@ -51,6 +55,7 @@ class Gap(NamedTuple):
     labels: float  # How many calls the profiler noted in that time, such as autograd's.
     op_us: float  # Inside the op itself.
     loading_us: float = 0.0  # The part of `before_us` inside a DataLoader.
+    optimizer_us: float = 0.0  # The part inside an optimizer's `step` or `zero_grad`.
     sync: Scope | None = None  # What the host waited for in the gap.
     after_sync_us: float = 0.0
 
@@ -63,9 +68,8 @@ def measure_gaps(
     left_out: Iterable[Interval] = (),
 ) -> dict[int, Gap]:
     """A gap for each of `ops` that is in the step, and for END. Those in `waiting` wait for a collective."""
-    calls = zip(step.names, step.starts_us, step.ends_us, strict=True)
     edges = sorted([*step.starts_us, *step.ends_us])
-    loading = _Intervals((start, end) for name, start, end in calls if name.startswith(_LOADING_LABEL))
+    labelled = [_Intervals(step.calls_named(prefix)) for prefix in (_LOADING_LABEL, _OPTIMIZER_LABEL)]
     not_host, transfers = _Intervals([*step.other_work, *left_out]), _Intervals(step.transfers)
     transfer_ends = sorted(end for _, end in step.transfers)
     sync_ends = [sync.end_us for sync in step.syncs]
@@ -84,7 +88,8 @@ def measure_gaps(
         if op in waiting or (woke_up and before_us > _SHORTEST_WAIT_US):
             before_us = max(before_us - transfers.overlap_us(reached, start), 0.0)
         labels = _count(edges, reached, start) / 2
-        gap = gaps[op] = Gap(before_us, labels, host_us(start, end), loading.overlap_us(reached, start))
+        loading_us, optimizer_us = (each.overlap_us(reached, start) for each in labelled)
+        gap = gaps[op] = Gap(before_us, labels, host_us(start, end), loading_us, optimizer_us)
         if _count(sync_ends, reached, start):
             sync = step.syncs[bisect_left(sync_ends, start) - 1]
             gaps[op] = gap._replace(sync=sync.scope, after_sync_us=host_us(sync.end_us, start))

@@ -72,7 +72,7 @@ def eager(model: str, space: Workspace) -> str:
     if differences or not launches:
         raise NotPassedError(f"{len(differences)} difference(s) in {launches} launches: {differences[:2]}")
 
-    real_ms, replay_ms = result["original"]["step_ms"], result["step"]["median_ms"]
+    real_ms, replay_ms = result["original"]["step_ms"], result["whole_step"]["median_ms"]
     change = replay_ms / real_ms - 1
     line = f"{launches} launches as recorded; real {real_ms:.2f} ms, replay {replay_ms:.2f} ms, {change:+.2%}"
     if machine.tolerance and abs(change) > machine.tolerance:

@@ -44,8 +44,6 @@ def _live_tensor(var: Var, op: OpInfo | None, rank: int) -> LiveTensor:
     ref, numel = var.ref, var.storage.nbytes // max(var.ref.itemsize, 1)
     if ref.numel != numel:  # Ops see only parts of it, as of DDP's buckets.
         ref = ref._replace(shape=(numel,))
-    shape = (
-        layout_text(ref._replace(strides=None)) if ref.device else None
-    )  # No op shows one that is only held.
+    shape = layout_text(ref) if ref.device else None  # No op shows one that is only held.
     tensor = LiveTensor(rank, var.storage.nbytes, var.storage.kind, shape)
     return replace(tensor, node=op.id, name=op.name) if op and op.id else tensor

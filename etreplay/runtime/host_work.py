@@ -48,7 +48,8 @@ def _typical(gaps: list[Gap]) -> Gap:
 def _beyond(node: int, theirs: Gap, ours: Gap | None, slowdown: float, label_us: float) -> HostWork:
     ours, scale = ours or _NO_GAP, 1 / slowdown if theirs.before_us <= _LONG_US else 1.0
     time_us = theirs.before_us * scale - ours.before_us - label_us * (theirs.labels - ours.labels)
-    return HostWork(node, time_us, theirs.loading_us, theirs.sync, theirs.after_sync_us * scale)
+    after_sync_us = theirs.after_sync_us * scale
+    return HostWork(node, time_us, theirs.loading_us, theirs.optimizer_us, theirs.sync, after_sync_us)
 
 
 def _is_small(call: Instruction, program: Program) -> bool:

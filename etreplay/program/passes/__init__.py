@@ -8,6 +8,7 @@ from etreplay.program.passes import (
     async_copies,
     captures,
     channels_last,
+    dropout,
     frees,
     inductor,
     lifetimes,
@@ -37,7 +38,7 @@ SIMPLIFY: list[Pass] = [
 # These change only what is inside regions, so a dry run leaves them out.
 FOR_INDUCTOR: list[Pass] = [
     inductor.call_overloads,
-    inductor.fuse_dropout_masks,
+    dropout.fuse_dropout,
     inductor.spell_out_scaled_adds,
     channels_last.convolve_channels_last,
 ]

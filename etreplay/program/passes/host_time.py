@@ -9,11 +9,12 @@ from typing import NamedTuple
 import torch
 
 from etreplay.gaps import END, Scope
-from etreplay.program.instructions import VIEW, WAIT, Instruction, OpInfo, helper
+from etreplay.program.instructions import GRAPH, VIEW, WAIT, Instruction, OpInfo, helper
 from etreplay.program.model import Program
 
 _SHORTEST_US = 20.0  # Less is put off to a later op, since each call of `spin` has a cost of its own.
 _MOST_CREDIT_US = 200.0
+_MODEL_CALL_US = 1000.0  # Python takes up to this long to enter or leave a model. No label marks that time.
 
 
 class HostWork(NamedTuple):
@@ -22,6 +23,7 @@ class HostWork(NamedTuple):
     node: int  # The op that it comes before, or END.
     us: float  # Negative where the replay's own call costs more, as when C++ made the original's.
     loading_us: float = 0.0  # The part inside a DataLoader.
+    optimizer_us: float = 0.0  # The part inside an optimizer's `step` or `zero_grad`.
     sync: Scope | None = None  # What the host waited for.
     after_sync_us: float = 0.0
 
@@ -95,9 +97,18 @@ def _kept(program: Program, work: Sequence[HostWork]) -> Iterator[tuple[Instruct
         is_inside = any(previous in block and node in block for block in blocks)
         if is_inside and is_the_models(previous) and is_the_models(node):
             pending = [HostWork(node, sum(gap.loading_us for gap in pending))]
+        elif (neighbour := places.get(previous if node == END else node)) and neighbour.role == GRAPH:
+            pending = list(map(_outside_a_graph, pending))
         yield from ((places.get(node), gap) for gap in pending)
         previous, pending = node, []
     yield from ((None, gap) for gap in pending)
+
+
+def _outside_a_graph(work: HostWork) -> HostWork:
+    """Of the work that leads into a CUDA graph, or follows the last one, what a capture would not swallow."""
+    unlabelled_us = work.us - work.loading_us - work.optimizer_us
+    kept_us = work.loading_us + (unlabelled_us if unlabelled_us > _MODEL_CALL_US else 0.0)
+    return work._replace(us=kept_us, after_sync_us=min(work.after_sync_us, kept_us))
 
 
 def _has_gap_before(instruction: Instruction) -> bool:

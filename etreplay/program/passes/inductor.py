@@ -17,17 +17,6 @@ def call_overloads(program: Program) -> Program:
     return _rewritten(program, lambda each: replace(each, function=each.overload) if each.overload else each)
 
 
-def fuse_dropout_masks(program: Program) -> Program:
-    """Inductor leaves `bernoulli_` to an eager kernel, but fuses the mask of a model's own dropout."""
-
-    def rewrite(each: Instruction) -> Instruction:
-        if each.overload is aten.bernoulli_.float and each.op.is_dropout_mask:
-            return replace(each, function=dropout_mask, overload=None, kwargs={})
-        return each
-
-    return _rewritten(program, rewrite)
-
-
 def spell_out_scaled_adds(program: Program) -> Program:
     """Inductor folds `add(x, mm(a, b), alpha=c)` into addmm and loses `c`, as in an SGD update."""
     functions = {aten.add.Tensor: add_scaled, aten.add_.Tensor: add_scaled_}
@@ -40,10 +29,6 @@ def spell_out_scaled_adds(program: Program) -> Program:
         return each
 
     return _rewritten(program, rewrite)
-
-
-def dropout_mask(mask: torch.Tensor, keep: float = 0.5) -> torch.Tensor:
-    return mask.copy_(torch.rand_like(mask, dtype=torch.float32) < keep)
 
 
 def add_scaled(tensor: torch.Tensor, other: torch.Tensor, alpha: float) -> torch.Tensor:
