@@ -14,7 +14,8 @@ OUT ?= out/gpu-check
 .PHONY: proto demo test test-cuda lint bench bench-cuda gpu-check install install-cuda
 
 demo: install
-	$(BIN)/etreplay traces/gpt2
+	$(BIN)/etreplay record -o out/demo --iters 20 -- $(BIN)/python examples/small_gpt.py
+	$(BIN)/etreplay out/demo
 
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not slow'

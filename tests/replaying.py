@@ -3,12 +3,38 @@
 import json
 
 import etreplay
+from etreplay.jobs.replay import replay_here
+from etreplay.options import Options
+from etreplay.program.passes.host_time import spin
+from etreplay.trace.job import open_job
 from tests.observe import observe
 
 
 def replay(step, folder, **options):
     """The verified result of one timed step."""
     return etreplay.replay(observe(step, folder), **{"iters": 1, "warmup": 0, "verify": True} | options)
+
+
+def recorded(step, folder):
+    """With etreplay's own recorder."""
+    with etreplay.record(folder, warmup=2, iters=1, profiled=2) as recorder:
+        while not recorder.done:
+            step()
+            recorder.step()
+    return folder
+
+
+def host_pauses(trace, **options):
+    """The whole step's pauses of 10 ms or more: the name of the op that each comes before, and its ms."""
+    programs = []
+
+    def run_steps(timer):
+        timer.time(1)
+        programs.append(timer.whole_step_timer().program)
+
+    replay_here(open_job(trace), Options(**options), run_steps)
+    spins = [each for each in programs[0].instructions if each.function is spin]
+    return [(each.op.name, each.args[0] / 1e3) for each in spins if each.args[0] >= 10_000]
 
 
 def assert_whole(result):

@@ -183,3 +183,10 @@ def test_a_compiled_step_does_not_look_as_if_its_ops_were_removed():
         return result_of([op(1, "mm", op_us), op(2, kind="collective")], [[9]] * 3, collectives=[row])
 
     assert [row.name for row in compare(job(5000, 100), job(None, 300)).ops] == ["all_reduce"]
+
+
+def test_a_true_peak_above_a_lower_bound_is_not_gated():
+    bound, true = repeated(STEP), repeated(STEP, memory=Memory(200 << 20, lower_bound=False))
+    found = compare(bound, true)
+    assert found.passed and "no_memory" in {notice.code for notice in found.warnings}
+    assert not compare(repeated(STEP, memory=Memory(100 << 20, lower_bound=False)), true).passed

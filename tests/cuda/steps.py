@@ -7,14 +7,6 @@ from benchmarks.gpu_check.profiles import last_step
 from tests.replaying import assert_whole
 
 
-def recorded(step, folder):
-    with etreplay.record(folder, warmup=2, iters=1, profiled=2) as recorder:
-        while not recorder.done:
-            step()
-            recorder.step()
-    return folder
-
-
 def replayed(trace, **options):
     """The result, which is whole and has no mismatch."""
     result = etreplay.replay(trace, **{"iters": 2, "warmup": 0, "verify": True} | options)

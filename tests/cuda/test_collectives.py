@@ -9,8 +9,9 @@ import torch.distributed as dist
 
 from benchmarks.generated_job import RankTrace
 from benchmarks.gpu_check.parts import TORCHRUN
-from tests.cuda.steps import recorded, replayed
+from tests.cuda.steps import replayed
 from tests.distributed.launching import Command
+from tests.replaying import recorded
 
 pytestmark = pytest.mark.gpu
 

@@ -10,9 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import etreplay
 from benchmarks.zoo import WORKLOADS, record_plain
-from tests.cuda.steps import launches_of, recorded, replayed
+from tests.cuda.steps import launches_of, replayed
 from tests.ops.benchmarking import named, ops
-from tests.replaying import codes
+from tests.replaying import codes, recorded
 
 pytestmark = pytest.mark.gpu
 

@@ -12,11 +12,11 @@ import etreplay
 from benchmarks.prepared import prepared
 from benchmarks.zoo import record_plain
 from etreplay.program.interpreter import Interpreter
-from tests.cuda.steps import launches_of, recorded, replayed, rewrite
+from tests.cuda.steps import launches_of, replayed, rewrite
 from tests.export.exporting import export, run_alone
 from tests.observe import observe
 from tests.ops.benchmarking import ops
-from tests.replaying import names
+from tests.replaying import names, recorded
 
 pytestmark = pytest.mark.gpu
 COPIES = ["HtoD (Pinned -> Device)", "HtoD (Pageable -> Device)", "DtoH (Device -> Pinned)"]

@@ -6,7 +6,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.gpu_check.profiles import differences
-from tests.cuda.steps import recorded, replayed
+from tests.cuda.steps import replayed
+from tests.replaying import recorded
 
 pytestmark = pytest.mark.gpu
 

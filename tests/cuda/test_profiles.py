@@ -11,9 +11,9 @@ from etreplay.cli.main import main
 from etreplay.ops import timer
 from etreplay.pipeline import measure
 from etreplay.runtime import profiling
-from tests.cuda.steps import recorded, replayed, rewrite
+from tests.cuda.steps import replayed, rewrite
 from tests.ops.benchmarking import ops
-from tests.replaying import codes
+from tests.replaying import codes, recorded
 
 pytestmark = pytest.mark.gpu
 

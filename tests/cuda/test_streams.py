@@ -7,8 +7,9 @@ import etreplay
 from benchmarks.zoo import record_plain
 from etreplay.program.passes import MODES
 from etreplay.program.passes.streams import assign_streams
-from tests.cuda.steps import launches_of, recorded, replayed
+from tests.cuda.steps import launches_of, replayed
 from tests.modes.preparing import cuda_program
+from tests.replaying import recorded
 
 pytestmark = pytest.mark.gpu
 

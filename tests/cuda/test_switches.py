@@ -7,10 +7,10 @@ import etreplay
 from benchmarks.zoo import record_plain
 from etreplay import switches
 from etreplay.runtime.runner import Runner
-from tests.cuda.steps import recorded, replayed
+from tests.cuda.steps import replayed
 from tests.distributed.launching import Command
 from tests.observe import observe
-from tests.replaying import codes
+from tests.replaying import codes, recorded
 
 pytestmark = pytest.mark.gpu
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from benchmarks.zoo import record_plain
-from tests.cuda.steps import launches_of, recorded, replayed, rewrite
+from tests.cuda.steps import launches_of, replayed, rewrite
+from tests.replaying import recorded
 
 pytestmark = pytest.mark.gpu
 

@@ -3,10 +3,10 @@ import torch
 
 import etreplay
 from benchmarks.gpu_check.parts import TORCHRUN
-from tests.cuda.steps import recorded, replayed
+from tests.cuda.steps import replayed
 from tests.distributed.launching import QUICK, Command
 from tests.observe import observe
-from tests.replaying import codes
+from tests.replaying import codes, recorded
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
 

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from tests.cuda.steps import recorded, replayed
+from tests.cuda.steps import replayed
 from tests.distributed import test_one_rank as one_rank
 from tests.operators import test_substitutes_attention as attention
 from tests.operators import test_substitutes_normalization as normalization
+from tests.replaying import recorded
 
 pytestmark = [pytest.mark.gpu, pytest.mark.real_values]
 

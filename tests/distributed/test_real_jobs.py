@@ -57,6 +57,13 @@ def test_a_reduction_that_was_not_recorded_is_a_sum_and_says_so(two_ranks):
     assert "assumed_sum" in {notice.code for notice in result.warnings}
 
 
+def test_ranks_time_the_whole_step_together(two_ranks):
+    result = load_result(two_ranks / "own.json")
+    assert result.whole_step.median_ms >= max(result.whole_step.rank_median_ms) > 0
+    assert len(result.whole_step.rank_median_ms) == 2
+    assert result.original.peak_bytes and not result.memory.lower_bound
+
+
 def test_collectives_are_timed_and_rated(two_ranks):
     result = load_result(two_ranks / "ddp.json")
     assert len(result.step.rank_median_ms) == 2

@@ -18,9 +18,9 @@ from etreplay.graph.build import build_graph
 from etreplay.options import Options
 from etreplay.report.summary import headline
 from etreplay.trace.job import open_job
-from tests.cuda.steps import recorded, rewrite
+from tests.cuda.steps import rewrite
 from tests.observe import observe
-from tests.replaying import assert_whole, codes, names, replay
+from tests.replaying import assert_whole, codes, names, recorded, replay
 
 TRACES = Path(__file__).parents[2] / "traces"
 

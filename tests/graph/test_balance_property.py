@@ -18,9 +18,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import etreplay
 from benchmarks.zoo import record_plain
-from tests.cuda.steps import recorded
 from tests.observe import observe
-from tests.replaying import assert_whole
+from tests.replaying import assert_whole, recorded
 
 # None of these calls another of them, and each appears under its own name on both sides.
 WITH_BACKWARD = ("tanh", "gelu", "sigmoid", "native_layer_norm")

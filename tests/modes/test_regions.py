@@ -1,6 +1,8 @@
 """Cutting a step into regions and graphs must not change what it computes."""
 
 import tempfile
+from dataclasses import replace
+from itertools import takewhile
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import etreplay
+from etreplay.program.interpreter import Interpreter
+from etreplay.program.passes.dropout import masked
 from tests.modes.preparing import mismatches, staged
 from tests.observe import observe
 from tests.replay.test_dataflow_property import ACTIONS
@@ -132,3 +136,30 @@ def test_regions_do_not_count_as_recompiles_of_one_another(tmp_path, without_ind
     rows = [torch.randn(length) for length in range(2, 12)]
     result = replay(lambda: [opaque(row.sin()) for row in rows], tmp_path, mode="pt2")
     assert result.plan["regions"] == len(rows)
+
+
+def training_with_dropout():
+    model = torch.nn.Sequential(torch.nn.Linear(64, 512), torch.nn.Dropout(0.25))
+    optimizer, inputs = torch.optim.SGD(model.parameters()), torch.randn(64, 64)
+    return lambda: (optimizer.zero_grad(), model(inputs).square().sum().backward(), optimizer.step())
+
+
+def test_the_step_is_cut_where_torch_compile_would_cut_it(tmp_path, without_inductor):
+    with staged(observe(training_with_dropout(), tmp_path), "pt2") as runner:
+        regions = [each.body.instructions for each in runner.program.instructions if each.body]
+        phases = [{each.op.phase for each in region if each.role == "call"} for region in regions]
+        assert phases == [{"forward"}, {"backward"}, {"optimizer"}]
+        assert runner.plan["breaks"] == [] and mismatches(runner) == []
+
+
+def test_dropout_saves_a_mask_of_bools_and_keeps_its_rate_and_scale(tmp_path, without_inductor):
+    with staged(observe(training_with_dropout(), tmp_path), "pt2") as runner:
+        forward = next(each.body for each in runner.program.instructions if each.body)
+        interpreter = Interpreter(runner.program.inputs, runner.inputs.tensors)
+        for each in takewhile(lambda each: each.function is not masked, forward.instructions):
+            interpreter.run(replace(each, frees=[]))
+        products = [each for each in runner.program.walk() if each.function is masked]
+        values, mask, scale = interpreter.lookup(products[0].args)
+    assert len(products) == 2 and mask.dtype == torch.bool
+    assert mask.float().mean() == pytest.approx(0.75, abs=0.02)
+    torch.testing.assert_close(masked(values, mask, scale), values * (mask / 0.75))

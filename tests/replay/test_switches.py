@@ -6,8 +6,8 @@ import torch
 import etreplay
 from etreplay import switches
 from etreplay.runtime.runner import Runner
-from tests.cuda.steps import recorded, rewrite
-from tests.replaying import assert_whole
+from tests.cuda.steps import rewrite
+from tests.replaying import assert_whole, recorded
 
 
 @pytest.fixture

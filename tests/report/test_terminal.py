@@ -10,7 +10,7 @@ from etreplay.report.summary import brief_document
 from etreplay.report.terminal import print_document, print_warnings
 from etreplay.report.units import duration, percent, size
 from etreplay.results.inspection import Inspection, Obstacle, RankInspection
-from etreplay.results.model import Original, StepTime
+from etreplay.results.model import Original, StepTime, WholeStep
 from etreplay.text import printable
 from tests.results.build import HOSTILE, op, result_of, training_result
 
@@ -110,3 +110,27 @@ def test_units():
         "1.50 ms",
         "2.00 s",
     ]
+
+
+def with_whole_step(step_ms, whole_ms, mode="eager", **parts):
+    whole = WholeStep(whole_ms, [[whole_ms]], **parts)
+    fields = {"whole_step": whole, "settings": {"mode": mode}, "original": Original(20, "unprofiled")}
+    return result_of(samples=[[step_ms]], **fields)
+
+
+def test_the_whole_step_is_the_answer_and_its_parts_add_up():
+    document = brief_document(with_whole_step(10, 19.5, host_ms=6, page_fault_ms=3))
+    assert document.headline == "toy replays in 19.50 ms, 2.5% below the original's 20.00 ms"
+    assert document.tone == "good"
+    assert dict(document.facts)["Time"] == "operators 10.5 ms, host between them 6.00 ms, page faults 3.00 ms"
+    on_gpu = dict(brief_document(with_whole_step(10, 20, host_ms=9, device_busy_ms=4)).facts)["Time"]
+    assert on_gpu.startswith("operators on the GPU 4.00 ms, GPU idle 16.0 ms")
+
+
+def test_modes_are_ranked_by_the_whole_step_or_say_that_they_cannot_be():
+    results = [with_whole_step(10, 20), with_whole_step(11, 12.5, "pt2")]
+    assert modes_document(results).headline == "toy is fastest in pt2, at 12.50 ms: 1.60x the speed of eager"
+    for result in results:
+        result.whole_step, result.original.no_host_time = None, "there is no profile"
+    text = shown(print_modes, results)
+    assert "fastest in eager" in text and "operators alone" in text and "there is no profile" in text

@@ -1,0 +1,152 @@
+"""The whole step. Sleeps stand for the host's work, so long that no noise can hide or mimic one."""
+
+import json
+import mmap
+import sys
+import time
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.data import DataLoader
+
+import etreplay
+from etreplay.cli.main import main
+from etreplay.gaps import END, Gap, ProfiledStep, Sync, measure_gaps
+from etreplay.report.summary import brief_document
+from tests.observe import observe
+from tests.replaying import codes, host_pauses, recorded
+
+PAUSE_MS = 60
+VALUES = torch.randn(64)
+
+
+def pause():
+    time.sleep(PAUSE_MS / 1e3)
+
+
+def with_a_pause():
+    waves = VALUES.sin()
+    pause()
+    return waves.cos().exp()
+
+
+class SlowData:
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        pause()
+        return VALUES
+
+
+@pytest.fixture(scope="module")
+def trace(tmp_path_factory):
+    return recorded(with_a_pause, tmp_path_factory.mktemp("paused"))
+
+
+def test_host_work_is_spent_where_it_fell(trace):
+    [(before, time_ms)] = host_pauses(trace)
+    assert before == "aten::cos" and time_ms >= 0.9 * PAUSE_MS
+
+
+def test_it_counts_in_the_whole_step_and_the_headline_but_not_in_the_step(trace):
+    result = etreplay.replay(trace, iters=3)
+    whole = result.whole_step
+    assert result.step.median_ms < 0.9 * PAUSE_MS <= whole.host_ms <= min(whole.samples_ms[0])
+    assert [len(repeat) for repeat in whole.samples_ms] == [3]
+    assert f"replays in {whole.median_ms:#.4g} ms" in brief_document(result).headline
+    assert list(result.to_pandas("steps").whole_ms) == whole.samples_ms[0]
+
+
+def test_the_recorded_total_has_no_say(tmp_path):
+    sidecar = recorded(with_a_pause, tmp_path) / "rank0.recording.json"
+    sidecar.write_text(json.dumps(json.loads(sidecar.read_text()) | {"step_ms": [100.0 * PAUSE_MS]}))
+    result = etreplay.replay(tmp_path, iters=1)
+    assert result.whole_step.host_ms < result.original.step_ms / 10
+
+
+def test_repeats_are_pooled_and_saved(trace, tmp_path):
+    etreplay.replay(trace, iters=2, warmup=0, repeats=2).save(tmp_path / "result.json")
+    whole = etreplay.Result.load(tmp_path / "result.json").whole_step
+    assert [len(repeat) for repeat in whole.samples_ms] == [2, 2] and whole.host_ms >= 0.9 * PAUSE_MS
+
+
+def test_a_subgraph_has_only_its_own_host_work(tmp_path):
+    def step():
+        pause()
+        with torch.profiler.record_function("part"):
+            with_a_pause()
+        pause()
+        VALUES.tan()
+
+    assert [before for before, _ in host_pauses(recorded(step, tmp_path), subgraph="part")] == ["aten::cos"]
+
+
+def test_a_region_drops_the_models_host_work_and_keeps_the_data_loading(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    batches = iter(DataLoader(SlowData()))
+
+    def step():
+        waves = VALUES.sin() + next(batches)
+        pause()
+        return waves.cos()
+
+    trace = recorded(step, tmp_path)
+    assert len(host_pauses(trace)) == 2
+    [(_, time_ms)] = host_pauses(trace, mode="pt2")
+    assert time_ms >= 0.9 * PAUSE_MS
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts and incurs them")
+def test_page_faults_are_incurred_again(tmp_path):
+    def step():
+        with mmap.mmap(-1, 3000 * mmap.PAGESIZE) as fresh:
+            fresh[:: mmap.PAGESIZE] = bytes(3000)
+        return VALUES.sin()
+
+    result = etreplay.replay(recorded(step, tmp_path), iters=2)
+    assert result.whole_step.page_faults == pytest.approx(3000, rel=0.1)
+    assert result.whole_step.page_fault_ms > 0 and result.step.page_faults < 300
+    assert "page_faults" not in codes(result)
+
+
+def test_without_a_profile_it_is_null_and_the_output_says_why(tmp_path, capsys):
+    path, saved = observe(VALUES.sin, tmp_path), tmp_path / "result.json"
+    for profile_file in tmp_path.rglob("*kineto*"):
+        profile_file.unlink()
+    assert main([str(path), "--iters", "1", "--json", str(saved)]) == 0
+    assert json.loads(saved.read_text())["whole_step"] is None
+    output = " ".join(capsys.readouterr().out.split())
+    assert "without host time" in output and "not timed: no profile shows" in output
+
+
+def test_other_reasons_for_having_none(trace):
+    assert "--skip" in etreplay.replay(trace, iters=1, skip=["aten::cos"]).original.no_host_time
+    with profile(activities=[ProfilerActivity.CPU]):
+        result = etreplay.replay(trace, iters=1)
+    assert result.whole_step is None and "calling program" in result.original.no_host_time
+    assert etreplay.replay(trace, dry_run=True).whole_step is None
+
+
+def gaps_of(calls, waiting=(), other_work=(), syncs=(), transfers=()):
+    step = ProfiledStep(*zip(*calls, strict=True), other_work, syncs, transfers)
+    return measure_gaps(step, [1, 2], (0.0, 5000.0), waiting)
+
+
+CALLS = [(1, "a", 100.0, 200.0), (2, "b", 4200.0, 4300.0)]
+
+
+def test_gaps_and_ops_make_up_the_step():
+    assert gaps_of(CALLS) == {1: Gap(100, 0, 100), 2: Gap(4000, 0, 100), END: Gap(700, 0, 0)}
+
+
+def test_waiting_for_the_gpu_is_not_host_work():
+    gap = gaps_of(CALLS, other_work=[(500.0, 4000.0)], syncs=[Sync(4000.0, "stream")])[2]
+    assert (gap.before_us, gap.sync, gap.after_sync_us) == (500, "stream", 200)
+
+
+def test_waiting_for_other_ranks_is_not_host_work():
+    assert gaps_of(CALLS, transfers=[(150.0, 4100.0)])[2].before_us == 100
+    assert gaps_of(CALLS, transfers=[(150.0, 2200.0)], waiting={2})[2].before_us == 2000
+    assert gaps_of(CALLS, transfers=[(150.0, 2200.0)])[2].before_us == 4000  # It ran in the background.
