@@ -6,6 +6,8 @@ import pytest
 pytest.register_assert_rewrite("tests.replaying")
 # Every trace, every graph and the program after every pass is checked, in child processes too.
 os.environ["ETREPLAY_CHECK"] = "1"
+# Tests share the cores, and OpenMP threads that spin while they wait then slow a step down tenfold.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 
 @pytest.fixture(scope="session")

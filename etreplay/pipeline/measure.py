@@ -23,7 +23,7 @@ from etreplay.progress import progress
 from etreplay.results.collector import collector_paused
 from etreplay.results.model import Result, StepTime
 from etreplay.results.notice import Notice
-from etreplay.runtime.profiling import attached_notices, lost_notices, profile_program, profiling
+from etreplay.runtime.profiling import attached_notices, lost_notices, profile_program, profiling_for_users
 from etreplay.runtime.runner import BlockRunner, Runner
 from etreplay.runtime.timing import host_times, synchronize, time_once
 from etreplay.text import first_line
@@ -180,7 +180,7 @@ def _write_profile(path: str, timer: StepTimer) -> None:
         timer.peers.start_together()
         synchronize(devices)
 
-    with profiling(runner.lowered.on_gpu, True, warm_up) as profiler, record_function("ProfilerStep#0"):
+    with profiling_for_users(runner.lowered.on_gpu, warm_up) as profiler, record_function("ProfilerStep#0"):
         runner.step()
         synchronize(devices)
     with writing(path) as stream, exported(profiler) as profile, profile.open("rb") as content:

@@ -68,10 +68,12 @@ def _mark_free(number: int, reference: object) -> None:
 
 def _live_storages() -> list[tuple[torch.UntypedStorage, MemoryKind]]:
     gc.collect()  # Whatever is garbage already would count or not by chance.
-    # `isinstance` would run the code of lazy proxies.
-    objects = [
-        each for each in gc.get_objects() if issubclass(type(each), torch.Tensor | torch.optim.Optimizer)
-    ]
+    objects = gc.get_objects()
+    # By type, since `isinstance` would run the code of lazy proxies.
+    types = {
+        each for each in set(map(type, objects)) if issubclass(each, torch.Tensor | torch.optim.Optimizer)
+    }
+    objects = [each for each in objects if type(each) in types]
     tensors = [each for each in objects if isinstance(each, torch.Tensor)]
     parameters = [each for each in tensors if isinstance(each, torch.nn.Parameter)]
     states = [getattr(each, "state", {}) for each in objects if isinstance(each, torch.optim.Optimizer)]

@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import median
 
-from torch.profiler import profile, record_function
+import torch
+from torch.autograd.profiler import profile
+from torch.profiler import ProfilerActivity, record_function
 
 from etreplay.errors import InputError
 from etreplay.gaps import union_us
@@ -56,12 +58,16 @@ class Profile:
         }
 
 
+def profiling(on_gpu: bool, record_shapes: bool = False) -> profile:
+    """The profiler beneath `torch.profiler`, which would take seconds to import Inductor."""
+    use_device = "cuda" if ProfilerActivity.CUDA in activities(on_gpu) else None
+    return profile(use_device=use_device, record_shapes=record_shapes, use_kineto=True)
+
+
 @contextmanager
-def profiling(
-    on_gpu: bool, record_shapes: bool = False, warm_up: Callable[[], None] = lambda: None
-) -> Iterator[profile]:
-    """`warm_up` runs once the profiler is attached, but before it records."""
-    profiler = profile(activities=activities(on_gpu), record_shapes=record_shapes)
+def profiling_for_users(on_gpu: bool, warm_up: Callable[[], None]) -> Iterator[torch.profiler.profile]:
+    """With the metadata that other tools need. `warm_up` runs once it is attached, but before it records."""
+    profiler = torch.profiler.profile(activities=activities(on_gpu), record_shapes=True)
     with warnings.catch_warnings():
         # Some releases advise `acc_events`, which would build a slow tree of all events in Python.
         warnings.filterwarnings("ignore", ".*Profiler clears events")

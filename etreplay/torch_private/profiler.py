@@ -11,6 +11,8 @@ from torch.profiler import ProfilerActivity
 
 from etreplay.files import raise_write_error
 
+Profiler = torch.profiler.profile | torch.autograd.profiler.profile
+
 _gpu_was_profiled = False
 
 
@@ -45,7 +47,7 @@ def is_profiling() -> bool:
     return torch._C._autograd._profiler_enabled()
 
 
-def export_profile(profiler: torch.profiler.profile, path: Path) -> None:
+def export_profile(profiler: Profiler, path: Path) -> None:
     """Kineto writes to PATH.tmp and renames that. If a write fails, it leaves it there and raises nothing."""
     profiler.export_chrome_trace(str(path))
     if not path.exists():
@@ -53,7 +55,7 @@ def export_profile(profiler: torch.profiler.profile, path: Path) -> None:
 
 
 @contextmanager
-def exported(profiler: torch.profiler.profile) -> Iterator[Path]:
+def exported(profiler: Profiler) -> Iterator[Path]:
     """A temporary file with the profile."""
     with tempfile.TemporaryDirectory(prefix="etreplay-") as folder:
         export_profile(profiler, path := Path(folder) / "profile.json")

@@ -85,8 +85,8 @@ def test_traces_graphs_results_and_recorders(tmp_path):
     assert_offers(dir(etreplay.record(tmp_path)), "step done")
     result = etreplay.Result.load(ROOT / "tests/results/format1/mlp.json")
     keys = "trace environment settings coverage step memory original inputs ops collectives verification plan"
-    assert_offers(dir(result), f"{keys} warnings load save to_dict to_pandas plot")
-    assert set(result.to_dict()) == {"format", "warnings", *keys.split()}
+    assert_offers(dir(result), f"{keys} warnings whole_step load save to_dict to_pandas plot")
+    assert set(result.to_dict()) == {"format", "warnings", "whole_step", *keys.split()}
 
 
 def test_a_gate_has_the_keys_of_its_json_as_attributes(tmp_path):

@@ -36,14 +36,14 @@ def kernels(profile, word=""):
 @pytest.fixture
 def tampering(monkeypatch):
     """Call it with a function that changes each profile that a replay takes."""
-    export = torch.profiler.profile.export_chrome_trace
+    export = torch.autograd.profiler.profile.export_chrome_trace
 
     def install(change):
         def export_changed(profiler, path):
             export(profiler, path)
             rewrite(Path(path), change)
 
-        monkeypatch.setattr(torch.profiler.profile, "export_chrome_trace", export_changed)
+        monkeypatch.setattr(torch.autograd.profiler.profile, "export_chrome_trace", export_changed)
 
     return install
 

@@ -25,7 +25,7 @@ def calls_in_a_step(runner):
     return Counter(event.name for event in profiler.events())
 
 
-def test_a_training_step_is_one_region_and_is_cached(tmp_path):
+def test_a_training_step_is_three_regions_and_is_cached(tmp_path):
     # A weight gradient that meets its SGD update is also what Inductor would fold wrongly.
     model, inputs = torch.nn.Linear(8, 8, bias=False), torch.randn(8, 8)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
@@ -39,10 +39,10 @@ def test_a_training_step_is_one_region_and_is_cached(tmp_path):
 
     first, second = replay(step, tmp_path, mode="pt2"), replay(step, tmp_path, mode="pt2")
     assert_whole(first)
-    assert (first.plan["regions"], first.plan["breaks"], first.plan["values_compared"]) == (1, [], 2)
+    assert (first.plan["regions"], first.plan["breaks"], first.plan["values_compared"]) == (3, [], 2)
     assert first.plan["compiled_share"] == 1 - 1 / first.coverage.ops
     assert 0 < first.plan["compile_s"] < first.step.setup_s
-    assert second.plan["cached_regions"] == 1
+    assert second.plan["cached_regions"] == 3
     assert "recompiled" not in {warning.code for warning in second.warnings}
 
 

@@ -212,7 +212,8 @@ def test_page_faults_of_the_original_are_counted_and_explain_a_faster_replay(tmp
     recorded(step, tmp_path)
     result = etreplay.replay(tmp_path, iters=2)
     assert result.original.page_faults >= 4000 > result.step.page_faults
-    assert "page_faults" in [warning.code for warning in result.warnings]
+    (tmp_path / "rank0.kineto.json").unlink()  # So that no whole step incurs them.
+    assert "page_faults" in [warning.code for warning in etreplay.replay(tmp_path, iters=2).warnings]
 
 
 def test_another_threads_ops_within_a_step_are_not_disturbed(tmp_path):

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import sys
 from dataclasses import astuple
 
 import pytest
@@ -13,7 +12,6 @@ import etreplay
 from etreplay.analysis.comparison import compare_results
 from etreplay.analysis.merge import merge_repeats
 from etreplay.analysis.stats import Gate
-from etreplay.cli.main import main
 from etreplay.report.summary import brief_document
 from etreplay.torch_private.profiler import peak_cpu_allocation
 from tests.replaying import recorded, replay
@@ -120,22 +118,14 @@ def test_the_peak_is_split_by_purpose_and_names_its_tensors(tmp_path):
 
 
 def test_a_hook_that_keeps_outputs_fails_the_gate(tmp_path):
-    script = tmp_path / "train.py"
-    script.write_text(
-        "import sys, torch\n"
-        "layers, head, kept = [torch.nn.Linear(64, 64) for _ in range(8)], torch.nn.Linear(64, 1), []\n"
-        "model, x = torch.nn.Sequential(*layers).requires_grad_(False), torch.randn(4096, 64)\n"
-        "for layer in layers if sys.argv[1] == 'new' else ():\n"
-        "    layer.register_forward_hook(lambda module, inputs, output: kept.append(output))\n"
-        "optimizer = torch.optim.SGD(head.parameters())\n"
-        "for _ in range(15):\n"
-        "    kept.clear(), head(model(x)).sum().backward(), optimizer.step()\n"
-    )
     results = []
-    for side in ("base", "new"):
-        assert main(["record", "-o", str(tmp_path / side), "--", sys.executable, str(script), side]) == 0
-        results.append(merge_repeats([etreplay.replay(tmp_path / side, iters=1) for _ in range(3)]))
-    assert "memory" in {failure.code for failure in compare_results(*results, Gate()).failures}
+    for keeps_outputs in (False, True):
+        trace = recorded(training(keeps_outputs), tmp_path / str(keeps_outputs))
+        results.append(merge_repeats([etreplay.replay(trace, iters=1) for _ in range(3)]))
+    base, new = (result.memory.peak_bytes for result in results)
+    assert new - base > 5 * MIB
+    gate = Gate(memory_threshold=4 * MIB / base)  # Tensors that other tests have left alive are in both.
+    assert "memory" in {failure.code for failure in compare_results(*results, gate).failures}
 
 
 def test_a_bare_trace_calls_its_peak_a_lower_bound(tmp_path):

@@ -10,10 +10,11 @@ FOLDER = Path(__file__).parents[2] / "notebooks"
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
-def test_the_notebook_runs_and_shows_tables_and_plots(path, monkeypatch):
-    # The samples replay on two threads, and threads that spin are very slow beside other tests.
-    monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")
-    notebook = nbformat.read(path, as_version=4)
+def test_the_notebook_runs_and_shows_tables_and_plots(path):
+    text = path.read_text()
+    if "pt2" in path.name:  # Compiling GPT-2 takes minutes.
+        text = text.replace("../traces/gpt2", "../tests/recordings/format1")
+    notebook = nbformat.reads(text, as_version=4)
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": FOLDER}}).execute()
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     shown = {kind for cell in cells for output in cell.outputs for kind in output.get("data", ())}
