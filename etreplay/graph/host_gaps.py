@@ -5,9 +5,10 @@ from itertools import pairwise
 from etreplay.gaps import END, Gap, Interval, ProfiledStep, measure_gaps
 from etreplay.graph.model import Graph
 from etreplay.graph.profiled_work import COMPILED_REGION
-from etreplay.trace.model import STEP_LABEL, Trace
+from etreplay.trace.model import STEP_LABEL, Node, Trace
 
 _LEAST_LINKED = 0.95  # An op that is not found in the profile would pass for the host's work.
+_MOST_AUTOGRAD_NODES = 8  # For one op. A larger jump in their numbers comes from ops that were not selected.
 
 
 def why_no_gaps(trace: Trace, graph: Graph) -> str | None:
@@ -35,6 +36,17 @@ def waiting_ops(graph: Graph) -> set[int]:
         if op.collective and not op.collective.is_async:
             waiting.add(after)
     return waiting
+
+
+def autograd_nodes(graph: Graph) -> dict[int, int]:
+    """For each op, how many nodes it added to autograd's graph. Each thread numbers those in sequence."""
+    counts = {op.id: 0 for op in graph.ops}
+    latest: dict[int, Node] = {}
+    for node in (op.node for op in graph.ops if op.node.sequence >= 0):
+        if before := latest.get(node.thread):
+            counts[before.id] = min(max(node.sequence - before.sequence, 0), _MOST_AUTOGRAD_NODES)
+        latest[node.thread] = node
+    return counts
 
 
 def original_gaps(trace: Trace, graph: Graph) -> list[dict[int, Gap]]:

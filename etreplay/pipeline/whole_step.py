@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from statistics import median
 
-from etreplay.graph.host_gaps import original_gaps, waiting_ops, why_no_gaps
+from etreplay.graph.host_gaps import autograd_nodes, original_gaps, waiting_ops, why_no_gaps
 from etreplay.graph.model import Graph
 from etreplay.host import page_faults
 from etreplay.pipeline.peers import Peers
@@ -55,10 +55,10 @@ class WholeStepTimer:
         with collector_paused():
             ops, original = [op.id for op in graph.ops], original_gaps(trace, graph)
             paused = spend_host_time(eager, rough_host_work(ops, original))
-            own, label_us = own_gaps(
+            own, costs = own_gaps(
                 paused, self._run, self._prepare, int(steps), waiting_ops(graph), trace.baseline.has_shapes
             )
-            work = host_work(eager, ops, original, own, label_us)
+            work = host_work(eager, autograd_nodes(graph), original, own, costs)
         self.program = spend_host_time(runner.program, work)
         self._function = generate(self.program).function
 

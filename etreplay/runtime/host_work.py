@@ -10,6 +10,7 @@ from etreplay.gaps import END, Gap
 from etreplay.program.instructions import CALL, Instruction
 from etreplay.program.model import Program
 from etreplay.program.passes.host_time import HostWork
+from etreplay.runtime.calibration import Costs
 
 _NO_GAP = Gap(0.0, 0.0, 0.0)
 _LONG_US = 200.0  # A longer gap may be a sleep or a read, which a faster host would not shorten.
@@ -27,16 +28,24 @@ def rough_host_work(ops: Sequence[int], original: Sequence[Gaps]) -> list[HostWo
 
 
 def host_work(
-    program: Program, ops: Sequence[int], original: Sequence[Gaps], replay: Sequence[Gaps], label_us: float
+    program: Program,
+    autograd_nodes: Mapping[int, int],
+    original: Sequence[Gaps],
+    replay: Sequence[Gaps],
+    costs: Costs,
 ) -> list[HostWork]:
-    """From the original's step with the median total. `label_us` is the profiler's cost for one label."""
+    """From the original's step with the median total. `autograd_nodes` has a count for each op, in order."""
+    autograd_us = {op: count * costs.autograd_us for op, count in autograd_nodes.items()} | {END: 0.0}
     own = {node: _typical([step[node] for step in replay if node in step]) for node in replay[0]}
+    # A replay has no autograd, so its ops would otherwise suggest a faster host.
+    own = {node: gap._replace(op_us=gap.op_us + autograd_us.get(node, 0.0)) for node, gap in own.items()}
     small = {each.op.id for each in program.instructions if each.role == CALL and _is_small(each, program)}
     steps = []
     for gaps in original:
-        nodes = [node for node in (*ops, END) if node in gaps]
+        nodes = [node for node in autograd_us if node in gaps]
         slowdowns = _slowdowns(nodes, gaps, own, small)
-        steps.append([_beyond(node, gaps[node], own.get(node), slowdowns[node], label_us) for node in nodes])
+        work = (_beyond(node, gaps[node], own.get(node), slowdowns[node], costs.label_us) for node in nodes)
+        steps.append([each._replace(us=each.us + autograd_us[each.node]) for each in work])
     return sorted(steps, key=lambda step: sum(each.us for each in step))[(len(steps) - 1) // 2]
 
 

@@ -1,12 +1,9 @@
 """Profiling the replay as the original was profiled, to see what its own gaps hold."""
 
-import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import partial
-from statistics import median
 
-import torch
 from torch.profiler import record_function
 
 from etreplay.gaps import END, Gap, measure_gaps
@@ -14,12 +11,13 @@ from etreplay.program.codegen import generate
 from etreplay.program.instructions import CALL, ISSUE, WAIT, Instruction
 from etreplay.program.model import Program
 from etreplay.program.passes.host_time import spin
+from etreplay.runtime.calibration import Costs, sample_costs, typical_costs
 from etreplay.runtime.profiling import Call, profiling, timeline_of
 from etreplay.runtime.timing import synchronize
-from etreplay.torch_private.recording import mark, set_observed
+from etreplay.torch_private.recording import mark
 
 _STEP, _MARK = "etreplay#step", "etreplay#mark"
-_CHAIN_LENGTH, _CHAIN_RUNS = 40, 3
+_COST_SAMPLES = 5  # After each step.
 
 
 def own_gaps(
@@ -29,21 +27,21 @@ def own_gaps(
     steps: int,
     waiting: Collection[int],
     with_shapes: bool,
-) -> tuple[list[dict[int, Gap]], float]:
-    """The gaps of each step by node id, and the profiler's microseconds for one label.
+) -> tuple[list[dict[int, Gap]], Costs]:
+    """The gaps of each step by node id, and the costs that were measured between the steps.
 
     `prepare` comes before each step, and `run` calls a generated function on the inputs.
     """
     # Marks would widen the gaps, so only a first step has them. It tells which calls each instruction makes.
     marked, plain = generate(program, after_each=partial(mark, _MARK)), generate(program)
-    costs_us = []
+    costs = []
     with profiling(program.on_gpu, with_shapes) as profiler:
         for code in (marked, *[plain] * steps):
             prepare()
             with record_function(_STEP):
                 run(code.function)
                 synchronize(program.placement.devices)
-            costs_us += [_label_cost_us() for _ in range(_CHAIN_RUNS)]
+            costs += [sample_costs() for _ in range(_COST_SAMPLES)]
     timeline = timeline_of(profiler)
     thread = next(calls for calls in timeline.threads if any(call.name == _STEP for call in calls))
     first, *others = _by_step(thread)
@@ -59,7 +57,7 @@ def own_gaps(
         bounds = calls[0].start_us, calls[0].end_us
         gaps = measure_gaps(timeline.profiled_step(nodes, bounds), ops, bounds, waiting)
         found.append({op: gap._replace(before_us=gap.before_us - pauses_us[op]) for op, gap in gaps.items()})
-    return found, max(median(costs_us), 0.0)
+    return found, typical_costs(costs)
 
 
 def _by_step(thread: list[Call]) -> list[list[Call]]:
@@ -107,20 +105,3 @@ def _pauses_us(program: Program, ops: set[int]) -> dict[int, float]:
 
 def _is_recorded(instruction: Instruction) -> bool:
     return instruction.role in (CALL, ISSUE) or (instruction.role == WAIT and instruction.op.is_wait)
-
-
-def _label_cost_us() -> float:
-    """From a backward pass in which each function has two labels and no op, with the profiler and without."""
-    times_ns = []
-    for observed in (False, True):
-        set_observed(False)
-        with torch.enable_grad():
-            end = torch.zeros((), requires_grad=True)
-            for _ in range(_CHAIN_LENGTH):
-                end = end.clone()
-        gradient = torch.ones(())
-        set_observed(observed)
-        start = time.perf_counter_ns()
-        end.backward(gradient)
-        times_ns.append(time.perf_counter_ns() - start)
-    return (times_ns[1] - times_ns[0]) / (2 * (_CHAIN_LENGTH + 1)) / 1e3

@@ -13,7 +13,9 @@ from torch.utils.data import DataLoader
 import etreplay
 from etreplay.cli.main import main
 from etreplay.gaps import END, Gap, ProfiledStep, Sync, measure_gaps
+from etreplay.graph.host_gaps import autograd_nodes
 from etreplay.report.summary import brief_document
+from tests.modes.preparing import graph_of
 from tests.observe import observe
 from tests.replaying import codes, host_pauses, recorded
 
@@ -127,6 +129,12 @@ def test_other_reasons_for_having_none(trace):
         result = etreplay.replay(trace, iters=1)
     assert result.whole_step is None and "calling program" in result.original.no_host_time
     assert etreplay.replay(trace, dry_run=True).whole_step is None
+
+
+def test_autograds_nodes_are_counted_where_they_were_made(tmp_path):
+    weights = torch.randn(64, requires_grad=True)
+    graph = graph_of(observe(lambda: (weights.sin(), VALUES.cos(), weights.exp(), VALUES.tan()), tmp_path))
+    assert list(autograd_nodes(graph).values()) == [1, 0, 1, 0]
 
 
 def gaps_of(calls, waiting=(), other_work=(), syncs=(), transfers=()):

@@ -1,0 +1,52 @@
+"""Two small costs of this host's, which no gap between ops shows by itself."""
+
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import NamedTuple
+
+import torch
+
+from etreplay.torch_private.recording import set_observed
+
+_CHAIN_LENGTH = 40
+
+
+class Costs(NamedTuple):
+    label_us: float  # The profiler's, for one label.
+    autograd_us: float  # Of making one node of autograd's graph, which happens inside a forward op.
+
+
+def sample_costs() -> Costs:
+    """Call it under the profiler."""
+    set_observed(False)
+    try:
+        plain_us, tracked_us = (_time_us(_chain, torch.tanh, tracked) for tracked in (False, True))
+        # The backward pass of `clone` has two labels for each function, and no op.
+        unobserved_end, observed_end = (_chain(torch.clone, True) for _ in range(2))
+        gradient = torch.ones(())
+        unobserved_us = _time_us(unobserved_end.backward, gradient)
+    finally:
+        set_observed(True)
+    observed_us = _time_us(observed_end.backward, gradient)
+    return Costs(
+        (observed_us - unobserved_us) / (2 * (_CHAIN_LENGTH + 1)), (tracked_us - plain_us) / _CHAIN_LENGTH
+    )
+
+
+def typical_costs(samples: list[Costs]) -> Costs:
+    return Costs(*(max(median(column), 0.0) for column in zip(*samples, strict=True)))
+
+
+def _chain(function: Callable[[torch.Tensor], torch.Tensor], tracked: bool) -> torch.Tensor:
+    with torch.enable_grad():
+        end = torch.zeros((), requires_grad=tracked)
+        for _ in range(_CHAIN_LENGTH):
+            end = function(end)
+    return end
+
+
+def _time_us(function: Callable[..., object], *args: object) -> float:
+    start = time.perf_counter_ns()
+    _kept = function(*args)  # Freeing it is no part of the time.
+    return (time.perf_counter_ns() - start) / 1e3
