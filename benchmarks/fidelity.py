@@ -42,12 +42,16 @@ def main() -> int:
     from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
 
     rows = []
-    print(f"{'':<22}{'real ms':>9}{'faults':>8}{'step':>8}{'whole':>8}{'peak':>8}{'recorded peak':>15}")
+    print(
+        f"{'':<22}{'real ms':>9}{'faults':>8}{'recorded':>10}"
+        f"{'step':>8}{'whole':>8}{'peak':>8}{'recorded':>10}"
+    )
     for case in (each for each in PARTS[args.part] if each.name in (args.names or [each.name])):
         rows.append(row := measure(case, args.sets, args.turns))
         print(
-            f"{case.label:<22}{row.real_ms:>9.1f}{row.page_faults:>8,.0f}{row.step_error:>+8.1%}"
-            f"{row.whole_error:>+8.1%}{row.memory_error:>+8.1%}{row.recorded_memory_error:>+15.1%}",
+            f"{case.label:<22}{row.real_ms:>9.1f}{row.page_faults:>8,.0f}{row.recorded_page_faults:>10,.0f}"
+            f"{row.step_error:>+8.1%}{row.whole_error:>+8.1%}{row.memory_error:>+8.1%}"
+            f"{row.recorded_memory_error:>+10.1%}",
             flush=True,
         )
     if not rows:

@@ -92,7 +92,7 @@ class Row(NamedTuple):
 
     real_ms: float
     page_faults: float  # In a real step.
-    recorded_page_faults: float
+    recorded_page_faults: float  # The same, in the process that was recorded.
     step_error: float
     whole_error: float
     memory_error: float
@@ -110,14 +110,6 @@ class SpeedUps(NamedTuple):
 def measure(case: Case, sets: int, turns: int) -> Row:
     """The medians over several sets of processes, each with a recording of its own."""
     rows = [_one_set(case, turns) for _ in range(sets)]
-    if os.environ.get("EACH_SET"):
-        print(
-            "   ",
-            [
-                (round(r.step_error, 2), round(r.whole_error, 2), r.page_faults, r.recorded_page_faults)
-                for r in rows
-            ],
-        )
     return Row(*map(median, zip(*rows, strict=True)))._replace(wrong_ops=sum(row.wrong_ops for row in rows))
 
 
