@@ -44,6 +44,7 @@ bench-cuda: install-cuda
 	$(NULL_GPU) -m benchmarks.overhead cuda
 	$(NULL_GPU) -m benchmarks.fidelity kernels
 	$(NULL_GPU) -m benchmarks.speed_ups cuda-graph
+	$(NULL_GPU) -m benchmarks.profiles.public
 	$(NULL_GPU) -m benchmarks.gpu_check --out out/null-gpu-modes --seconds 1500 --part modes
 	$(NULL_GPU) -m pytest -n 2 -m slow tests/cuda
 

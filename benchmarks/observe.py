@@ -1,9 +1,9 @@
-"""Record a function with PyTorch's own observer, and nothing else."""
+"""Record a function with PyTorch's own observer or its profiler, and nothing else."""
 
 from collections.abc import Callable
 from pathlib import Path
 
-from torch.profiler import ExecutionTraceObserver
+from torch.profiler import ExecutionTraceObserver, profile
 
 
 def record(step: Callable[[], object], path: Path) -> None:
@@ -14,3 +14,9 @@ def record(step: Callable[[], object], path: Path) -> None:
     finally:
         observer.stop()
         observer.unregister_callback()
+
+
+def record_profile(step: Callable[[], object], path: Path, **settings: object) -> None:
+    with profile(**{"record_shapes": True} | settings) as profiler:
+        step()
+    profiler.export_chrome_trace(str(path))

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from etreplay.graph.build import build_graph
+from etreplay.inference.trace import with_dataflow
 from etreplay.options import Options
 from etreplay.pipeline.settings import place, switches_for, with_recorded_settings
 from etreplay.pipeline.trial import Trial, find_working_program
@@ -17,7 +18,7 @@ from etreplay.trace.job import open_job
 
 @contextmanager
 def tried(path: str | Path, **chosen) -> Iterator[Trial]:
-    trace = open_job(path).read()
+    trace = with_dataflow(open_job(path).read())
     options = with_recorded_settings(Options(**chosen), trace)
     graph = build_graph(trace, options)
     placement = place(graph, options)

@@ -34,6 +34,7 @@ class ProfiledStep:
     other_work: Sequence[Interval]  # Calls into the GPU's runtime, and ops that the trace lacks.
     syncs: Sequence[Sync]  # In order.
     transfers: Sequence[Interval]  # Collectives on gloo, from their call to their end.
+    python_calls: Sequence[float] = ()  # When each began, in order, if the profiler noted them.
 
     def spans(self) -> dict[int, Interval]:
         """By node id."""
@@ -58,6 +59,7 @@ class Gap(NamedTuple):
     optimizer_us: float = 0.0  # The part inside an optimizer's `step` or `zero_grad`.
     sync: Scope | None = None  # What the host waited for in the gap.
     after_sync_us: float = 0.0
+    python_calls: int = 0  # How many the profiler noted in `before_us`.
 
 
 def measure_gaps(
@@ -89,7 +91,8 @@ def measure_gaps(
             before_us = max(before_us - transfers.overlap_us(reached, start), 0.0)
         labels = _count(edges, reached, start) / 2
         loading_us, optimizer_us = (each.overlap_us(reached, start) for each in labelled)
-        gap = gaps[op] = Gap(before_us, labels, host_us(start, end), loading_us, optimizer_us)
+        gap = Gap(before_us, labels, host_us(start, end), loading_us, optimizer_us)
+        gap = gaps[op] = gap._replace(python_calls=_count(step.python_calls, reached, start))
         if _count(sync_ends, reached, start):
             sync = step.syncs[bisect_left(sync_ends, start) - 1]
             gaps[op] = gap._replace(sync=sync.scope, after_sync_us=host_us(sync.end_us, start))

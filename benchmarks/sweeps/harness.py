@@ -11,13 +11,15 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import etreplay
-from benchmarks.observe import record
+from benchmarks.observe import record, record_profile
 
 Step = Callable[[], object]
+Record = Callable[[Step, Path], None]
 Cases = dict[str, Callable[[], Step | None]]  # Each builds its step, or None if it cannot run here.
 
 WHOLE, UNRECORDABLE = "whole", "cannot be recorded"
 _CASE_SECONDS = 180
+_PROFILE_TARGET = 0.95
 
 
 def faults(path: Path, counted: tuple[str, ...]) -> list[str]:
@@ -34,7 +36,9 @@ def faults(path: Path, counted: tuple[str, ...]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _serve(cases: Cases, names: list[str], counted: tuple[str, ...], folder: Path, pipe: Connection) -> None:
+def _serve(
+    cases: Cases, names: list[str], counted: tuple[str, ...], folder: Path, record: Record, pipe: Connection
+) -> None:
     warnings.simplefilter("ignore")
     gc.freeze()  # The cases are a great many objects, and each profile triggers a collection.
     for name in names:
@@ -62,12 +66,14 @@ def _receive(pipe: Connection) -> object:
     return pipe.recv()
 
 
-def sweep(cases: Cases, names: list[str], counted: tuple[str, ...], folder: Path) -> dict[str, str]:
+def sweep(
+    cases: Cases, names: list[str], counted: tuple[str, ...], folder: Path, record: Record = record
+) -> dict[str, str]:
     outcomes: dict[str, str] = {}
     context = multiprocessing.get_context("fork")
     while remaining := [name for name in names if name not in outcomes]:
         ours, theirs = context.Pipe(duplex=False)
-        child = context.Process(target=_serve, args=(cases, remaining, counted, folder, theirs))
+        child = context.Process(target=_serve, args=(cases, remaining, counted, folder, record, theirs))
         child.start()
         theirs.close()
         try:
@@ -86,11 +92,14 @@ def main(cases: Cases, what: str, counted: tuple[str, ...], target: float) -> in
     parser = argparse.ArgumentParser(description=f"Record and replay {what}.")
     parser.add_argument("names", nargs="*", help="only these")
     parser.add_argument("--keep", type=Path, help="a folder to keep the traces and outcomes in")
+    parser.add_argument("--profile", action="store_true", help="replay from a Kineto profile alone")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        outcomes = sweep(cases, args.names or list(cases), counted, folder)
+        outcomes = sweep(
+            cases, args.names or list(cases), counted, folder, record_profile if args.profile else record
+        )
         (folder / "outcomes").write_text(json.dumps(outcomes, indent=1))
     for name, outcome in outcomes.items():
         if outcome not in (WHOLE, UNRECORDABLE):
@@ -99,4 +108,4 @@ def main(cases: Cases, what: str, counted: tuple[str, ...], target: float) -> in
     whole, recorded = list(outcomes.values()).count(WHOLE), len(outcomes) - len(unrecordable)
     print(f"Not run or not recordable here: {', '.join(unrecordable) or 'none'}")
     print(f"{whole} of {recorded} {what} replay whole ({whole / max(recorded, 1):.1%})")
-    return int(whole < target * recorded)
+    return int(whole < (_PROFILE_TARGET if args.profile else target) * recorded)

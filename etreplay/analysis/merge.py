@@ -93,6 +93,7 @@ def _summed_coverage(parts: list[Coverage]) -> Coverage:
         skipped=[skip for part in parts for skip in part.skipped],
         substitutions=[substitution for part in parts for substitution in part.substitutions],
         outside=dict(sum((Counter(part.outside) for part in parts), Counter())),
+        skipped_kernels=[kernel for part in parts for kernel in part.skipped_kernels],
     )
 
 

@@ -49,9 +49,10 @@ class Trace:
     ) -> Graph:
         """The DAG of one step of one rank, by default the first rank."""
         from etreplay.graph.build import build_graph
+        from etreplay.inference.trace import with_dataflow
 
         options = Options(rank=rank, step=step, subgraph=subgraph, ops=ops, skip=skip)  # type: ignore[arg-type]
-        return Graph(build_graph(self._job.read(self.ranks[0] if rank is None else rank), options))
+        return Graph(build_graph(with_dataflow(self._job.read(rank)), options))
 
     def to_pandas(self) -> pandas.DataFrame:
         """The calls of each operator on each rank."""

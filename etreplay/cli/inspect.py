@@ -11,6 +11,7 @@ from etreplay.files import check_outputs, write_output
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_trace_arguments(parser)
     parser.add_argument("--json", metavar="FILE", type=Path, help="save what was found")
+    parser.add_argument("--html", metavar="FILE", type=Path, help="write a self-contained report")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -18,7 +19,7 @@ def run(args: argparse.Namespace) -> int:
 
     options = options_from(args)
     job = open_job(args.trace, args.kineto)
-    check_outputs([args.json], [*job.inputs, *options.imported_files()])
+    check_outputs([args.json, args.html], [*job.inputs, *options.imported_files()])
 
     from etreplay.jobs.inspect import inspect_job
     from etreplay.report.inspection import inspection_document
@@ -28,6 +29,11 @@ def run(args: argparse.Namespace) -> int:
     inspection = inspect_job(job, options)
     if args.json:
         write_output(args.json, to_json(asdict(inspection)))
-    print_document(inspection_document(inspection))
+    document = inspection_document(inspection)
+    if args.html:
+        from etreplay.report.html import document_page
+
+        write_output(args.html, document_page(document))
+    print_document(document)
     print_warnings(inspection.warnings)
     return 0

@@ -12,7 +12,16 @@ from etreplay.cli.options import (
 )
 from etreplay.errors import ReplayError
 from etreplay.files import check_outputs, write_output
-from etreplay.ops.settings import BACK_TO_BACK, CACHES, FLUSHED, SEPARATE, TIMINGS, WARM, OpsSettings
+from etreplay.ops.settings import (
+    BACK_TO_BACK,
+    CACHES,
+    FLUSHED,
+    RANKINGS,
+    SEPARATE,
+    TIMINGS,
+    WARM,
+    OpsSettings,
+)
 from etreplay.trace.job import input_files
 
 
@@ -20,6 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_trace_arguments(parser)
     add = parser.add_argument_group("which calls, and how to time them").add_argument
     add("--top", metavar="N", type=int, help="keep only the N costliest calls")
+    add(
+        "--rank-by",
+        choices=RANKINGS,
+        help="whose times say what is costliest (default: the original's if it ran on other hardware)",
+    )
     add("--name", metavar="GLOB", action="append", help="only ops of this name, such as '*mm'; repeatable")
     add("--with-backward", action="store_true", help="add the backward calls of the ops that --name picks")
     add(
@@ -34,17 +48,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("output").add_argument
     add("--json", metavar="FILE", type=Path, help="save the result; with several modes, as NAME.MODE.json")
     add("--csv", metavar="FILE", type=Path, help="write a row for each mode and call")
+    add("--html", metavar="FILE", type=Path, help="write a self-contained report")
 
 
 def run(args: argparse.Namespace) -> int:
     timing = args.timing or (SEPARATE if args.cache == FLUSHED else BACK_TO_BACK)
     settings = OpsSettings(
-        tuple(args.name or ()), args.with_backward, args.top, timing, args.cache, args.nvtx
+        tuple(args.name or ()), args.with_backward, args.top, timing, args.cache, args.nvtx, args.rank_by
     )
     modes = modes_from(args)
     runs = [options_from(args, mode=mode) for mode in modes]
     paths = [file_of_mode(args.json, mode, modes) for mode in modes]
-    check_outputs([*paths, args.csv], [*input_files(args.trace, args.kineto), *runs[0].imported_files()])
+    check_outputs(
+        [*paths, args.csv, args.html], [*input_files(args.trace, args.kineto), *runs[0].imported_files()]
+    )
 
     from etreplay.jobs.run import strict_failure
     from etreplay.ops.job import benchmark_ops
@@ -60,6 +77,10 @@ def run(args: argparse.Namespace) -> int:
     if args.csv:
         write_output(args.csv, calls_csv(results))
     document = calls_document(results)
+    if args.html:
+        from etreplay.report.html import document_page
+
+        write_output(args.html, document_page(document))
     print_document(document)
     print_warnings(document.warnings)
     for result in results:

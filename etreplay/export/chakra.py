@@ -15,7 +15,6 @@ from etreplay.collectives import POINT_TO_POINT
 from etreplay.dtypes import is_inexact
 from etreplay.export.chakra_arguments import ArgumentWriter, ranges_text
 from etreplay.export.timings import Times
-from etreplay.graph.descent import inner_ops
 from etreplay.graph.model import COLLECTIVE, COMPUTE, WAIT, Graph, Op
 from etreplay.graph.schedule import sides
 from etreplay.operators import traits
@@ -26,7 +25,7 @@ from etreplay.recorded import Group
 from etreplay.results.model import OpRow
 from etreplay.trace.chakra_proto import COMM_TYPES, NodeType, frame, messages
 from etreplay.trace.groups import GROUP_TABLE
-from etreplay.trace.model import Node, Trace
+from etreplay.trace.model import Node, Trace, inner_ops
 
 _VERSION = "1.0.0"
 _ROOT, _TABLE = 1, 2

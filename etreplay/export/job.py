@@ -16,6 +16,7 @@ from etreplay.files import StrPath, write_output, writing
 from etreplay.graph.build import build_graph, require_ops
 from etreplay.graph.model import Graph
 from etreplay.graph.rows import op_rows
+from etreplay.inference.trace import with_dataflow
 from etreplay.jobs.replay import communicates_alone
 from etreplay.jobs.whole_job import check_ranks
 from etreplay.options import Options
@@ -52,7 +53,7 @@ class Export:
         if len(self.ranks) > 1:
             peers.own_gpu = int((options.device or "").partition(":")[2] or 0)
         for rank in progress(self.ranks, "Exporting", unit="rank"):
-            trace = replace(job.read(rank), rank=rank)
+            trace = replace(with_dataflow(job.read(rank)), rank=rank)
             graph, notices = script.add(trace, options, peers)
             self.warnings += notices
             self._note(trace, graph)
@@ -96,7 +97,7 @@ class Export:
     def _graphs(self) -> Iterator[tuple[Trace, Graph]]:
         graph = None
         for rank in progress(self.ranks, "Exporting", unit="rank"):
-            trace = self._job.read(rank)
+            trace = with_dataflow(self._job.read(rank))
             graph = build_graph(trace, self._options)
             self._note(trace, graph)
             yield trace, graph

@@ -71,6 +71,7 @@ def build_graph(trace: Trace, options: Options, opened: Iterable[int] = ()) -> G
         ops=ops,
         final_waits=final_waits,
         left_out=list(dropped.values()).count(_FILTERED),
+        inferred_dataflow=trace.is_profile,
     )
 
     excluded |= selector.excluded | dropped

@@ -13,22 +13,9 @@ from etreplay.operators import rules, traits
 from etreplay.operators.resolve import Operator, Operators
 from etreplay.recorded import TensorRef, leaves
 from etreplay.torch_private.dispatcher import is_pointwise
-from etreplay.trace.model import Node, walk
+from etreplay.trace.model import PYTHON_LAYERS, Node, inner_ops, walk
 
-_PYTHON_LAYERS = frozenset({"PythonSubclass", "PythonDispatchMode"})
 _WRITE_NOTHING_REAL = traits.ALLOCATES | traits.FILLS_WITH_CONSTANT | traits.aten("resize_ resize_as_")
-
-
-def inner_ops(node: Node) -> list[Node]:
-    """The ops that `node` called directly, labels between them aside."""
-    found, pending = [], node.children[::-1]
-    while pending:
-        child = pending.pop()
-        if child.schema:
-            found.append(child)
-        else:
-            pending += child.children[::-1]
-    return found
 
 
 def tensors(tree: list) -> Iterable[TensorRef]:
@@ -160,7 +147,7 @@ def _only_redispatches(node: Node) -> bool:
     """Autocast casts the inputs and calls the op again; a tensor subclass calls it on what it wraps."""
     last = node.children[-1]
     if not last.schema:
-        return last.name in _PYTHON_LAYERS
+        return last.name in PYTHON_LAYERS
     if last.name != node.name or any(child.name != "aten::to" for child in node.children[:-1]):
         return False
     if last.schema == node.schema:

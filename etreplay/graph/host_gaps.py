@@ -5,6 +5,7 @@ from itertools import pairwise
 from etreplay.gaps import END, Gap, Interval, ProfiledStep, measure_gaps
 from etreplay.graph.model import Graph
 from etreplay.graph.profiled_work import COMPILED_REGION
+from etreplay.results.notice import Notice
 from etreplay.trace.model import STEP_LABEL, Node, Trace
 
 _LEAST_LINKED = 0.95  # An op that is not found in the profile would pass for the host's work.
@@ -17,8 +18,6 @@ def why_no_gaps(trace: Trace, graph: Graph) -> str | None:
         return "no profile shows when the original's ops ran; `etreplay record` takes one"
     if not baseline.profiled_steps:
         return "the trace observer slowed the original's host; `etreplay record` profiles without it"
-    if baseline.has_python_calls:
-        return "the profile was taken with `with_stack`, which slows Python down; take one without it"
     if graph.left_out:
         return "--ops or --skip left out a part of the step"
     if sum(op.node.timing is not None for op in graph.ops) < _LEAST_LINKED * len(graph.ops):
@@ -26,6 +25,17 @@ def why_no_gaps(trace: Trace, graph: Graph) -> str | None:
     if not baseline.launches and any(op.uses_gpu for op in graph.ops):
         return "the profile has no GPU activity, so it cannot tell the host's work from its waiting"
     return None
+
+
+def gap_notices(trace: Trace) -> list[Notice]:
+    steps = trace.baseline.profiled_steps if trace.baseline else []
+    if not any(step.python_calls for runs in steps for step in runs):
+        return []
+    message = (
+        "The profile was taken with `with_stack`, which slows Python down. The original's time includes all "
+        "of that, and the whole step some. Profile without it for a closer figure."
+    )
+    return [Notice("python_traced", message)]
 
 
 def waiting_ops(graph: Graph) -> set[int]:

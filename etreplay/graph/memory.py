@@ -7,11 +7,10 @@ from math import inf
 
 from etreplay.graph.model import Buffer, Graph, Op, StepMemory, Value
 from etreplay.recorded import Allocation, MemoryKind, extent
-from etreplay.trace.model import Trace
+from etreplay.trace.model import ACCUMULATES_GRADIENT, Trace
 
 _ROUNDING_BYTES = 512  # Of CUDA's allocator.
 _WEIGHTS = ("weight", "bias")  # Names of arguments.
-_ACCUMULATES_GRADIENT = "torch::autograd::AccumulateGrad"
 
 
 @dataclass
@@ -110,7 +109,7 @@ def kinds_of_buffers(graph: Graph) -> dict[Buffer, MemoryKind]:
     read: dict[Buffer, set[str]] = defaultdict(set)
     written: dict[Buffer, set[str]] = defaultdict(set)
     for op in graph.ops:
-        is_accumulated = op.node.parent is not None and op.node.parent.name == _ACCUMULATES_GRADIENT
+        is_accumulated = op.node.parent is not None and op.node.parent.name == ACCUMULATES_GRADIENT
         for value in op.reads:
             read[value.buffer].add("optimizer" if is_accumulated else op.context.phase)
         for value in op.writes:

@@ -238,6 +238,7 @@ class Graph:
     outside: dict[str, int] = field(default_factory=dict)  # How many of the file's ops each cause leaves out.
     warnings: list[Notice] = field(default_factory=list)
     memory: StepMemory | None = None
+    inferred_dataflow: bool = False
 
     @cached_property
     def devices(self) -> list[str]:

@@ -4,13 +4,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from etreplay.graph.descent import inner_ops
 from etreplay.graph.model import Graph, Missing
 from etreplay.graph.triton import is_kernel
 from etreplay.recorded import Kernel, Timing
 from etreplay.text import excerpt
 from etreplay.torch_private import dispatcher
-from etreplay.trace.model import SCOPE_BACKWARD, Node, Trace, is_marker, walk
+from etreplay.trace.model import SCOPE_BACKWARD, Node, Trace, inner_ops, is_marker, walk
 from etreplay.trace.nesting import may_have_raised, ops_by_sequence
 
 GRAPH_LAUNCH, COMPILED_REGION = "CUDA graph launch", "compiled region"

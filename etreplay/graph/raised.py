@@ -7,7 +7,6 @@ a result, as layer norm does, has done all of its work by then. Its call in the 
 
 from bisect import insort
 from copy import copy
-from dataclasses import replace
 from itertools import count
 from operator import attrgetter
 from typing import Any
@@ -27,7 +26,7 @@ def with_raised_ops(trace: Trace) -> Trace:
     """The trace itself, unless a recomputation was stopped in it."""
     if not _stopped_backward_functions(trace):
         return trace
-    trace = _copied(trace)
+    trace = trace.copy()
     operators, by_id = Operators(), {node.id: node for node in trace.nodes}
     numbered = ops_by_sequence(trace)
     for label in _stopped_backward_functions(trace):
@@ -42,19 +41,6 @@ def _stopped_backward_functions(trace: Trace) -> list[Node]:
     return [
         node for node in trace.nodes if node.scope == SCOPE_BACKWARD and any(map(is_displaced, node.children))
     ]
-
-
-def _copied(trace: Trace) -> Trace:
-    copies = {node: copy(node) for node in trace.nodes}
-    for node in copies.values():
-        node.parent, node.children = node.parent and copies[node.parent], [copies[c] for c in node.children]
-    baseline = trace.baseline and replace(
-        trace.baseline,
-        launches=[each._replace(node=each.node and copies[each.node]) for each in trace.baseline.launches],
-        untraced=[each._replace(node=each.node and copies[each.node]) for each in trace.baseline.untraced],
-    )
-    roots = [copies[root] for root in trace.roots]
-    return replace(trace, nodes=list(copies.values()), roots=roots, baseline=baseline)
 
 
 def _is_backward_of(label: Node, op: Node) -> bool:

@@ -2,10 +2,11 @@
 
 from statistics import median
 
+from etreplay.graph.activity import step_intervals
 from etreplay.graph.model import Graph, Op, Value, total_bytes
 from etreplay.graph.schedule import sides
 from etreplay.operators.flops import flops
-from etreplay.recorded import Group, Timing, leaves
+from etreplay.recorded import Group, leaves
 from etreplay.results.model import CollectiveRow, OpRow, Original
 from etreplay.trace.model import Trace
 
@@ -65,12 +66,12 @@ def original(trace: Trace, graph: Graph) -> Original:
     """The original's time for the selected step, and where that comes from."""
     found = Original(peak_bytes=graph.memory.peak_bytes if graph.memory else None)
     timings = [op.node.timing for op in graph.ops if op.node.timing]
-    if trace.baseline and timings:
+    if trace.baseline and (timings or trace.is_profile):
         found.source = found.op_source = trace.baseline.source
-        found.linked = len(timings) / len(graph.ops)
+        found.linked = len(timings) / len(graph.ops) if graph.ops else None
         found.device, found.steps = trace.baseline.device, trace.baseline.steps
-        if trace.baseline.has_timeline:
-            found.step_ms = found.profiled_step_ms = _profiled_us(graph, timings) / 1e3
+        if trace.baseline.has_timeline and (intervals := step_intervals(trace, graph)):
+            found.step_ms = found.profiled_step_ms = sum(end - start for start, end in intervals) / 1e3
     if trace.recording:
         saved = trace.recording.environment
         found.device = saved["device"] if isinstance(saved.get("device"), str) else found.device
@@ -79,19 +80,6 @@ def original(trace: Trace, graph: Graph) -> Original:
             found.step_ms, found.steps = median(trace.recording.step_ms), len(trace.recording.step_ms)
             found.source, found.page_faults = "unprofiled", trace.recording.page_faults
     return found
-
-
-def _profiled_us(graph: Graph, timings: list[Timing]) -> float:
-    """From the start of the selection's labels, or else of its ops, to the end of their last kernel."""
-    labels = [label.timing for label in graph.spans if label.timing]
-    if len(graph.spans) > 1 and labels:
-        return sum(_end_us(label) - label.start_us for label in labels)
-    return max(map(_end_us, labels + timings)) - min(timing.start_us for timing in labels + timings)
-
-
-def _end_us(timing: Timing) -> float:
-    kernel_ends = (kernel.start_us + kernel.duration_us for kernel in timing.kernels)
-    return max(timing.start_us + timing.host_us, *kernel_ends, 0.0)
 
 
 def _collective_row(op: Op, rank: int, members: tuple[int, ...]) -> CollectiveRow:

@@ -8,28 +8,30 @@ from operator import attrgetter
 from etreplay.collectives import POINT_TO_POINT, Collective
 from etreplay.errors import InputError
 from etreplay.graph import collectives
-from etreplay.graph.descent import Descent, inner_ops, tensors
+from etreplay.graph.descent import Descent, tensors
 from etreplay.graph.model import COLLECTIVE, COMPUTE, KERNEL, WAIT, Context, Op
-from etreplay.graph.steps import OPTIMIZER_LABEL
 from etreplay.graph.triton import KernelSource, is_kernel, kernel_operator, kernel_source
 from etreplay.graph.waits import SizedReceives
 from etreplay.operators import rules
 from etreplay.operators.resolve import Operator, Operators
 from etreplay.options import Options
 from etreplay.trace.model import (
+    EVALUATE_LABEL,
     MARKER_PREFIX,
+    OPTIMIZER_LABEL,
     PARAM_COMMS,
     SCOPE_BACKWARD,
     SCOPE_USER,
     STEP_LABEL,
     Node,
     Trace,
+    inner_ops,
     walk,
 )
 
 _NOT_A_SCOPE = (MARKER_PREFIX, STEP_LABEL, "gloo:", "nccl:")
 # DDP copies the reduced gradients back when backward ends, outside the engine's own labels.
-_BACKWARD_LABELS = ("autograd::engine::evaluate_function", "torch.distributed.ddp.reducer::")
+_BACKWARD_LABELS = (EVALUATE_LABEL, "torch.distributed.ddp.reducer::")
 _PHASE_LABELS = {OPTIMIZER_LABEL: "optimizer", "enumerate(DataLoader)": "data"}
 _COMPILER_LABELS = ("(dynamo_timed)", "_compile.compile_inner")
 _COMMUNICATION = ("c10d::", "_c10d_functional")
@@ -119,6 +121,9 @@ class Selector:
             pending = [outermost]
             while pending:
                 node = pending.pop()
+                if problem := node.attr("problem"):
+                    self._add_unreplayable(node, context, problem)
+                    continue
                 if not node.schema:
                     below = self._label(node, context)
                 elif node.name.startswith(_COMMUNICATION):

@@ -10,10 +10,9 @@ from etreplay.errors import InputError
 from etreplay.graph.model import Op
 from etreplay.results.notice import Notice
 from etreplay.text import excerpt
-from etreplay.trace.model import SCOPE_USER, STEP_LABEL, Node, Trace, is_marker
+from etreplay.trace.model import OPTIMIZER_LABEL, SCOPE_USER, STEP_LABEL, Node, Trace, is_marker
 from etreplay.trace.nesting import end_of
 
-OPTIMIZER_LABEL = "Optimizer.step#"
 _MOST_OPTIMIZERS = 4
 
 

@@ -3,11 +3,13 @@
 from collections import Counter
 
 from etreplay.errors import InputError
+from etreplay.graph.activity import activity, kernel_rows, op_costs
 from etreplay.graph.agreement import agree
 from etreplay.graph.build import build_graph, require_ops
 from etreplay.graph.model import Graph
 from etreplay.graph.rows import original
 from etreplay.graph.schedule import schedule_of
+from etreplay.inference.trace import why_not_replayable, with_dataflow, without_arguments
 from etreplay.options import Options
 from etreplay.pipeline.describe import coverage
 from etreplay.pipeline.memory import estimate_memory
@@ -26,10 +28,18 @@ def inspect_job(job: Job, options: Options) -> Inspection:
     schedules = {}
     for rank in progress(job.ranks if options.rank is None else [options.rank], "Inspecting", unit="rank"):
         trace = job.read(rank)
+        problem = why_not_replayable(trace)
+        trace = without_arguments(trace) if problem else with_dataflow(trace)
         graph = build_graph(trace, options)
         inspection.schema, inspection.world_size = trace.schema, max(inspection.world_size, trace.world_size)
-        inspection.ranks.append(_inspect_rank(rank, trace, graph, options, inspection))
-        schedules[rank] = schedule_of(graph)
+        inspection.warnings += [*trace.warnings, *graph.warnings]
+        inspection.ranks.append(_described(rank, trace, graph))
+        if problem:
+            inspection.problems.append(problem)
+        else:
+            inspection.inferred_dataflow = trace.is_profile
+            _add_plan(inspection, graph, options)
+            schedules[rank] = schedule_of(graph)
     if len(schedules) > 1:
         try:
             inspection.warnings += agree(schedules, str(job.path)).warnings
@@ -39,26 +49,7 @@ def inspect_job(job: Job, options: Options) -> Inspection:
     return inspection
 
 
-def _inspect_rank(
-    rank: int, trace: Trace, graph: Graph, options: Options, inspection: Inspection
-) -> RankInspection:
-    program = lower(graph, place(graph, options), issuer=for_planning)
-    (memory, _), covered = estimate_memory(program), coverage(graph, program)
-    try:
-        require_ops(graph)
-        machine.check_device(options)
-        machine.check_fits(program)
-    except InputError as problem:
-        inspection.problems.append(str(problem))
-    inspection.warnings += [*trace.warnings, *graph.warnings, *program.warnings]
-    obstacles: dict[tuple[str, str], Obstacle] = {}
-    for skip in covered.skipped:
-        first = Obstacle(skip.name, 0, skip.node, skip.reason)
-        obstacles.setdefault((skip.name, skip.reason), first).count += 1
-    collective_nodes = {op.id for op in graph.ops if op.collective}
-    substitutions = Counter(
-        (each.name, each.by) for each in covered.substitutions if each.node not in collective_nodes
-    )
+def _described(rank: int, trace: Trace, graph: Graph) -> RankInspection:
     collectives = Counter(op.collective.kind for op in graph.ops if op.collective)
     return RankInspection(
         rank,
@@ -70,9 +61,34 @@ def _inspect_rank(
         devices=graph.devices,
         op_mix=dict(Counter(op.name for op in graph.ops).most_common()),
         collective_mix=dict(collectives.most_common()),
-        estimated_peak_bytes=memory.estimated_peak_bytes or 0,
-        input_bytes=memory.input_bytes or 0,
         original=original(trace, graph),
-        obstacles=list(obstacles.values()),
-        substitutions=[PlannedSubstitution(name, count, by) for (name, by), count in substitutions.items()],
+        activity=activity(trace, graph),
+        op_costs=op_costs(graph),
+        kernels=kernel_rows(graph),
     )
+
+
+def _add_plan(inspection: Inspection, graph: Graph, options: Options) -> None:
+    """Add what a replay of the latest rank would need, skip and substitute."""
+    program, found = lower(graph, place(graph, options), issuer=for_planning), inspection.ranks[-1]
+    (memory, _), covered = estimate_memory(program), coverage(graph, program)
+    try:
+        require_ops(graph)
+        machine.check_device(options)
+        machine.check_fits(program)
+    except InputError as problem:
+        inspection.problems.append(str(problem))
+    inspection.warnings += program.warnings
+    found.estimated_peak_bytes, found.input_bytes = memory.estimated_peak_bytes or 0, memory.input_bytes or 0
+    obstacles: dict[tuple[str, str], Obstacle] = {}
+    for skip in covered.skipped:
+        first = Obstacle(skip.name, 0, skip.node, skip.reason)
+        obstacles.setdefault((skip.name, skip.reason), first).count += 1
+    found.obstacles, found.skipped_kernels = list(obstacles.values()), covered.skipped_kernels
+    collective_nodes = {op.id for op in graph.ops if op.collective}
+    substitutions = Counter(
+        (each.name, each.by) for each in covered.substitutions if each.node not in collective_nodes
+    )
+    found.substitutions = [
+        PlannedSubstitution(name, count, by) for (name, by), count in substitutions.items()
+    ]

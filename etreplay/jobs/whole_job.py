@@ -12,6 +12,7 @@ from etreplay.errors import InputError
 from etreplay.graph.agreement import agree
 from etreplay.graph.build import build_graph, require_ops
 from etreplay.graph.schedule import schedule_of
+from etreplay.inference.trace import with_dataflow
 from etreplay.options import Options
 from etreplay.pipeline.peers import Peers
 from etreplay.pipeline.replay import replay
@@ -33,7 +34,7 @@ def check_ranks(job: Job, options: Options) -> Agreement:
     require_ranks(job, max(job.ranks) + 1)
     schedules, has_ops = {}, False
     for rank in progress(job.ranks, "Checking ranks", unit="rank"):
-        graph = build_graph(job.read(rank), options)
+        graph = build_graph(with_dataflow(job.read(rank)), options)
         require_ranks(job, graph.world_size)
         if not options.dry_run and not rank:
             require_gpus(job, place(graph, options), options, len(job.ranks))

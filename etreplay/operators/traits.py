@@ -66,6 +66,13 @@ SEED_ARGUMENTS = ("philox_seed", "philox_offset")
 # They return uninitialised memory.
 ALLOCATES = aten("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 
+# They launch no kernel, although no tag or schema says so.
+ONLY_METADATA = ALLOCATES | aten(
+    """_unsafe_view unsafe_split unsafe_split_with_sizes record_stream is_pinned is_same_size is_set_to _nnz
+    sparse_dim dense_dim is_coalesced _coalesced_ _efficientzerotensor _assert_tensor_metadata
+    _sparse_coo_tensor_with_dims_and_tensors _use_cudnn_ctc_loss _fused_sdp_choice"""
+)
+
 FILLS_WITH_CONSTANT = aten(
     "zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full zero_ fill_ scalar_tensor"
 )

@@ -11,10 +11,9 @@ import torch
 from etreplay.graph.model import COLLECTIVE, WAIT, Buffer, Graph, Number, Op, StorageOf, Value
 from etreplay.operators.enums import ENUMS
 from etreplay.recorded import Opaque, leaves, strides_of
-from etreplay.trace.model import SCOPE_BACKWARD, Node
+from etreplay.trace.model import EVALUATE_LABEL, SCOPE_BACKWARD, Node
 
 _SHOWN_ITEMS = 8
-_EVALUATES = "autograd::engine::evaluate_function"
 
 
 @dataclass(eq=False)
@@ -66,7 +65,7 @@ def _key(op: Op) -> tuple:
             return key(item.value)
         return tuple(map(key, item)) if type(item) is list else repr(item)
 
-    kernel = op.node.attr("kernel_file"), op.node.attr("lost_call")
+    kernel = op.node.attr("kernel_file"), op.node.attr("problem")
     call = key(op.args), key(leaves(op.results, Value))
     return op.name, op.operator.overload_name, op.context.phase, kernel, call
 
@@ -84,7 +83,7 @@ def _backward_number(node: Node) -> int:
     while label is not None:
         if not label.schema and label.sequence >= 0:
             return label.sequence
-        if label.name.startswith(_EVALUATES):
+        if label.name.startswith(EVALUATE_LABEL):
             return next((child.sequence for child in label.children if child.scope == SCOPE_BACKWARD), -1)
         label = label.parent
     return -1

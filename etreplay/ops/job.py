@@ -5,43 +5,33 @@ from pathlib import Path
 from typing import Any, cast
 
 from etreplay.analysis.merge import merge_repeats
+from etreplay.analysis.original import hardware_difference
 from etreplay.errors import InputError
+from etreplay.inference.trace import with_dataflow
 from etreplay.jobs.replay import check_job
 from etreplay.jobs.serve import Parent
 from etreplay.jobs.worker import Worker
-from etreplay.operators import traits
 from etreplay.ops.measure import Benchmark
-from etreplay.ops.settings import OpsSettings
+from etreplay.ops.settings import ORIGINAL, REPLAY, OpsSettings
 from etreplay.options import Options
 from etreplay.progress import progress
 from etreplay.results.model import CallRow, Plan, Result
 from etreplay.results.notice import Notice
 from etreplay.runtime import machine, plugins
-from etreplay.torch_private import dispatcher
 from etreplay.trace.job import open_job
-from etreplay.trace.kineto_arguments import Overload
-from etreplay.trace.kineto_calls import profiles_in, read_calls
 
 
 class _Calls:
-    """One rank of a trace, or else of the Kineto profiles that `path` holds."""
+    """One rank of a trace."""
 
     def __init__(self, path: Path, kineto: Path | None, options: Options) -> None:
         self.path, self.kineto = path, kineto
         plugins.load_modules(options.imports)
-        try:
-            job = open_job(path, kineto)
-        except InputError:
-            if kineto or not (profiles := profiles_in(path)):
-                raise
-            self._trace, self._knows_results = read_calls(path, profiles, options.rank, overloads_of), False
-            self._warnings = []
-        else:
-            self._trace = job.read(options.rank)
-            self._knows_results, self._warnings = True, job.warnings
+        job = open_job(path, kineto)
+        self._trace, self._warnings = with_dataflow(job.read(options.rank)), job.warnings
 
     def measure(self, options: Options, settings: OpsSettings, only: set[int] | None = None) -> Result:
-        result = Benchmark(self._trace, options, settings, self._knows_results).run(only)
+        result = Benchmark(self._trace, options, settings).run(only)
         result.warnings = list(dict.fromkeys([*self._warnings, *result.warnings]))
         return result
 
@@ -60,7 +50,9 @@ def benchmark_ops(
     only = None
     if settings.top and len(results) < len(runs):
         # Compiling takes seconds for each call, so eager mode picks those that are worth it.
-        ranking = results.get("eager") or _ranked(calls.measure(replace(runs[0], mode="eager"), settings))
+        ranking = results.get("eager") or _ranked(
+            calls.measure(replace(runs[0], mode="eager"), settings), settings
+        )
         only = {row.node for row in ranking.ops[: settings.top]}
         if len(ranking.ops) <= settings.top:
             only = None
@@ -87,7 +79,7 @@ def _repeated(
             "Which they are can vary between runs, so choose calls with --name for `etreplay compare`."
         )
         result.warnings.append(Notice("top_calls_only", message))
-    return _ranked(result)
+    return _ranked(result, settings)
 
 
 def _in_fresh_process(
@@ -101,25 +93,9 @@ def serve_ops(parent: Parent, path: Path, kineto: Path | None, options: Options,
     return _Calls(path, kineto, options).measure(options, *choice)
 
 
-def overloads_of(name: str) -> list[Overload]:
-    """What this torch knows of an operator, for reading a profile that has no schemas."""
-    on_host = traits.SEED_ARGUMENTS if name in traits.TAKES_SEED_FROM_HOST else ()
-    found = []
-    for handle in dispatcher.overloads_of(name).values():
-        signature = dispatcher.signature_of(handle)
-        is_view = signature.returns_view and not any(each.written for each in signature.parameters)
-        facts = (
-            dispatcher.is_composite(handle),
-            dispatcher.takes_numbers(name),
-            is_view or name in traits.ALLOCATES,
-        )
-        found.append(Overload(dispatcher.schema_text(handle), signature.parameters, *facts, on_host))
-    return found
-
-
-def _ranked(result: Result) -> Result:
-    """Fill in what follows from the times, and put the costliest first and skipped calls last."""
-    rows = cast(list[CallRow], result.ops)
+def _ranked(result: Result, settings: OpsSettings) -> Result:
+    """Fill in what follows from the times, and put the costliest calls first."""
+    rows, ranking = cast(list[CallRow], result.ops), _ranking(result, settings.rank_by)
     for row in rows:
         if row.replay_us:
             row.call_us = row.replay_us / row.count
@@ -130,4 +106,20 @@ def _ranked(result: Result) -> Result:
         if row.backward and all(each.node in call_us for each in row.backward):
             row.backward_us = sum(each.count * call_us[each.node] for each in row.backward)
     rows.sort(key=lambda row: (row.replay_us is None, -(row.replay_us or row.original_us or 0.0)))
+    if ranking == ORIGINAL:
+        # Beside a GPU's kernels, the host's times are no costs: the two overlap.
+        rows.sort(
+            key=lambda row: (row.original_clock != "device" or not row.original_us, -(row.original_us or 0.0))
+        )
+    result.settings["rank_by"] = ranking
     return result
+
+
+def _ranking(result: Result, asked: str | None) -> str:
+    is_known = any(row.original_us for row in result.ops)
+    if asked == ORIGINAL and not is_known:
+        raise InputError(
+            f"{result.trace.name}: --rank-by original needs the original's times, and no profile has them. "
+            "Pass --kineto FILE, or record with `etreplay record`."
+        )
+    return asked or (ORIGINAL if is_known and hardware_difference(result) else REPLAY)

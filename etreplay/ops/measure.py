@@ -64,9 +64,9 @@ class _Measured:
 
 
 class Benchmark:
-    def __init__(self, trace: Trace, options: Options, settings: OpsSettings, knows_results: bool) -> None:
+    def __init__(self, trace: Trace, options: Options, settings: OpsSettings) -> None:
         self._trace, self._options = trace, with_recorded_settings(options, trace)
-        self._settings, self._knows_results = settings, knows_results
+        self._settings = settings
         self._graph = build_graph(trace, self._options)
         self._placement = Alone().place(self._graph, self._options)
         if settings.nvtx and self._placement.target.type != "cuda":
@@ -92,7 +92,7 @@ class Benchmark:
         """An op that runs only as its inner calls adds those to the calls, so this may go round again."""
         timer, opened = Timer(self._options, self._settings, self._placement.target), len(self._opened)
         calls = self._chosen(only)
-        singles = SingleOps(self._graph, self._placement, self._options, self._knows_results)
+        singles = SingleOps(self._graph, self._placement, self._options)
         for call in progress(calls, f"Timing calls ({self._options.mode})", unit="call"):
             if call.first.id not in self._measured:
                 self._measured[call.first.id] = self._guarded(call, singles, timer)
@@ -131,8 +131,8 @@ class Benchmark:
     def _guarded(self, call: Distinct, singles: SingleOps, timer: Timer) -> _Measured:
         """A call that cannot run costs that call alone."""
         op = call.first
-        if lost := _NEEDS_RANKS if communicates(op) else op.node.attr("lost_call"):
-            return _Measured(skipped=lost)
+        if communicates(op):
+            return _Measured(skipped=_NEEDS_RANKS)
         try:
             trial = singles.prepare(op)
         except InputError as error:  # It does not fit in memory, or a rule gave it the wrong inputs.
@@ -186,7 +186,7 @@ class Benchmark:
         samples_ms = [sum(times) / 1e3 for times in zip(*filter(None, ranked), strict=True)]
         peaks = [found.peak_bytes for found in measured if found.peak_bytes is not None]
         result = Result(
-            TraceInfo(trace.name, trace.digest, trace.world_size, graph.step),
+            TraceInfo(trace.name, trace.digest, trace.world_size, graph.step, trace.is_profile),
             machine.environment(target),
             cast(Settings, settings),
             _coverage(graph, calls, measured),

@@ -7,6 +7,7 @@ from etreplay.errors import InputError
 
 BACK_TO_BACK, SEPARATE = TIMINGS = ("back-to-back", "separate")
 WARM, FLUSHED = CACHES = ("warm", "flushed")
+REPLAY, ORIGINAL = RANKINGS = ("replay", "original")
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class OpsSettings:
     timing: str = BACK_TO_BACK
     cache: str = WARM
     nvtx: bool = False
+    rank_by: str | None = None  # None: by the original's times if it ran on other hardware.
 
     def __post_init__(self) -> None:
         if self.top is not None and self.top < 1:

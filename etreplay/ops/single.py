@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from typing import Any
 
 import torch
@@ -10,13 +9,12 @@ import torch
 from etreplay.dtypes import is_inexact
 from etreplay.graph.model import COMPUTE, Buffer, Graph, Op, StorageOf, Value
 from etreplay.operators.domains import Between
-from etreplay.operators.enums import name_of
 from etreplay.options import Options
 from etreplay.pipeline.trial import Trial, find_working_program
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program
 from etreplay.program.placement import Placement
-from etreplay.recorded import TensorRef, leaves, strides_of
+from etreplay.recorded import leaves
 from etreplay.runtime.inputs import Inputs
 
 _ALIGNMENT = 256  # Bytes. Kernels are chosen by it, so a view keeps its place within that.
@@ -25,25 +23,19 @@ _ALIGNMENT = 256  # Bytes. Kernels are chosen by it, so a view keeps its place w
 class SingleOps:
     """Makes programs of one op each. If a trial has `fixes.opened`, the op runs only as its inner calls."""
 
-    def __init__(self, graph: Graph, placement: Placement, options: Options, knows_results: bool) -> None:
-        """Without `knows_results`, as for a Kineto profile, each op is run once to find them."""
+    def __init__(self, graph: Graph, placement: Placement, options: Options) -> None:
         self._graph, self._placement, self._options = graph, placement, options
-        self._knows_results = knows_results
 
     def prepare(self, op: Op) -> Trial:
         trial = self._tried(op)
         if not runs(trial):
             return trial
-        if not self._knows_results:
-            results = _results_of(op, trial)
-            del trial  # Two sets of inputs may not fit in memory.
-            return self._tried(op, results)
         for value in op.reads:
             self._take_from_producer(trial, value)
         return trial
 
-    def _tried(self, original: Op, results: list[Any] | None = None) -> Trial:
-        graph = replace(self._graph, ops=[_alone(original, results)], final_waits=[], missing=[], warnings=[])
+    def _tried(self, original: Op) -> Trial:
+        graph = replace(self._graph, ops=[_alone(original)], final_waits=[], missing=[], warnings=[])
         take_state = partial(self._take_saved_state, original)
         return find_working_program(graph, self._placement, self._options, None, adjust_inputs=take_state)
 
@@ -101,13 +93,12 @@ def _suits(made: Any, tensor: torch.Tensor, need: Any) -> bool:
     return need.low <= made.min().item() and (need.high is None or made.max().item() <= need.high)
 
 
-def _alone(original: Op, results: list[Any] | None) -> Op:
+def _alone(original: Op) -> Op:
     """A copy whose tensors all come from outside, with only the part of each storage that it uses."""
     op = Op(original.node, original.operator, original.context, original.kind, triton=original.triton)
-    results = original.results if results is None else results
     given = {value.buffer for value in original.reads}
     starts: dict[Buffer, int] = {}
-    for value in (*original.reads, *leaves(results, Value)):
+    for value in (*original.reads, *leaves(original.results, Value)):
         start = value.ref.offset * value.ref.itemsize // _ALIGNMENT * _ALIGNMENT
         starts[value.buffer] = min(start, starts.get(value.buffer, start))
     counts_from_start = "storage_offset" in original.operator.names
@@ -132,40 +123,8 @@ def _alone(original: Op, results: list[Any] | None) -> Op:
     op.args = copied(original.args)
     op.reads = copied(original.reads)
     op.writes = copied(list(original.writes))
-    op.results = copied(results, op)
+    op.results = copied(original.results, op)
     op.saved = {values[value]: facts for value, facts in (original.saved or {}).items() if value in values}
     if original.maybe_number:
         op.maybe_number = original.maybe_number._replace(value=values[original.maybe_number.value])
     return op
-
-
-def _results_of(original: Op, trial: Trial) -> list[Any]:
-    """What the op returns here, as a trace would have shown it."""
-    returned = _returned(trial)
-    by_id = {value.ref.id: value for value in original.reads}
-    given = {
-        tensor.untyped_storage().data_ptr(): (by_id[var.ref.id], tensor)
-        for var, tensor in zip(trial.program.inputs, trial.inputs.tensors, strict=True)
-        if tensor.numel() and var.ref.id in by_id
-    }
-    device = next((value.ref.device for value in original.reads), None) or original.call().get("device")
-    ids = count(-1, -1)
-
-    def described(item: Any) -> Any:
-        if isinstance(item, list | tuple):
-            return list(map(described, item))
-        if not isinstance(item, torch.Tensor) or item.layout != torch.strided or item.is_nested:
-            return None
-        base, tensor = given.get(item.untyped_storage().data_ptr(), (None, None))
-        shape, strides, dtype = tuple(item.shape), item.stride(), name_of(item.dtype)
-        if base and item is tensor and (shape, strides) == (base.shape, strides_of(base.ref)):
-            return base
-        id = base.ref.id if base and item is tensor else next(ids)
-        place = int(item.storage_offset()), item.numel(), item.itemsize
-        where = "cpu" if item.is_cpu and trial.program.placement.as_recorded else device or "cpu"
-        ref = TensorRef(id, base.ref.storage if base else id, *place, where, dtype, shape, strides)
-        if base and item is tensor:
-            base.reshaped = True
-        return Value(ref, base.buffer if base else Buffer(dtype, original), original)
-
-    return described(returned)

@@ -6,6 +6,7 @@ from typing import cast
 import torch
 
 from etreplay.graph import rows
+from etreplay.graph.activity import kernel_rows
 from etreplay.graph.model import Graph
 from etreplay.operators.domains import Saved
 from etreplay.options import Options
@@ -41,7 +42,7 @@ def describe(trace: Trace, trial: Trial, options: Options, peers: Peers) -> Resu
     }
     as_run = [op.with_number() if op.id in program.took_number else op for op in graph.ops]
     result = Result(
-        TraceInfo(trace.name, trace.digest, trace.world_size, graph.step),
+        TraceInfo(trace.name, trace.digest, trace.world_size, graph.step, trace.is_profile),
         environment(target),
         cast(Settings, settings),
         coverage(graph, program),
@@ -65,6 +66,12 @@ def describe(trace: Trace, trial: Trial, options: Options, peers: Peers) -> Resu
             "The original's step time still includes them."
         )
         result.warnings.append(Notice("partial_selection", message))
+    if trace.is_profile and options.compiles:
+        message = (
+            f"What {options.mode} mode can fuse depends on the dataflow, which was inferred, so its figure "
+            "is rougher than one from an Execution Trace. `etreplay record` makes one."
+        )
+        result.warnings.append(Notice("inferred_fusion", message))
     result.warnings += setting_notices(trace, options, program.placement)
     if (differing := trial.fixes.mismatches) and not options.verify:
         message = (
@@ -93,11 +100,12 @@ def coverage(graph: Graph, program: Program) -> Coverage:
     skipped += [Skip(rank, each.node, each.name, each.reason) for each in graph.missing]
     substitutions = [Substitution(rank, op.id, op.name, by[op.id]) for op in graph.ops if op.id in by]
     found = Coverage.of(len(graph.ops) + len(graph.missing), skipped, substitutions)
-    return replace(found, outside=dict(graph.outside))
+    return replace(found, outside=dict(graph.outside), skipped_kernels=kernel_rows(graph, reasons))
 
 
 def _add_memory_estimate(result: Result, program: Program) -> None:
     result.memory, live_bytes = estimate_memory(program)
+    result.memory.lower_bound &= not result.trace.inferred_dataflow  # A wrong guess can raise it too.
     for row in result.ops:
         row.live_bytes = live_bytes.get(row.node)
 
@@ -115,10 +123,12 @@ def _input_counts(program: Program) -> InputCounts:
 
 
 def _verification(trial: Trial, options: Options) -> Verification:
-    checks = ["shapes", "dtypes"]
+    checks, mismatches = ["shapes", "dtypes"], [*trial.fixes.mismatches, *trial.findings.mismatches]
+    if trial.graph.inferred_dataflow:  # The results' strides are not the original's, but a guess.
+        mismatches = [each for each in mismatches if each.what != "strides"]
     if not options.dry_run:
         has_strides = any(value.strides for op in trial.graph.ops for value in op.tensors)
-        if has_strides and trial.program.placement.as_recorded:
+        if has_strides and trial.program.placement.as_recorded and not trial.graph.inferred_dataflow:
             checks.append("strides")
         checks.append("scalars")
-    return Verification([*trial.fixes.mismatches, *trial.findings.mismatches], trial.findings.scalars, checks)
+    return Verification(mismatches, trial.findings.scalars, checks)

@@ -9,6 +9,7 @@ from torch.profiler import record_function
 
 from etreplay.errors import EtreplayError, ReplayError
 from etreplay.files import writing
+from etreplay.graph.host_gaps import gap_notices
 from etreplay.graph.model import Graph, Op
 from etreplay.host import page_faults
 from etreplay.options import Options
@@ -122,6 +123,7 @@ def _add_whole_step(result: Result, timer: StepTimer) -> None:
         whole.time(min(timer.options.warmup, 1), keep=False)
         whole.time(timer.whole_steps)
         result.whole_step = whole.result()
+        result.warnings += gap_notices(timer.trace)
 
 
 def _add_host_times(result: Result, graph: Graph, timer: StepTimer) -> None:

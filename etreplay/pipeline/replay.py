@@ -6,6 +6,7 @@ from contextlib import closing
 from functools import partial
 
 from etreplay.graph.build import build_graph
+from etreplay.inference.trace import with_dataflow
 from etreplay.options import Options
 from etreplay.pipeline.describe import describe, with_dry_run
 from etreplay.pipeline.measure import StepTimer, with_measurements
@@ -28,7 +29,7 @@ def replay(
 ) -> Result:
     """Replay one rank in this process. `run_steps` decides when steps run, which `ab` needs to control."""
     peers = peers or Alone()
-    trace = peers.as_launched(job.read(rank))
+    trace = peers.as_launched(with_dataflow(job.read(rank)))
     started = time.perf_counter()
     options = with_recorded_settings(options, trace, peers.default_threads)
     graph = build_graph(trace, options)

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from etreplay.errors import ReplayError
-from etreplay.graph.descent import children_compute, inner_ops
+from etreplay.graph.descent import children_compute
 from etreplay.graph.model import Graph
 from etreplay.operators.resolve import Operators
 from etreplay.options import Options
@@ -17,6 +17,7 @@ from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.machine import check_fits
 from etreplay.runtime.trial import Findings, try_program
 from etreplay.torch_private.modes import fake_tensors
+from etreplay.trace.model import inner_ops
 
 _MOST_TRIALS = 50
 

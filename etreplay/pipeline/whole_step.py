@@ -15,7 +15,7 @@ from etreplay.program.passes.host_time import host_time_us, spend_host_time
 from etreplay.progress import progress
 from etreplay.results.collector import collector_paused
 from etreplay.results.model import WholeStep
-from etreplay.runtime.host_work import host_work, rough_host_work
+from etreplay.runtime.host_work import host_work, rough_host_work, without_python_tracing
 from etreplay.runtime.own_gaps import own_gaps
 from etreplay.runtime.page_faults import FreshPages
 from etreplay.runtime.profiling import device_busy_us
@@ -53,7 +53,10 @@ class WholeStepTimer:
         affordable = min(_PROFILED_MS / max(step_ms, 1e-3), _PROFILED_OPS / max(len(graph.ops), 1))
         [steps] = peers.combine([max(1, min(int(affordable), _MOST_PROFILED_STEPS))], "min")
         with collector_paused():
-            ops, original = [op.id for op in graph.ops], original_gaps(trace, graph)
+            ops, original = (
+                [op.id for op in graph.ops],
+                without_python_tracing(original_gaps(trace, graph), eager.on_gpu),
+            )
             paused = spend_host_time(eager, rough_host_work(ops, original))
             own, costs = own_gaps(
                 paused, self._run, self._prepare, int(steps), waiting_ops(graph), trace.baseline.has_shapes

@@ -18,7 +18,8 @@ def calls_document(results: Sequence[Result]) -> Document:
     first = results[0]
     top, coverage = first.settings.get("top"), first.coverage
     timed = [row for row in _rows(first) if row.call_us is not None]
-    shown = timed[: top or _DEFAULT_ROWS]
+    # A call that could not be timed here may still have been the original's costliest.
+    shown = (_rows(first) if _by_original(first) else timed)[: top or _DEFAULT_ROWS]
     distinct = first.plan.get("distinct_calls", len(first.ops))
     headline = (
         f"{first.trace.name}: {units.counted(distinct, 'distinct call')}, "
@@ -74,6 +75,10 @@ def _rows(result: Result) -> list[CallRow]:
     return cast(list[CallRow], result.ops)
 
 
+def _by_original(result: Result) -> bool:
+    return result.settings.get("rank_by") == "original"
+
+
 def _labels(row: CallRow) -> list[str]:
     return [row.name, row.phase, clipped(row.arguments, _ARGUMENTS_WIDTH)]
 
@@ -89,6 +94,7 @@ def _costliest(result: Result, shown: list[CallRow], distinct: int) -> Table:
             units.duration(row.call_us),
             units.duration(row.kernel_us),
             units.duration(row.original_us and row.original_us / row.count),
+            units.duration(row.original_us if _by_original(result) else None),
             units.duration(row.replay_us),
             units.percent(min((row.replay_us or 0.0) / step_us, 1.0) if step_us else None),
             units.rate(row.flops_per_s, "FLOP"),
@@ -98,11 +104,12 @@ def _costliest(result: Result, shown: list[CallRow], distinct: int) -> Table:
         for row in shown
     ]
     headers = ["op", "phase", "arguments", "NVTX range", "node", "count", "each", "kernels", "original"]
+    headers += ["original total", "total", "share", "compute", "traffic", "peak memory"]
     note = part_note(len(shown), distinct)
     if note and not result.settings.get("top"):
         note += " --top N shows more; --csv and --json hold all."
-    title = f"Costliest calls ({mode_of(result)})"
-    return Table(title, [*headers, "total", "share", "compute", "traffic", "peak memory"], rows, 4, note)
+    title = f"Costliest calls{' in the original' if _by_original(result) else ''} ({mode_of(result)})"
+    return Table(title, headers, rows, 4, note)
 
 
 def _side_by_side(results: Sequence[Result], shown: list[CallRow]) -> Table:

@@ -3,20 +3,29 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from etreplay.report.document import Document, Listing, Section, Table, Tone, first_lines, part_note
+from etreplay.report.document import Document, Listing, Section, Table, Tone, clipped, first_lines, part_note
+from etreplay.report.kernels import kernel_table
 from etreplay.report.memory import describe_peak
 from etreplay.report.sections import cause_lines, place_of
 from etreplay.report.summary import describe_original
-from etreplay.report.units import counted, percent, size, step_time
-from etreplay.results.inspection import Inspection, RankInspection
-from etreplay.results.model import Memory
+from etreplay.report.units import counted, duration, durations, percent, rate, size, step_time
+from etreplay.results.inspection import Activity, Inspection, OpCost, RankInspection
+from etreplay.results.model import KernelRow, Memory, Original
 
 _MIX_ROWS = 12
+_COST_ROWS = 8
 _RANK_ROWS = 16
+_SHAPES_WIDTH = 60
+_BOUNDS = {
+    "compute": "compute-bound: most of the step is the operators' own work",
+    "communication": "communication-bound: the step mostly waits for collectives",
+    "host": "host-bound: issuing the operators takes longer than computing them",
+}
 
 
 def inspection_document(inspection: Inspection) -> Document:
     ranks = inspection.ranks
+    slowest = max(ranks, key=lambda rank: rank.original.step_ms or 0, default=RankInspection(0))
     substituted = cause_lines(
         (s.name, f"will run as {s.by}", s.count, "") for r in ranks for s in r.substitutions
     )
@@ -27,19 +36,31 @@ def inspection_document(inspection: Inspection) -> Document:
     )
     sections: list[Section] = [
         _rank_table(ranks),
-        _mix_table("Op mix", "Operator", (rank.op_mix for rank in ranks)),
+        _cost_table(slowest, with_rank=len(ranks) > 1)
+        if slowest.op_costs
+        else _mix_table("Op mix", "Operator", (rank.op_mix for rank in ranks)),
+        kernel_table("Costliest kernels", slowest.kernels, _COST_ROWS, _total_us(slowest.kernels)),
         _mix_table("Collectives", "Kind", (rank.collective_mix for rank in ranks)),
         Listing("Substitutions", first_lines(substituted, _MIX_ROWS)),
         Listing("Obstacles", obstacles, "warning"),  # All of them, so that one round of fixes is enough.
+        kernel_table(
+            "Kernels that would not run", slowest.skipped_kernels, _COST_ROWS, _total_us(slowest.kernels)
+        ),
         Listing("Problems", inspection.problems, "bad"),
     ]
     parts = []
-    if inspection.schema:
+    if inspection.schema == "kineto":
+        parts.append(
+            "a Kineto profile, dataflow inferred" if inspection.inferred_dataflow else "a Kineto profile"
+        )
+    elif inspection.schema:
         parts.append(f"schema {inspection.schema}")
     if inspection.world_size > 1:
         parts.append(f"{len(ranks):,} of {inspection.world_size:,} ranks")
     headline, tone = _headline(inspection)
-    return Document(headline, ", ".join(parts), tone, _facts(ranks), sections, inspection.warnings)
+    return Document(
+        headline, ", ".join(parts), tone, _facts(inspection, slowest), sections, inspection.warnings
+    )
 
 
 def _headline(inspection: Inspection) -> tuple[str, Tone]:
@@ -49,20 +70,22 @@ def _headline(inspection: Inspection) -> tuple[str, Tone]:
         problems = counted(len(inspection.problems), "problem")
         return f"{inspection.name} cannot be replayed as it is: {problems}", "bad"
     if blocked:
-        return f"{inspection.name}: {blocked:,} of {counted(ops, 'op')} would be skipped", "warning"
+        text = f"{inspection.name}: {blocked:,} of {counted(ops, 'op')} would be skipped"
+        if skipped_us := sum(_total_us(rank.skipped_kernels) for rank in inspection.ranks):
+            share = skipped_us / sum(_total_us(rank.kernels) for rank in inspection.ranks)
+            text += f", with {percent(min(share, 1))} of the GPU's work"
+        return text, "warning"
     if not ops:
         return f"{inspection.name} has no op to replay", "warning"
     return f"{inspection.name}: nothing stands in the way of replaying its {counted(ops, 'op')}", "good"
 
 
-def _facts(ranks: list[RankInspection]) -> list[tuple[str, str]]:
-    if not ranks:
+def _facts(inspection: Inspection, slowest: RankInspection) -> list[tuple[str, str]]:
+    if not (ranks := inspection.ranks):
         return []
     fullest = max(ranks, key=lambda rank: rank.estimated_peak_bytes or 0)
-    slowest = max(ranks, key=lambda rank: rank.original.step_ms or 0)
-    memory = Memory(
-        None, fullest.estimated_peak_bytes, fullest.input_bytes, fullest.original.peak_bytes is None
-    )
+    is_lower_bound = fullest.original.peak_bytes is None and not inspection.inferred_dataflow
+    memory = Memory(None, fullest.estimated_peak_bytes, fullest.input_bytes, is_lower_bound)
     contents = [
         counted(sum(rank.nodes for rank in ranks), "node"),
         f"{counted(sum(rank.ops for rank in ranks), 'op')} to replay",
@@ -77,7 +100,53 @@ def _facts(ranks: list[RankInspection]) -> list[tuple[str, str]]:
         ("Devices", ", ".join(first_lines(devices, _RANK_ROWS))),
         ("Memory", describe_peak(memory, fullest.original, len(ranks) > 1)),
         ("Original", describe_original(slowest.original)),
+        *(_activity_facts(slowest.activity, slowest.original) if slowest.activity else ()),
     ]
+
+
+def _activity_facts(activity: Activity, original: Original) -> list[tuple[str, str]]:
+    def part(label: str, time_ms: float) -> str:
+        return f"{label} {duration(time_ms * 1e3)} ({percent(min(time_ms / activity.step_ms, 1))})"
+
+    busy, idle = ("busy", "idle") if activity.on_gpu else ("in operators", "between them")
+    parts = [part(busy, activity.compute_ms), part(idle, activity.idle_ms)]
+    if activity.communication_ms or activity.overlapped_ms:
+        parts.append(part("communicating", activity.communication_ms))
+    text = ", ".join(parts)
+    if original.source == "unprofiled":
+        text += f", of the profiled step's {step_time(activity.step_ms)}"
+    if activity.overlapped_ms:
+        text += f"; {duration(activity.overlapped_ms * 1e3)} more of communication is hidden behind compute"
+    bound = _BOUNDS[activity.bound]
+    if activity.bound == "host":
+        bound += "; the trace observer" if original.op_source == "kineto+observer" else "; the profiler"
+        bound += " adds to that"
+    return [("GPU" if activity.on_gpu else "CPU", text), ("Bound", bound)]
+
+
+def _total_us(rows: Iterable[KernelRow | OpCost]) -> float:
+    return sum(row.original_us for row in rows)
+
+
+def _cost_table(rank: RankInspection, with_rank: bool) -> Table:
+    shown, total_us = rank.op_costs[:_COST_ROWS], _total_us(rank.op_costs)
+    time = durations(cost.original_us for cost in shown)
+    rows = [
+        [
+            cost.name,
+            clipped(cost.shapes, _SHAPES_WIDTH),
+            f"{cost.count:,}",
+            time(cost.original_us),
+            percent(cost.original_us / total_us),
+            rate(cost.flops_per_s, "FLOP"),
+        ]
+        for cost in shown
+    ]
+    note = part_note(len(shown), len(rank.op_costs)) + (
+        f" Rank {rank.rank}, the slowest." if with_rank else ""
+    )
+    headers = ["Operator", "Shapes", "Calls", "Original", "Share", "Achieved"]
+    return Table("Costliest operators", headers, rows, 2, note.strip())
 
 
 def _steps(rank: RankInspection) -> str:

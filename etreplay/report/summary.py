@@ -18,7 +18,8 @@ from etreplay.analysis.timeline import (
 )
 from etreplay.report import sections
 from etreplay.report.calls import calls_document
-from etreplay.report.document import Document, Section, Tone
+from etreplay.report.document import Document, Section, Table, Tone
+from etreplay.report.kernels import kernel_table
 from etreplay.report.memory import describe_parts, describe_peak, largest_table
 from etreplay.report.units import counted, duration, percent, step_time
 from etreplay.results.collector import collector_paused
@@ -47,7 +48,7 @@ def brief_document(result: Result) -> Document:
         sections.waiting_table(result, 3),
         largest_table(result, 3),
     ]
-    return _document(result, [*tables, *sections.listings(result, 8)])
+    return _document(result, [*tables, *sections.listings(result, 8), _skipped_kernels(result, 5)])
 
 
 @collector_paused()
@@ -56,6 +57,7 @@ def full_document(result: Result) -> Document:
     if is_operator_benchmark(result):
         return calls_document([result])
     tables = [
+        _skipped_kernels(result, 4 * _ROWS),
         sections.difference_table(result, "shape", _ROWS),
         sections.phase_table(result),
         sections.difference_table(result, "annotation", _ROWS),
@@ -71,6 +73,12 @@ def full_document(result: Result) -> Document:
         sections.waiting_table(result, 2 * _ROWS),
     ]
     return _document(result, [*sections.listings(result, 4 * _ROWS), *tables])
+
+
+def _skipped_kernels(result: Result, limit: int) -> Table:
+    on_gpu = [op for op in result.ops if op.original_clock == "device"]
+    rank_us = sum(op.original_us or 0.0 for op in on_gpu) / (len({op.rank for op in on_gpu}) or 1)
+    return kernel_table("Kernels that did not run", result.coverage.skipped_kernels, limit, rank_us)
 
 
 def _document(result: Result, parts: list[Section]) -> Document:
@@ -118,6 +126,8 @@ def _subject(result: Result) -> str:
         parts.append(f"job of {trace.world_size:,} ranks")
     if trace.step is not None:
         parts.append(f"step {trace.step}")
+    if trace.inferred_dataflow:
+        parts.append("dataflow inferred")
     if settings.get("subgraph"):
         parts.append(f"only {settings['subgraph']}")
     if settings.get("rank") is not None:

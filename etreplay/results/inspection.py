@@ -1,8 +1,9 @@
 """What `etreplay inspect` finds without running an op. `dataclasses.asdict` gives its JSON."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
-from etreplay.results.model import Original
+from etreplay.results.model import KernelRow, Original
 from etreplay.results.notice import Notice
 
 
@@ -24,6 +25,30 @@ class PlannedSubstitution:
 
 
 @dataclass
+class Activity:
+    """What the original's GPU, or else its CPU, did in the profiled step. The three parts add up to it."""
+
+    on_gpu: bool
+    step_ms: float
+    compute_ms: float
+    communication_ms: float  # Without what overlapped compute.
+    idle_ms: float  # On a CPU, the time between ops.
+    overlapped_ms: float  # Communication during compute.
+    bound: Literal["compute", "communication", "host"]
+
+
+@dataclass
+class OpCost:
+    """The original's calls of one operator on one set of shapes. On a GPU the time is their kernels'."""
+
+    name: str
+    shapes: str
+    count: int
+    original_us: float
+    flops_per_s: float | None
+
+
+@dataclass
 class RankInspection:
     rank: int
     nodes: int = 0  # In the whole file.
@@ -39,6 +64,11 @@ class RankInspection:
     original: Original = field(default_factory=Original)
     obstacles: list[Obstacle] = field(default_factory=list)
     substitutions: list[PlannedSubstitution] = field(default_factory=list)
+    activity: Activity | None = None
+    # These three have the costliest first.
+    op_costs: list[OpCost] = field(default_factory=list)
+    kernels: list[KernelRow] = field(default_factory=list)
+    skipped_kernels: list[KernelRow] = field(default_factory=list)
 
 
 @dataclass
@@ -49,3 +79,4 @@ class Inspection:
     ranks: list[RankInspection] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # What would stop the job as a whole.
     warnings: list[Notice] = field(default_factory=list)
+    inferred_dataflow: bool = False

@@ -54,6 +54,7 @@ class Settings(TypedDict, total=False):
     names: list[str]
     with_backward: bool
     top: int | None
+    rank_by: str
     timing: str
     cache: str
     nvtx: bool
@@ -91,6 +92,7 @@ class TraceInfo:
     digest: str
     world_size: int = 1
     step: int | None = None
+    inferred_dataflow: bool = False  # It is a profile alone, which does not say where a tensor came from.
 
 
 @dataclass
@@ -110,6 +112,18 @@ class Substitution:
 
 
 @dataclass
+class KernelRow:
+    """All launches of one kernel in one rank's original step."""
+
+    rank: int
+    name: str
+    launched_by: str  # The op in which it took longest. Empty if the kernel is all that is known.
+    count: int
+    original_us: float
+    flops_per_s: float | None = None  # Only if it takes most of the time of each op that launches it.
+
+
+@dataclass
 class Coverage:
     """`ops` is `replayed` plus the skipped ones; substituted ops count as replayed."""
 
@@ -119,6 +133,7 @@ class Coverage:
     skipped: list[Skip] = field(default_factory=list)
     substitutions: list[Substitution] = field(default_factory=list)
     outside: dict[str, int] = field(default_factory=dict)  # By cause: how many of the file's other ops.
+    skipped_kernels: list[KernelRow] = field(default_factory=list)  # Those of the skipped ops.
 
     @staticmethod
     def of(ops: int, skipped: list[Skip], substitutions: list[Substitution]) -> "Coverage":

@@ -1,4 +1,4 @@
-"""Two small costs of this host's, which no gap between ops shows by itself."""
+"""Small costs of this host's, which no gap between ops shows by itself."""
 
 import time
 from collections.abc import Callable
@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import torch
 
+from etreplay.runtime.profiling import profiling, timeline_of
 from etreplay.torch_private.recording import set_observed
 
 _CHAIN_LENGTH = 40
+_MODEL_CALLS = 9
 
 
 class Costs(NamedTuple):
@@ -36,6 +38,18 @@ def sample_costs() -> Costs:
 
 def typical_costs(samples: list[Costs]) -> Costs:
     return Costs(*(max(median(column), 0.0) for column in zip(*samples, strict=True)))
+
+
+def python_call_us(on_gpu: bool) -> float:
+    """What a profiler with `with_stack` spends on each call of a Python function."""
+    layers = (layer for _ in range(_CHAIN_LENGTH) for layer in (torch.nn.Tanh(), torch.nn.LayerNorm(4)))
+    model, batch, times_us = torch.nn.Sequential(*layers), torch.zeros(4), []
+    for with_stack in (False, True):
+        # If a process first profiles without the GPU, Kineto may never see one afterwards.
+        with profiling(on_gpu, with_stack=with_stack) as profiler:
+            times_us.append(median(_time_us(model, batch) for _ in range(_MODEL_CALLS)))
+    calls = len(timeline_of(profiler).python_calls) / _MODEL_CALLS
+    return max(times_us[1] - times_us[0], 0.0) / max(calls, 1)
 
 
 def _chain(function: Callable[[torch.Tensor], torch.Tensor], tracked: bool) -> torch.Tensor:

@@ -10,7 +10,7 @@ from etreplay.gaps import END, Gap
 from etreplay.program.instructions import CALL, Instruction
 from etreplay.program.model import Program
 from etreplay.program.passes.host_time import HostWork
-from etreplay.runtime.calibration import Costs
+from etreplay.runtime.calibration import Costs, python_call_us
 
 _NO_GAP = Gap(0.0, 0.0, 0.0)
 _LONG_US = 200.0  # A longer gap may be a sleep or a read, which a faster host would not shorten.
@@ -19,6 +19,20 @@ _STRETCH = 32  # So many small ops in a row give the host's speed, which on a sh
 _MOST_SLOWDOWN = 4.0  # An op that differs by more was interrupted.
 
 Gaps = Mapping[int, Gap]
+
+
+def without_python_tracing(original: Sequence[Gaps], on_gpu: bool) -> Sequence[Gaps]:
+    """A profile taken with `with_stack` slowed every call in Python, which a replay has none of."""
+    if not any(gap.python_calls for step in original for gap in step.values()):
+        return original
+    call_us = python_call_us(on_gpu)
+
+    def corrected(gap: Gap) -> Gap:
+        left = max(1 - call_us * gap.python_calls / gap.before_us, 0.0) if gap.before_us > 0 else 0.0
+        times = "before_us", "loading_us", "optimizer_us", "after_sync_us"
+        return gap._replace(**{name: getattr(gap, name) * left for name in times})
+
+    return [{node: corrected(gap) for node, gap in step.items()} for step in original]
 
 
 def rough_host_work(ops: Sequence[int], original: Sequence[Gaps]) -> list[HostWork]:

@@ -74,6 +74,10 @@ def seems_to_go_with(path: Path, found: TraceFile) -> bool:
     return bool(is_named_alike or (not found.profiles and _PROFILE_NAME.search(path.name)))
 
 
+def is_named_as_profile(path: Path) -> bool:
+    return bool(_PROFILE_NAME.search(path.name))
+
+
 def _uncompressed(path: Path) -> Path:
     return path.with_name(uncompressed_name(path.name) or path.name)
 

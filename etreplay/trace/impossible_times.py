@@ -4,6 +4,7 @@ import math
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from operator import attrgetter
 from statistics import median_low
@@ -63,23 +64,30 @@ def time_check(events: Sequence[Timed]) -> Callable[[Timed], bool]:
 def misnested_calls(calls: Iterable[Event]) -> set[Event]:
     """The calls that begin inside another and end after it. `calls` are one thread's, in start order."""
     found: set[Event] = set()
-    open_calls: list[Event] = []
+    open_calls: list[tuple[float, bool, Event]] = []  # Each with its end, and whether it is a step.
     for call in calls:
-        is_step = call.name.startswith(STEP_LABEL)
-        if not (is_step or _OPERATOR.fullmatch(call.name)):
+        if (is_step := _is_step(call.name)) is None:
             continue
-        while open_calls and end_time(open_calls[-1]) <= call.start_us + _ROUNDING_US:
+        start_us, end_us = call.start_us, call.start_us + call.duration_us
+        while open_calls and open_calls[-1][0] <= start_us + _ROUNDING_US:
             open_calls.pop()
-        if is_step and open_calls and open_calls[-1].name.startswith(STEP_LABEL):
-            found.add(open_calls.pop())  # It runs on into the next step.
-        elif not is_step and open_calls and end_time(call) > end_time(open_calls[-1]) + _ROUNDING_US:
-            found.add(call)
-            # Of two operators, either may be the wrong one.
-            if not open_calls[-1].name.startswith(STEP_LABEL):
-                found.add(open_calls.pop())
-            continue
-        open_calls.append(call)
+        if open_calls:
+            outer_end_us, in_step, _ = open_calls[-1]
+            if is_step and in_step:
+                found.add(open_calls.pop()[2])  # It runs on into the next step.
+            elif not is_step and end_us > outer_end_us + _ROUNDING_US:
+                found.add(call)
+                if not in_step:  # Of two operators, either may be the wrong one.
+                    found.add(open_calls.pop()[2])
+                continue
+        open_calls.append((end_us, is_step, call))
     return found
+
+
+@lru_cache(maxsize=4096)
+def _is_step(name: str) -> bool | None:
+    """False for an operator, and None for any other label."""
+    return True if name.startswith(STEP_LABEL) else False if _OPERATOR.fullmatch(name) else None
 
 
 def impossible_kernels(launches: Mapping[Event, Timed | None], syncs: Sequence[Timed]) -> set[Event]:

@@ -29,7 +29,7 @@ from etreplay.trace.read import RankFiles, read_nodes, read_trace
 from etreplay.trace.resources import Resources, resource_folders
 from etreplay.trace.source import Source
 
-_SUFFIXES = re.compile(r"(\.(et|json|tar|tgz|zip))+$")
+_SUFFIXES = re.compile(r"(\.(et|json|tar|tgz|zip|kineto|pt\.trace))+$")
 _RESULT = re.compile(rb'\s*\{\s*"format":\s*\d+,\s*"trace":')
 _HOW_TO_RECORD = (
     "Record one with `etreplay record -o DIR -- python train.py`, "
@@ -82,7 +82,7 @@ class Job:
                 f"{printable(self.path)}: there is no trace of rank {rank}. Its ranks are: {have}."
             )
         trace = read_trace(self.name, self.files[rank])
-        if self.files[rank].kind is not Kind.ET:
+        if self.files[rank].kind not in (Kind.ET, Kind.KINETO):
             self.groups.add_to(trace)
         return trace
 
@@ -96,6 +96,8 @@ def open_job(path: StrPath, kineto: StrPath | None = None) -> Job:
     entries = [*inside.entries, *beside.entries]
     profiles = profiles_among(entries)
     traces = _traces(inside.entries) or _traces_of_profile(path, inside, beside, warnings)
+    if not traces:
+        return _job_of_profiles(path, kineto, inside, warnings)
     if kineto is not None:
         profiles = _named_profiles(Path(kineto))
     all_traces = _traces(entries)
@@ -191,11 +193,12 @@ def _traces(entries: list[Entry]) -> list[TraceFile]:
 def _traces_of_profile(
     path: Path, inside: Listing, beside: Listing, warnings: list[Notice]
 ) -> list[TraceFile]:
-    """The traces beside `path` if it is a Kineto profile. Otherwise raises, saying what it is."""
+    """The traces beside `path`, if any, where it is a Kineto profile. Otherwise raises, saying what it is."""
     label = printable(path)
     profiles = profiles_among(inside.entries)
     unusable = companions.unusable_files(inside)
-    if unusable and path not in unusable:
+    lacks_only_profiles = profiles and all(map(companions.is_named_as_profile, unusable))
+    if unusable and path not in unusable and not lacks_only_profiles:
         listed = " ".join(list(unusable.values())[:3])
         raise InputError(
             f"{label}: it holds no trace that can be read. {len(unusable):,} file(s) cannot: {listed}"
@@ -209,21 +212,38 @@ def _traces_of_profile(
     pids = {pid for profile in profiles for pid in profile.pids}
     traces = [found for found in _traces(beside.entries) if found.pid in pids]
     if not traces:
-        what = "this is a Kineto profile, which has"
-        if path.is_dir():
-            what = "it holds only Kineto profiles, which have"
         for other, message in companions.unusable_files(beside).items():
             if other.name.partition(".")[0] == path.name.partition(".")[0]:
                 raise InputError(f"{label}: the trace beside this Kineto profile cannot be read. {message}")
-        raise InputError(
-            f"{label}: {what} timings but not the tensors that a replay needs, and no Execution Trace "
-            f"of the same run lies beside it. {_HOW_TO_RECORD}"
-        )
+        return []
     message = (
         f"{label} is a Kineto profile; using the Execution Trace beside it, {traces[0].entry.source.label}."
     )
     warnings.append(Notice("kineto_given", message))
     return traces
+
+
+def _job_of_profiles(path: Path, kineto: StrPath | None, inside: Listing, warnings: list[Notice]) -> Job:
+    label = printable(path)
+    if kineto is not None:
+        raise InputError(
+            f"{label}: this is a Kineto profile, which has its own times. --kineto goes with an Execution "
+            "Trace; leave it out."
+        )
+    by_rank: dict[int, list[Profile]] = defaultdict(list)
+    for profile in profiles_among(inside.entries):
+        by_rank[profile.likely_rank or 0].append(profile)
+    files = {}
+    for rank, (first, *others) in sorted(by_rank.items()):
+        size = max(first.world_size, max(by_rank) + 1)
+        files[rank] = RankFiles(first.source, Kind.KINETO, first.likely_rank, size)
+        if others:
+            message = f"{label} holds several profiles of rank {rank}; {first.source.label} was taken."
+            warnings.append(Notice("several_profiles", message))
+    unusable = companions.unusable_files(inside)
+    warnings += [Notice("unreadable_file", message) for message in unusable.values()]
+    inputs = [path, *unusable, *(each.source.on_disk.path for own in by_rank.values() for each in own)]
+    return Job(_job_name(path), path, None, files, ChakraGroups([], lambda: iter(())), inputs, warnings)
 
 
 def _what_it_is(path: Path, inside: Listing) -> str:

@@ -13,7 +13,8 @@ from etreplay.trace.source import Source
 OPERATOR_NAME = re.compile(r"\w+::\w+", re.ASCII)
 HOST_CATEGORIES = ("cpu_op", "user_annotation")
 LAUNCH_CATEGORY = "cuda_runtime"
-PYTHON_CATEGORY = "python_function"
+MEMORY_CATEGORY = "memory"
+_PYTHON_CATEGORY = "python_function"
 GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
 
 # How older releases and other vendors' builds spell a category or a key, in lower case, and its name today.
@@ -54,11 +55,19 @@ class KinetoFile:
         self.source = source
         self.damage = Damage(source.label)
         self._scanner = Scanner(_LAYOUT, self.damage)
+        self.python_calls: list[float] = []  # When each began. Only `with_stack` records them.
 
     def events(self) -> Iterator[Event]:
-        """The timed events, in file order rather than time order. Iterate over them only once."""
+        """The timed events and the allocations, in file order. Iterate over them only once."""
         for item in self._scanner.scan(self.source.text_chunks(self.damage)):
-            if item and item["ph"] == "X":
+            if not item:
+                continue
+            if item["ph"] != "X":
+                if item.get("name") == "[memory]":
+                    yield _event(item)._replace(category=MEMORY_CATEGORY)
+            elif item.get("cat") == _PYTHON_CATEGORY:  # They can outnumber all others.
+                self.python_calls.append(_number(item.get("ts")))
+            else:
                 yield _event(item)
 
     def header(self, key: str) -> Any:

@@ -214,7 +214,6 @@ def _apply(trace: Trace, link: _Link) -> None:
         if not link.observed:
             baseline.profiled_steps.append([profiled_step(timeline, pairs) for pairs in windows])
     baseline.has_shapes = any(call.dims for thread in timeline.threads for call in thread)
-    baseline.has_python_calls = timeline.has_python_calls
     trace.baseline = baseline
     trace.warnings += link.file.damage.notices
     _check_kernels(trace, source.label)

@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,11 @@ SCOPE_BACKWARD = 1
 SCOPE_USER = 7
 STEP_LABEL = "ProfilerStep#"
 PARAM_COMMS = "record_param_comms"  # The node in which NCCL describes a collective.
+EVALUATE_LABEL = "autograd::engine::evaluate_function"  # Around each backward function.
+OPTIMIZER_LABEL = "Optimizer.step#"
+ACCUMULATES_GRADIENT = "torch::autograd::AccumulateGrad"
+PYTHON_LAYERS = ("PythonSubclass", "PythonDispatchMode")  # The labels around a `__torch_dispatch__`.
+PROFILE_SCHEMA = "kineto"  # The `schema` of a trace that was read from a Kineto profile alone.
 MARKER_PREFIX = "[pytorch|profiler|"  # The observer's own nodes, for the process and for each thread.
 
 
@@ -146,6 +152,18 @@ def walk(nodes: list[Node]) -> Iterator[Node]:
         pending += node.children[::-1]
 
 
+def inner_ops(node: Node) -> list[Node]:
+    """The ops that `node` called directly, labels between them aside."""
+    found, pending = [], node.children[::-1]
+    while pending:
+        child = pending.pop()
+        if child.schema:
+            found.append(child)
+        else:
+            pending += child.children[::-1]
+    return found
+
+
 def is_marker(node: Node) -> bool:
     return node.name.startswith(MARKER_PREFIX)
 
@@ -167,6 +185,14 @@ class Untraced(NamedTuple):
     timing: Timing  # Without the calls inside it that do have nodes.
 
 
+class Block(NamedTuple):
+    """Tensor memory, as a profile taken with `profile_memory` shows it."""
+
+    made_us: float
+    nbytes: int
+    freed_us: float
+
+
 @dataclass
 class Baseline:
     """Where the nodes' timings come from."""
@@ -181,7 +207,10 @@ class Baseline:
     # For each step of the trace, the profiled steps that ran its ops. Empty if the observer slowed them.
     profiled_steps: list[list[ProfiledStep]] = field(default_factory=list)
     has_shapes: bool = False
-    has_python_calls: bool = False  # The profile was taken with `with_stack`.
+    # These two are filled only where the profile is the trace.
+    # For each launch, its time, and the time at which the GPU had finished it and all before it.
+    backlog: list[tuple[float, float]] = field(default_factory=list)
+    blocks: list[Block] = field(default_factory=list)
 
 
 @dataclass
@@ -222,6 +251,27 @@ class Trace:
             text = f"{node.name}|{node.schema}|{node.attr('comm_size')}|".encode(errors="replace")
             digest.update(text + (node.raw_inputs + node.raw_outputs).translate(None, b" "))
         return digest.hexdigest()[:16]
+
+    @property
+    def is_profile(self) -> bool:
+        """Whether it was read from a Kineto profile alone."""
+        return self.schema == PROFILE_SCHEMA
+
+    def copy(self) -> "Trace":
+        """With nodes of its own, which the caller may change."""
+        copies = {node: copy(node) for node in self.nodes}
+        for node in copies.values():
+            node.parent, node.children = (
+                node.parent and copies[node.parent],
+                [copies[c] for c in node.children],
+            )
+        baseline = self.baseline and replace(
+            self.baseline,
+            launches=[each._replace(node=each.node and copies[each.node]) for each in self.baseline.launches],
+            untraced=[each._replace(node=each.node and copies[each.node]) for each in self.baseline.untraced],
+        )
+        roots = [copies[root] for root in self.roots]
+        return replace(self, nodes=list(copies.values()), roots=roots, baseline=baseline)
 
     def __str__(self) -> str:
         lines = [f"trace {excerpt(self.name)}, rank {self.rank or 0} of {self.world_size}"]

@@ -12,6 +12,7 @@ from etreplay.trace.chakra import read_feeder, read_jsonizer, read_protobuf
 from etreplay.trace.et_json import read_et
 from etreplay.trace.groups import groups_in
 from etreplay.trace.input_patches import set_data, set_ranges
+from etreplay.trace.kineto_trace import read_profile_as_trace
 from etreplay.trace.link import link_profiles, note_other_run, use_own_timings
 from etreplay.trace.listing import Kind
 from etreplay.trace.model import Node, Trace, is_marker
@@ -48,6 +49,8 @@ class RankFiles:
 def read_trace(name: str, files: RankFiles) -> Trace:
     damage = Damage(files.source.label)
     with long_lived():
+        if files.kind is Kind.KINETO:
+            return checked(read_profile_as_trace(name, files.source, files.rank, files.world_size))
         parsed = _READERS[files.kind](files.source, damage)
         trace = _assemble(name, files, parsed, damage)
         resources = Resources(files.source, files.packed_resources)

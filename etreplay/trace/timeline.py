@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain
+from math import isfinite
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -24,12 +25,14 @@ from etreplay.trace.kineto import (
     GPU_CATEGORIES,
     HOST_CATEGORIES,
     LAUNCH_CATEGORY,
-    PYTHON_CATEGORY,
+    MEMORY_CATEGORY,
     Event,
     KinetoFile,
     integer,
     launch_config,
 )
+from etreplay.trace.kineto_arguments import packed
+from etreplay.trace.model import PARAM_COMMS
 from etreplay.trace.source import Source
 
 NO_HOST_ACTIVITY = (
@@ -50,6 +53,7 @@ _GLOO_CALLS = {
     "recvAnySource": ("recv_any",),
 }
 _SYNC_SCOPES: dict[str, Scope] = {"DeviceSynchronize": "device", "StreamSynchronize": "stream"}
+_COLLECTIVES = ("c10d::", "gloo:", PARAM_COMMS)
 _LATENCY_US = 20.0  # Once nothing holds it back, a kernel starts within this time.
 _JITTER_US = 5.0  # Timestamps are rounded, and converted from another clock.
 
@@ -66,6 +70,10 @@ class Call:
     thread: int | None = None
     dims: list[Any] | None = None  # The shape of each input, if shapes were recorded.
     triton_config: dict[str, int] | None = None
+    # These three are kept only where the profile is the trace.
+    arguments: bytes = b""
+    sequence: int | None = None
+    args: dict[str, Any] | None = None  # All of its event's, if it describes a collective.
     outer: "Call | None" = None
     kernels: list[Kernel] | None = None  # Those of the calls inside it too.
     lost_kernels: bool = False  # It launched a kernel of which the profiler kept no record.
@@ -91,8 +99,10 @@ class Timeline:
     threads: list[list[Call]] = field(default_factory=list)  # Each in start order.
     launches: list[ProfiledLaunch] = field(default_factory=list)
     runtime_calls: list[Event] = field(default_factory=list)  # Into CUDA or its like, in start order.
-    has_python_calls: bool = False  # It was taken with `with_stack`.
+    python_calls: list[float] = field(default_factory=list)  # When each began, in order. Needs `with_stack`.
+    memory_events: list[Event] = field(default_factory=list)  # Kept only with the calls' arguments.
     pids: set[int | str] = field(default_factory=set)
+    is_merged: bool = False  # It has the ops of several processes.
     device: str | None = None
     epoch_us: float = 0.0  # What to add to a time to count it from 1970.
 
@@ -116,10 +126,11 @@ class Timeline:
             list(nodes.values()),
             [call.name for call in nodes],
             array("d", [call.start_us for call in nodes]),
-            array("d", [call.end_us for call in nodes]),
+            array("d", [call.start_us + call.duration_us for call in nodes]),
             other_work + [(call.start_us, call.end_us) for call in untraced],
             sorted(syncs),
             [(call.start_us, max(map(end_time, call.gloo_spans))) for call in nodes if call.gloo_spans],
+            self.python_calls,
         )
 
     def unplace_launches(self, left_out: set[int]) -> None:
@@ -134,16 +145,18 @@ def read_profile(path: Path) -> Timeline:
     return read_timeline(KinetoFile(Source(path, path.stat().st_size)), None)
 
 
-def read_timeline(file: KinetoFile, pid: int | None) -> Timeline:
+def read_timeline(file: KinetoFile, pid: int | None, with_arguments: bool = False) -> Timeline:
     """Read a profile. If it merges several processes, only the calls of `pid` are kept."""
-    events = _Events(file, pid)
+    events = _Events(file, pid, with_arguments)
     events.leave_out_impossible()
     threads, launchers, kernels = events.threads, events.launchers, events.kernels()
     for calls in threads.values():
         _nest(calls)
     timeline = Timeline(list(threads.values()), pids={process for process, _ in threads})
+    timeline.is_merged = len({key[0] for key, own in threads.items() if not all(c.is_label for c in own)}) > 1
     timeline.runtime_calls = sorted(launchers.values(), key=attrgetter("start_us"))
-    timeline.has_python_calls = events.has_python_calls
+    timeline.python_calls = sorted(filter(isfinite, file.python_calls))
+    timeline.memory_events = events.memory_events
     _add_waits(kernels, launchers)
     timeline.launches = _attribute_kernels(kernels, events)
     timeline.unplace_launches(events.calls_left_out)
@@ -158,28 +171,29 @@ def read_timeline(file: KinetoFile, pid: int | None) -> Timeline:
 class _Events:
     """A profile's events, sorted by kind. Threads and streams are keyed by (pid, tid)."""
 
-    def __init__(self, file: KinetoFile, pid: int | None) -> None:
+    def __init__(self, file: KinetoFile, pid: int | None, with_arguments: bool) -> None:
         self._damage = file.damage
         self.threads: dict[tuple[Any, Any], list[Call]] = defaultdict(list)
         self.launchers: dict[int | None, Event] = {}  # By correlation id.
         self._streams: dict[tuple[Any, Any], list[tuple[Kernel, _Ids]]] = defaultdict(list)
         self.device: int | None = None
-        self.has_python_calls = False
+        self.memory_events: list[Event] = []
         self.calls_left_out: set[int] = set()  # By external id.
         self.incomplete_launches: set[int | None] = set()  # Correlation ids with a kernel left out.
         names: dict[str, str] = {}
+        make_call = _call_with_arguments if with_arguments else _call
         for event in file.events():
             args, name = event.args, names.setdefault(event.name, event.name)
             if event.category in HOST_CATEGORIES:
-                self.threads[event.pid, event.tid].append(_call(event, name))
+                self.threads[event.pid, event.tid].append(make_call(event, name))
             elif event.category == LAUNCH_CATEGORY and (key := integer(args.get("correlation"))) is not None:
-                self.launchers[key] = event._replace(name=name, args={})
+                self.launchers[key] = Event(event.category, name, *event[2:6], {})
             elif event.category in GPU_CATEGORIES:
                 ids = integer(args.get("correlation")), integer(args.get("External id"))
                 self._streams[event.pid, event.tid].append((_kernel(event, name), ids))
                 self.device = integer(args.get("device", event.pid))
-            elif event.category == PYTHON_CATEGORY:
-                self.has_python_calls = True
+            elif event.category == MEMORY_CATEGORY and with_arguments:
+                self.memory_events.append(event)
         if any(process == pid for process, _ in self.threads):
             self.threads = {key: calls for key, calls in self.threads.items() if key[0] == pid}
 
@@ -232,6 +246,17 @@ def _call(event: Event, name: str) -> Call:
     )
 
 
+def _call_with_arguments(event: Event, name: str) -> Call:
+    category, _, _, _, start_us, duration_us, args = event
+    ids = integer(args.get("External id")) or 0, integer(args.get("Record function id"))
+    call = Call(name, start_us, duration_us, *ids, category == "user_annotation", None)
+    call.arguments, call.sequence = packed(args), integer(args.get("Sequence number"))
+    if name.startswith(_COLLECTIVES):
+        call.args = args
+    call.thread = integer(event.tid)
+    return call
+
+
 def _kernel(event: Event, name: str) -> Kernel:
     args = event.args
     lists = (args[key] for key in ("grid", "block") if type(args.get(key)) is list)
@@ -263,7 +288,7 @@ def _add_waits(kernels: dict[Any, list[Kernel]], launchers: dict[int | None, Eve
 def _nest(calls: list[Call]) -> None:
     open_call = None
     for call in calls:
-        while open_call and open_call.end_us < call.start_us:
+        while open_call and open_call.start_us + open_call.duration_us < call.start_us:
             open_call = open_call.outer
         call.outer, open_call = open_call, call
 
@@ -309,7 +334,7 @@ def _mark_lost_kernels(kernels: dict[_Ids, list[Kernel]], events: _Events) -> No
 
 
 def _latest_call(thread: list[Call], at_us: float) -> Call | None:
-    index = bisect_right(thread, at_us, key=lambda call: call.start_us)
+    index = bisect_right(thread, at_us, key=attrgetter("start_us"))
     return thread[index - 1] if index else None
 
 

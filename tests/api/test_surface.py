@@ -27,12 +27,12 @@ GATE = "--threshold --memory-threshold --fail-inconclusive --json --markdown --j
 SIDES = " ".join(f"--base-{name} --new-{name}" for name in ("python", "env", "mode", "device"))
 FLAGS = {
     "run": f"--kineto {SELECTION} {TIMING} --verify --dry-run --strict --json --html --profile",
-    "inspect": f"--kineto {SELECTION} --json",
+    "inspect": f"--kineto {SELECTION} --json --html",
     "record": "-o --output --warmup --iters --profiled --calls-per-step --save-data",
     "compare": GATE,
     "ab": f"{SIDES} {SELECTION} {TIMING} --budget --one-at-a-time {GATE}",
     "ops": f"--kineto {SELECTION} {TORCH} --mode --repeats --top --name --with-backward --timing --cache "
-    "--nvtx --strict --json --csv",
+    "--nvtx --strict --json --csv --html --rank-by",
     "export": f"--kineto {CHOICE} {TORCH} --to -o --output --result --dry-run",
     "report": "-o --output --format",
 }

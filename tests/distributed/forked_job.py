@@ -4,10 +4,12 @@
 
 The plan is a list of steps that every rank takes:
 ["record", WORKLOAD, FOLDER, RECORDER] or ["run", ARGUMENT...].
+Recording also leaves the ranks' profiles alone in FOLDER.profiles.
 """
 
 import json
 import os
+import shutil
 import socket
 import sys
 from pathlib import Path
@@ -33,6 +35,9 @@ def record_workload(store, rank, size, name, folder, recorder):
             while not recording.done:
                 step()
                 recording.step()
+    profiles = Path(f"{folder}.profiles")
+    profiles.mkdir(exist_ok=True)
+    shutil.copy(next(Path(folder).glob(f"rank{rank}.kineto.json*")), profiles)
     dist.barrier()
     dist.destroy_process_group()
 

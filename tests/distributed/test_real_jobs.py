@@ -21,6 +21,7 @@ def two_ranks(tmp_path_factory):
     plan = [["record", name, out / name, "plain"] for name in PLAIN]
     plan += [["record", "all_collectives", out / "own", "etreplay"]]
     plan += [replay_step(folder_of(name, out), out, name) for name in (*PLAIN, *BUNDLED, "own")]
+    plan += [replay_step(out / f"{name}.profiles", out, f"{name}.inferred") for name in PLAIN]
     plan += [
         replay_step(out / "ddp", out, "comms", "--ops", "comms", "--import", "examples/custom_all_reduce.py"),
         replay_step(out / "ddp", out, "pt2", "--mode", "pt2"),
@@ -42,6 +43,16 @@ def test_a_job_replays_whole_and_makes_the_recorded_calls(two_ranks, name):
         recorded = calls_in(next(folder_of(name, two_ranks).glob(f"rank{rank}.kineto.json*")))
         assert recorded == calls_in(two_ranks / f"{name}.profile.rank{rank}.json")
         assert len(recorded) == sum(row.rank == rank for row in result.collectives) > 0
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_a_folder_of_profiles_makes_the_recorded_calls_too(two_ranks, name):
+    traced, inferred = (load_result(two_ranks / f"{name}{kind}.json") for kind in ("", ".inferred"))
+    assert inferred.trace.inferred_dataflow
+    assert sum(op.flops or 0 for op in inferred.ops) == sum(op.flops or 0 for op in traced.ops)
+    for rank in range(2):
+        recorded = calls_in(two_ranks / f"{name}.profiles" / f"rank{rank}.kineto.json")
+        assert recorded == calls_in(two_ranks / f"{name}.inferred.profile.rank{rank}.json")
 
 
 def test_every_kind_of_collective_gives_the_recorded_values(two_ranks):

@@ -8,7 +8,6 @@ from collections import defaultdict
 
 import pytest
 
-from etreplay.errors import InputError
 from etreplay.trace.job import open_job
 from tests.trace.reading import codes, read
 
@@ -128,14 +127,6 @@ def test_feeder_json_counts_each_collective_once(corpus):
             len(rows),
             sum("ncclKernel" in r["Name"] for r in rows),
         )
-
-
-def test_kineto_files_get_the_helpful_refusal(corpus):
-    paths = list((corpus / "kineto-only").iterdir())
-    assert paths
-    for path in paths:
-        with pytest.raises(InputError, match=r"Kineto profile.*etreplay record"):
-            open_job(path)
 
 
 def gpu_time(content):

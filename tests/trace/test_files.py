@@ -93,7 +93,7 @@ def test_unrelated_traces_are_not_taken_for_ranks(names, clean, tmp_path):
         (b"", "empty"),
         (b"hello\nworld", "not an Execution Trace"),
         (b'{"nodes": [{"id": 1}], "links": []}', "not an Execution Trace"),
-        (b'{"traceEvents": []}', "Kineto profile.*etreplay record"),
+        (b'{"traceEvents": []}', "Kineto profile has no operator calls.*etreplay record"),
         (b'{"schema": "1.0.1", "nodes": []}', "no nodes"),
         (b'{"schema": "1.0.1", "nodes": [' + b"[" * 100_000, "damaged"),
         (b"\x1f\x8bnot gzip", "cannot unpack"),

@@ -24,8 +24,9 @@ _RESTRIDED = "the same op, on a copy of its input in the recorded layout"
 
 
 class Calls:
-    def __init__(self, builder: Builder, fixes: Fixes) -> None:
+    def __init__(self, builder: Builder, fixes: Fixes, inferred_dataflow: bool) -> None:
         self._builder, self._fixes = builder, fixes
+        self._inferred = inferred_dataflow  # Then no op is known to take the tensors that the original took.
         self._operators, self._binder = Operators(), Binder()
         self._storages: dict[Buffer, Storage] = {}
         self.contents = Contents()
@@ -47,7 +48,7 @@ class Calls:
         """Raises UnusableError if it cannot be called."""
         substitute = self._substitute(op)
         self._check(op, substitute)
-        is_certain = op.maybe_number is None
+        is_certain = op.maybe_number is None and not self._inferred
         if op.maybe_number and self._is_number(op, op.maybe_number):
             op = op.with_number()
             self.took_number.add(op.id)

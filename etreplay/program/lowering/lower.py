@@ -51,7 +51,7 @@ class _Lowering:
     def __init__(self, graph: Graph, placement: Placement, fixes: Fixes, issuer: Issuer | None) -> None:
         self._graph, self._issuer = graph, issuer
         self._builder = Builder(placement, kinds_of_buffers(graph))
-        self._calls = Calls(self._builder, fixes)
+        self._calls = Calls(self._builder, fixes, graph.inferred_dataflow)
         self._triton = TritonCalls(self._builder, self._calls.contents, fixes, graph.device)
         self._issued: dict[Op, Instruction] = {}
         self._skipped: dict[int, str] = {}

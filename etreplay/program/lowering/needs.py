@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from etreplay.dtypes import is_inexact
-from etreplay.graph.descent import inner_ops, tensors
+from etreplay.graph.descent import tensors
 from etreplay.graph.model import Op, Value
 from etreplay.operators import rules
 from etreplay.operators.domains import Between, Domain, Mask
@@ -63,9 +63,9 @@ def _recorded_non_zeros(op: Op) -> list[tuple[Value, Domain]]:
 def _inherited(op: Op, arguments: list[Value], operators: Operators) -> list[tuple[Value, Domain]]:
     """The needs of the ops that it was seen to call on its own arguments."""
     found: dict[Value, Domain] = {}
-    pending = inner_ops(op.node)[::-1]
-    while pending and len(found) < len(arguments):
-        node = pending.pop()
+    for node in (node for node in op.inner_calls if node.schema):
+        if len(found) >= len(arguments):
+            break
         operator = operators[node.schema]
         rule = rules.input_rule(operator.name, operator.overload_name)
         pairs: list[tuple[TensorRef, Domain]] = []
@@ -77,7 +77,6 @@ def _inherited(op: Op, arguments: list[Value], operators: Operators) -> list[tup
             whole = {value.ref.storage for value in arguments if value.numel == 1}
             recorded = Between(node.outputs[0], node.outputs[0])
             pairs = [(ref, recorded) for ref in tensors(node.inputs) if ref.storage in whole]
-        pending += inner_ops(node)[::-1]
         for ref, domain in pairs:
             for value in arguments:
                 applies = ref.shape == value.shape or isinstance(domain, Between)

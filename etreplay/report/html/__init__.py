@@ -31,7 +31,7 @@ _TEXT_LIMIT = 300
 def result_page(result: Result) -> str:
     document = full_document(result)
     if is_operator_benchmark(result):  # It has no step to draw.
-        return render("document.html.jinja", document=document)
+        return document_page(document)
     script = "\n".join(_asset(name) for name in _SCRIPTS)
     # No "<" is left in the data, so nothing in it can end its element or open a comment.
     data = to_json(_chart_data(result), indent=False).decode().replace("<", "\\u003c")
@@ -45,6 +45,10 @@ def result_page(result: Result) -> str:
         script=Markup(script),
         script_hash=Markup(base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()),
     )
+
+
+def document_page(document: Document) -> str:
+    return render("document.html.jinja", document=document)
 
 
 def document_fragment(document: Document) -> str:

@@ -1,0 +1,1 @@
+"""Replaying from a Kineto profile alone."""

@@ -1,0 +1,97 @@
+"""What the calls and kernels inside an op give away of the arguments that a profile leaves out."""
+
+from itertools import islice
+from math import prod
+from typing import NamedTuple
+
+from etreplay.operators import traits
+from etreplay.trace.kineto_arguments import NUMBERS, Layout, shown_arguments, shown_tensors
+from etreplay.trace.model import Node, walk
+
+GPU = "cuda:0"
+_COPIES_INTO_FIRST = traits.aten("copy_ _foreach_copy_")
+_MAKES_RESULT = {"aten::repeat_interleave": "aten::empty", "aten::bincount": "aten::zeros"}
+_SEARCHED_CALLS = 200
+# For ops that take a list of tensors, an inner op that they call on each, other than their own scalar form.
+_CALLED_ON_EACH = ("aten::linalg_vector_norm", "aten::unsqueeze", "aten::result_type")
+
+
+class Devices(NamedTuple):
+    """None where the op does not show it, as a view does not."""
+
+    first: str | None
+    others: str | None
+    result: str | None
+
+
+ON_CPU, ON_GPU, UNKNOWN = Devices("cpu", "cpu", "cpu"), Devices(GPU, GPU, GPU), Devices(None, None, None)
+
+
+def devices_by_kernels(node: Node) -> Devices | None:
+    """For an op in a GPU's profile. None if it launched nothing."""
+    assert node.timing is not None
+    kernels = [kernel for kernel in node.timing.kernels if kernel.stream is not None]
+    if not kernels and node.timing.device_us is not None:
+        return None
+    copies = [kernel.name for kernel in kernels if "HtoD" in kernel.name or "DtoH" in kernel.name]
+    if not (copies and node.name in traits.TRANSFERS):
+        return ON_GPU
+    source, target = ("cpu", GPU) if "HtoD" in copies[0] else (GPU, "cpu")
+    return (
+        Devices(target, source, target)
+        if node.name in _COPIES_INTO_FIRST
+        else Devices(source, target, target)
+    )
+
+
+def dtypes_by_shape(node: Node) -> dict[tuple[int, ...], str | None]:
+    """For the tensors in an op's lists, from the first argument of each inner call."""
+    firsts = [
+        each for inner in islice(walk(node.children), _SEARCHED_CALLS) for each in shown_tensors(inner)[:1]
+    ]
+    return {layout.shape: layout.dtype for layout in reversed(firsts)}
+
+
+def listed_tensors(node: Node) -> list[Layout]:
+    """The first list of tensors of an op that makes an inner call for each of them, or else nothing."""
+    if node.name == "aten::cat" and node.parent and node.parent.name == "aten::flatten_dense_tensors":
+        return _parts_for_cat(node.parent)
+    for name in (node.name.replace("_foreach_", ""), *_CALLED_ON_EACH):
+        found = [each for child in node.children if child.name == name for each in shown_tensors(child)[:1]]
+        if found and (name != "aten::result_type" or "_foreach_" in node.name):
+            return found
+    return []
+
+
+def _parts_for_cat(caller: Node) -> list[Layout]:
+    """`flatten_dense_tensors` makes a flat view of each tensor, and joins those."""
+    views = [each for child in caller.children if child.name == "aten::view" for each in shown_tensors(child)]
+    return [Layout(each.dtype, (prod(each.shape),), (1,)) for each in views]
+
+
+def true_elements(node: Node) -> int | None:
+    """How many elements a mask selected, or an op made whose result's size depends on data."""
+    if node.name != "aten::nonzero" and (inner := [n for n in node.children if n.name == "aten::nonzero"]):
+        node = inner[0]
+    for call in reversed(list(walk(node.children))):
+        is_result = call.name == _MAKES_RESULT.get(node.name)
+        sizes = (
+            numbers_at(call, 0) if is_result else numbers_at(call, 1) if call.name == "aten::resize_" else []
+        )
+        if len(sizes) == 1:
+            return sizes[0]
+        if len(sizes) == 2 and node.name == "aten::nonzero":  # On a GPU the result is made transposed.
+            return sizes[0] if [len(each.shape) for each in shown_tensors(node)] == sizes[1:] else sizes[1]
+    if not (node.parent and node.parent.schema):
+        return None
+    # The calling op goes on to split the result into columns, which shows its shape.
+    siblings = node.parent.children
+    later = (layout for each in siblings[siblings.index(node) + 1 :] for layout in shown_tensors(each))
+    return next((each.shape[0] for each in later if each.dtype == "int64" and len(each.shape) == 2), None)
+
+
+def numbers_at(node: Node, position: int) -> list[int]:
+    """The argument there if it is a list of sizes, else nothing."""
+    shown = shown_arguments(node)[position : position + 1]
+    numbers = shown[0].value or [] if shown and shown[0].kind == NUMBERS else []
+    return numbers if all(type(number) is int and number >= 0 for number in numbers) else []
