@@ -75,11 +75,24 @@ def activity(trace: Trace, graph: Graph) -> Activity | None:
     parts_us = compute_us, exposed_us, idle_us, within_step_us(communicating) - exposed_us
     compute_ms, exposed_ms, idle_ms, overlapped_ms = (max(round(us, 3), 0.0) / 1e3 for us in parts_us)
     found = Activity(on_gpu, step_us / 1e3, compute_ms, exposed_ms, idle_ms, overlapped_ms, "compute")
+    longest_us, found.longest_host_work = _longest_host_work(work, intervals, with_ops=on_gpu)
+    found.longest_host_ms = longest_us / 1e3
     if idle_us + calling_us > max(compute_us - calling_us, exposed_us):
         found.bound = "host"
     elif exposed_us > compute_us:
         found.bound = "communication"
     return found
+
+
+def _longest_host_work(work: list[_Work], intervals: list[Interval], with_ops: bool) -> tuple[float, str]:
+    found, reached = [(0.0, "")], intervals[0][0]
+    for name, timing, op in sorted(work, key=lambda each: each.timing.start_us):
+        if op and len(intervals) == 1:
+            found.append((timing.start_us - reached, f"before {name}, node {op.id}"))
+        if op and with_ops:
+            found.append((timing.host_us, f"inside {name}, node {op.id}"))
+        reached = max(reached, timing.start_us + timing.host_us) if op else reached
+    return max(found)
 
 
 def op_costs(graph: Graph) -> list[OpCost]:

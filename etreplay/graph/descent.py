@@ -159,7 +159,8 @@ def _only_redispatches(node: Node) -> bool:
 def _is_transformed(node: Node) -> bool:
     """Under vmap and the other torch.func transforms, ops call themselves on tensors that have no storage."""
     calls = (each for each in walk([node]) if each.schema and each.children)
-    return _takes_wrappers(node) and any(each.children[0].schema == each.schema for each in calls)
+    again = (each.children[0] for each in calls if each.children[0].schema == each.schema)
+    return _takes_wrappers(node) and any(each.outputs for each in again)
 
 
 def _takes_wrappers(node: Node) -> bool:

@@ -33,7 +33,7 @@ def gap_notices(trace: Trace) -> list[Notice]:
         return []
     message = (
         "The profile was taken with `with_stack`, which slows Python down. The original's time includes all "
-        "of that, and the whole step some. Profile without it for a closer figure."
+        "of that, and a replay's whole step some. Profile without it for a closer figure."
     )
     return [Notice("python_traced", message)]
 

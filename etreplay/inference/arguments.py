@@ -46,7 +46,8 @@ class Arguments:
             is_list = all(each.type.startswith("List[") for each in missing)
             layouts = self._long_list(node, gradients) if is_list and "Tensor" in missing[0].type else []
             if not layouts:
-                raise LackingError(f"the Kineto profile lacks its argument '{found.missing[0]}'")
+                cause = ", a list of more than 30 items" if is_list and found.missing[0] != "indices" else ""
+                raise LackingError(f"the Kineto profile lacks its argument '{found.missing[0]}'{cause}")
             named = dict(zip(names, arguments, strict=False))
             for parameter in missing:
                 arguments[names.index(parameter.name)] = _list_for(parameter, layouts, node.name, named)

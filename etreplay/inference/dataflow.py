@@ -1,5 +1,6 @@
 """Going through a profile's calls in order, to give each the tensors that it took and returned."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -34,6 +35,7 @@ from etreplay.trace.model import (
 
 _MOST_DEPTH = 40  # Of ops within ops.
 _PICKS_TOKEN = traits.aten("argmax multinomial")
+_LAYER = re.compile("linear|embedding|conv|mm$|matmul|lstm|gru|(layer|batch|group)_norm")
 _TRITON = "it is a kernel, such as Triton's, whose code a profile does not hold; profile the model uncompiled"
 
 
@@ -61,11 +63,12 @@ class Dataflow:
     def __init__(self, trace: Trace, overloads: Overloads) -> None:
         assert trace.baseline is not None
         self._trace, self._overloads = trace, overloads
-        self.device = GPU if trace.baseline.launches else "cpu"
+        lost_kernels = any(notice.code == "no_kernels" for notice in trace.warnings)
+        self.device = GPU if trace.baseline.launches or lost_kernels else "cpu"
         self.arguments = Arguments(trace.rank or 0, trace.world_size)
         self._inputs, self._buckets, self._opening = Inputs(), Buckets(), Opening(trace.nodes)
-        has_strides = any(each.strides for node in trace.nodes[:1000] for each in shown_tensors(node))
-        self._matcher = Matcher(self._inputs, has_strides)
+        self._has_strides = any(each.strides for node in trace.nodes[:1000] for each in shown_tensors(node))
+        self._matcher = Matcher(self._inputs, self._has_strides)
         self._results = Results(self.device, trace.baseline.blocks, self.arguments.assumed)
         self.calls: dict[Node, Call] = {}
         self.opened: list[Node] = []  # They run as the calls inside them.
@@ -79,6 +82,7 @@ class Dataflow:
         self._recomputed: dict[Node, Node] = {}
         self._stand_ins: dict[Tensor, Tensor] = {}  # What a checkpoint recomputed in place of each tensor.
         self._gradients: dict[Node, Tensor] = {}  # By the node that accumulated each.
+        self._accumulated: list[Tensor] = []  # Those of the pass before, which the next adds to.
         self._pass_ended = False
         self._inputs.start_again()
 
@@ -131,8 +135,21 @@ class Dataflow:
             self._gradients[node] = gradients[0]
         self._pass_ended = True
         saved, touched = self._saved(node, maker) if maker else ([], [])
+        if node.name == ACCUMULATES_GRADIENT:
+            saved = [
+                self._sum_so_far(each)
+                for op in inner_ops(node)
+                if op.name == "aten::add_"
+                for each in shown_tensors(op)[:1]
+            ]
         function = BackwardFunction(gradients, saved, Pool(touched))
         return replace(scope, pools=(Pool([*gradients, *saved]), *scope.pools), function=function)
+
+    def _sum_so_far(self, layout: Layout) -> Tensor:
+        """The gradient that a parameter already has. Each pass reaches the parameters in the same order."""
+        if self._accumulated and self._accumulated[-1].layout == layout:
+            return self._accumulated.pop()
+        return self._inputs.new(layout, None, is_sparse=layout.strides is None and self._has_strides)
 
     def _saved(self, function: Node, maker: Call) -> tuple[list[Tensor], list[Tensor]]:
         """The tensors that autograd kept for a backward function, and all that its forward op touched."""
@@ -177,8 +194,11 @@ class Dataflow:
         if node in self.calls:  # It was recomputed.
             return
         is_forward = not (scope.in_backward or scope.updates)
-        if is_forward and self._pass_ended and (node.sequence >= 0 or node.name == "aten::embedding"):
+        if is_forward and self._pass_ended and _starts_model(node):
             self._inputs.start_again()
+            self._accumulated = self._gradient_list()
+            for pool in scope.pools if self._accumulated else ():
+                pool.clear()  # Or a gradient would pass for the weight of its shape.
             self._gradients, self._pass_ended = {}, False
         call = self._call(node, scope, 0)
         for tensor in leaves(call.results, Tensor) if scope.in_backward else ():
@@ -289,7 +309,7 @@ class Dataflow:
             else:
                 call.inner.append(self._call(child, scope, depth + 1))
         last = next((each.results for each in reversed(call.inner) if leaves(each.results, Tensor)), [])
-        if expected is None or redispatches(node):
+        if expected is None or redispatches(node) or any(each.is_sparse for each in leaves(last, Tensor)):
             is_whole = redispatches(node) or (operator.live and operator.live.returns == 1)
             return (
                 last[: operator.live.returns]
@@ -334,6 +354,11 @@ class Dataflow:
 def _was_just_made(layout: Layout, scope: Scope) -> bool:
     tensor = scope.pools[0].find(Wanted(layout, None, 0.0), UNREAD)
     return tensor is not None and not tensor.storage.is_input
+
+
+def _starts_model(node: Node) -> bool:
+    """It is a layer, and not the logging or the clipping that may follow a backward pass."""
+    return node.name == "aten::embedding" or (node.sequence >= 0 and bool(_LAYER.search(node.name)))
 
 
 def _binds_storage(node: Node) -> bool:

@@ -35,6 +35,7 @@ class Returned(NamedTuple):
     offset: int = 0  # From the start of `base`.
     base: int | None = None  # The place, among the call's tensors, of the one whose storage it shares.
     is_base: bool = False  # It is that very object.
+    is_sparse: bool = False
 
 
 class FakeResults:

@@ -15,7 +15,7 @@ from etreplay.operators import traits
 from etreplay.operators.resolve import Operator
 from etreplay.recorded import leaves
 from etreplay.trace.kineto_arguments import Layout
-from etreplay.trace.model import Node
+from etreplay.trace.model import ACCUMULATES_GRADIENT, Node
 
 # These are inputs, unless an op has just made them, as autocast does.
 _NOT_SHARED = ("weight", "bias", "running_mean", "running_var", "out")
@@ -68,7 +68,7 @@ class Matcher:
             if type(argument := arguments[position]) not in (Layout, list):
                 continue
             name = names[position] if position < len(names) else ""
-            call.takes_gradient = not position and node.name not in NONLINEAR
+            call.takes_gradient = not position and node.name not in NONLINEAR and not _accumulates(node)
             device = devices.others if position else devices.first
             if device is None and node.name not in traits.TRANSFERS:  # Its tensors are on one device.
                 device = next((each.storage.device for each in call.taken if each.shape), None)
@@ -125,16 +125,15 @@ class Matcher:
         # A GPU's op may take a number from the CPU in a tensor without dimensions.
         place = device if layout.shape or device == "cpu" or is_written or name == "self" else None
         at_us = node.timing.start_us if node.timing else 0.0
-        wanted = Wanted(layout, place, at_us, call.avoided, call.touched_us, is_written)
         is_sparse = self._has_strides and layout.strides is None and bool(layout.shape)
-        tensor = None if is_sparse else next(filter(None, self._candidates(call, wanted, name, nth)), None)
+        wanted = Wanted(layout, place, at_us, call.avoided, call.touched_us, is_written, is_sparse)
+        tensor = next(filter(None, self._candidates(call, wanted, name, nth)), None)
         if tensor is None:
             # In a list, a tensor without dimensions is a norm or a counter, and not the number seen last.
             dtype = (
                 layout.dtype or call.dtype or (layout.shape and self._dtypes.get(layout.shape)) or "float32"
             )
-            tensor = self._inputs.new(layout._replace(dtype=dtype), device)
-            tensor.is_sparse = is_sparse
+            tensor = self._inputs.new(layout._replace(dtype=dtype), device, is_sparse)
         elif tensor.guessed_strides and layout.strides:
             tensor.strides, tensor.guessed_strides = layout.strides, False
         tensor.storage.device = tensor.storage.device or device
@@ -194,6 +193,10 @@ class _Call:
         if self._inner_dtypes is None:
             self._inner_dtypes = dtypes_by_shape(self.node)
         return self.node.attr("dtype") or self._inner_dtypes.get(layout.shape)
+
+
+def _accumulates(node: Node) -> bool:
+    return node.name == "aten::add_" and node.parent is not None and node.parent.name == ACCUMULATES_GRADIENT
 
 
 def _touches_at_us(node: Node, operator: Operator | None) -> float:

@@ -116,7 +116,9 @@ def _value(parameter: Parameter, argument: Shown, found: Recovered) -> Any:
     if argument.value is not None or wanted == "Device":
         return argument.value
     is_optional = wanted != parameter.type
-    if argument.kind == BLANK and wanted != "str" and (is_optional or wanted == "Tensor"):
+    # A blank tensor is an undefined one. As the tensor to work on, it is a nested one instead.
+    may_be_undefined = wanted == "Tensor" and parameter.name not in ("self", "input", "src", "query", "qkv")
+    if argument.kind == BLANK and wanted != "str" and (is_optional or may_be_undefined):
         return None
     if (
         wanted == "str"

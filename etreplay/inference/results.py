@@ -18,6 +18,8 @@ from etreplay.trace.model import Block, Node
 
 _CHOOSES_STRIDES = re.compile("conv|attention|rnn|(layer_norm|softmax)_backward")
 _SELECTS = traits.aten("nonzero masked_select")
+_MAKES_SPARSE = "aten::_sparse_coo_tensor_with_dims_and_tensors"
+_KEEPS_SPARSE = traits.aten("clone coalesce _coalesce detach to _to_copy mul div neg sparse_mask")
 _MASKS = ("bool", "uint8")
 
 
@@ -31,8 +33,10 @@ class Results:
     ) -> list[Any] | None:
         """With a Returned for each tensor. None if they cannot be known."""
         tensors = leaves(arguments, Tensor)
-        if any(each.is_sparse for each in tensors) or operator.refused:
+        if operator.refused:
             return None
+        if node.name == _MAKES_SPARSE or any(each.is_sparse for each in tensors):
+            return _sparse_results(node, dict(zip(operator.names, arguments, strict=False)), tensors)
         if operator.reads_on_host or node.name.startswith(("c10d::", "profiler::")):
             return []
         if node.name.endswith(("::wait_tensor", "::_wrap_tensor_autograd")) and tensors:
@@ -72,7 +76,8 @@ class Results:
             assert dtype is not None
             if returned.base is None or returned.base >= len(given):
                 new = Tensor(dtype, shape, strides, Storage(device), returned.offset)
-                new.storage.nbytes = new.extent_bytes
+                new.is_sparse = returned.is_sparse
+                new.storage.nbytes = 0 if new.is_sparse else new.extent_bytes
                 new.is_read_once = node.name == "aten::pow"
                 new.guessed_strides = not operator.view and bool(_CHOOSES_STRIDES.search(node.name))
                 return new
@@ -125,6 +130,21 @@ class Results:
             return [index]
         layout = Layout("int64", (self._selected(node, index.layout),), (1,))
         return [index._replace(layout=layout)] * len(index.layout.shape)
+
+
+def _sparse_results(node: Node, named: dict[str, Any], tensors: list[Tensor]) -> list[Any] | None:
+    """Only sparse ones. The sizes of indices and values depend on data, so those become inputs."""
+    if node.name == _MAKES_SPARSE:
+        size, values = named.get("size"), named.get("values")
+        if type(size) is not list or type(values) is not Tensor:
+            return None
+        return [Returned(Layout(values.dtype, tuple(size), None), is_sparse=True)]
+    keeps = node.name in _KEEPS_SPARSE or (
+        node.name == "aten::add" and all(each.is_sparse for each in tensors)
+    )
+    return (
+        [Returned(next(each for each in tensors if each.is_sparse).layout, is_sparse=True)] if keeps else None
+    )
 
 
 def device_positions(operator: Operator, arguments: list[Any]) -> list[int]:

@@ -73,6 +73,7 @@ class Wanted(NamedTuple):
     avoided: Collection[Storage] = ()
     touched_us: float = math.inf  # When the op first touches contents, if ever.
     is_written: bool = False
+    is_sparse: bool = False
     is_gradient: bool = False
 
     def is_for(self, tensor: Tensor) -> bool:
@@ -85,7 +86,7 @@ class Wanted(NamedTuple):
             return False
         if (self.is_gradient and not storage.is_gradient) or self.touched_us < storage.busy_until_us:
             return False
-        if self.is_written and storage.is_read_only:
+        if self.is_sparse != tensor.is_sparse or (self.is_written and storage.is_read_only):
             return False
         if self.device and storage.device not in (None, self.device):
             return False
@@ -115,6 +116,9 @@ class Pool:
         for state in (UNREAD, READ, DONE):
             self._tensors[state, tensor.shape].pop(tensor, None)
 
+    def clear(self) -> None:
+        self._tensors.clear()
+
     def is_unread(self, tensor: Tensor) -> bool:
         return tensor in self._tensors[UNREAD, tensor.shape]
 
@@ -135,12 +139,16 @@ class Inputs:
         self.made: list[Tensor] = []
         self._reusable: dict[Layout, deque[Tensor]] = {}
 
-    def new(self, layout: Layout, device: str | None) -> Tensor:
+    def new(self, layout: Layout, device: str | None, is_sparse: bool = False) -> Tensor:
         assert layout.dtype is not None
         earlier = self._reusable.get(layout)
-        if earlier and (device is None or earlier[0].storage.device in (None, device)):
+        if (
+            earlier
+            and earlier[0].is_sparse == is_sparse
+            and (device is None or earlier[0].storage.device in (None, device))
+        ):
             return earlier.popleft()
-        self.made.append(Tensor(layout.dtype, layout.shape, layout.strides, Storage(device)))
+        self.made.append(Tensor(layout.dtype, layout.shape, layout.strides, Storage(device), 0, is_sparse))
         return self.made[-1]
 
     def start_again(self) -> None:

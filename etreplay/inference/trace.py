@@ -112,7 +112,13 @@ def _inner_arguments(
     device = own[0].device if own else numbering.default_device
 
     def ref(layout: Layout) -> TensorRef:
-        new = numbering.ref(Tensor(layout.dtype or "float32", layout.shape, layout.strides, Storage(device)))
+        is_sparse = layout.strides is None and any(
+            each.shape == layout.shape and not each.storage for each in own
+        )
+        tensor = Tensor(
+            layout.dtype or "float32", layout.shape, layout.strides, Storage(device), 0, is_sparse
+        )
+        new = numbering.ref(tensor)
         alike = (each for each in own if (each.dtype, each.numel) == (new.dtype, new.numel))
         same = None if is_inexact(new.dtype) else next(alike, None)
         return new._replace(storage=same.storage) if same else new

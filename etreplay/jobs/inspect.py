@@ -6,6 +6,7 @@ from etreplay.errors import InputError
 from etreplay.graph.activity import activity, kernel_rows, op_costs
 from etreplay.graph.agreement import agree
 from etreplay.graph.build import build_graph, require_ops
+from etreplay.graph.host_gaps import gap_notices
 from etreplay.graph.model import Graph
 from etreplay.graph.rows import original
 from etreplay.graph.schedule import schedule_of
@@ -32,7 +33,7 @@ def inspect_job(job: Job, options: Options) -> Inspection:
         trace = without_arguments(trace) if problem else with_dataflow(trace)
         graph = build_graph(trace, options)
         inspection.schema, inspection.world_size = trace.schema, max(inspection.world_size, trace.world_size)
-        inspection.warnings += [*trace.warnings, *graph.warnings]
+        inspection.warnings += [*trace.warnings, *graph.warnings, *gap_notices(trace)]
         inspection.ranks.append(_described(rank, trace, graph))
         if problem:
             inspection.problems.append(problem)
@@ -51,6 +52,8 @@ def inspect_job(job: Job, options: Options) -> Inspection:
 
 def _described(rank: int, trace: Trace, graph: Graph) -> RankInspection:
     collectives = Counter(op.collective.kind for op in graph.ops if op.collective)
+    # Without shapes a collective has only its name.
+    collectives.update(op.name for op in graph.ops if op.name.startswith("c10d::") and not op.collective)
     return RankInspection(
         rank,
         nodes=len(trace.nodes),

@@ -14,12 +14,13 @@ from etreplay.results.model import KernelRow, Memory, Original
 
 _MIX_ROWS = 12
 _COST_ROWS = 8
+_DOMINANT_SHARE = 0.25
 _RANK_ROWS = 16
-_SHAPES_WIDTH = 60
+_TEXT_WIDTH = 60
 _BOUNDS = {
     "compute": "compute-bound: most of the step is the operators' own work",
     "communication": "communication-bound: the step mostly waits for collectives",
-    "host": "host-bound: issuing the operators takes longer than computing them",
+    "host": "host-bound: more time goes to the host than to the operators' own work",
 }
 
 
@@ -118,9 +119,11 @@ def _activity_facts(activity: Activity, original: Original) -> list[tuple[str, s
     if activity.overlapped_ms:
         text += f"; {duration(activity.overlapped_ms * 1e3)} more of communication is hidden behind compute"
     bound = _BOUNDS[activity.bound]
-    if activity.bound == "host":
-        bound += "; the trace observer" if original.op_source == "kineto+observer" else "; the profiler"
-        bound += " adds to that"
+    if activity.bound == "host" and activity.longest_host_ms > _DOMINANT_SHARE * activity.step_ms:
+        bound += f"; {step_time(activity.longest_host_ms)} pass {activity.longest_host_work}"
+    elif activity.bound == "host":
+        observed = original.op_source == "kineto+observer"
+        bound += f"; the {'trace observer' if observed else 'profiler'} adds to that"
     return [("GPU" if activity.on_gpu else "CPU", text), ("Bound", bound)]
 
 
@@ -133,8 +136,8 @@ def _cost_table(rank: RankInspection, with_rank: bool) -> Table:
     time = durations(cost.original_us for cost in shown)
     rows = [
         [
-            cost.name,
-            clipped(cost.shapes, _SHAPES_WIDTH),
+            clipped(cost.name, _TEXT_WIDTH),
+            clipped(cost.shapes, _TEXT_WIDTH),
             f"{cost.count:,}",
             time(cost.original_us),
             percent(cost.original_us / total_us),
@@ -184,4 +187,4 @@ def _mix_table(title: str, subject: str, mixes: Iterable[dict[str, int]]) -> Tab
         mix.update(part)
     total = mix.total() or 1
     rows = [[name, f"{count:,}", percent(count / total)] for name, count in mix.most_common(_MIX_ROWS)]
-    return Table(title, [subject, "Calls", "Share"], rows, 1, part_note(_MIX_ROWS, len(mix)))
+    return Table(title, [subject, "Calls", "Share of calls"], rows, 1, part_note(_MIX_ROWS, len(mix)))

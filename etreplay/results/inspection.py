@@ -35,6 +35,8 @@ class Activity:
     idle_ms: float  # On a CPU, the time between ops.
     overlapped_ms: float  # Communication during compute.
     bound: Literal["compute", "communication", "host"]
+    longest_host_work: str = ""  # The op, or the gap between two, that kept the host longest.
+    longest_host_ms: float = 0.0
 
 
 @dataclass

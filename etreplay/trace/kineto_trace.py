@@ -42,7 +42,8 @@ def read_profile_as_trace(name: str, source: Source, rank: int | None, world_siz
             f"{source.label}: this Kineto profile merges {len(timeline.pids)} processes. Give a folder with "
             "each rank's own file."
         )
-    by_call = _nodes(_without_worker_threads(timeline.threads), on_gpu=bool(timeline.launches))
+    on_gpu = bool(timeline.launches) or any(call.lost_kernels for call in chain(*timeline.threads))
+    by_call = _nodes(_without_worker_threads(timeline.threads), on_gpu)
     describe_collectives(by_call, timeline)
     nodes = list(by_call.values())
     roots = [node for node in nodes if node.parent is None]
@@ -52,7 +53,7 @@ def read_profile_as_trace(name: str, source: Source, rank: int | None, world_siz
         trace.groups = parse_groups(table, source.label)
     trace.baseline = _baseline(by_call, timeline, source)
     trace.warnings = file.damage.notices
-    if not timeline.launches and any(call.lost_kernels for call in by_call):
+    if on_gpu and not timeline.launches:
         trace.warnings.append(no_kernels(source.label))
     return trace
 

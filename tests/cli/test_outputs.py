@@ -37,8 +37,8 @@ OUTPUTS = {
         f"run t --import mine {QUICK} {flag}": [*TRACE_FILES, "mine.py"]
         for flag in ("--json", "--html", "--profile")
     },
-    "inspect t/rank0.et.json --json": TRACE_FILES,
-    **{f"ops t {QUICK} {flag}": TRACE_FILES for flag in ("--json", "--csv")},
+    **{f"inspect t/rank0.et.json {flag}": TRACE_FILES for flag in ("--json", "--html")},
+    **{f"ops t {QUICK} {flag}": TRACE_FILES for flag in ("--json", "--csv", "--html")},
     **{f"export t --to {form} -o": TRACE_FILES for form in ("python", "chakra", "graphml", "dot")},
     **{f"report base/r.json --format {form} -o": ["base/r.json"] for form in ("html", "markdown", "csv")},
     **{f"compare base new {flag}": ["base/r.json", "new/r.json"] for flag in GATE_FLAGS},

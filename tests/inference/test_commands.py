@@ -89,7 +89,9 @@ def test_without_shapes_inspect_answers_and_a_replay_says_what_to_pass(tmp_path,
     path = profiled(lambda: (x.sin(), time.sleep(0.05), x.cos()), tmp_path, record_shapes=False)
     run("inspect", path)
     shown = capsys.readouterr().out
-    assert all(text in shown for text in ("aten::sin", "host-bound", "record_shapes=True"))
+    assert all(
+        text in shown for text in ("aten::sin", "host-bound", "pass before aten::cos", "record_shapes=True")
+    )
     for command in (["run"], ["ops"], ["export", "--to", "python", "-o", tmp_path / "step.py"]):
         run(*command, path, status=2)
         assert "record_shapes=True" in capsys.readouterr().err

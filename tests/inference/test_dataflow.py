@@ -141,3 +141,37 @@ def test_a_stopped_recomputation_runs_no_op_too_many(tmp_path):
     products = [op.flops for op in etreplay.replay(path, dry_run=True).ops if op.flops]
     # Both layers forward, the first once more, and three products backward.
     assert sorted(products) == sorted([512, 256, 512, 256, 256, 512])
+
+
+@pytest.mark.parametrize("micro_batches", [1, 3])
+def test_gradients_accumulate_into_those_of_the_first_pass(tmp_path, micro_batches):
+    model, x = nn.Sequential(nn.Linear(64, 128), nn.Linear(128, 64)), torch.randn(2, 64)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        for _ in range(micro_batches):
+            (loss := model(x).sum()).backward()
+            loss.item()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step()
+    weight_bytes = sum(each.nbytes for each in model.parameters())
+    assert replayed(step, tmp_path).memory.input_bytes == pytest.approx(3 * weight_bytes, rel=0.05)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam])
+def test_a_sparse_gradient_reaches_the_optimizer(tmp_path, kind):
+    table, rows = nn.Embedding(20_000, 16, sparse=True), torch.arange(8)
+    optimizer = kind(table.parameters(), lr=0.1)
+
+    def step():
+        optimizer.zero_grad()
+        table(rows).sum().backward()
+        optimizer.step()
+
+    step()
+    assert replayed(step, tmp_path).coverage.skipped == []
+    ops = etreplay.load(tmp_path / "profile.json").graph()._graph.ops
+    sparse = [value for op in ops for value in op.reads if not value.ref.storage]
+    assert sparse and all(value.producer for value in sparse)

@@ -65,3 +65,8 @@ def test_inspect_describes_every_profile(corpus, capsys):
     for path in (corpus / "kineto-only").iterdir():
         assert main(["inspect", str(path)]) == 0
         assert "Costliest kernels" in capsys.readouterr().out
+
+
+def test_a_call_that_blocks_the_host_is_named(corpus):
+    activity = inspected(path_of(corpus, "mi300-sglang-decode")).activity
+    assert "inside aten::copy_" in activity.longest_host_work and activity.longest_host_ms > 460

@@ -32,7 +32,7 @@ def cut(trace, name):
     graph = build_graph(open_job(trace).read(0), Options())
     op = next(op for op in graph.ops if op.name == f"aten::{name}")
     with torch.no_grad():
-        return SingleOps(graph, place(graph, Options()), Options(), knows_results=True).prepare(op)
+        return SingleOps(graph, place(graph, Options()), Options()).prepare(op)
 
 
 def test_calls_differ_by_shape_stride_dtype_and_scalar(tmp_path):

@@ -167,7 +167,7 @@ def test_a_profile_of_the_gpu_alone_is_told_to_add_the_host(profiled, capsys):
     (profiled.folder / "trace.et.json").unlink()
     assert main(["ops", str(profiled.save())]) == 2
     message = capsys.readouterr().err
-    assert "ProfilerActivity.CPU" in message and "record_shapes" not in message
+    assert "ProfilerActivity.CPU" in message and "shows only the GPU" in message
 
 
 def test_ops_names_cuda_graphs_as_what_it_cannot_time(profiled, capsys):
