@@ -20,11 +20,11 @@ demo: install
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not slow'
 
-# The CUDA tests on the null GPU, then a part of gpu-check. bench-cuda compiles the other models.
+# The CUDA tests on the null GPU, then a part of gpu-check. bench-cuda has the other models.
 test-cuda: install-cuda
 	$(NULL_GPU) -m pytest -n 2 --dist loadfile -m 'not real_values and not slow' tests/cuda
 	$(NULL_GPU) -m benchmarks.gpu_check --out out/null-gpu-check --seconds 1500 \
-		--part modes/bf16_flash modes/pinned_loader modes/lstm eager tests/layers
+		--part modes/bf16_flash eager/pinned_loader eager/ddp eager/fsdp eager/compiled tests/layers
 
 lint: install
 	$(BIN)/ruff check .

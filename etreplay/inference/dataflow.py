@@ -8,7 +8,7 @@ from etreplay.inference import checkpoints
 from etreplay.inference.arguments import Arguments, LackingError, with_numbers
 from etreplay.inference.backward import BackwardFunction, saved_tensors, size_saved_state
 from etreplay.inference.buckets import Buckets
-from etreplay.inference.inner_calls import GPU, ON_CPU, UNKNOWN, Devices, devices_by_kernels
+from etreplay.inference.devices import GPU, ON_CPU, UNKNOWN, Devices, devices_in_gpu_profile
 from etreplay.inference.matching import Matcher, Scope
 from etreplay.inference.opening import Opening, redispatches
 from etreplay.inference.optimizer import Updates
@@ -331,24 +331,7 @@ class Dataflow:
         return map_leaves(own, Tensor, chosen.__getitem__)
 
     def _devices(self, node: Node) -> Devices:
-        if self.device == "cpu":
-            return ON_CPU
-        return devices_by_kernels(node) or (ON_CPU if self._computes(node) else UNKNOWN)
-
-    def _computes(self, node: Node) -> bool:
-        """Whether it would have launched a kernel on a GPU."""
-        pending = [node]
-        while pending:
-            node = pending.pop()
-            operator = self._overloads.of(node).operator if node.schema else None
-            if operator is None or operator.composite or redispatches(node):
-                pending += inner_ops(node)
-                continue
-            touches_nothing = operator.view or operator.reshapes_in_place or node.name in traits.ONLY_METADATA
-            is_empty = any(0 in each.shape for call in walk([node]) for each in shown_tensors(call))
-            if node.name.startswith("aten::") and not (touches_nothing or is_empty):
-                return True
-        return False
+        return ON_CPU if self.device == "cpu" else devices_in_gpu_profile(node, self._overloads)
 
 
 def _was_just_made(layout: Layout, scope: Scope) -> bool:

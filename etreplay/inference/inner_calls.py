@@ -1,47 +1,15 @@
-"""What the calls and kernels inside an op give away of the arguments that a profile leaves out."""
+"""What the calls inside an op give away of the arguments that a profile leaves out."""
 
 from itertools import islice
 from math import prod
-from typing import NamedTuple
 
-from etreplay.operators import traits
 from etreplay.trace.kineto_arguments import NUMBERS, Layout, shown_arguments, shown_tensors
 from etreplay.trace.model import Node, walk
 
-GPU = "cuda:0"
-_COPIES_INTO_FIRST = traits.aten("copy_ _foreach_copy_")
 _MAKES_RESULT = {"aten::repeat_interleave": "aten::empty", "aten::bincount": "aten::zeros"}
 _SEARCHED_CALLS = 200
 # For ops that take a list of tensors, an inner op that they call on each, other than their own scalar form.
 _CALLED_ON_EACH = ("aten::linalg_vector_norm", "aten::unsqueeze", "aten::result_type")
-
-
-class Devices(NamedTuple):
-    """None where the op does not show it, as a view does not."""
-
-    first: str | None
-    others: str | None
-    result: str | None
-
-
-ON_CPU, ON_GPU, UNKNOWN = Devices("cpu", "cpu", "cpu"), Devices(GPU, GPU, GPU), Devices(None, None, None)
-
-
-def devices_by_kernels(node: Node) -> Devices | None:
-    """For an op in a GPU's profile. None if it launched nothing."""
-    assert node.timing is not None
-    kernels = [kernel for kernel in node.timing.kernels if kernel.stream is not None]
-    if not kernels and node.timing.device_us is not None:
-        return None
-    copies = [kernel.name for kernel in kernels if "HtoD" in kernel.name or "DtoH" in kernel.name]
-    if not (copies and node.name in traits.TRANSFERS):
-        return ON_GPU
-    source, target = ("cpu", GPU) if "HtoD" in copies[0] else (GPU, "cpu")
-    return (
-        Devices(target, source, target)
-        if node.name in _COPIES_INTO_FIRST
-        else Devices(source, target, target)
-    )
 
 
 def dtypes_by_shape(node: Node) -> dict[tuple[int, ...], str | None]:

@@ -8,7 +8,8 @@ from typing import Any
 
 from etreplay.dtypes import is_inexact
 from etreplay.inference.backward import NONLINEAR, BackwardFunction
-from etreplay.inference.inner_calls import Devices, dtypes_by_shape
+from etreplay.inference.devices import Devices
+from etreplay.inference.inner_calls import dtypes_by_shape
 from etreplay.inference.optimizer import Updates
 from etreplay.inference.tensors import DONE, READ, UNREAD, Inputs, Pool, Storage, Tensor, Wanted
 from etreplay.operators import traits
