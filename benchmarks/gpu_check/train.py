@@ -6,6 +6,7 @@ torchrun --nproc-per-node 2 benchmarks/gpu_check/train.py ddp
 
 import argparse
 import os
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -166,6 +167,9 @@ def main() -> None:
         pass
     if dist.is_initialized():
         dist.destroy_process_group()
+    # Autograd's CUDA thread needs the GIL to free the last backward pass. On a busy machine it may not have
+    # run yet, and torch aborts if Python has begun to shut down by then.
+    time.sleep(0.2)
 
 
 if __name__ == "__main__":
