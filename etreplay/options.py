@@ -60,7 +60,9 @@ class Options:
         _require(self.ops in OP_KINDS, "ops", self.ops, f"one of {', '.join(OP_KINDS)}")
         is_step = self.step in (None, "all") or isinstance(self.step, int)
         _require(is_step, "step", self.step, "a step's number, or 'all'")
-        _require(isinstance(self.subgraph, str | None), "subgraph", self.subgraph, "the name of a label")
+        _require(
+            isinstance(self.subgraph, str | None), "subgraph", self.subgraph, "a module's path, or a label"
+        )
         is_number = isinstance(self.timeout, int | float)
         _require(
             is_number and 0 < self.timeout < 1e8, "timeout", self.timeout, "a positive number of seconds"

@@ -3,7 +3,8 @@
 Every stage passes them on as they are, so they belong to none. `leaves` and `map_leaves` walk argument lists.
 """
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from operator import mul
 from typing import Any, Literal, NamedTuple
@@ -30,6 +31,26 @@ class Opaque(NamedTuple):
     """An argument of which the trace kept only the type: Object, Generator, ComplexDouble and the like."""
 
     type: str
+
+
+class Packed(NamedTuple):
+    """Quantised weights, which an op takes as a C++ object. This is their layout, without their values."""
+
+    id: int
+    kind: str  # linear, convolution, embedding, or cell: one layer and direction of an LSTM or a GRU.
+    dtype: str
+    shape: tuple[int, ...]  # A cell's is the sizes of its gates, its input and its hidden state.
+    per_channel: bool
+    bias: bool
+    # A convolution's stride, padding, output padding, dilation, groups and transpose; a cell's reduce_range.
+    settings: tuple[tuple[int, ...], ...]
+
+
+class Library(NamedTuple):
+    """What registered a custom operator in the original. It is only ever shown, never loaded."""
+
+    module: str | None
+    file: str | None
 
 
 class Exact(float):
@@ -75,6 +96,69 @@ class Group:
     description: str
     ranks: tuple[int, ...]  # Global ranks, written out in full.
     backend: str
+
+
+class Module(NamedTuple):
+    """An nn.Module of the original."""
+
+    path: str  # As `named_modules` gives it. An outermost module, which has none, goes by its class.
+    type: str
+    parent: "Module | None" = None
+
+    def lineage(self) -> "list[Module]":
+        """Itself, and then the modules around it."""
+        found = [self]
+        while found[-1].parent:
+            found.append(found[-1].parent)
+        return found
+
+
+class CallSite(NamedTuple):
+    """Where in the original's code a call was made."""
+
+    module: Module | None = None
+    source: str | None = None  # The innermost line of the user's own code, such as "model.py:88".
+    compiled: bool = False  # Within a function that torch.compile wraps.
+
+    @property
+    def module_path(self) -> str | None:
+        return self.module.path if self.module else None
+
+
+NO_SITE = CallSite()
+
+
+CALL_LABEL = re.compile(r"\w+\.forward#\d+")
+
+
+def call_label(module_class: str, number: int) -> str:
+    """The recorder puts it around each call of an outermost module within a function that is the step."""
+    return f"{module_class}.forward#{number}"
+
+
+def site_tables(sites: Mapping[int, CallSite]) -> dict[str, Any]:
+    """A recording's `modules` and `sites`, from the site of each node."""
+    nodes: dict[CallSite, list[int]] = {}
+    for node, site in sites.items():
+        if site != NO_SITE:
+            nodes.setdefault(site, []).append(node)
+    modules = dict.fromkeys(each for site in nodes if site.module for each in site.module.lineage()[::-1])
+    positions: dict[Module | None, int] = {module: position for position, module in enumerate(modules)}
+    return {
+        "modules": [[each.path, each.type, positions.get(each.parent)] for each in modules],
+        "sites": [
+            site._asdict() | {"module": positions.get(site.module), "ids": own} for site, own in nodes.items()
+        ],
+    }
+
+
+def describe_op(node: int | None, name: str, module: str | None, source: str | None) -> str:
+    """For messages: "node 812 (aten::addmm) in blocks.3.mlp.up at model.py:88"."""
+    return f"node {node} ({name}){describe_site(module, source)}"
+
+
+def describe_site(module: str | None, source: str | None) -> str:
+    return (f" in {module}" if module else "") + (f" at {source}" if source else "")
 
 
 MemoryKind = Literal["parameters", "gradients", "optimizer state", "activations", "other"]

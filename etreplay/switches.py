@@ -111,6 +111,9 @@ def _switches() -> dict[str, Switch]:
             cudnn.rnn, lambda on: setattr(cudnn.rnn, "fp32_precision", "tf32" if on else "ieee")
         ),
         "nnpack_enabled": Switch(_nnpack_is_enabled, backends.nnpack.set_flags),
+        "quantized_engine": _attribute(
+            backends.quantized, "engine", tuple(backends.quantized.supported_engines)
+        ),
         "mkldnn_enabled": _attribute(mkldnn, "enabled"),
         "mkldnn_deterministic": _attribute(mkldnn, "deterministic"),
         "mkldnn_conv": _attribute(mkldnn.conv, "fp32_precision", _PRECISIONS),

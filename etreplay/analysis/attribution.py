@@ -1,10 +1,11 @@
-"""Which ops and collectives a change in step time came from."""
+"""Which ops, collectives and modules a change in step time came from."""
 
 import re
-from collections import defaultdict
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from etreplay.analysis.modules import folded_name, without_numbers
 from etreplay.analysis.stats import MIN_PROCESSES, Gate, independent_estimate, inlier_positions
 from etreplay.results.model import CollectiveRow, OpRow, Result
 
@@ -13,6 +14,9 @@ _MIN_SHARE = 0.005  # Of all op time. A smaller change is never significant.
 _MAX_CHANGES = 20
 
 _Rows = list[OpRow | CollectiveRow]
+_Work = frozenset[
+    tuple[tuple[str, str], int]
+]  # How often a module calls each operator on each set of shapes.
 
 
 class _Key(NamedTuple):
@@ -20,6 +24,7 @@ class _Key(NamedTuple):
     kind: str
     shapes: str = ""
     scope: str = ""
+    module: str = ""  # Only that of an op whose module does other work than before.
 
 
 @dataclass(frozen=True)
@@ -31,40 +36,101 @@ class OpChange:
 
     name: str
     delta_us: float
-    kind: str  # compute or collective
+    kind: str  # compute, collective, or module for all of a module's own ops
     shapes: str
     scope: str
-    status: str  # matched, added or removed
+    status: str  # matched, added or removed; or changed, for a module that runs other ops or shapes
     base_us: float
     new_us: float
     base_calls: int
     new_calls: int
     significant: bool  # Past the threshold and the noise, allowing for how many ops were looked at.
     share: float | None  # Of the change in step time, if there was one.
+    module: str = ""  # That of its calls, folded as in "blocks.[0-11].mlp". Empty if they have several.
+    source: str = ""  # That of its costliest call.
 
 
 class Attribution(NamedTuple):
     ops: list[OpChange]  # By operator, shapes and scope.
     operators: list[OpChange]  # By operator alone, which shows a change that is spread thinly.
+    modules: list[OpChange]
 
 
 def attribute(base: Result, new: Result, step_delta_us: float | None, gate: Gate) -> Attribution:
     """Match the ops of two results and list the largest changes, from slowdowns to speed-ups."""
     # A compiled step has no times for single ops, which does not mean that they were removed.
     with_ops = all(any(op.replay_us is not None for op in result.ops) for result in (base, new))
-    before, after = _groups(base, with_ops), _groups(new, with_ops)
+    modules = _Modules(base, new)
+    before, after = _groups(base, with_ops, modules), _groups(new, with_ops, modules)
     if not before or not after:
-        return Attribution([], [])
+        return Attribution([], [], [])
     ranks = (_rank_count(base), _rank_count(new))
-    by_name = {key: _Key(key.name, key.kind) for key in before | after}
-    by_scope = _moved_ops(before, after)
+
+    def changes(
+        before: dict[_Key, _Rows], after: dict[_Key, _Rows], renames: dict[_Key, _Key]
+    ) -> list[OpChange]:
+        return _changes(_regrouped(before, renames), _regrouped(after, renames), ranks, step_delta_us, gate)
+
+    by_module = changes(modules.groups(base), modules.groups(new), {})
     return Attribution(
-        _changes(_regrouped(before, by_scope), _regrouped(after, by_scope), ranks, step_delta_us, gate),
-        _changes(_regrouped(before, by_name), _regrouped(after, by_name), ranks, step_delta_us, gate),
+        changes(before, after, _moved_ops(before, after) | _reshaped_ops(before, after)),
+        changes(before, after, {key: _Key(key.name, key.kind) for key in before | after}),
+        [replace(row, status="changed") if row.name in modules.changed else row for row in by_module],
     )
 
 
-def _groups(result: Result, with_ops: bool) -> dict[_Key, _Rows]:
+class _Modules:
+    """The modules of two results. Layers that are alike in each of the two get one name."""
+
+    def __init__(self, base: Result, new: Result) -> None:
+        works = _work_by_module(base), _work_by_module(new)
+        alike: dict[tuple[str, _Work | None, _Work | None], list[str]] = defaultdict(list)
+        for path in works[0] | works[1] if all(works) else ():
+            alike[without_numbers(path), works[0].get(path), works[1].get(path)].append(path)
+        self._names = {
+            path: name for paths in alike.values() for name in [folded_name(paths)] for path in paths
+        }
+        self.changed = {
+            self._names[paths[0]]
+            for (_, *sides), paths in alike.items()
+            if all(sides) and sides[0] != sides[1]
+        }
+        self._shapes: dict[
+            tuple[int, str | None], str
+        ] = {}  # Of each one's largest forward op, on each side.
+        for side, result in enumerate((base, new)):
+            for op in sorted(result.ops, key=lambda op: (op.phase != "backward", op.bytes or 0)):
+                self._shapes[side, self._names.get(op.module or "")] = op.shapes
+
+    def key(self, op: OpRow, scope: str) -> _Key:
+        name = self._names.get(op.module or "")
+        if self.changed and op.module is None and op.phase == "optimizer":
+            return _Key(op.name, op.kind, "", scope)  # Its shapes only follow those of the parameters.
+        return _Key(op.name, op.kind, op.shapes, scope, name if name and name in self.changed else "")
+
+    def groups(self, result: Result) -> dict[_Key, _Rows]:
+        groups: dict[_Key, _Rows] = defaultdict(list)
+        for op in result.ops:
+            if (
+                op.replay_us is not None
+                and op.kind == "compute"
+                and (name := self._names.get(op.module or ""))
+            ):
+                old, new = self._shapes.get((0, name)), self._shapes.get((1, name))
+                shapes = f"{old} to {new}" if name in self.changed and old != new else ""
+                groups[_Key(name, "module", shapes)].append(op)
+        return groups
+
+
+def _work_by_module(result: Result) -> dict[str, _Work]:
+    calls: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
+    for op in result.ops:
+        if op.module and op.kind == "compute":
+            calls[op.module][op.name, op.shapes] += 1
+    return {path: frozenset(own.items()) for path, own in calls.items()}
+
+
+def _groups(result: Result, with_ops: bool, modules: _Modules) -> dict[_Key, _Rows]:
     """The timed collectives and, if `with_ops`, the timed ops.
 
     A collective counts once, by its latency, which includes its launch op and its wait op.
@@ -77,7 +143,7 @@ def _groups(result: Result, with_ops: bool) -> dict[_Key, _Rows]:
         if (op.rank, op.node) in collective_scopes:
             collective_scopes[op.rank, op.node] = scope
         elif with_ops and op.replay_us is not None and op.kind != "wait":
-            groups[_Key(op.name, op.kind, op.shapes, scope)].append(op)
+            groups[modules.key(op, scope)].append(op)
     for row in collectives:
         shapes = f"{row.bytes:,} bytes on {len(row.group):,} ranks"
         groups[_Key(row.kind, "collective", shapes, collective_scopes[row.rank, row.node])].append(row)
@@ -95,6 +161,19 @@ def _moved_ops(before: dict[_Key, _Rows], after: dict[_Key, _Rows]) -> dict[_Key
     moved = removed & added
     unmatched = {key: key._replace(scope="") for key in before.keys() ^ after.keys()}
     return {key: scopeless for key, scopeless in unmatched.items() if scopeless in moved}
+
+
+def _reshaped_ops(before: dict[_Key, _Rows], after: dict[_Key, _Rows]) -> dict[_Key, _Key]:
+    """One key for the calls of an operator whose shapes have changed within one module."""
+    removed, added = (
+        {key._replace(shapes=""): key.shapes for key in one if key.module and key not in other}
+        for one, other in ((before, after), (after, before))
+    )
+    return {
+        key: key._replace(shapes=f"{removed[bare]} to {added[bare]}")
+        for key in before.keys() ^ after.keys()
+        if (bare := key._replace(shapes="")) in removed and bare in added
+    }
 
 
 def _regrouped(groups: dict[_Key, _Rows], renames: dict[_Key, _Key]) -> dict[_Key, _Rows]:
@@ -139,8 +218,18 @@ def _changes(
             )
         share = delta_us / step_delta_us if step_delta_us else None
         identity = (key.kind, key.shapes, key.scope, status)
-        changes.append(OpChange(key.name, delta_us, *identity, base_us, new_us, *calls, significant, share))
+        site = _site(after.get(key) or before[key])
+        changes.append(
+            OpChange(key.name, delta_us, *identity, base_us, new_us, *calls, significant, share, *site)
+        )
     return sorted(changes, key=lambda change: -change.delta_us)
+
+
+def _site(rows: _Rows) -> tuple[str, str]:
+    ops = [row for row in rows if isinstance(row, OpRow)]
+    paths = list(dict.fromkeys(op.module or "" for op in ops))
+    module = folded_name(paths) if len(set(map(without_numbers, paths))) == 1 else ""
+    return module, (max(ops, key=lambda op: op.replay_us or 0.0).source or "") if ops else ""
 
 
 def _total_us(rows: _Rows) -> float:

@@ -8,7 +8,7 @@ from etreplay.analysis.original import coverage_by_time, share_that_ran
 from etreplay.analysis.stats import ADVISED_PROCESSES, MIN_PROCESSES, repeat_medians
 from etreplay.analysis.timeline import is_partial
 from etreplay.errors import InputError
-from etreplay.results.model import Result
+from etreplay.results.model import Result, site_texts
 from etreplay.results.notice import Notice
 
 _NAMED_OPS = 5
@@ -113,7 +113,9 @@ def _setup(result: Result) -> dict[str, Any]:
 def _lost_coverage(base: Result, new: Result) -> Notice | None:
     before, after = (Counter(skip.name for skip in result.coverage.skipped) for result in (base, new))
     if lost := after - before:
-        names = ", ".join(f"{name} ({count:,})" for name, count in lost.most_common(_NAMED_OPS))
+        sites = site_texts(new)
+        first = {skip.name: sites.get((skip.rank, skip.node), "") for skip in reversed(new.coverage.skipped)}
+        names = ", ".join(f"{name} ({count:,}){first[name]}" for name, count in lost.most_common(_NAMED_OPS))
         names += f" and {len(lost) - _NAMED_OPS:,} more" if len(lost) > _NAMED_OPS else ""
         return Notice(
             "lost_coverage", f"Coverage fell: the new run skips ops that the base did not: {names}."
@@ -151,4 +153,5 @@ def _mismatches(new: Result) -> Notice | None:
     if not new.verification or not new.verification.mismatches:
         return None
     first = new.verification.mismatches[0]
-    return Notice("mismatch", f"The new run failed --verify, first on the {first.what} of {first.name}.")
+    op = first.name + site_texts(new).get((first.rank, first.node), "")
+    return Notice("mismatch", f"The new run failed --verify, first on the {first.what} of {op}.")

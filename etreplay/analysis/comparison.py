@@ -77,6 +77,7 @@ class Comparison:
     new: Run
     ops: list[OpChange]
     operators: list[OpChange]
+    modules: list[OpChange]
     differences: list[SetupDifference]
     warnings: list[Notice]
 
@@ -163,6 +164,7 @@ def judge(base: Result, new: Result, evidence: Evidence, gate: Gate) -> Comparis
         new=after,
         ops=attribution.ops,
         operators=attribution.operators,
+        modules=attribution.modules,
         differences=setup_differences(base, new),
         warnings=warnings,
     )

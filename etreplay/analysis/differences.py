@@ -1,10 +1,11 @@
-"""Op times summed by phase, annotation, operator or shape: the costliest, and replay against original."""
+"""Op times summed by phase, module, operator and so on: the costliest, and replay against original."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from etreplay.errors import InputError
+from etreplay.recorded import CALL_LABEL
 from etreplay.results.model import OpRow, Result
 
 _Label = tuple[str, str]  # A name, and the shapes if they tell groups apart.
@@ -13,6 +14,9 @@ _Times = tuple[float | None, float | None]
 _GROUPINGS: dict[str, Callable[[OpRow], Iterable[_Label]]] = {
     "phase": lambda op: [(op.phase, "")],
     "annotation": lambda op: [(" / ".join(op.scope[: depth + 1]), "") for depth in range(len(op.scope))],
+    "call": lambda op: [(label, "") for label in op.scope if CALL_LABEL.fullmatch(label)],
+    "module": lambda op: [(op.module, "")] if op.module else [],
+    "source": lambda op: [(op.source, "")] if op.source else [],
     "operator": lambda op: [(op.name, "")],
     "shape": lambda op: [(op.name, op.shapes)],
     "op": lambda op: [(op.name, op.shapes)],

@@ -42,6 +42,7 @@ def merge_ranks(results: Sequence[AnyResult]) -> AnyResult:
         original=_job_original(results),
         inputs=InputCounts(*map(sum, zip(*(astuple(result.inputs) for result in results), strict=True))),
         ops=[op for result in results for op in result.ops],
+        modules=list({row.path: row for result in results for row in result.modules}.values()),
         collectives=[row for result in results for row in result.collectives],
         verification=_joined_verification(results),
         warnings=_distinct(notice for result in results for notice in result.warnings),

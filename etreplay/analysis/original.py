@@ -15,6 +15,11 @@ def replay_ms(result: Result) -> float | None:
     return (result.whole_step or result.step).median_ms
 
 
+def is_other_mode(result: Result) -> bool:
+    """Whether the original is known to have been timed in another mode than the replay."""
+    return result.original.mode not in (None, result.settings.get("mode"))
+
+
 def outside_ops_us(result: Result) -> float | None:
     """Host time of the profiled original that no op accounts for: Python, data loading, the profiler.
 

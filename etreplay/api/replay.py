@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from etreplay.api.trace import Trace, job_of
@@ -32,7 +33,7 @@ class Result(model.Result):
         return file.to_dict(self)
 
     def to_pandas(self, table: str = "ops", *, by: str = "operator") -> pandas.DataFrame:
-        """One of: ops, differences, costliest, throughput, critical_path, collectives, steps, memory."""
+        """ops, differences, costliest, throughput, critical_path, collectives, steps, modules or memory."""
         from etreplay.report.notebook.tables import result_table
 
         return result_table(self, table, by=by)
@@ -44,10 +45,9 @@ class Result(model.Result):
         return plot_result(self, kind, rank=rank, ax=ax)
 
     def _repr_html_(self) -> str:
-        from etreplay.report.html import document_fragment
-        from etreplay.report.summary import brief_document
+        from etreplay.report.html import result_fragment
 
-        return document_fragment(brief_document(self))
+        return result_fragment(self)
 
     def __repr__(self) -> str:
         step = "not timed" if self.step.median_ms is None else f"{self.step.median_ms:.4g} ms"
@@ -67,11 +67,13 @@ def replay(trace: Trace | StrPath, *, kineto: StrPath | None = None, **options: 
     What `verify` finds is in `result.verification`.
     """
     from etreplay.jobs.launch import profile_paths
-    from etreplay.jobs.run import run_job, strict_failure
+    from etreplay.jobs.run import default_mode, run_job, strict_failure
 
     settings = Options(**options)
     check_outputs([settings.profile])
     source = job_of(trace, kineto)
+    if "mode" not in options:
+        settings = replace(settings, mode=default_mode(source, settings.device))
     inputs = [path.absolute() for path in (*source.inputs, *settings.imported_files())]
     check_outputs(profile_paths(source, settings), inputs)
     result = Result(**vars(run_job(source, settings)))

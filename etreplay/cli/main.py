@@ -17,7 +17,7 @@ BAD_INPUT, FAILED, INTERRUPTED = 2, 3, 130
 _COMMANDS = {
     "run": "replay a trace, time it, and compare with the original (the default)",
     "inspect": "describe a trace and list every obstacle to replaying it",
-    "record": "record an unmodified training script",
+    "record": "record an unmodified training or inference script",
     "compare": "gate on two saved results",
     "ab": "gate on two set-ups, measured in alternation",
     "ops": "benchmark each distinct operator call alone",

@@ -23,7 +23,11 @@ def add_trace_arguments(parser: argparse.ArgumentParser, kernels: bool = True) -
 def add_selection_arguments(parser: argparse.ArgumentParser, kernels: bool = True) -> None:
     add = parser.add_argument_group("what to replay").add_argument
     add("--step", metavar="N", type=_step, help="a step's number, or 'all' (default: one typical step)")
-    add("--subgraph", metavar="LABEL", help="only the ops under this record_function label")
+    add(
+        "--subgraph",
+        metavar="NAME",
+        help="only the ops of this module path, or under this record_function label",
+    )
     add("--ops", choices=OP_KINDS, help="compute ops, collectives, or all (the default)")
     add(
         "--skip",
@@ -55,7 +59,8 @@ def add_timing_arguments(parser: argparse.ArgumentParser, collectives: bool = Tr
     add(
         "--mode",
         default=Options.mode,
-        help=f"{', '.join(MODES)}, or several with commas (default: %(default)s)",
+        help=f"{', '.join(MODES)}, or several with commas (default: {Options.mode}; `run` takes the "
+        "original's after `record --uncompiled`)",
     )
     add("--iters", metavar="N", type=int, help=f"timed steps (default: {Options.iters})")
     add("--warmup", metavar="N", type=int, help=f"untimed steps first (default: {Options.warmup})")

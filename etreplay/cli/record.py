@@ -1,15 +1,25 @@
-"""`etreplay record`: record an unmodified training script."""
+"""`etreplay record`: record an unmodified script."""
 
 import argparse
+import re
 import shlex
 import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from etreplay.errors import InputError
 from etreplay.host import describe_exit
-from etreplay.recorder.launch import record_command
-from etreplay.recorder.plan import Plan, Status
+from etreplay.recorder.launch import Outcome, record_command
+from etreplay.recorder.plan import Plan, Session, Status
+from etreplay.report.units import counted
+from etreplay.text import printable
+
+_LISTED = 4
+_NAMES = (
+    "Give a function or method by its dotted name: `predict` or `Engine.run` for one at the top level of the "
+    "script, else with its module, as in `mypackage.serve.predict`."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +32,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         add(flag, metavar="N", type=int, default=default, help=f"{meaning} (default: %(default)s)")
     add("--calls-per-step", metavar="N", type=int, help="optimizer calls in one step (default: worked out)")
+    add(
+        "--step-on",
+        metavar="NAME",
+        help="make each call of this function or method a step, as in transformers.GenerationMixin.generate",
+    )
+    add("--stop", action="store_true", help="end the script, on all ranks, once the recording is written")
+    add(
+        "--uncompiled", action="store_true", help="time the script as it is, but trace with torch.compile off"
+    )
     add("--save-data", action="store_true", help="also save the contents of integer and boolean tensors")
     add("script", metavar="-- COMMAND...", nargs=argparse.REMAINDER, help="python train.py, or torchrun ...")
 
@@ -37,16 +56,25 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(
             "--warmup is 0, but must be 1 or more: the first step includes the script's start-up."
         )
-    plan = Plan(args.warmup, args.iters, args.profiled, args.save_data)
-
-    def announce() -> None:
-        print(
-            f"etreplay: recorded. Replay it with: etreplay {shlex.quote(str(args.output))}", file=sys.stderr
+    if args.step_on is not None and not re.fullmatch(r"[^\W\d]\w*([.:][^\W\d]\w*)*", args.step_on):
+        raise InputError(f"--step-on cannot be {args.step_on!r}. {_NAMES}")
+    if args.step_on and args.calls_per_step:
+        raise InputError(
+            "--calls-per-step counts an optimizer's calls, which --step-on ignores. Drop one of them."
         )
+    plan = Plan(args.warmup, args.iters, args.profiled, args.save_data, args.uncompiled)
+    session = Session(str(args.output), "", plan, args.calls_per_step, args.step_on, args.stop)
 
-    outcome = record_command(command, args.output, plan, args.calls_per_step, announce)
+    def announce(ranks: list[Status]) -> None:
+        lines = [
+            *_remarks(ranks[0], plan),
+            f"recorded. Replay it with: etreplay {shlex.quote(str(args.output))}",
+        ]
+        print("\n".join(f"etreplay: {printable(line)}" for line in lines), file=sys.stderr)
+
+    outcome = record_command(command, session, announce)
     status = outcome.exit_status
-    problem = _problem(outcome.ranks, plan, status)
+    problem = _problem(outcome, session)
     if problem is not None:
         message = f"no whole step was recorded into {args.output}: {problem}"
         if status == 0:
@@ -60,19 +88,49 @@ def run(args: argparse.Namespace) -> int:
     return status if status >= 0 else 128 - status  # As a shell gives it.
 
 
-def _problem(ranks: list[Status], plan: Plan, exit_status: int) -> str | None:
+def _remarks(status: Status, plan: Plan) -> Iterator[str]:
+    """What the user may not expect of a whole recording."""
+    assert status.saved is not None
+    if status.modules:
+        yield f"the script has no optimizer, so a step is a call of {' and '.join(status.modules[:_LISTED])}."
+    if status.other_modules:
+        yield (
+            f"it also calls {', '.join(status.other_modules[:_LISTED])} outside those steps. To include "
+            "that, name the function around it all with --step-on."
+        )
+    if status.saved.is_short:
+        yield (
+            f"the script made {counted(status.steps, 'step')}, so {status.saved.timed} could be timed "
+            f"and {status.saved.profiled} profiled. A full recording takes {plan.describe()}."
+        )
+    if plan.uncompiled and status.saved.timed_mode is None:
+        yield "torch.compile had no part in the traced step, so --uncompiled changed nothing."
+
+
+def _no_steps(outcome: Outcome, name: str | None) -> str:
+    if name and outcome.found_name:
+        return f"the command never called {name}, unless from compiled code. Name a function around that."
+    if name:
+        return f"the command never defined or imported a function {name}. {_NAMES}"
+    cause = "never stepped an optimizer or called an nn.Module, which is how steps are found"
+    if outcome.has_optimizer:
+        cause = "made a torch.optim optimizer but never stepped it, which is how steps are found"
+    return (
+        f"the command {cause}.\nName the function that makes one step with --step-on, or mark steps yourself "
+        "with `with etreplay.record(DIR) as recorder` and `recorder.step()`."
+    )
+
+
+def _problem(outcome: Outcome, session: Session) -> str | None:
     """Why the recording is incomplete, or None if every rank finished it."""
+    ranks, exit_status, plan = outcome.ranks, outcome.exit_status, session.plan
     failed = [status for status in ranks if not status.done]
     if ranks and not failed:
         return None
     if exit_status and not any(status.problem for status in failed):
         return _early_end(failed, exit_status)
     if not ranks:
-        return (
-            "the command never stepped a torch.optim optimizer, which is how steps are found.\n"
-            "For inference, or to mark steps yourself, "
-            "use `with etreplay.record(DIR) as recorder` and `recorder.step()`."
-        )
+        return _no_steps(outcome, session.step_on)
     status = next((status for status in failed if status.problem), failed[0])
     who = f"rank {status.rank}" if status.world_size > 1 else "the script"
     if status.problem:
@@ -81,14 +139,15 @@ def _problem(ranks: list[Status], plan: Plan, exit_status: int) -> str | None:
         return (
             f"{who} was killed or left with os._exit before the {plan.steps} steps of a recording were over."
         )
-    if status.steps >= plan.steps:
+    if status.interrupted or status.steps >= plan.steps:
         return (
             f"{who} ran {status.steps} steps, but its own profiler or recorder was in the way. "
             "Turn that off, or run more steps."
         )
     return (
-        f"{who} ended after {status.steps} steps, and a recording takes {plan.describe()}. "
-        "Run more steps, or lower --warmup, --iters and --profiled."
+        f"{who} ended after {counted(status.steps, 'step')}, of which none could be traced: start-up is "
+        "part of the first step of training, and a step in which torch.compile is at work is passed over. "
+        "Run more steps, or try --step-on or --uncompiled."
     )
 
 

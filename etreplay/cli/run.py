@@ -1,6 +1,7 @@
 """`etreplay run`: replay a trace and show the result."""
 
 import argparse
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from etreplay.cli.options import (
 )
 from etreplay.errors import ReplayError
 from etreplay.files import check_outputs, write_output
+from etreplay.options import Options
 from etreplay.results.collector import long_lived
 from etreplay.results.model import Result
 
@@ -20,6 +22,7 @@ from etreplay.results.model import Result
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_trace_arguments(parser)
     add_timing_arguments(parser)
+    parser.set_defaults(mode=None)
     add = parser.add_argument_group("checks").add_argument
     add("--verify", action="store_true", help="check shapes, dtypes, strides, and kernels or values")
     add("--dry-run", action="store_true", help="check every op on fake tensors, for any device; time nothing")
@@ -34,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     from etreplay.jobs.launch import profile_paths
     from etreplay.trace.job import open_job
 
-    modes = modes_from(args)
+    modes = modes_from(args) if args.mode is not None else [Options.mode]
     mode_file = partial(file_of_mode, modes=modes)
     runs = [options_from(args, mode=mode, profile=mode_file(args.profile, mode)) for mode in modes]
     outputs = [mode_file(path, mode) for path in (args.json, args.html) for mode in modes]
@@ -45,8 +48,10 @@ def run(args: argparse.Namespace) -> int:
 
     with long_lived():
         from etreplay.jobs.replay import check_job
-        from etreplay.jobs.run import reports_here, run_job, strict_failure, verify_failure
+        from etreplay.jobs.run import default_mode, reports_here, run_job, strict_failure, verify_failure
 
+    if args.mode is None:
+        runs = [replace(runs[0], mode=default_mode(job, args.device))]
     for options in runs:
         check_job(options)
     results = []

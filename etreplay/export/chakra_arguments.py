@@ -8,7 +8,7 @@ import orjson
 
 from etreplay.dtypes import DTYPES, cpp_spelling
 from etreplay.graph.model import Buffer, Number, Op, StorageOf, Value
-from etreplay.recorded import Opaque, TensorRef, leaves
+from etreplay.recorded import Opaque, Packed, TensorRef, leaves
 
 _FIRST_NUMBER_ID = 1 << 48  # Past any id that the observer gives out.
 
@@ -68,7 +68,8 @@ def _scalar(item: Any) -> tuple[Any, str]:
         return item, {bool: "Bool", int: "Int", str: "String"}[type(item)]
     if item is None:
         return "<None>", "None"
-    kind = item.type if type(item) is Opaque else "Storage" if type(item) is StorageOf else "ComplexDouble"
+    kinds: dict[type, str] = {StorageOf: "Storage", Packed: "Object"}
+    kind = item.type if type(item) is Opaque else kinds.get(type(item), "ComplexDouble")
     return f"<{kind}>", kind
 
 

@@ -28,6 +28,7 @@ class Dag:
         for op in graph.ops:
             row = rows[op.id]
             texts = {"name": op.name, "shapes": op.shapes, "phase": row.phase, "kind": row.kind}
+            texts |= {key: text for key, text in (("module", row.module), ("source", row.source)) if text}
             numbers = {"rank": row.rank, "node": op.id, "stream": row.stream, "flops": row.flops}
             numbers["bytes"] = row.bytes
             measured = {"duration_us": times[op.id].cost_us, "original_us": row.original_us}
@@ -68,7 +69,10 @@ class Dag:
 
 
 def _look(node: dict, longest_us: float) -> str:
-    lines = [f"{excerpt(node['name'])} #{node['node']}", excerpt(node["shapes"])]
+    lines = [
+        f"{excerpt(node['name'])} #{node['node']}",
+        *(excerpt(node.get(key, "")) for key in ("module", "shapes")),
+    ]
     colour = _COLOURS[node["phase"]] if node["kind"] == "compute" else _COMMUNICATION_COLOUR
     pen = 1.0
     if "duration_us" in node:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from etreplay.gaps import Interval, union_us
 from etreplay.graph.model import Graph, Op
 from etreplay.operators.flops import flops
-from etreplay.recorded import Kernel, Timing
+from etreplay.recorded import Kernel, Timing, describe_site
 from etreplay.results.inspection import Activity, OpCost
 from etreplay.results.model import KernelRow
 from etreplay.text import excerpt
@@ -31,6 +31,9 @@ class _Work(NamedTuple):
 
 def step_intervals(trace: Trace, graph: Graph) -> list[Interval]:
     """From the start of the selection's labels, or else of its ops, to the end of their last kernel."""
+    if graph.stretches:
+        timed = ([node.timing for node in stretch if node.timing] for stretch in graph.stretches)
+        return [_interval(trace, timings) for timings in timed if timings]
     labels = [label.timing for label in graph.spans if label.timing]
     if len(graph.spans) > 1 and labels:
         return [_interval(trace, [label]) for label in labels]
@@ -87,10 +90,15 @@ def activity(trace: Trace, graph: Graph) -> Activity | None:
 def _longest_host_work(work: list[_Work], intervals: list[Interval], with_ops: bool) -> tuple[float, str]:
     found, reached = [(0.0, "")], intervals[0][0]
     for name, timing, op in sorted(work, key=lambda each: each.timing.start_us):
+        where = (
+            f"{name}, node {op.id}{describe_site(op.node.site.module_path, op.node.site.source)}"
+            if op
+            else ""
+        )
         if op and len(intervals) == 1:
-            found.append((timing.start_us - reached, f"before {name}, node {op.id}"))
+            found.append((timing.start_us - reached, f"before {where}"))
         if op and with_ops:
-            found.append((timing.host_us, f"inside {name}, node {op.id}"))
+            found.append((timing.host_us, f"inside {where}"))
         reached = max(reached, timing.start_us + timing.host_us) if op else reached
     return max(found)
 

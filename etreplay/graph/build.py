@@ -16,6 +16,7 @@ from etreplay.graph.model import COLLECTIVE, WAIT, Graph, Op
 from etreplay.graph.notices import hidden_work, unused_rules
 from etreplay.graph.raised import with_raised_ops
 from etreplay.graph.select import Selector, outline
+from etreplay.graph.subgraph import subgraph_spans
 from etreplay.graph.waits import Pending, SizedReceives
 from etreplay.operators import substitutes, valid_inputs  # noqa: F401 - importing registers their rules.
 from etreplay.options import Options
@@ -45,7 +46,9 @@ def build_graph(trace: Trace, options: Options, opened: Iterable[int] = ()) -> G
     step = steps.choose_step(trace, found, work, options.step)
     spans = [steps.EVERYTHING if step is None else found[step]]
     if options.subgraph is not None:
-        spans = steps.subgraph_spans(trace, top.labels, spans[0], options.subgraph)
+        spans = subgraph_spans(
+            trace, _within(top.labels, spans[0]), _within(work, spans[0]), options.subgraph
+        )
     hull = steps.Span(spans[0].start, spans[-1].end)
 
     selector = Selector(trace, options, opened)
@@ -72,13 +75,18 @@ def build_graph(trace: Trace, options: Options, opened: Iterable[int] = ()) -> G
         final_waits=final_waits,
         left_out=list(dropped.values()).count(_FILTERED),
         inferred_dataflow=trace.is_profile,
+        stretches=[span.members for span in spans if span.members],
     )
 
     excluded |= selector.excluded | dropped
     missing, outside = find_missing(
         trace, graph, excluded, lambda node: any(span.start <= node.id < span.end for span in spans)
     )
-    missing = [each._replace(context=top.contexts.get(each.node, each.context)) for each in missing]
+    sites = {node.id: node.site for node in trace.nodes} if missing else {}
+    missing = [
+        each._replace(context=top.contexts.get(each.node, each.context), site=sites.get(each.node, each.site))
+        for each in missing
+    ]
     graph = replace(graph, missing=missing, outside=outside, memory=link_allocations(trace, graph))
 
     warnings = []
@@ -106,7 +114,7 @@ def refuse_outside_access(graph: Graph) -> None:
     for op in graph.ops:
         if op.operator.refused:
             raise InputError(
-                f"{graph.path}: node {op.id} ({op.operator.name}) is refused: {op.operator.problem}. "
+                f"{graph.path}: {op.describe()} is refused: {op.operator.problem}. "
                 f"Replay the rest with --skip '{op.name}'."
             )
 

@@ -92,7 +92,7 @@ def _bounds(trace: Trace, graph: Graph) -> Callable[[Node], bool] | None:
     """By the order of the file, which no wrong parent disturbs. None if no label marks the step."""
     labels = graph.spans
     if not labels:
-        return None if graph.step is not None else lambda node: True
+        return None if graph.step is not None or graph.subgraph is not None else lambda node: True
     if not has_end_order(trace):
         if graph.subgraph is not None:
             return None

@@ -81,6 +81,9 @@ def _gaps(step: ProfiledStep, graph: Graph, waiting: set[int]) -> dict[int, Gap]
             node for node, name in zip(step.nodes, step.names, strict=True) if name.startswith(STEP_LABEL)
         ]
     selected = sorted(spans[label] for label in labels if label in spans)
+    for stretch in graph.stretches:
+        if linked := [spans[node.id] for node in stretch if node.id in spans]:
+            selected.append((linked[0][0], linked[-1][1]))
     bounds = min(start for start, _ in own + selected), max(end for _, end in own + selected)
 
     left_out: list[Interval] = [(end, start) for (_, end), (start, _) in pairwise(selected) if end < start]

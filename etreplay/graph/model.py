@@ -14,7 +14,19 @@ from etreplay.errors import require
 from etreplay.graph.triton import KernelSource
 from etreplay.operators.resolve import Operator
 from etreplay.operators.rules import Call
-from etreplay.recorded import Allocation, Group, Kernel, TensorRef, Timing, layout_text, leaves
+from etreplay.recorded import (
+    NO_SITE,
+    Allocation,
+    CallSite,
+    Group,
+    Kernel,
+    Packed,
+    TensorRef,
+    Timing,
+    describe_op,
+    layout_text,
+    leaves,
+)
 from etreplay.results.model import Clock
 from etreplay.results.notice import Notice
 from etreplay.text import printable
@@ -180,12 +192,17 @@ class Op:
     @property
     def shapes(self) -> str:
         texts = [repr(value) for value in self.reads[:8]]
+        if "quantized" in self.name:
+            texts += [f"{each.dtype}{list(each.shape)}" for each in leaves(self.args, Packed)[:8]]
         if len(self.reads) > 3 and len(set(texts)) == 1 and len(set(map(repr, self.reads))) == 1:
             return f"{len(self.reads)} of {texts[0]}"
         return ", ".join(texts) + (f" and {len(self.reads) - 8} more" if len(self.reads) > 8 else "")
 
     def call(self) -> Call:
         return Call(self.operator.name, dict(zip(self.operator.names, self.args, strict=False)), self.results)
+
+    def describe(self) -> str:
+        return describe_op(self.id, self.name, self.node.site.module_path, self.node.site.source)
 
     def __repr__(self) -> str:
         return f"Op({self.id}, {self.name!r})"
@@ -199,6 +216,7 @@ class Missing(NamedTuple):
     reason: str
     timing: Timing | None
     context: Context = Context()
+    site: CallSite = NO_SITE
 
     @property
     def original_time(self) -> tuple[float | None, Clock]:
@@ -239,6 +257,8 @@ class Graph:
     warnings: list[Notice] = field(default_factory=list)
     memory: StepMemory | None = None
     inferred_dataflow: bool = False
+    # If a module is the selection: each run of its outermost nodes that no other work interrupts.
+    stretches: Sequence[Sequence[Node]] = ()
 
     @cached_property
     def devices(self) -> list[str]:
@@ -295,6 +315,8 @@ class Graph:
         dag = networkx.DiGraph(name=self.name)
         for op in self.ops:
             dag.add_node(op.id, name=op.name, shapes=op.shapes, phase=op.context.phase, kind=op.reported_kind)
+            site = {"module": op.node.site.module_path, "source": op.node.site.source}
+            dag.nodes[op.id].update({key: text for key, text in site.items() if text})
             if op.node.timing:
                 dag.nodes[op.id]["original_us"] = op.original_time[0]
             dag.add_edges_from(

@@ -11,7 +11,7 @@ from etreplay.text import excerpt
 from etreplay.torch_private import dispatcher
 from etreplay.trace.model import Trace
 
-_ADVICE = "Record the model in eager mode, and replay that with"
+_UNCOMPILED = "`etreplay record --uncompiled` traces a step with torch.compile off"
 _ROUND_SHARES = (0.02, 0.1, 0.25, 0.5)  # Of the GPU's time. Less than the first is not worth a warning.
 
 
@@ -20,7 +20,8 @@ def hidden_work(trace: Trace, graph: Graph) -> list[Notice]:
     if GRAPH_LAUNCH in names:
         message = (
             "The original launched CUDA graphs. The trace holds none of the work in them, so the replay does "
-            f"less than the original did. {_ADVICE} --mode cuda-graph."
+            f"less than the original did. If torch.compile made them, {_UNCOMPILED}. Otherwise record the "
+            "model in eager mode, and replay that with --mode cuda-graph."
         )
     elif COMPILED_REGION in names:
         on_gpu = any(op.uses_gpu for op in graph.ops)
@@ -29,7 +30,7 @@ def hidden_work(trace: Trace, graph: Graph) -> list[Notice]:
         )
         message = (
             f"The step ran code from torch.compile, and {cause}, so the replay may do much less than the "
-            f"original did. {_ADVICE} --mode pt2."
+            f"original did. {_UNCOMPILED}, which then replays whole with --mode pt2."
         )
     else:
         return _kernels_outside_ops(trace, graph)

@@ -14,8 +14,8 @@ from etreplay.trace.nesting import may_have_raised, ops_by_sequence
 
 GRAPH_LAUNCH, COMPILED_REGION = "CUDA graph launch", "compiled region"
 _REASONS = {
-    GRAPH_LAUNCH: "a trace holds none of the work in a CUDA graph; record the model without graphs",
-    COMPILED_REGION: "Inductor's fused kernels left no node in the trace; record the model in eager mode",
+    GRAPH_LAUNCH: "a trace holds none of the work in a CUDA graph; record it --uncompiled, or without graphs",
+    COMPILED_REGION: "Inductor's fused kernels left no node in the trace; record the model with --uncompiled",
 }
 _NO_OPERATOR = "no operator launched its kernels; register such code with torch.library, and record again"
 _NO_NODE = "the profile shows this op, but the trace has no node for it"

@@ -72,6 +72,7 @@ def _restore(trace: Trace, label: Node, forward: Node, by_id: dict[int, Node]) -
     known = gradients | {ref.storage for ref in again.values()}
     node.outputs = _replaced(forward.outputs, again | _results(forward, number, children[end:], known))
     node.attrs.update(forward.attrs)
+    node.site = forward.site
     for each in inside:
         each.parent = node
     label.children = sorted([node, *(each for each in children if each not in inside)], key=_by_id)

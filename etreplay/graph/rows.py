@@ -6,8 +6,8 @@ from etreplay.graph.activity import step_intervals
 from etreplay.graph.model import Graph, Op, Value, total_bytes
 from etreplay.graph.schedule import sides
 from etreplay.operators.flops import flops
-from etreplay.recorded import Group, leaves
-from etreplay.results.model import CollectiveRow, OpRow, Original
+from etreplay.recorded import CallSite, Group, leaves
+from etreplay.results.model import CollectiveRow, ModuleRow, OpRow, Original
 from etreplay.trace.model import Trace
 
 
@@ -30,6 +30,7 @@ def op_row(op: Op, rank: int, origin_us: float | None = None) -> OpRow:
         stream=op.stream,
         after=[earlier.id for earlier in op.after],
     )
+    _add_site(row, op.node.site)
     if not op.only_aliases:
         reads = dict.fromkeys(op.reads) if op.collective else op.reads  # One in place is on both its sides.
         made = [each for each in leaves(op.results, Value) if each.producer and each.producer.id == op.id]
@@ -49,8 +50,23 @@ def missing_rows(graph: Graph) -> list[OpRow]:
         row.original_us, row.original_clock = each.original_time
         row.scope = list(each.context.scope)
         row.original_host_us = each.timing.host_us if each.timing else None
+        _add_site(row, each.site)
         rows.append(row)
     return rows
+
+
+def _add_site(row: OpRow, site: CallSite) -> None:
+    row.source = site.source
+    if site.module:
+        row.module, row.module_class = site.module.path, site.module.type
+
+
+def module_rows(graph: Graph) -> list[ModuleRow]:
+    """Those that the ops ran in, each after its parent."""
+    sites = [*(op.node.site for op in graph.ops), *(each.site for each in graph.missing)]
+    innermost = dict.fromkeys(site.module for site in sites if site.module)
+    modules = dict.fromkeys(each for module in innermost for each in module.lineage()[::-1])
+    return [ModuleRow(each.path, each.type, each.parent.path if each.parent else None) for each in modules]
 
 
 def collective_rows(graph: Graph, groups: dict[int, Group] | None) -> list[CollectiveRow]:
@@ -79,6 +95,7 @@ def original(trace: Trace, graph: Graph) -> Original:
         if trace.recording.step_ms and graph.subgraph is None:
             found.step_ms, found.steps = median(trace.recording.step_ms), len(trace.recording.step_ms)
             found.source, found.page_faults = "unprofiled", trace.recording.page_faults
+            found.mode = trace.recording.timed_mode
     return found
 
 

@@ -104,7 +104,7 @@ class Selector:
 
     def __init__(self, trace: Trace, options: Options, opened: Iterable[int]) -> None:
         self._trace, self._options, self._failed = trace, options, frozenset(opened)
-        self._operators = Operators()
+        self._operators = Operators(trace.recording.libraries if trace.recording else None)
         self._descent = Descent(self._operators, options.skip, self._failed)
         self._declared = rules.declared_collectives()
         self._scratch: set[tuple[int, int]] = set()

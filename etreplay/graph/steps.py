@@ -1,16 +1,14 @@
-"""Finding a trace's steps, the phases within one, and the stretch that a selection asks for."""
+"""Finding a trace's steps, and the phases within one."""
 
 from bisect import bisect_left
 from collections import Counter
-from fnmatch import fnmatchcase
 from itertools import pairwise
 from typing import NamedTuple
 
 from etreplay.errors import InputError
 from etreplay.graph.model import Op
 from etreplay.results.notice import Notice
-from etreplay.text import excerpt
-from etreplay.trace.model import OPTIMIZER_LABEL, SCOPE_USER, STEP_LABEL, Node, Trace, is_marker
+from etreplay.trace.model import OPTIMIZER_LABEL, STEP_LABEL, Node, Trace
 from etreplay.trace.nesting import end_of
 
 _MOST_OPTIMIZERS = 4
@@ -22,6 +20,7 @@ class Span(NamedTuple):
     start: float
     end: float
     label: Node | None = None
+    members: tuple[Node, ...] = ()  # Its outermost ops, if no label bounds it.
 
 
 EVERYTHING = Span(float("-inf"), float("inf"))
@@ -93,21 +92,6 @@ def choose_step(trace: Trace, steps: dict[int, Span], ops: list[Node], asked: in
         found = f"Its steps are {', '.join(map(str, steps))}" if steps else "It marks no steps; omit --step"
         raise InputError(f"{trace.path}: there is no step {asked} with ops in it. {found}.")
     return asked
-
-
-def subgraph_spans(trace: Trace, labels: list[Node], within: Span, pattern: str) -> list[Span]:
-    """The labels named `pattern`; failing that those that match it as a glob, then those that contain it."""
-    inside = [label for label in labels if within.start <= label.id < within.end and not is_marker(label)]
-    for matches in (str.__eq__, fnmatchcase, str.__contains__):
-        spans: list[Span] = []
-        for label in inside:
-            if matches(label.name, pattern) and not (spans and label.id < spans[-1].end):
-                spans.append(Span(label.id, end_of(label, trace), label))
-        if spans:
-            return spans
-    names = list(dict.fromkeys(excerpt(label.name) for label in inside if label.scope == SCOPE_USER))
-    known = f"It has: {', '.join(names[:12])}" if names else "Add some with torch.profiler.record_function"
-    raise InputError(f"{trace.path}: no label in this step matches --subgraph {pattern!r}. {known}.")
 
 
 def _count(starts: list[int], span: Span) -> int:

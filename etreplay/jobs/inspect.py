@@ -84,8 +84,10 @@ def _add_plan(inspection: Inspection, graph: Graph, options: Options) -> None:
     inspection.warnings += program.warnings
     found.estimated_peak_bytes, found.input_bytes = memory.estimated_peak_bytes or 0, memory.input_bytes or 0
     obstacles: dict[tuple[str, str], Obstacle] = {}
+    sites = {each.node: each.site for each in graph.missing} | {op.id: op.node.site for op in graph.ops}
     for skip in covered.skipped:
-        first = Obstacle(skip.name, 0, skip.node, skip.reason)
+        site = sites[skip.node]
+        first = Obstacle(skip.name, 0, skip.node, skip.reason, site.module_path, site.source)
         obstacles.setdefault((skip.name, skip.reason), first).count += 1
     found.obstacles, found.skipped_kernels = list(obstacles.values()), covered.skipped_kernels
     collective_nodes = {op.id for op in graph.ops if op.collective}

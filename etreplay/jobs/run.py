@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import count
 
+import torch
 import torch.distributed as dist
 
 from etreplay.analysis.merge import merge_repeats
@@ -13,7 +14,7 @@ from etreplay.jobs.whole_job import check_ranks, require_ranks, require_room
 from etreplay.jobs.worker import ReplayWorker
 from etreplay.options import Options
 from etreplay.progress import progress
-from etreplay.results.model import Result
+from etreplay.results.model import Result, describe_row
 from etreplay.runtime.machine import may_use_gpu
 from etreplay.trace.job import Job
 
@@ -24,6 +25,14 @@ def reports_here() -> bool:
     """Whether this process is the one that prints and saves the result."""
     env = launch.torchrun_env()
     return env is None or env.rank == 0
+
+
+def default_mode(job: Job, device: str | None) -> str:
+    """That of the original's timed steps, as far as the device allows."""
+    mode = job.timed_mode or Options.mode
+    if device == "cpu" or not torch.cuda.is_available():
+        return mode.removesuffix("cuda-graph").removesuffix("-") or Options.mode
+    return mode
 
 
 def run_job(job: Job, options: Options, one_of_several: bool = False) -> Result:
@@ -78,7 +87,7 @@ def strict_failure(result: Result) -> str | None:
     first = skipped[0]
     return (
         f"--strict: {len(skipped)} op(s) of {result.trace.name} were skipped, "
-        f"first node {first.node} ({first.name}): {first.reason}."
+        f"first {describe_row(result, first)}: {first.reason}."
     )
 
 
@@ -88,6 +97,6 @@ def verify_failure(result: Result) -> str | None:
         return None
     first = mismatches[0]
     return (
-        f"--verify: {len(mismatches)} mismatch(es) in {result.trace.name}, first the {first.what} of node "
-        f"{first.node} ({first.name}): recorded {first.recorded}, replayed {first.replayed}."
+        f"--verify: {len(mismatches)} mismatch(es) in {result.trace.name}, first the {first.what} of "
+        f"{describe_row(result, first)}: recorded {first.recorded}, replayed {first.replayed}."
     )

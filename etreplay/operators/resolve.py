@@ -1,11 +1,17 @@
 """Finding the operator in this process for a recorded schema, which may come from another torch version."""
 
+import os
 import re
+import shlex
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
 
 import torch
 
-from etreplay.recorded import Parameter
+from etreplay.recorded import Library, Parameter
+from etreplay.text import excerpt
 from etreplay.torch_private import dispatcher
 from etreplay.torch_private.dispatcher import Overload, Signature
 
@@ -46,12 +52,15 @@ class Operator:
 class Operators(dict[str, Operator]):
     """Operators by recorded schema. Make a new one after importing a library that may register more."""
 
+    def __init__(self, libraries: Mapping[str, Library] | None = None) -> None:
+        self._libraries = libraries or {}
+
     def __missing__(self, schema: str) -> Operator:
-        operator = self[schema] = _resolve(schema)
+        operator = self[schema] = _resolve(schema, self._libraries)
         return operator
 
 
-def _resolve(schema: str) -> Operator:
+def _resolve(schema: str, libraries: Mapping[str, Library]) -> Operator:
     recorded = dispatcher.parse_signature(schema) if len(schema) < _MAX_SCHEMA_LENGTH else None
     name, _, overload = schema.partition("(")[0].strip().partition(".")
     candidates = dispatcher.overloads_of(name)
@@ -64,7 +73,7 @@ def _resolve(schema: str) -> Operator:
         problem = "it touches files or the terminal, which a trace is never allowed to do"
         return Operator(name, overload, parameters, problem=problem, refused=True, written=written)
     if handle is None or live is None:
-        problem = _why_unknown(name, overload, bool(candidates))
+        problem = _why_unknown(name, overload, bool(candidates), libraries.get(name))
         return Operator(name, overload, parameters, problem=problem, written=written, has_out=has_out)
     tensors = sum(parameter.type == "Tensor" and not parameter.is_out for parameter in parameters)
     return Operator(
@@ -104,7 +113,7 @@ def _does_io(name: str, parameters: tuple[Parameter, ...]) -> bool:
     )
 
 
-def _why_unknown(name: str, overload: str, has_other_overloads: bool) -> str:
+def _why_unknown(name: str, overload: str, has_other_overloads: bool, library: Library | None) -> str:
     namespace = name.partition("::")[0]
     if has_other_overloads:
         return f"it has no overload '{overload or 'default'}' here; use the version that recorded the trace"
@@ -113,6 +122,20 @@ def _why_unknown(name: str, overload: str, has_other_overloads: bool) -> str:
             f"torch {torch.__version__} has no such operator; use the version that recorded the trace, "
             "or supply a substitute with --import MODULE"
         )
-    return (
-        f"no such operator is registered; load its library with --import {_PACKAGES.get(namespace, 'MODULE')}"
-    )
+    if library and library.module in ("__main__", "__mp_main__"):
+        script = f" ({excerpt(library.file)})" if library.file else ""
+        return (
+            f"no such operator is registered; the recorded script itself defines it{script}. Move that "
+            "code to a file of its own, and load it with --import FILE"
+        )
+    what = (library and _import_argument(library)) or _PACKAGES.get(namespace, "MODULE")
+    return f"no such operator is registered; load its library with --import {what}"
+
+
+def _import_argument(library: Library) -> str | None:
+    """The module's name, unless it would not be found from here and its file would. Nothing is imported."""
+    package = (library.module or "").partition(".")[0]
+    is_found = package.isidentifier() and PathFinder.find_spec(package, [*sys.path, os.getcwd()]) is not None
+    takes_file = library.file and (not library.module or (not is_found and os.path.isfile(library.file)))
+    chosen = library.file if takes_file else library.module
+    return shlex.quote(excerpt(chosen)) if chosen else None

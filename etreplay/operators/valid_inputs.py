@@ -52,6 +52,14 @@ def _embedding_bag(call: Call) -> Needs:
     return {"indices": below(call["weight"].shape[0]), "offsets": offsets}
 
 
+@inputs(*(f"quantized::embedding_{form}" for form in ("byte", "4bit", "bag_byte", "bag_4bit")))
+def _quantised_embedding(call: Call) -> Needs:
+    needs = {"indices": below(call["weight"].shape[0])}
+    if call.get("offsets") is None:
+        return needs
+    return {**needs, "offsets": Offsets(call["indices"].numel, closed=call["include_last_offset"])}
+
+
 @inputs(
     *aten(
         """_embedding_bag_backward _embedding_bag_dense_backward _embedding_bag_sparse_backward

@@ -10,7 +10,7 @@ import torch
 
 from etreplay.graph.model import COLLECTIVE, WAIT, Buffer, Graph, Number, Op, StorageOf, Value
 from etreplay.operators.enums import ENUMS
-from etreplay.recorded import Opaque, leaves, strides_of
+from etreplay.recorded import Opaque, Packed, leaves, strides_of
 from etreplay.trace.model import EVALUATE_LABEL, SCOPE_BACKWARD, Node
 
 _SHOWN_ITEMS = 8
@@ -63,6 +63,8 @@ def _key(op: Op) -> tuple:
             )
         if type(item) is StorageOf:
             return key(item.value)
+        if type(item) is Packed:
+            return item._replace(id=0)
         return tuple(map(key, item)) if type(item) is list else repr(item)
 
     kernel = op.node.attr("kernel_file"), op.node.attr("problem")
@@ -116,6 +118,8 @@ def _text(item: Any) -> str:
         return f"[{', '.join([*map(_text, item[:_SHOWN_ITEMS]), *rest])}]"
     if type(item) is Number:
         return "?" if item.value is None else _text(item.value)
+    if type(item) is Packed:
+        return f"packed {item.dtype}{list(item.shape)}"
     if type(item) in (Opaque, StorageOf):
         return "?"
     return f"{item:.6g}" if isinstance(item, float) else repr(item)

@@ -149,7 +149,7 @@ class Benchmark:
         except Exception as error:  # An operator's or a compiler's own.
             cause = error.__cause__ if isinstance(error, EtreplayError) and error.__cause__ else error
             if is_fatal(cause):
-                where = f"node {op.id} ({op.name}) of {self._graph.path}"
+                where = f"{op.describe()} of {self._graph.path}"
                 raise ReplayError(
                     f"{where} failed: {first_line(cause)}. Leave it out with --skip '{op.name}'."
                 ) from error

@@ -26,6 +26,7 @@ from etreplay.results.model import (
     Substitution,
     TraceInfo,
     Verification,
+    describe_row,
 )
 from etreplay.results.notice import Notice
 from etreplay.runtime.machine import environment
@@ -51,6 +52,7 @@ def describe(trace: Trace, trial: Trial, options: Options, peers: Peers) -> Resu
         ops=rows.op_rows(replace(graph, ops=as_run)),
         collectives=rows.collective_rows(graph, peers.groups),
         verification=_verification(trial, options) if options.verify else None,
+        modules=rows.module_rows(graph),
     )
     for row in result.ops:
         if row.node in program.skipped:
@@ -74,9 +76,10 @@ def describe(trace: Trace, trial: Trial, options: Options, peers: Peers) -> Resu
         result.warnings.append(Notice("inferred_fusion", message))
     result.warnings += setting_notices(trace, options, program.placement)
     if (differing := trial.fixes.mismatches) and not options.verify:
+        first = differing[0]
         message = (
-            f"{len(differing)} result(s) had another shape or dtype than recorded, first at node "
-            f"{differing[0].node} ({differing[0].name}); made-up tensors stood in. --verify lists them."
+            f"{len(differing)} result(s) had another shape or dtype than recorded, first at "
+            f"{describe_row(result, first)}; made-up tensors stood in. --verify lists them."
         )
         result.warnings.append(Notice("results_differ", message))
     return result

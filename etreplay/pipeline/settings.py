@@ -9,6 +9,7 @@ import torch
 from etreplay.graph.gpu_profile import used_tf32
 from etreplay.graph.model import Graph
 from etreplay.options import Options
+from etreplay.program.model import Program
 from etreplay.program.placement import CPU, Placement
 from etreplay.results.notice import Notice
 from etreplay.switches import among
@@ -46,6 +47,16 @@ def switches_for(trace: Trace, options: Options, placement: Placement) -> dict[s
     if not placement.as_recorded:
         switches.pop("deterministic", None)  # Another kind of device has no such kernel for some ops.
     return switches
+
+
+def compiled_as_recorded(program: Program, trace: Trace, options: Options) -> Program:
+    """In the original's own mode, what it ran outside torch.compile stays outside, as its optimizer may."""
+    if not trace.recording or trace.recording.timed_mode != options.mode:
+        return program
+    return replace(
+        program,
+        left_eager=frozenset(each.op.id for each in program.instructions if not each.op.site.compiled),
+    )
 
 
 def setting_notices(trace: Trace, options: Options, placement: Placement) -> list[Notice]:

@@ -58,9 +58,9 @@ class Verifier:
         if self._why_not_comparable() or not (differing := self._kernels(profile)):
             return []
         message = (
-            f"{len(differing):,} op(s) launched other kernels than in the original, first node "
-            f"{differing[0].node} ({differing[0].name}). A global switch or a library's release may differ. "
-            "In eager mode, --verify lists them."
+            f"{len(differing):,} op(s) launched other kernels than in the original, first "
+            f"{self._ops[differing[0].node or 0].describe()}. A global switch or a library's release may "
+            "differ. In eager mode, --verify lists them."
         )
         return [Notice("other_kernels", message)]
 

@@ -200,6 +200,8 @@ def _note(instruction: Instruction, defined: list[Var]) -> str:
     if instruction.role == HELPER:
         return f"for node {node:d}"
     parts = [f"node {node:d}"]
+    if module := instruction.op.site.module_path:
+        parts.append(comment(module)[2:])
     if instruction.role == CALL and instruction.overload is None:
         parts.append(f"in place of {comment(instruction.op.name)[2:]}")
     parts += [_layout(var) for var in defined[:4] if not var.is_handle]

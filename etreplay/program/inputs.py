@@ -16,7 +16,7 @@ from etreplay.operators.resolve import Operator
 from etreplay.program import library
 from etreplay.program.instructions import Instruction, OpInfo, Storage, Var, helper
 from etreplay.program.model import Program
-from etreplay.recorded import TensorRef, extent, strides_of
+from etreplay.recorded import Packed, TensorRef, extent, strides_of
 
 _SET_UP = OpInfo(0, "the inputs", Operator("", "", ()))
 _PERIOD = 65521  # Of made-up floats. It is prime, so that no two rows of a matrix are equal.
@@ -100,7 +100,9 @@ class InputPlan:
     def _define(self, var: Var) -> None:
         ref, storage, flat = var.ref, var.storage, self.flat[var.storage]
         again = var.reshaped or (storage.written and not ref.storage)
-        if self._is_dropout_state(storage):
+        if storage.packed and self._filled:
+            self._add(library.packed_weights, self._seed, *_packed_layout(storage.packed), result=var)
+        elif self._is_dropout_state(storage):
             self._add(torch.detach, flat, result=var)
         elif not (ref.numel and var.is_plain):
             make = _unusual_tensor(ref, storage.device)
@@ -153,6 +155,18 @@ def _unusual_tensor(ref: TensorRef, device: torch.device) -> partial[torch.Tenso
         count = min(int(prod(shape) * _SPARSE_DENSITY) + 1, _MOST_SPARSE_ELEMENTS)
         return partial(library.sparse, shape, count, dtype, device)
     return partial(torch.zeros, shape, dtype=dtype, device=device)
+
+
+def _packed_layout(packed: Packed) -> tuple[Any, ...]:
+    settings = [list(each) for each in packed.settings]
+    return (
+        packed.kind,
+        TORCH_DTYPES[packed.dtype],
+        list(packed.shape),
+        packed.per_channel,
+        packed.bias,
+        settings,
+    )
 
 
 def _is_opaque(dtype: str) -> bool:

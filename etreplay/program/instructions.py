@@ -13,7 +13,18 @@ from etreplay.errors import require
 from etreplay.operators import traits
 from etreplay.operators.domains import Between, Domain, Normal
 from etreplay.operators.resolve import Operator
-from etreplay.recorded import Allocation, MemoryKind, TensorRef, extent, leaves, map_leaves
+from etreplay.recorded import (
+    NO_SITE,
+    Allocation,
+    CallSite,
+    MemoryKind,
+    Packed,
+    TensorRef,
+    describe_op,
+    extent,
+    leaves,
+    map_leaves,
+)
 from etreplay.torch_private.dispatcher import Overload
 
 # The roles of an instruction.
@@ -44,6 +55,7 @@ class Storage:
     recorded_range: Between | None = None  # What it held in the original.
     allocation: Allocation | None = None  # The original's memory that it stands for, if that is known.
     kind: MemoryKind = "other"
+    packed: Packed | None = None  # It is no tensor's memory, but an object with quantised weights.
 
 
 @dataclass(eq=False, slots=True)
@@ -107,9 +119,10 @@ class OpInfo:
     synchronises: str | None = None  # Why the host waits for the GPU in it, if the trace shows that.
     stream: int | None = None  # The recorded CUDA stream that it was called on.
     held_by: Sequence[int] = ()  # Its stream was seen to wait for one of these ops, on another stream.
+    site: CallSite = NO_SITE
 
     def __repr__(self) -> str:
-        return f"node {self.id} ({self.name})"
+        return describe_op(self.id, self.name, self.site.module_path, self.site.source)
 
 
 @dataclass(eq=False, slots=True)

@@ -96,6 +96,52 @@ def quantised(shape: Sequence[int], dtype: torch.dtype, device: torch.device) ->
     return torch.quantize_per_tensor(torch.rand(shape, device=device), 0.1, 0, dtype)
 
 
+def packed_weights(
+    seed: int,
+    kind: str,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    per_channel: bool,
+    bias: bool,
+    settings: Sequence[Sequence[int]],
+) -> Any:
+    """Made-up weights for a quantised op, packed for the current engine."""
+    ops, generator = torch.ops.quantized, torch.Generator().manual_seed(seed)
+    if kind == "cell":
+        biases = [torch.zeros(shape[0], dtype=torch.float32)] * 2
+        layers = [
+            packed_weights(seed, "linear", dtype, [shape[0], size], per_channel, bias, [])
+            for size in shape[1:]
+        ]
+        if dtype == torch.float16:
+            return ops.make_quantized_cell_params_fp16(*layers)
+        return ops.make_quantized_cell_params_dynamic(*layers, *biases, any(settings[0]))
+    is_transposed = kind == "convolution" and settings[5][0]
+    axis, groups = (1, settings[4][0]) if is_transposed else (0, 1)
+    weight = torch.rand(shape, generator=generator, dtype=torch.float32).sub_(0.5).div_(shape[-1] ** 0.5)
+    offsets = torch.zeros(shape[axis] * groups, dtype=torch.float32) if bias else None
+    if dtype == torch.float16:
+        return ops.linear_prepack_fp16(weight, offsets)
+    scale = 1 / 254 / shape[-1] ** 0.5
+    if per_channel:
+        zero_points = torch.zeros(shape[axis], dtype=torch.float32 if kind == "embedding" else torch.int64)
+        weight = torch.quantize_per_channel(
+            weight, torch.full([shape[axis]], scale), zero_points, axis, dtype
+        )
+    else:
+        weight = torch.quantize_per_tensor(weight, scale, 0, dtype)
+    if kind != "convolution":
+        return (
+            ops.embedding_bag_prepack(weight) if kind == "embedding" else ops.linear_prepack(weight, offsets)
+        )
+    stride, padding, output_padding, dilation, [groups], _ = settings
+    if is_transposed:
+        pack = ops.conv_transpose3d_prepack if len(shape) == 5 else ops.conv_transpose2d_prepack
+        return pack(weight, offsets, stride, padding, output_padding, dilation, groups)
+    pack = ops.conv3d_prepack if len(shape) == 5 else ops.conv2d_prepack
+    return pack(weight, offsets, stride, padding, dilation, groups)
+
+
 def sparse(shape: Sequence[int], count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     indices = torch.stack([torch.randint(size, (count,), device=device) for size in shape])
     values = torch.ones(count, dtype=dtype, device=device)

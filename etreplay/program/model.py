@@ -31,6 +31,7 @@ class Program(Block):
     lost_numbers: int = 0  # Python numbers that the trace did not keep, and that were made up.
     not_compiled: Mapping[int, str] = field(default_factory=dict)  # Ops that a run showed must stay eager.
     not_captured: Mapping[int, str] = field(default_factory=dict)  # Ops that a run showed to synchronise.
+    left_eager: frozenset[int] = frozenset()  # Ops that the original did not compile, so that no mode should.
     plan: Plan = field(default_factory=lambda: Plan())  # What the passes have done so far.
     warnings: Sequence[Notice] = ()
 
@@ -50,7 +51,11 @@ class Program(Block):
         plan = self.plan | cast(Plan, figures) | Plan(summary=[*self.plan.get("summary", ()), line])
         if breaks is not None:
             rows = {row["node"]: row for row in self.plan.get("breaks", ())}
-            rows |= {op.id: Break(node=op.id, name=op.name, reason=why) for op, why in breaks.items()}
+            rows |= {
+                op.id: Break(node=op.id, name=op.name, reason=why)
+                for op, why in breaks.items()
+                if op.id not in self.left_eager
+            }
             plan["breaks"] = [rows[node] for node in sorted(rows)]
         return replace(self, plan=plan)
 

@@ -19,8 +19,10 @@ from etreplay.recorder.folder import Draft
 
 NOTE_MARK = "etreplay|note|"
 END_MARK = "etreplay|end"
+SITE_MARK = "etreplay|site|"  # It follows the ops that its thread ran at that site.
 OWN_OPS_MARK = "etreplay|aside"  # From here to the next note, the ops on this thread are the recorder's.
 
+_OPERATOR = re.compile(r"\w+::\w+")
 _ROUNDING = 1e-6  # The observer keeps six decimals.
 _STORAGE_ID = 1  # Its place among the numbers that stand for a tensor.
 
@@ -42,14 +44,16 @@ class Note:
     data: dict[tuple[int, int | None], str] = field(default_factory=dict)
     pinned: list[int] = field(default_factory=list)
     collective: dict[str, str] = field(default_factory=dict)
+    packed: dict[int, int | list[int]] = field(default_factory=dict)
 
 
 class Finished(NamedTuple):
     nodes: dict[int, dict[str, Any]]
-    has_ops: bool
+    operators: set[str]
     reached_end: bool  # False if the observer fell silent before the step ended.
     had_orphans: bool
     memory_marks: Marks
+    site_numbers: dict[int, int]  # By node id.
 
 
 class RawNode(NamedTuple):
@@ -146,11 +150,22 @@ def finish(draft: Draft, notes: dict[int, Note]) -> Finished:
         trace.write(draft.trace, without=ours)
     return Finished(
         dict(sorted(entries.items())),
-        has_ops=any("::" in node.name for node in trace.nodes.values()),
+        operators={node.name for node in trace.nodes.values() if _OPERATOR.fullmatch(node.name)},
         reached_end=any(node.name == END_MARK for node in ours),
         had_orphans=any(node.parent not in trace.nodes for node in trace.nodes.values()),
         memory_marks=memory_marks,
+        site_numbers=_site_numbers(trace, set(ours)),
     )
+
+
+def _site_numbers(trace: RawTrace, ours: set[RawNode]) -> dict[int, int]:
+    numbers, following = {}, {}
+    for node in reversed(trace.nodes.values()):
+        if node.name.startswith(SITE_MARK):
+            following[node.thread] = int(node.name.removeprefix(SITE_MARK))
+        elif node.thread in following and node not in ours:
+            numbers[node.id] = following[node.thread]
+    return dict(reversed(numbers.items()))
 
 
 def _memory_marks(trace: RawTrace) -> Marks:
@@ -173,7 +188,7 @@ def _own_nodes(trace: RawTrace) -> Iterator[RawNode]:
         if node.name.startswith((NOTE_MARK, END_MARK, OWN_OPS_MARK)):
             in_own_ops[node.thread] = node.name == OWN_OPS_MARK
             yield node
-        elif node.name.startswith(MEMORY_MARKS) or (
+        elif node.name.startswith((*MEMORY_MARKS, SITE_MARK)) or (
             in_own_ops.get(node.thread) and node.name.startswith("aten::")
         ):
             yield node
@@ -198,6 +213,8 @@ def _noted_nodes(trace: RawTrace, notes: dict[int, Note]) -> Iterator[tuple[RawN
 def _add_note(entries: Entries, trace: RawTrace, node: RawNode, note: Note) -> None:
     if note.collective:
         entries[node.id].update(note.collective)
+    if note.packed:
+        entries[node.id]["packed"] = note.packed
     values, _ = trace.inputs(node)
     if not values:
         return

@@ -15,7 +15,7 @@ from etreplay.files import FINISHED_DRAFT, check_outputs, copy_permissions, unco
 from etreplay.recorder.kineto_events import kernel_files
 
 _RECORDED = re.compile(r"rank(\d+)\.(?:(?:et|kineto|recording)\.json|et_resources)")
-_DRAFT = re.compile(r"\.(?:draft|finished)-rank(\d+)")
+_DRAFT = re.compile(r"\.(?:draft|finished)-rank(\d+)(?:-\d+)?")
 _SIDECAR_HEAD = re.compile(rb'"world_size":\s*(\d+),.*"complete":\s*(true|false)', re.DOTALL)
 
 
@@ -34,7 +34,7 @@ def prepare(folder: Path) -> None:
 
 def discard_draft(folder: Path, rank: int) -> None:
     """Delete a rank's draft, whether it is finished or not."""
-    for draft in (_draft_folder(folder, rank), _finished_folder(folder, rank)):
+    for draft in (*folder.glob(f".draft-rank{rank}-*"), _finished_folder(folder, rank)):
         shutil.rmtree(draft, ignore_errors=True)
 
 
@@ -44,14 +44,19 @@ class Draft:
     def __init__(self, folder: Path, rank: int, world_size: int) -> None:
         self.folder, self.rank, self.world_size = folder, rank, world_size
         self._pid = os.getpid()
-        self._scratch = scratch = _draft_folder(folder, rank)
+        self._scratch = scratch = (
+            folder / f".draft-rank{rank}-{self._pid}"
+        )  # A helper process has its parent's rank.
+        self._kept_trace = scratch / "kept-trace.draft"
         self.kineto, self.trace = scratch / "profile.draft", scratch / "trace.draft"
         self.raw_trace, self.traced_kineto = scratch / "raw.json", scratch / "traced-profile.draft"
         self.data = scratch / "data"
         self._resources = scratch / "raw_resources"  # The name that the observer derives from `raw_trace`.
 
     def __enter__(self) -> Draft:
-        discard_draft(self.folder, self.rank)
+        for stale in (self._scratch, _finished_folder(self.folder, self.rank)):
+            shutil.rmtree(stale, ignore_errors=True)
+        prepare(self.folder)
         prepare(self.data)
         return self
 
@@ -62,13 +67,24 @@ class Draft:
             cause = error.strerror or error
             raise InputError(f"cannot record into {self.folder}: {cause}. Choose another folder.") from error
 
-    def finish(self, sidecar: dict[str, Any]) -> None:
-        """Publish the files. A complete older recording is replaced only once every rank has a new one."""
+    def keep_trace(self) -> None:
+        """Make the latest trace the one to publish, whatever becomes of a later one."""
+        self.trace.replace(self._kept_trace)
+        self._resources.mkdir(exist_ok=True)
+        # The observer leaves out the kernels that were compiled in other processes, or came from a cache.
+        for source in filter(Path.is_file, kernel_files(self.traced_kineto)):
+            shutil.copyfile(source, self._resources / source.name)
+
+    def finish(self, sidecar: dict[str, Any], with_profile: bool) -> None:
+        """Publish the files. A complete older recording is replaced only once every rank has a new one.
+
+        A short recording waits for the command's exit status, since the script may have ended in a failure.
+        """
         awaited = self._ranks_to_await()
         if awaited and not sidecar["complete"]:
             return
-        self._collect(sidecar).rename(_finished_folder(self.folder, self.rank))
-        if all(_finished_folder(self.folder, rank).exists() for rank in awaited):
+        self._collect(sidecar, with_profile).rename(_finished_folder(self.folder, self.rank))
+        if not sidecar["short"] and all(_finished_folder(self.folder, rank).exists() for rank in awaited):
             for rank in awaited | {self.rank}:
                 publish(self.folder, rank, self.world_size)
 
@@ -79,12 +95,8 @@ class Draft:
             return set(range(self.world_size))
         return set(sizes) if self.rank in sizes else set()
 
-    def _collect(self, sidecar: dict[str, Any]) -> Path:
+    def _collect(self, sidecar: dict[str, Any], with_profile: bool) -> Path:
         """Gather the files, under their final names, in a folder, and return it."""
-        self._resources.mkdir(exist_ok=True)
-        # The observer leaves out the kernels that were compiled in other processes, or came from a cache.
-        for source in filter(Path.is_file, kernel_files(self.traced_kineto)):
-            shutil.copyfile(source, self._resources / source.name)
         for name in {name for node in sidecar["nodes"].values() for name in node.get("data", {}).values()}:
             (self.data / name).replace(self._resources / name)
         stem = self._scratch / "files" / f"rank{self.rank}"
@@ -93,9 +105,9 @@ class Draft:
         Path(f"{stem}.recording.json").write_text(text + "\n")
         if any(self._resources.iterdir()):
             self._resources.replace(f"{stem}.et_resources")
-        if sidecar["complete"]:
+        if with_profile:
             self.kineto.replace(f"{stem}.kineto.json")
-        self.trace.replace(f"{stem}.et.json")
+        self._kept_trace.replace(f"{stem}.et.json")
         return stem.parent
 
 
@@ -143,10 +155,6 @@ def _remove(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
-
-
-def _draft_folder(folder: Path, rank: int) -> Path:
-    return folder / f".draft-rank{rank}"
 
 
 def _finished_folder(folder: Path, rank: int) -> Path:

@@ -1,4 +1,4 @@
-"""Running a command so that the training loops in it get recorded."""
+"""Running a command so that the steps in it get recorded."""
 
 import os
 import signal
@@ -6,48 +6,90 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from etreplay.errors import InputError
 from etreplay.recorder.folder import discard_draft, prepare, publish
-from etreplay.recorder.plan import VARIABLE, Plan, Session, Status
+from etreplay.recorder.plan import VARIABLE, Session, Status
 
 _BOOTSTRAP = Path(__file__).with_name("bootstrap")
 _POLL_SECONDS = 1.0
+_GRACE_SECONDS = 30.0
 
 
 class Outcome(NamedTuple):
     exit_status: int  # Negative for a fatal signal.
-    ranks: list[Status]  # Those on this machine that stepped an optimizer.
+    ranks: list[Status]  # Those on this machine that made a step.
+    has_optimizer: bool
+    found_name: bool  # That of --step-on.
 
 
 def record_command(
-    command: list[str], folder: Path, plan: Plan, calls_per_step: int | None, on_recorded: Callable[[], None]
+    command: list[str], asked: Session, on_recorded: Callable[[list[Status]], None]
 ) -> Outcome:
     """Run `command` to its end, calling `on_recorded` as soon as every rank has written its files."""
+    folder = Path(asked.folder)
     prepare(folder)
     with tempfile.TemporaryDirectory(prefix="etreplay-record-") as status_folder:
-        session = Session(str(folder.absolute()), status_folder, plan, calls_per_step)
+        session = replace(asked, folder=str(folder.absolute()), status_folder=status_folder)
         process = _start(command, session)
         with _signals_passed_to(process):
-            while process.poll() is None and not _all_done(session.statuses()):
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(_POLL_SECONDS)
-            if _all_done(session.statuses()):
-                on_recorded()
-            code = process.wait()
+            code = _watch(process, session, on_recorded)
         ranks = session.statuses()
+        events = session.has_happened("optimizer-made"), session.has_happened("name-found")
+    if _is_short(ranks) and code != 0:
+        ranks = [replace(status, saved=None) for status in ranks]
     for status in ranks:
         if _all_done(ranks) and code == 0:  # Ranks on other machines may never show their files here.
             publish(folder, status.rank, status.world_size)
         elif not _all_done(ranks):
             discard_draft(folder, status.rank)
-    return Outcome(code, ranks)
+    if _all_done(ranks) and _is_short(ranks):
+        on_recorded(ranks)
+    return Outcome(code, ranks, *events)
+
+
+def _watch(
+    process: subprocess.Popen[bytes], session: Session, on_recorded: Callable[[list[Status]], None]
+) -> int:
+    announced = None
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_POLL_SECONDS)
+        ranks = session.statuses()
+        # A script that runs its model before it makes an optimizer is recorded twice.
+        if _all_done(ranks) and not _is_short(ranks) and announced != ranks[0].modules:
+            announced = ranks[0].modules
+            on_recorded(ranks)
+        if process.returncode is not None:
+            return process.returncode
+        if ranks and all(status.stopping for status in ranks):
+            return _end(process)
+
+
+def _end(process: subprocess.Popen[bytes]) -> int:
+    """The ranks are leaving by themselves. What started them, or another of their threads, may not be."""
+    import psutil
+
+    with suppress(subprocess.TimeoutExpired):
+        return process.wait(_GRACE_SECONDS)
+    family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+    for end in (psutil.Process.terminate, psutil.Process.kill):
+        for member in family:
+            with suppress(psutil.Error):
+                end(member)
+        _, family = psutil.wait_procs(family, _GRACE_SECONDS)
+    return 0
 
 
 def _all_done(ranks: list[Status]) -> bool:
     return bool(ranks) and all(status.done for status in ranks)
+
+
+def _is_short(ranks: list[Status]) -> bool:
+    return any(status.saved and status.saved.is_short for status in ranks)
 
 
 def _start(command: list[str], session: Session) -> subprocess.Popen[bytes]:

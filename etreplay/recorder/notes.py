@@ -15,12 +15,25 @@ from etreplay.dtypes import dtype_name
 from etreplay.recorder.annotate import NOTE_MARK, OWN_OPS_MARK, Note
 from etreplay.recorder.live_tensors import LiveTensors
 from etreplay.recorder.observers import SPARSE_ACCESSORS, StackPadding
+from etreplay.recorder.packed_weights import holds_packed_weights
 from etreplay.recorder.threads import ThreadPauser
 from etreplay.torch_private import recording
 from etreplay.torch_private.recording import Operator, name_of, parameters_of
 
 _ARITHMETIC = {
     f"aten::{name}{suffix}" for name in ("add", "sub", "mul", "div", "floor_divide") for suffix in ("", "_")
+}
+_USUAL_INDEX_READERS = {
+    f"aten::{name}"
+    for name in (
+        "embedding",
+        "_embedding_bag",
+        "_embedding_bag_forward_only",
+        "index",
+        "index_select",
+        "gather",
+        "nll_loss_forward",
+    )
 }
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _INTEGER_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -31,9 +44,11 @@ _GROUP, _REDUCE_OP = "c10d.ProcessGroup", "c10d.ReduceOp"
 class CallNotes:
     """Watches op calls and takes notes. A numbered label under the op ties each note to its node."""
 
-    def __init__(self, input_types: dict[str, set[str]], data_folder: Path | None) -> None:
-        """`input_types` has the ops of earlier steps. Contents are saved only if there is a `data_folder`."""
+    def __init__(self, input_types: dict[str, set[str]] | None, data_folder: Path | None) -> None:
+        """`input_types` has the ops of earlier steps. Contents are saved only with a `data_folder`."""
         self.by_number: dict[int, Note] = {}
+        self.packed: list[Any] = []  # Quantised weights.
+        self._packed_numbers: dict[int, int] = {}  # By the hash of the C++ object.
         self.padding = StackPadding()
         self.tensors = LiveTensors()
         self._accessors = set(recording.operators_named(SPARSE_ACCESSORS.__contains__))
@@ -46,7 +61,7 @@ class CallNotes:
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        operators = {*_lossy_operators(), *self._integer_readers, *self._accessors}
+        operators = {*_lossy_operators(), *_quantised_operators(), *self._integer_readers, *self._accessors}
         if torch.cuda.is_initialized():
             operators.add(_COPY)
         with recording.watching(operators, self._watch, self._pauser.others_paused):
@@ -73,6 +88,9 @@ class CallNotes:
                 note.numbers[position] = value
             elif kind == "List[number]" and any(isinstance(item, float) for item in value):
                 note.lists[position] = list(value)
+            elif holds_packed_weights(kind):
+                numbers = [self._number_of(each) for each in (value if type(value) is list else [value])]
+                note.packed[position] = numbers if type(value) is list else numbers[0]
             elif kind.endswith(_GROUP):
                 note.collective["pg_name"] = recording.group_name(value)
             elif kind.endswith(_REDUCE_OP):
@@ -83,10 +101,17 @@ class CallNotes:
             self.tensors.watch_buffers(arguments)
         if operator is _COPY:
             note.pinned = _pinned_positions(*arguments[:2])
-        if note.numbers or note.lists or note.collective or note.data or note.pinned:
+        if note.numbers or note.lists or note.collective or note.data or note.pinned or note.packed:
             number = next(self._numbers)
             self.by_number[number] = note
             recording.mark(f"{NOTE_MARK}{number}")
+
+    def _number_of(self, weights: Any) -> int:
+        """They are unpacked only after the step, since that allocates."""
+        number = self._packed_numbers.setdefault(hash(weights), len(self.packed))
+        if number == len(self.packed):
+            self.packed.append(weights)
+        return number
 
     def _save_contents(self, note: Note, position: int, value: Any) -> None:
         assert self._data_folder is not None
@@ -122,14 +147,23 @@ def _pinned_positions(*sides: Any) -> list[int]:
 
 
 def _lossy_operators() -> Iterator[Operator]:
-    """The ops whose arguments get lost: Python numbers, lists too long for Kineto, process groups."""
+    """The ops whose arguments get lost: Python numbers, lists too long for Kineto, and C++ objects."""
     yield from filter(recording.takes_numbers_as_tensors, recording.operators_named(_ARITHMETIC.__contains__))
     for operator in recording.operators_named(lambda name: name.startswith(("aten::_foreach_", "c10d::"))):
         if any(kind.endswith(("List[number]", _GROUP)) for kind in _parameter_types(operator)):
             yield operator
 
 
-def _integer_readers(input_types: dict[str, set[str]]) -> Iterator[Operator]:
+def _quantised_operators() -> Iterator[Operator]:
+    for operator in recording.operators_named(lambda name: "quantized" in name and "make_" not in name):
+        if any(map(holds_packed_weights, _parameter_types(operator))):
+            yield operator
+
+
+def _integer_readers(input_types: dict[str, set[str]] | None) -> Iterator[Operator]:
+    if input_types is None:
+        yield from recording.operators_named(_USUAL_INDEX_READERS.__contains__)
+        return
     for operator in recording.operators_named(lambda name: name in input_types and "c10d" not in name):
         kinds = _parameter_types(operator)
         # C++ may hand these a wrapped number, which cannot be passed on from Python as it came.

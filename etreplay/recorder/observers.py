@@ -20,6 +20,7 @@ from etreplay.torch_private.recording import (
     close_label,
     custom_ops_observable,
     forget_registration,
+    gpus_in_use,
     has_inductor_sources,
     open_label,
     set_observed,
@@ -75,11 +76,13 @@ class StackPadding:
 
 
 @contextmanager
-def profiling(path: Path, with_memory: bool = False) -> Iterator[None]:
+def profiling(path: Path, with_memory: bool = False, with_gpu: bool = True) -> Iterator[None]:
     """Run Kineto, with shapes, and export to `path` unless the block fails."""
     with _quietly(), _environment_variable(_AUTOMATIC_OBSERVER, None):
         profiler = torch.profiler.profile(
-            activities=activities(torch.cuda.is_initialized()), record_shapes=True, profile_memory=with_memory
+            activities=activities(with_gpu and torch.cuda.is_initialized()),
+            record_shapes=True,
+            profile_memory=with_memory,
         )
         profiler.start()
     try:
@@ -93,7 +96,7 @@ def profiling(path: Path, with_memory: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def tracing(draft: Draft, ranges: bool, padding: StackPadding) -> Iterator[None]:
+def tracing(draft: Draft, ranges: bool, padding: StackPadding, with_gpu: bool) -> Iterator[None]:
     """Run the observer with Kineto, which adds Triton launches, exact floats and allocations."""
     draft.raw_trace.unlink(missing_ok=True)
     draft.traced_kineto.unlink(missing_ok=True)
@@ -117,10 +120,23 @@ def tracing(draft: Draft, ranges: bool, padding: StackPadding) -> Iterator[None]
             observer.start()
             padding.add()  # Before Kineto starts, which would record these labels.
             observer.stop()
-        stack.enter_context(profiling(draft.traced_kineto, with_memory=True))
+        stack.enter_context(profiling(draft.traced_kineto, with_memory=True, with_gpu=with_gpu))
         with _quietly():
             observer.start()
         yield
+
+
+@contextmanager
+def step_label(number: int) -> Iterator[None]:
+    synchronize()
+    with torch.profiler.record_function(f"ProfilerStep#{number}"):
+        yield
+        synchronize()
+
+
+def synchronize() -> None:
+    for index in gpus_in_use():
+        torch.cuda.synchronize(index)
 
 
 def _unregister(observer: ExecutionTraceObserver) -> None:

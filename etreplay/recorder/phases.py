@@ -1,173 +1,141 @@
-"""The phases of a recording: warm up, time, profile, rest, trace, save. Each `yield` is one program step."""
+"""The phases of a recording: warm up, time, profile, rest, trace, save."""
 
-import itertools
 import os
-import platform
 import time
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from statistics import median_low
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
-from etreplay import switches
-from etreplay.dtypes import dtype_name, is_integral
-from etreplay.host import cpu_name, page_faults
-from etreplay.recorder import annotate, kineto_events
-from etreplay.recorder.allocations import memory_notes
+from etreplay.host import page_faults
 from etreplay.recorder.folder import Draft
-from etreplay.recorder.notes import CallNotes
-from etreplay.recorder.observers import profiling, tracing
-from etreplay.recorder.plan import Plan
+from etreplay.recorder.observers import profiling, step_label, synchronize
+from etreplay.recorder.plan import Plan, Saved
+from etreplay.recorder.process import describe_environment, describe_groups, rank_and_world_size
+from etreplay.recorder.traced_step import Tracer
+from etreplay.torch_private.compiling import compilations, compiled_mode
 from etreplay.torch_private.profiler import is_profiling
-from etreplay.torch_private.recording import gpus_in_use, mark, process_groups
-from etreplay.version import VERSION
+
+Step = AbstractContextManager[None]
 
 
-def run_phases(folder: Path, plan: Plan, first_step: int) -> Generator[None, bool, bool]:
-    """Send True after each step, or False if it failed. Returns whether a whole recording was written."""
-    for _ in range(plan.warmup):
-        if not (yield):
-            return False
-    step_ms, faults = [], []
-    for _ in range(plan.iters):
-        _synchronize()
-        faults_before, start = page_faults(), time.perf_counter()
-        if not (yield) or is_profiling():
-            return False
-        _synchronize()
-        step_ms.append(round((time.perf_counter() - start) * 1e3, 4))
-        faults.append(page_faults() - faults_before)
-    timings = {"step_ms": step_ms, "page_faults": median_low(faults)}
-
-    numbers = itertools.count(first_step + plan.warmup + plan.iters)
-    with Draft(folder, *rank_and_world_size()) as draft:
-        with profiling(draft.kineto):
-            for _ in range(plan.profiled):
-                with _step_label(next(numbers)):
-                    step_ok = yield
-                if not step_ok:
-                    raise _Interrupted
-        input_types = kineto_events.input_types(draft.kineto)
-        # Kineto writes to freed memory if a label that one profile saw open closes under the next profile.
-        next(numbers)
-        if not (yield):
-            return False
-        return (yield from _trace(draft, plan, timings, input_types, numbers))
+class _Time(NamedTuple):
+    ms: float
+    page_faults: int
 
 
-class _Interrupted(RuntimeError):
-    """Leaves a profile without exporting it."""
+class Phases:
+    """`steps` gives a context for each step to run in. After the last, `saved` says what was written."""
 
+    def __init__(
+        self, folder: Path, plan: Plan, first_step: int, early_trace: bool, rest_first: bool
+    ) -> None:
+        """With `early_trace`, a step of the warm-up is traced too, in case the program ends too soon."""
+        self._folder, self._plan, self._number = folder, plan, first_step
+        self._early_trace, self._rest_first = early_trace, rest_first
+        self._cleanup = ExitStack()
+        self._warm_times: list[_Time] = []
+        self._times: list[_Time] = []
+        self._profiled = 0
+        self.program_ended = False  # Set it, and `steps` saves what there is in place of giving more.
+        self.met_profiler = False  # The program's own, which voids the times.
+        self.saved: Saved | None = None
 
-def _trace(
-    draft: Draft,
-    plan: Plan,
-    timings: dict[str, Any],
-    input_types: dict[str, set[str]],
-    numbers: Iterator[int],
-) -> Generator[None, bool, bool]:
-    ranges = _ranges_are_safe(draft.kineto, input_types)
-    while True:
-        notes = CallNotes(input_types, draft.data if plan.save_data else None)
-        tensors = notes.tensors
-        with (
-            notes.open(),
-            tracing(draft, ranges, notes.padding),
-            tensors.watching(),
-            _step_label(next(numbers)),
-        ):
-            step_ok = yield
-            mark(annotate.END_MARK)
-        trace = annotate.finish(draft, notes.by_number)
-        if trace.reached_end or not ranges or not step_ok:
-            break
-        ranges = False  # Some other tensor has no range, so trace the next step without any.
-    if step_ok or trace.has_ops:
-        sidecar = {
+    @cached_property
+    def _draft(self) -> Draft:
+        return self._cleanup.enter_context(Draft(self._folder, *rank_and_world_size()))
+
+    @cached_property
+    def _tracer(self) -> Tracer:
+        return Tracer(self._draft, self._plan.save_data)
+
+    def steps(self) -> Generator[Step, None, None]:
+        plan = self._plan
+        with self._cleanup:
+            yield from self._warm_up()
+            yield from self._repeat(plan.iters, lambda: self._timed(self._times))
+            if not self.program_ended:
+                with profiling(self._draft.kineto):
+                    yield from self._repeat(plan.profiled, self._under_kineto)
+                if self._profiled:
+                    self._tracer.learn_from(self._draft.kineto)
+            # Kineto writes to freed memory if a label that one profile saw open closes under the next.
+            yield from self._repeat(1, self._as_traced)
+            while not self.program_ended and self._tracer.is_early:
+                yield from self._repeat(1, lambda: self._traced(is_early=False))
+            self._save()
+
+    def _repeat(self, count: int, make: Callable[[], Step]) -> Iterator[Step]:
+        for _ in range(count):
+            if not self.program_ended:
+                yield make()
+                self._number += 1
+
+    def _warm_up(self) -> Iterator[Step]:
+        if not self._early_trace:
+            yield from self._repeat(self._plan.warmup, nullcontext)
+            return
+        first = self._number
+        yield from self._repeat(int(self._rest_first), nullcontext)
+        # The very first step may do one-off work, so the next is traced in its place.
+        while not self.program_ended and self._tracer.step in (None, 0):
+            yield from self._repeat(1, lambda: self._traced(is_early=True))
+            if self._number >= self._plan.warmup:
+                break
+        # With torch.compile off, a step does not warm the compiled code up.
+        warmed = first if self._plan.uncompiled else self._number
+        yield from self._repeat(self._plan.warmup - warmed, lambda: self._timed(self._warm_times))
+
+    @contextmanager
+    def _timed(self, times: list[_Time]) -> Iterator[None]:
+        synchronize()
+        compiled, faults, start = compilations(), page_faults(), time.perf_counter()
+        yield
+        synchronize()
+        taken = _Time(round((time.perf_counter() - start) * 1e3, 4), page_faults() - faults)
+        self.met_profiler |= is_profiling()
+        if times is self._times or compilations() == compiled:
+            times.append(taken)
+
+    def _as_traced(self) -> Step:
+        """A profile's times can be linked to the trace only if its steps ran the same ops."""
+        return torch.compiler.set_stance("force_eager") if self._plan.uncompiled else nullcontext()
+
+    @contextmanager
+    def _under_kineto(self) -> Iterator[None]:
+        with self._as_traced(), step_label(self._number):
+            yield
+        self._profiled += 1
+
+    @contextmanager
+    def _traced(self, is_early: bool) -> Iterator[None]:
+        with self._as_traced(), self._tracer.tracing(self._number, is_early):
+            yield
+
+    def _save(self) -> None:
+        if "_tracer" not in vars(self) or (traced := self._tracer.notes) is None:
+            return
+        draft, is_short = self._draft, self._tracer.is_early
+        times = (self._times or self._warm_times) if traced["complete"] else []
+        sidecar: dict[str, Any] = {
             "format": 1,
             "rank": draft.rank,
             "world_size": draft.world_size,
             "pid": os.getpid(),
-            "complete": step_ok,
-            "ranges": ranges,
-            "orphans": trace.had_orphans,
-            **(timings if step_ok else {"step_ms": []}),
-            "environment": _describe_environment(),
-            "groups": _describe_groups(),
-            "nodes": trace.nodes,
-        }
-        if step_ok:
-            marks = trace.memory_marks
-            sidecar["memory"] = memory_notes(draft.traced_kineto, marks, tensors.watched, tensors.start_bytes)
-        draft.finish(sidecar)
-    return step_ok
-
-
-def _ranges_are_safe(kineto: Path, input_types: dict[str, set[str]]) -> bool:
-    """Whether the observer can take every tensor's range. After a failure it stops recording the thread."""
-    dtypes = {dtype_name(spelling) for types in input_types.values() for spelling in types}
-    in_subclasses = map(dtype_name, kineto_events.subclass_input_types(kineto))
-    return dtypes.isdisjoint({"uint16", "uint32", "uint64"}) and not any(map(is_integral, in_subclasses))
-
-
-@contextmanager
-def _step_label(number: int) -> Iterator[None]:
-    _synchronize()
-    with torch.profiler.record_function(f"ProfilerStep#{number}"):
-        yield
-        _synchronize()
-
-
-def _synchronize() -> None:
-    for index in gpus_in_use():
-        torch.cuda.synchronize(index)
-
-
-def rank_and_world_size() -> tuple[int, int]:
-    if _is_distributed():
-        return dist.get_rank(), dist.get_world_size()
-    # Workers that a launcher started but that never talk must not all write rank 0's files.
-    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if rank.isdigit() and world_size.isdigit() and int(rank) < int(world_size):
-        return int(rank), int(world_size)
-    return 0, 1
-
-
-def _describe_environment() -> dict[str, Any]:
-    gpus = gpus_in_use()
-    facts = {
-        "torch": str(torch.__version__),
-        "python": platform.python_version(),
-        "etreplay": VERSION,
-        "device": torch.cuda.get_device_name(gpus[0]) if gpus else cpu_name(),
-        "threads": torch.get_num_threads(),
-        **switches.current(),
-    }
-    if torch.cuda.is_initialized():
-        facts |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
-    return facts
-
-
-def _describe_groups() -> list[dict[str, Any]]:
-    return [
-        {
-            "name": group.group_name,
-            "description": group.group_desc,
-            "ranks": dist.get_process_group_ranks(group),
-            "backend": _backend(group),
-        }
-        for group in (process_groups() if _is_distributed() else ())
-    ]
-
-
-def _backend(group: Any) -> str:
-    name = str(dist.get_backend(group))
-    return dist.get_backend_config(group) if name == "undefined" else name
-
-
-def _is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
+            "complete": traced["complete"],
+            "step_ms": [each.ms for each in times],
+            "page_faults": median_low(each.page_faults for each in times) if times else None,
+            "environment": describe_environment(),
+            "groups": describe_groups(),
+            "short": is_short,
+        } | traced
+        if self._plan.uncompiled and any(site["compiled"] for site in traced["sites"]):
+            sidecar["timed_mode"] = compiled_mode()
+        profiled = self._profiled if traced["complete"] else 0
+        draft.finish(sidecar, with_profile=bool(profiled))
+        if traced["complete"]:
+            self.saved = Saved(len(times), profiled, is_short, sidecar.get("timed_mode"))

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from etreplay.errors import InputError
 from etreplay.files import write_output
 
 VARIABLE = "ETREPLAY_RECORD"
+
+Event = Literal["optimizer-made", "name-found"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class Plan:
     iters: int = 7
     profiled: int = 3
     save_data: bool = False
+    uncompiled: bool = False
 
     def __post_init__(self) -> None:
         for name, least in (("warmup", 0), ("iters", 1), ("profiled", 1)):
@@ -37,6 +42,15 @@ class Plan:
         )
 
 
+class Saved(NamedTuple):
+    """What a whole recording holds."""
+
+    timed: int  # Steps.
+    profiled: int
+    is_short: bool  # The program ended early, so the trace is one from the warm-up.
+    timed_mode: str | None  # How the timed steps ran, if the traced one ran without torch.compile.
+
+
 @dataclass
 class Status:
     """How far one process has come."""
@@ -44,9 +58,17 @@ class Status:
     rank: int = 0
     world_size: int = 1
     steps: int = 0
-    done: bool = False
+    saved: Saved | None = None
     exited: bool = False  # Python ran its exit handlers, so `steps` is final.
+    stopping: bool = False  # It is ending the script, for --stop.
+    interrupted: bool = False  # By the program's own profiler.
     problem: str | None = None
+    modules: list[str] = field(default_factory=list)  # The classes whose calls are a step, if any are.
+    other_modules: list[str] = field(default_factory=list)  # Outermost ones that were called between steps.
+
+    @property
+    def done(self) -> bool:
+        return self.saved is not None
 
 
 @dataclass(frozen=True)
@@ -55,6 +77,8 @@ class Session:
     status_folder: str
     plan: Plan
     calls_per_step: int | None = None
+    step_on: str | None = None
+    stop: bool = False
 
     def encode(self) -> str:
         return json.dumps(asdict(self))
@@ -65,10 +89,28 @@ class Session:
         return Session(**fields | {"plan": Plan(**fields["plan"])})
 
     def report(self, status: Status) -> None:
-        write_output(Path(self.status_folder) / f"pid{os.getpid()}", json.dumps(asdict(status)))
+        write_output(self._status_file(), json.dumps(asdict(status)))
+
+    def withdraw(self) -> None:
+        self._status_file().unlink(missing_ok=True)
 
     def statuses(self) -> list[Status]:
-        """The status of each rank that has stepped an optimizer, from its process that got furthest."""
-        reported = [Status(**json.loads(path.read_text())) for path in Path(self.status_folder).glob("pid*")]
-        reported.sort(key=lambda status: (status.rank, status.done, status.steps))
+        """The status of each rank that has made a step, from its process that got furthest."""
+        reported = []
+        for path in Path(self.status_folder).glob("pid*"):
+            with suppress(FileNotFoundError):  # It has been withdrawn.
+                fields = json.loads(path.read_text())
+                reported.append(Status(**fields | {"saved": fields["saved"] and Saved(*fields["saved"])}))
+        reported.sort(key=lambda status: (status.rank, not status.modules, status.done, status.steps))
         return list({status.rank: status for status in reported}.values())
+
+    def announce(self, event: Event) -> None:
+        """Tell every process of the command."""
+        with suppress(OSError):  # This process may have outlived the command.
+            Path(self.status_folder, event).touch()
+
+    def has_happened(self, event: Event) -> bool:
+        return os.path.exists(os.path.join(self.status_folder, event))
+
+    def _status_file(self) -> Path:
+        return Path(self.status_folder) / f"pid{os.getpid()}"

@@ -127,19 +127,35 @@ def _label(verdict: str) -> str:
 
 
 def _op_tables(comparison: Comparison) -> list[Table]:
-    ops, operators = (
-        _significant_changes(rows, comparison) for rows in (comparison.ops, comparison.operators)
+    ops, operators, modules = (
+        _significant_changes(rows, comparison)
+        for rows in (comparison.ops, comparison.operators, comparison.modules)
     )
     changed = comparison.time_verdict in ("regression", "improvement")
     title = "Ops responsible" if changed else "Ops that changed"
+    by_module = _op_table(title.replace("Ops", "Modules"), modules)
+    if reworked := {
+        row.name for row in modules if row.status == "changed"
+    }:  # Its ops would only repeat its row.
+        return [
+            by_module,
+            _op_table("Other ops that changed", [row for row in ops if row.module not in reworked]),
+        ]
     if changed and not ops and not operators:
         largest = sorted(comparison.ops, key=lambda row: -row.delta_us * comparison.change)[:3]
-        return [_op_table("Largest op changes", largest, "No single op changed by more than its own noise.")]
+        return [
+            by_module,
+            _op_table("Largest op changes", largest, "No single op changed by more than its own noise."),
+        ]
     repeats_ops = [(row.name, row.delta_us) for row in ops] == [(row.name, row.delta_us) for row in operators]
     added, removed = ({row.name for row in ops if row.status == status} for status in ("added", "removed"))
     if added & removed and operators:  # A new shape shows as one op added and one removed.
-        return [_op_table(title, operators), _op_table("By shape and scope", ops)]
-    return [_op_table(title, ops), _op_table("Summed by operator", [] if repeats_ops else operators)]
+        return [_op_table(title, operators), _op_table("By shape and scope", ops), by_module]
+    return [
+        _op_table(title, ops),
+        _op_table("Summed by operator", [] if repeats_ops else operators),
+        by_module,
+    ]
 
 
 def _significant_changes(rows: list[OpChange], comparison: Comparison) -> list[OpChange]:
@@ -158,6 +174,8 @@ def _op_table(title: str, changes: list[OpChange], note: str = "") -> Table:
             row.name + ("" if row.status == "matched" else f" ({row.status})"),
             row.shapes,
             row.scope,
+            "" if row.kind == "module" else row.module,
+            row.source,
             f"{row.base_calls:,}" + (f" to {row.new_calls:,}" if row.new_calls != row.base_calls else ""),
             time(row.base_us),
             time(row.new_us),
@@ -166,8 +184,9 @@ def _op_table(title: str, changes: list[OpChange], note: str = "") -> Table:
         ]
         for row in changes
     ]
-    headers = ["Operator", "Shapes", "Scope", "Calls", "Base", "New", "Difference", "Share"]
-    return Table(title, headers, rows, 3, note)
+    subject = "Module" if changes and changes[0].kind == "module" else "Operator"
+    headers = [subject, "Shapes", "Scope", "Module", "Source", "Calls", "Base", "New", "Difference", "Share"]
+    return Table(title, headers, rows, 5, note)
 
 
 def _run(run: Run) -> str:

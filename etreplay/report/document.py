@@ -22,6 +22,7 @@ class Table:
     rows: list[list[str]]
     text_columns: int = 1  # How many leading columns hold text. The others hold numbers.
     note: str = ""
+    depths: list[int] = field(default_factory=list)  # Of each row, if the rows form a tree.
 
     def __post_init__(self) -> None:
         self.rows = [[clipped(cell, _CELL_LIMIT) for cell in row] for row in self.rows]
@@ -35,6 +36,7 @@ class Table:
             [[row[i] for i in kept] for row in self.rows],
             len([i for i in kept if i < self.text_columns]),
             self.note,
+            self.depths,
         )
 
 

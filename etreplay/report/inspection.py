@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from etreplay.recorded import describe_site
 from etreplay.report.document import Document, Listing, Section, Table, Tone, clipped, first_lines, part_note
 from etreplay.report.kernels import kernel_table
 from etreplay.report.memory import describe_peak
@@ -31,7 +32,12 @@ def inspection_document(inspection: Inspection) -> Document:
         (s.name, f"will run as {s.by}", s.count, "") for r in ranks for s in r.substitutions
     )
     obstacles = cause_lines(
-        (o.name, o.reason, o.count, place_of(rank.rank, o.node, with_rank=len(ranks) > 1))
+        (
+            o.name,
+            o.reason,
+            o.count,
+            place_of(rank.rank, o.node, with_rank=len(ranks) > 1) + describe_site(o.module, o.source),
+        )
         for rank in ranks
         for o in rank.obstacles
     )

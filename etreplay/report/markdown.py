@@ -48,6 +48,8 @@ def _section(section: Section) -> str:
         return _bullets(section.rows)
     alignments = ["---" if index < section.text_columns else "--:" for index in range(len(section.headers))]
     header, *body = ([markdown_text(cell) for cell in row] for row in [section.headers, *section.rows])
+    for row, depth in zip(body, section.depths, strict=False):
+        row[0] = "&emsp;" * depth + row[0]
     table = "\n".join(f"| {' | '.join(row)} |" for row in [header, alignments, *body])
     return f"{table}\n\n{_line(section.note)}" if section.note else table
 

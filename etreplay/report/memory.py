@@ -19,7 +19,8 @@ def describe_peak(memory: Memory, original: Original, several_ranks: bool) -> st
         text = f"{size(memory.peak_bytes)} peak"
     text += " on the fullest rank" if several_ranks else ""
     if original.peak_bytes is not None:
-        return f"{text}, against the original's {size(original.peak_bytes)}"
+        whose = "uncompiled original's" if original.mode else "original's"
+        return f"{text}, against the {whose} {size(original.peak_bytes)}"
     text += f", with {size(memory.input_bytes)} of inputs" if memory.input_bytes else ""
     return text + ("; a lower bound, since the original's frees are unknown" if memory.lower_bound else "")
 
@@ -39,9 +40,12 @@ def largest_table(result: Result, limit: int) -> Table:
             f"{tensor.name}, {place_of(tensor.rank, tensor.node, with_rank)}"
             if tensor.name
             else "an earlier step, or set-up",
+            tensor.module or "",
             size(tensor.bytes),
             percent(tensor.bytes / peak_bytes if peak_bytes else None),
         ]
         for tensor in memory.largest[:limit]
     ]
-    return Table("Largest tensors at the peak", ["Tensor", "Kind", "Made by", "Size", "Share"], rows, 3)
+    return Table(
+        "Largest tensors at the peak", ["Tensor", "Kind", "Made by", "Module", "Size", "Share"], rows, 4
+    )

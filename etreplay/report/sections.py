@@ -1,7 +1,7 @@
 """The tables and lists of a result's report."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from etreplay.analysis.bandwidth import throughput
 from etreplay.analysis.differences import OpGroup, costliest, differences
@@ -9,7 +9,7 @@ from etreplay.analysis.stats import median_of_known
 from etreplay.analysis.timeline import Side, critical_path, original_waiting, slowest_rank, time_split
 from etreplay.report import units
 from etreplay.report.document import Listing, Table, first_lines, part_note
-from etreplay.results.model import CollectiveRow, Result
+from etreplay.results.model import CollectiveRow, Result, site_texts
 
 _PHASES = ("data", "forward", "backward", "optimizer")
 _CLOCK_NOTES = {
@@ -52,7 +52,9 @@ def costliest_table(result: Result, limit: int) -> Table:
 def difference_table(result: Result, by: str, limit: int) -> Table:
     title, subject = _DIFFERENCE_TITLES[by]
     groups = differences(result, by)[:limit]
-    return _against_original(title, subject, groups, _mean_note(result) if by != "op" else "")
+    if by == "op":
+        return _against_original(title, subject, groups, "", site_texts(result))
+    return _against_original(title, subject, groups, _mean_note(result))
 
 
 def phase_table(result: Result) -> Table:
@@ -174,15 +176,19 @@ def waiting_table(result: Result, limit: int) -> Table:
 def listings(result: Result, limit: int) -> list[Listing]:
     """Lists of where the replay departs from the recording: mismatches, skips, substitutions, breaks."""
     coverage, with_rank = result.coverage, result.trace.world_size > 1
-    skipped = cause_lines(
-        (s.name, s.reason, 1, place_of(s.rank, s.node, with_rank)) for s in coverage.skipped
-    )
+    sites, first_rank = site_texts(result), result.ops[0].rank if result.ops else 0
+
+    def place(rank: int, node: int | None) -> str:
+        return place_of(rank, node, with_rank) + sites.get((rank, node), "")
+
+    skipped = cause_lines((s.name, s.reason, 1, place(s.rank, s.node)) for s in coverage.skipped)
     substituted = cause_lines((s.name, f"ran as {s.by}", 1, "") for s in coverage.substitutions)
     broken = cause_lines(
-        (b["name"], b["reason"], 1, f"node {b['node']}") for b in result.plan.get("breaks", ())
+        (b["name"], b["reason"], 1, f"node {b['node']}{sites.get((first_rank, b['node']), '')}")
+        for b in result.plan.get("breaks", ())
     )
     mismatches = [
-        f"{m.name} ({place_of(m.rank, m.node, with_rank) or 'whole step'}): {m.what} was {m.recorded}, "
+        f"{m.name} ({place(m.rank, m.node) or 'whole step'}): {m.what} was {m.recorded}, "
         f"replayed as {m.replayed}"
         for m in (result.verification.mismatches if result.verification else ())
     ]
@@ -194,7 +200,13 @@ def listings(result: Result, limit: int) -> list[Listing]:
     ]
 
 
-def _against_original(title: str, subject: str, groups: list[OpGroup], note: str) -> Table:
+def _against_original(
+    title: str,
+    subject: str,
+    groups: list[OpGroup],
+    note: str,
+    sites: Mapping[tuple[int, int | None], str] = {},
+) -> Table:
     time = units.durations(value for group in groups for value in (group.replay_us, group.original_us))
     clocks = {group.clock for group in groups}
     with_rank = any(group.rank for group in groups)
@@ -205,7 +217,10 @@ def _against_original(title: str, subject: str, groups: list[OpGroup], note: str
             [
                 group.name,
                 group.shapes,
-                "" if group.node is None else place_of(group.rank or 0, group.node, with_rank),
+                ""
+                if group.node is None
+                else place_of(group.rank or 0, group.node, with_rank)
+                + sites.get((group.rank or 0, group.node), ""),
                 group.clock if len(clocks) > 1 else "",
                 f"{group.calls:,}" if group.node is None else "",
                 time(group.replay_us),

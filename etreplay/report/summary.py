@@ -3,6 +3,7 @@
 from etreplay.analysis.original import (
     coverage_by_time,
     hardware_difference,
+    is_other_mode,
     outside_ops_us,
     replay_ms,
     share_that_ran,
@@ -21,6 +22,7 @@ from etreplay.report.calls import calls_document
 from etreplay.report.document import Document, Section, Table, Tone
 from etreplay.report.kernels import kernel_table
 from etreplay.report.memory import describe_parts, describe_peak, largest_table
+from etreplay.report.modules import model_calls_table, module_table
 from etreplay.report.units import counted, duration, percent, step_time
 from etreplay.results.collector import collector_paused
 from etreplay.results.model import Original, Result, StepTime, WholeStep, is_operator_benchmark
@@ -41,6 +43,8 @@ def brief_document(result: Result) -> Document:
     if is_operator_benchmark(result):
         return calls_document([result])
     tables = [
+        module_table(result, 12),
+        model_calls_table(result, 4),
         sections.costliest_table(result, 5),
         sections.difference_table(result, "shape", 5),
         sections.phase_table(result),
@@ -58,6 +62,8 @@ def full_document(result: Result) -> Document:
         return calls_document([result])
     tables = [
         _skipped_kernels(result, 4 * _ROWS),
+        module_table(result, 3 * _ROWS),
+        model_calls_table(result, 4 * _ROWS),
         sections.difference_table(result, "shape", _ROWS),
         sections.phase_table(result),
         sections.difference_table(result, "annotation", _ROWS),
@@ -143,6 +149,8 @@ def describe_original(original: Original) -> str:
         parts.append(step_time(original.step_ms))
         if original.source:
             parts.append(_SOURCES.get(original.source, original.source))
+        if original.mode:
+            parts.append(f"in {original.mode} mode")
         if original.steps and original.steps > 1:
             parts.append(f"median of {original.steps:,} steps")
         if original.device:
@@ -160,6 +168,8 @@ def _against_original(result: Result) -> str:
         return ""
     if is_partial(result):
         return f" for the selected ops; the original took {step_time(original_ms)}"
+    if is_other_mode(result):
+        return f"; the original took {step_time(original_ms)} in {result.original.mode} mode"
     if (share := share_that_ran(result)) is None or share < _MIN_COVERAGE:
         amount = "an unknown part" if share is None else percent(share)
         return f" for {amount} of the work of the original, which took {step_time(original_ms)}"
@@ -180,7 +190,7 @@ def _tone(result: Result) -> Tone:
         return "bad"
     if result.coverage.skipped:
         return "warning"
-    own_ms, original_ms = replay_ms(result), result.original.step_ms
+    own_ms, original_ms = replay_ms(result), None if is_other_mode(result) else result.original.step_ms
     return "good" if own_ms and original_ms and abs(own_ms / original_ms - 1) <= _TOLERANCE else "neutral"
 
 

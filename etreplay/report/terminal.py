@@ -98,8 +98,13 @@ def _print_table(table: Table, console: Console) -> None:
         [_text(header, console, "dim"), *(_text(row[index], console) for row in table.rows)]
         for index, header in enumerate(table.headers)
     ]
+    for cell, guide in zip(columns[0][1:], _guides(table.depths, console), strict=False):
+        cell.plain = guide + cell.plain
+        cell.stylize("dim", 0, len(guide))
     labels, numbers = columns[: table.text_columns], columns[table.text_columns :]
     room = console.width - _GAP
+    while table.depths and len(labels) > 1 and _width(numbers) + _width(labels) > room:
+        labels.pop()  # A tree whose rows wrap cannot be read.
     if numbers and len(labels) > 1 and _width(numbers) + _width(labels, _LABEL_WIDTH) > room:
         labels = [[_stacked(cells) for cells in zip(*labels, strict=True)]]
     for part in _fitting_parts(numbers, room - _width(labels, _LABEL_WIDTH)):
@@ -113,6 +118,17 @@ def _print_table(table: Table, console: Console) -> None:
         console.print(Padding(grid, (0, 0, 0, _GAP), expand=False))
     if table.note:
         _print_hanging(Text("  "), _text(table.note, console, "dim"), console)
+
+
+def _guides(depths: list[int], console: Console) -> list[str]:
+    """The lines that lead to each row of a tree."""
+    through, branch, last = ("│ ", "├ ", "└ ") if console.encoding.startswith("utf") else ("| ", "+ ", "` ")
+    guides, continuing = [], set[int]()  # The depths at which a later row follows.
+    for depth in reversed(depths):
+        lead = "".join(through if level in continuing else "  " for level in range(1, depth))
+        guides.append(lead + (branch if depth in continuing else last) if depth else "")
+        continuing = {level for level in continuing if level < depth} | {depth}
+    return guides[::-1]
 
 
 def _width(columns: list[list[Text]], limit: int = _LOG_WIDTH) -> int:

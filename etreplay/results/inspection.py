@@ -15,6 +15,8 @@ class Obstacle:
     count: int
     node: int  # The first of them.
     reason: str
+    module: str | None = None  # Those of the first.
+    source: str | None = None
 
 
 @dataclass

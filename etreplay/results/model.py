@@ -6,6 +6,7 @@ Users index `environment`, `settings` and `plan` by key, so those three are type
 from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
+from etreplay.recorded import describe_site
 from etreplay.results.notice import Notice
 
 BENCHMARK = "ops"  # What `settings["benchmark"]` is in the result of `etreplay ops`.
@@ -191,6 +192,7 @@ class LiveTensor:
     shape: str | None = None  # Such as "float32[8, 64]".
     node: int | None = None  # With `name`, the op that made it. None if it is older than the step.
     name: str | None = None
+    module: str | None = None  # That of the op which made it, or the first to use a parameter.
 
 
 @dataclass
@@ -201,6 +203,7 @@ class Memory:
     lower_bound: bool = True  # The trace does not say how long the original kept its tensors.
     parts: PeakParts | None = None
     largest: list[LiveTensor] = field(default_factory=list)
+    by_module: dict[str, int] = field(default_factory=dict)  # Bytes at the peak, without those of submodules.
 
 
 @dataclass
@@ -216,6 +219,8 @@ class Original:
     page_faults: int | None = None  # In one unprofiled step.
     no_host_time: str | None = None  # Why its host work is unknown, so that there is no whole step.
     peak_bytes: int | None = None
+    # After `record --uncompiled`, the mode that `step_ms` was timed in. The rest is of an uncompiled step.
+    mode: str | None = None
 
 
 @dataclass
@@ -248,6 +253,19 @@ class OpRow:
     flops: int | None = None
     bytes: int | None = None  # Read and written.
     live_bytes: int | None = None  # Tensor memory alive when it ends.
+    # An op of the backward pass has those of its forward op.
+    module: str | None = None  # The path of the innermost nn.Module that it ran in.
+    module_class: str | None = None
+    source: str | None = None  # The innermost line of the user's own code, such as "model.py:88".
+
+
+@dataclass
+class ModuleRow:
+    """A module that ops ran in, or that holds one."""
+
+    path: str
+    module_class: str
+    parent: str | None = None
 
 
 @dataclass
@@ -346,8 +364,20 @@ class Result:
     plan: Plan = field(default_factory=lambda: Plan())
     warnings: list[Notice] = field(default_factory=list)
     whole_step: WholeStep | None = None
+    modules: list[ModuleRow] = field(default_factory=list)  # Each after its parent.
 
 
 def is_operator_benchmark(result: Result) -> bool:
     """The other kind of Result is a replay of a step. The rows of this kind are CallRows."""
     return result.settings.get("benchmark") == BENCHMARK
+
+
+def site_texts(result: Result) -> dict[tuple[int, int | None], str]:
+    """By rank and node, text such as " in blocks.3.mlp.up at model.py:88" for the ops that have a site."""
+    known = (op for op in result.ops if op.module or op.source)
+    return {(op.rank, op.node): describe_site(op.module, op.source) for op in known}
+
+
+def describe_row(result: Result, row: Skip | Mismatch) -> str:
+    """The op that it is about, for messages."""
+    return f"node {row.node} ({row.name}){site_texts(result).get((row.rank, row.node), '')}"

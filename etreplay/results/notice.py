@@ -16,8 +16,9 @@ Code = Literal[
     "other_kernels", "other_shapes", "other_threads", "outlier", "page_faults", "partial_selection",
     "profiler_attached", "python_traced", "ran_as_children", "ran_eagerly", "recompiled",
     "recording_other_run", "repaired", "results_differ", "salvaged", "several_profiles", "several_traces",
-    "shapes_vary", "skipped", "slow_first_step", "slower_outside_ops", "slower_than_original",
-    "tf32_in_profile", "top_calls_only", "unknown_layout", "unknown_schema", "unreadable_file", "unused_rule",
+    "shapes_vary", "shared_copy", "short_recording", "skipped", "slow_first_step", "slower_outside_ops",
+    "slower_than_original", "tf32_in_profile", "top_calls_only", "unknown_layout", "unknown_schema",
+    "unreadable_file", "unused_rule",
 ]
 # fmt: on
 

@@ -1,5 +1,6 @@
 """A step's inputs: allocated once, and restored in place between steps."""
 
+import warnings
 from math import isfinite
 
 import torch
@@ -16,8 +17,10 @@ class Inputs:
         """Pass `filled=False` for fake tensors."""
         self._program, self._seed = program, seed
         self._plan, self._interpreter = InputPlan(program, seed, filled), Interpreter()
-        for instruction in progress(self._plan.set_up, "Making inputs", unit="call"):
-            self._interpreter.run(instruction)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*deprecated")  # As quantised tensors are.
+            for instruction in progress(self._plan.set_up, "Making inputs", unit="call"):
+                self._interpreter.run(instruction)
         self.tensors = [self._interpreter.values[var] for var in program.inputs]
         remade = {var for instruction in self._plan.restore for var in instruction.defines}
         self._remade = [(position, var) for position, var in enumerate(program.inputs) if var in remade]

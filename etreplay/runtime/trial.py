@@ -101,6 +101,8 @@ class _Trial:
 
     def _call_fake(self, instruction: Instruction) -> list[Any] | None:
         """None if the op is sound, but there are no results to go on with."""
+        if any(var.storage.packed for var in instruction.reads):  # These have no fake form.
+            return None
         try:
             return self._interpreter.call(instruction)
         except RuntimeError as error:

@@ -6,16 +6,18 @@ passing the call on from there adds no node.
 """
 
 import ctypes
-import functools
+import re
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from etreplay.torch_private.frames import never_compiled
 
 Operator = torch._ops.OpOverload
 Watcher = Callable[[Operator, list[Any]], None]
@@ -92,11 +94,7 @@ def _watching_kernel(operator: Operator, watcher: Watcher) -> Callable[..., Any]
                 return _call_with_numbers(operator, keys.remove(_KEY), list(args), kwargs, numbers)
         return operator.redispatch(keys.remove(_KEY), *args, **kwargs)
 
-    # A step that runs under torch.compile must not get this frame compiled.
-    frames = torch._C._dynamo.eval_frame
-    never_compile = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(kernel.__code__, never_compile)
-    return kernel
+    return never_compiled(kernel)
 
 
 def _call_with_numbers(
@@ -180,6 +178,18 @@ def set_observed(observed: bool) -> None:
     torch.autograd._enable_record_function(observed)
 
 
+def class_of(script_object: Any) -> str:
+    return script_object._type().name()
+
+
+def registration_of(name: str) -> tuple[str | None, list[str]]:
+    """The module of an operator's `custom_op`, and the files that torch says registered it."""
+    definition = torch._library.custom_ops.OPDEFS.get(name)
+    overloads = [each for each in torch._C._dispatch_get_all_op_names() if each.partition(".")[0] == name]
+    files = re.findall(r"registered at (.+?):\d+", "".join(map(torch._C._dispatch_dump, overloads)))
+    return getattr(definition and definition._init_fn, "__module__", None), files
+
+
 def group_name(boxed_group: Any) -> str:
     return dist.ProcessGroup.unbox(boxed_group).group_name
 
@@ -191,6 +201,19 @@ def reduce_op_name(boxed_op: Any) -> str:
 def process_groups() -> list[Any]:
     """The groups that this rank belongs to, oldest first."""
     return list(dist.distributed_c10d._world.pg_map)
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def has_backward_threads() -> bool:
+    """Whether autograd has started its threads. Once it has, a forked child cannot differentiate."""
+    names = []
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # The thread has ended.
+            names.append(path.read_bytes())
+    return any(name.startswith(b"pt_autograd") for name in names)
 
 
 def forget_registration(observer: torch.profiler.ExecutionTraceObserver) -> None:
@@ -230,36 +253,3 @@ def watching_profilers(before: Callable[[], None], after: Callable[[], None]) ->
         yield
     finally:
         profile._prepare_trace, profile.__exit__ = prepare, leave
-
-
-class _Nesting(threading.local):
-    depth = 0
-
-
-def after_optimizer_steps(callback: Callable[[torch.optim.Optimizer], None]) -> None:
-    """Call back after each outermost `step()` of any optimizer made from now on, unless backward runs it.
-
-    torch's public hooks run inside the Optimizer.step label, which a step that ended there would cut in two.
-    """
-    add_label = torch.optim.Optimizer.profile_hook_step
-    nesting = _Nesting()
-
-    def add_label_and_callback(method: Callable[..., Any]) -> Callable[..., Any]:
-        labelled, notify = add_label(method), torch.compiler.disable(callback)
-
-        @functools.wraps(labelled)
-        def step(optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-            nesting.depth += 1
-            try:
-                result = labelled(optimizer, *args, **kwargs)
-            finally:
-                nesting.depth -= 1
-            if nesting.depth == 0 and torch._C._current_graph_task_id() == -1:
-                notify(optimizer)
-            return result
-
-        # Keeps torch.compile off this frame, though not off those that it calls.
-        torch._dynamo.eval_frame.skip_code(step.__code__)  # type: ignore[attr-defined]
-        return step
-
-    torch.optim.Optimizer.profile_hook_step = staticmethod(add_label_and_callback)  # type: ignore

@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from etreplay.recorded import Exact, TensorRef
+from etreplay.recorded import Exact, Opaque, Packed, TensorRef, leaves
 from etreplay.trace.arguments import slots
 from etreplay.trace.model import Argument, Node
 from etreplay.trace.resources import Resources
@@ -58,6 +58,13 @@ def _number(value: Any) -> bool | int | float | complex | None:
         return value if isinstance(value, int) else float(value)
     except (TypeError, ValueError):
         return None
+
+
+def set_packed(weights: dict[int, Any], inputs: list[Argument]) -> None:
+    for position, given in weights.items():
+        known = [each for each in (given if type(given) is list else [given]) if type(each) is Packed]
+        if known and len(known) == len(leaves(inputs[position : position + 1], Opaque)):
+            inputs[position] = known if type(inputs[position]) is list else known[0]
 
 
 def set_ranges(node: Node, inputs: list[Argument]) -> None:

@@ -27,6 +27,7 @@ from etreplay.trace.ranks import (
 )
 from etreplay.trace.read import RankFiles, read_nodes, read_trace
 from etreplay.trace.resources import Resources, resource_folders
+from etreplay.trace.sidecar import read_sidecar, timed_mode
 from etreplay.trace.source import Source
 
 _SUFFIXES = re.compile(r"(\.(et|json|tar|tgz|zip|kineto|pt\.trace))+$")
@@ -63,6 +64,12 @@ class Job:
     def unreadable(self) -> list[str]:
         """Why each file that looks like a part of the job could not be used."""
         return [notice.message for notice in self.warnings if notice.code == "unreadable_file"]
+
+    @property
+    def timed_mode(self) -> str | None:
+        """The mode that the original was timed in, if it was traced without torch.compile."""
+        sidecar = self.files[self.ranks[0]].sidecar
+        return timed_mode(read_sidecar(sidecar)) if sidecar else None
 
     def read(self, rank: int | None = None) -> Trace:
         """A rank's trace, by default the first. Only the latest is cached: all may not fit in memory."""

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from etreplay.trace.parsed import Damage
+from etreplay.trace.python_frames import Frame, shows_a_site
 from etreplay.trace.scanner import Item, Layout, Scanner, header_value
 from etreplay.trace.source import Source
 
@@ -56,6 +57,7 @@ class KinetoFile:
         self.damage = Damage(source.label)
         self._scanner = Scanner(_LAYOUT, self.damage)
         self.python_calls: list[float] = []  # When each began. Only `with_stack` records them.
+        self.frames: list[Frame] = []  # Those of them that show a module, or a line of the user's.
 
     def events(self) -> Iterator[Event]:
         """The timed events and the allocations, in file order. Iterate over them only once."""
@@ -67,6 +69,9 @@ class KinetoFile:
                     yield _event(item)._replace(category=MEMORY_CATEGORY)
             elif item.get("cat") == _PYTHON_CATEGORY:  # They can outnumber all others.
                 self.python_calls.append(_number(item.get("ts")))
+                if shows_a_site(str(item.get("name"))):
+                    _, name, pid, tid, start_us, duration_us, _ = _event(item)
+                    self.frames.append(Frame((pid, tid), start_us, duration_us, name))
             else:
                 yield _event(item)
 

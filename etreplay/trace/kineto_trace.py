@@ -101,7 +101,7 @@ def _nodes(threads: list[list[Call]], on_gpu: bool) -> dict[Call, Node]:
         name, start_us, sequence = call.name, call.start_us, -1 if call.sequence is None else call.sequence
         scope, schema = (SCOPE_USER, "") if call.is_label else (0, schemas[name])
         node = Node(id, name, _NO_PARENT, 0, sequence, scope, thread_of[call], schema, None, call.arguments)
-        nodes[call], node.timing = node, _timing(call, on_gpu)
+        nodes[call], node.timing, node.site = node, _timing(call, on_gpu), call.site
         outer, end_us = call.outer, start_us + call.duration_us - ROUNDING_US
         while outer:
             outer_end_us = outer.start_us + outer.duration_us

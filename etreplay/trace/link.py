@@ -8,7 +8,7 @@ from itertools import chain
 from statistics import median
 
 from etreplay.errors import InputError
-from etreplay.recorded import Kernel, Timing
+from etreplay.recorded import NO_SITE, Kernel, Timing
 from etreplay.results.notice import Notice
 from etreplay.trace.align import Pairs, pair_by_id, pair_by_name
 from etreplay.trace.differences import (
@@ -204,6 +204,8 @@ def _apply(trace: Trace, link: _Link) -> None:
         for node, call in typical.items():
             calls = [pairs[node] for pairs in windows if node in pairs]
             node.timing = _timing(call, calls, on_gpu=bool(timeline.launches))
+            if node.site is NO_SITE:
+                node.site = call.site
             if call.triton_config:
                 node.attrs["triton_config"] = call.triton_config
         if timeline.launches:

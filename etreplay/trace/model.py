@@ -10,7 +10,17 @@ from typing import Any, NamedTuple
 
 from etreplay.errors import require
 from etreplay.gaps import ProfiledStep
-from etreplay.recorded import DeviceMemory, Group, Kernel, TensorRef, Timing, layout_text
+from etreplay.recorded import (
+    NO_SITE,
+    CallSite,
+    DeviceMemory,
+    Group,
+    Kernel,
+    Library,
+    TensorRef,
+    Timing,
+    layout_text,
+)
 from etreplay.results.notice import Notice
 from etreplay.text import excerpt
 
@@ -26,7 +36,7 @@ PROFILE_SCHEMA = "kineto"  # The `schema` of a trace that was read from a Kineto
 MARKER_PREFIX = "[pytorch|profiler|"  # The observer's own nodes, for the process and for each thread.
 
 
-# A TensorRef, Opaque, None (an undefined tensor too), bool, int, float, complex, str, or a list of these.
+# A TensorRef, Packed, Opaque, None (an undefined tensor too), a number, a str, or a list of these.
 Argument = Any
 
 
@@ -58,6 +68,7 @@ class Node:
         "schema",
         "scope",
         "sequence",
+        "site",
         "thread",
         "timing",
     )
@@ -92,6 +103,7 @@ class Node:
         self.parent: Node | None = None
         self.children: list[Node] = []  # In start order.
         self.timing: Timing | None = None
+        self.site: CallSite = NO_SITE
         self._attrs = dict(attrs) if attrs else None
         self._inputs: list[Argument] | None = None
         self._outputs: list[Argument] | None = None
@@ -222,6 +234,8 @@ class Recording:
     page_faults: int | None = None  # In an unprofiled step.
     may_have_raised: bool = True  # The recorder saw orphaned nodes, as an op that raises leaves.
     memory: dict[str, DeviceMemory] = field(default_factory=dict)  # By device.
+    timed_mode: str | None = None  # How `step_ms` ran, if the traced step ran without torch.compile.
+    libraries: dict[str, Library] = field(default_factory=dict)  # By custom operator.
 
 
 @dataclass

@@ -8,6 +8,7 @@ from pathlib import Path
 from etreplay.errors import InputError, checked
 from etreplay.results.collector import long_lived
 from etreplay.text import excerpt
+from etreplay.trace.backward_sites import add_backward_sites
 from etreplay.trace.chakra import read_feeder, read_jsonizer, read_protobuf
 from etreplay.trace.et_json import read_et
 from etreplay.trace.groups import groups_in
@@ -47,26 +48,33 @@ class RankFiles:
 
 
 def read_trace(name: str, files: RankFiles) -> Trace:
-    damage = Damage(files.source.label)
     with long_lived():
         if files.kind is Kind.KINETO:
-            return checked(read_profile_as_trace(name, files.source, files.rank, files.world_size))
-        parsed = _READERS[files.kind](files.source, damage)
-        trace = _assemble(name, files, parsed, damage)
-        resources = Resources(files.source, files.packed_resources)
-        trace.resource = resources.read
-        _add_integer_inputs(trace, parsed, resources)
-        if files.sidecar:
-            apply_sidecar(trace, files.sidecar, resources)
-        trace.world_size = max([trace.world_size, *(max(group.ranks) + 1 for group in trace.groups)])
-        if parsed.timed and not files.profiles_named:
-            use_own_timings(trace, parsed, damage)
-        elif files.profiles and not parsed.is_flat:
-            link_profiles(trace, parsed, files.profiles, files.profiles_named)
-        elif not parsed.is_flat:
-            note_other_run(trace, files.unrelated_profiles)
-        renest(trace)
+            trace = read_profile_as_trace(name, files.source, files.rank, files.world_size)
+        else:
+            trace = _read_with_companions(name, files)
+        add_backward_sites(trace)
     return checked(trace)
+
+
+def _read_with_companions(name: str, files: RankFiles) -> Trace:
+    damage = Damage(files.source.label)
+    parsed = _READERS[files.kind](files.source, damage)
+    trace = _assemble(name, files, parsed, damage)
+    resources = Resources(files.source, files.packed_resources)
+    trace.resource = resources.read
+    _add_integer_inputs(trace, parsed, resources)
+    if files.sidecar:
+        apply_sidecar(trace, files.sidecar, resources)
+    trace.world_size = max([trace.world_size, *(max(group.ranks) + 1 for group in trace.groups)])
+    if parsed.timed and not files.profiles_named:
+        use_own_timings(trace, parsed, damage)
+    elif files.profiles and not parsed.is_flat:
+        link_profiles(trace, parsed, files.profiles, files.profiles_named)
+    elif not parsed.is_flat:
+        note_other_run(trace, files.unrelated_profiles)
+    renest(trace)
+    return trace
 
 
 def read_nodes(source: Source, kind: Kind) -> list[Node]:

@@ -1,15 +1,27 @@
 """Reading the sidecar, X.recording.json, in which etreplay's recorder keeps what the observer loses."""
 
 from functools import partial
+from math import prod
 from typing import Any, get_args
 
 import orjson
 
 from etreplay.errors import InputError
-from etreplay.recorded import Allocation, DeviceMemory, MemoryKind
+from etreplay.options import MODES
+from etreplay.recorded import (
+    Allocation,
+    CallSite,
+    DeviceMemory,
+    Library,
+    MemoryKind,
+    Module,
+    Packed,
+    map_leaves,
+)
 from etreplay.results.notice import Notice
+from etreplay.trace import limits
 from etreplay.trace.groups import checked_world_size, parse_groups
-from etreplay.trace.input_patches import set_data, set_numbers, set_scalars
+from etreplay.trace.input_patches import set_data, set_numbers, set_packed, set_scalars
 from etreplay.trace.model import Node, Recording, Trace
 from etreplay.trace.parsed import Damage
 from etreplay.trace.resources import Resources
@@ -26,6 +38,11 @@ _FIELD_TYPES = {
     "groups": list,
     "nodes": dict,
     "memory": dict,
+    "modules": list,
+    "sites": list,
+    "packed": list,
+    "libraries": dict,
+    "timed_mode": str,
 }
 
 _KINDS: dict[str, MemoryKind] = {kind: kind for kind in get_args(MemoryKind)}
@@ -77,20 +94,70 @@ def apply_sidecar(trace: Trace, source: Source, resources: Resources) -> None:
         notes.get("page_faults"),
         notes.get("orphans") is not False,
         {device: _memory(source, memory) for device, memory in notes.get("memory", {}).items()},
+        timed_mode(notes),
+        {name: _library(entry) for name, entry in notes.get("libraries", {}).items() if type(entry) is dict},
     )
+    if notes.get("short") is True:
+        message = (
+            f"{source.label}: the script ended early, so the trace is of a step in its warm-up, which may do "
+            f"one-off work, and {len(trace.recording.step_ms)} step(s) were timed. Run more steps for a "
+            "full recording."
+        )
+        trace.warnings.append(Notice("short_recording", message))
     trace.world_size = max(trace.world_size, notes.get("world_size", 1))
     groups = [*trace.groups, *parse_groups(notes.get("groups", []), source.label)]
     trace.groups = list({group.name: group for group in groups}.values())
     try:
         by_id = _by_number(notes.get("nodes", {}))
+        packed = {id: _packed(id, entry) for id, entry in enumerate(notes.get("packed", ())) if entry}
         for node in trace.nodes:
             if node.id in by_id:
-                _apply_to_node(node, by_id[node.id], resources)
-    except (AttributeError, ValueError):
+                _apply_to_node(node, by_id[node.id], resources, packed)
+    except (AttributeError, LookupError, TypeError, ValueError):
         raise _malformed(source, "its nodes are malformed") from None
+    try:
+        sites = _sites(notes.get("modules", []), notes.get("sites", []))
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise _malformed(source, "its modules or sites are malformed") from None
+    for node in trace.nodes if sites else ():
+        node.site = sites.get(node.id, node.site)
 
 
-def _apply_to_node(node: Node, notes: Notes, resources: Resources) -> None:
+def _sites(listed_modules: list[Any], listed_sites: list[Any]) -> dict[int, CallSite]:
+    """By node id. A module is named by its position, and comes after its parent."""
+    modules: dict[int | None, Module | None] = {None: None}
+    for position, (path, kind, parent, *_) in enumerate(listed_modules):
+        module = Module(str(path), str(kind), modules[parent])
+        modules[position] = module if len(module.lineage()) <= limits.MODULE_DEPTH else module.parent
+    sites: dict[int, CallSite] = {}
+    for entry in listed_sites:
+        source = None if entry.get("source") is None else str(entry["source"])
+        site = CallSite(modules[entry.get("module")], source, entry.get("compiled") is True)
+        sites |= dict.fromkeys(entry["ids"], site)
+    return sites
+
+
+def timed_mode(notes: Notes) -> str | None:
+    return notes["timed_mode"] if notes.get("timed_mode") in MODES else None
+
+
+def _library(entry: Notes) -> Library:
+    module, file = (entry[key] if type(entry.get(key)) is str else None for key in Library._fields)
+    return Library(module, file)
+
+
+def _packed(id: int, entry: Notes) -> Packed:
+    shape, *settings = (tuple(map(int, each)) for each in (entry["shape"], *entry.get("settings", ())))
+    if not shape or min(shape) < 0 or prod(shape) > limits.TENSOR_ELEMENTS:
+        raise ValueError
+    flags = entry["per_channel"] is True, entry["bias"] is True
+    return Packed(id, str(entry["kind"]), str(entry["dtype"]), shape, *flags, tuple(settings))
+
+
+def _apply_to_node(node: Node, notes: Notes, resources: Resources, packed: dict[int, Packed]) -> None:
+    if numbered := notes.get("packed"):
+        found = {at: map_leaves([given], int, packed.get)[0] for at, given in _by_number(numbered).items()}
+        node.patch_inputs(partial(set_packed, found))
     if scalars := notes.get("scalars"):
         node.patch_inputs(partial(set_scalars, _by_number(scalars)))
     if numbers := notes.get("numbers"):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from etreplay.gaps import Interval, ProfiledStep, Scope, Sync
-from etreplay.recorded import Kernel, KernelKey
+from etreplay.recorded import NO_SITE, CallSite, Kernel, KernelKey
 from etreplay.trace.impossible_times import (
     end_time,
     impossible_kernels,
@@ -33,6 +33,7 @@ from etreplay.trace.kineto import (
 )
 from etreplay.trace.kineto_arguments import packed
 from etreplay.trace.model import PARAM_COMMS
+from etreplay.trace.python_frames import FrameSites
 from etreplay.trace.source import Source
 
 NO_HOST_ACTIVITY = (
@@ -78,6 +79,7 @@ class Call:
     kernels: list[Kernel] | None = None  # Those of the calls inside it too.
     lost_kernels: bool = False  # It launched a kernel of which the profiler kept no record.
     gloo_spans: list[Kernel] | None = None  # What gloo's worker threads did for it.
+    site: CallSite = NO_SITE
 
     @property
     def end_us(self) -> float:
@@ -150,8 +152,11 @@ def read_timeline(file: KinetoFile, pid: int | None, with_arguments: bool = Fals
     events = _Events(file, pid, with_arguments)
     events.leave_out_impossible()
     threads, launchers, kernels = events.threads, events.launchers, events.kernels()
-    for calls in threads.values():
+    sites = FrameSites(file.frames)
+    for thread, calls in threads.items():
         _nest(calls)
+        for call in calls if sites else ():
+            call.site = sites.at(thread, call.start_us)
     timeline = Timeline(list(threads.values()), pids={process for process, _ in threads})
     timeline.is_merged = len({key[0] for key, own in threads.items() if not all(c.is_label for c in own)}) > 1
     timeline.runtime_calls = sorted(launchers.values(), key=attrgetter("start_us"))

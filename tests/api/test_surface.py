@@ -28,7 +28,8 @@ SIDES = " ".join(f"--base-{name} --new-{name}" for name in ("python", "env", "mo
 FLAGS = {
     "run": f"--kineto {SELECTION} {TIMING} --verify --dry-run --strict --json --html --profile",
     "inspect": f"--kineto {SELECTION} --json --html",
-    "record": "-o --output --warmup --iters --profiled --calls-per-step --save-data",
+    "record": "-o --output --warmup --iters --profiled --calls-per-step --save-data --step-on "
+    "--stop --uncompiled",
     "compare": GATE,
     "ab": f"{SIDES} {SELECTION} {TIMING} --budget --one-at-a-time {GATE}",
     "ops": f"--kineto {SELECTION} {TORCH} --mode --repeats --top --name --with-backward --timing --cache "
@@ -67,7 +68,14 @@ def test_keywords():
     selection = "rank step subgraph ops skip"
     assert set(keywords(etreplay.load)) == {"path", "kineto"}
     assert set(keywords(etreplay.Trace.graph)) == {"self", *selection.split()}
-    assert set(keywords(etreplay.record)) == {"folder", "warmup", "iters", "profiled", "save_data"}
+    assert set(keywords(etreplay.record)) == {
+        "folder",
+        "warmup",
+        "iters",
+        "profiled",
+        "save_data",
+        "uncompiled",
+    }
     gate = {"threshold", "memory_threshold", "fail_inconclusive"}
     assert set(keywords(etreplay.compare)) == {"base", "new", *gate}
     # Each field of Options is a keyword of `replay`, and most become keys of a result's settings.
@@ -85,6 +93,7 @@ def test_traces_graphs_results_and_recorders(tmp_path):
     assert_offers(dir(etreplay.record(tmp_path)), "step done")
     result = etreplay.Result.load(ROOT / "tests/results/format1/mlp.json")
     keys = "trace environment settings coverage step memory original inputs ops collectives verification plan"
+    keys += " modules"
     assert_offers(dir(result), f"{keys} warnings whole_step load save to_dict to_pandas plot")
     assert set(result.to_dict()) == {"format", "warnings", "whole_step", *keys.split()}
 
@@ -97,7 +106,7 @@ def test_a_gate_has_the_keys_of_its_json_as_attributes(tmp_path):
     pair = etreplay.compare(tmp_path / "base/slower.json", tmp_path / "new/slower.json")
     suite = etreplay.compare(tmp_path / "base", tmp_path / "new")
     shared = "name verdict passed change interval ops failures warnings"
-    own = "confidence time_verdict memory_change gate method base new operators differences"
+    own = "confidence time_verdict memory_change gate method base new operators modules differences"
     for outcome, keys in ((pair, f"{shared} {own}"), (suite, f"{shared} results")):
         assert set(outcome.to_dict()) == set(keys.split())
         assert_offers(dir(outcome), f"{keys} save to_dict")

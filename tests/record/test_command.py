@@ -107,9 +107,17 @@ def test_a_step_holds_every_optimizer_and_micro_batch_but_no_loader_worker(tmp_p
     ]
 
 
-def test_a_short_script_is_explained(tmp_path):
-    with pytest.raises(InputError, match=f"ended after {TRACED_STEP} steps, and a recording takes 7 steps"):
-        run(*script(f"for _ in range({TRACED_STEP}): train()"))
+def test_a_short_script_gets_a_trace_and_the_timings_that_there_was_room_for(tmp_path, capfd):
+    assert run(*script(f"for _ in range({TRACED_STEP}): train()")) == 0
+    assert f"made {TRACED_STEP} steps, so 2 could be timed and 1 profiled" in capfd.readouterr().err
+    result = Recorded(tmp_path / "out")
+    assert (result.sidecar["short"], len(result.sidecar["step_ms"])) == (True, 2)
+    assert result.labels("Optimizer.step") == ["Optimizer.step#Adam.step"]
+
+
+def test_a_single_step_of_training_is_explained(tmp_path):
+    with pytest.raises(InputError, match="ended after 1 step, of which none could be traced"):
+        run(*script("train()"))
     assert listing(tmp_path / "out") == []
 
 

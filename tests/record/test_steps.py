@@ -1,6 +1,6 @@
 import pytest
 
-from etreplay.recorder.automatic import Boundary, StepFinder
+from etreplay.recorder.optimizer_steps import Boundary, StepFinder
 
 
 class Optimizer:
@@ -15,9 +15,9 @@ def steps_in(calls, **options):
         if steps:
             steps[-1] += letter
         boundary = finder.after_call(optimizers[letter])
-        if boundary is Boundary.WARMING:
+        if boundary in (Boundary.CHANGED, Boundary.FIRST):
             steps = []
-        elif boundary is Boundary.STEP:
+        if boundary in (Boundary.FIRST, Boundary.STEP):
             steps.append("")
     return set(steps[:-1])
 

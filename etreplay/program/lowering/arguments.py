@@ -11,7 +11,7 @@ from etreplay.operators import plausible_values
 from etreplay.operators.enums import ENUMS, TORCH_DTYPES
 from etreplay.program.instructions import Var
 from etreplay.program.placement import Placement
-from etreplay.recorded import Opaque, Parameter
+from etreplay.recorded import Opaque, Packed, Parameter, leaves
 from etreplay.torch_private import dispatcher
 from etreplay.torch_private.dispatcher import Overload
 
@@ -132,11 +132,15 @@ class Arguments:
             return self._number(Number("complex128", None))
         if self._lenient or parameter.type.startswith("Optional"):
             return None
-        raise UnusableError(f"the trace keeps nothing of its argument '{parameter.name}' ({value.type})")
+        reason = f"the trace keeps nothing of its argument '{parameter.name}' ({value.type})"
+        is_packed = "quantized" in self._op.name
+        raise UnusableError(
+            reason + ("; `etreplay record` saves the layout of packed weights" if is_packed else "")
+        )
 
 
 def check_dtypes(op: Op) -> None:
-    for value in op.tensors:
+    for value in (*op.tensors, *(leaves(op.args, Packed) if "quantized" in op.name else ())):
         if value.dtype not in TORCH_DTYPES:
             raise UnusableError(f"it uses a dtype that this torch does not have: {value.dtype}")
 

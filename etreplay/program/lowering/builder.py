@@ -10,8 +10,8 @@ from etreplay.graph.model import Buffer, Op, Value
 from etreplay.operators.domains import Between, Domain, hull
 from etreplay.program.instructions import Instruction, OpInfo, Storage, Var, helper
 from etreplay.program.lowering.op_info import op_info
-from etreplay.program.placement import Placement
-from etreplay.recorded import MemoryKind, TensorRef, extent, strides_of
+from etreplay.program.placement import CPU, Placement
+from etreplay.recorded import MemoryKind, Packed, TensorRef, extent, strides_of
 from etreplay.results.model import Mismatch
 
 
@@ -27,6 +27,7 @@ class Builder:
         self._vars: dict[Value, Var] = {}
         self._latest: dict[Buffer, Var] = {}
         self._prepared: dict[tuple[Value, Domain], Var] = {}
+        self._packed: dict[Packed, Var] = {}
         self._count = 0
 
     def info(self, op: Op) -> OpInfo:
@@ -72,6 +73,12 @@ class Builder:
             var.storage.need = domain
             note_range(var, recorded)
         return var
+
+    def packed(self, weights: Packed) -> Var:
+        if weights not in self._packed:
+            ref = TensorRef(0, 0, 0, 0, 1, "cpu", "qint8", (0,), (1,))
+            self._packed[weights] = self._input(ref, Storage(CPU, ref.dtype, is_input=True, packed=weights))
+        return self._packed[weights]
 
     def _undefined(self, value: Value, reader: Op) -> Var:
         ref, base = value.ref, self._latest.get(value.buffer)

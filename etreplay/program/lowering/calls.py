@@ -17,7 +17,7 @@ from etreplay.program.lowering.arguments import Arguments, Binder, UnusableError
 from etreplay.program.lowering.builder import Builder, Fixes, note_range
 from etreplay.program.lowering.contents import Contents
 from etreplay.program.lowering.needs import needs_of
-from etreplay.recorded import leaves, strides_of
+from etreplay.recorded import Packed, leaves, map_leaves, strides_of
 from etreplay.torch_private import dispatcher
 
 _RESTRIDED = "the same op, on a copy of its input in the recorded layout"
@@ -48,7 +48,7 @@ class Calls:
         """Raises UnusableError if it cannot be called."""
         substitute = self._substitute(op)
         self._check(op, substitute)
-        is_certain = op.maybe_number is None and not self._inferred
+        is_certain = not (op.maybe_number or self._inferred or op.node.attr("stand_ins"))
         if op.maybe_number and self._is_number(op, op.maybe_number):
             op = op.with_number()
             self.took_number.add(op.id)
@@ -57,14 +57,20 @@ class Calls:
         args, kwargs = arguments.split(with_defaults=substitute is not None)
         args = _with_vars(args, variables)
         kwargs = {name: _with_vars(value, variables) for name, value in kwargs.items()}
+        packed = (
+            [self._builder.packed(each) for each in leaves(args, Packed)] if "quantized" in op.name else []
+        )
+        args = map_leaves(args, Packed, self._builder.packed) if packed else args
         function, overload, args = self._function(op, substitute, args, kwargs)
-        reads, writes = list(variables.values()), [variables[value] for value in op.writes]
+        reads, writes = [*variables.values(), *packed], [variables[value] for value in op.writes]
         for var in writes:
             var.storage.written = True
         for value, var in variables.items() if op.operator.written else ():
             var.reshaped |= value.reshaped and _reshapes(op, value)
         results, made = self._bind_results(op, variables, self._shape_varies(op, reads, is_certain))
-        exact = self.contents.update(op, variables, made, arguments.exact and is_certain and not substitute)
+        exact = self.contents.update(
+            op, variables, made, arguments.exact and is_certain and not (substitute or packed)
+        )
         self.lost_numbers += arguments.lost_numbers
         call = self._builder.info(op), CALL, function, args, kwargs, results, reads, writes
         self._builder.instructions.append(

@@ -221,8 +221,8 @@ def filled_unseen(graph: Graph) -> list[Notice]:
     if not readers:
         return []
     message = (
-        f"{len(readers):,} op(s) read a tensor that no op wrote, first node {readers[0].id} "
-        f"({readers[0].name}). Code outside the trace filled it, such as an extension's kernel, and the "
+        f"{len(readers):,} op(s) read a tensor that no op wrote, first "
+        f"{readers[0].describe()}. Code outside the trace filled it, such as an extension's kernel, and the "
         "replay lacks that work. Register such code with torch.library, and use `etreplay record`."
     )
     return [Notice("hidden_work", message)]

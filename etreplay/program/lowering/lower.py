@@ -174,7 +174,7 @@ def _limits(graph: Graph, inputs: list[Var], placement: Placement) -> list[Notic
     long = (op for op in graph.ops if len(op.reads) >= _LONGEST_RECORDED_LIST)
     if cut := [op for op in long if _LONGEST_RECORDED_LIST in (len(a) for a in op.args if type(a) is list)]:
         message = (
-            f"The observer cut a list of tensors short in node {cut[0].id} ({cut[0].name}) of {graph.path}, "
+            f"The observer cut a list of tensors short in {cut[0].describe()} of {graph.path}, "
             "so it does less work."
         )
         notices.append(Notice("list_cut_short", message))

@@ -13,6 +13,8 @@ from etreplay.program.instructions import CALL, GRAPH, ISSUE, REGION, WAIT, Inst
 from etreplay.program.model import Program, count_ops
 from etreplay.program.views import Views, resized
 
+LEFT_EAGER = "the original ran it outside torch.compile"
+
 
 def hoist_uncapturable(program: Program) -> Program:
     """Move what cannot be captured to the step's end or start, where its hazards allow. That saves graphs.
@@ -138,6 +140,8 @@ def _why_not_captured(instruction: Instruction, program: Program) -> str | None:
     gpu, op = program.placement.target, instruction.op
     if instruction.role == REGION:  # It was formed from what can be captured.
         return None
+    if op.id in program.left_eager:
+        return LEFT_EAGER
     if instruction.communicates:
         buffers = [var for var in instruction.reads if not var.is_handle]
         on_gpu = buffers and all(var.storage.device == gpu for var in buffers)

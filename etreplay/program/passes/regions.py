@@ -13,7 +13,7 @@ from etreplay.program import library
 from etreplay.program.instructions import CALL, ISSUE, REGION, WAIT, Block, Instruction, Storage, Var
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program, count_ops
-from etreplay.program.passes.captures import breaks_by_op, host_seeds, uncapturable
+from etreplay.program.passes.captures import LEFT_EAGER, breaks_by_op, host_seeds, uncapturable
 from etreplay.program.passes.lifetimes import survivors
 from etreplay.program.views import UnreadWrites, Views, overlap, resized
 from etreplay.recorded import byte_range, strides_of
@@ -183,6 +183,8 @@ def empty_like(var: Var) -> torch.Tensor:
 
 def _ruled_out(instruction: Instruction, program: Program, changing: set[Var]) -> str | None:
     op, touched = instruction.op, (*instruction.reads, *instruction.defines)
+    if op.id in program.left_eager:
+        return LEFT_EAGER
     if instruction.communicates:
         return "collectives and their waits run between regions"
     if instruction.function in (library.mark_copy, library.await_copy):

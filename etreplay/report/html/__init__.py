@@ -15,7 +15,8 @@ from markupsafe import Markup
 
 from etreplay.analysis.timeline import critical_path, lanes, slowest_rank
 from etreplay.report.document import Document, Listing, Table, clipped
-from etreplay.report.summary import full_document
+from etreplay.report.html.flame import Flame, flame_graph
+from etreplay.report.summary import brief_document, full_document
 from etreplay.results.collector import collector_paused
 from etreplay.results.file import to_json
 from etreplay.results.model import Result, is_operator_benchmark
@@ -38,6 +39,7 @@ def result_page(result: Result) -> str:
     return render(
         "result.html.jinja",
         document=document,
+        flame=flame_graph(result),
         listings=[section for section in document.sections if isinstance(section, Listing)],
         tables=[section for section in document.sections if isinstance(section, Table)],
         settings={**result.environment, **result.settings, "digest": result.trace.digest},
@@ -51,9 +53,14 @@ def document_page(document: Document) -> str:
     return render("document.html.jinja", document=document)
 
 
-def document_fragment(document: Document) -> str:
+def result_fragment(result: Result) -> str:
+    flame = None if is_operator_benchmark(result) else flame_graph(result)
+    return document_fragment(brief_document(result), flame)
+
+
+def document_fragment(document: Document, flame: Flame | None = None) -> str:
     """For `_repr_html_`: no script, and styles that reach nothing else in the notebook."""
-    return render("fragment.html.jinja", document=document)
+    return render("fragment.html.jinja", document=document, flame=flame)
 
 
 def render(template: str, **values: Any) -> str:
@@ -92,6 +99,7 @@ def _chart_data(result: Result) -> dict[str, Any]:
         for name in ("name", "shapes", "phase", "status", "kind", "clock")
     }
     text_columns["scope"] = indices(" / ".join(op.scope) for op in ops)
+    text_columns |= {name: indices(getattr(op, name) or "" for op in ops) for name in ("module", "source")}
     return {
         "strings": [printable(clipped(text, _TEXT_LIMIT)) for text in strings],
         "text": text_columns,

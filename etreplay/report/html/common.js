@@ -21,7 +21,8 @@ const byteSize = (bytes) => scaled(bytes, SIZE_UNITS, 4);
 function describe(row) {
   const place = `${severalRanks ? `rank ${numbers.rank[row]}, ` : ""}node ${numbers.node[row]}`;
   const times = `replay ${duration(numbers.replay[row])}, original ${duration(numbers.original[row])}`;
-  const lines = [`${textOf("name", row)} (${place})`, textOf("shapes", row), textOf("scope", row), times];
+  const texts = ["shapes", "module", "source", "scope"].map((column) => textOf(column, row));
+  const lines = [`${textOf("name", row)} (${place})`, ...texts, times];
   return lines.filter(Boolean).join("\n");
 }
 

@@ -30,6 +30,8 @@ const columns = [
   { ...textColumn("Operator", "name"), visible: true },
   textColumn("Shapes", "shapes"),
   textColumn("Phase", "phase"),
+  textColumn("Module", "module"),
+  textColumn("Source", "source"),
   textColumn("Scope", "scope"),
   textColumn("Status", "status"),
   textColumn("Clock", "clock"),

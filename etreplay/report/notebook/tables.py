@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from etreplay.analysis.bandwidth import Throughput, throughput
 from etreplay.analysis.differences import costliest, differences
+from etreplay.analysis.modules import module_tree
 from etreplay.analysis.timeline import critical_path, slowest_rank
 from etreplay.errors import InputError
 from etreplay.report.notebook import require
@@ -19,9 +20,10 @@ if TYPE_CHECKING:
 
 
 def result_table(result: Result, name: str = "ops", *, by: str = "operator") -> "pd.DataFrame":
-    """One of: ops, differences, costliest, throughput, critical_path, collectives, steps, memory.
+    """One of: ops, differences, costliest, throughput, critical_path, collectives, steps, modules, memory.
 
-    `by` groups the differences and the costliest: phase, annotation, operator, shape or op.
+    `by` groups the differences and the costliest: phase, annotation, call, module, source, operator,
+    shape or op.
     """
     tables: dict[str, Callable[[], pd.DataFrame]] = {
         "ops": lambda: _ops(result.ops),
@@ -31,6 +33,7 @@ def result_table(result: Result, name: str = "ops", *, by: str = "operator") -> 
         "critical_path": lambda: _ops(_path_ops(result)),
         "collectives": lambda: _records(result.collectives, [field.name for field in fields(CollectiveRow)]),
         "steps": lambda: _steps(result),
+        "modules": lambda: _modules(result),
         "memory": lambda: _records(result.memory.largest, [field.name for field in fields(LiveTensor)]),
     }
     if name not in tables:
@@ -53,6 +56,18 @@ def graph_table(graph: "nx.DiGraph") -> "pd.DataFrame":
 def _ops(ops: list[OpRow]) -> "pd.DataFrame":
     columns = op_columns()
     return _frame([op_values(op, columns) for op in ops], columns)
+
+
+def _modules(result: Result) -> "pd.DataFrame":
+    """The tree, depth first. A row includes those below it."""
+    tree, figures = module_tree(result), ["replay_us", "original_us", "peak_bytes"]
+    rows = [
+        [each.path or each.name, each.module_class, each.count, depth, each.source]
+        + [each.totals[name] if tree.totals[name] else None for name in figures]
+        for each, depth in (tree.walk() if tree else ())
+        if tree and depth
+    ]
+    return _frame(rows, ["module", "module_class", "count", "depth", "source", *figures])
 
 
 def _path_ops(result: Result) -> list[OpRow]:

@@ -1,0 +1,69 @@
+"""Finding the module that registered each custom operator, so that a replay can say what to import."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+
+import torch
+
+from etreplay.recorder.kineto_events import mapped
+from etreplay.torch_private.recording import registration_of
+
+_ALWAYS_THERE = ("aten", "c10d", "_c10d_functional", "prims", "profiler", "quantized", "_quantized")
+_NEVER_DEFINE_ANY = {*sys.stdlib_module_names, "torch", "etreplay"}
+
+
+def libraries_of(operators: Iterable[str]) -> dict[str, dict[str, str | None]]:
+    """By operator, its `module` and `file`. A shared library that was loaded by path has no module."""
+    custom = sorted(name for name in operators if name.partition("::")[0] not in _ALWAYS_THERE)
+    files = _module_files() if custom else {}
+    found = {name: _library_of(name, files) for name in custom}
+    return {name: {"module": each[0], "file": each[1]} for name, each in found.items() if each}
+
+
+def _module_files() -> dict[str, str]:
+    # Asking a lazy module for an attribute could import more.
+    namespaces = ((name, getattr(module, "__dict__", {})) for name, module in list(sys.modules.items()))
+    return {
+        name: os.path.abspath(file) for name, own in namespaces if type(file := own.get("__file__")) is str
+    }
+
+
+def _library_of(operator: str, files: dict[str, str]) -> tuple[str | None, str | None] | None:
+    module, places = registration_of(operator)
+    if module is not None:
+        return module, files.get(module)
+    others = {name: file for name, file in files.items() if name.partition(".")[0] not in _NEVER_DEFINE_ANY}
+    for place in map(os.path.abspath, places):
+        if name := next((name for name, file in others.items() if file == place), None):
+            return name, place
+    # torch names only its own file for `torch.library.define`, and a C++ source for an extension.
+    if any(place.endswith(".py") for place in places[:1]):
+        sources = ((name, file) for name, file in reversed(others.items()) if file.endswith(".py"))
+        return next((each for each in sources if _mentions(each[1], operator, "define")), None)
+    return next(
+        (each for each in _shared_libraries(others) if _mentions(each[1], *operator.split("::"))), None
+    )
+
+
+def _shared_libraries(files: dict[str, str]) -> Iterator[tuple[str | None, str]]:
+    """Each with the package that holds it. Importing that also registers what its Python code adds."""
+    packages = {
+        Path(file).parent: name
+        for name, file in files.items()
+        if "." not in name and Path(file).stem == "__init__"
+    }
+    for library in sorted(torch.ops.loaded_libraries):
+        yield next(filter(None, map(packages.get, Path(library).parents)), None), library
+    for name, file in files.items():
+        if file.endswith(tuple(EXTENSION_SUFFIXES)):
+            yield name, file
+
+
+def _mentions(file: str, *words: str) -> bool:
+    with suppress(OSError, ValueError), mapped(Path(file)) as content:  # An empty file cannot be mapped.
+        return all(content.find(word.encode()) >= 0 for word in words)
+    return False

@@ -1,0 +1,58 @@
+"""Naming the modules that a step called, by their paths in the models that hold them."""
+
+import gc
+from collections import Counter
+from collections.abc import Collection
+
+from torch import nn
+
+from etreplay.recorded import Module
+
+
+def name_modules(called: Collection[nn.Module], unheld: Collection[type]) -> dict[object, Module]:
+    """By `id`, and by class for the outermost modules that are gone again, which `unheld` lists."""
+    ids = set(map(id, called))
+    trees = sorted(
+        (list(root.named_modules()) for root in _roots(called)),
+        key=lambda tree: (-sum(id(module) in ids for _, module in tree), len(tree)),
+    )
+    used = []
+    for tree in trees:  # A module that two models share belongs to the one that the step used more.
+        if own := ids.intersection(id(module) for _, module in tree):
+            used.append(tree)
+            ids -= own
+    order = {id(module): position for position, module in enumerate(called)}
+    used.sort(key=lambda tree: min(order.get(id(module), len(order)) for _, module in tree))
+
+    several = sum(len(tree) > 1 for tree in used) > 1  # Their paths could clash.
+    names: dict[object, Module] = {}
+    classes: Counter[str] = Counter()
+
+    def outermost(kind: type) -> Module:
+        classes[kind.__name__] += 1
+        count = classes[kind.__name__]
+        return Module(kind.__name__ + (f"_{count}" if count > 1 else ""), kind.__name__)
+
+    for (_, root), *inner in used:
+        by_path = {"": names.setdefault(id(root), outermost(type(root)))}
+        prefix = f"{by_path[''].path}." if several else ""
+        for path, module in inner:
+            parent = by_path.get(path.rpartition(".")[0], by_path[""])
+            by_path[path] = Module(prefix + path, type(module).__name__, parent)
+            names.setdefault(id(module), by_path[path])
+    return names | {kind: outermost(kind) for kind in unheld}
+
+
+def _roots(called: Collection[nn.Module]) -> list[nn.Module]:
+    """The modules that no other holds. The outermost is often never called, as with `generate`."""
+    objects = gc.get_objects()
+    # By type, since `isinstance` would run the code of lazy proxies.
+    types = {each for each in set(map(type, objects)) if issubclass(each, nn.Module)}
+    modules = {id(each): each for each in (*called, *objects) if type(each) in types and _is_whole(each)}
+    held = {id(child) for module in modules.values() for child in module.children()}
+    return [module for key, module in modules.items() if key not in held]
+
+
+def _is_whole(module: nn.Module) -> bool:
+    """Its constructor may have failed, or be running."""
+    return "training" in vars(module)

@@ -1,0 +1,155 @@
+"""Taking a program through the phases of a recording, as its steps begin and end."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from etreplay.errors import InputError
+from etreplay.recorder.folder import prepare
+from etreplay.recorder.phases import Phases, Step
+from etreplay.recorder.plan import Plan, Saved
+from etreplay.recorder.traced_step import StepDropped, StepFailed
+from etreplay.torch_private.profiler import is_profiling
+from etreplay.torch_private.recording import watching_profilers
+
+_open_stepper: Stepper | None = None
+
+
+class Stepper:
+    """A process has one open at a time. It closes itself once the recording is `saved`."""
+
+    def __init__(self, folder: Path, plan: Plan, early_trace: bool = False) -> None:
+        global _open_stepper
+        prepare(folder)
+        if _open_stepper is not None:  # A notebook cell that never left its block.
+            _open_stepper.close()
+        _open_stepper = self
+        self.steps = 0
+        self.saved: Saved | None = None
+        self.was_interrupted = False  # By the program's own profiler.
+        self._folder, self._plan, self._early_trace = folder, plan, early_trace
+        self._phases: Phases | None = None
+        self._coming: Generator[Step, None, None] | None = None
+        self._next: Step | None = None
+        self._current: Step | None = None
+        self._rest_first = self._other_profiler = self._is_busy = False
+        self._hooks = ExitStack()
+        self._hooks.enter_context(watching_profilers(self._before_profiler, self._after_profiler))
+
+    @property
+    def is_open(self) -> bool:
+        return _open_stepper is self
+
+    def begin(self) -> None:
+        if not self.is_open or self._other_profiler:
+            return
+        with self._busy():
+            if self._phases is None:
+                self._phases = Phases(
+                    self._folder, self._plan, self.steps, self._early_trace, self._rest_first
+                )
+                self._coming = self._phases.steps()
+                self._advance()
+            if step := self._next:
+                step.__enter__()
+                self._current = step
+
+    def end(self) -> None:
+        self.steps += self.is_open
+        if self._current is None:
+            return
+        with self._busy():
+            self._leave_step(None)
+            if self._phases and self._phases.met_profiler:
+                self.was_interrupted = True
+                self.start_over()
+            else:
+                self._advance()
+
+    def start_over(self) -> None:
+        """Whatever has been measured is void."""
+        # A label that this profile has seen open must not close under the next.
+        self._rest_first = is_profiling()
+        coming, self._phases, self._coming = self._coming, None, None
+        try:
+            self._leave_step(StepDropped())
+        finally:
+            if coming is not None:
+                coming.close()
+
+    def fail(self) -> None:
+        """The program raised an error. If the traced step was under way, its ops so far are saved."""
+        # The program's own error is the one to show.
+        with suppress(InputError, RuntimeError, OSError), self._busy():
+            if self._leave_step(StepFailed()):
+                self._advance()
+        self.start_over()
+
+    def finish_early(self) -> None:
+        """The program has ended. Save the early trace, with the times that there are."""
+        if self._phases is not None:
+            with self._busy():
+                self._leave_step(StepDropped())
+                self._phases.program_ended = True
+                self._advance()
+
+    def close(self) -> None:
+        global _open_stepper
+        if self.is_open:
+            _open_stepper = None
+        self._hooks.close()
+        self.start_over()
+
+    def _leave_step(self, error: Exception | None) -> bool:
+        """Whether the step's context dealt with the error."""
+        step, self._current = self._current, None
+        return bool(step and step.__exit__(type(error) if error else None, error, None))
+
+    def _advance(self) -> None:
+        assert self._phases is not None and self._coming is not None
+        self._next = next(self._coming, None)
+        if self._next is None:
+            self.saved, self._phases = self._phases.saved, None
+        if self.saved:
+            self.close()
+
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        """Around the recorder's own work. A failure in it ends the recording."""
+        self._is_busy = True
+        try:
+            yield
+        except BaseException as error:
+            try:
+                if self._coming is not None and isinstance(error, OSError):
+                    self._coming.throw(error)  # The draft says what could not be written.
+            finally:
+                self.close()
+            raise
+        finally:
+            self._is_busy = False
+
+    def _before_profiler(self) -> None:
+        """The program's own profiler goes first, and the recording starts over once it has finished."""
+        if not self._is_busy:
+            self.start_over()
+            self._other_profiler = self.was_interrupted = True
+
+    def _after_profiler(self) -> None:
+        self._other_profiler = False
+
+
+def _stop_in_forked_child() -> None:
+    """A forked child, such as a DataLoader worker, must not carry on its parent's recording."""
+    if (stepper := _open_stepper) is not None:
+        _inherited.append((stepper._coming, stepper._current))  # Closing would finish the parent's files.
+        stepper._coming = stepper._current = None
+        stepper.close()
+
+
+_inherited: list[object] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_in_forked_child)

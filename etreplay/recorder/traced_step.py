@@ -1,0 +1,118 @@
+"""The step that runs under the observer, and what the sidecar keeps of it."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from etreplay.dtypes import dtype_name, is_integral
+from etreplay.recorded import site_tables
+from etreplay.recorder import annotate, kineto_events
+from etreplay.recorder.allocations import memory_notes
+from etreplay.recorder.folder import Draft
+from etreplay.recorder.libraries import libraries_of
+from etreplay.recorder.notes import CallNotes
+from etreplay.recorder.observers import step_label, tracing
+from etreplay.recorder.packed_weights import describe_packed
+from etreplay.recorder.sites import SiteTracker
+from etreplay.torch_private.compiling import before_compiling
+from etreplay.torch_private.recording import has_backward_threads, mark
+
+
+class StepFailed(Exception):
+    """Thrown into a step's context when the program raised an error."""
+
+
+class StepDropped(Exception):
+    """Thrown into a step's context when nothing of the step is wanted."""
+
+
+class Tracer:
+    """Each good trace replaces the one before it, in the draft and in these attributes."""
+
+    def __init__(self, draft: Draft, save_data: bool) -> None:
+        self.notes: dict[str, Any] | None = None  # Its part of the sidecar.
+        self.step: int | None = None
+        self.is_early = True
+        self._draft, self._save_data = draft, save_data
+        self._input_types: dict[str, set[str]] | None = None
+        self._ranges = True
+
+    def learn_from(self, kineto: Path) -> None:
+        """A profile of earlier steps tells which ops to expect."""
+        self._input_types = kineto_events.input_types(kineto)
+        self._ranges &= _ranges_are_safe(kineto, self._input_types)
+
+    @contextmanager
+    def tracing(self, number: int, is_early: bool) -> Iterator[None]:
+        """An early trace comes before the timed steps, so it leaves the GPU's profiler alone."""
+        draft, sites, complete = self._draft, SiteTracker(), True
+        calls = CallNotes(self._input_types, draft.data if self._save_data else None)
+        if has_backward_threads():
+            sites.follow_backward_threads()
+        with ExitStack() as observing:
+            observing.callback(sites.stop)
+            observing.enter_context(calls.open())
+            observing.enter_context(tracing(draft, self._ranges, calls.padding, with_gpu=not is_early))
+            observing.enter_context(calls.tensors.watching())
+            observing.enter_context(step_label(number))
+            observing.enter_context(sites.following())
+            try:
+                with _dropped_on_compiling(observing, is_early) as dropped:
+                    yield
+            except StepFailed:
+                if is_early:
+                    raise
+                complete = False
+            if dropped.is_set():
+                return
+            mark(annotate.END_MARK)
+        trace = annotate.finish(draft, calls.by_number)
+        if self._ranges and complete and not trace.reached_end:
+            self._ranges = False  # Some tensor has no range, so the next step is traced without any.
+            return
+        self.is_early = is_early
+        if not complete and not trace.operators:
+            self.notes = None
+            return
+        found = sites.sites()
+        self.step, self.notes = (
+            number,
+            {
+                "complete": complete,
+                "ranges": self._ranges,
+                "orphans": trace.had_orphans,
+                "nodes": trace.nodes,
+                "packed": list(map(describe_packed, calls.packed)),
+                "libraries": libraries_of(trace.operators),
+                **site_tables({node: found[site] for node, site in trace.site_numbers.items()}),
+            },
+        )
+        if complete:
+            tensors = calls.tensors
+            self.notes["memory"] = memory_notes(
+                draft.traced_kineto, trace.memory_marks, tensors.watched, tensors.start_bytes
+            )
+        draft.keep_trace()
+
+
+@contextmanager
+def _dropped_on_compiling(observing: ExitStack, is_early: bool) -> Iterator[threading.Event]:
+    """Compiling under the observer would take far longer, and fill the trace with the compiler's own ops."""
+    dropped, thread = threading.Event(), threading.get_ident()
+
+    def drop() -> None:
+        if is_early and threading.get_ident() == thread and not dropped.is_set():
+            dropped.set()
+            observing.__exit__(StepDropped, StepDropped(), None)
+
+    with before_compiling(drop):
+        yield dropped
+
+
+def _ranges_are_safe(kineto: Path, input_types: dict[str, set[str]]) -> bool:
+    """Whether the observer can take every tensor's range. After a failure it stops recording the thread."""
+    dtypes = {dtype_name(spelling) for types in input_types.values() for spelling in types}
+    in_subclasses = map(dtype_name, kineto_events.subclass_input_types(kineto))
+    return dtypes.isdisjoint({"uint16", "uint32", "uint64"}) and not any(map(is_integral, in_subclasses))

@@ -1,0 +1,65 @@
+"""The flame graph of a result's modules, as its template needs it."""
+
+import zlib
+from typing import NamedTuple
+
+from etreplay.analysis.modules import Branch, Measure, measures, module_tree
+from etreplay.report import units
+from etreplay.report.document import clipped
+from etreplay.report.modules import describe_class
+from etreplay.results.model import Result
+
+_TITLES = {
+    "replay_us": "Replay's op time",
+    "original_us": "Original's op time",
+    "peak_bytes": "Memory at the peak",
+}
+_LEAST_SHARE = 0.0002  # Of the step. Narrower frames would only make the page large.
+_NAME_LIMIT = 200
+
+
+class Frame(NamedTuple):
+    name: str
+    module_class: str
+    figures: list[tuple[Measure, str]]
+    tooltip: str
+    style: str  # Its colour, and its share of its parent by each measure.
+    children: "list[Frame]"
+
+
+class Flame(NamedTuple):
+    measures: list[tuple[Measure, str]]
+    root: Frame
+
+
+def flame_graph(result: Result) -> Flame | None:
+    tree = module_tree(result)
+    if tree is None or not (known := measures(tree)):
+        return None
+
+    def frame(branch: Branch, parent: Branch) -> Frame:
+        own = branch.totals
+        figures = [
+            (each, (units.size if each == "peak_bytes" else units.duration)(own[each])) for each in known
+        ]
+        facts = [
+            f"{_TITLES[each]} {text} ({units.percent(own[each] / tree.totals[each])})"
+            for each, text in figures
+        ]
+        if own["backward_us"]:
+            facts.insert(1, f"{units.percent(own['backward_us'] / own['replay_us'])} of it backward")
+        texts = branch.path or branch.name, describe_class(branch), branch.source
+        tooltip = "; ".join([", ".join(clipped(text, _NAME_LIMIT) for text in texts if text), *facts])
+        style = [f"--{each}: {own[each] / (parent.totals[each] or 1):.3%}" for each in known]
+        hue = zlib.crc32(branch.module_class.encode(errors="replace")) % 360
+        style += [f"--hue: {hue}", f"--saturation: {55 if branch.path else 0}%"]
+        wide = [
+            c
+            for c in branch.children
+            if any(c.totals[each] >= _LEAST_SHARE * tree.totals[each] for each in known)
+        ]
+        kind = "" if branch.name == describe_class(branch) else describe_class(branch)
+        name, kind = (clipped(text, _NAME_LIMIT) for text in (branch.name, kind))
+        return Frame(name, kind, figures, tooltip, "; ".join(style), [frame(child, branch) for child in wide])
+
+    return Flame([(each, _TITLES[each]) for each in known], frame(tree, tree))

@@ -1,0 +1,69 @@
+"""What a Python frame shows of torch's modules and of torch.compile."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_CALL_MODULE = torch.nn.Module._call_impl.__code__
+_COMPILE_WRAPPERS = {"compile_wrapper": True, "_fn": False}  # Those of `compile`, and of `disable`.
+NOTABLE_NAMES = {_CALL_MODULE.co_name, "forward", *_COMPILE_WRAPPERS}
+
+
+def never_compiled(function: Function, nor_its_calls: bool = True) -> Function:
+    """Keep torch.compile off a function that runs in the midst of the program's code, at no cost per call."""
+    frames = torch._C._dynamo.eval_frame
+    inner = frames._FrameAction.SKIP if nor_its_calls else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(
+        function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, inner)
+    )
+    return function
+
+
+class Uncompiled:
+    """The context that `make` gives. torch.compile sees none of its own code, but does see its block."""
+
+    @never_compiled
+    def __init__(self, make: Callable[..., AbstractContextManager[None]], *args: Any) -> None:
+        self._context = make(*args)
+
+    @never_compiled
+    def __enter__(self) -> None:
+        self._context.__enter__()
+
+    @never_compiled
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._context.__exit__(*error)
+
+
+def stack() -> Iterator[FrameType]:
+    """This thread's frames, the innermost first."""
+    frame = inspect.currentframe()
+    while frame and (frame := frame.f_back):
+        yield frame
+
+
+def module_called(frame: FrameType) -> torch.nn.Module | None:
+    """If the frame is a module's call, hooks included, or a `forward` that was called directly."""
+    code, caller = frame.f_code, frame.f_back
+    is_direct = code.co_name == "forward" and not (caller and caller.f_code is _CALL_MODULE)
+    if code is not _CALL_MODULE and not is_direct:
+        return None
+    module = frame.f_locals.get("self")
+    return module if issubclass(type(module), torch.nn.Module) else None
+
+
+def turns_compiling(frame: FrameType) -> bool | None:
+    """Whether the frame turns torch.compile on or off for what it calls; None if neither."""
+    is_dynamos = frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+    return _COMPILE_WRAPPERS.get(frame.f_code.co_name) if is_dynamos else None
+
+
+def is_generated(frame: FrameType) -> bool:
+    """By Inductor, which keeps its code in files."""
+    return str(frame.f_globals.get("__name__")).startswith("torch._inductor.")
