@@ -101,6 +101,30 @@ def write_output(path: StrPath, content: bytes | str, inputs: Iterable[StrPath |
         stream.write(content.encode(errors="replace") if isinstance(content, str) else content)
 
 
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """A scratch folder. Once the block has succeeded, its files take the place of all those in `folder`."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"cannot write into {folder}: it is a file. Name a folder.")
+    is_new = not folder.exists()
+    with _naming_the_cause(folder):
+        scratch = _scratch_for(folder / "files")
+        scratch.mkdir(parents=True)
+        try:
+            yield scratch
+            names = {path.name for path in scratch.iterdir()}
+            for name in names:
+                copy_permissions(folder / name, scratch / name)
+                (scratch / name).replace(folder / name)
+            for path in folder.iterdir():
+                if path.is_file() and path.name not in names:
+                    path.unlink()
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            if is_new and not any(folder.iterdir()):
+                folder.rmdir()
+
+
 def copy_permissions(old: Path, new: Path) -> None:
     """For a file that is about to take the place of another, if there is one."""
     with suppress(OSError):  # Only root may give a file away.

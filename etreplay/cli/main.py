@@ -18,6 +18,7 @@ _COMMANDS = {
     "run": "replay a trace, time it, and compare with the original (the default)",
     "inspect": "describe a trace and list every obstacle to replaying it",
     "record": "record an unmodified training or inference script",
+    "share": "copy a trace without its data and its names, to send away",
     "compare": "gate on two saved results",
     "ab": "gate on two set-ups, measured in alternation",
     "ops": "benchmark each distinct operator call alone",

@@ -1,6 +1,7 @@
 """The flags that several commands share."""
 
 import argparse
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,11 @@ from etreplay.options import MODES, OP_KINDS, Options
 
 
 def add_trace_arguments(parser: argparse.ArgumentParser, kernels: bool = True) -> None:
+    add_input_arguments(parser)
+    add_selection_arguments(parser, kernels)
+
+
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("trace", metavar="TRACE", type=Path, help="a trace file, a folder or an archive")
     parser.add_argument(
         "--kineto",
@@ -17,7 +23,16 @@ def add_trace_arguments(parser: argparse.ArgumentParser, kernels: bool = True) -
         type=Path,
         help="the original's timings (default: a matching file beside the trace)",
     )
-    add_selection_arguments(parser, kernels)
+
+
+def add_import_argument(add: Callable[..., object]) -> None:
+    add(
+        "--import",
+        metavar="MODULE",
+        dest="imports",
+        action="append",
+        help="load custom operators or rules from a module, .py file or shared library; repeatable",
+    )
 
 
 def add_selection_arguments(parser: argparse.ArgumentParser, kernels: bool = True) -> None:
@@ -36,13 +51,7 @@ def add_selection_arguments(parser: argparse.ArgumentParser, kernels: bool = Tru
         help="leave out ops by name, such as 'fbgemm::*'; repeatable",
     )
     add("--rank", metavar="N", type=int, help="one rank alone, with stand-ins for its collectives")
-    add(
-        "--import",
-        metavar="MODULE",
-        dest="imports",
-        action="append",
-        help="load custom operators or rules from a module, .py file or shared library; repeatable",
-    )
+    add_import_argument(add)
     if kernels:
         add(
             "--trust-kernels",

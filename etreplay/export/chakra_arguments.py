@@ -1,23 +1,16 @@
 """An op's arguments as Chakra keeps them: the observer's four parallel lists, printed by Python."""
 
-import math
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
 
-from etreplay.dtypes import DTYPES, cpp_spelling
+from etreplay.dtypes import DTYPES
 from etreplay.graph.model import Buffer, Number, Op, StorageOf, Value
-from etreplay.recorded import Opaque, Packed, TensorRef, leaves
+from etreplay.recorded import Opaque, TensorRef, leaves
+from etreplay.trace.encoding import Encoded, encode
 
 _FIRST_NUMBER_ID = 1 << 48  # Past any id that the observer gives out.
-
-
-class Written(NamedTuple):
-    values: Any
-    shapes: Any
-    types: Any
-    strides: Any
 
 
 class ArgumentWriter:
@@ -32,45 +25,27 @@ class ArgumentWriter:
         values = (*op.reads, *leaves(op.results, Value))
         self._addresses = {value.ref.storage: self._storage(value) for value in values}
 
-    def write(self, arguments: list[Any]) -> Written:
-        items = [self._item(argument) for argument in arguments]
-        return Written(*([item[column] for item in items] for column in range(len(Written._fields))))
+    def write(self, arguments: list[Any]) -> Encoded:
+        return encode(self._as_recorded(arguments))
 
     def _storage(self, value: Value) -> int:
         return value.ref.storage and self._buffers.setdefault(value.buffer, len(self._buffers) + 1)
 
-    def _item(self, item: Any) -> Written:
+    def _as_recorded(self, item: Any) -> Any:
         if type(item) is list:
-            inner = self.write(item)
-            return inner._replace(types=f"GenericList[{','.join(inner.types)}]")
+            return list(map(self._as_recorded, item))
         if type(item) is Value:
-            return _tensor(item.ref, self._storage(item))
+            return item.ref._replace(storage=self._storage(item))
         if type(item) is TensorRef:
-            return _tensor(item, item.storage and self._addresses.setdefault(item.storage, next(self._ids)))
+            return item._replace(
+                storage=item.storage and self._addresses.setdefault(item.storage, next(self._ids))
+            )
         if type(item) is Number and (item.value is None or isinstance(item.value, complex)):
             id = next(self._ids)
-            return _tensor(TensorRef(id, id, 0, 1, DTYPES[item.kind].itemsize, "cpu", item.kind, (), ()), id)
+            return TensorRef(id, id, 0, 1, DTYPES[item.kind].itemsize, "cpu", item.kind, (), ())
         if type(item) is Number:
-            item = {"bool": bool, "int64": int, "float64": float}[item.kind](item.value)
-        value, kind = _scalar(item)
-        return Written(value, [], kind, [])
-
-
-def _tensor(ref: TensorRef, storage: int) -> Written:
-    values = [ref.id, storage, ref.offset, ref.numel, ref.itemsize, ref.device]
-    return Written(values, list(ref.shape), f"Tensor({cpp_spelling(ref.dtype)})", list(ref.strides or ()))
-
-
-def _scalar(item: Any) -> tuple[Any, str]:
-    if isinstance(item, float):
-        return float(item) if math.isfinite(item) else str(float(item)), "Double"
-    if type(item) in (bool, int, str):
-        return item, {bool: "Bool", int: "Int", str: "String"}[type(item)]
-    if item is None:
-        return "<None>", "None"
-    kinds: dict[type, str] = {StorageOf: "Storage", Packed: "Object"}
-    kind = item.type if type(item) is Opaque else kinds.get(type(item), "ComplexDouble")
-    return f"<{kind}>", kind
+            return {"bool": bool, "int64": int, "float64": float}[item.kind](item.value)
+        return Opaque("Storage") if type(item) is StorageOf else item
 
 
 def ranges_text(op: Op) -> str | None:

@@ -17,7 +17,7 @@ from etreplay.text import excerpt
 from etreplay.trace.model import Trace
 
 # Those of NCCL and its ports, and the all-reduces that LLM servers bring along.
-_COMMUNICATION = re.compile(r"[nr]ccl|mscclpp|all_?reduce|cross_device_reduce|^gloo:", re.IGNORECASE)
+COMMUNICATION = re.compile(r"[nr]ccl|mscclpp|all_?reduce|cross_device_reduce|^gloo:", re.IGNORECASE)
 _DISPATCH_US = 25.0  # A CPU op that is shorter spends most of its time on being called.
 
 
@@ -149,7 +149,7 @@ def _span(kernel: Kernel) -> Interval:
 
 
 def _communicates(kernel: Kernel, work: _Work) -> bool:
-    return bool((work.op and work.op.collective) or _COMMUNICATION.search(kernel.name))
+    return bool((work.op and work.op.collective) or COMMUNICATION.search(kernel.name))
 
 
 def _flops(op: Op | None) -> int | None:

@@ -33,6 +33,7 @@ _FORMS = {
     "monitored_barrier_": ("barrier", "monitored_barrier"),
 }
 _FORM_OF_RECORD = {recorded.replace("_", ""): form for form, recorded in _FORMS.values()}
+RECORD_NAMES = frozenset(recorded for _, recorded in _FORMS.values())
 _ROOTED = ("broadcast", "reduce", "gather", "scatter", *POINT_TO_POINT)
 
 

@@ -11,7 +11,7 @@ from etreplay.collectives import POINT_TO_POINT
 from etreplay.graph.model import Graph, Missing
 from etreplay.graph.profiled_work import missing_from_profile
 from etreplay.graph.triton import is_kernel
-from etreplay.trace.model import PARAM_COMMS, SCOPE_USER, STEP_LABEL, Node, Trace
+from etreplay.trace.model import PARAM_COMMS, SCOPE_USER, STEP_LABEL, Node, Trace, has_root
 from etreplay.trace.nesting import has_end_order
 
 OTHER_STEP = "they ran outside the replayed step"
@@ -63,10 +63,9 @@ def find_missing(
 
 
 def _lost_ending(trace: Trace, graph: Graph) -> list[Missing]:
-    """A file that was cut off lacks its root, which is written last. A step whose end it holds is whole."""
+    """Of a file that was cut off. A step whose end it holds is whole."""
     is_salvaged = any(notice.code == "salvaged" for notice in trace.warnings)
-    has_root = any(root.name.endswith("|process]") for root in trace.roots)
-    if graph.step is not None or not is_salvaged or has_root:
+    if graph.step is not None or not is_salvaged or has_root(trace):
         return []
     return [Missing(0, LOST_ENDING, "the trace was cut off; record it again", None)]
 

@@ -38,10 +38,10 @@ def why_not_replayable(trace: Trace) -> str | None:
 
 def with_dataflow(trace: Trace) -> Trace:
     """The trace itself, unless it was read from a profile alone. Load the user's libraries first."""
-    if not trace.is_profile:
-        return trace
     if reason := why_not_replayable(trace):
         raise InputError(reason)
+    if trace.has_dataflow:
+        return trace
     with long_lived():
         digest, trace, overloads = trace.digest, trace.copy(), Overloads()
         flow = Dataflow(trace, overloads)
@@ -54,7 +54,7 @@ def with_dataflow(trace: Trace) -> Trace:
                 _write(call, numbering)
         _write_inner_calls(trace, flow.calls, overloads, numbering)
         _remove(trace, flow.dropped)
-    trace.digest = digest
+    trace.digest, trace.has_dataflow = digest, True
     trace.warnings = [*trace.warnings, _notice(flow.arguments.assumed, flow.opened, overloads)]
     return checked(trace)
 

@@ -83,6 +83,11 @@ def is_composite(overload: Overload) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "CompositeImplicitAutograd")
 
 
+def is_backward_function(name: str) -> bool:
+    """Whether it is one of torch's own, such as TanhBackward0."""
+    return "Backward" in name and name in vars(torch._C._functions)  # type: ignore[attr-defined]
+
+
 def saved_by_autograd(backward: str) -> set[str]:
     """The names of the tensors that a backward function, such as TanhBackward0, keeps from its forward op."""
     members = dir(getattr(torch._C._functions, backward, None))  # type: ignore[attr-defined]

@@ -47,7 +47,7 @@ def read_profile_as_trace(name: str, source: Source, rank: int | None, world_siz
     describe_collectives(by_call, timeline)
     nodes = list(by_call.values())
     roots = [node for node in nodes if node.parent is None]
-    trace = Trace(name, source.path, PROFILE_SCHEMA, None, nodes, roots, rank, world_size)
+    trace = Trace(name, source.path, PROFILE_SCHEMA, None, nodes, roots, rank, world_size, has_dataflow=False)
     info = file.header("distributedInfo")
     if type(info) is dict and type(table := info.get("pg_config")) is list:
         trace.groups = parse_groups(table, source.label)

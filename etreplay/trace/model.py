@@ -256,6 +256,7 @@ class Trace:
     # Arguments are decoded on first use, for speed. One that needs a repair adds its warning then.
     warnings: list[Notice] = field(default_factory=list)
     resource: Callable[[str], bytes | None] = lambda name: None  # A file of the resources folder, by name.
+    has_dataflow: bool = True  # False for a profile, until `inference` has told its tensors apart.
 
     @cached_property
     def digest(self) -> str:
@@ -309,6 +310,11 @@ class Trace:
         require(set(reached) == set(self.nodes), self.name, "the tree and the list hold other nodes")
         require(all(root.parent is None for root in self.roots), self.name, "a root has a parent")
         require(len({node.id for node in self.nodes}) == len(self.nodes), self.name, "two nodes share an id")
+
+
+def has_root(trace: Trace) -> bool:
+    """The observer writes the node for the process last, so a file that was cut off lacks it."""
+    return any(root.name.endswith("|process]") for root in trace.roots)
 
 
 def _arguments_text(arguments: list[Argument]) -> str:

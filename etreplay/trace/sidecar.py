@@ -1,8 +1,10 @@
 """Reading the sidecar, X.recording.json, in which etreplay's recorder keeps what the observer loses."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from math import prod
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import orjson
 
@@ -18,13 +20,15 @@ from etreplay.recorded import (
     Packed,
     map_leaves,
 )
-from etreplay.results.notice import Notice
+from etreplay.results.notice import Code, Notice
+from etreplay.text import printable
 from etreplay.trace import limits
 from etreplay.trace.groups import checked_world_size, parse_groups
 from etreplay.trace.input_patches import set_data, set_numbers, set_packed, set_scalars
 from etreplay.trace.model import Node, Recording, Trace
 from etreplay.trace.parsed import Damage
 from etreplay.trace.resources import Resources
+from etreplay.trace.saved_times import restore_times
 from etreplay.trace.source import Source
 
 FORMAT = 1
@@ -43,7 +47,11 @@ _FIELD_TYPES = {
     "packed": list,
     "libraries": dict,
     "timed_mode": str,
+    "origin": dict,
+    "warnings": list,
+    "times": dict,
 }
+NODE_ATTRS = {"pinned": list, "data_deps": list, "pg_name": str, "reduce_op": str}  # Those that it keeps.
 
 _KINDS: dict[str, MemoryKind] = {kind: kind for kind in get_args(MemoryKind)}
 
@@ -88,7 +96,48 @@ def apply_sidecar(trace: Trace, source: Source, resources: Resources) -> None:
             f"{source.label}: the program failed during the recorded step, so the trace holds a part of it."
         )
         trace.warnings.append(Notice("salvaged", message))
-    trace.recording = Recording(
+    origin = notes.get("origin", {})  # Of a recording that was written from another trace.
+    trace.schema = str(origin.get("schema", trace.schema))
+    if origin.get("recorder") is not False:
+        trace.recording = _recording(source, notes)
+    if notes.get("short") is True:
+        message = (
+            f"{source.label}: the script ended early, so the trace is of a step in its warm-up, which may do "
+            f"one-off work, and {len(notes.get('step_ms', ()))} step(s) were timed. Run more steps for a "
+            "full recording."
+        )
+        trace.warnings.append(Notice("short_recording", message))
+    trace.world_size = max(trace.world_size, notes.get("world_size", 1))
+    groups = [*trace.groups, *parse_groups(notes.get("groups", []), source.label)]
+    trace.groups = list({group.name: group for group in groups}.values())
+    with _reading(source, "warnings"):
+        for code, text in notes.get("warnings", ()):
+            trace.warnings.append(Notice(cast(Code, printable(code)), f"{source.label}: {printable(text)}"))
+    with _reading(source, "nodes"):
+        by_id = _by_number(notes.get("nodes", {}))
+        packed = {id: _packed(id, entry) for id, entry in enumerate(notes.get("packed", ())) if entry}
+        for node in trace.nodes:
+            if node.id in by_id:
+                _apply_to_node(node, by_id[node.id], resources, packed)
+    with _reading(source, "modules or sites"):
+        sites = _sites(notes.get("modules", []), notes.get("sites", []))
+    for node in trace.nodes if sites else ():
+        node.site = sites.get(node.id, node.site)
+    if "times" in notes:
+        with _reading(source, "times"):
+            restore_times(trace, notes["times"])
+
+
+@contextmanager
+def _reading(source: Source, part: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise _malformed(source, f"its {part} are malformed") from None
+
+
+def _recording(source: Source, notes: Notes) -> Recording:
+    return Recording(
         [float(time) for time in notes.get("step_ms", ())],
         _with_whole_numbers(notes.get("environment", {})),
         notes.get("page_faults"),
@@ -97,30 +146,6 @@ def apply_sidecar(trace: Trace, source: Source, resources: Resources) -> None:
         timed_mode(notes),
         {name: _library(entry) for name, entry in notes.get("libraries", {}).items() if type(entry) is dict},
     )
-    if notes.get("short") is True:
-        message = (
-            f"{source.label}: the script ended early, so the trace is of a step in its warm-up, which may do "
-            f"one-off work, and {len(trace.recording.step_ms)} step(s) were timed. Run more steps for a "
-            "full recording."
-        )
-        trace.warnings.append(Notice("short_recording", message))
-    trace.world_size = max(trace.world_size, notes.get("world_size", 1))
-    groups = [*trace.groups, *parse_groups(notes.get("groups", []), source.label)]
-    trace.groups = list({group.name: group for group in groups}.values())
-    try:
-        by_id = _by_number(notes.get("nodes", {}))
-        packed = {id: _packed(id, entry) for id, entry in enumerate(notes.get("packed", ())) if entry}
-        for node in trace.nodes:
-            if node.id in by_id:
-                _apply_to_node(node, by_id[node.id], resources, packed)
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise _malformed(source, "its nodes are malformed") from None
-    try:
-        sites = _sites(notes.get("modules", []), notes.get("sites", []))
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise _malformed(source, "its modules or sites are malformed") from None
-    for node in trace.nodes if sites else ():
-        node.site = sites.get(node.id, node.site)
 
 
 def _sites(listed_modules: list[Any], listed_sites: list[Any]) -> dict[int, CallSite]:
@@ -165,11 +190,9 @@ def _apply_to_node(node: Node, notes: Notes, resources: Resources, packed: dict[
     if data := notes.get("data"):
         names = {index: str(name) for index, name in _by_number(data).items()}
         node.patch_inputs(partial(set_data, node, resources, names, False))
-    if type(pinned := notes.get("pinned")) is list:
-        node.attrs["pinned"] = pinned
-    for key in ("pg_name", "reduce_op"):
-        if notes.get(key) is not None:
-            node.attrs[key] = str(notes[key])
+    for key, kind in NODE_ATTRS.items():
+        if (value := notes.get(key)) is not None:
+            node.attrs[key] = str(value) if kind is str else list(map(int, value))
 
 
 def _memory(source: Source, notes: Any) -> DeviceMemory:

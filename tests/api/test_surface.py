@@ -30,6 +30,7 @@ FLAGS = {
     "inspect": f"--kineto {SELECTION} --json --html",
     "record": "-o --output --warmup --iters --profiled --calls-per-step --save-data --step-on "
     "--stop --uncompiled",
+    "share": "--kineto -o --output --import",
     "compare": GATE,
     "ab": f"{SIDES} {SELECTION} {TIMING} --budget --one-at-a-time {GATE}",
     "ops": f"--kineto {SELECTION} {TORCH} --mode --repeats --top --name --with-backward --timing --cache "

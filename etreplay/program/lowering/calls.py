@@ -71,6 +71,10 @@ class Calls:
         exact = self.contents.update(
             op, variables, made, arguments.exact and is_certain and not (substitute or packed)
         )
+        # Such a view is not the part that the original wrote or read.
+        if op.node.attr("stand_ins") and op.operator.view:
+            for var in reads:
+                self.contents.forget(var.storage)
         self.lost_numbers += arguments.lost_numbers
         call = self._builder.info(op), CALL, function, args, kwargs, results, reads, writes
         self._builder.instructions.append(

@@ -1,0 +1,31 @@
+"""Stand-ins for numbers that may come from data or from a training recipe. They choose the same kernels."""
+
+import math
+
+from etreplay.recorded import Exact
+
+# Kernels have cases of their own for these, as `pow` has for its exponent.
+_SPECIAL = frozenset(sign * size for size in (0, 0.5, 1, 2, 3, math.inf) for sign in (1, -1))
+_LEAST_WIDE = 64  # Both the elements of a tensor, and the values in its range.
+_RANGE_BITS = 3
+
+
+def neutral_number(value: complex) -> complex:
+    """A float keeps its sign and its magnitude, so that values stay finite and bounds stay in order."""
+    if isinstance(value, complex):
+        return complex(neutral_number(value.real).real, neutral_number(value.imag).real)
+    if value in _SPECIAL or math.isnan(value):
+        return value
+    if isinstance(value, int):
+        return 4 if value > 0 else -4
+    fraction, exponent = math.frexp(abs(value))
+    return Exact(math.copysign(math.ldexp(0.625 if fraction < 0.75 else 0.875, exponent), value))
+
+
+def neutral_range(bounds: tuple[int, int], elements: int) -> tuple[int, int] | None:
+    """Its ends are elements too, so they move inward to round numbers. What is valid then stays valid."""
+    low, high = bounds
+    if min(elements, high - low + 1) < _LEAST_WIDE:
+        return None
+    step = 1 << ((high - low).bit_length() - _RANGE_BITS)
+    return -(-low // step) * step, (high + 1) // step * step - 1
