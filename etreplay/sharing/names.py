@@ -77,7 +77,7 @@ class Names:
         return f"{kind}_{numbers.setdefault(text, len(numbers) + 1)}"
 
     def of_node(self, node: Node) -> str:
-        if node.schema:
+        if is_operator(node):
             return node.name
         return self.fused_kernel(node.name) if is_kernel(node) else self.label(node.name)
 
@@ -130,6 +130,11 @@ class Names:
         return Group(self.group_name(group.name), description, group.ranks, backends)
 
 
+def is_operator(node: Node) -> bool:
+    """A profile gives a Triton kernel its own name for a schema."""
+    return bool(node.schema) and not is_kernel(node)
+
+
 def is_custom(op: str) -> bool:
     return op.partition("::")[0] not in _TORCHS_NAMESPACES
 
@@ -147,10 +152,10 @@ def _is_collective(name: str) -> bool:
 
 
 def _is_torchs(name: str) -> bool:
-    """A built-in backward function, or an aten op that the trace gives no schema."""
-    return dispatcher.is_backward_function(name) or (
-        name.startswith("aten::") and bool(dispatcher.overloads_of(name))
-    )
+    """A built-in backward function, or a built-in op that the trace gives no schema."""
+    if "::" in name and not is_custom(name):
+        return bool(dispatcher.overloads_of(name))
+    return dispatcher.is_backward_function(name)
 
 
 def _with_neutral_letters(equation: str) -> str:

@@ -6,7 +6,7 @@ from functools import cache
 
 from etreplay.gaps import ProfiledStep
 from etreplay.recorded import Kernel, Timing
-from etreplay.sharing.names import Names
+from etreplay.sharing.names import Names, is_operator
 from etreplay.trace.model import PARAM_COMMS, Baseline, Launch, Node, Trace, Untraced
 
 
@@ -20,14 +20,14 @@ def copy_times(trace: Trace, baseline: Baseline, copies: dict[Node, Node], names
     # A start of zero means that the file gave none.
     origin_us = min((time for time in _starts(baseline, timings, kernels) if time > 0), default=1.0) - 1
     first_thread = min((each.thread for each in kernels if each.thread is not None), default=0)
-    ops, comparable = {node.name for node in trace.nodes if node.schema}, operators_kernels(trace)
+    renamed, comparable = {node.name: copy.name for node, copy in copies.items()}, operators_kernels(trace)
 
     def at(time_us: float) -> float:
         return max(time_us - origin_us, 0.0)
 
     @cache
     def call_name(name: str) -> str:
-        return name if name in ops else names.label(name)
+        return renamed.get(name) or names.label(name)
 
     @cache
     def kernel(each: Kernel) -> Kernel:
@@ -75,7 +75,7 @@ def copy_times(trace: Trace, baseline: Baseline, copies: dict[Node, Node], names
 def operators_kernels(trace: Trace) -> set[str]:
     """The names of the GPU kernels that operators launched, with which a replay compares its own."""
     timings = (
-        node.timing for node in trace.nodes if node.timing and (node.schema or node.name == PARAM_COMMS)
+        node.timing for node in trace.nodes if node.timing and (is_operator(node) or node.name == PARAM_COMMS)
     )
     return {kernel.name for each in timings for kernel in each.kernels if kernel.stream is not None}
 

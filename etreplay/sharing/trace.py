@@ -10,7 +10,7 @@ from etreplay.recorded import NO_SITE, CallSite
 from etreplay.results.disclosure import Disclosure
 from etreplay.results.notice import Code, Notice
 from etreplay.sharing.arguments import Arguments
-from etreplay.sharing.names import Names, device_name, is_custom
+from etreplay.sharing.names import Names, device_name, is_custom, is_operator
 from etreplay.sharing.positions import move_selections
 from etreplay.sharing.times import copy_times, operators_kernels
 from etreplay.trace.chakra_proto import COMM_TYPES
@@ -68,16 +68,9 @@ def shareable(trace: Trace, rank: int, names: Names, disclosure: Disclosure) -> 
 
 
 def _bare_copy(node: Node, names: Names, thread: int) -> Node:
-    copy = Node(
-        node.id,
-        names.of_node(node),
-        node.parent_id,
-        node.record_id,
-        node.sequence,
-        node.scope,
-        thread,
-        node.schema,
-    )
+    name = names.of_node(node)
+    schema = node.schema if is_operator(node) or not node.schema else name
+    copy = Node(node.id, name, node.parent_id, node.record_id, node.sequence, node.scope, thread, schema)
     copy.end_order, copy.site = node.end_order, _COMPILED if node.site.compiled else NO_SITE
     copy.attrs.update({key: value for key in _NUMERIC_ATTRS if _is_numeric(value := node.attr(key))})
     for key in ("pg_name", "reduce_op"):
@@ -118,7 +111,7 @@ def _recording(recording: Recording) -> Recording:
 
 
 def _disclose(shared: Trace, arguments: Arguments, disclosure: Disclosure) -> None:
-    ops = [node for node in shared.nodes if node.schema]
+    ops = list(filter(is_operator, shared.nodes))
     environment = shared.recording.environment if shared.recording else {}
     disclosure.ranks += 1
     disclosure.calls += len(ops)

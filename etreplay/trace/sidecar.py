@@ -103,7 +103,7 @@ def apply_sidecar(trace: Trace, source: Source, resources: Resources) -> None:
     if notes.get("short") is True:
         message = (
             f"{source.label}: the script ended early, so the trace is of a step in its warm-up, which may do "
-            f"one-off work, and {len(notes.get('step_ms', ()))} step(s) were timed. Run more steps for a "
+            f"one-off work. Steps that could be timed: {len(notes.get('step_ms', ()))}. Run more steps for a "
             "full recording."
         )
         trace.warnings.append(Notice("short_recording", message))
