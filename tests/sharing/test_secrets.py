@@ -1,0 +1,130 @@
+"""Nothing that was planted in the original is in any byte of the shared copy, or of what is made from it."""
+
+import json
+import re
+import shutil
+import struct
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from torch.profiler import profile
+
+import etreplay
+from etreplay.cli.main import main
+from tests.observe import observe
+from tests.replaying import assert_whole
+from tests.sharing import planted
+
+HOST = "SECRET-host"
+INTEGERS = "TOKEN LOWEST HIGHEST ROW PADDING COUNT FIRST".split()
+# A date in words, or as seconds, microseconds or nanoseconds since 1970.
+DATE = rf"{time.strftime('%Y')}-\d\d-\d\d|(?<![\d.]){str(time.time())[:4]}\d{{6}}"
+MARKS = {
+    "text": re.compile(b"SECR"),
+    "source": re.compile(rb"planted\.py|make_step"),
+    "path": re.compile(b"|".join(re.escape(each.encode()) for each in ("/pytest-", sys.prefix))),
+    "date": re.compile(DATE.encode()),
+    "RATE": re.compile(rb"0\.002468"),
+    "LOSS": re.compile(rb"(?<![\d.])97\.5318"),
+    "FILL": re.compile(rb"(?<![\d.])8642\.875(0*[,\]\"]|\))(?!\d)"),
+    **{
+        name: re.compile(
+            rb"(?<![\d.])%d(?!\d)|%b" % (value := getattr(planted, name), re.escape(struct.pack("<q", value)))
+        )
+        for name in INTEGERS
+    },
+}
+
+
+def marks_in(folder):
+    content = b"\n".join(
+        bytes(path.relative_to(folder)) + b"\n" + path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    )
+    return {name for name, mark in MARKS.items() if mark.search(content)}
+
+
+def name_the_host(kineto):
+    kineto.write_text(json.dumps(json.loads(kineto.read_text()) | {"host_name": HOST}))
+
+
+def from_the_recorder(step, folder):
+    with etreplay.record(folder, warmup=1, iters=1, profiled=2, save_data=True) as recorder:
+        while not recorder.done:
+            step()
+            recorder.step()
+    name_the_host(folder / "rank0.kineto.json")
+    (folder / "rank0.et_resources" / "kernel.py").write_text("def SECRET_kernel(): ...")
+    return set(MARKS)
+
+
+def from_the_observer(step, folder):
+    observe(step, folder, "SECRET", kineto=True)
+    name_the_host(folder / "SECRET.kineto.json")
+    return {"text", "path", "date", "ROW", "COUNT", "FIRST", "PADDING", "RATE", "LOSS", "FILL"}
+
+
+def from_the_profiler(step, folder, shapes=True):
+    with profile(record_shapes=shapes, with_stack=True, profile_memory=True) as profiler:
+        step()
+    profiler.export_chrome_trace(str(folder / "SECRET.json"))
+    name_the_host(folder / "SECRET.json")
+    return {"text", "source", "path", "date", *(("ROW", "FIRST", "PADDING", "RATE") if shapes else ())}
+
+
+def from_chakra(step, folder):
+    from_the_recorder(step, folder / "recording")
+    assert main(["export", str(folder / "recording"), "--to", "chakra", "-o", str(folder / "SECRET.et")]) == 0
+    shutil.rmtree(folder / "recording")
+    return {"text", "TOKEN", "ROW", "COUNT", "RATE"}
+
+
+@pytest.fixture(scope="module")
+def step():
+    step = planted.make_step()
+    step()
+    return step
+
+
+@pytest.fixture(scope="module", params=[from_the_recorder, from_the_observer, from_the_profiler, from_chakra])
+def pair(request, step, tmp_path_factory):
+    original, copy = tmp_path_factory.mktemp("SECRET"), tmp_path_factory.mktemp("copy")
+    expected = request.param(step, original)
+    assert marks_in(original) >= expected
+    assert main(["share", str(original), "-o", str(copy)]) == 0
+    return original, copy
+
+
+def test_the_copy_has_no_mark(pair):
+    assert marks_in(pair[1]) == set()
+
+
+def test_nor_have_its_exports(pair, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(pair[1], "copy")
+    for kind in ("python", "chakra", "graphml", "dot"):
+        assert main(["export", "copy", "--to", kind, "-o", f"step.{kind}"]) == 0
+    assert len(list(tmp_path.glob("step.*"))) == 4
+    assert marks_in(tmp_path) == set()
+
+
+def test_the_copy_replays_the_same_kernels(pair):
+    def kernels(trace):
+        """Every call that torch makes for the replayed ops, down to the innermost."""
+        result = etreplay.replay(trace, iters=1, warmup=0, verify=True)
+        assert_whole(result)
+        with profile(record_shapes=True) as profiler:
+            ...
+        return [(op.name, op.shapes, op.phase, op.original_us) for op in result.ops]
+
+    original, copy = map(kernels, pair)
+    assert copy == original
+
+
+def test_a_profile_without_shapes_can_be_shared_too(step, tmp_path):
+    (tmp_path / "SECRET").mkdir()
+    assert marks_in(tmp_path / "SECRET") <= from_the_profiler(step, tmp_path / "SECRET", shapes=False)
+    assert main(["share", str(tmp_path / "SECRET"), "-o", str(tmp_path / "copy")]) == 0
+    assert marks_in(tmp_path / "copy") == set()
