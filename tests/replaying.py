@@ -2,6 +2,8 @@
 
 import json
 
+from torch.profiler import profile
+
 import etreplay
 from etreplay.jobs.replay import replay_here
 from etreplay.options import Options
@@ -35,6 +37,20 @@ def host_pauses(trace, **options):
     replay_here(open_job(trace), Options(**options), run_steps)
     spins = [each for each in programs[0].instructions if each.function is spin]
     return [(each.op.name, each.args[0] / 1e3) for each in spins if each.args[0] >= 10_000]
+
+
+def replayed_calls(trace, **options):
+    """Every call that torch makes in a replayed step, down to the innermost, with its shapes."""
+    calls = []
+
+    def run_steps(timer):
+        timer.time(1)
+        with profile(record_shapes=True) as profiler:
+            timer.time(1)
+        calls.extend((event.name, event.input_shapes) for event in profiler.events())
+
+    replay_here(open_job(trace), Options(**options), run_steps)
+    return calls
 
 
 def assert_whole(result):

@@ -6,16 +6,14 @@ import shutil
 import struct
 import sys
 import time
-from pathlib import Path
 
 import pytest
-import torch
 from torch.profiler import profile
 
 import etreplay
 from etreplay.cli.main import main
 from tests.observe import observe
-from tests.replaying import assert_whole
+from tests.replaying import assert_whole, codes, replayed_calls
 from tests.sharing import planted
 
 HOST = "SECRET-host"
@@ -41,7 +39,9 @@ MARKS = {
 
 def marks_in(folder):
     content = b"\n".join(
-        bytes(path.relative_to(folder)) + b"\n" + path.read_bytes() for path in folder.rglob("*") if path.is_file()
+        bytes(path.relative_to(folder)) + b"\n" + path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file()
     )
     return {name for name, mark in MARKS.items() if mark.search(content)}
 
@@ -111,16 +111,19 @@ def test_nor_have_its_exports(pair, tmp_path, monkeypatch):
 
 
 def test_the_copy_replays_the_same_kernels(pair):
-    def kernels(trace):
-        """Every call that torch makes for the replayed ops, down to the innermost."""
-        result = etreplay.replay(trace, iters=1, warmup=0, verify=True)
-        assert_whole(result)
-        with profile(record_shapes=True) as profiler:
-            ...
-        return [(op.name, op.shapes, op.phase, op.original_us) for op in result.ops]
+    original, copy = map(replayed_calls, pair)
+    assert copy == original and len(copy) > 100
 
-    original, copy = map(kernels, pair)
-    assert copy == original
+
+def test_the_copy_replays_whole_and_keeps_the_times(pair):
+    original, copy = (etreplay.replay(each, iters=1, warmup=0, verify=True) for each in pair)
+    assert_whole(copy)
+    for each in ("name", "shapes", "phase"):
+        assert [getattr(op, each) for op in copy.ops] == [getattr(op, each) for op in original.ops]
+    assert [op.original_us for op in copy.ops] == pytest.approx(
+        [op.original_us for op in original.ops], abs=0.01
+    )
+    assert "shared_copy" in codes(copy) - codes(original)
 
 
 def test_a_profile_without_shapes_can_be_shared_too(step, tmp_path):
