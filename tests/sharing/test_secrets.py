@@ -17,9 +17,10 @@ from tests.replaying import assert_whole, codes, replayed_calls
 from tests.sharing import planted
 
 HOST = "SECRET-host"
-INTEGERS = "TOKEN LOWEST HIGHEST ROW PADDING COUNT FIRST".split()
-# A date in words, or as seconds, microseconds or nanoseconds since 1970.
-DATE = rf"{time.strftime('%Y')}-\d\d-\d\d|(?<![\d.]){str(time.time())[:4]}\d{{6}}"
+INTEGERS = ("TOKEN", "LOWEST", "HIGHEST", "ROW", "PADDING", "COUNT", "FIRST")
+# A date in words, or as a time since 1970. Kineto's counts from up to three months ago.
+LATELY = "|".join(str(time.time() - days * 86400)[:3] for days in (0, 100))
+DATE = rf"{time.strftime('%Y')}-\d\d-\d\d|(?<![\d.])({LATELY})\d{{7}}"
 MARKS = {
     "text": re.compile(b"SECR"),
     "source": re.compile(rb"planted\.py|make_step"),
