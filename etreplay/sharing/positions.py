@@ -42,17 +42,14 @@ class _Mover:
         if any(shifts.values()):
             node.inputs = map_leaves(node.inputs, TensorRef, self._moved)
         has_moved = self._replace_index(node, shifts) if node.name in _TAKE_AN_INDEX else False
-        if not (has_moved or self._shifts):
-            return False
-        is_selects_own = node.parent is not None and node.parent.name == _SELECT
-        for ref in leaves(node.outputs, TensorRef) if not is_selects_own else ():
-            self._shifts[_layout(ref)] = max(shifts.get(ref.storage, 0), -ref.offset)
-        node.outputs = map_leaves(node.outputs, TensorRef, self._moved)
-        if node.name == "aten::as_strided" and list(map(type, node.inputs[3:] + node.outputs)) == [
-            int,
-            TensorRef,
-        ]:
-            node.inputs[3] = node.outputs[0].offset
+        if self._shifts or has_moved:
+            is_selects_own = node.parent is not None and node.parent.name == _SELECT
+            for ref in leaves(node.outputs, TensorRef) if not is_selects_own else ():
+                self._shifts[_layout(ref)] = max(shifts.get(ref.storage, 0), -ref.offset)
+            node.outputs = map_leaves(node.outputs, TensorRef, self._moved)
+        if node.name == "aten::as_strided" and leaves(node.inputs[3:], int):
+            # A profile has no results for the calls inside an op.
+            node.inputs[3] = next((ref.offset for ref in leaves(node.outputs, TensorRef)), 0)
         return has_moved
 
     def _note_place(self, node: Node) -> None:

@@ -46,12 +46,12 @@ class SECRETData(torch.utils.data.Dataset):
 class SECRETModel(nn.Module):
     def __init__(self):
         super().__init__()
-        self.SECRET_table = nn.Embedding(VOCABULARY, 1, dtype=torch.bfloat16).requires_grad_(False)
+        self.SECRET_table = nn.Embedding(VOCABULARY, 1, dtype=torch.bfloat16)
         self.SECRET_layer = nn.Linear(96, 96)
 
     def forward(self, tokens):
         hidden = self.SECRET_table(tokens).squeeze(-1) + self.SECRET_table(torch.tensor([TOKEN]))
-        hidden = hidden + self.SECRET_table.weight[ROW].view(1, 1)
+        hidden = hidden + self.SECRET_table.weight[ROW][None, 0:]
         hidden = hidden.float().masked_fill(tokens == PADDING, FILL) + torch.arange(FIRST, FIRST + 96)
         with torch.profiler.record_function("SECRET label", "SECRET argument"):
             hidden = SECRETFunction.apply(self.SECRET_layer(hidden))
