@@ -1,54 +1,17 @@
 """`etreplay record` on real scripts."""
 
-import argparse
 import os
 import subprocess
 import sys
-import textwrap
-from pathlib import Path
 
 import pytest
 
-from etreplay.cli import record
 from etreplay.errors import InputError
 from tests.record.files import Recorded, files_of, listing
+from tests.record.scripts import TORCHRUN, run, script
 
-ROOT = Path(__file__).parents[2]
-SHORT = ("--warmup", "2", "--iters", "2", "--profiled", "1")
+pytestmark = pytest.mark.usefixtures("workplace")
 TRACED_STEP = 6
-
-PRELUDE = """
-import os, sys, torch
-torch.manual_seed(0)
-model = torch.nn.Linear(4, 4)
-optimizer = torch.optim.Adam(model.parameters())
-
-def train(batch=torch.ones(2, 4)):
-    optimizer.zero_grad()
-    loss = model(batch).square().mean()
-    loss.backward()
-    optimizer.step()
-    return loss.item()
-"""
-
-
-@pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-
-
-def run(*command, options=SHORT):
-    parser = argparse.ArgumentParser()
-    record.add_arguments(parser)
-    return record.run(parser.parse_args(["-o", "out", *options, "--", *command]))
-
-
-def script(body):
-    Path("train.py").write_text(PRELUDE + textwrap.dedent(body))
-    return sys.executable, "train.py"
 
 
 def test_output_arguments_and_exit_status_are_unchanged(capfd, monkeypatch, tmp_path):
@@ -180,8 +143,7 @@ def test_torchrun_gives_each_rank_its_groups_and_reduce_ops(tmp_path):
         dist.barrier()
         dist.destroy_process_group()
     """)
-    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
-    assert run(sys.executable, *launcher, "train.py") == 0
+    assert run(sys.executable, *TORCHRUN, "train.py") == 0
     assert listing(tmp_path / "out") == files_of(0, 1)
     for rank, groups in enumerate([[[0, 1], [0, 1]], [[0, 1], [0, 1], [1]]]):
         result = Recorded(tmp_path / "out", rank)
