@@ -34,11 +34,11 @@ def replay(*flags):
 
 
 def test_the_hint_gives_the_exact_import_and_nothing_is_imported_unasked():
-    Path("kernels").mkdir()
+    Path("acme").mkdir()
     for name, source in LIBRARIES.items():
-        Path("kernels", f"{name}.py").write_text(f"import torch\nprint('imported')\n{source}")
+        Path("acme", f"{name}.py").write_text(f"import torch\nprint('imported')\n{source}")
     loop = """
-        from kernels import by_hand, decorated, defined
+        from acme import by_hand, decorated, defined
         for _ in range(9):
             train(torch.ops.decorated.twice(torch.ops.defined.twice(torch.ops.by_hand.twice(torch.ones(2, 4)))))
     """
@@ -46,5 +46,5 @@ def test_the_hint_gives_the_exact_import_and_nothing_is_imported_unasked():
     without = replay()
     said = " ".join((without.stdout + without.stderr).split())
     assert "imported" not in without.stdout.splitlines()
-    assert all(f"--import kernels.{name}" in said for name in LIBRARIES)
-    assert replay("--strict", *(f"--import=kernels.{name}" for name in LIBRARIES)).returncode == 0
+    assert all(f"--import acme.{name}" in said for name in LIBRARIES)
+    assert replay("--strict", *(f"--import=acme.{name}" for name in LIBRARIES)).returncode == 0

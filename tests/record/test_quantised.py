@@ -1,5 +1,6 @@
 """Quantised layers, whose weights are C++ objects that the recorder has to describe."""
 
+import re
 import runpy
 
 import pytest
@@ -48,7 +49,7 @@ LAYERS = {
 
 
 def quantised_calls(calls):
-    return [name for name, _ in calls if "quantized" in name and "pack" not in name]
+    return [name for name, _ in calls if "quantized" in name and not re.search("pack|make_", name)]
 
 
 @pytest.mark.parametrize("kind", LAYERS)
