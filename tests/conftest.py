@@ -30,6 +30,15 @@ def one_thread():
     torch.set_num_threads(before)
 
 
+@pytest.fixture
+def workplace(tmp_path, monkeypatch):
+    """For tests that run scripts: their own folder, one thread, and this checkout."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -40,7 +40,8 @@ def test_the_hint_gives_the_exact_import_and_nothing_is_imported_unasked():
     loop = """
         from acme import by_hand, decorated, defined
         for _ in range(9):
-            train(torch.ops.decorated.twice(torch.ops.defined.twice(torch.ops.by_hand.twice(torch.ones(2, 4)))))
+            x = torch.ops.by_hand.twice(torch.ones(2, 4))
+            train(torch.ops.decorated.twice(torch.ops.defined.twice(x)))
     """
     assert run(*script(loop)) == 0
     without = replay()

@@ -1,6 +1,7 @@
 """The module and the source line behind each op."""
 
 import inspect
+import re
 import sys
 import threading
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import etreplay
 from etreplay.analysis.modules import module_tree
+from etreplay.cli.main import main
 from etreplay.errors import InputError
 from tests.replaying import assert_whole, edited, names, recorded, rename
 
@@ -68,7 +70,7 @@ def place(op):
 
 
 def flops_by_module(result, phase):
-    ops = [op for op in result.ops if op.phase == phase and op.name in ("aten::linear", "aten::mm")]
+    ops = [op for op in result.ops if op.phase == phase and op.name == "aten::mm"]
     return {path: sum(op.flops for op in ops if op.module == path) for path in {op.module for op in ops}}
 
 
@@ -95,7 +97,7 @@ def test_an_op_has_the_innermost_line_of_the_users_code(folder):
     sine, loss = first["aten::sin", "forward"], first["aten::cos", "forward"]
     assert (sine.module, sine.module_class) == ("layers.0", "Gated")
     assert place(sine) == place(first["aten::cos", "backward"]) == ("test_sites.py", line_of(Gated, ".sin()"))
-    assert place(first["aten::linear", "forward"])[1] == line_of(Gated, "self.up(x)")
+    assert place(first["aten::mm", "forward"])[1] == line_of(Gated, "self.up(x)")
     assert loss.module is None and place(loss)[1] == line_of(training, ".cos()")
     updates = {(op.module, place(op)[1]) for op in ops if op.name == "aten::add_"}
     assert updates == {(None, line_of(training, "optimizer.step()"))}
@@ -161,17 +163,15 @@ def test_a_misspelt_module_gets_suggestions(folder):
         replayed(folder, subgraph="layer.1.up")
 
 
-def test_a_skipped_op_is_named_by_its_module_and_line(tmp_path):
-    folder = recorded(training(Net(16)), tmp_path)
-    trace = folder / "rank0.et.json"
+def test_a_skipped_op_is_named_by_its_module_and_line(tmp_path, capsys):
+    trace = recorded(training(Net(16)), tmp_path) / "rank0.et.json"
     edited(trace, rename("aten::sin", "absent::sin")).replace(trace)
-    said = " ".join(str(replayed(folder)).split())
-    assert (
-        "absent::sin" in said
-        and f"test_sites.py:{line_of(Gated, '.sin()')}" in said.partition("absent::sin")[2][:200]
-    )
-    with pytest.raises(etreplay.EtreplayError, match=r"layers\.0.*test_sites\.py:\d+"):
-        replayed(folder, strict=True)
+    where = rf"layers\.0.{{,40}}test_sites\.py:{line_of(Gated, '.sin()')}"
+    for command in (["run", "--iters", "1"], ["inspect"]):
+        assert main([*command, str(tmp_path)]) == 0
+        assert re.search(rf"absent::sin.{{,80}}{where}", " ".join(capsys.readouterr().out.split()))
+    with pytest.raises(etreplay.ReplayError, match=where):
+        replayed(tmp_path, strict=True)
 
 
 def test_a_profile_with_stacks_gives_modules_by_class(tmp_path):

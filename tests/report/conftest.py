@@ -1,6 +1,6 @@
 import pytest
 
-from etreplay.results.model import Mismatch, Skip, Substitution, Verification
+from etreplay.results.model import Mismatch, ModuleRow, Skip, Substitution, Verification
 from etreplay.results.notice import Notice
 from tests.results.build import HOSTILE, training_result
 
@@ -15,6 +15,9 @@ def hostile():
     result.collectives[0].kind = HOSTILE
     for row in result.ops[:9]:
         row.shapes, row.phase, row.scope = HOSTILE, HOSTILE, [HOSTILE]
+        row.module = row.module_class = row.source = HOSTILE
+    result.modules = [ModuleRow(HOSTILE, HOSTILE)]
+    result.memory.by_module = {HOSTILE: 1 << 20}
     result.coverage.ops += 1
     result.coverage.skipped.append(Skip(0, 1, HOSTILE, HOSTILE))
     result.coverage.substitutions.append(Substitution(0, 1, HOSTILE, HOSTILE))

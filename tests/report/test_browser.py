@@ -7,7 +7,7 @@ import pytest
 from etreplay.report.gate import compare, outcome_html
 from etreplay.report.html import result_page
 from etreplay.text import printable
-from tests.results.build import HOSTILE, op, result_of, training_result
+from tests.results.build import HOSTILE, layered_result, op, result_of, training_result
 
 sync_api = pytest.importorskip("playwright.sync_api")
 
@@ -91,6 +91,39 @@ def test_the_charts_answer_the_pointer(visit):
     assert page.is_visible("#scatter")
 
 
+def frame(page, name):
+    return page.locator(".frame > label").filter(has=page.locator("b").get_by_text(name, exact=True))
+
+
+def width(page, name):
+    """As a share of the graph's."""
+    box = frame(page, name).bounding_box()
+    return pytest.approx(
+        box["width"] / page.locator(".flame > .frame").bounding_box()["width"] if box else 0, abs=0.01
+    )
+
+
+@pytest.mark.parametrize("view", [result_page, lambda result: result._repr_html_()], ids=["page", "notebook"])
+def test_the_flame_graph_is_to_scale_and_zooms(visit, view):
+    page = visit(view(layered_result()))
+    assert [width(page, name) for name in ("[0-2]", "mlp", "(optimizer)")] == [12 / 16, 9 / 16, 4 / 16]
+    assert "blocks.[0-2].mlp, 3 x MLP, model.py:20" in frame(page, "mlp").get_attribute("title")
+    frame(page, "[0-2]").click()
+    assert [width(page, name) for name in ("[0-2]", "mlp", "(optimizer)")] == [1, 3 / 4, 0]
+    page.get_by_label("Memory at the peak", exact=True).check()
+    assert [width(page, name) for name in ("attention", "mlp")] == [3 / 4, 1 / 4]
+    assert "30 MiB" in frame(page, "mlp").inner_text() and "µs" not in frame(page, "mlp").inner_text()
+    frame(page, "step").click()
+    page.get_by_label("Original's op time", exact=True).check()
+    assert width(page, "(optimizer)") == 1 / 25
+
+
+def test_two_flame_graphs_in_a_notebook_zoom_apart(visit):
+    page = visit(layered_result()._repr_html_() * 2)
+    frame(page, "mlp").first.click()
+    assert [each.is_visible() for each in frame(page, "attention").all()] == [False, True]
+
+
 def test_100_000_ops_can_be_sorted_searched_and_paged(visit):
     result = training_result(100_000)
     result.ops[77_777].name, result.ops[88_888].replay_us = "lib::needle", 1e6
@@ -109,6 +142,7 @@ def test_trace_text_stays_text(visit, hostile):
     page.hover("#timeline", position={"x": 190, "y": 24})
     assert printable(HOSTILE) in page.inner_text("#tooltip")
     assert column(page, "Operator")[0] == printable(HOSTILE)
+    assert printable(HOSTILE) in page.inner_text(".flame")
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
     page = visit(outcome_html(compare(hostile, hostile)))
     assert printable(HOSTILE) in page.inner_text("h1") and page.locator("img, script").count() == 0

@@ -9,6 +9,7 @@ from etreplay.results.model import (
     CollectiveRow,
     Coverage,
     Memory,
+    ModuleRow,
     OpRow,
     Original,
     Result,
@@ -92,3 +93,40 @@ def repeated(op_times_us, *, noise=0.01, repeats=5, seed=0, slow=None, **fields)
         step_ms = sum(op_times_us.values()) * speed / 1e3
         processes.append(result_of(ops, [[step_ms * draw.gauss(1, 0.002) for _ in range(5)]], **fields))
     return merge_repeats(processes)
+
+
+def layered_result(widths=(64, 64, 64), **times_us):
+    """A stack of blocks, each with an attention and an MLP of the given width, and an optimizer."""
+    times_us = {"attention": 100.0, "mlp": 300.0, "optimizer": 400.0} | times_us
+    modules = [ModuleRow("Model", "Model"), ModuleRow("blocks", "ModuleList", "Model")]
+    ops, by_module = [], {}
+    for number, width in enumerate(widths):
+        block = f"blocks.{number}"
+        modules.append(ModuleRow(block, "Block", "blocks"))
+        for name, kind, size, line in (("attention", "Attention", 64, 10), ("mlp", "MLP", width, 20)):
+            path, time_us = f"{block}.{name}", times_us[name] * size / 64 / 4
+            modules.append(ModuleRow(path, kind, block))
+            by_module[path] = (30 if name == "attention" else 10) << 20
+            site = {"module": path, "module_class": kind, "source": f"model.py:{line}"}
+            for operator, phase in (
+                ("mm", "forward"),
+                ("relu", "forward"),
+                ("mm", "backward"),
+                ("sum", "backward"),
+            ):
+                shapes = f"float32[8, {size}]"
+                ops.append(
+                    op(
+                        len(ops),
+                        f"aten::{operator}",
+                        time_us,
+                        2 * time_us,
+                        shapes=shapes,
+                        phase=phase,
+                        **site,
+                    )
+                )
+    ops.append(op(len(ops), "aten::add_", times_us["optimizer"], 100.0, phase="optimizer"))
+    step_ms = sum(row.replay_us for row in ops) / 1e3
+    memory = Memory(peak_bytes=sum(by_module.values()), by_module=by_module)
+    return result_of(ops, [[step_ms] * 3], modules=modules, memory=memory)

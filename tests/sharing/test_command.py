@@ -1,0 +1,84 @@
+"""`etreplay share`: where it writes, what it says, and that every kind of trace survives it."""
+
+import sys
+
+import pytest
+import torch
+
+import etreplay
+from etreplay.cli.main import main
+from tests.record.scripts import TORCHRUN, run, script
+from tests.replaying import assert_whole, codes, recorded
+
+
+@torch.library.custom_op("sharing_test::halve", mutates_args=())
+def halve(x: torch.Tensor) -> torch.Tensor:
+    return x / 2
+
+
+def share(trace, folder):
+    return main(["share", str(trace), "-o", str(folder)])
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def original(tmp_path):
+    x = torch.ones(4, 4)
+    return recorded(lambda: halve(x @ x).relu(), tmp_path / "original")
+
+
+def test_it_says_what_the_copy_still_discloses(original, tmp_path, capsys):
+    assert share(original, tmp_path / "copy") == 0
+    said = " ".join(capsys.readouterr().out.split())
+    assert all(word in said for word in ("shapes", "sharing_test::halve", torch.__version__, "took"))
+
+
+def test_the_copy_keeps_the_originals_times_and_says_what_it_is(original, tmp_path):
+    share(original, tmp_path / "copy")
+    before, after = (etreplay.replay(each, iters=1, verify=True) for each in (original, tmp_path / "copy"))
+    assert_whole(after)
+    assert after.original.step_ms == before.original.step_ms
+    assert [op.original_us for op in after.ops] == pytest.approx(
+        [op.original_us for op in before.ops], abs=0.01
+    )
+    assert after.memory.original_peak_bytes == before.memory.original_peak_bytes
+    assert "shared_copy" in codes(after) - codes(before)
+
+
+@pytest.mark.parametrize(
+    "target, cause",
+    [("original", "holds the original"), ("original/copy", "lies within"), ("notes", "would be sent along")],
+)
+def test_it_writes_only_where_nothing_else_is(original, tmp_path, capsys, target, cause):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes" / "todo.txt").write_text("private")
+    before = contents(tmp_path)
+    assert share(original, tmp_path / target) == 2
+    assert cause in " ".join(capsys.readouterr().err.split())
+    assert contents(tmp_path) == before
+
+
+def test_an_earlier_copy_is_replaced_but_another_recording_is_not(original, tmp_path):
+    assert share(original, tmp_path / "copy") == share(original, tmp_path / "copy") == 0
+    before = contents(original)
+    assert share(tmp_path / "copy", original) == 2
+    assert contents(original) == before
+
+
+def test_the_copy_of_a_distributed_job_replays_its_collectives(workplace):
+    script("""
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(model)
+        for _ in range(9):
+            train()
+        torch.distributed.destroy_process_group()
+    """)
+    assert run(sys.executable, *TORCHRUN, "train.py") == share("out", "copy") == 0
+    result = etreplay.replay("copy", iters=1, warmup=0, verify=True)
+    assert_whole(result)
+    assert [(row.kind, row.group, row.bytes) for row in result.collectives] == [
+        ("all_reduce", [0, 1], 80)
+    ] * 2
