@@ -82,3 +82,22 @@ def test_the_copy_of_a_distributed_job_replays_its_collectives(workplace):
     assert [(row.kind, row.group, row.bytes) for row in result.collectives] == [
         ("all_reduce", [0, 1], 80)
     ] * 2
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("simple-add/*_et*", "resnet-1.0.3/*", "resnet-1.1.0-rank1of2/*", "all-gather-1.0.2/*", "triton/*"),
+        *("chakra-from-1.1.1", "chakra-synthetic/all_to_all", "*/h100-bert-small*", "*/mi300-vit*"),
+    ],
+)
+def test_the_copy_of_a_public_trace_has_its_ops_and_their_dependencies(pattern, corpus, tmp_path):
+    (path,) = corpus.glob(pattern)
+    assert share(path, tmp_path / "copy") == 0
+    before, after = (etreplay.load(each).graph().to_networkx() for each in (path, tmp_path / "copy"))
+    assert set(after.edges) == set(before.edges)
+    assert torchs_ops(after) == torchs_ops(before) and len(after) == len(before) > 0
+
+
+def torchs_ops(dag):
+    return Counter(name for _, name in dag.nodes("name") if name.startswith(("aten::", "c10d::")))
