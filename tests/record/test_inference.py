@@ -1,7 +1,6 @@
 """`etreplay record` on scripts that have no optimizer, or whose step is named."""
 
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -48,16 +47,18 @@ def test_a_call_of_the_outermost_module_is_a_step(capfd):
     assert len(Recorded(Path("out")).sidecar["step_ms"]) == 2 and "short_recording" not in codes(result)
 
 
-def test_a_step_is_a_round_of_all_the_models_that_take_turns():
+def test_a_step_is_a_round_of_all_the_models_that_take_turns(capfd):
     loop = """
         head, warm_up = nn.Bilinear(4, 4, 1), nn.Conv1d(2, 2, 1)
         with torch.no_grad():
             warm_up(x)
             for _ in range(10):
-                head(model(x), model(x))
+                y = model(x)
+                head(y, y)
     """
     assert run(*script(loop, MODEL)) == 0
-    assert Counter(names(replayed())) == {"linear": 4, "gelu": 2, "bilinear": 1}
+    assert "also calls Conv1d outside those steps" in capfd.readouterr().err
+    assert names(replayed()) == ["linear", "gelu", "linear", "bilinear"]
 
 
 def test_a_step_with_an_update_by_hand_includes_its_backward_pass():

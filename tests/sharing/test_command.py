@@ -1,6 +1,7 @@
 """`etreplay share`: where it writes, what it says, and that every kind of trace survives it."""
 
 import sys
+from collections import Counter
 
 import pytest
 import torch
