@@ -37,6 +37,7 @@ proto: install
 	$(BIN)/python -m grpc_tools.protoc -I etreplay/trace -o etreplay/trace/chakra.binpb chakra.proto
 
 bench: install
+	$(BIN)/python -m pip install -e '.[bench]'
 	$(BIN)/python -m benchmarks
 
 bench-cuda: install-cuda

@@ -12,6 +12,8 @@ BENCHMARKS = (
     "fidelity threads",
     "speed_ups pt2",
     "recorded",
+    "modules coverage",
+    "modules step_times",
     "overhead",
     "loading speed",
     "loading size",

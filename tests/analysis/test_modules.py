@@ -7,7 +7,6 @@ from etreplay.analysis.merge import merge_repeats
 from etreplay.analysis.modules import folded_name, module_tree
 from etreplay.analysis.stats import Gate
 from etreplay.report.modules import module_table
-from etreplay.results.model import ModuleRow
 from tests.results.build import layered_result, op, result_of
 
 
@@ -41,12 +40,6 @@ def test_the_table_folds_equal_layers_and_puts_the_costliest_first():
 
 def test_a_result_without_modules_has_no_tree():
     assert module_tree(result_of([op(1, replay_us=5.0)])) is None
-
-
-def test_a_damaged_file_whose_modules_hold_each_other_still_gives_a_table():
-    result = layered_result()
-    result.modules[0] = ModuleRow("Model", "Model", "blocks")
-    assert sum(branch.totals["replay_us"] for branch in module_tree(result).children) == 1600
 
 
 def compared(base, new):

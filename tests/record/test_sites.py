@@ -99,7 +99,7 @@ def test_an_op_has_the_innermost_line_of_the_users_code(folder):
     assert place(sine) == place(first["aten::cos", "backward"]) == ("test_sites.py", line_of(Gated, ".sin()"))
     assert place(first["aten::mm", "forward"])[1] == line_of(Gated, "self.up(x)")
     assert loss.module is None and place(loss)[1] == line_of(training, ".cos()")
-    updates = {(op.module, place(op)[1]) for op in ops if op.name == "aten::add_"}
+    updates = {(op.module, place(op)[1]) for op in ops if op.phase == "optimizer"}
     assert updates == {(None, line_of(training, "optimizer.step()"))}
 
 

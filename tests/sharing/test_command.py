@@ -45,7 +45,7 @@ def test_the_copy_keeps_the_originals_times_and_says_what_it_is(original, tmp_pa
     assert [op.original_us for op in after.ops] == pytest.approx(
         [op.original_us for op in before.ops], abs=0.01
     )
-    assert after.memory.original_peak_bytes == before.memory.original_peak_bytes
+    assert after.original.peak_bytes == before.original.peak_bytes > 0
     assert "shared_copy" in codes(after) - codes(before)
 
 
