@@ -108,6 +108,8 @@ class _Builder:
             name: Branch(f"({name})", source=_source(ops), totals=self._times(ops))
             for name, ops in by_phase.items()
         }
+        if ops := by_phase.get("outside modules"):
+            branches["outside modules"].children = self._lines(ops)
         if self._memory.by_module and (parts := self._memory.parts):
             rest = (self._memory.peak_bytes or self._memory.estimated_peak_bytes or 0) - sum(
                 self._memory.by_module.values()
@@ -117,6 +119,14 @@ class _Builder:
                 if nbytes > 0:
                     branches.setdefault(name, Branch(f"({name})")).totals["peak_bytes"] = nbytes
         return list(branches.values())
+
+    def _lines(self, ops: list[OpRow]) -> list[Branch]:
+        """Code outside any module, such as a loss, has only its source lines to tell its parts apart."""
+        by_line: dict[str, list[OpRow]] = defaultdict(list)
+        for op in ops:
+            if op.source:
+                by_line[op.source].append(op)
+        return [Branch(line, totals=self._times(own)) for line, own in by_line.items() if len(by_line) > 1]
 
     def _branch(self, rows: list[ModuleRow], depth: int) -> Branch:
         paths = [row.path for row in rows]

@@ -38,6 +38,15 @@ def test_the_table_folds_equal_layers_and_puts_the_costliest_first():
     ]
 
 
+def test_ops_outside_modules_are_told_apart_by_their_lines():
+    result = layered_result()
+    for node, line in enumerate((7, 9, 9), 100):
+        result.ops.append(op(node, replay_us=50.0, source=f"train.py:{line}"))
+    outside = next(branch for branch in module_tree(result).children if branch.name == "(outside modules)")
+    lines = [(line.name, line.totals["replay_us"]) for line in outside.children]
+    assert lines == [("train.py:9", 100), ("train.py:7", 50)]
+
+
 def test_a_result_without_modules_has_no_tree():
     assert module_tree(result_of([op(1, replay_us=5.0)])) is None
 
