@@ -1,7 +1,7 @@
 """Naming the modules that a step called, by their paths in the models that hold them."""
 
 import gc
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from torch import nn
@@ -9,7 +9,31 @@ from torch import nn
 from etreplay.recorded import Module
 
 
-def name_modules(called: Collection[nn.Module], unheld: Collection[type]) -> dict[object, Module]:
+def innermost_modules(stacks: list[list[nn.Module | type]]) -> list[Module | None]:
+    """For each stack of calls, outermost first. A class stands for a module that is gone again."""
+    alive = {id(each): each for stack in stacks for each in stack if not isinstance(each, type)}
+    gone = dict.fromkeys(stack[0] for stack in stacks if stack and isinstance(stack[0], type))
+    names = _name_modules(alive.values(), gone)
+    loose: dict[tuple[Module, str], dict[int, int]] = defaultdict(dict)
+
+    def innermost(stack: list[nn.Module | type]) -> Module | None:
+        found = None
+        for each in stack:
+            if isinstance(each, type):  # Made on the spot, as in `nn.ReLU()(x)`, so it counts as its caller.
+                found = found or names.get(each)
+            elif name := names.get(id(each)):
+                if found and name.parent is None and not list(each.children()):
+                    # A layer that no model holds, as one in a plain list, has no path but its caller's.
+                    alike = loose[found, name.type]
+                    own = _numbered(name.type, alike.setdefault(id(each), len(alike) + 1))
+                    name = Module(f"{found.path}.{own}", name.type, found)
+                found = name
+        return found
+
+    return list(map(innermost, stacks))
+
+
+def _name_modules(called: Collection[nn.Module], unheld: Collection[type]) -> dict[object, Module]:
     """By `id`, and by class for the outermost modules that are gone again, which `unheld` lists."""
     ids = set(map(id, called))
     trees = sorted(
@@ -30,8 +54,7 @@ def name_modules(called: Collection[nn.Module], unheld: Collection[type]) -> dic
 
     def outermost(kind: type) -> Module:
         classes[kind.__name__] += 1
-        count = classes[kind.__name__]
-        return Module(kind.__name__ + (f"_{count}" if count > 1 else ""), kind.__name__)
+        return Module(_numbered(kind.__name__, classes[kind.__name__]), kind.__name__)
 
     for (_, root), *inner in used:
         by_path = {"": names.setdefault(id(root), outermost(type(root)))}
@@ -41,6 +64,10 @@ def name_modules(called: Collection[nn.Module], unheld: Collection[type]) -> dic
             by_path[path] = Module(prefix + path, type(module).__name__, parent)
             names.setdefault(id(module), by_path[path])
     return names | {kind: outermost(kind) for kind in unheld}
+
+
+def _numbered(name: str, number: int) -> str:
+    return f"{name}_{number}" if number > 1 else name
 
 
 def _roots(called: Collection[nn.Module]) -> list[nn.Module]:

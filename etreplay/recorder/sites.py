@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from etreplay.recorded import NO_SITE, CallSite, Module
+from etreplay.recorded import NO_SITE, CallSite
 from etreplay.recorder.annotate import SITE_MARK
-from etreplay.recorder.module_paths import name_modules
+from etreplay.recorder.module_paths import innermost_modules
 from etreplay.torch_private import frames
 from etreplay.torch_private.frames import never_compiled
 from etreplay.torch_private.recording import gpus_in_use, mark
@@ -95,26 +95,12 @@ class SiteTracker:
 
     def sites(self) -> list[CallSite]:
         """By the numbers of the marks."""
-        alive = {
-            position: each for position, (ref, _) in enumerate(self._called) if (each := ref()) is not None
-        }
-        outermost = (site.modules[0] for site in self._numbers if site.modules)
-        gone = dict.fromkeys(self._called[position][1] for position in outermost if position not in alive)
-        names = name_modules(alive.values(), gone)
-
-        def module_of(site: _Site) -> Module | None:
-            """One that was made on the spot, as in `nn.ReLU()(x)`, counts as its caller."""
-            named = (names.get(id(alive[position])) for position in site.modules[::-1] if position in alive)
-            return (
-                next(filter(None, named), names.get(self._called[site.modules[0]][1]))
-                if site.modules
-                else None
-            )
-
+        called = [kind if (module := ref()) is None else module for ref, kind in self._called]
+        modules = innermost_modules([[called[at] for at in site.modules] for site in self._numbers])
         files = {file: _short_name(file) for file, is_users in self._is_users.items() if is_users}
         found = [
-            CallSite(module_of(site), site.file and f"{files[site.file]}:{site.line}", site.compiled)
-            for site in self._numbers
+            CallSite(module, site.file and f"{files[site.file]}:{site.line}", site.compiled)
+            for site, module in zip(self._numbers, modules, strict=True)
         ]
         return [NO_SITE if each == NO_SITE else each for each in found]
 

@@ -143,6 +143,14 @@ def test_a_module_that_is_made_on_the_spot_counts_as_its_caller(tmp_path):
     assert {op.module_class for op in result.ops if "tanh" in op.name} == {"Net"}
 
 
+def test_layers_that_no_model_holds_go_under_their_caller(tmp_path):
+    loose = [nn.Tanh(), nn.Tanh()]
+    model = Net(16, run=lambda layer, x: loose[1](loose[0](layer(x))))
+    result = replayed(recorded(training(model), tmp_path))
+    assert [op.module for op in result.ops if op.name == "aten::tanh"] == ["Net.Tanh", "Net.Tanh_2"]
+    assert [row.path for row in result.modules if row.parent is None] == ["Net"]
+
+
 @pytest.mark.parametrize(
     "pattern, modules",
     [
