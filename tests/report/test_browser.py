@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from etreplay.report.gate import compare, outcome_html
-from etreplay.report.html import result_page
+from etreplay.report.html import result_fragment, result_page
 from etreplay.text import printable
 from tests.results.build import HOSTILE, layered_result, op, result_of, training_result
 
@@ -103,7 +103,7 @@ def width(page, name):
     )
 
 
-@pytest.mark.parametrize("view", [result_page, lambda result: result._repr_html_()], ids=["page", "notebook"])
+@pytest.mark.parametrize("view", [result_page, result_fragment], ids=["page", "notebook"])
 def test_the_flame_graph_is_to_scale_and_zooms(visit, view):
     page = visit(view(layered_result()))
     assert [width(page, name) for name in ("[0-2]", "mlp", "(optimizer)")] == [12 / 16, 9 / 16, 4 / 16]
@@ -112,14 +112,14 @@ def test_the_flame_graph_is_to_scale_and_zooms(visit, view):
     assert [width(page, name) for name in ("[0-2]", "mlp", "(optimizer)")] == [1, 3 / 4, 0]
     page.get_by_label("Memory at the peak", exact=True).check()
     assert [width(page, name) for name in ("attention", "mlp")] == [3 / 4, 1 / 4]
-    assert "30 MiB" in frame(page, "mlp").inner_text() and "µs" not in frame(page, "mlp").inner_text()
+    assert frame(page, "mlp").inner_text() == "mlp 30.0 MiB 3 x MLP"
     frame(page, "step").click()
     page.get_by_label("Original's op time", exact=True).check()
     assert width(page, "(optimizer)") == 1 / 25
 
 
 def test_two_flame_graphs_in_a_notebook_zoom_apart(visit):
-    page = visit(layered_result()._repr_html_() * 2)
+    page = visit(result_fragment(layered_result()) * 2)
     frame(page, "mlp").first.click()
     assert [each.is_visible() for each in frame(page, "attention").all()] == [False, True]
 
