@@ -9,11 +9,14 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import median, quantiles
+from timeit import repeat
 
 import etreplay
 from benchmarks.zoo import WORKLOADS
+from etreplay.torch_private.step_hooks import around_outermost_modules
 
 LEAST_SHARE, MOST_RISE, PAIRS, STEPS = 0.95, 0.03, 15, 40
 
@@ -79,6 +82,22 @@ def _saved_ms(source: str) -> float:
         return median(json.loads(Path(folder, "rank0.recording.json").read_text())["step_ms"])
 
 
+def _hook_cost() -> float:
+    """Of the hook that finds the steps of inference. It is too small to show between processes."""
+    script: dict = {}
+    exec(_INFERENCE, script)
+
+    def seconds() -> float:
+        return sum(repeat(script["step"], number=1, repeat=6)[1:])
+
+    ratios = []
+    for _ in range(300):
+        plain, undo = seconds(), around_outermost_modules(lambda module: nullcontext())
+        ratios.append(seconds() / plain)
+        undo()
+    return median(ratios)
+
+
 def step_times() -> int:
     missed = False
     for name, source in _TIMED.items():
@@ -87,7 +106,8 @@ def step_times() -> int:
         plain_ms = median(plain for plain, _ in pairs)
         print(f"{name}: {ratio:.2f}x of {plain_ms:.2f} ms; middle half {low:.2f} to {high:.2f}", flush=True)
         missed |= ratio > 1 + MOST_RISE
-    return int(missed)
+    print(f"tiny inference, with and without the hook in one process: {(ratio := _hook_cost()):.2f}x")
+    return int(missed or ratio > 1 + MOST_RISE)
 
 
 if __name__ == "__main__":

@@ -120,7 +120,9 @@ class SiteTracker:
         if is_users:
             site = site._replace(file=code.co_filename, line=frame.f_lineno or code.co_firstlineno)
         if (module := frames.module_called(frame)) is not None:
-            site = site._replace(modules=(*site.modules, self._position(module)))
+            position = self._position(module)
+            if position not in site.modules[-1:]:  # A decorated `forward` looks like a second call.
+                site = site._replace(modules=(*site.modules, position))
         if (compiled := frames.turns_compiling(frame)) is not None:
             site = site._replace(compiled=compiled)
         self._leave_site()

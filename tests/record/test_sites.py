@@ -144,7 +144,10 @@ def test_a_module_that_is_made_on_the_spot_counts_as_its_caller(tmp_path):
 
 
 def test_layers_that_no_model_holds_go_under_their_caller(tmp_path):
-    loose = [nn.Tanh(), nn.Tanh()]
+    class Tanh(nn.Tanh):
+        forward = torch.enable_grad()(nn.Tanh.forward)
+
+    loose = [Tanh(), Tanh()]
     model = Net(16, run=lambda layer, x: loose[1](loose[0](layer(x))))
     result = replayed(recorded(training(model), tmp_path))
     assert [op.module for op in result.ops if op.name == "aten::tanh"] == ["Net.Tanh", "Net.Tanh_2"]
