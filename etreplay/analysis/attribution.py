@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from etreplay.analysis.modules import folded_name, without_numbers
@@ -25,6 +25,7 @@ class _Key(NamedTuple):
     shapes: str = ""
     scope: str = ""
     module: str = ""  # Only that of an op whose module does other work than before.
+    is_changed_module: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,10 @@ def attribute(base: Result, new: Result, step_delta_us: float | None, gate: Gate
     ) -> list[OpChange]:
         return _changes(_regrouped(before, renames), _regrouped(after, renames), ranks, step_delta_us, gate)
 
-    by_module = changes(modules.groups(base), modules.groups(new), {})
     return Attribution(
         changes(before, after, _moved_ops(before, after) | _reshaped_ops(before, after)),
         changes(before, after, {key: _Key(key.name, key.kind) for key in before | after}),
-        [replace(row, status="changed") if row.name in modules.changed else row for row in by_module],
+        changes(modules.groups(base), modules.groups(new), {}),
     )
 
 
@@ -118,7 +118,7 @@ class _Modules:
             ):
                 old, new = self._shapes.get((0, name)), self._shapes.get((1, name))
                 shapes = f"{old} to {new}" if name in self.changed and old != new else ""
-                groups[_Key(name, "module", shapes)].append(op)
+                groups[_Key(name, "module", shapes, is_changed_module=name in self.changed)].append(op)
         return groups
 
 
@@ -199,7 +199,8 @@ def _changes(
     tested = [pair for pair in times.values() if max(pair) >= min_delta_us]
     confidence = 1 - (1 - gate.confidence) / max(len(tested), 1)
     changes = []
-    for key in sorted(times, key=lambda key: -abs(times[key][1] - times[key][0]))[:_MAX_CHANGES]:
+    ranked = sorted(times, key=lambda key: (not key.is_changed_module, -abs(times[key][1] - times[key][0])))
+    for key in ranked[:_MAX_CHANGES]:
         base_us, new_us = times[key]
         delta_us = new_us - base_us
         status = "matched"
@@ -207,7 +208,7 @@ def _changes(
             status = "added"
         elif key not in after:
             status = "removed"
-        if abs(delta_us) < min_delta_us / 5 and status == "matched":
+        if abs(delta_us) < min_delta_us / 5 and status == "matched" and not key.is_changed_module:
             continue
         calls = len(before.get(key, [])), len(after.get(key, []))
         significant = abs(delta_us) >= min_delta_us
@@ -216,6 +217,7 @@ def _changes(
             significant = past_threshold and _beyond_noise(
                 before[key], after[key], ranks, delta_us, confidence
             )
+        status = "changed" if key.is_changed_module else status
         share = delta_us / step_delta_us if step_delta_us else None
         identity = (key.kind, key.shapes, key.scope, status)
         site = _site(after.get(key) or before[key])

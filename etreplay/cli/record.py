@@ -103,6 +103,13 @@ def _remarks(status: Status, plan: Plan) -> Iterator[str]:
             f"the script made {counted(status.steps, 'step')}, so {status.saved.timed} could be timed "
             f"and {status.saved.profiled} profiled. A full recording takes {plan.describe()}."
         )
+    if status.saved.is_short and status.on_other_threads:
+        yield (
+            f"it made {counted(status.on_other_threads, 'more call')} on other threads, but a recording "
+            "follows one. Have one thread make all the steps."
+        )
+    if not status.saved.has_ops:
+        yield "the traced step called no operator. If its work is done later or elsewhere, name another --step-on."
     if plan.uncompiled and status.saved.timed_mode is None:
         yield "torch.compile had no part in the traced step, so --uncompiled changed nothing."
 
@@ -110,6 +117,11 @@ def _remarks(status: Status, plan: Plan) -> Iterator[str]:
 def _no_steps(outcome: Outcome, name: str | None) -> str:
     if name and outcome.found_name:
         return f"the command never called {name}, unless from compiled code. Name a function around that."
+    if name and outcome.unfit_name:
+        return (
+            f"{name} is a class, an object or a generator, whose call is no step. Name a function or a method "
+            "that does a step's work before it returns, as in Engine.run."
+        )
     if name:
         return f"the command never defined or imported a function {name}. {_NAMES}"
     cause = "never stepped an optimizer or called an nn.Module, which is how steps are found"

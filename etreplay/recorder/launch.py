@@ -24,6 +24,7 @@ class Outcome(NamedTuple):
     ranks: list[Status]  # Those on this machine that made a step.
     has_optimizer: bool
     found_name: bool  # That of --step-on.
+    unfit_name: bool  # It is something other than a function.
 
 
 def record_command(
@@ -38,7 +39,7 @@ def record_command(
         with _signals_passed_to(process):
             code = _watch(process, session, on_recorded)
         ranks = session.statuses()
-        events = session.has_happened("optimizer-made"), session.has_happened("name-found")
+        events = [session.has_happened(each) for each in ("optimizer-made", "name-found", "name-unfit")]
     if _is_short(ranks) and code != 0:
         ranks = [replace(status, saved=None) for status in ranks]
     for status in ranks:

@@ -11,7 +11,7 @@ from etreplay.recorded import call_label
 from etreplay.recorder.script import ScriptRecorder
 from etreplay.torch_private.profiler import is_profiling
 from etreplay.torch_private.recording import close_label, open_label
-from etreplay.torch_private.step_hooks import uncompiled_class
+from etreplay.torch_private.step_hooks import class_name
 
 # Modules of these libraries that have no weights are losses, metrics, observers and transforms, not models.
 _HELPERS = (
@@ -54,7 +54,11 @@ class ModuleSteps:
             yield
             return
         is_first, differentiates = not self._recent, torch.is_grad_enabled()
-        self._before_call(module)
+        try:
+            self._before_call(module)
+        except Exception as error:  # A module's class may override anything that is asked of it here.
+            self._has_given_up = True
+            self._recorder.give_up(error)
         try:
             yield
         except BaseException:
@@ -67,7 +71,8 @@ class ModuleSteps:
     def _before_call(self, module: nn.Module) -> None:
         key = id(module)
         if key not in self._models:
-            self._models[key] = uncompiled_class(module).__name__, sum(p.numel() for p in module.parameters())
+            size = sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
+            self._models[key] = class_name(module), size
         if self._calls_in_step is not None and key == self._round[0] and self._is_round_over():
             self._end_step()
         self._follow_loop(key)
@@ -127,7 +132,7 @@ class CallLabels:
         if self.counts is None or not is_profiling() or _is_helper(module):
             yield
             return
-        name = uncompiled_class(module).__name__
+        name = class_name(module)
         self.counts[name] += 1
         label = open_label(call_label(name, self.counts[name]))
         try:

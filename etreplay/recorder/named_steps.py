@@ -90,8 +90,12 @@ class NamedSteps:
                 setattr(owner, name, kind(wrapper) if kind else wrapper)
 
     def _wrapper_for(self, function: Any) -> Callable[..., Any] | None:
-        is_object = issubclass(type(function), type | torch.nn.Module)
-        if is_object or not callable(function) or any(function is each for each in self._wrappers):
+        if function is None or any(function is each for each in self._wrappers):
+            return None
+        is_object = issubclass(type(function), type | torch.nn.Module) or not callable(function)
+        # A generator does its work after its call, between its caller's and perhaps on other threads.
+        if is_object or inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            self._recorder.session.announce("name-unfit")
             return None
         around_call = self._around_call
 
@@ -102,9 +106,15 @@ class NamedSteps:
             with frames.Uncompiled(around_call):
                 return function(*args, **kwargs)
 
-        self._wrappers.append(frames.never_compiled(step, nor_its_calls=False))
+        @functools.wraps(function)
+        async def awaited_step(*args: Any, **kwargs: Any) -> Any:
+            with frames.Uncompiled(around_call):
+                return await function(*args, **kwargs)
+
+        wrapper = awaited_step if inspect.iscoroutinefunction(function) else step
+        self._wrappers.append(frames.never_compiled(wrapper, nor_its_calls=False))
         self._recorder.session.announce("name-found")
-        return step
+        return wrapper
 
     @contextmanager
     def _around_call(self) -> Iterator[None]:

@@ -42,6 +42,7 @@ class Phases:
         self._times: list[_Time] = []
         self._profiled = 0
         self.program_ended = False  # Set it, and `steps` saves what there is in place of giving more.
+        self.is_profiling = False
         self.met_profiler = False  # The program's own, which voids the times.
         self.saved: Saved | None = None
 
@@ -60,7 +61,9 @@ class Phases:
             yield from self._repeat(plan.iters, lambda: self._timed(self._times))
             if not self.program_ended:
                 with profiling(self._draft.kineto):
+                    self.is_profiling = True
                     yield from self._repeat(plan.profiled, self._under_kineto)
+                self.is_profiling = False
                 if self._profiled:
                     self._tracer.learn_from(self._draft.kineto)
             # Kineto writes to freed memory if a label that one profile saw open closes under the next.
@@ -138,4 +141,6 @@ class Phases:
         profiled = self._profiled if traced["complete"] else 0
         draft.finish(sidecar, with_profile=bool(profiled))
         if traced["complete"]:
-            self.saved = Saved(len(times), profiled, is_short, sidecar.get("timed_mode"))
+            self.saved = Saved(
+                len(times), profiled, is_short, sidecar.get("timed_mode"), self._tracer.has_ops
+            )

@@ -14,7 +14,7 @@ from etreplay.files import write_output
 
 VARIABLE = "ETREPLAY_RECORD"
 
-Event = Literal["optimizer-made", "name-found"]
+Event = Literal["optimizer-made", "name-found", "name-unfit"]
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Saved(NamedTuple):
     profiled: int
     is_short: bool  # The program ended early, so the trace is one from the warm-up.
     timed_mode: str | None  # How the timed steps ran, if the traced one ran without torch.compile.
+    has_ops: bool
 
 
 @dataclass
@@ -62,6 +63,7 @@ class Status:
     exited: bool = False  # Python ran its exit handlers, so `steps` is final.
     stopping: bool = False  # It is ending the script, for --stop.
     interrupted: bool = False  # By the program's own profiler.
+    on_other_threads: int = 0  # Calls that were no steps for that reason.
     problem: str | None = None
     modules: list[str] = field(default_factory=list)  # The classes whose calls are a step, if any are.
     other_modules: list[str] = field(default_factory=list)  # Outermost ones that were called between steps.

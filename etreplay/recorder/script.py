@@ -4,7 +4,6 @@ import atexit
 import multiprocessing.util
 import os
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import torch
 
 from etreplay.errors import InputError
+from etreplay.recorder.followed_thread import FollowedThread
 from etreplay.recorder.plan import Session, Status
 from etreplay.recorder.process import rank_and_world_size
 from etreplay.recorder.stepper import Stepper
@@ -28,11 +28,11 @@ class ScriptRecorder:
         self.status = Status()
         self._stepper: Stepper | None = None
         self._stopper = Stopper() if self.session.stop else None
-        self._thread: threading.Thread | None = None
+        self._thread = FollowedThread()
         self._is_over = False
 
     def listens(self) -> bool:
-        """Whether the caller's steps count. A profiler belongs to one thread, so the first to ask decides."""
+        """Whether the caller's steps count."""
         if self._pid != os.getpid():  # A forked worker starts afresh.
             self._pid = os.getpid()
             self._reset()
@@ -40,10 +40,10 @@ class ScriptRecorder:
                 self._is_over, self._stopper = True, None
             atexit.register(self._at_exit)
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)  # Its forks skip `atexit`.
-        self._thread = self._thread or threading.current_thread()
-        return self._thread is threading.current_thread() and not (self._is_over and self._stopper is None)
+        return not (self._is_over and self._stopper is None) and self._thread.claim()
 
     def begin(self) -> None:
+        self._thread.claim()
         self._stop_if_due(may_wait=True)
         with self._guarded() as stepper:
             if stepper:
@@ -59,6 +59,8 @@ class ScriptRecorder:
         if self._stopper:
             self._stopper.end_step(is_ready=self._is_over)
         self._stop_if_due(may_wait=False)
+        if not (self._stepper and self._stepper.is_profiling):
+            self._thread.release()
 
     def fail(self) -> None:
         """The step raised an error."""
@@ -75,7 +77,7 @@ class ScriptRecorder:
 
     def forget(self) -> None:
         """What has been taken for steps were none. Even a finished recording is made again."""
-        if self._pid == os.getpid() and self._thread in (None, threading.current_thread()):
+        if self._pid == os.getpid() and self._thread.is_free_or_this():
             with suppress(Exception):
                 if self._stepper:
                     self._stepper.close()
@@ -89,13 +91,13 @@ class ScriptRecorder:
                 self._stepper = Stepper(Path(self.session.folder), self.session.plan, early_trace=True)
                 self._report()
         except Exception as error:
-            self._give_up(error)
+            self.give_up(error)
         try:
             yield None if self._is_over else self._stepper
         except Exception as error:
-            self._give_up(error)
+            self.give_up(error)
 
-    def _give_up(self, error: Exception) -> None:
+    def give_up(self, error: Exception) -> None:
         self._is_over = True
         self.status.problem = str(error) if isinstance(error, InputError) else repr(error)
         with suppress(Exception):
@@ -108,6 +110,7 @@ class ScriptRecorder:
         status, stepper = self.status, self._stepper
         if not status.exited:  # By then the script may have left its process group.
             status.rank, status.world_size = rank_and_world_size()
+        status.on_other_threads = self._thread.ignored
         if stepper:
             status.steps, status.saved, status.interrupted = (
                 stepper.steps,

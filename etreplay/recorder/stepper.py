@@ -43,6 +43,11 @@ class Stepper:
     def is_open(self) -> bool:
         return _open_stepper is self
 
+    @property
+    def is_profiling(self) -> bool:
+        """Kineto stays on between the profiled steps, and only its own thread can stop it."""
+        return self._phases is not None and self._phases.is_profiling
+
     def begin(self) -> None:
         if not self.is_open or self._other_profiler:
             return

@@ -34,7 +34,7 @@ class Tracer:
     def __init__(self, draft: Draft, save_data: bool) -> None:
         self.notes: dict[str, Any] | None = None  # Its part of the sidecar.
         self.step: int | None = None
-        self.is_early = True
+        self.is_early, self.has_ops = True, False
         self._draft, self._save_data = draft, save_data
         self._input_types: dict[str, set[str]] | None = None
         self._ranges = True
@@ -72,7 +72,7 @@ class Tracer:
         if self._ranges and complete and not trace.reached_end:
             self._ranges = False  # Some tensor has no range, so the next step is traced without any.
             return
-        self.is_early = is_early
+        self.is_early, self.has_ops = is_early, bool(trace.operators)
         if not complete and not trace.operators:
             self.notes = None
             return

@@ -131,12 +131,15 @@ def _op_tables(comparison: Comparison) -> list[Table]:
         _significant_changes(rows, comparison)
         for rows in (comparison.ops, comparison.operators, comparison.modules)
     )
+    # Other shapes are a fact, however small or noisy the change in time.
+    modules += [row for row in comparison.modules if row.status == "changed" and row not in modules][
+        :_OP_ROWS
+    ]
     changed = comparison.time_verdict in ("regression", "improvement")
     title = "Ops responsible" if changed else "Ops that changed"
     by_module = _op_table(title.replace("Ops", "Modules"), modules)
-    if reworked := {
-        row.name for row in modules if row.status == "changed"
-    }:  # Its ops would only repeat its row.
+    reworked = {row.name for row in modules if row.status == "changed"}
+    if reworked:  # Their ops would only repeat their rows.
         return [
             by_module,
             _op_table("Other ops that changed", [row for row in ops if row.module not in reworked]),

@@ -28,7 +28,10 @@ class Float64Interpreter(Interpreter):
         wide: dict[Storage, torch.Tensor] = {}
         widened = []
         for var, tensor in zip(inputs, tensors, strict=True):
-            if tensor.dtype in _WIDER and tensor.numel() and var.is_plain and var.storage not in mixed:
+            is_narrow = (
+                isinstance(tensor, torch.Tensor) and tensor.dtype in _WIDER
+            )  # Packed weights are none.
+            if is_narrow and tensor.numel() and var.is_plain and var.storage not in mixed:
                 if var.storage not in wide:
                     length = tensor.untyped_storage().nbytes() // tensor.itemsize
                     wide[var.storage] = _widened(tensor.as_strided((length,), (1,), 0))

@@ -1,14 +1,13 @@
 """The arguments and results that a shared copy gives a call."""
 
 import re
-from collections import Counter
 from contextlib import suppress
 
 from etreplay.errors import InputError
 from etreplay.operators.resolve import Operator, Operators
 from etreplay.recorded import Exact, Opaque, Packed, TensorRef, leaves, map_leaves
 from etreplay.sharing.names import Names, device_name, dtype_name, is_custom
-from etreplay.sharing.numbers import neutral_number, neutral_range
+from etreplay.sharing.numbers import neutral_number, neutral_numbers, neutral_range
 from etreplay.trace.model import PARAM_COMMS, Argument, Node
 
 # Parameters of these types hold sizes, dimensions and choices. A Scalar or a Tensor holds data.
@@ -22,7 +21,6 @@ class Arguments:
         self._names, self._operators = names, Operators()
         self.lost_strings: set[str] = set()  # The operators that may have needed one.
         self.read_back: set[int] = set()  # The integers that the original took from its tensors.
-        self.sizes: Counter[int] = Counter()  # Those that the copy has in shapes and arguments.
 
     def fill(self, copy: Node, node: Node) -> None:
         """Give `copy` the arguments of `node`, and mark it if any is a stand-in."""
@@ -41,6 +39,13 @@ class Arguments:
                 self._kept(argument, node.name, _is_size(node.name, kind))
                 for argument, kind in zip(inputs, kinds, strict=False)
             ]
+            scalars = [
+                at
+                for at, (argument, kind) in enumerate(zip(inputs, kinds, strict=False))
+                if type(argument) in (int, float, Exact) and not _is_size(node.name, kind)
+            ]
+            for at, number in zip(scalars, neutral_numbers([inputs[at] for at in scalars]), strict=True):
+                copy.inputs[at] = number
             copy.outputs = self._results(node, operator)
             if node.name in ("aten::arange", "aten::range"):
                 _count_from_zero(copy, operator)
@@ -52,10 +57,7 @@ class Arguments:
         if kind is list:
             return [self._kept(each, op, is_size) for each in item]
         if kind is TensorRef:
-            self.sizes.update(item.shape)
             return _tensor(item)
-        if kind is int and is_size:
-            self.sizes[item] += 1
         if kind in (int, float, Exact):
             return item if is_size else neutral_number(item)
         if kind is str:

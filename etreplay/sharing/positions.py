@@ -11,7 +11,7 @@ from etreplay.graph.foreign_ops import worker_ops
 from etreplay.graph.select import outline
 from etreplay.operators.resolve import Operators
 from etreplay.operators.traits import aten
-from etreplay.recorded import TensorRef, leaves, map_leaves, strides_of
+from etreplay.recorded import TensorRef, extent, leaves, map_leaves, strides_of
 from etreplay.trace.model import Node, Trace
 
 _SELECT = "aten::select"
@@ -31,6 +31,7 @@ class _Mover:
         self._in_kernel: set[Node | None] = set()  # The calls inside these are never replayed by themselves.
         self._in_composite: set[Node | None] = set()  # The indices inside these follow from sizes.
         self._shifts: dict[tuple, int] = {}  # How far the latest view with each layout has moved.
+        self._shifts_by_place: dict[tuple, int] = {}  # The same, in whichever storage.
         self._chosen: dict[tuple, dict[int, int]] = defaultdict(dict)
         self._counts: Counter[tuple] = Counter()
 
@@ -42,10 +43,14 @@ class _Mover:
         if any(shifts.values()):
             node.inputs = map_leaves(node.inputs, TensorRef, self._moved)
         has_moved = self._replace_index(node, shifts) if node.name in _TAKE_AN_INDEX else False
+        if node.name == "aten::as_strided" and not (node.parent and node.parent.schema):
+            has_moved = self._follow_view(node, shifts)
         if self._shifts or has_moved:
             is_selects_own = node.parent is not None and node.parent.name == _SELECT
             for ref in leaves(node.outputs, TensorRef) if not is_selects_own else ():
-                self._shifts[_layout(ref)] = max(shifts.get(ref.storage, 0), -ref.offset)
+                self._shifts[_layout(ref)] = shift = max(shifts.get(ref.storage, 0), -ref.offset)
+                if shift:
+                    self._shifts_by_place[_place(ref)] = shift
             node.outputs = map_leaves(node.outputs, TensorRef, self._moved)
         if node.name == "aten::as_strided" and leaves(node.inputs[3:], int):
             # A profile has no results for the calls inside an op.
@@ -60,6 +65,14 @@ class _Mover:
             (self._in_composite if operator.composite or operator.view else self._in_kernel).add(node)
         elif node.parent in self._in_composite:
             self._in_composite.add(node)
+
+    def _follow_view(self, node: Node, shifts: dict[int, int]) -> bool:
+        """The backward of a write to a view takes the same view of the gradient, by its offset alone."""
+        for whole, view in zip(leaves(node.inputs, TensorRef), leaves(node.outputs, TensorRef), strict=False):
+            if shift := self._shifts_by_place.get(_place(view)):
+                shifts[view.storage] = min(shift, max(extent(whole) - extent(view), 0))
+                return True
+        return False
 
     def _moved(self, ref: TensorRef) -> TensorRef:
         return ref._replace(offset=ref.offset + self._shifts.get(_layout(ref), 0))
@@ -107,3 +120,8 @@ class _Mover:
 
 def _layout(ref: TensorRef) -> tuple[Any, ...]:
     return ref.storage, ref.offset, ref.shape, ref.strides
+
+
+def _place(ref: TensorRef) -> tuple[Any, ...]:
+    """Autograd drops the dimensions of size 1."""
+    return ref.offset, *(pair for pair in zip(ref.shape, strides_of(ref), strict=True) if pair[0] != 1)

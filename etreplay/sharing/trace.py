@@ -1,12 +1,13 @@
 """From a Trace to one that is fit to send. It is built anew, so whatever is not named here stays behind."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from etreplay import switches
 from etreplay.errors import checked
 from etreplay.graph.triton import is_kernel
-from etreplay.recorded import NO_SITE, CallSite
+from etreplay.recorded import NO_SITE, CallSite, TensorRef, leaves
 from etreplay.results.disclosure import Disclosure
 from etreplay.results.notice import Code, Notice
 from etreplay.sharing.arguments import Arguments
@@ -123,6 +124,15 @@ def _disclose(shared: Trace, arguments: Arguments, disclosure: Disclosure) -> No
     disclosure.releases |= {
         f"{key} {environment[key]}" for key in ("torch", "cuda", "cudnn") if key in environment
     }
-    disclosure.read_back |= {each for each in arguments.read_back if abs(each) > 3 and arguments.sizes[each]}
+    disclosure.read_back |= {
+        each for each in arguments.read_back.intersection(_integers(ops)) if abs(each) > 4
+    }
     disclosure.lost_strings |= arguments.lost_strings
     disclosure.lost_kernels += sum(map(is_kernel, shared.nodes))
+
+
+def _integers(ops: list[Node]) -> Iterator[int]:
+    for op in ops:
+        yield from leaves(op.inputs, int)
+        for ref in leaves([op.inputs, op.outputs], TensorRef):
+            yield from (*ref.shape, ref.offset)

@@ -63,6 +63,8 @@ def around_outermost_modules(
         run = self._call_impl if self._compiled_call_impl is None else self._compiled_call_impl
         if nesting.depth or torch._C._current_graph_task_id() != -1:  # A checkpoint calls it in backward.
             return run(*args, **kwargs)
+        if torch.jit.is_tracing() or torch.compiler.is_compiling():  # Being converted is no step.
+            return run(*args, **kwargs)
         with Uncompiled(context, self):
             nesting.depth += 1
             try:
@@ -86,6 +88,8 @@ def _set_module_call(function: Callable[..., Any]) -> None:
             module.unpatched_nn_module_call = function  # type: ignore[union-attr]
 
 
-def uncompiled_class(module: nn.Module) -> type:
-    """Of the module itself, or of the one that torch.compile has wrapped in it."""
-    return type(module._modules.get("_orig_mod", module))
+def class_name(module: nn.Module) -> str:
+    """That of the user's own module, if torch.compile or TorchScript has wrapped it."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return module.original_name
+    return type(dict(module.named_children()).get("_orig_mod", module)).__name__

@@ -6,6 +6,7 @@ from etreplay.analysis.comparison import compare_results
 from etreplay.analysis.merge import merge_repeats
 from etreplay.analysis.modules import folded_name, module_tree
 from etreplay.analysis.stats import Gate
+from etreplay.report.gate import compare
 from etreplay.report.modules import module_table
 from tests.results.build import layered_result, op, result_of
 
@@ -61,6 +62,15 @@ def test_one_widened_layer_is_one_changed_row():
     assert (row.name, row.status, row.source, row.delta_us) == ("blocks.1.mlp", "changed", "model.py:20", 300)
     assert row.shapes == "float32[8, 64] to float32[8, 128]"
     assert {(row.status, row.module) for row in found.ops} == {("matched", "blocks.1.mlp")}
+
+
+def test_a_changed_layer_is_reported_even_if_its_time_is_the_same():
+    new = layered_result((64, 128, 64))
+    for row in new.ops:
+        row.replay_us /= 2 if row.module == "blocks.1.mlp" else 1
+    found = compare(*(merge_repeats([each] * 3) for each in (layered_result(), new)))
+    assert [(row.status, row.significant) for row in found.modules] == [("changed", False)]
+    assert "blocks.1.mlp" in str(found)
 
 
 def test_layers_that_slowed_down_alike_are_one_row():

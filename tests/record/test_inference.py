@@ -49,7 +49,7 @@ def test_a_call_of_the_outermost_module_is_a_step(capfd):
 
 def test_a_step_is_a_round_of_all_the_models_that_take_turns(capfd):
     loop = """
-        head, warm_up = nn.Bilinear(4, 4, 1), nn.Conv1d(2, 2, 1)
+        head, warm_up = nn.Bilinear(4, 4, 1), nn.LazyConv1d(2, 1)
         with torch.no_grad():
             warm_up(x)
             for _ in range(10):
@@ -57,7 +57,7 @@ def test_a_step_is_a_round_of_all_the_models_that_take_turns(capfd):
                 head(y, y)
     """
     assert run(*script(loop, MODEL)) == 0
-    assert "also calls Conv1d outside those steps" in capfd.readouterr().err
+    assert "also calls LazyConv1d outside those steps" in capfd.readouterr().err
     assert names(replayed()) == ["linear", "gelu", "linear", "bilinear"]
 
 
@@ -94,6 +94,36 @@ def test_too_few_steps_give_a_trace_and_the_times_that_there_was_room_for(steps,
     result = replayed()
     assert names(result) == ["linear", "gelu", "linear"] and "short_recording" in codes(result)
     assert all(op.original_us for op in result.ops) == profiled
+
+
+@pytest.mark.parametrize("convert", ["script(model)", "trace(model, x)"])
+def test_a_torchscript_model_is_converted_undisturbed_and_recorded(convert, capfd):
+    loop = f"model = torch.jit.{convert}\nwith torch.no_grad():\n  for _ in range(12): model(x)"
+    assert run(*script(loop, MODEL), options=("--warmup", "5", *SHORT[2:])) == 0
+    assert "a step is a call of Sequential" in capfd.readouterr().err
+    assert "gelu" in names(replayed())
+
+
+SERVING = """
+import threading
+serve = torch.no_grad()(lambda calls: [model(x) for _ in range(calls)])
+serve(1)
+for calls in {}:
+    thread = threading.Thread(target=serve, args=[calls])
+    thread.start()
+    thread.join()
+"""
+
+
+def test_a_serving_thread_takes_over_from_the_one_that_warmed_up():
+    assert run(*script(SERVING.format([20]), MODEL)) == 0
+    result = replayed()
+    assert "short_recording" not in codes(result) and all(op.original_us for op in result.ops)
+
+
+def test_calls_on_threads_that_are_not_followed_are_counted(capfd):
+    assert run(*script(SERVING.format([1] * 20), MODEL)) == 0
+    assert "20 more calls on other threads" in capfd.readouterr().err
 
 
 def test_generate_without_options_gives_a_call_of_the_model():
@@ -133,13 +163,32 @@ def test_any_function_or_method_can_be_the_step(name):
     assert names(replayed())[-1] == "argmax"
 
 
+def test_a_coroutine_is_a_step_until_it_returns():
+    loop = """
+        import asyncio, inspect
+        async def predict():
+            await asyncio.sleep(0)
+            return model(x)
+        assert inspect.iscoroutinefunction(predict)
+        for _ in range(9):
+            asyncio.run(predict())
+    """
+    assert run(*script(loop, MODEL), options=(*SHORT, "--step-on", "predict")) == 0
+    assert "gelu" in names(replayed())
+
+
 @pytest.mark.parametrize(
     "name, message",
-    [("predict", "never called predict"), ("perdict", "never defined or imported a function perdict")],
+    [
+        ("predict", "never called predict"),
+        ("perdict", "never defined or imported a function perdict"),
+        ("stream", "a class, an object or a generator"),
+    ],
 )
 def test_a_name_that_makes_no_steps_is_explained(name, message):
+    body = "def predict(): ...\ndef stream(): yield model(x)\nlist(stream())"
     with pytest.raises(InputError, match=message):
-        run(*script("def predict(): ...\nmodel(x)", MODEL), options=("--step-on", name))
+        run(*script(body, MODEL), options=("--step-on", name))
 
 
 def test_stop_ends_an_endless_script_and_lets_it_clean_up(capfd):

@@ -73,6 +73,13 @@ def test_a_quantised_layer_replays_and_exports_whole(kind, tmp_path, monkeypatch
     assert set(quantised_calls((event.name, None) for event in profiler.events())) == set(original)
 
 
+@pytest.mark.slow
+def test_their_values_can_be_checked_in_a_compiled_mode(tmp_path):
+    model, x = LAYERS["linear"]()
+    folder = recorded(lambda: model(x).relu(), tmp_path)
+    assert_whole(etreplay.replay(folder, mode="pt2", iters=1, warmup=0, verify=True))
+
+
 def test_a_bare_trace_says_that_the_recorder_would_do(tmp_path):
     model, x = LAYERS["linear"]()
     result = etreplay.replay(observe(lambda: model(x).relu(), tmp_path), iters=1, warmup=0)

@@ -52,6 +52,11 @@ class SECRETModel(nn.Module):
     def forward(self, tokens):
         hidden = self.SECRET_table(tokens).squeeze(-1) + self.SECRET_table(torch.tensor([TOKEN]))
         hidden = hidden + self.SECRET_table.weight[ROW][None, 0:]
+        scores = self.SECRET_table.weight.clone()
+        scores[ROW] = 0
+        row = scores[TOKEN]
+        scores.neg_()
+        hidden = hidden + row
         hidden = hidden.float().masked_fill(tokens == PADDING, FILL) + torch.arange(FIRST, FIRST + 96)
         with torch.profiler.record_function("SECRET label", "SECRET argument"):
             hidden = SECRETFunction.apply(self.SECRET_layer(hidden))

@@ -37,6 +37,20 @@ def test_it_says_what_the_copy_still_discloses(original, tmp_path, capsys):
     assert all(word in said for word in ("shapes", "sharing_test::halve", torch.__version__, "took"))
 
 
+def test_it_lists_the_results_of_item_that_remain_and_no_others(tmp_path, capsys):
+    table, row, length = torch.ones(9000, 2), torch.tensor(7531), torch.tensor(8642)
+    share(recorded(lambda: table[row] + table[:length], tmp_path / "original"), tmp_path / "copy")
+    said = capsys.readouterr().out
+    assert "8642" in said and "7531" not in said
+
+
+@pytest.mark.parametrize("low, high", [(20, 30), (10.5, 20), (-30, -20), (0.11, 0.12), (2.9, 3.1)])
+def test_the_ends_of_a_range_stay_in_order(low, high, tmp_path):
+    x = torch.ones(8)
+    share(recorded(lambda: x.histc(4, low, high), tmp_path / "original"), tmp_path / "copy")
+    assert_whole(etreplay.replay(tmp_path / "copy", iters=1, verify=True))
+
+
 def test_the_copy_keeps_the_originals_times_and_says_what_it_is(original, tmp_path):
     share(original, tmp_path / "copy")
     before, after = (etreplay.replay(each, iters=1, verify=True) for each in (original, tmp_path / "copy"))
