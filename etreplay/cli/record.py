@@ -109,7 +109,7 @@ def _remarks(status: Status, plan: Plan) -> Iterator[str]:
             "follows one. Have one thread make all the steps."
         )
     if not status.saved.has_ops:
-        yield "the traced step called no operator. If its work is done later or elsewhere, name another --step-on."
+        yield "the traced step called no operator. Name the function that does the work with --step-on."
     if plan.uncompiled and status.saved.timed_mode is None:
         yield "torch.compile had no part in the traced step, so --uncompiled changed nothing."
 
@@ -119,8 +119,8 @@ def _no_steps(outcome: Outcome, name: str | None) -> str:
         return f"the command never called {name}, unless from compiled code. Name a function around that."
     if name and outcome.unfit_name:
         return (
-            f"{name} is a class, an object or a generator, whose call is no step. Name a function or a method "
-            "that does a step's work before it returns, as in Engine.run."
+            f"{name} is a class, an object or a generator, whose call is no step. Name a function or "
+            "method that does a step's work before it returns, as in Engine.run."
         )
     if name:
         return f"the command never defined or imported a function {name}. {_NAMES}"

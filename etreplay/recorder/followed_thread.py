@@ -6,14 +6,15 @@ _CALLS_TO_TAKE_OVER = 3
 
 
 class FollowedThread:
-    """The first to make a step. If it then rests while another works, as after a server's warm-up, that one."""
+    """The first to make a step, or one that works while that rests, as after a server's warm-up."""
 
     def __init__(self) -> None:
         self.ignored = 0  # Calls on other threads.
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._is_released = False
-        self._rival, self._rivals_calls = self._thread, 0
+        self._rival: threading.Thread | None = None
+        self._rivals_calls = 0
 
     def claim(self) -> bool:
         """Whether the caller is followed. If so, it stays so until it calls `release`."""
