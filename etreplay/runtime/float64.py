@@ -28,9 +28,7 @@ class Float64Interpreter(Interpreter):
         wide: dict[Storage, torch.Tensor] = {}
         widened = []
         for var, tensor in zip(inputs, tensors, strict=True):
-            is_narrow = (
-                isinstance(tensor, torch.Tensor) and tensor.dtype in _WIDER
-            )  # Packed weights are none.
+            is_narrow = isinstance(tensor, torch.Tensor) and tensor.dtype in _WIDER  # Or packed weights.
             if is_narrow and tensor.numel() and var.is_plain and var.storage not in mixed:
                 if var.storage not in wide:
                     length = tensor.untyped_storage().nbytes() // tensor.itemsize
@@ -63,7 +61,12 @@ class Float64Interpreter(Interpreter):
 
     def _as_recorded(self, instruction: Instruction) -> list[Any]:
         variables = list(dict.fromkeys(instruction.reads))
-        tensors = [self.values[var].to(TORCH_DTYPES[var.ref.dtype]) for var in variables]
+        tensors = [
+            value.to(TORCH_DTYPES[var.ref.dtype])
+            if isinstance(value := self.values[var], torch.Tensor)
+            else value
+            for var in variables
+        ]
         narrow = Interpreter(variables, tensors)
         returned = narrow.call(instruction)
         written = [(self.values[var], narrow.values[var]) for var in instruction.writes]

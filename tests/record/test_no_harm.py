@@ -9,8 +9,11 @@ import torch
 
 import etreplay
 from tests.record.files import files_of, listing
-from tests.record.test_command import TRACED_STEP, run, script, workplace  # noqa: F401
+from tests.record.scripts import run, script
+from tests.record.test_command import TRACED_STEP
 from tests.replaying import codes
+
+pytestmark = pytest.mark.usefixtures("workplace")
 
 LAYOUTS = """
 import threading, warnings

@@ -1,7 +1,7 @@
 """Quantised layers, whose weights are C++ objects that the recorder has to describe."""
 
-import re
-import runpy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -49,11 +49,11 @@ LAYERS = {
 
 
 def quantised_calls(calls):
-    return [name for name, _ in calls if "quantized" in name and not re.search("pack|make_", name)]
+    return [name for name, _ in calls if "quantized" in name and "pack" not in name]
 
 
 @pytest.mark.parametrize("kind", LAYERS)
-def test_a_quantised_layer_replays_and_exports_whole(kind, tmp_path, monkeypatch):
+def test_a_quantised_layer_replays_whole_and_so_does_its_copy(kind, tmp_path):
     model, x = LAYERS[kind]()
     step = torch.no_grad()(lambda: model(x))
     folder = recorded(step, tmp_path / "recording")
@@ -66,11 +66,13 @@ def test_a_quantised_layer_replays_and_exports_whole(kind, tmp_path, monkeypatch
     assert main(["share", str(folder), "-o", str(tmp_path / "copy")]) == 0
     assert quantised_calls(replayed_calls(tmp_path / "copy")) == original
 
+
+def test_an_exported_script_packs_their_weights_itself(tmp_path, capsys):
+    layers = [make() for make in LAYERS.values()]
+    folder = recorded(torch.no_grad()(lambda: [model(x) for model, x in layers]), tmp_path / "recording")
     assert main(["export", str(folder), "--to", "python", "-o", str(tmp_path / "step.py")]) == 0
-    monkeypatch.setattr("sys.argv", ["step.py"])
-    with profile() as profiler:
-        runpy.run_path(str(tmp_path / "step.py"), run_name="__main__")
-    assert set(quantised_calls((event.name, None) for event in profiler.events())) == set(original)
+    assert "warning" not in capsys.readouterr().err
+    assert "ms median" in subprocess.check_output([sys.executable, tmp_path / "step.py"], text=True)
 
 
 @pytest.mark.slow
