@@ -50,8 +50,8 @@ def saved_times(trace: Trace, baseline: Baseline) -> dict[str, Any]:
 
 def restore_times(trace: Trace, saved: dict[str, Any]) -> None:
     """Raises LookupError, TypeError or ValueError if they are malformed."""
-    names = list(map(str, saved["names"]))
-    kernels = [_kernel(names[name], *rest) for name, *rest in saved["kernels"]]
+    names = dict(enumerate(map(str, saved["names"])))  # Unlike a list, it takes 4.0 for 4 and refuses -1.
+    kernels = {at: _kernel(names[name], *rest) for at, (name, *rest) in enumerate(saved["kernels"])}
     nodes: dict[int, Node] = {node.id: node for node in trace.nodes}  # A damaged trace may lack some.
 
     def timing(start: Any, host: Any, device: Any, own: list[int], other_shapes: Any) -> Timing:
@@ -93,7 +93,7 @@ def _kernel(
     )
 
 
-def _step(saved: dict[str, Any], names: list[str]) -> ProfiledStep:
+def _step(saved: dict[str, Any], names: dict[int, str]) -> ProfiledStep:
     def intervals(key: str) -> list[Interval]:
         return [(_time(start), _time(end)) for start, end in saved[key]]
 

@@ -181,7 +181,10 @@ def _packed(id: int, entry: Notes) -> Packed:
 
 def _apply_to_node(node: Node, notes: Notes, resources: Resources, packed: dict[int, Packed]) -> None:
     if numbered := notes.get("packed"):
-        found = {at: map_leaves([given], int, packed.get)[0] for at, given in _by_number(numbered).items()}
+        found = {
+            at: map_leaves(map_leaves([given], float, int), int, packed.get)[0]
+            for at, given in _by_number(numbered).items()
+        }
         node.patch_inputs(partial(set_packed, found))
     if scalars := notes.get("scalars"):
         node.patch_inputs(partial(set_scalars, _by_number(scalars)))
