@@ -142,7 +142,8 @@ def finish(draft: Draft, notes: dict[int, Note]) -> Finished:
         trace = RawTrace(text)
         if not trace.is_finished:
             raise_write_error(draft.raw_trace)
-        _add_exact_floats(entries, trace, kineto_events.concrete_inputs(draft.traced_kineto))
+        if draft.traced_kineto.exists():
+            _add_exact_floats(entries, trace, kineto_events.concrete_inputs(draft.traced_kineto))
         ours = list(_own_nodes(trace))
         for node, note in _noted_nodes(trace, notes):
             _add_note(entries, trace, node, note)

@@ -64,7 +64,9 @@ def concrete_inputs(path: Path) -> dict[int, list[str]]:
 
 
 def kernel_files(path: Path) -> set[Path]:
-    """The source files of the Triton kernels that ran."""
+    """The source files of the Triton kernels that ran. None are known without a profile."""
+    if not path.exists():
+        return set()
     with mapped(path) as text:
         return {Path(os.fsdecode(name)) for name in _KERNEL_FILE.findall(text)}
 

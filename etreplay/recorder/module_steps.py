@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from etreplay.recorded import call_label
+from etreplay.recorder.observers import is_tracing
 from etreplay.recorder.script import ScriptRecorder
 from etreplay.torch_private.profiler import is_profiling
 from etreplay.torch_private.recording import close_label, open_label
@@ -129,7 +130,7 @@ class CallLabels:
 
     @contextmanager
     def around_call(self, module: nn.Module) -> Iterator[None]:
-        if self.counts is None or not is_profiling() or _is_helper(module):
+        if self.counts is None or not (is_profiling() or is_tracing()) or _is_helper(module):
             yield
             return
         name = class_name(module)

@@ -76,11 +76,11 @@ class StackPadding:
 
 
 @contextmanager
-def profiling(path: Path, with_memory: bool = False, with_gpu: bool = True) -> Iterator[None]:
+def profiling(path: Path, with_memory: bool = False) -> Iterator[None]:
     """Run Kineto, with shapes, and export to `path` unless the block fails."""
     with _quietly(), _environment_variable(_AUTOMATIC_OBSERVER, None):
         profiler = torch.profiler.profile(
-            activities=activities(with_gpu and torch.cuda.is_initialized()),
+            activities=activities(torch.cuda.is_initialized()),
             record_shapes=True,
             profile_memory=with_memory,
         )
@@ -96,7 +96,7 @@ def profiling(path: Path, with_memory: bool = False, with_gpu: bool = True) -> I
 
 
 @contextmanager
-def tracing(draft: Draft, ranges: bool, padding: StackPadding, with_gpu: bool) -> Iterator[None]:
+def tracing(draft: Draft, ranges: bool, padding: StackPadding, with_kineto: bool) -> Iterator[None]:
     """Run the observer with Kineto, which adds Triton launches, exact floats and allocations."""
     draft.raw_trace.unlink(missing_ok=True)
     draft.traced_kineto.unlink(missing_ok=True)
@@ -120,10 +120,16 @@ def tracing(draft: Draft, ranges: bool, padding: StackPadding, with_gpu: bool) -
             observer.start()
             padding.add()  # Before Kineto starts, which would record these labels.
             observer.stop()
-        stack.enter_context(profiling(draft.traced_kineto, with_memory=True, with_gpu=with_gpu))
+        stack.enter_context(
+            profiling(draft.traced_kineto, with_memory=True) if with_kineto else custom_ops_observable()
+        )
         with _quietly():
             observer.start()
         yield
+
+
+def is_tracing() -> bool:
+    return bool(_open_traces)
 
 
 @contextmanager

@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from etreplay.dtypes import dtype_name, is_integral
 from etreplay.recorded import site_tables
 from etreplay.recorder import annotate, kineto_events
@@ -46,7 +48,9 @@ class Tracer:
 
     @contextmanager
     def tracing(self, number: int, is_early: bool) -> Iterator[None]:
-        """An early trace comes before the timed steps, so it leaves the GPU's profiler alone."""
+        # An early trace comes before the timed steps. Profiling the GPU would slow those down, and once
+        # Kineto has started without the GPU, no later profile of the process shows kernels.
+        with_kineto = not (is_early and torch.cuda.device_count())
         draft, sites, complete = self._draft, SiteTracker(), True
         calls = CallNotes(self._input_types, draft.data if self._save_data else None)
         if has_backward_threads():
@@ -54,7 +58,7 @@ class Tracer:
         with ExitStack() as observing:
             observing.callback(sites.stop)
             observing.enter_context(calls.open())
-            observing.enter_context(tracing(draft, self._ranges, calls.padding, with_gpu=not is_early))
+            observing.enter_context(tracing(draft, self._ranges, calls.padding, with_kineto))
             observing.enter_context(calls.tensors.watching())
             observing.enter_context(step_label(number))
             observing.enter_context(sites.following())
@@ -89,7 +93,7 @@ class Tracer:
                 **site_tables({node: found[site] for node, site in trace.site_numbers.items()}),
             },
         )
-        if complete:
+        if complete and with_kineto:
             tensors = calls.tensors
             self.notes["memory"] = memory_notes(
                 draft.traced_kineto, trace.memory_marks, tensors.watched, tensors.start_bytes
