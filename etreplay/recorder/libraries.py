@@ -4,21 +4,22 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import torch
 
+from etreplay.recorded import is_custom
 from etreplay.recorder.kineto_events import mapped
 from etreplay.torch_private.recording import registration_of
 
-_ALWAYS_THERE = ("aten", "c10d", "_c10d_functional", "prims", "profiler", "quantized", "_quantized")
 _NEVER_DEFINE_ANY = {*sys.stdlib_module_names, "torch", "etreplay"}
 
 
 def libraries_of(operators: Iterable[str]) -> dict[str, dict[str, str | None]]:
     """By operator, its `module` and `file`. A shared library that was loaded by path has no module."""
-    custom = sorted(name for name in operators if name.partition("::")[0] not in _ALWAYS_THERE)
+    custom = sorted(filter(is_custom, operators))
     files = _module_files() if custom else {}
     found = {name: _library_of(name, files) for name in custom}
     return {name: {"module": each[0], "file": each[1]} for name, each in found.items() if each}
@@ -36,6 +37,8 @@ def _library_of(operator: str, files: dict[str, str]) -> tuple[str | None, str |
     module, places = registration_of(operator)
     if module is not None:
         return module, files.get(module)
+    if not places:  # A label such as FSDP::all_gather, for which searching every library would take minutes.
+        return None
     others = {name: file for name, file in files.items() if name.partition(".")[0] not in _NEVER_DEFINE_ANY}
     for place in map(os.path.abspath, places):
         if name := next((name for name, file in others.items() if file == place), None):
@@ -64,6 +67,11 @@ def _shared_libraries(files: dict[str, str]) -> Iterator[tuple[str | None, str]]
 
 
 def _mentions(file: str, *words: str) -> bool:
+    return all(_has_word(file, word) for word in words)
+
+
+@cache  # A library can be very large, and most operators share a namespace.
+def _has_word(file: str, word: str) -> bool:
     with suppress(OSError, ValueError), mapped(Path(file)) as content:  # An empty file cannot be mapped.
-        return all(content.find(word.encode()) >= 0 for word in words)
+        return content.find(word.encode()) >= 0
     return False

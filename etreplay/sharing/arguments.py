@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from etreplay.errors import InputError
 from etreplay.operators.resolve import Operator, Operators
-from etreplay.recorded import Exact, Opaque, Packed, TensorRef, leaves, map_leaves
-from etreplay.sharing.names import Names, device_name, dtype_name, is_custom
+from etreplay.recorded import Exact, Opaque, Packed, TensorRef, is_custom, leaves, map_leaves
+from etreplay.sharing.names import Names, device_name, dtype_name
 from etreplay.sharing.numbers import neutral_number, neutral_numbers, neutral_range
 from etreplay.trace.model import PARAM_COMMS, Argument, Node
 

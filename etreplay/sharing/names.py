@@ -9,7 +9,7 @@ from etreplay.dtypes import DTYPES
 from etreplay.graph.activity import COMMUNICATION
 from etreplay.graph.collectives import RECORD_NAMES
 from etreplay.graph.triton import is_kernel
-from etreplay.recorded import CALL_LABEL, Group, call_label
+from etreplay.recorded import CALL_LABEL, Group, call_label, is_custom
 from etreplay.torch_private import dispatcher
 from etreplay.trace.groups import GROUP_TABLE
 from etreplay.trace.model import ACCUMULATES_GRADIENT, EVALUATE_LABEL, PARAM_COMMS, PYTHON_LAYERS, Node
@@ -19,10 +19,6 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_TORCHS_NAMESPACES = _words(
-    "aten c10d _c10d_functional _c10d_functional_autograd _dtensor fsdp inductor mkl mkldnn prims profiler "
-    "quantized _quantized"
-)
 _DEVICE = re.compile(r"((cpu|cuda|meta|xpu|hpu|mps|mtia|npu|xla)(:\d{1,3})?)?")
 _BACKEND = re.compile(r"gloo|nccl|mpi|ucc|xccl")
 # The strings by which torch's own operators choose what to do.
@@ -133,10 +129,6 @@ class Names:
 def is_operator(node: Node) -> bool:
     """A profile gives a Triton kernel its own name for a schema."""
     return bool(node.schema) and not is_kernel(node)
-
-
-def is_custom(op: str) -> bool:
-    return op.partition("::")[0] not in _TORCHS_NAMESPACES
 
 
 def device_name(text: str) -> str:

@@ -7,11 +7,11 @@ from typing import Any
 from etreplay import switches
 from etreplay.errors import checked
 from etreplay.graph.triton import is_kernel
-from etreplay.recorded import NO_SITE, CallSite, TensorRef, leaves
+from etreplay.recorded import NO_SITE, CallSite, TensorRef, is_custom, leaves
 from etreplay.results.disclosure import Disclosure
 from etreplay.results.notice import Code, Notice
 from etreplay.sharing.arguments import Arguments
-from etreplay.sharing.names import Names, device_name, is_custom, is_operator
+from etreplay.sharing.names import Names, device_name, is_operator
 from etreplay.sharing.positions import move_selections
 from etreplay.sharing.times import copy_times, operators_kernels
 from etreplay.trace.chakra_proto import COMM_TYPES

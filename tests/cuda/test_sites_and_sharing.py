@@ -9,27 +9,42 @@ from benchmarks.zoo import WORKLOADS
 from etreplay.analysis.modules import module_tree
 from etreplay.cli.main import main
 from tests.cuda.steps import launches_of, replayed
+from tests.record.scripts import run, script
 from tests.record.test_sites import Net, flops_by_module, known_flops, training
-from tests.replaying import recorded
+from tests.replaying import codes, recorded
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_backward_ops_have_the_modules_of_their_forward_ops(reentrant, tmp_path):
-    def run(layer, x):
+    def call(layer, x):
         if reentrant is None:
             return layer(x)
         return checkpoint(layer, x, use_reentrant=reentrant, early_stop=reentrant)
 
     with torch.device("cuda"):
-        step = training(Net(16, 48, run=run))
+        step = training(Net(16, 48, run=call))
     result, passes = replayed(recorded(step, tmp_path)), 2 if reentrant is None else 3
     assert flops_by_module(result, "backward") == {
         path: passes * n for path, n in known_flops(16, 48).items()
     }
     kernels_us = sum(op.replay_us or 0 for op in result.ops if op.clock == "device")
     assert module_tree(result).totals["replay_us"] == pytest.approx(kernels_us) != 0
+
+
+@pytest.mark.parametrize("steps", [1, 9])
+def test_an_early_trace_leaves_the_gpus_profiler_usable(steps, workplace):
+    loop = f"""
+        model, x = torch.nn.Linear(4, 4).cuda(), torch.ones(2, 4, device="cuda")
+        with torch.no_grad():
+            for _ in range({steps}): model(x)
+    """
+    assert run(*script(loop, "import torch")) == 0
+    result = replayed("out")
+    assert (
+        ("kernels" in result.verification.checks) == ("short_recording" not in codes(result)) == (steps > 1)
+    )
 
 
 @pytest.mark.parametrize("name", ["gpt2", "resnet"])

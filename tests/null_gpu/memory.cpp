@@ -59,7 +59,9 @@ void move_contents(void* to, const void* from, const Work& copy) {
     memmove(to, from, copy.bytes);
   } else if (copy.to != Memory::DEVICE) {
     memset(to, 0, copy.bytes);
-    if (state().uploads.count(from)) state().uploads[from].copy(static_cast<char*>(to), copy.bytes);
+    auto upload = state().uploads.find(from);
+    if (upload != state().uploads.end() && upload->second.size() == copy.bytes)
+      upload->second.copy(static_cast<char*>(to), copy.bytes);
   } else if (copy.from != Memory::DEVICE && copy.bytes <= SMALL_UPLOAD) {
     state().uploads[to].assign(static_cast<const char*>(from), copy.bytes);
   }

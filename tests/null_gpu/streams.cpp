@@ -4,6 +4,8 @@
 #include <cstring>
 #include <thread>
 
+#include <string_view>
+
 #include "null_gpu.h"
 
 namespace {
@@ -55,7 +57,9 @@ int submit(Stream* stream, Work work) {
   LOCKED;
   if (health == FAULT_SEEN) return fail(cudaErrorAssert);
   if (!is_default(stream) && stream->device != current_device()) return fail(cudaErrorInvalidResourceHandle);
-  if (work.call != ApiCall::COPY && !work.communicator) forget_uploads();
+  // The observer takes each integer input's minimum and maximum, also between DDP's upload and its use.
+  bool only_reads = std::string_view(work.name).find("reduce_kernel") != std::string_view::npos;
+  if (work.call != ApiCall::COPY && !work.communicator && !only_reads) forget_uploads();
   int64_t& until = end_of_work(stream);
   work.stream_id = is_default(stream) ? DEFAULT_STREAM_ID : stream->id;
   work.start = until;
