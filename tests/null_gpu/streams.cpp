@@ -2,9 +2,8 @@
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
-#include <thread>
-
 #include <string_view>
+#include <thread>
 
 #include "null_gpu.h"
 
