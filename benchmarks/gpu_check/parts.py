@@ -105,7 +105,9 @@ def other_modes(model: str, space: Workspace) -> str:
 
 def tests(path: Path, space: Workspace) -> str:
     report = space.log.with_suffix(".xml")
-    space.python("-m", "pytest", path, "-m", "not slow", "-v", "-ra", f"--junitxml={report}", may_fail=True)
+    space.python(
+        "-m", "pytest", path, "-m", "not takes_minutes", "-v", "-ra", f"--junitxml={report}", may_fail=True
+    )
     if not report.exists():
         raise NotPassedError(f"pytest died: {space.last_error()}")
     return judge_tests(report)

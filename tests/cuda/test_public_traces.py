@@ -25,6 +25,7 @@ def test_eagerly(corpus, name):
 
 
 @pytest.mark.parametrize("name", RESNETS)
+@pytest.mark.slow
 def test_as_cuda_graphs(corpus, name):
     assert replay_whole(corpus / name, "cuda-graph").plan["captured_share"] > 0.95
 
@@ -32,6 +33,7 @@ def test_as_cuda_graphs(corpus, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["pt2", "pt2-cuda-graph"])
 @pytest.mark.parametrize("name", RESNETS)
+@pytest.mark.takes_minutes
 def test_compiled(corpus, name, mode):
     plan = replay_whole(corpus / name, mode).plan
     assert plan["compiled_share"] > 0.9 and plan.get("captured_share", 1) > 0.95

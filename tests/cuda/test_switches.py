@@ -62,6 +62,7 @@ def test_options_hold_during_the_replay_alone(tmp_path, monkeypatch):
     assert (seen, flags()) == ({(not before[0], not before[1])}, before)
 
 
+@pytest.mark.slow
 def test_a_caller_that_set_fp32_precision(tmp_path):
     command = Command("-c", NEW_STYLE, tmp_path).finish()
     assert command.stdout.split() == ["0", "tf32", "1", "tf32"], command.stderr

@@ -29,6 +29,7 @@ def test_the_recorder_waits_for_every_gpu_in_use(tmp_path, monkeypatch):
     assert idle[2:] == [True] * 5  # Nothing waits after the first step of warm-up.
 
 
+@pytest.mark.slow
 def test_nccl_replays_every_kind_of_collective(tmp_path):
     job = tmp_path / "job"
     recording = Command(

@@ -62,6 +62,7 @@ def test_one_command_replays_a_folder_in_fresh_processes(tmp_path):
     assert all(len(row.repeats_us) == 2 for row in result.collectives)
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_give_one_result(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -98,6 +99,7 @@ def test_a_killed_rank_is_named(tmp_path):
     ],
     ids=["stalls", "freezes", "raises"],
 )
+@pytest.mark.slow
 def test_a_rank_in_trouble_ends_the_job(tmp_path, trouble, expected):
     plugin, node, collective = troubled_job(tmp_path, trouble)
     pattern = expected.format(node=node, collective=collective).replace("(", r"\(").replace(")", r"\)")
@@ -126,6 +128,7 @@ def replay_public(folder, device="cpu"):
         return worker.result()
 
 
+@pytest.mark.slow
 def test_the_public_dlrm_replays_on_eight_ranks(corpus):
     result = replay_public(corpus / "dlrm-8-ranks")
     assert {skip.name.partition("::")[0] for skip in result.coverage.skipped} == {"fbgemm"}
@@ -135,6 +138,7 @@ def test_the_public_dlrm_replays_on_eight_ranks(corpus):
         assert all(row.replay_us and row.original_us for row in rows)
 
 
+@pytest.mark.slow
 def test_the_public_ring_replays(corpus):
     result = replay_public(corpus / "chakra-synthetic/ring")
     assert len(result.collectives) == 8 * 28 and all(row.replay_us for row in result.collectives)

@@ -194,6 +194,7 @@ def test_collectives_are_listed_but_not_timed(tmp_path, request):
     assert len(reasons) == 1 and "--ops comms" in reasons.pop()
 
 
+@pytest.mark.slow
 def test_repeats_run_apart_and_can_be_compared(training, tmp_path, capsys):
     result = ops(training, tmp_path, "--name", "addmm", "--repeats", 3)
     assert len(result["step"]["samples_ms"]) == len(result["ops"][0]["repeats_us"]) == 3

@@ -35,6 +35,7 @@ def test_cudnn_ops_are_substituted_on_the_cpu(corpus):
         ("gpt2-large", "cpu"),
     ],
 )
+@pytest.mark.slow
 def test_dry_run(corpus, name, device):
     result = etreplay.replay(corpus / name, device=device, ops="compute", dry_run=True, verify=True)
     assert_whole(result)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import etreplay
@@ -54,6 +55,7 @@ def test_an_op_inflated_in_the_kineto_file_heads_the_differences(tmp_path):
     assert first.name == "aten::sin" and first.original_us > extra_us
 
 
+@pytest.mark.slow
 def test_the_documented_github_actions_recipe_catches_a_slower_model(tmp_path):
     recipe = re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / "gate.md").read_text(), re.S)[1]
     script = re.search(r"SCRIPT: (.*)", recipe)[1]

@@ -83,6 +83,7 @@ def test_an_earlier_copy_is_replaced_but_another_recording_is_not(original, tmp_
     assert contents(original) == before
 
 
+@pytest.mark.slow
 def test_the_copy_of_a_distributed_job_replays_its_collectives(workplace):
     script("""
         torch.distributed.init_process_group("gloo")
