@@ -16,7 +16,13 @@ def replay_whole(path, mode):
 
 
 @pytest.mark.parametrize(
-    "name", ["simple-add", "linear", pytest.param("gpt2-large", marks=pytest.mark.slow), *RESNETS]
+    "name",
+    [
+        "simple-add",
+        "linear",
+        pytest.param("gpt2-large", marks=[pytest.mark.slow, pytest.mark.takes_minutes]),
+        *RESNETS,
+    ],
 )
 def test_eagerly(corpus, name):
     result = replay_whole(corpus / name, "eager")

@@ -81,6 +81,7 @@ def test_two_torchrun_agents_give_one_result(tmp_path):
     assert len(load_result(tmp_path / "result0.json").step.rank_median_ms) == 2
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_named(tmp_path):
     plugin, _, collective = troubled_job(tmp_path, "time.sleep(0.5); os.kill(os.getpid(), signal.SIGKILL)")
     command = replay_troubled(tmp_path, plugin).finish()

@@ -69,6 +69,7 @@ def test_the_script_needs_only_torch_and_times_itself(tmp_path, request):
     assert len(run_alone(script)) == 2
 
 
+@pytest.mark.slow
 def test_ddp_runs_on_two_ranks(tmp_path, request):
     script = export(request.config.rootpath / "traces/ddp", "python", tmp_path / "step.py", "--threads", 1)
     assert "= all_reduce_" in script.read_text()

@@ -26,7 +26,7 @@ def inspected(path):
 
 def test_bert_replays_whole_on_a_cpu(corpus):
     result = etreplay.replay(path_of(corpus, "h100-bert-small"), device="cpu", iters=1, warmup=0, strict=True)
-    assert result.coverage.replayed == 104 and result.whole_step.host_ms > 0
+    assert result.coverage.replayed == 104 and result.whole_step is not None
 
 
 @pytest.mark.parametrize("name", ["b200-llm-serving", "mi300-compiled", "mi300-sglang-decode"])

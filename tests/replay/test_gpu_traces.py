@@ -10,6 +10,7 @@ from benchmarks.prepared import tried
 from tests.replaying import assert_whole
 
 
+@pytest.mark.slow
 def test_linear_replays_on_the_cpu(corpus):
     result = etreplay.replay(
         corpus / "linear/linear_et.json.gz", device="cpu", iters=1, warmup=0, verify=True

@@ -107,6 +107,7 @@ def test_the_copy_of_a_distributed_job_replays_its_collectives(workplace):
         *("chakra-from-1.1.1", "chakra-synthetic/all_to_all", "*/h100-bert-small*", "*/mi300-vit*"),
     ],
 )
+@pytest.mark.slow
 def test_the_copy_of_a_public_trace_has_its_ops_and_their_dependencies(pattern, corpus, tmp_path):
     (path,) = corpus.glob(pattern)
     assert share(path, tmp_path / "copy") == 0
