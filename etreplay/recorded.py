@@ -4,7 +4,7 @@ Every stage passes them on as they are, so they belong to none. `leaves` and `ma
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from operator import mul
 from typing import Any, Literal, NamedTuple
@@ -113,6 +113,12 @@ class Module(NamedTuple):
         return found
 
 
+def with_ancestors(modules: Iterable[Module | None]) -> list[Module]:
+    """Each once, and after its parent."""
+    distinct = filter(None, dict.fromkeys(modules))
+    return list(dict.fromkeys(each for module in distinct for each in module.lineage()[::-1]))
+
+
 class CallSite(NamedTuple):
     """Where in the original's code a call was made."""
 
@@ -142,7 +148,7 @@ def site_tables(sites: Mapping[int, CallSite]) -> dict[str, Any]:
     for node, site in sites.items():
         if site != NO_SITE:
             nodes.setdefault(site, []).append(node)
-    modules = dict.fromkeys(each for site in nodes if site.module for each in site.module.lineage()[::-1])
+    modules = with_ancestors(site.module for site in nodes)
     positions: dict[Module | None, int] = {module: position for position, module in enumerate(modules)}
     return {
         "modules": [[each.path, each.type, positions.get(each.parent)] for each in modules],

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from etreplay.results.model import ModuleRow, OpRow, Result
+from etreplay.trace.limits import MODULE_DEPTH
 
 Measure = Literal["replay_us", "original_us", "peak_bytes"]
 
 _NUMBER = re.compile(r"(\d{1,9})", re.ASCII)
-_DEEPEST = 64
 _LISTED_NUMBERS = 4
 
 
@@ -96,7 +96,7 @@ class _Builder:
     def branches(self, parents: Sequence[str | None], depth: int) -> list[Branch]:
         """The children of these modules, which are folded into one."""
         alike: dict[object, list[ModuleRow]] = defaultdict(list)
-        for row in (row for parent in parents for row in self._children[parent] if depth < _DEEPEST):
+        for row in (row for parent in parents for row in self._children[parent] if depth < MODULE_DEPTH):
             alike[without_numbers(_own_name(row)), row.module_class, self._work(row.path, depth)].append(row)
         return [self._branch(rows, depth) for rows in alike.values()]
 
@@ -142,7 +142,7 @@ class _Builder:
     def _work(self, path: str, depth: int) -> frozenset[object]:
         """What its forward pass runs. Backward is left out, since a first layer's has less to do."""
         own = {(op.name, op.shapes) for op in self._ops[path] if op.phase != "backward"}
-        below = self._children[path] if depth < _DEEPEST else []
+        below = self._children[path] if depth < MODULE_DEPTH else []
         return frozenset({*own, *((_own_name(row), self._work(row.path, depth + 1)) for row in below)})
 
     def _times(self, ops: list[OpRow]) -> Counter[str]:

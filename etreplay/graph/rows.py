@@ -6,7 +6,7 @@ from etreplay.graph.activity import step_intervals
 from etreplay.graph.model import Graph, Op, Value, total_bytes
 from etreplay.graph.schedule import sides
 from etreplay.operators.flops import flops
-from etreplay.recorded import CallSite, Group, leaves
+from etreplay.recorded import CallSite, Group, leaves, with_ancestors
 from etreplay.results.model import CollectiveRow, ModuleRow, OpRow, Original
 from etreplay.trace.model import Trace
 
@@ -64,8 +64,7 @@ def _add_site(row: OpRow, site: CallSite) -> None:
 def module_rows(graph: Graph) -> list[ModuleRow]:
     """Those that the ops ran in, each after its parent."""
     sites = [*(op.node.site for op in graph.ops), *(each.site for each in graph.missing)]
-    innermost = dict.fromkeys(site.module for site in sites if site.module)
-    modules = dict.fromkeys(each for module in innermost for each in module.lineage()[::-1])
+    modules = with_ancestors(site.module for site in sites)
     return [ModuleRow(each.path, each.type, each.parent.path if each.parent else None) for each in modules]
 
 

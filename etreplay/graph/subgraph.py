@@ -7,7 +7,7 @@ from itertools import groupby
 
 from etreplay.errors import InputError
 from etreplay.graph.steps import Span
-from etreplay.recorded import Module
+from etreplay.recorded import Module, with_ancestors
 from etreplay.text import excerpt
 from etreplay.trace.model import SCOPE_USER, Node, Trace, is_marker
 from etreplay.trace.nesting import end_of
@@ -21,7 +21,7 @@ def subgraph_spans(trace: Trace, labels: list[Node], work: list[Node], pattern: 
     """`labels` and `work` are the step's. The first way of matching that finds anything decides."""
     labels = [label for label in labels if not is_marker(label)]
     innermost = dict.fromkeys(node.site.module for node in work)
-    modules = list(dict.fromkeys(each for module in innermost if module for each in module.lineage()[::-1]))
+    modules = with_ancestors(innermost)
 
     def labelled(matches: _Match) -> list[Span]:
         return _label_spans(trace, [label for label in labels if matches(label.name, pattern)])

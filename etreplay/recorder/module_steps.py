@@ -108,8 +108,10 @@ class ModuleSteps:
             self._recorder.start_over(steps_made=1)
 
     def _takes_over(self, key: int) -> bool:
+        if key in self._round:
+            return False
         size = sum(self._models[each][1] for each in set(self._round))
-        return key not in self._round and (self._models[key][1] > size or self._idle_calls >= _IDLE_CALLS)
+        return self._models[key][1] > size or self._idle_calls >= _IDLE_CALLS
 
     def _set_round(self, calls: list[int]) -> None:
         self._round, self._calls_in_step, status = calls, None, self._recorder.status
