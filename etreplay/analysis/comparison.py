@@ -15,13 +15,11 @@ from etreplay.analysis.comparability import (
     setup_differences,
     work_failures,
 )
+from etreplay.analysis.evidence import Evidence, independent_evidence
+from etreplay.analysis.reference import MachineChange
 from etreplay.analysis.stats import (
-    Estimate,
     Gate,
     Verdict,
-    independent_estimate,
-    inlier_positions,
-    repeat_medians,
     verdict_of,
 )
 from etreplay.errors import InputError
@@ -31,21 +29,6 @@ from etreplay.results.model import Result
 from etreplay.results.notice import Notice
 
 _WORST_FIRST = ("regression", "inconclusive", "improvement", "unchanged")
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """The step times of both sides and the change estimated from them: what `judge` decides on.
-
-    `etreplay compare` makes it from independent runs, and `etreplay ab` from paired rounds.
-    """
-
-    estimate: Estimate
-    base_ms: list[float]  # One time for each process, without outliers.
-    new_ms: list[float]
-    method: str  # How the interval was computed, as the report says it.
-    advice: str  # What to do about an inconclusive verdict.
-    warnings: tuple[Notice, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -80,6 +63,8 @@ class Comparison:
     modules: list[OpChange]
     differences: list[SetupDifference]
     warnings: list[Notice]
+    machine: MachineChange | None = None
+    adjusted: bool = False  # `change` allows for the machine's.
 
     @property
     def passed(self) -> bool:
@@ -105,31 +90,10 @@ def compare_results(
     return judge(base, new, independent_evidence(base, new, gate.confidence), gate)
 
 
-def independent_evidence(base: Result, new: Result, confidence: float) -> Evidence:
-    medians = repeat_medians(base), repeat_medians(new)
-    kept, warnings = [], []
-    for side, times, positions in zip(("base", "new"), medians, inlier_positions(*medians), strict=True):
-        kept.append([times[position] for position in positions])
-        if left_out := ", ".join(f"{time:.4g}" for i, time in enumerate(times) if i not in positions):
-            message = (
-                f"Set aside from the {side} result as far slower than its other processes: {left_out} ms."
-            )
-            warnings.append(Notice("outlier", message))
-    return Evidence(
-        independent_estimate(kept[0], kept[1], confidence),
-        kept[0],
-        kept[1],
-        method="Welch's interval on the logarithm of each process's median",
-        advice=f"Replay both with --repeats {2 * max(map(len, medians))} or on a quieter machine, or use "
-        "`etreplay ab`.",
-        warnings=tuple(warnings),
-    )
-
-
 def judge(base: Result, new: Result, evidence: Evidence, gate: Gate) -> Comparison:
     """Step time is judged from `evidence`, and everything else from the results."""
     estimate = evidence.estimate
-    time_verdict = verdict_of(estimate, gate.threshold)
+    time_verdict = "inconclusive" if evidence.objection else verdict_of(estimate, gate.threshold)
     before, after = _summarize_run(base, evidence.base_ms), _summarize_run(new, evidence.new_ms)
     memory_change = None
     if before.peak_bytes and after.peak_bytes is not None and not _knows_more_memory(base, new):
@@ -144,8 +108,8 @@ def judge(base: Result, new: Result, evidence: Evidence, gate: Gate) -> Comparis
         *_inherited_warnings(base, new),
     ]
     if time_verdict == "inconclusive":
-        message = f"The timings are too noisy to confirm or rule out a regression. {evidence.advice}"
-        warnings.insert(0, Notice("inconclusive", message))
+        cause = evidence.objection or "The timings are too noisy to confirm or rule out a regression."
+        warnings.insert(0, Notice("inconclusive", f"{cause} {evidence.advice}"))
     elif time_verdict == "unchanged" and (coverage_notice := low_coverage(base, new)):
         time_verdict = "inconclusive"
         warnings.insert(0, coverage_notice)
@@ -167,6 +131,8 @@ def judge(base: Result, new: Result, evidence: Evidence, gate: Gate) -> Comparis
         modules=attribution.modules,
         differences=setup_differences(base, new),
         warnings=warnings,
+        machine=evidence.machine,
+        adjusted=evidence.adjusted,
     )
 
 

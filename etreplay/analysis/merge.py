@@ -15,6 +15,7 @@ from etreplay.results.model import (
     Memory,
     OpRow,
     Original,
+    ReferenceTurn,
     Result,
     StepTime,
     Verification,
@@ -54,6 +55,7 @@ def merge_repeats(results: Sequence[AnyResult]) -> AnyResult:
     least_covered = min(results, key=lambda result: result.coverage.replayed)
     samples = [list(repeat) for result in results for repeat in result.step.samples_ms]
     by_rank = [result.step.rank_median_ms for result in results if result.step.rank_median_ms]
+    turns = [repeat for result in results for repeat in result.step.reference or ()]
     merged = replace(
         least_covered,
         step=StepTime(
@@ -62,6 +64,7 @@ def merge_repeats(results: Sequence[AnyResult]) -> AnyResult:
             setup_s=_reduce_known(max, (result.step.setup_s for result in results)),  # Later ones hit caches.
             rank_median_ms=[median(times) for times in zip(*by_rank, strict=True)] or None,
             page_faults=_reduce_known(median_low, (result.step.page_faults for result in results)),
+            reference=turns if len(turns) == len(samples) else None,
         ),
         whole_step=_pooled_whole_step(results),
         memory=_largest_memory(results),
@@ -105,7 +108,14 @@ def _slowest_steps(steps: list[StepTime]) -> StepTime:
         return StepTime(setup_s=setup_s)
     slowest = [max(samples) for samples in zip(*by_rank, strict=True)]
     faults = _reduce_known(max, (step.page_faults for step in steps))
-    return StepTime(median(slowest), [slowest], setup_s, [median(samples) for samples in by_rank], faults)
+    medians = [median(samples) for samples in by_rank]
+    return StepTime(median(slowest), [slowest], setup_s, medians, faults, _slowest_turns(steps))
+
+
+def _slowest_turns(steps: list[StepTime]) -> list[list[ReferenceTurn]] | None:
+    by_rank = [map(astuple, step.reference[0]) for step in steps if step.reference]
+    turns = [ReferenceTurn(*map(max, zip(*own, strict=True))) for own in zip(*by_rank, strict=True)]
+    return [turns] if turns else None
 
 
 def _slowest_whole_step(results: Sequence[Result]) -> WholeStep | None:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from statistics import fmean, geometric_mean, median, stdev
 from typing import NamedTuple
 
-from etreplay.analysis.comparison import Evidence
+from etreplay.analysis.evidence import Evidence
 from etreplay.analysis.stats import MIN_PROCESSES, Estimate, Gate, t_quantile, verdict_of
 from etreplay.results.model import Result
 from etreplay.results.notice import Notice

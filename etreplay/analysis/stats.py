@@ -50,6 +50,15 @@ class Estimate:
         change, low, high = (math.expm1(min(value, 100.0)) for value in logs)
         return cls(change, low, high, confidence)
 
+    @property
+    def margin(self) -> float:
+        """Half the interval's width, as a logarithm."""
+        return math.log1p(self.high) - math.log1p(self.change)
+
+    def widened(self, doubt: float) -> "Estimate":
+        """With an error, as a logarithm, that is independent of the noise between processes."""
+        return self.from_logs(math.log1p(self.change), math.hypot(self.margin, doubt), self.confidence)
+
 
 def all_samples(step: StepTime | WholeStep) -> list[float]:
     return [sample for repeat in step.samples_ms for sample in repeat]

@@ -22,8 +22,9 @@ from etreplay.program.memory import plan_memory
 from etreplay.program.model import Program
 from etreplay.progress import progress
 from etreplay.results.collector import collector_paused
-from etreplay.results.model import Result, StepTime
+from etreplay.results.model import ReferenceTurn, Result, StepTime
 from etreplay.results.notice import Notice
+from etreplay.runtime import reference
 from etreplay.runtime.profiling import attached_notices, lost_notices, profile_program, profiling_for_users
 from etreplay.runtime.runner import BlockRunner, Runner
 from etreplay.runtime.timing import host_times, synchronize, time_once
@@ -32,6 +33,7 @@ from etreplay.torch_private.profiler import exported, is_profiling
 from etreplay.trace.model import Trace
 
 _OP_TIMING_MS, _MOST_OP_TIMING_STEPS = 2000.0, 9
+_MOST_TURNS, _LEAST_MS_PER_TURN = 20, 20.0
 
 
 class StepTimer:
@@ -46,7 +48,12 @@ class StepTimer:
         self.page_faults: list[int] = []
         self.whole_steps = 0  # How many to time in the end. They need the profiler, which must come last.
         self.warnings = attached_notices(runner.lowered.on_gpu)
+        self.turns: list[ReferenceTurn] = []
         peers.ready()
+        target = runner.lowered.placement.target
+        # Only a result with several repeats can be gated.
+        has_reference = options.repeats > 1 and peers.combine([reference.fits(target)], "min")[0]
+        self._reference = reference.Reference(target) if has_reference else None
 
     def run_as_set(self) -> None:
         """As many steps as the options say."""
@@ -60,10 +67,31 @@ class StepTimer:
 
     def time(self, count: int) -> list[float]:
         """Milliseconds for each of `count` steps, as the slowest rank saw them."""
+        if self._reference is None:
+            return self._time(count)
+        samples_ms: list[float] = []
+        since_turn: list[float] = []
+        self._take_turn(self._reference, since_turn)
+        while len(samples_ms) < count:
+            since_turn += self._time(1)
+            samples_ms.append(since_turn[-1])
+            is_due = sum(since_turn) >= _LEAST_MS_PER_TURN and len(since_turn) >= count / _MOST_TURNS
+            if is_due or len(samples_ms) == count:
+                self._take_turn(self._reference, since_turn)
+                since_turn = []
+        return samples_ms
+
+    def _time(self, count: int) -> list[float]:
         samples_ms, faults = self._run(count, "Timing")
         self.samples_ms += samples_ms
         self.page_faults += faults
         return self.peers.combine(samples_ms, "max")
+
+    def _take_turn(self, fixed: reference.Reference, since_turn_ms: list[float]) -> None:
+        self.peers.start_together()
+        self.turns.append(fixed.turn(len(since_turn_ms)))
+        if min(since_turn_ms, default=0.0) < _LEAST_MS_PER_TURN:
+            self._run(1, "Warming up")  # So short a step would show that the reference has filled the caches.
 
     def whole_step_timer(self) -> WholeStepTimer:
         return WholeStepTimer(self.trace, self.graph, self.runner, self.peers, median(self.samples_ms))
@@ -88,9 +116,9 @@ class StepTimer:
 def with_measurements(result: Result, timer: StepTimer) -> Result:
     trace, graph = timer.trace, timer.graph
     runner, options, peers, samples_ms = timer.runner, timer.options, timer.peers, timer.samples_ms
-    result.step = StepTime(
-        median(samples_ms), [samples_ms], timer.setup_s, page_faults=median_low(timer.page_faults)
-    )
+    result.step = StepTime(median(samples_ms), [samples_ms], timer.setup_s)
+    result.step.page_faults = median_low(timer.page_faults)
+    result.step.reference = [timer.turns] if timer.turns else None
     result.warnings += timer.warnings + _not_finite(runner)
     verifier = Verifier(trace, graph, runner.lowered)
     with _naming_the_op(runner):

@@ -152,12 +152,23 @@ class InputCounts:
 
 
 @dataclass
+class ReferenceTurn:
+    """One timing of the fixed work that shows how fast the machine was."""
+
+    steps: int  # How many timed steps ran since the turn before it.
+    compute_us: float
+    memory_us: float
+    host_us: float
+
+
+@dataclass
 class StepTime:
     median_ms: float | None = None
     samples_ms: list[list[float]] = field(default_factory=list)  # One list per repeat.
     setup_s: float | None = None  # Compiling and capturing included.
     rank_median_ms: list[float] | None = None  # By rank, when several ran.
     page_faults: int | None = None  # In one timed step.
+    reference: list[list[ReferenceTurn]] | None = None  # One list per repeat, if there are several.
 
 
 @dataclass

@@ -1,0 +1,70 @@
+"""`etreplay compare` on a series of results: quiet ones, ones beside a load, and ones of the slower step.
+
+As in CI, each is judged against the latest quiet result before it. One that was taken beside a load is also
+the base of the next quiet one, and of the next beside the same load.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+from benchmarks.gate.steps import LOADS, etreplay, interleaved, neighbour, score
+from etreplay.analysis import evidence
+from etreplay.analysis.comparison import judge
+from etreplay.analysis.reference import allowance
+from etreplay.analysis.stats import Gate
+from etreplay.progress import progress
+from etreplay.results.file import load_result
+from etreplay.results.model import Result
+
+
+def _always_doubting(base: Result, new: Result, confidence: float) -> evidence.Evidence:
+    return evidence.doubting_evidence(evidence.plain_evidence(base, new, confidence), allowance(base, new))
+
+
+def _always_adjusted(base: Result, new: Result, confidence: float) -> evidence.Evidence:
+    return evidence.adjusted_evidence(base, new, confidence, allowance(base, new))
+
+
+# The other ways to use a reference, and then the gate's own.
+METHODS = {
+    "ignoring the reference": evidence.plain_evidence,
+    "only widening the interval": _always_doubting,
+    "only adjusting": _always_adjusted,
+    "compare": evidence.independent_evidence,
+}
+
+
+def count(folder: Path, slower: int) -> bool:
+    counts = {"quiet": 13 * slower // 5, "slower": slower} | dict.fromkeys(LOADS, 3 * slower // 10)
+    series, seconds = [], []
+    for case, index in progress(interleaved(counts), "compare"):
+        path, trace = folder / f"{case}-{index}.json", "slower.json" if case == "slower" else "base.json"
+        if not path.exists():
+            with neighbour(case):
+                seconds.append(etreplay(folder / trace, "--repeats", 5, "--json", path))
+        series.append((case, load_result(path)))
+    if seconds:
+        print(f"compare: a result took a median of {median(seconds):.0f} s")
+    for name, method in METHODS.items():
+        cases = defaultdict(list)
+        for case, base, new in pairs(series):
+            cases[case].append(judge(base, new, method(base, new, Gate.confidence), Gate()).to_dict())
+        alarms, chances, caught, _ = score(name, cases)
+    return 100 * alarms <= chances and 20 * caught >= 16 * slower
+
+
+def pairs(series: list[tuple[str, Result]]) -> Iterator[tuple[str, Result, Result]]:
+    latest: dict[str, Result] = {}
+    ended: list[Result] = []
+    for case, result in series:
+        if "quiet" in latest:
+            yield "a load starts" if case in LOADS else case, latest["quiet"], result
+        if case in LOADS:
+            ended.append(result)
+            if case in latest:
+                yield "a load stays", latest[case], result
+        while case == "quiet" and ended:
+            yield "a load ends", ended.pop(), result
+        latest[case] = result

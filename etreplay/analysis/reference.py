@@ -1,0 +1,120 @@
+"""How the machine changed between two results, by the fixed work that each timed in turns with its steps."""
+
+import math
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from statistics import fmean, median
+
+from etreplay.analysis.bounds import Bound, step_parts
+from etreplay.results.model import ReferenceTurn, Result
+
+PARTS: tuple[Bound, ...] = ("compute", "memory", "host")
+
+# If a part's time changes by more, another process has come or gone. Threads then wait for each other at
+# every op, which can slow a step many times more than it slows the reference.
+_LOAD_FACTOR = 2.0
+_LEAST_TURNS = 4  # With fewer, the steps were over too soon to have met what the reference met.
+_SOFTWARE = ("torch", "python", "cuda")
+
+_Parts = dict[Bound, float]
+
+
+@dataclass(frozen=True)
+class MachineChange:
+    """The reference's time in the new result over that in the base, minus one."""
+
+    change: float  # Of its parts together, each weighed by its share of the step.
+    parts: dict[Bound, float]
+    same_software: bool  # If not, the reference may show the very change that is being tested.
+
+    @property
+    def load_changed(self) -> bool:
+        return any(abs(math.log1p(change)) > math.log(_LOAD_FACTOR) for change in self.parts.values())
+
+
+@dataclass(frozen=True)
+class Allowance:
+    machine: MachineChange
+    size: float  # How far the parts moved, in either direction: a weighted mean of logarithms.
+    interruptions: float  # How much more of its time one side lost to brief stops than the other.
+    # Each process's step time at the base's usual machine speed, where that can be worked out.
+    adjusted_ms: tuple[list[float], list[float]] | None
+
+
+def allowance(base: Result, new: Result) -> Allowance | None:
+    """None unless both have a reference, on one kind of device and as many threads."""
+    sides = _turns(base), _turns(new)
+    if not all(sides) or _differ(base, new, "device", "threads"):
+        return None
+    before, after = map(_usual_us, sides)
+    ratios = {part: after[part] / before[part] for part in PARTS}
+    known = _shares(base), _shares(new)
+    shares = known[1] or dict.fromkeys(PARTS, 1 / len(PARTS))
+    machine = MachineChange(
+        sum(shares[part] * ratios[part] for part in PARTS) - 1,
+        {part: ratio - 1 for part, ratio in ratios.items()},
+        not _differ(base, new, *_SOFTWARE),
+    )
+    size = sum(shares[part] * abs(math.log(ratios[part])) for part in PARTS)
+    adjusted_ms = None
+    if known[0] and known[1] and min(len(turns) for side in sides for turns in side) >= _LEAST_TURNS:
+        adjusted_ms = _adjusted_ms(base, known[0], before), _adjusted_ms(new, shares, before)
+    return Allowance(machine, size, abs(_interrupted(sides[1]) - _interrupted(sides[0])), adjusted_ms)
+
+
+def _differ(base: Result, new: Result, *names: str) -> bool:
+    return any(base.environment.get(name) != new.environment.get(name) for name in names)
+
+
+def _turns(result: Result) -> list[list[ReferenceTurn]]:
+    """Empty unless they account for every step, as they would not after someone edited the samples."""
+    repeats = result.step.reference or []
+    counts = [sum(turn.steps for turn in turns) for turns in repeats]
+    is_whole = all(counts) and counts == [len(samples) for samples in result.step.samples_ms]
+    is_sound = all(
+        1e-6 < _time_us(turn, part) < 1e12 and (turn.steps > 0 if index else turn.steps == 0)
+        for turns in repeats
+        for index, turn in enumerate(turns)
+        for part in PARTS
+    )
+    return repeats if is_whole and is_sound else []
+
+
+def _time_us(turn: ReferenceTurn, part: Bound) -> float:
+    return getattr(turn, f"{part}_us")
+
+
+def _usual_us(repeats: list[list[ReferenceTurn]]) -> _Parts:
+    return {
+        part: median(median(_time_us(turn, part) for turn in turns) for turns in repeats) for part in PARTS
+    }
+
+
+def _interrupted(repeats: list[list[ReferenceTurn]]) -> float:
+    """Brief stops hit every long step but only some turns, so medians miss them.
+
+    The memory part is otherwise the steadiest, and they show as the excess of its mean over its median.
+    """
+    times = ([turn.memory_us for turn in turns] for turns in repeats)
+    return median(math.log(fmean(own) / median(own)) for own in times)
+
+
+def _shares(result: Result) -> _Parts | None:
+    """Of the step. Communication has no part in the reference, and is taken to follow the rest."""
+    parts = step_parts(result, whole=False)
+    times = parts.by_bound() if parts and parts.ops else {}
+    total_us = sum(times.get(part, 0.0) for part in PARTS)
+    return {part: times.get(part, 0.0) / total_us for part in PARTS} if total_us else None
+
+
+def _adjusted_ms(result: Result, shares: _Parts, usual_us: _Parts) -> list[float]:
+    """Each stretch of steps is held against the two turns around it."""
+    adjusted = []
+    for samples_ms, turns in zip(result.step.samples_ms, _turns(result), strict=True):
+        speeds = [
+            sum(shares[part] * usual_us[part] / _time_us(turn, part) for part in PARTS) for turn in turns
+        ]
+        ends = list(accumulate(turn.steps for turn in turns))
+        stretches = zip(pairwise(ends), pairwise(speeds), strict=True)
+        adjusted.append(median(fmean(samples_ms[slice(*span)]) * fmean(around) for span, around in stretches))
+    return adjusted
