@@ -57,9 +57,8 @@ def measure(base: Path, new: Path, turns: int) -> tuple[float, float]:
 
 def calibrate(folder: Path, turns: int) -> dict:
     batch = 256
-    for _ in range(2):
-        base = write_trace(folder / "base.json", batch)
-        batch = max(round(batch * STEP_MS / measure(base, base, 10)[0] / 8) * 8, 8)
+    base = write_trace(folder / "base.json", batch)
+    batch = max(round(batch * STEP_MS / measure(base, base, turns)[0] / 8) * 8, 8)
     base, rows, tries = write_trace(folder / "base.json", batch), round(batch * LAYERS * SLOWDOWN), []
     for _ in range(5):
         change = measure(base, write_trace(folder / "slower.json", batch, rows), turns)[1]

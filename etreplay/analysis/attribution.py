@@ -56,6 +56,10 @@ class Attribution(NamedTuple):
     operators: list[OpChange]  # By operator alone, which shows a change that is spread thinly.
     modules: list[OpChange]
 
+    def unexplained(self) -> float:
+        """The share of the step's change that is left by the significant rows of the table that fits best."""
+        return min((1 - sum(row.share or 0.0 for row in rows if row.significant) for rows in self), key=abs)
+
 
 def attribute(base: Result, new: Result, step_delta_us: float | None, gate: Gate) -> Attribution:
     """Match the ops of two results and list the largest changes, from slowdowns to speed-ups."""

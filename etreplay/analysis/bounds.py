@@ -55,7 +55,11 @@ def step_parts(result: Result, *, whole: bool = True) -> StepParts | None:
         if op.rank == rank and op.kind == "compute" and op.clock == clock and op.replay_us
     ]
     timed_us = sum(time_us for _, time_us in timed)
-    exposed_us = min(sum(row.exposed_us or 0.0 for row in result.collectives if row.rank == rank), total_us)
+    collectives = [row for row in result.collectives if row.rank == rank]
+    exposed_us = min(sum(row.exposed_us or 0.0 for row in collectives), total_us)
+    if timed_us and all(row.exposed_us is None for row in collectives):
+        # Within a CUDA graph nothing can time a wait, so they get what the ops leave, up to their latency.
+        exposed_us = min(sum(row.replay_us or 0.0 for row in collectives), max(total_us - timed_us, 0.0))
     ops_us = total_us - exposed_us
     if on_gpu:
         busy_ms = result.whole_step.device_busy_ms if result.whole_step else None

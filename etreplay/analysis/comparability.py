@@ -1,5 +1,6 @@
 """Checks beside step time: can two results be compared, how do their set-ups differ, did one do less?"""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -29,15 +30,15 @@ def check_comparable(result: Result, source: str) -> None:
     if result.settings.get("dry_run") or not medians:
         what = "is a dry run" if result.settings.get("dry_run") else "holds no step times, like a dry run,"
         raise InputError(
-            f"{source} {what} and cannot be compared. Replay with --repeats {ADVISED_PROCESSES} and "
-            "without --dry-run."
+            f"{source} {what} and cannot be compared by time. Use --by work, or replay with --repeats "
+            f"{ADVISED_PROCESSES} and without --dry-run."
         )
     if len(medians) < MIN_PROCESSES:
         repeats = "repeat" if len(medians) == 1 else "repeats"
         raise InputError(
             f"{source} has {len(medians)} {repeats}, too few to tell a regression "
             f"from the noise between processes. It takes at least {MIN_PROCESSES}; replay with "
-            f"--repeats {ADVISED_PROCESSES}."
+            f"--repeats {ADVISED_PROCESSES}, or use --by work."
         )
     if min(medians) < 1e-9:
         raise InputError(f"{source} has steps that took no time, so no ratio can be formed. Replay it again.")
@@ -52,9 +53,16 @@ def setup_differences(base: Result, new: Result) -> list[SetupDifference]:
     ]
 
 
-def work_failures(base: Result, new: Result) -> list[Notice]:
+def replay_failures(base: Result, new: Result) -> list[Notice]:
     """Failures whatever the step time is: the new run did less work, or its work cannot be trusted."""
-    found = [_lost_coverage(base, new), _lost_communication(base, new), _mismatches(new)]
+    found = trace_failures(base, new)
+    lost = None if found and found[0].code == "lost_coverage" else _lost_time(base, new)
+    return [*filter(None, [lost, _lost_communication(base, new)]), *found]
+
+
+def trace_failures(base: Result, new: Result) -> list[Notice]:
+    """Those that no clock has a part in."""
+    found = [_lost_coverage(base, new), _mismatches(new)]
     for side, result in (("base", base), ("new", new)):
         if any(notice.code == "salvaged" for notice in result.warnings):
             message = f"The {side} result comes from a salvaged trace, which may lack ops. Record it again."
@@ -89,6 +97,11 @@ def recording_warnings(base: Result, new: Result, change: float) -> list[Notice]
             "replay. The gate sees only operators: look for new time in Python or in loading data."
         )
         found.append(Notice("slower_outside_ops", message))
+    return found + other_shapes(base, new)
+
+
+def other_shapes(base: Result, new: Result) -> list[Notice]:
+    found = []
     if [op.name for op in base.ops] == [op.name for op in new.ops]:
         reshaped = [
             (old, now) for old, now in zip(base.ops, new.ops, strict=True) if old.shapes != now.shapes
@@ -102,6 +115,21 @@ def recording_warnings(base: Result, new: Result, change: float) -> list[Notice]
             )
             found.append(Notice("other_shapes", message))
     return found
+
+
+def knows_more_memory(base: Result, new: Result) -> bool:
+    """A true peak above a lower bound is no sign of a change."""
+    rose = (new.memory.peak_bytes or 0) > (base.memory.peak_bytes or math.inf)
+    return rose and base.memory.lower_bound and not new.memory.lower_bound
+
+
+def inherited_warnings(base: Result, new: Result) -> list[Notice]:
+    """The results' own warnings, each with its side."""
+    warnings = []
+    for notice in dict.fromkeys([*base.warnings, *new.warnings]):
+        side = "Base" if notice not in new.warnings else "New" if notice not in base.warnings else "Both"
+        warnings.append(Notice(notice.code, f"{side}: {notice.message}"))
+    return warnings
 
 
 def _setup(result: Result) -> dict[str, Any]:
@@ -120,10 +148,6 @@ def _lost_coverage(base: Result, new: Result) -> Notice | None:
         return Notice(
             "lost_coverage", f"Coverage fell: the new run skips ops that the base did not: {names}."
         )
-    shares = coverage_by_time(base), coverage_by_time(new)
-    if shares[0] is not None and shares[1] is not None and shares[0] - shares[1] > _MAX_COVERAGE_DROP:
-        message = f"Coverage fell from {shares[0]:.0%} of the original's time to {shares[1]:.0%}."
-        return Notice("lost_coverage", message)
 
     # A different trace may rightly have fewer ops, so there the selection flags are compared too.
     fewer = new.coverage.replayed < base.coverage.replayed
@@ -135,6 +159,14 @@ def _lost_coverage(base: Result, new: Result) -> Notice | None:
         return Notice(
             "lost_coverage", f"Coverage fell: the new run left work out, replaying {counts}. {advice}."
         )
+    return None
+
+
+def _lost_time(base: Result, new: Result) -> Notice | None:
+    shares = coverage_by_time(base), coverage_by_time(new)
+    if shares[0] is not None and shares[1] is not None and shares[0] - shares[1] > _MAX_COVERAGE_DROP:
+        message = f"Coverage fell from {shares[0]:.0%} of the original's time to {shares[1]:.0%}."
+        return Notice("lost_coverage", message)
     return None
 
 

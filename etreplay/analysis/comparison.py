@@ -1,8 +1,7 @@
-"""The regression gate: a verdict on a new result against a base, or on two folders of results."""
+"""The gate by time: a verdict on a new result against a base."""
 
 import math
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from dataclasses import asdict, dataclass
 from statistics import geometric_mean
 from typing import Any
 
@@ -10,25 +9,30 @@ from etreplay.analysis.attribution import OpChange, attribute
 from etreplay.analysis.comparability import (
     SetupDifference,
     check_comparable,
+    inherited_warnings,
+    knows_more_memory,
     low_coverage,
     recording_warnings,
+    replay_failures,
     setup_differences,
-    work_failures,
 )
 from etreplay.analysis.evidence import Evidence, independent_evidence
-from etreplay.analysis.reference import MachineChange
+from etreplay.analysis.reference import MachineChange, with_scaled_ops
 from etreplay.analysis.stats import (
     Gate,
     Verdict,
     verdict_of,
 )
+from etreplay.analysis.work import Figure, FigureName, is_same_work, work_figures
 from etreplay.errors import InputError
-from etreplay.files import uncompressed_name
-from etreplay.results.file import load_result
-from etreplay.results.model import Result
+from etreplay.results.model import Result, is_operator_benchmark
 from etreplay.results.notice import Notice
 
-_WORST_FIRST = ("regression", "inconclusive", "improvement", "unchanged")
+# These warnings do not bear on base against new.
+_ABOUT_THE_ORIGINAL = (
+    *("other_hardware", "other_threads", "observer_overhead", "page_faults"),
+    *("faster_than_original", "slower_than_original"),
+)
 
 
 @dataclass(frozen=True)
@@ -63,14 +67,16 @@ class Comparison:
     modules: list[OpChange]
     differences: list[SetupDifference]
     warnings: list[Notice]
-    machine: MachineChange | None = None
-    adjusted: bool = False  # `change` allows for the machine's.
+    machine: MachineChange | None
+    adjusted: bool  # `change` and the ops' times allow for the machine's change.
+    unexplained: float | None  # The share of a change that the significant ops do not account for.
+    work: dict[FigureName, Figure]  # Shown, and not gated.
+    same_work: bool
+    by: str = "time"
 
     @property
     def passed(self) -> bool:
-        if self.verdict == "inconclusive":
-            return not self.gate.fail_inconclusive
-        return self.verdict != "regression"
+        return self.gate.passes(self.verdict)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -96,16 +102,19 @@ def judge(base: Result, new: Result, evidence: Evidence, gate: Gate) -> Comparis
     time_verdict = "inconclusive" if evidence.objection else verdict_of(estimate, gate.threshold)
     before, after = _summarize_run(base, evidence.base_ms), _summarize_run(new, evidence.new_ms)
     memory_change = None
-    if before.peak_bytes and after.peak_bytes is not None and not _knows_more_memory(base, new):
+    if before.peak_bytes and after.peak_bytes is not None and not knows_more_memory(base, new):
         memory_change = after.peak_bytes / before.peak_bytes - 1
-    failures = work_failures(base, new) + _memory_failures(memory_change, gate)
+    failures = replay_failures(base, new) + _memory_failures(memory_change, gate)
     changed = time_verdict in ("regression", "improvement")
     step_delta_us = before.step_ms * estimate.change * 1e3 if changed else None
-    attribution = attribute(base, new, step_delta_us, gate)
+    timed = [*map(with_scaled_ops, (base, new), evidence.adjusted_ms or ())] or [base, new]
+    attribution = attribute(timed[0], timed[1], step_delta_us, gate)
+    figures = {} if is_operator_benchmark(new) or is_operator_benchmark(base) else work_figures(base, new)
     warnings = [
         *evidence.warnings,
         *recording_warnings(base, new, estimate.change),
-        *_inherited_warnings(base, new),
+        *_setup_warnings(base, new),
+        *(each for each in inherited_warnings(base, new) if each.code not in _ABOUT_THE_ORIGINAL),
     ]
     if time_verdict == "inconclusive":
         cause = evidence.objection or "The timings are too noisy to confirm or rule out a regression."
@@ -132,7 +141,10 @@ def judge(base: Result, new: Result, evidence: Evidence, gate: Gate) -> Comparis
         differences=setup_differences(base, new),
         warnings=warnings,
         machine=evidence.machine,
-        adjusted=evidence.adjusted,
+        adjusted=evidence.adjusted_ms is not None,
+        unexplained=attribution.unexplained() if changed else None,
+        work=figures,
+        same_work=is_same_work(base, new, figures),
     )
 
 
@@ -163,12 +175,6 @@ def _summarize_run(result: Result, process_ms: list[float]) -> Run:
     )
 
 
-def _knows_more_memory(base: Result, new: Result) -> bool:
-    """A true peak above a lower bound is no sign of a change."""
-    rose = (new.memory.peak_bytes or 0) > (base.memory.peak_bytes or math.inf)
-    return rose and base.memory.lower_bound and not new.memory.lower_bound
-
-
 def _memory_failures(change: float | None, gate: Gate) -> list[Notice]:
     if change is None or round(change, 9) <= gate.memory_threshold:
         return []
@@ -176,111 +182,16 @@ def _memory_failures(change: float | None, gate: Gate) -> list[Notice]:
     return [Notice("memory", f"Peak memory rose by {change:.1%}, past its threshold of {limit}.")]
 
 
-def _inherited_warnings(base: Result, new: Result) -> list[Notice]:
-    """The results' own warnings, without those about the original, which do not affect base against new."""
-    about_the_original = (
-        "other_hardware",
-        "other_threads",
-        "observer_overhead",
-        "page_faults",
-        "faster_than_original",
-        "slower_than_original",
-    )
+def _setup_warnings(base: Result, new: Result) -> list[Notice]:
     warnings = []
     if base.environment.get("device") != new.environment.get("device"):
         message = "The results come from different devices, so a change may be the hardware's."
         warnings.append(Notice("other_device", message))
     if base.memory.peak_bytes is not None and new.memory.peak_bytes is None:
         warnings.append(Notice("no_memory", "The new result has no peak memory, so memory was not gated."))
-    elif _knows_more_memory(base, new):
+    elif knows_more_memory(base, new):
         message = (
             "The base's peak memory is only a lower bound, so memory was not gated. Record the base again."
         )
         warnings.append(Notice("no_memory", message))
-    for notice in dict.fromkeys([*base.warnings, *new.warnings]):
-        side = "Base" if notice not in new.warnings else "New" if notice not in base.warnings else "Both"
-        if notice.code not in about_the_original:
-            warnings.append(Notice(notice.code, f"{side}: {notice.message}"))
     return warnings
-
-
-@dataclass(repr=False)
-class Suite:
-    """The comparisons of two folders, paired by file name, with one verdict.
-
-    `name`, `change`, `interval` and `ops` are the worst result's, so a script can read it like a Comparison.
-    """
-
-    results: list[Comparison]  # The worst first. There is at least one.
-    failures: list[Notice]  # Results that the new folder lacks.
-    warnings: list[Notice]
-
-    @property
-    def verdict(self) -> Verdict:
-        return "regression" if self.failures else self.results[0].verdict
-
-    @property
-    def passed(self) -> bool:
-        return not self.failures and all(result.passed for result in self.results)
-
-    @property
-    def name(self) -> str:
-        return self.results[0].name
-
-    @property
-    def change(self) -> float:
-        return self.results[0].change
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        return self.results[0].interval
-
-    @property
-    def ops(self) -> list[OpChange]:
-        return self.results[0].ops
-
-    def to_dict(self) -> dict[str, Any]:
-        results = [result.to_dict() for result in self.results]
-        return {
-            "verdict": self.verdict,
-            "passed": self.passed,
-            **{key: results[0][key] for key in ("name", "change", "interval", "ops")},
-            "failures": [asdict(notice) for notice in self.failures],
-            "warnings": [asdict(notice) for notice in self.warnings],
-            "results": results,
-        }
-
-
-def compare_folders(base: Path, new: Path, gate: Gate) -> Suite:
-    before, after = result_files(base), result_files(new)
-    for folder, found in ((base, before), (new, after)):
-        if not found:
-            raise InputError(f"{folder} holds no .json result. Write some with: etreplay TRACE --json FILE")
-    shared = sorted(before.keys() & after.keys())
-    if not shared:
-        raise InputError(
-            f"{base} and {new} have no result of the same name. Results are paired by file name."
-        )
-    # Bonferroni's correction: a suite raises false alarms no more often than a single pair may.
-    strict = replace(gate, confidence=1 - (1 - gate.confidence) / len(shared))
-    results = []
-    for name in shared:
-        sources = str(before[name]), str(after[name])
-        comparison = compare_results(load_result(sources[0]), load_result(sources[1]), strict, sources)
-        results.append(replace(comparison, name=name.removesuffix(".json")))
-    results.sort(key=lambda result: (_WORST_FIRST.index(result.verdict), -result.change))
-    missing, added = sorted(before.keys() - after.keys()), sorted(after.keys() - before.keys())
-    failures = [Notice("missing", f"{name} is in {base} but missing from {new}.") for name in missing]
-    warnings = [Notice("no_base", f"{name} is not in {base}, so it was not gated.") for name in added]
-    return Suite(results, failures, warnings)
-
-
-def result_files(folder: Path) -> dict[str, Path]:
-    """The results in a folder, by relative name without any compression suffix."""
-    found: dict[str, Path] = {}
-    for path in sorted(folder.rglob("*")):
-        relative = path.relative_to(folder)
-        name = uncompressed_name(relative.as_posix())
-        if name.endswith(".json") and not (path.is_dir() or any(p.startswith(".") for p in relative.parts)):
-            found.setdefault(name, path)
-    return found

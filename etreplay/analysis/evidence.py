@@ -12,6 +12,8 @@ from etreplay.results.notice import Notice
 _DOUBT_ADJUSTED, _DOUBT_UNADJUSTED = 0.15, 2.0
 _NOTABLE_CHANGE = 0.05
 
+_Sides = tuple[list[float], list[float]]
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -27,7 +29,9 @@ class Evidence:
     advice: str  # What to do about an inconclusive verdict.
     warnings: tuple[Notice, ...] = ()
     machine: MachineChange | None = None
-    adjusted: bool = False  # The estimate allows for the machine's change.
+    adjusted_ms: _Sides | None = (
+        None  # Every process's time, if the estimate allows for the machine's change.
+    )
     objection: str = ""  # Why no verdict may be drawn from it.
 
 
@@ -39,7 +43,14 @@ def independent_evidence(base: Result, new: Result, confidence: float) -> Eviden
     if found.machine.load_changed or not found.machine.same_software:
         return _beyond_allowing(plain, found.machine)
     candidates = [doubting_evidence(plain, found), adjusted_evidence(base, new, confidence, found)]
-    return min(filter(None, candidates), key=lambda evidence: evidence.estimate.margin)
+    best = min(filter(None, candidates), key=lambda evidence: evidence.estimate.margin)
+    if found.interruptions <= _NOTABLE_CHANGE:
+        return best
+    message = (
+        f"Brief stops took {found.interruptions:.0%} more of the time on one side than on the other, as when "
+        "another process runs now and then. The interval was widened for that."
+    )
+    return replace(best, warnings=(Notice("machine_changed", message), *best.warnings))
 
 
 def plain_evidence(base: Result, new: Result, confidence: float) -> Evidence:
@@ -58,8 +69,9 @@ def adjusted_evidence(base: Result, new: Result, confidence: float, found: Allow
         return None
     measured = repeat_medians(base), repeat_medians(new)
     evidence = _evidence(measured, found.adjusted_ms, confidence, "each process's time over its reference's")
-    estimate = evidence.estimate.widened(_DOUBT_ADJUSTED * found.size).widened(found.interruptions)
-    return replace(evidence, estimate=estimate, machine=found.machine, adjusted=True)
+    estimate = evidence.estimate.widened(_DOUBT_ADJUSTED * found.size)
+    estimate = estimate.widened(_DOUBT_UNADJUSTED * found.interruptions)
+    return replace(evidence, estimate=estimate, machine=found.machine, adjusted_ms=found.adjusted_ms)
 
 
 def _beyond_allowing(plain: Evidence, machine: MachineChange) -> Evidence:
@@ -77,9 +89,6 @@ def _beyond_allowing(plain: Evidence, machine: MachineChange) -> Evidence:
     )
     notices = [Notice("machine_changed", message)] if abs(machine.change) > _NOTABLE_CHANGE else []
     return replace(plain, machine=machine, warnings=(*notices, *plain.warnings))
-
-
-_Sides = tuple[list[float], list[float]]
 
 
 def _evidence(measured: _Sides, judged: _Sides, confidence: float, subject: str) -> Evidence:

@@ -1,12 +1,14 @@
 """How the machine changed between two results, by the fixed work that each timed in turns with its steps."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from operator import mul
 from statistics import fmean, median
 
 from etreplay.analysis.bounds import Bound, step_parts
-from etreplay.results.model import ReferenceTurn, Result
+from etreplay.analysis.stats import repeat_medians
+from etreplay.results.model import OpRow, ReferenceTurn, Result
 
 PARTS: tuple[Bound, ...] = ("compute", "memory", "host")
 
@@ -60,6 +62,29 @@ def allowance(base: Result, new: Result) -> Allowance | None:
     if known[0] and known[1] and min(len(turns) for side in sides for turns in side) >= _LEAST_TURNS:
         adjusted_ms = _adjusted_ms(base, known[0], before), _adjusted_ms(new, shares, before)
     return Allowance(machine, size, abs(_interrupted(sides[1]) - _interrupted(sides[0])), adjusted_ms)
+
+
+def with_scaled_ops(result: Result, adjusted_ms: list[float]) -> Result:
+    """Op times at the speed of `adjusted_ms`, or every op would seem to have changed with the machine.
+
+    Ops are timed after the steps, at yet another speed. On a CPU they make up the step, so they are scaled to
+    add up to it. Elsewhere they are scaled as the step was.
+    """
+    timed = [op.repeats_us for op in result.ops if len(op.repeats_us or ()) == len(adjusted_ms)]
+    totals_ms = [sum(times) / 1e3 for times in zip(*filter(None, timed), strict=True)]
+    if result.collectives or result.step.rank_median_ms or any(op.clock == "device" for op in result.ops):
+        totals_ms = repeat_medians(result)
+    if not totals_ms or min(totals_ms) <= 0:
+        return result
+    scales = [adjusted / total for adjusted, total in zip(adjusted_ms, totals_ms, strict=True)]
+
+    def scaled(op: OpRow) -> OpRow:
+        if not op.repeats_us or len(op.repeats_us) != len(scales):
+            return op
+        times_us = list(map(mul, op.repeats_us, scales))
+        return replace(op, replay_us=median(times_us), repeats_us=times_us)
+
+    return replace(result, ops=list(map(scaled, result.ops)))
 
 
 def _differ(base: Result, new: Result, *names: str) -> bool:

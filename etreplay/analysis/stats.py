@@ -34,6 +34,9 @@ class Gate:
     fail_inconclusive: bool = False
     confidence: float = 0.95
 
+    def passes(self, verdict: Verdict) -> bool:
+        return not self.fail_inconclusive if verdict == "inconclusive" else verdict != "regression"
+
 
 @dataclass(frozen=True)
 class Estimate:

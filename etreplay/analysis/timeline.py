@@ -1,15 +1,12 @@
 """A step laid out in time, and what follows from that.
 
-That is one rank's split into compute, communication and idle time, its critical path, and which ranks of the
-original job waited for which.
+That is one rank's critical path, and which ranks of the original job waited for which.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
-from etreplay.gaps import union_us
 from etreplay.results.model import CollectiveRow, OpRow, Result
 
 Side = Literal["original", "replay"]
@@ -24,20 +21,6 @@ class Span(NamedTuple):
     lane: str  # "host", "device", "stream N" or COMMUNICATION
     start_us: float
     end_us: float
-
-
-@dataclass(frozen=True)
-class TimeSplit:
-    """A step divided into compute, communication and idle time.
-
-    Ops are timed in a pass of their own, so `compute_us` can exceed the step; idle time is then 0.
-    """
-
-    step_us: float
-    compute_us: float
-    exposed_us: float  # Communication with no compute beside it.
-    overlapped_us: float
-    idle_us: float
 
 
 @dataclass(frozen=True)
@@ -119,27 +102,6 @@ def lanes(result: Result, rank: int) -> dict[tuple[Side, str], list[Span]]:
     return found
 
 
-def time_split(result: Result, rank: int, side: Side = "replay") -> TimeSplit | None:
-    spans = timeline(result, rank, side)
-    step_ms = _rank_step_ms(result, rank) if side == "replay" else profiled_step_ms(result)
-    if not spans or not step_ms:
-        return None
-    transfers = [span for span in spans if span.lane == COMMUNICATION]
-    compute = [span for span in spans if span.lane != COMMUNICATION]
-    compute = [span for span in compute if span.lane != "host"] or compute  # A GPU's view, if there is one.
-    compute_us = _union_us(compute)
-    measured = [row.exposed_us for row in result.collectives if row.rank == rank and side == "replay"]
-    if any(time_us is not None for time_us in measured):
-        exposed_us = sum(time_us or 0.0 for time_us in measured)
-    else:
-        exposed_us = _union_us(compute + transfers) - compute_us
-    overlapped_us = max(_union_us(transfers) - exposed_us, 0.0)
-    step_us = step_ms * 1e3
-    return TimeSplit(
-        step_us, compute_us, exposed_us, overlapped_us, max(step_us - compute_us - exposed_us, 0)
-    )
-
-
 def critical_path(result: Result, rank: int, side: Side = "replay") -> CriticalPath | None:
     """One rank's critical path. Waiting for other ranks is part of each collective's latency."""
     work = work_times(result, rank, side)
@@ -203,22 +165,12 @@ def _time_us(row: OpRow | CollectiveRow, side: Side) -> float | None:
     return row.replay_us if side == "replay" else row.original_us
 
 
-def _rank_step_ms(result: Result, rank: int) -> float | None:
-    medians = result.step.rank_median_ms or []
-    return medians[rank] if 0 <= rank < len(medians) else result.step.median_ms
-
-
 def _lane(op: OpRow, side: Side) -> str:
     if op.kind == "collective":
         return COMMUNICATION
     if (op.clock if side == "replay" else op.original_clock) == "host":
         return "host"
     return "device" if op.stream is None else f"stream {op.stream}"
-
-
-def _union_us(spans: Iterable[Span]) -> float:
-    """The time during which at least one of the spans runs."""
-    return union_us((span.start_us, span.end_us) for span in spans)
 
 
 def _synchronizing_calls(result: Result) -> list[list[CollectiveRow]]:

@@ -11,7 +11,7 @@ from etreplay.errors import EtreplayError, InputError
 from etreplay.files import check_outputs, uncompressed_name, write_output
 
 if TYPE_CHECKING:
-    from etreplay.report.comparison import Outcome
+    from etreplay.report.suite import Outcome
 
 _OUTPUTS = {
     "json": "the verdict as JSON",
@@ -26,6 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "base", metavar="BASE", type=Path, help="a result saved with --json, or a folder of them"
     )
     parser.add_argument("new", metavar="NEW", type=Path, help="the result or folder to judge against it")
+    parser.add_argument(
+        "--by",
+        choices=("time", "work"),
+        default="time",
+        help="judge the step's time, or its FLOPs, bytes, ops, synchronisations, communication and memory, "
+        "for which dry runs will do (default: %(default)s)",
+    )
     add_gate_arguments(parser)
 
 
@@ -36,6 +43,7 @@ def run(args: argparse.Namespace) -> int:
         return compare(
             args.base,
             args.new,
+            by=args.by,
             threshold=args.threshold,
             memory_threshold=args.memory_threshold,
             fail_inconclusive=args.fail_inconclusive,
@@ -51,7 +59,7 @@ def add_gate_arguments(parser: argparse.ArgumentParser) -> None:
         "--threshold",
         metavar="CHANGE",
         default="5%",
-        help="the rise in step time that is a regression, as 5%% or 0.05 (default: %(default)s)",
+        help="the rise that is a regression, as 5%% or 0.05 (default: %(default)s)",
     )
     group.add_argument(
         "--memory-threshold",

@@ -1,6 +1,8 @@
 """The flags that several commands share."""
 
 import argparse
+import os
+import shlex
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -97,6 +99,16 @@ def add_timing_arguments(parser: argparse.ArgumentParser, collectives: bool = Tr
 def options_from(args: argparse.Namespace, **overrides: Any) -> Options:
     given = {field.name: getattr(args, field.name, None) for field in fields(Options)} | overrides
     return Options(**{name: value for name, value in given.items() if value is not None})
+
+
+def trace_words(args: argparse.Namespace) -> str:
+    """The trace and the choice of what to replay, as they would be typed again."""
+    words = [os.path.join(".", args.trace) if str(args.trace).startswith("-") else str(args.trace)]
+    for name in ("kineto", "step", "subgraph", "ops", "skip", "rank", "imports", "device"):
+        given = getattr(args, name)
+        for value in given if isinstance(given, list) else [] if given is None else [given]:
+            words += [f"--{'import' if name == 'imports' else name}", str(value)]
+    return shlex.join(words + ["--trust-kernels"] * args.trust_kernels)
 
 
 def modes_from(args: argparse.Namespace) -> list[str]:

@@ -21,17 +21,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=sorted(set(_FORMATS.values())), help="the format, if FILE's name does not say it"
     )
+    parser.add_argument(
+        "-v", "--verbose", action="store_true", help="print every table, and not only one screen"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     from etreplay.results.file import load_result
 
     if args.output is None and args.format is None:
-        from etreplay.report.summary import brief_document
+        from etreplay.report.summary import brief_document, full_document
         from etreplay.report.terminal import print_document, print_warnings
 
         result = load_result(args.result)
-        print_document(brief_document(result))
+        print_document(full_document(result) if args.verbose else brief_document(result))
         print_warnings(result.warnings)
         return 0
 

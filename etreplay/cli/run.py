@@ -11,6 +11,7 @@ from etreplay.cli.options import (
     file_of_mode,
     modes_from,
     options_from,
+    trace_words,
 )
 from etreplay.errors import ReplayError
 from etreplay.files import check_outputs, write_output
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="check every op on fake tensors, for any device; time nothing")
     add("--strict", action="store_true", help="exit 3 if an op is skipped")
     add = parser.add_argument_group("output (with several modes, one file each: NAME.MODE.json)").add_argument
+    add("-v", "--verbose", action="store_true", help="print every table, and not only one screen")
     add("--json", metavar="FILE", type=Path, help="save the result")
     add("--html", metavar="FILE", type=Path, help="write a self-contained report")
     add("--profile", metavar="FILE", type=Path, help="write a Kineto trace of one replayed step")
@@ -60,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
         if reports_here():
             _save(results[-1], mode_file(args.json, options.mode), mode_file(args.html, options.mode))
     if reports_here():
-        _show(results)
+        _show(results, trace_words(args), args.verbose)
     for result in results:
         if failure := verify_failure(result) or (args.strict and strict_failure(result)):
             raise ReplayError(failure)
@@ -78,14 +80,14 @@ def _save(result: Result, json_path: Path | None, html_path: Path | None) -> Non
         write_output(html_path, result_page(result))
 
 
-def _show(results: list[Result]) -> None:
+def _show(results: list[Result], trace: str, verbose: bool) -> None:
     from etreplay.report.modes import modes_document
-    from etreplay.report.summary import brief_document
-    from etreplay.report.terminal import print_document, print_warnings
+    from etreplay.report.summary import brief_document, full_document
+    from etreplay.report.terminal import print_documents, print_warnings
 
-    if len(results) > 1 and not results[0].settings["dry_run"]:
-        print_document(modes_document(results))
-    else:
-        for result in results:
-            print_document(brief_document(result))
+    side_by_side = len(results) > 1 and not results[0].settings["dry_run"]
+    documents = [modes_document(results)] if side_by_side else []
+    if verbose or not side_by_side:
+        documents += [(full_document if verbose else brief_document)(result, trace) for result in results]
+    print_documents(documents)
     print_warnings(dict.fromkeys(notice for result in results for notice in result.warnings))

@@ -3,10 +3,12 @@
 from statistics import median
 
 from etreplay.graph.activity import step_intervals
-from etreplay.graph.model import Graph, Op, Value, total_bytes
+from etreplay.graph.host_syncs import synchronised
+from etreplay.graph.model import Graph, Op, total_bytes
 from etreplay.graph.schedule import sides
+from etreplay.graph.traffic import bytes_moved
 from etreplay.operators.flops import flops
-from etreplay.recorded import CallSite, Group, leaves, with_ancestors
+from etreplay.recorded import CallSite, Group, with_ancestors
 from etreplay.results.model import CollectiveRow, ModuleRow, OpRow, Original
 from etreplay.trace.model import Trace
 
@@ -31,10 +33,8 @@ def op_row(op: Op, rank: int, origin_us: float | None = None) -> OpRow:
         after=[earlier.id for earlier in op.after],
     )
     _add_site(row, op.node.site)
+    row.bytes, row.syncs = bytes_moved(op), synchronised(op)
     if not op.only_aliases:
-        reads = dict.fromkeys(op.reads) if op.collective else op.reads  # One in place is on both its sides.
-        made = [each for each in leaves(op.results, Value) if each.producer and each.producer.id == op.id]
-        row.bytes = total_bytes((*reads, *made, *op.writes))
         row.flops = flops(op.operator.name, op.call(), op.results)
     if timing := op.node.timing:
         row.original_start_us = None if origin_us is None else timing.start_us - origin_us

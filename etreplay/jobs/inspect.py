@@ -74,7 +74,7 @@ def _described(rank: int, trace: Trace, graph: Graph) -> RankInspection:
 def _add_plan(inspection: Inspection, graph: Graph, options: Options) -> None:
     """Add what a replay of the latest rank would need, skip and substitute."""
     program, found = lower(graph, place(graph, options), issuer=for_planning), inspection.ranks[-1]
-    (memory, _), covered = estimate_memory(program), coverage(graph, program)
+    memory, covered = estimate_memory(program), coverage(graph, program)
     try:
         require_ops(graph)
         machine.check_device(options)

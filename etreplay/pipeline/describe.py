@@ -107,10 +107,8 @@ def coverage(graph: Graph, program: Program) -> Coverage:
 
 
 def _add_memory_estimate(result: Result, program: Program) -> None:
-    result.memory, live_bytes = estimate_memory(program)
+    result.memory = estimate_memory(program, result.ops)
     result.memory.lower_bound &= not result.trace.inferred_dataflow  # A wrong guess can raise it too.
-    for row in result.ops:
-        row.live_bytes = live_bytes.get(row.node)
 
 
 def _input_counts(program: Program) -> InputCounts:

@@ -1,6 +1,7 @@
 """What a result says of memory: the estimated peak, what it consists of, and its largest tensors."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import get_args
 
@@ -9,24 +10,29 @@ from etreplay.program.memory import counted_inputs, plan_memory
 from etreplay.program.model import Program
 from etreplay.program.passes.lifetimes import hold_memory
 from etreplay.recorded import MemoryKind, layout_text
-from etreplay.results.model import LiveTensor, Memory, PeakParts
+from etreplay.results.model import LiveTensor, Memory, OpRow, PeakParts
 
 _MOST_TENSORS = 20
 
 
-def estimate_memory(program: Program) -> tuple[Memory, dict[int, int]]:
-    """Also the bytes alive when each node ends."""
+def estimate_memory(program: Program, rows: Iterable[OpRow] = ()) -> Memory:
+    """It also fills in what the rows say of memory."""
     target = program.placement.target
     plan = plan_memory(hold_memory(program), counted_inputs(program))
     owners = _owners(program)
     by_kind: Counter[str] = Counter()
     by_module: Counter[str] = Counter()
-    for var, _ in plan.at_peak:
+    by_node: Counter[int | None] = Counter()
+    for var, op in plan.at_peak:
+        by_node[op.id if op else None] += var.storage.nbytes
         by_kind[var.storage.kind] += var.storage.nbytes
         if module := owners.get(_block(var)):
             by_module[module] += var.storage.nbytes
+    for row in rows:
+        row.live_bytes, row.at_peak_bytes = plan.live.get(row.node), by_node[row.node]
+        row.kept_bytes = None if program.allocations is None else plan.kept[row.node]
     largest = sorted(plan.at_peak, key=lambda pair: -pair[0].storage.nbytes)[:_MOST_TENSORS]
-    memory = Memory(
+    return Memory(
         estimated_peak_bytes=plan.peak[target],
         input_bytes=sum(storage.nbytes for storage in program.input_storages if storage.device == target),
         lower_bound=program.allocations is None,
@@ -38,7 +44,6 @@ def estimate_memory(program: Program) -> tuple[Memory, dict[int, int]]:
         ],
         by_module=dict(by_module),
     )
-    return memory, plan.live
 
 
 def _owners(program: Program) -> dict[object, str]:

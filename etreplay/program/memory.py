@@ -15,6 +15,7 @@ class MemoryPlan(NamedTuple):
     peak: Counter[torch.device]
     live: dict[int, int]  # On the target device when each node ends.
     at_peak: list[tuple[Var, OpInfo | None]]  # A tensor for each storage there, and the op that made it.
+    kept: Counter[int]  # By node, the bytes that it allocates there and that outlived the original's step.
 
 
 def counted_inputs(program: Program) -> list[Storage]:
@@ -59,9 +60,11 @@ def plan_memory(program: Program, inputs: Iterable[Storage] | None = None) -> Me
 
     widest = {var.storage: var for var in sorted(program.inputs, key=lambda var: var.ref.numel)}
     at_peak: list[tuple[Var, OpInfo | None]] = [(widest[storage], None) for storage in storages]
+    kept: Counter[int] = Counter()
     for storage, (var, op, position) in made.items():
         if position <= peak_position <= freed.get(storage, peak_position):
             at_peak.append((var, op))
-    return MemoryPlan(
-        input_bytes, peak, live_after, [each for each in at_peak if each[0].storage.device == target]
-    )
+        if storage.allocation and storage.allocation.freed_at is None and storage.device == target:
+            kept[op.id] += storage.nbytes
+    on_target = [each for each in at_peak if each[0].storage.device == target]
+    return MemoryPlan(input_bytes, peak, live_after, on_target, kept)

@@ -1,41 +1,14 @@
-"""The report on a comparison or a suite of them, as Documents."""
+"""The report of a gate by time on one pair of results."""
 
 from etreplay.analysis.attribution import OpChange
-from etreplay.analysis.comparison import Comparison, Run, Suite
-from etreplay.report.document import Document, Listing, Table, Tone, first_lines, part_note
-from etreplay.report.units import change, counted, durations, size, step_time
-from etreplay.results.notice import Notice
+from etreplay.analysis.comparison import Comparison, Run
+from etreplay.report.document import Document, Listing, Table
+from etreplay.report.units import change, duration, durations, size, step_time, threshold
+from etreplay.report.verdicts import TONES, failure_phrases, setup_table, verdict_label
+from etreplay.report.work import work_table
 
-Outcome = Comparison | Suite
-
-TONES: dict[str, Tone] = {
-    "regression": "bad",
-    "inconclusive": "warning",
-    "improvement": "good",
-    "unchanged": "good",
-}
 _OP_ROWS = 8
 _MIN_SHARE_OF_LARGEST = 0.02  # An op whose change is smaller, beside the largest one, is not shown.
-_SUITE_ROWS = 100
-_DETAILED_RESULTS = 5
-_FAILURES = {
-    "memory": "uses more memory",
-    "lost_coverage": "lost coverage",
-    "salvaged": "rests on a salvaged trace",
-    "mismatch": "failed verification",
-}
-
-
-def comparisons_of(outcome: Outcome) -> list[Comparison]:
-    return outcome.results if isinstance(outcome, Suite) else [outcome]
-
-
-def outcome_documents(outcome: Outcome) -> list[Document]:
-    """One for a pair. For a suite, an overview and then the first results that need a look."""
-    if isinstance(outcome, Comparison):
-        return [comparison_document(outcome)]
-    notable = [result for result in outcome.results if result.verdict != "unchanged"][:_DETAILED_RESULTS]
-    return [_suite_document(outcome, notable), *map(comparison_document, notable)]
 
 
 def comparison_document(comparison: Comparison) -> Document:
@@ -44,22 +17,24 @@ def comparison_document(comparison: Comparison) -> Document:
     facts = [
         ("Base", _run(base)),
         ("New", _run(new)),
-        ("Change", f"{change(comparison.change)}, {confidence} interval {_interval(comparison)}"),
+        ("Change", f"{change(comparison.change)}, {confidence} interval {interval_text(comparison)}"),
+        ("Unexplained", _unexplained(comparison)),
+        ("Machine", _machine(comparison)),
+        ("Work", _work(comparison)),
         ("Recorded", _recorded(base, new)),
-        ("Memory", _memory(comparison)),
+        ("Peak memory", _memory(comparison)),
         ("Coverage", f"{base.replayed:,} of {base.ops:,} ops before, {new.replayed:,} of {new.ops:,} now"),
     ]
     if not comparison.differences:
         facts.append(("Set-up", "the same trace, environment and settings on both sides"))
-    differences = [[row.name, _value(row.base), _value(row.new)] for row in comparison.differences]
-    note = part_note(30, len(differences))
     fails = "Also fails the gate" if comparison.time_verdict == "regression" else "Fails the gate"
     sections: list[Table | Listing] = [
         Listing(fails, [failure.message for failure in comparison.failures], "bad"),
         *_op_tables(comparison),
-        Table("Differences in set-up", ["What", "Base", "New"], differences[:30], 3, note),
+        work_table(comparison.work),
+        setup_table(comparison.differences),
     ]
-    subject = f"threshold {_threshold(comparison.gate.threshold)}; {comparison.method}"
+    subject = f"threshold {threshold(comparison.gate.threshold)}; {comparison.method}"
     return Document(
         _headline(comparison), subject, TONES[comparison.verdict], facts, sections, comparison.warnings
     )
@@ -67,16 +42,18 @@ def comparison_document(comparison: Comparison) -> Document:
 
 def _headline(comparison: Comparison) -> str:
     timing = time_sentence(comparison)
-    failures = dict.fromkeys(_FAILURES.get(failure.code, failure.code) for failure in comparison.failures)
+    failures = failure_phrases(comparison.failures)
     if failures and comparison.time_verdict != "regression":
         return (
             f"REGRESSION: {comparison.name} {' and '.join(failures)} (step time {change(comparison.change)})"
         )
-    return f"{_label(comparison.verdict)}: {comparison.name} {' and '.join([timing, *failures])}"
+    return f"{verdict_label(comparison.verdict)}: {comparison.name} {' and '.join([timing, *failures])}"
 
 
 def time_sentence(comparison: Comparison) -> str:
-    limit, interval = _threshold(comparison.gate.threshold), _interval(comparison)
+    limit, interval = threshold(comparison.gate.threshold), interval_text(comparison)
+    if comparison.machine and comparison.machine.load_changed:
+        return f"is at {change(comparison.change)}, but the machine changed too much to judge"
     return {
         "regression": f"takes {comparison.change:.1%} longer ({interval})",
         "improvement": f"takes {-comparison.change:.1%} less time ({interval})",
@@ -85,48 +62,34 @@ def time_sentence(comparison: Comparison) -> str:
     }[comparison.time_verdict]
 
 
-def _suite_document(suite: Suite, notable: list[Comparison]) -> Document:
-    verdicts = [result.verdict for result in suite.results]
-    tally = [f"{verdicts.count(verdict):,} {verdict}" for verdict in dict.fromkeys(verdicts)]
-    if suite.failures:
-        tally.append(f"{len(suite.failures):,} missing")
-    rows = [
-        [
-            result.name,
-            result.verdict + "".join(f", {failure.code}" for failure in result.failures),
-            step_time(result.base.step_ms),
-            step_time(result.new.step_ms),
-            change(result.change),
-            _interval(result),
-            change(result.memory_change),
-        ]
-        for result in suite.results[:_SUITE_ROWS]
-    ]
-    headers = ["Result", "Verdict", "Base", "New", "Change", "Interval", "Memory"]
-    brief = [result for result in suite.results if not any(result is other for other in notable)]
-    differences = dict.fromkeys(
-        f"{row.name}: {_value(row.base)} to {_value(row.new)}"
-        for result in brief
-        for row in result.differences
-    )
-    sections: list[Table | Listing] = [
-        Table("Results", headers, rows, 2, part_note(_SUITE_ROWS, len(suite.results))),
-        Listing("Fails the gate", first_lines([failure.message for failure in suite.failures], 20), "bad"),
-        Listing("Differences in set-up", first_lines(list(differences), 20)),
-    ]
-    warnings = [Notice(w.code, f"{result.name}: {w.message}") for result in brief for w in result.warnings]
-    threshold = _threshold(suite.results[0].gate.threshold)
-    subject = f"threshold {threshold}; intervals are widened for the suite's size"
-    results = counted(len(verdicts) + len(suite.failures), "result")
-    headline = f"{_label(suite.verdict)}: a suite of {results} ({', '.join(tally)})"
-    return Document(headline, subject, TONES[suite.verdict], [], sections, [*suite.warnings, *warnings])
+def _machine(comparison: Comparison) -> str:
+    if comparison.machine is None:
+        return ""
+    parts = ", ".join(f"{part} {change(amount)}" for part, amount in comparison.machine.parts.items())
+    use = "the change and the ops' times allow for that" if comparison.adjusted else "not allowed for"
+    return f"a fixed reference took {change(comparison.machine.change)} ({parts}); {use}"
 
 
-def _label(verdict: str) -> str:
-    return verdict.capitalize() if TONES[verdict] == "good" else verdict.upper()
+def _work(comparison: Comparison) -> str:
+    if comparison.same_work:
+        return "the two traces are the same work, so only its speed can differ"
+    return "the traces differ in their ops or shapes" if comparison.work else ""
+
+
+def _unexplained(comparison: Comparison) -> str:
+    if (share := comparison.unexplained) is None:
+        return ""
+    if share == 1:
+        return "all of the change: no op is known to have changed by more than its noise"
+    amount = duration(abs(comparison.base.step_ms * 1e3 * comparison.change * share))
+    if share < -0.005:
+        return f"none: the ops below changed by {amount} more than the step"
+    return f"{abs(share):.0%} of the change ({amount}) is not in the ops below"
 
 
 def _op_tables(comparison: Comparison) -> list[Table]:
+    if comparison.machine and comparison.machine.load_changed:  # Every op would seem to have changed.
+        return []
     ops, operators, modules = (
         _significant_changes(rows, comparison)
         for rows in (comparison.ops, comparison.operators, comparison.modules)
@@ -208,17 +171,9 @@ def _memory(comparison: Comparison) -> str:
         return ""
     return (
         f"{size(comparison.base.peak_bytes)} before, {size(comparison.new.peak_bytes)} now: "
-        f"{change(comparison.memory_change)}, threshold {_threshold(comparison.gate.memory_threshold)}"
+        f"{change(comparison.memory_change)}, threshold {threshold(comparison.gate.memory_threshold)}"
     )
 
 
-def _interval(comparison: Comparison) -> str:
+def interval_text(comparison: Comparison) -> str:
     return " to ".join(map(change, comparison.interval))
-
-
-def _threshold(fraction: float) -> str:
-    return f"{fraction * 100:g}%"
-
-
-def _value(value: object) -> str:
-    return "not set" if value is None else str(value)

@@ -4,7 +4,7 @@ Every string in one is plain, untrusted text, which each format must escape in i
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from etreplay.results.notice import Notice
@@ -23,6 +23,7 @@ class Table:
     text_columns: int = 1  # How many leading columns hold text. The others hold numbers.
     note: str = ""
     depths: list[int] = field(default_factory=list)  # Of each row, if the rows form a tree.
+    single_lines: bool = False  # A narrow terminal drops the later columns of text, and wraps no row.
 
     def __post_init__(self) -> None:
         self.rows = [[clipped(cell, _CELL_LIMIT) for cell in row] for row in self.rows]
@@ -30,13 +31,11 @@ class Table:
     def without_empty_columns(self) -> "Table":
         """Drop what no row has, such as the original's times when there is no profile."""
         kept = [i for i in range(len(self.headers)) if any(row[i] not in ("", "-") for row in self.rows)]
-        return Table(
-            self.title,
-            [self.headers[i] for i in kept],
-            [[row[i] for i in kept] for row in self.rows],
-            len([i for i in kept if i < self.text_columns]),
-            self.note,
-            self.depths,
+        return replace(
+            self,
+            headers=[self.headers[i] for i in kept],
+            rows=[[row[i] for i in kept] for row in self.rows],
+            text_columns=len([i for i in kept if i < self.text_columns]),
         )
 
 
@@ -66,9 +65,12 @@ class Document:
 
     def __post_init__(self) -> None:
         self.facts = [(label, clipped(text, _LINE_LIMIT)) for label, text in self.facts if text]
-        self.sections = [
-            s.without_empty_columns() if isinstance(s, Table) else s for s in self.sections if s.rows
-        ]
+        self.sections = tidied(self.sections)
+
+
+def tidied(sections: Sequence[Section]) -> list[Section]:
+    """Without the empty ones, and without empty columns."""
+    return [s.without_empty_columns() if isinstance(s, Table) else s for s in sections if s.rows]
 
 
 def clipped(text: str, limit: int) -> str:

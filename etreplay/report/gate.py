@@ -3,31 +3,27 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from etreplay.analysis import comparison as gating
+from etreplay.analysis import suite as suites
+from etreplay.analysis import work_gate
 from etreplay.analysis.stats import Gate
 from etreplay.errors import InputError
 from etreplay.files import StrPath, write_output
-from etreplay.report.comparison import (
-    TONES,
-    Outcome,
-    comparison_document,
-    comparisons_of,
-    outcome_documents,
-    time_sentence,
-)
 from etreplay.report.document import Document, Listing
+from etreplay.report.junit import failure_junit, outcome_junit
 from etreplay.report.markdown import document_markdown
+from etreplay.report.suite import Outcome, outcome_documents, pairs_of
 from etreplay.report.terminal import default_console, document_text, print_document, print_warnings
 from etreplay.report.units import change
+from etreplay.report.verdicts import TONES
 from etreplay.results.file import load_result, to_json
 from etreplay.results.model import Result
-from etreplay.results.notice import Notice
 from etreplay.text import printable
 
 _COMMENT_LIMIT = 60_000  # GitHub refuses comments of over 65,536 characters.
 _CHARTED_RESULTS = 40
+_JUDGES: dict[str, suites.Judge] = {"time": gating.compare_results, "work": work_gate.compare_work}
 
 
 class _Printable:
@@ -61,7 +57,11 @@ class Comparison(_Printable, gating.Comparison):
     """The verdict on two results."""
 
 
-class Suite(_Printable, gating.Suite):
+class WorkComparison(_Printable, work_gate.WorkComparison):
+    """The verdict on the work of two results."""
+
+
+class Suite(_Printable, suites.Suite):
     """The verdict on two folders of results."""
 
 
@@ -69,36 +69,47 @@ def compare(
     base: Result | StrPath,
     new: Result | StrPath,
     *,
+    by: str = "time",
     threshold: float | str = Gate.threshold,
     memory_threshold: float | str = Gate.memory_threshold,
     fail_inconclusive: bool = False,
-) -> Comparison | Suite:
+) -> Comparison | WorkComparison | Suite:
     """Gate `new` against `base`: two results, two result files, or two folders of them.
 
-    Thresholds are fractions, or text such as "5%". Raises InputError if the two cannot be compared.
+    `by` is "time", or "work", which needs no timings. Thresholds are fractions, or text such as "5%".
+    Raises InputError if the two cannot be compared.
     """
-    outcome = _compare_sides(base, new, gating.parse_gate(threshold, memory_threshold, fail_inconclusive))
+    if by not in _JUDGES:
+        raise InputError(f"cannot compare by {by!r}. Choose from {', '.join(_JUDGES)}.")
+    gate = gating.parse_gate(threshold, memory_threshold, fail_inconclusive)
+    outcome = _compare_sides(base, new, gate, _JUDGES[by])
     outcome._inputs = [path.absolute() for path in compared_files(base, new)]
     return outcome
 
 
 def compared_files(*sides: Result | StrPath) -> list[Path]:
     paths = [Path(side) for side in sides if not isinstance(side, Result)]
-    return paths + [path for folder in paths for path in gating.result_files(folder).values()]
+    return paths + [path for folder in paths for path in suites.result_files(folder).values()]
 
 
-def _compare_sides(base: Result | StrPath, new: Result | StrPath, gate: Gate) -> Comparison | Suite:
+def _compare_sides(
+    base: Result | StrPath, new: Result | StrPath, gate: Gate, judge: suites.Judge
+) -> Comparison | WorkComparison | Suite:
     folders = [Path(side) for side in (base, new) if not isinstance(side, Result) and Path(side).is_dir()]
     if len(folders) == 2:
-        found = gating.compare_folders(folders[0], folders[1], gate)
-        return Suite([Comparison(**vars(result)) for result in found.results], found.failures, found.warnings)
+        found = suites.compare_folders(folders[0], folders[1], gate, judge)
+        return Suite(list(map(_public, found.results)), found.failures, found.warnings)
     if folders:
         other = new if not isinstance(base, Result) and Path(base).is_dir() else base
         absent = not isinstance(other, Result) and not Path(other).exists()
         problem = f"{other} does not exist" if absent else "the other side is not"
         raise InputError(f"{folders[0]} is a folder, but {problem}. Compare two files or two folders.")
     (before, first), (after, second) = _load(base, "the base result"), _load(new, "the new result")
-    return Comparison(**vars(gating.compare_results(before, after, gate, (first, second))))
+    return _public(judge(before, after, gate, (first, second)))
+
+
+def _public(pair: suites.Pair) -> Comparison | WorkComparison:
+    return (Comparison if isinstance(pair, gating.Comparison) else WorkComparison)(**vars(pair))
 
 
 def _load(side: Result | StrPath, label: str) -> tuple[Result, str]:
@@ -132,7 +143,8 @@ def outcome_html(outcome: Outcome) -> str:
     from etreplay.report.html import render
 
     documents = outcome_documents(outcome)
-    chart = _interval_chart(comparisons_of(outcome)[:_CHARTED_RESULTS])
+    timed = [pair for pair in pairs_of(outcome) if isinstance(pair, gating.Comparison)]
+    chart = _interval_chart(timed[:_CHARTED_RESULTS]) if timed else None
     return render("gate.html.jinja", document=documents[0], details=documents[1:], chart=chart)
 
 
@@ -161,61 +173,6 @@ def _interval_chart(results: list[gating.Comparison]) -> dict[str, Any]:
     ]
     marks = [(place(0), "0"), *((place(limit), change(limit)) for limit in (-threshold, threshold) if limit)]
     return {"rows": rows, "marks": marks}
-
-
-def outcome_junit(outcome: Outcome) -> bytes:
-    """JUnit XML, which holds a failure exactly when the gate fails."""
-    suite = Element("testsuite", name="etreplay")
-    for comparison in comparisons_of(outcome):
-        _add_step_time_case(suite, comparison)
-        memory = [failure for failure in comparison.failures if failure.code == "memory"]
-        if comparison.memory_change is not None:
-            _add_check(suite, comparison.name, "peak memory", memory)
-        _add_check(suite, comparison.name, "same work", [f for f in comparison.failures if f not in memory])
-    if isinstance(outcome, gating.Suite):
-        _add_check(suite, "suite", "every result is there", outcome.failures)
-    return _junit_xml(suite)
-
-
-def failure_junit(message: str) -> bytes:
-    """For a gate that could not reach a verdict."""
-    suite, lines = Element("testsuite", name="etreplay"), list(map(printable, message.split("\n")))
-    SubElement(_add_case(suite, "gate", "could run"), "error", message=lines[0]).text = "\n".join(lines)
-    return _junit_xml(suite)
-
-
-def _junit_xml(suite: Element) -> bytes:
-    root = Element("testsuites", name="etreplay")
-    root.append(suite)
-    counts = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
-    for element in (root, suite):
-        element.attrib.update({name: str(len(suite.findall(path))) for name, path in counts.items()})
-    indent(root)
-    return tostring(root, encoding="utf-8", xml_declaration=True) + b"\n"
-
-
-def _add_step_time_case(suite: Element, comparison: gating.Comparison) -> None:
-    case = _add_case(suite, comparison.name, "step time")
-    details = document_text(comparison_document(comparison))
-    message = printable(f"{comparison.time_verdict}: {comparison.name} {time_sentence(comparison)}")
-    inconclusive = comparison.time_verdict == "inconclusive"
-    if comparison.time_verdict == "regression" or (inconclusive and comparison.gate.fail_inconclusive):
-        SubElement(case, "failure", message=message, type=comparison.time_verdict).text = details
-        return
-    if inconclusive:
-        SubElement(case, "skipped", message=message)
-    SubElement(case, "system-out").text = details
-
-
-def _add_check(suite: Element, subject: str, name: str, failures: list[Notice]) -> None:
-    case = _add_case(suite, subject, name)
-    if failures:
-        message = printable(" ".join(failure.message for failure in failures))
-        SubElement(case, "failure", message=message, type=failures[0].code).text = message
-
-
-def _add_case(suite: Element, subject: str, name: str) -> Element:
-    return SubElement(suite, "testcase", classname=printable(f"etreplay.{subject}"), name=name)
 
 
 GATE_FORMATS: dict[str, Callable[[Outcome], str | bytes]] = {

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from etreplay.recorded import describe_site
 from etreplay.report.document import Document, Listing, Section, Table, Tone, clipped, first_lines, part_note
+from etreplay.report.facts import describe_original
 from etreplay.report.kernels import kernel_table
 from etreplay.report.memory import describe_peak
 from etreplay.report.sections import cause_lines, place_of
-from etreplay.report.summary import describe_original
 from etreplay.report.units import counted, duration, durations, percent, rate, size, step_time
 from etreplay.results.inspection import Activity, Inspection, OpCost, RankInspection
 from etreplay.results.model import KernelRow, Memory, Original
@@ -105,7 +105,7 @@ def _facts(inspection: Inspection, slowest: RankInspection) -> list[tuple[str, s
         ("Contents", ", ".join(contents)),
         ("Steps", _steps(ranks[0])),
         ("Devices", ", ".join(first_lines(devices, _RANK_ROWS))),
-        ("Memory", describe_peak(memory, fullest.original, len(ranks) > 1)),
+        ("Peak memory", describe_peak(memory, fullest.original, len(ranks) > 1)),
         ("Original", describe_original(slowest.original)),
         *(_activity_facts(slowest.activity, slowest.original) if slowest.activity else ()),
     ]

@@ -14,9 +14,9 @@ def describe_peak(memory: Memory, original: Original, several_ranks: bool) -> st
     if memory.peak_bytes is None and memory.estimated_peak_bytes is None:
         return ""
     if memory.peak_bytes is None:
-        text = f"{size(memory.estimated_peak_bytes)} estimated peak"
+        text = f"{size(memory.estimated_peak_bytes)} estimated"
     else:
-        text = f"{size(memory.peak_bytes)} peak"
+        text = size(memory.peak_bytes)
     text += " on the fullest rank" if several_ranks else ""
     if original.peak_bytes is not None:
         whose = "uncompiled original's" if original.mode else "original's"

@@ -13,7 +13,7 @@ def modes_document(results: Sequence[Result]) -> Document:
     """Speed-ups are over eager if it ran, else over the first."""
     reference = next((result for result in results if mode_of(result) == "eager"), results[0])
     is_whole = all(result.whole_step for result in results)
-    headers = ["Mode", "Whole step" if is_whole else "Step", "Middle half", "Speed-up", "Operators alone"]
+    headers = ["Mode", "Whole step" if is_whole else "Step", "Middle half", "Speed-up", "Step"]
     headers += ["Peak memory", "Set-up", "Ops replayed"]
     note = ""
     if why := next(filter(None, (result.original.no_host_time for result in results)), None):

@@ -43,9 +43,9 @@ def module_table(result: Result, limit: int) -> Table:
     for top in tree.children:
         if id(top) in shown:
             add(top, 0)
-    headers = ["Module", "Class", "Source", "Replay", "Share", "Original", "At the peak"]
+    headers = ["Module", "Class", "Source", "Replay", "Of op time", "Original", "At the peak"]
     note = "Each row includes those below it, and its backward pass. --subgraph MODULE replays one alone."
-    return Table("By module", headers, rows, 3, note, depths)
+    return Table("By module", headers, rows, 3, note, depths, single_lines=True)
 
 
 def describe_class(branch: Branch) -> str:

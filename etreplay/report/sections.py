@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from etreplay.analysis.bandwidth import throughput
 from etreplay.analysis.differences import OpGroup, costliest, differences
 from etreplay.analysis.stats import median_of_known
-from etreplay.analysis.timeline import Side, critical_path, original_waiting, slowest_rank, time_split
+from etreplay.analysis.timeline import critical_path, original_waiting, slowest_rank
 from etreplay.report import units
 from etreplay.report.document import Listing, Table, first_lines, part_note
 from etreplay.results.model import CollectiveRow, Result, site_texts
 
 _PHASES = ("data", "forward", "backward", "optimizer")
+_LEAST_DIFFERENCE, _LEAST_DIFFERENCE_US = 0.01, 1.0
 _CLOCK_NOTES = {
     "device": "Times are kernel time.",
     "host against device": "The replay's CPU time against the original's kernel time: the hardware differs.",
@@ -51,7 +52,7 @@ def costliest_table(result: Result, limit: int) -> Table:
 
 def difference_table(result: Result, by: str, limit: int) -> Table:
     title, subject = _DIFFERENCE_TITLES[by]
-    groups = differences(result, by)[:limit]
+    groups = _notable(differences(result, by))[:limit]
     if by == "op":
         return _against_original(title, subject, groups, "", site_texts(result))
     return _against_original(title, subject, groups, _mean_note(result))
@@ -62,36 +63,15 @@ def phase_table(result: Result) -> Table:
     groups.sort(key=lambda group: (_PHASES.index(group.name) if group.name in _PHASES else 3, group.clock))
     several = len({group.name for group in groups}) > 1
     title = "Op time by phase" + _title_suffix(groups)
-    return _against_original(title, "Phase", groups if several else [], _mean_note(result))
+    note = f"Ops are timed one by one, which takes longer than in a step. {_mean_note(result)}"
+    return _against_original(title, "Phase", groups if several else [], note.strip())
 
 
 def host_table(result: Result, limit: int) -> Table:
     """Differences in launch time on a GPU, where the other tables hold kernel time."""
     on_gpu = any(op.clock == op.original_clock == "device" for op in result.ops)
-    groups = differences(result, "operator", host=True)[:limit] if on_gpu else []
+    groups = _notable(differences(result, "operator", host=True))[:limit] if on_gpu else []
     return _against_original("Differences in host time", "Operator", groups, _mean_note(result))
-
-
-def split_table(result: Result) -> Table:
-    rank = slowest_rank(result)
-    sides: list[tuple[str, Side]] = [("Replay", "replay"), ("Profiled original", "original")]
-    splits = [(label, split) for label, side in sides if (split := time_split(result, rank, side))]
-    time = units.durations(split.step_us for _, split in splits)
-    communicates = any(split.exposed_us or split.overlapped_us for _, split in splits)
-    rows = [
-        [
-            label,
-            time(split.step_us),
-            time(split.compute_us),
-            time(split.exposed_us if communicates else None),
-            time(split.overlapped_us if communicates else None),
-            time(split.idle_us),
-        ]
-        for label, split in splits
-    ]
-    headers = ["", "Step", "Compute", "Exposed communication", "Overlapped communication", "Idle"]
-    note = "Idle is the part of the step in which no op ran." + _rank_note(result, rank)
-    return Table("Where the step goes", headers, rows, 1, note)
 
 
 def critical_path_table(result: Result, limit: int) -> Table:
@@ -123,7 +103,15 @@ def throughput_table(result: Result, limit: int) -> Table:
         ]
         for row in found[:limit]
     ]
-    headers = ["Operator", "Shapes", "Calls", "Arithmetic", "Original", "Traffic", "Original"]
+    headers = [
+        "Operator",
+        "Shapes",
+        "Calls",
+        "Replay FLOP/s",
+        "Original FLOP/s",
+        "Replay B/s",
+        "Original B/s",
+    ]
     return Table("Achieved throughput", headers, rows, 2, part_note(limit, len(found)))
 
 
@@ -132,11 +120,11 @@ def collective_table(result: Result, limit: int) -> Table:
     for row in result.collectives:
         groups[row.kind, len(row.group), row.bytes].append(row)
     ranked = sorted(groups.values(), key=lambda rows: -sum(row.replay_us or row.bytes / 1e6 for row in rows))
-    headers = ["Collective", "Ranks", "Size", "Calls", "Latency", "Exposed", "Alg GB/s", "Bus GB/s"]
-    headers += ["Original", "Orig. alg", "Orig. bus", "Custom"]
+    headers = ["Collective", "Ranks", "Size", "Calls", "Replay", "Exposed", "Replay alg", "Replay bus"]
+    headers += ["Original", "Original alg", "Original bus", "Custom"]
     note = ""
     if any(row.replay_us or row.original_us for row in result.collectives):
-        note += "Medians over the calls of all ranks; bandwidths in GB/s. "
+        note += "Median latencies over the calls of all ranks; algorithm and bus bandwidths in GB/s. "
     if any(row.original_us for row in result.collectives):
         note += "The original's latency includes waiting for late ranks. "
     note += part_note(limit, len(ranked))
@@ -194,9 +182,18 @@ def listings(result: Result, limit: int) -> list[Listing]:
     ]
     return [
         Listing("Mismatches", first_lines(mismatches, limit), "bad"),
-        Listing("Skipped", first_lines(skipped, max(limit, 20)), "warning"),
+        Listing("Did not run", first_lines(skipped, limit), "warning"),
         Listing("Substituted", first_lines(substituted, limit)),
         Listing("Breaks", first_lines(broken, limit)),
+    ]
+
+
+def _notable(groups: list[OpGroup]) -> list[OpGroup]:
+    """Without those that agree, which would fill the table of a replay that matches."""
+    return [
+        group
+        for group in groups
+        if abs(group.delta_us) >= max(_LEAST_DIFFERENCE_US, _LEAST_DIFFERENCE * (group.original_us or 0.0))
     ]
 
 

@@ -51,6 +51,13 @@ def print_document(document: Document, console: Console | None = None) -> None:
             _print_listing(section, console)
 
 
+def print_documents(documents: Iterable[Document]) -> None:
+    console = default_console()
+    for index, document in enumerate(documents):
+        console.line(2 if index else 0)
+        print_document(document, console)
+
+
 def document_text(document: Document) -> str:
     """Plain text, warnings included."""
     output = io.StringIO()
@@ -103,8 +110,8 @@ def _print_table(table: Table, console: Console) -> None:
         cell.stylize("dim", 0, len(guide))
     labels, numbers = columns[: table.text_columns], columns[table.text_columns :]
     room = console.width - _GAP
-    while table.depths and len(labels) > 1 and _width(numbers) + _width(labels) > room:
-        labels.pop()  # A tree whose rows wrap cannot be read.
+    while table.single_lines and len(labels) > 1 and _width(numbers) + _width(labels) > room:
+        labels.pop()
     if numbers and len(labels) > 1 and _width(numbers) + _width(labels, _LABEL_WIDTH) > room:
         labels = [[_stacked(cells) for cells in zip(*labels, strict=True)]]
     for part in _fitting_parts(numbers, room - _width(labels, _LABEL_WIDTH)):

@@ -34,8 +34,10 @@ def durations(times_us: Iterable[float | None]) -> Callable[..., str]:
     decimals = 1 if largest / scale >= 1000 or unit == "µs" else 2 if largest / scale >= 10 else 3
 
     def show(time_us: float | None, signed: bool = False) -> str:
-        sign = "+" if signed else ""
-        return MISSING if time_us is None else f"{time_us / scale:{sign},.{decimals}f} {unit}"
+        if time_us is None:
+            return MISSING
+        rounded = round(time_us / scale, decimals) or 0.0  # Never "-0.000".
+        return f"{rounded:{'+' if signed else ''},.{decimals}f} {unit}"
 
     return show
 
@@ -54,6 +56,11 @@ def rate(per_second: float | None, unit: str) -> str:
     return f"{figure(per_second / scale)} {prefix}{unit}/s"
 
 
+def flop_count(count: int) -> str:
+    power = min((len(str(abs(count))) - 1) // 3, 5)
+    return f"{figure(count / 1000**power)} {'kMGTP'[power - 1]}FLOP" if power else f"{count} FLOP"
+
+
 def percent(share: float | None) -> str:
     """A share as a percentage that never rounds to 0% or 100%, since "100%" of the ops must mean all."""
     if share is None:
@@ -66,6 +73,10 @@ def change(fraction: float | None) -> str:
     if fraction is None:
         return MISSING
     return f"{fraction + 1:,.0f}x" if fraction >= 9 else f"{fraction:+.1%}"
+
+
+def threshold(fraction: float) -> str:
+    return f"{fraction * 100:g}%"
 
 
 def counted(count: int, noun: str) -> str:

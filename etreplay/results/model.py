@@ -262,12 +262,16 @@ class OpRow:
     stream: int | None = None
     after: list[int] = field(default_factory=list)  # Nodes of the same rank that it depends on.
     flops: int | None = None
-    bytes: int | None = None  # Read and written.
+    bytes: int | None = None  # Read and written; 0 for a view.
     live_bytes: int | None = None  # Tensor memory alive when it ends.
     # An op of the backward pass has those of its forward op.
     module: str | None = None  # The path of the innermost nn.Module that it ran in.
     module_class: str | None = None
     source: str | None = None  # The innermost line of the user's own code, such as "model.py:88".
+    syncs: bool | None = None  # It made the original's host wait for the GPU.
+    # Of the memory that it allocates, what is alive at the step's peak, and what outlives the step.
+    at_peak_bytes: int | None = None
+    kept_bytes: int | None = None
 
 
 @dataclass

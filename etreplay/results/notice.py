@@ -10,7 +10,7 @@ Code = Literal[
     "experimental", "faster_than_original", "fewer_gpus", "guessed_group", "guessed_steps", "hidden_work",
     "impossible_times", "inconclusive", "inferred_fusion", "kernels_lost", "kernels_not_compared",
     "kineto_given", "kineto_only", "kineto_other_run", "kineto_unmatched", "list_cut_short", "lost_coverage",
-    "machine_changed", "memory", "mended_tree", "mismatch", "missing", "needs_files", "no_base",
+    "machine_changed", "memory", "mended_tree", "mismatch", "missing", "more_work", "needs_files", "no_base",
     "no_durations", "no_gpu", "no_kernels", "no_memory", "noisy", "not_finite", "nothing_captured",
     "nothing_compiled", "observer_overhead", "older_recording", "one_at_a_time", "other_device",
     "other_hardware", "other_kernels", "other_shapes", "other_threads", "outlier", "page_faults",

@@ -6,8 +6,8 @@ import pytest
 from etreplay.analysis.bandwidth import throughput
 from etreplay.analysis.differences import costliest, differences
 from etreplay.analysis.original import coverage_by_time, outside_ops_us
-from etreplay.analysis.timeline import TimeSplit, critical_path, slowest_rank, time_split
-from etreplay.report.summary import brief_document
+from etreplay.analysis.timeline import critical_path, slowest_rank
+from etreplay.report.summary import full_document
 from etreplay.results.model import CollectiveRow, Original
 from etreplay.results.notice import Notice
 from tests.results.build import op, result_of, training_result
@@ -59,9 +59,10 @@ def test_groups_are_the_mean_over_ranks():
 def test_time_outside_ops_is_host_time_of_the_profiled_step():
     ops = [op(1, "mm", 1, 900, original_host_us=100, **GPU), op(2, "add", 1, 150)]
     result = result_of(ops, original=Original(0.4, "unprofiled", 1.0, profiled_step_ms=1.0))
-    assert (
-        outside_ops_us(result) == 750 and "750 µs, 75.0%" in dict(brief_document(result).facts)["Outside ops"]
-    )
+    assert outside_ops_us(result) == 750
+    assert "750" not in str(full_document(result).facts), "it is no part of the unprofiled step"
+    result.original = Original(1.0, "kineto", 1.0)
+    assert "for 750 µs of it the host was in no op" in dict(full_document(result).facts)["Original"]
     result.warnings.append(Notice("partial_selection", "--skip left out 1 op"))
     assert outside_ops_us(result) is None
     assert outside_ops_us(result_of(ops, original=Original(1.0, "kineto", 0.5))) is None
@@ -106,20 +107,6 @@ def test_the_critical_path_is_networkxs_longest_path(seed):
     assert nx.is_path(graph, [row.node for row in path.ops])
 
 
-def test_overlapping_streams_and_communication_are_not_counted_twice():
-    ops = [
-        op(1, "mm", 400, replay_start_us=0, stream=7, **GPU),
-        op(2, "mm", 200, replay_start_us=5, stream=7, **GPU),
-        op(3, "mm", 300, replay_start_us=100, stream=9, **GPU),
-        op(4, "allreduce", 5, replay_start_us=500, kind="collective", **GPU),
-    ]
-    collective = CollectiveRow(0, 4, "all_reduce", [0, 1], 8, replay_us=250)
-    result = result_of(ops, [[1.0]], collectives=[collective])
-    assert time_split(result, 0) == TimeSplit(1000, 600, exposed_us=150, overlapped_us=100, idle_us=250)
-    collective.exposed_us = 200
-    assert time_split(result, 0) == TimeSplit(1000, 600, exposed_us=200, overlapped_us=50, idle_us=200)
-
-
 def test_the_slowest_rank():
     assert slowest_rank(training_result(ranks=3)) == 2
     assert slowest_rank(result_of([op(1, rank=5)])) == 5
@@ -133,9 +120,15 @@ def test_throughput_is_work_over_time():
     assert (row.flops_per_s, row.bytes_per_s, row.original_flops_per_s) == pytest.approx((1e11, 1e8, 5e10))
 
 
-def test_a_compiled_step_has_no_split_or_path_made_of_its_collectives_alone():
+def test_a_compiled_step_has_no_path_made_of_its_collectives_alone():
     result = training_result(ranks=2)
     for row in result.ops:
         row.replay_us = None
-    assert (time_split(result, 0), critical_path(result, 0), differences(result)) == (None, None, [])
-    assert time_split(result, 0, "original").compute_us > 0
+    assert (critical_path(result, 0), differences(result)) == (None, [])
+    assert critical_path(result, 0, "original").length_us > 0
+
+
+def test_ops_that_agree_are_no_differences():
+    result = result_of([op(1, "same", 500, 500.2), op(2, "slower", 50, 20)])
+    [table] = [each for each in full_document(result).sections if each.title.startswith("Largest diff")]
+    assert [row[0] for row in table.rows] == ["slower"]

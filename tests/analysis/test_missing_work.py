@@ -5,7 +5,7 @@ import pytest
 from etreplay.analysis.comparison import compare_results
 from etreplay.analysis.stats import Gate
 from etreplay.analysis.timing_warnings import timing_warnings
-from etreplay.report.summary import headline
+from etreplay.report.headline import headline
 from etreplay.results.model import OpRow, Original, Skip
 from tests.results.build import repeated
 
@@ -21,7 +21,7 @@ def hiding(share):
 
 
 def test_the_headline_compares_only_if_nearly_all_of_the_work_ran():
-    assert "times as fast" in headline(hiding(0.02))
+    assert "times the original" in headline(hiding(0.02))
     assert "for 12.0% of the work" in headline(hiding(0.88)) and "fast" not in headline(hiding(0.88))
 
 

@@ -26,17 +26,17 @@ TIMING = f"{TORCH} --mode --repeats --timeout"
 GATE = "--threshold --memory-threshold --fail-inconclusive --json --markdown --junit --html"
 SIDES = " ".join(f"--base-{name} --new-{name}" for name in ("python", "env", "mode", "device"))
 FLAGS = {
-    "run": f"--kineto {SELECTION} {TIMING} --verify --dry-run --strict --json --html --profile",
+    "run": f"--kineto {SELECTION} {TIMING} --verify --dry-run --strict --json --html --profile -v --verbose",
     "inspect": f"--kineto {SELECTION} --json --html",
     "record": "-o --output --warmup --iters --profiled --calls-per-step --save-data --step-on "
     "--stop --uncompiled",
     "share": "--kineto -o --output --import",
-    "compare": GATE,
+    "compare": f"--by {GATE}",
     "ab": f"{SIDES} {SELECTION} {TIMING} --budget --one-at-a-time {GATE}",
     "ops": f"--kineto {SELECTION} {TORCH} --mode --repeats --top --name --with-backward --timing --cache "
     "--nvtx --strict --json --csv --html --rank-by",
     "export": f"--kineto {CHOICE} {TORCH} --to -o --output --result --dry-run",
-    "report": "-o --output --format",
+    "report": "-o --output --format -v --verbose",
 }
 
 
@@ -77,7 +77,7 @@ def test_keywords():
         "save_data",
         "uncompiled",
     }
-    gate = {"threshold", "memory_threshold", "fail_inconclusive"}
+    gate = {"by", "threshold", "memory_threshold", "fail_inconclusive"}
     assert set(keywords(etreplay.compare)) == {"base", "new", *gate}
     # Each field of Options is a keyword of `replay`, and most become keys of a result's settings.
     options = [field.name for field in fields(Options)]
@@ -108,7 +108,14 @@ def test_a_gate_has_the_keys_of_its_json_as_attributes(tmp_path):
     suite = etreplay.compare(tmp_path / "base", tmp_path / "new")
     shared = "name verdict passed change interval ops failures warnings"
     own = "confidence time_verdict memory_change gate method base new operators modules differences"
-    for outcome, keys in ((pair, f"{shared} {own}"), (suite, f"{shared} results")):
+    own += " by machine adjusted unexplained work same_work"
+    work = etreplay.compare(tmp_path / "base/slower.json", tmp_path / "new/slower.json", by="work")
+    by_work = "by leading modules work same_work risen unseen gate differences"
+    for outcome, keys in (
+        (pair, f"{shared} {own}"),
+        (suite, f"{shared} results"),
+        (work, f"{shared} {by_work}"),
+    ):
         assert set(outcome.to_dict()) == set(keys.split())
         assert_offers(dir(outcome), f"{keys} save to_dict")
     assert (suite.name, suite.change, suite.ops[0].name) == ("slower", pytest.approx(1), "aten::mm")

@@ -35,7 +35,7 @@ def test_a_graph_drops_the_host_work_inside_it_and_keeps_what_comes_before(tmp_p
     assert [before for before, _ in host_pauses(trace, mode="cuda-graph")] == ["aten::sin"]
     result = etreplay.replay(trace, iters=1)
     assert 0 < result.whole_step.device_busy_ms < PAUSE_MS
-    assert "GPU idle" in dict(brief_document(result).facts)["Time"]
+    assert "GPU idle" in str(brief_document(result).sections[0].rows)
 
 
 def test_the_peak_is_the_allocators(tmp_path):

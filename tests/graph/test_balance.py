@@ -16,7 +16,7 @@ from etreplay.cli.main import main
 from etreplay.graph import select, steps
 from etreplay.graph.build import build_graph
 from etreplay.options import Options
-from etreplay.report.summary import headline
+from etreplay.report.headline import headline
 from etreplay.trace.job import open_job
 from tests.cuda.steps import rewrite
 from tests.observe import observe

@@ -12,7 +12,7 @@ import etreplay
 from etreplay.analysis.comparison import compare_results
 from etreplay.analysis.merge import merge_repeats
 from etreplay.analysis.stats import Gate
-from etreplay.report.summary import brief_document
+from etreplay.report.summary import full_document
 from etreplay.torch_private.profiler import peak_cpu_allocation
 from tests.replaying import recorded, replay
 
@@ -113,7 +113,7 @@ def test_the_peak_is_split_by_purpose_and_names_its_tensors(tmp_path):
         assert 16 * MIB <= nbytes <= 16 * MIB + others
     weights = {each.kind: each.name for each in result.memory.largest if each.shape == "float32[2048, 2048]"}
     assert weights == {"parameters": None, "gradients": "aten::mm", "optimizer state": None}
-    assert "optimizer state" in dict(brief_document(result).facts)["At the peak"]
+    assert "optimizer state" in dict(full_document(result).facts)["At the peak"]
     assert list(result.to_pandas("memory").bytes) == [each.bytes for each in result.memory.largest]
 
 
@@ -131,7 +131,7 @@ def test_a_hook_that_keeps_outputs_fails_the_gate(tmp_path):
 def test_a_bare_trace_calls_its_peak_a_lower_bound(tmp_path):
     result = replay(kept_in_a_variable(), tmp_path)
     assert result.memory.lower_bound and result.original.peak_bytes is None
-    assert "lower bound" in dict(brief_document(result).facts)["Memory"]
+    assert "lower bound" in dict(full_document(result).facts)["Peak memory"]
 
 
 def test_a_part_of_the_step_holds_only_its_own_tensors(tmp_path):

@@ -1,12 +1,16 @@
 """The pages, in a real headless Chromium."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from etreplay.report.gate import compare, outcome_html
 from etreplay.report.html import result_fragment, result_page
+from etreplay.results.file import load_result
 from etreplay.text import printable
+from tests.report.test_snapshots import HERE as SNAPSHOTS
+from tests.report.test_snapshots import STEPS
 from tests.results.build import HOSTILE, layered_result, op, result_of, training_result
 
 sync_api = pytest.importorskip("playwright.sync_api")
@@ -55,6 +59,45 @@ def picture(page, canvas):
     return page.locator(canvas).evaluate("canvas => canvas.toDataURL()")
 
 
+def drawn_texts(page):
+    """Those of the timeline, each with its place on the page."""
+    page.locator("#timeline").scroll_into_view_if_needed()
+    return page.evaluate("""() => {
+        const canvas = document.getElementById("timeline"), box = canvas.getBoundingClientRect(), texts = [];
+        canvas.getContext("2d").fillText = (text, x, y) => texts.push([text, box.left + x, box.top + y]);
+        dispatchEvent(new Event("resize"));
+        delete canvas.getContext("2d").fillText;
+        dispatchEvent(new Event("resize"));
+        return texts;
+    }""")
+
+
+def point_at_first_op(page):
+    left, top = next(place for text, *place in drawn_texts(page) if text == "ops, host")
+    page.mouse.move(left + 14, top)
+    return left + 14, top
+
+
+def test_the_timeline_names_phases_and_modules_and_zooms_to_name_ops(visit):
+    page = visit(result_page(load_result(SNAPSHOTS / "cpu.json.gz")))
+    texts = drawn_texts(page)
+    assert {"original", "replay", "forward", "backward", "layers.0"} <= {text for text, *_ in texts}
+    page.mouse.click(*next(place for text, *place in texts if text == "layers.0"))
+    assert {"addmm", "linear1"} <= {text for text, *_ in drawn_texts(page)}
+    page.get_by_role("button", name="Show all").click()
+    assert [text for text, *_ in drawn_texts(page)] == [text for text, *_ in texts]
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_the_navigation_leads_to_each_part_that_has_something(visit, step):
+    page = visit(result_page(load_result(SNAPSHOTS / f"{step}.json.gz")))
+    titles = page.locator("nav a").all_text_contents()
+    assert titles[:2] == ["Summary", "Time"] and ("Communication" in titles) == (step == "distributed")
+    page.get_by_role("link", name="Memory").click()
+    sync_api.expect(page.locator("#memory")).to_be_in_viewport()
+    sync_api.expect(page.locator("nav [aria-current]")).to_have_text("Memory")
+
+
 def test_the_table_sorts_and_searches(visit):
     ops = [
         op(1, "aten::mm", 9, 1),
@@ -77,14 +120,14 @@ def test_the_table_sorts_and_searches(visit):
 def test_the_charts_answer_the_pointer(visit):
     page = visit(result_page(training_result(ranks=2)))
     assert page.input_value("#rank") == "1"
-    page.hover("#timeline", position={"x": 190, "y": 24})
+    left, top = point_at_first_op(page)
     assert page.inner_text("#tooltip").startswith("aten::mm (rank 1, node 0)")
-    whole, box = picture(page, "#timeline"), page.locator("#timeline").bounding_box()
+    whole = picture(page, "#timeline")
     page.mouse.down()
-    page.mouse.move(box["x"] + 400, box["y"] + 24)
+    page.mouse.move(left + 200, top)
     page.mouse.up()
     assert picture(page, "#timeline") != whole
-    page.dblclick("#timeline")
+    page.dblclick("#timeline", position={"x": 5, "y": 5})
     assert picture(page, "#timeline") == whole
     page.select_option("#rank", "0")
     assert "40 MiB, after aten::mm (rank 0, node 30)" in page.inner_text("#memory-note")
@@ -140,13 +183,16 @@ def test_100_000_ops_can_be_sorted_searched_and_paged(visit):
 
 def test_trace_text_stays_text(visit, hostile):
     page = visit(result_page(hostile))
-    page.hover("#timeline", position={"x": 190, "y": 24})
+    point_at_first_op(page)
     assert printable(HOSTILE) in page.inner_text("#tooltip")
     assert column(page, "Operator")[0] == printable(HOSTILE)
     assert printable(HOSTILE) in page.inner_text(".flame")
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
     page = visit(outcome_html(compare(hostile, hostile)))
     assert printable(HOSTILE) in page.inner_text("h1") and page.locator("img, script").count() == 0
+    more = replace(hostile, ops=[replace(row, flops=10**9) for row in hostile.ops])
+    page = visit(outcome_html(compare(hostile, more, by="work")))
+    assert printable(HOSTILE) in page.inner_text("table") and page.locator("img, script").count() == 0
 
 
 @pytest.mark.parametrize("ops", [[], [op(1)]], ids=["no ops", "dry run"])

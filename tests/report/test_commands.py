@@ -15,15 +15,19 @@ from etreplay.analysis.differences import differences
 from tests.observe import observe
 
 ROOT = Path(__file__).parents[2]
-TRAINING = """
-import torch
-weight = torch.nn.Parameter(torch.eye(192))
-optimizer = torch.optim.SGD([weight], lr=0.0)
-for _ in range(20):
-    x = torch.randn(192, 192)
+MODEL = """
+def forward(x, weight):
     for _ in range({products}):
         x = x @ weight
-    x.sum().backward()
+    return x
+"""
+ENDLESS_TRAINING = """
+import torch
+from the_model import forward
+weight = torch.nn.Parameter(torch.eye(192))
+optimizer = torch.optim.SGD([weight], lr=0.0)
+while True:
+    forward(torch.randn(192, 192), weight).sum().backward()
     optimizer.step()
 """
 
@@ -56,23 +60,29 @@ def test_an_op_inflated_in_the_kineto_file_heads_the_differences(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_documented_github_actions_recipe_catches_a_slower_model(tmp_path):
+@pytest.mark.parametrize("layout", [".", "src"])
+def test_the_documented_github_actions_recipe_catches_a_slower_model_that_is_installed(tmp_path, layout):
     recipe = re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / "gate.md").read_text(), re.S)[1]
     script = re.search(r"SCRIPT: (.*)", recipe)[1]
     for side, products in (("base", 1), ("new", 30)):
-        (tmp_path / side).mkdir()
-        (tmp_path / side / script).write_text(TRAINING.format(products=products))
+        for name, text in ((script, ENDLESS_TRAINING), (f"{layout}/the_model/__init__.py", MODEL)):
+            (tmp_path / side / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / side / name).write_text(text.format(products=products))
     summary = tmp_path / "summary"
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": str(tmp_path / "new" / layout),  # As `pip install -e new` leaves it.
         "SCRIPT": script,
         "GITHUB_STEP_SUMMARY": str(summary),
     }
-    statuses = [
-        subprocess.run(command, shell=True, cwd=tmp_path, env=environment).returncode
-        for command in re.findall(r"- run: (.*)", recipe)
-    ]
-    assert statuses == [0, 0, 1]
-    assert re.search(r"\A## REGRESSION.*\| aten::(mm|matmul) ", summary.read_text(), re.S)
+    statuses, summaries = [], []
+    for command in re.findall(r"- run: (.*)", recipe):
+        summary.write_text("")  # Each step of a job has its own.
+        statuses.append(
+            subprocess.run(command, shell=True, cwd=tmp_path, env=environment, timeout=300).returncode
+        )
+        summaries.append(summary.read_text())
+    assert statuses == [0, 0, 0, 0, 1, 1]
+    assert all(re.search(r"\A## REGRESSION.*\| aten::(mm|matmul) ", text, re.S) for text in summaries[-2:])
     assert "<failure" in (tmp_path / "gate.xml").read_text()

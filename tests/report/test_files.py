@@ -14,7 +14,8 @@ from markdown_it import MarkdownIt
 from etreplay.cli import compare as compare_command
 from etreplay.cli import report as report_command
 from etreplay.errors import InputError
-from etreplay.report.gate import compare, outcome_junit, outcome_markdown
+from etreplay.report.gate import compare, outcome_markdown
+from etreplay.report.junit import outcome_junit
 from etreplay.report.markdown import markdown_text, result_markdown
 from etreplay.report.spreadsheet import result_csv
 from etreplay.results.file import save_result

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from etreplay.report.inspection import inspection_document
 from etreplay.report.modes import modes_document
-from etreplay.report.summary import brief_document
+from etreplay.report.summary import brief_document, full_document
 from etreplay.report.terminal import print_document, print_warnings
 from etreplay.report.units import duration, percent, size
 from etreplay.results.inspection import Inspection, Obstacle, RankInspection
@@ -17,6 +17,10 @@ from tests.results.build import HOSTILE, op, result_of, training_result
 
 def print_result(result, console):
     print_document(brief_document(result), console)
+
+
+def print_full(result, console):
+    print_document(full_document(result), console)
 
 
 def print_modes(results, console):
@@ -37,11 +41,11 @@ def shown(printer, value, **options):
     ("original", "answer"),
     [
         (Original(), "toy replays in 10.00 ms"),
-        (Original(8, "unprofiled"), "toy replays in 10.00 ms, 25.0% above the original's 8.000 ms"),
-        (Original(40, "kineto+observer"), "4.0 times as fast as the original's 40.00 ms under the observer"),
+        (Original(8, "unprofiled"), "toy replays in 10.00 ms, 1.25 times the original's 8.000 ms"),
+        (Original(40, "kineto+observer"), "0.250 times the original's 40.00 ms under the observer"),
         (
             Original(1, "kineto", device="A100"),
-            "10.0 times as long as the original's 1.000 ms on other hardware",
+            "10.0 times the original's 1.000 ms on other hardware",
         ),
     ],
 )
@@ -50,9 +54,9 @@ def test_the_first_line_is_the_answer(original, answer):
 
 
 def test_a_job_shows_its_slowest_rank_and_collectives_within_80_columns():
-    text = shown(print_result, training_result(ranks=2), width=80, force_terminal=True, color_system=None)
+    text = shown(print_full, training_result(ranks=2), width=80, force_terminal=True, color_system=None)
     assert max(map(len, text.splitlines())) <= 80
-    assert "rank 1" in text and "600 µs exposed" in text
+    assert "rank 1" in text and re.search(r"exposed communication +0.60 ms", text)
     assert re.search(r"all_reduce +2 +1.00 MiB +6 +800 µs", text)
 
 
@@ -83,7 +87,12 @@ def test_a_trace_cannot_control_the_terminal(hostile):
         0, devices=[HOSTILE], op_mix={HOSTILE: 1}, obstacles=[Obstacle(HOSTILE, 1, 1, HOSTILE)]
     )
     inspection = Inspection(HOSTILE, HOSTILE, 1, [rank], [HOSTILE])
-    views = {print_result: hostile, print_modes: [hostile], print_warnings: hostile.warnings}
+    views = {
+        print_result: hostile,
+        print_full: hostile,
+        print_modes: [hostile],
+        print_warnings: hostile.warnings,
+    }
     for printer, value in (views | {print_inspection: inspection}).items():
         text = shown(printer, value, force_terminal=True, color_system="standard")
         assert re.sub(r"\x1b\[[\d;]*m|\n", "", text).isprintable()
@@ -92,7 +101,7 @@ def test_a_trace_cannot_control_the_terminal(hostile):
 
 def test_an_ascii_stream_gets_ascii():
     stream = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
-    print_result(result_of([op(1, "größe", 5)]), Console(file=stream))
+    print_result(result_of([op(1, "größe", 5)], [[0.005]]), Console(file=stream))
     assert b"5.0 us" in stream.buffer.getvalue()
 
 
@@ -120,11 +129,20 @@ def with_whole_step(step_ms, whole_ms, mode="eager", **parts):
 
 def test_the_whole_step_is_the_answer_and_its_parts_add_up():
     document = brief_document(with_whole_step(10, 19.5, host_ms=6, page_fault_ms=3))
-    assert document.headline == "toy replays in 19.50 ms, 2.5% below the original's 20.00 ms"
+    assert document.headline == "toy replays in 19.50 ms, 0.975 times the original's 20.00 ms"
     assert document.tone == "good"
-    assert dict(document.facts)["Time"] == "operators 10.5 ms, host between them 6.00 ms, page faults 3.00 ms"
-    on_gpu = dict(brief_document(with_whole_step(10, 20, host_ms=9, device_busy_ms=4)).facts)["Time"]
-    assert on_gpu.startswith("operators on the GPU 4.00 ms, GPU idle 16.0 ms")
+    assert [row[:2] for row in document.sections[0].rows] == [
+        ["ops, not timed one by one", "10.50 ms"],
+        ["host, between the ops", "9.00 ms"],
+        ["Whole step", "19.50 ms"],
+    ]
+
+
+def test_one_screen_names_what_did_not_run_and_where_to_look():
+    ops = [op(node, f"lib::op{node}", status="skipped") for node in range(30)]
+    text = shown(print_result, result_of([*ops, op(99, "mm", 5)]))
+    assert "lib::op0 (1 op, at node 0): not registered" in text and "and 27 more" in text
+    assert text.splitlines()[-1].startswith("  etreplay inspect TRACE") and len(text.splitlines()) <= 24
 
 
 def test_modes_are_ranked_by_the_whole_step_or_say_that_they_cannot_be():

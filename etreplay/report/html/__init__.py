@@ -13,35 +13,37 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from etreplay.analysis.bounds import StepParts, step_parts
 from etreplay.analysis.timeline import critical_path, lanes, slowest_rank
-from etreplay.report.document import Document, Listing, Table, clipped
-from etreplay.report.html.flame import Flame, flame_graph
-from etreplay.report.summary import brief_document, full_document
+from etreplay.report.document import Document, Table, clipped
+from etreplay.report.html.flame import flame_graph
+from etreplay.report.summary import ANY_TRACE, brief_document, chapters, full_document, summary_document
+from etreplay.report.units import percent
 from etreplay.results.collector import collector_paused
 from etreplay.results.file import to_json
 from etreplay.results.model import Result, is_operator_benchmark
 from etreplay.text import printable
 from etreplay.version import VERSION
 
-_SCRIPTS = ("common.js", "charts.js", "op_table.js")
+_SCRIPTS = ("common.js", "plot.js", "timeline.js", "charts.js", "op_table.js", "navigation.js")
 _CHARTED_RANKS = 16
 _TEXT_LIMIT = 300
 
 
 @collector_paused()
 def result_page(result: Result) -> str:
-    document = full_document(result)
     if is_operator_benchmark(result):  # It has no step to draw.
-        return document_page(document)
+        return document_page(full_document(result))
+    parts = step_parts(result)
     script = "\n".join(_asset(name) for name in _SCRIPTS)
     # No "<" is left in the data, so nothing in it can end its element or open a comment.
     data = to_json(_chart_data(result), indent=False).decode().replace("<", "\\u003c")
     return render(
         "result.html.jinja",
-        document=document,
+        document=summary_document(result, parts),
+        bounds=_bound_shares(parts),
+        chapters=chapters(result, parts, ANY_TRACE),
         flame=flame_graph(result),
-        listings=[section for section in document.sections if isinstance(section, Listing)],
-        tables=[section for section in document.sections if isinstance(section, Table)],
         settings={**result.environment, **result.settings, "digest": result.trace.digest},
         data=Markup(data),
         script=Markup(script),
@@ -54,13 +56,19 @@ def document_page(document: Document) -> str:
 
 
 def result_fragment(result: Result) -> str:
-    flame = None if is_operator_benchmark(result) else flame_graph(result)
-    return document_fragment(brief_document(result), flame)
+    """The brief report, with the other tables folded away."""
+    document = brief_document(result, trace=None)
+    if is_operator_benchmark(result):
+        return document_fragment(document)
+    shown = {"Next", *(section.title for section in document.sections if isinstance(section, Table))}
+    more = full_document(result)
+    more.sections = [section for section in more.sections if section.title not in shown]
+    return render("fragment.html.jinja", document=document, flame=flame_graph(result), more=more)
 
 
-def document_fragment(document: Document, flame: Flame | None = None) -> str:
+def document_fragment(document: Document) -> str:
     """For `_repr_html_`: no script, and styles that reach nothing else in the notebook."""
-    return render("fragment.html.jinja", document=document, flame=flame)
+    return render("fragment.html.jinja", document=document, flame=None, more=None)
 
 
 def render(template: str, **values: Any) -> str:
@@ -84,6 +92,10 @@ def _environment() -> jinja2.Environment:
     environment.globals["version"] = VERSION
     environment.tests["table"] = lambda section: isinstance(section, Table)
     return environment
+
+
+def _bound_shares(parts: StepParts | None) -> dict[str, str]:
+    return {bound: percent(us / parts.total_us) for bound, us in parts.by_bound().items()} if parts else {}
 
 
 def _chart_data(result: Result) -> dict[str, Any]:

@@ -1,0 +1,142 @@
+"""The gate that needs no clock: a verdict on what a new step does against what the base did."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from etreplay.analysis.comparability import (
+    SetupDifference,
+    inherited_warnings,
+    low_coverage,
+    other_shapes,
+    setup_differences,
+    trace_failures,
+)
+from etreplay.analysis.stats import Gate, Verdict
+from etreplay.analysis.work import Cause, Figure, FigureName, is_same_work, work_figures
+from etreplay.errors import InputError
+from etreplay.results.model import Result, is_operator_benchmark
+from etreplay.results.notice import Notice
+
+FIGURE_TITLES: dict[FigureName, str] = {
+    "flops": "FLOPs",
+    "bytes": "bytes moved",
+    "ops": "computing ops",
+    "host_syncs": "host synchronisations",
+    "communication_bytes": "communication volume",
+    "peak_bytes": "estimated peak memory",
+}
+# Warnings that bear on what a trace holds. The others are about a replay's times.
+_ABOUT_THE_WORK = (
+    *("guessed_steps", "hidden_work", "kineto_only", "list_cut_short", "mended_tree", "partial_selection"),
+    *("recording_other_run", "repaired", "shapes_vary", "short_recording", "unreadable_file"),
+)
+
+
+@dataclass(repr=False)
+class WorkComparison:
+    """`change`, `ops` and `modules` are those of the `leading` figure."""
+
+    name: str
+    verdict: Verdict
+    leading: FigureName | None  # The first that passed its threshold, or else that changed at all.
+    change: float | None
+    ops: list[Cause]
+    modules: list[Cause]
+    work: dict[FigureName, Figure]
+    same_work: bool
+    risen: list[FigureName]  # Past their thresholds.
+    failures: list[Notice]
+    unseen: list[str]  # What this verdict says nothing about.
+    gate: Gate
+    differences: list[SetupDifference]
+    warnings: list[Notice]
+    interval: None = None  # Nothing was measured.
+    by: str = "work"
+
+    @property
+    def passed(self) -> bool:
+        return self.gate.passes(self.verdict)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"verdict": self.verdict, "passed": self.passed, **asdict(self)}
+
+
+def compare_work(base: Result, new: Result, gate: Gate, sources: tuple[str, str]) -> WorkComparison:
+    """`sources` name the results in errors."""
+    for result, source in zip((base, new), sources, strict=True):
+        if is_operator_benchmark(result) or not result.ops:
+            what = "is a benchmark of single operators" if result.ops else "lists no ops"
+            raise InputError(f"{source} {what}. Save a step with: etreplay TRACE --dry-run --json FILE")
+    figures, warnings = work_figures(base, new), [*other_shapes(base, new)]
+    if base.memory.lower_bound != new.memory.lower_bound:
+        figures.pop("peak_bytes", None)
+    risen = [name for name, figure in figures.items() if figure.rose_past(threshold_of(name, gate))]
+    fallen = [name for name, figure in figures.items() if (figure.change or 0) < -threshold_of(name, gate)]
+    failures = [*(_failure(name, figures[name], gate) for name in risen), *trace_failures(base, new)]
+    doubts = [*_not_counted(figures), *filter(None, [low_coverage(base, new)])]
+    verdict: Verdict = "improvement" if fallen else "unchanged"
+    if failures or doubts:
+        verdict = "regression" if failures else "inconclusive"
+        warnings[:0] = [] if failures else doubts
+    changed = [name for name, figure in figures.items() if figure.base != figure.new]
+    leading = next(iter(risen or fallen or changed), None)
+    first = figures[leading] if leading else Figure(0, 0, 0.0, 0)
+    warnings += [notice for notice in inherited_warnings(base, new) if notice.code in _ABOUT_THE_WORK]
+    return WorkComparison(
+        name=new.trace.name,
+        verdict=verdict,
+        leading=leading,
+        change=first.change,
+        ops=first.ops,
+        modules=first.modules,
+        work=figures,
+        same_work=is_same_work(base, new, figures),
+        risen=risen,
+        failures=failures,
+        unseen=_unseen(base, new),
+        gate=gate,
+        differences=[
+            row for row in setup_differences(base, new) if row.name not in ("trace.name", "trace.digest")
+        ],
+        warnings=warnings,
+    )
+
+
+def threshold_of(name: FigureName, gate: Gate) -> float:
+    return gate.memory_threshold if name == "peak_bytes" else gate.threshold
+
+
+def _failure(name: FigureName, figure: Figure, gate: Gate) -> Notice:
+    rise = f"from 0 to {figure.new:,}" if figure.change is None else f"by {figure.change:.1%}"
+    limit = f"{threshold_of(name, gate) * 100:g}%"
+    message = f"The step's {FIGURE_TITLES[name]} rose {rise}, past the threshold of {limit}."
+    return Notice("memory" if name == "peak_bytes" else "more_work", message)
+
+
+def _not_counted(figures: dict[FigureName, Figure]) -> list[Notice]:
+    notices = []
+    if "bytes" not in figures:
+        message = (
+            "One result is from a release that did not count bytes moved, computing ops and host "
+            "synchronisations, so those were not gated. Save it again; a --dry-run will do."
+        )
+        notices.append(Notice("inconclusive", message))
+    if "peak_bytes" not in figures:
+        message = (
+            "Only one side says how long the original kept its tensors, so memory was not gated. Make both "
+            "with `etreplay record`."
+        )
+        notices.append(Notice("no_memory", message))
+    return notices
+
+
+def _unseen(base: Result, new: Result) -> list[str]:
+    unseen = [
+        "A slower kernel for the same work, as after another memory layout, mode, torch or driver.",
+        "Time in Python or in loading data, and torch.cuda.synchronize(), which no trace holds.",
+    ]
+    if base.memory.lower_bound or new.memory.lower_bound:
+        unseen.append("A tensor that is kept longer than it is needed. `etreplay record` would save that.")
+    if skipped := len(new.coverage.skipped):
+        unseen.append(f"The FLOPs within {skipped:,} op(s) that cannot run here; their results list them.")
+    return unseen

@@ -1,0 +1,107 @@
+"""What bounds a step and where its time goes, in parts that add up to the headline's time."""
+
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from etreplay.analysis.bounds import StepParts
+from etreplay.analysis.modules import Branch, folded_name, module_tree, without_numbers
+from etreplay.report import units
+from etreplay.report.document import Table
+from etreplay.results.model import OpRow, Result
+
+_NAME_WIDTH = 36
+_NAMED_MODULES = 3
+_DIVIDED_SHARE = 0.5  # A module with more of the time says little, so its submodules are named instead.
+
+
+class _Part(NamedTuple):
+    name: str
+    time_us: float
+    place: str = ""
+    calls: int = 0
+
+
+def describe_bounds(parts: StepParts) -> str:
+    shares = {bound: time_us / parts.total_us for bound, time_us in parts.by_bound().items()}
+    first, *others = (f"{bound} {units.percent(share)}" for bound, share in shares.items())
+    return f"{first}, then {', '.join(others)}" if others else first
+
+
+def time_table(result: Result, parts: StepParts, limit: int) -> Table:
+    """At most `limit` parts, and their total."""
+    between = "GPU idle, waiting for the host" if parts.on_gpu else "host, between the ops"
+    fixed = [
+        _Part(between, parts.between_us),
+        _Part("exposed communication", parts.communication_us),
+        _Part("ops, not timed one by one", 0.0 if parts.ops else parts.ops_us),
+    ]
+    fixed, operators = [part for part in fixed if part.time_us > 0], _operators(parts)
+    room = limit - len(fixed)
+    named, rest = (
+        (operators, []) if len(operators) <= room else (operators[: room - 1], operators[room - 1 :])
+    )
+    shown = sorted([*named, *fixed], key=lambda part: -part.time_us)
+    if rest:
+        time_us, calls = sum(part.time_us for part in rest), sum(part.calls for part in rest)
+        shown.append(_Part(f"{len(rest):,} other operators", time_us, "", calls))
+    shown.append(_Part("Whole step" if result.whole_step else "Step", parts.total_us))
+    time = units.durations([parts.total_us])
+    rows = [
+        [name, place, f"{calls:,}" if calls else "", time(time_us), units.percent(time_us / parts.total_us)]
+        for name, time_us, place, calls in shown
+    ]
+    title = "Where the time goes" + (f", on rank {parts.rank}" if result.step.rank_median_ms else "")
+    headers = ["Part", "Costliest in", "Calls", "Time", "Share"]
+    return Table(title, headers, rows, 2, _modules(result, parts), single_lines=True)
+
+
+def _operators(parts: StepParts) -> list[_Part]:
+    calls: dict[str, list[tuple[OpRow, float]]] = defaultdict(list)
+    for op, time_us in parts.ops:
+        calls[op.name].append((op, time_us))
+    operators = [
+        _Part(_shortened(name), sum(time_us for _, time_us in own), _main_place(own), len(own))
+        for name, own in calls.items()
+    ]
+    return sorted(operators, key=lambda part: -part.time_us)
+
+
+def _main_place(calls: list[tuple[OpRow, float]]) -> str:
+    """The layers, or else the line, in which these calls take longest."""
+    times: dict[str, float] = defaultdict(float)
+    places: dict[str, dict[str, None]] = defaultdict(dict)
+    for op, time_us in calls:
+        place = op.module or ("(optimizer)" if op.phase == "optimizer" else op.source or "")
+        kind = without_numbers(place) if op.module else place
+        times[kind] += time_us
+        places[kind][place] = None
+    return _shortened(folded_name(list(places[max(times, key=times.__getitem__)])))
+
+
+def _shortened(name: str) -> str:
+    """Long names differ at their ends, as a backward op does from its forward op."""
+    if len(name) <= _NAME_WIDTH:
+        return name
+    return "..." + re.sub(r"^[^\W_]*[_.](?=.{12})", "", name[2 - _NAME_WIDTH :])  # From the start of a word.
+
+
+def _modules(result: Result, parts: StepParts) -> str:
+    tree = module_tree(result) if parts.ops else None
+    if tree is None or not (total_us := tree.totals["replay_us"]):
+        return ""
+    shares: dict[str, float] = defaultdict(float)
+
+    def add(branch: Branch) -> None:
+        own_us = branch.totals["replay_us"]
+        below_us = sum(child.totals["replay_us"] for child in branch.children)
+        if own_us > _DIVIDED_SHARE * total_us and below_us > _DIVIDED_SHARE * own_us:
+            for child in branch.children:
+                add(child)
+        elif own_us:
+            shares[branch.path or branch.name] += own_us / total_us * parts.ops_us / parts.total_us
+
+    add(tree)
+    largest = sorted(shares, key=lambda name: -shares[name])[:_NAMED_MODULES]
+    named = (f"{_shortened(name)} {units.percent(shares[name])}" for name in largest)
+    return f"Modules: {', '.join(named)}"
