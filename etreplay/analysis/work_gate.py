@@ -25,6 +25,10 @@ FIGURE_TITLES: dict[FigureName, str] = {
     "communication_bytes": "communication volume",
     "peak_bytes": "estimated peak memory",
 }
+_CHOOSES_THE_WORK = (
+    *("trace.world_size", "environment.torch", "environment.etreplay"),
+    *(f"settings.{name}" for name in ("device", "step", "subgraph", "ops", "skip", "imports", "rank")),
+)
 # Warnings that bear on what a trace holds. The others are about a replay's times.
 _ABOUT_THE_WORK = (
     *("guessed_steps", "hidden_work", "kineto_only", "list_cut_short", "mended_tree", "partial_selection"),
@@ -95,9 +99,7 @@ def compare_work(base: Result, new: Result, gate: Gate, sources: tuple[str, str]
         failures=failures,
         unseen=_unseen(base, new),
         gate=gate,
-        differences=[
-            row for row in setup_differences(base, new) if row.name not in ("trace.name", "trace.digest")
-        ],
+        differences=[row for row in setup_differences(base, new) if row.name in _CHOOSES_THE_WORK],
         warnings=warnings,
     )
 

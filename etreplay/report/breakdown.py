@@ -10,7 +10,6 @@ from etreplay.report import units
 from etreplay.report.document import Table
 from etreplay.results.model import OpRow, Result
 
-_NAME_WIDTH = 36
 _NAMED_MODULES = 3
 _DIVIDED_SHARE = 0.5  # A module with more of the time says little, so its submodules are named instead.
 
@@ -28,8 +27,8 @@ def describe_bounds(parts: StepParts) -> str:
     return f"{first}, then {', '.join(others)}" if others else first
 
 
-def time_table(result: Result, parts: StepParts, limit: int) -> Table:
-    """At most `limit` parts, and their total."""
+def time_table(result: Result, parts: StepParts, limit: int, width: int) -> Table:
+    """At most `limit` parts, and their total. Names are cut to `width`."""
     between = "GPU idle, waiting for the host" if parts.on_gpu else "host, between the ops"
     fixed = [
         _Part(between, parts.between_us),
@@ -48,12 +47,18 @@ def time_table(result: Result, parts: StepParts, limit: int) -> Table:
     shown.append(_Part("Whole step" if result.whole_step else "Step", parts.total_us))
     time = units.durations([parts.total_us])
     rows = [
-        [name, place, f"{calls:,}" if calls else "", time(time_us), units.percent(time_us / parts.total_us)]
+        [
+            _shortened(name, width),
+            _shortened(place, width),
+            f"{calls:,}" if calls else "",
+            time(time_us),
+            units.percent(time_us / parts.total_us),
+        ]
         for name, time_us, place, calls in shown
     ]
     title = "Where the time goes" + (f", on rank {parts.rank}" if result.step.rank_median_ms else "")
     headers = ["Part", "Costliest in", "Calls", "Time", "Share"]
-    return Table(title, headers, rows, 2, _modules(result, parts), single_lines=True)
+    return Table(title, headers, rows, 2, _modules(result, parts, width), single_lines=True)
 
 
 def _operators(parts: StepParts) -> list[_Part]:
@@ -61,7 +66,7 @@ def _operators(parts: StepParts) -> list[_Part]:
     for op, time_us in parts.ops:
         calls[op.name].append((op, time_us))
     operators = [
-        _Part(_shortened(name), sum(time_us for _, time_us in own), _main_place(own), len(own))
+        _Part(name, sum(time_us for _, time_us in own), _main_place(own), len(own))
         for name, own in calls.items()
     ]
     return sorted(operators, key=lambda part: -part.time_us)
@@ -76,17 +81,17 @@ def _main_place(calls: list[tuple[OpRow, float]]) -> str:
         kind = without_numbers(place) if op.module else place
         times[kind] += time_us
         places[kind][place] = None
-    return _shortened(folded_name(list(places[max(times, key=times.__getitem__)])))
+    return folded_name(list(places[max(times, key=times.__getitem__)]))
 
 
-def _shortened(name: str) -> str:
+def _shortened(name: str, width: int) -> str:
     """Long names differ at their ends, as a backward op does from its forward op."""
-    if len(name) <= _NAME_WIDTH:
+    if len(name) <= width:
         return name
-    return "..." + re.sub(r"^[^\W_]*[_.](?=.{12})", "", name[2 - _NAME_WIDTH :])  # From the start of a word.
+    return "..." + re.sub(r"^[^\W_]*[_.](?=.{12})", "", name[2 - width :])  # From the start of a word.
 
 
-def _modules(result: Result, parts: StepParts) -> str:
+def _modules(result: Result, parts: StepParts, width: int) -> str:
     tree = module_tree(result) if parts.ops else None
     if tree is None or not (total_us := tree.totals["replay_us"]):
         return ""
@@ -103,5 +108,5 @@ def _modules(result: Result, parts: StepParts) -> str:
 
     add(tree)
     largest = sorted(shares, key=lambda name: -shares[name])[:_NAMED_MODULES]
-    named = (f"{_shortened(name)} {units.percent(shares[name])}" for name in largest)
+    named = (f"{_shortened(name, width)} {units.percent(shares[name])}" for name in largest)
     return f"Modules: {', '.join(named)}"

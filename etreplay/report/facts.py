@@ -33,11 +33,12 @@ def main_facts(result: Result, parts: StepParts | None) -> Facts:
 
 
 def all_facts(result: Result, parts: StepParts | None) -> Facts:
-    """The main ones in their order, the original's in full, and then the others."""
-    original = describe_original(result.original) + _outside_ops(result)
+    facts = main_facts(result, parts)
+    labels = [label for label, _ in facts]
+    facts[labels.index("Original")] = "Original", describe_original(result.original) + _outside_ops(result)
+    facts.insert(labels.index("Peak memory") + 1, ("At the peak", describe_parts(result.memory)))
     return [
-        *((label, original if label == "Original" else text) for label, text in main_facts(result, parts)),
-        ("At the peak", describe_parts(result.memory)),
+        *facts,
         ("Measured", _method(result)),
         ("Inputs", _inputs(result)),
         ("Ranks", _ranks(result)),

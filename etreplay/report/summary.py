@@ -16,8 +16,8 @@ from etreplay.results.model import Result, is_operator_benchmark
 
 ANY_TRACE = "TRACE"  # A saved result does not say where its trace lies.
 
-_ROWS = 10
-_BRIEF_PARTS, _BRIEF_LINES = 6, 3
+_ROWS, _WIDTH = 10, 70
+_BRIEF_PARTS, _BRIEF_LINES, _BRIEF_WIDTH = 6, 3, 36
 
 
 @collector_paused()
@@ -29,7 +29,9 @@ def brief_document(result: Result, trace: str | None = ANY_TRACE) -> Document:
     listed = [each for each in sections.listings(result, _BRIEF_LINES) if each.tone != "neutral"]
     advice = Listing("Next (--verbose shows the rest)", [next_command(result, parts, trace)] if trace else [])
     time = (
-        time_table(result, parts, _BRIEF_PARTS) if parts else sections.costliest_table(result, _BRIEF_PARTS)
+        time_table(result, parts, _BRIEF_PARTS, _BRIEF_WIDTH)
+        if parts
+        else sections.costliest_table(result, _BRIEF_PARTS)
     )
     return _document(result, main_facts(result, parts), [time, *listed, advice])
 
@@ -53,7 +55,7 @@ def chapters(result: Result, parts: StepParts | None, trace: str) -> dict[str, l
     has_op_times = parts is not None and bool(parts.ops)
     found: dict[str, list[Section]] = {
         "Time": [
-            *([time_table(result, parts, _ROWS + 2)] if parts else []),
+            *([time_table(result, parts, _ROWS + 2, _WIDTH)] if parts else []),
             *([] if has_op_times else [sections.costliest_table(result, _ROWS)]),
             module_table(result, 3 * _ROWS),
             model_calls_table(result, 4 * _ROWS),

@@ -106,7 +106,7 @@ def _cause_table(subject: str, name: FigureName, causes: list[Cause], limit: int
         for cause in causes[:limit]
     ]
     title = f"{'Modules' if subject == 'Module' else 'Ops'} behind the change in {FIGURE_TITLES[name]}"
-    headers = [subject, "Module", "Source", "Shapes", "Calls", "Difference"]
+    headers = [subject, "Module", "Source", "Input shapes", "Calls", "Difference"]
     return Table(title, headers, rows, 4, f"The first {limit}." if causes[limit:] else "")
 
 

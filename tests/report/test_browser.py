@@ -156,7 +156,7 @@ def test_the_flame_graph_is_to_scale_and_zooms(visit, view):
     page.get_by_label("Memory at the peak", exact=True).check()
     assert [width(page, name) for name in ("attention", "mlp")] == [3 / 4, 1 / 4]
     assert frame(page, "mlp").inner_text() == "mlp 30.0 MiB 3 x MLP"
-    frame(page, "step").click()
+    frame(page, "all ops").click()
     page.get_by_label("Original's op time", exact=True).check()
     assert width(page, "(optimizer)") == 1 / 25
 

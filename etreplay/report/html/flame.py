@@ -37,6 +37,8 @@ def flame_graph(result: Result) -> Flame | None:
     if tree is None or not (known := measures(tree)):
         return None
 
+    tree.name = "all ops"  # Their times come from a pass of their own, and are not the step's.
+
     def frame(branch: Branch, parent: Branch) -> Frame:
         own = branch.totals
         figures = [
