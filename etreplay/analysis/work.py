@@ -1,9 +1,10 @@
 """What two steps do, counted without a clock, and which ops and modules a difference comes from."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from etreplay.analysis.modules import folded_name, without_numbers
@@ -14,6 +15,7 @@ FigureName = Literal["flops", "host_syncs", "communication_bytes", "bytes", "ops
 
 OLDER_TENSORS = "tensors from before the step"
 _MOST_CAUSES = 20
+_NUMBERS = re.compile(r"\d+|\[[-\d,.]+\]")  # Plain, or folded as in "[0-11]".
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Cause:
 
     name: str
     delta: int  # In its figure's unit.
-    status: str  # added, removed, or changed if each side has some
+    status: str  # added, removed, changed, or kept for results that now outlive the step
     shapes: str
     module: str  # Folded as in "blocks.[0-11].mlp".
     source: str
@@ -136,10 +138,12 @@ def _peak_figure(base: Result, new: Result) -> Figure:
 
 
 def _leaks_first(leaks: list[Cause], at_peak: list[Cause]) -> list[Cause]:
-    first = {(cause.name, cause.module): cause for cause in leaks if cause.delta > 0}
-    return [*first.values(), *(each for each in at_peak if (each.name, each.module) not in first)][
-        :_MOST_CAUSES
-    ]
+    def place(cause: Cause) -> tuple[str, str]:
+        return "" if cause.name == cause.module else cause.name, _NUMBERS.sub("", cause.module)
+
+    first = {place(cause): replace(cause, status="kept") for cause in leaks if cause.delta > 0}
+    rest = (each for each in at_peak if each.name == OLDER_TENSORS or place(each) not in first)
+    return [*first.values(), *rest][:_MOST_CAUSES]
 
 
 def _at_peak(result: Result) -> tuple[int, list[_Call]]:
@@ -168,6 +172,8 @@ def _causes(base: list[_Call], new: list[_Call]) -> tuple[list[Cause], list[Caus
     # An optimizer's work only follows the parameters, so a module that was resized is the better lead.
     resized = {call.op.module for call in removed} & {call.op.module for call in added} - {None}
 
+    on_both = {call.op.module for call in base} & {call.op.module for call in new}
+
     def ranked(label: Callable[[OpRow], str | None]) -> list[Cause]:
         groups: dict[tuple[bool, str, str], tuple[list[_Call], list[_Call]]] = defaultdict(lambda: ([], []))
         for side, calls in enumerate((removed, added)):
@@ -175,7 +181,7 @@ def _causes(base: list[_Call], new: list[_Call]) -> tuple[list[Cause], list[Caus
                 if (name := label(call.op)) is not None:
                     follows = bool(resized) and not call.op.module
                     groups[follows, name, without_numbers(call.op.module or "")][side].append(call)
-        causes = [(follows, _cause(name, *sides)) for (follows, name, _), sides in groups.items()]
+        causes = [(follows, _cause(name, *sides, on_both)) for (follows, name, _), sides in groups.items()]
         causes.sort(key=lambda pair: (sign * pair[1].delta < 0, pair[0], -abs(pair[1].delta)))
         return [cause for _, cause in causes if cause.delta][:_MOST_CAUSES]
 
@@ -209,7 +215,7 @@ def _without(calls: list[_Call], keys: list[tuple], dropped: Counter[tuple]) -> 
     return left
 
 
-def _cause(name: str, removed: list[_Call], added: list[_Call]) -> Cause:
+def _cause(name: str, removed: list[_Call], added: list[_Call], on_both: set[str | None]) -> Cause:
     """Without a name, it goes by its module. Shapes and source are those of the largest forward call."""
     largest = [
         max(side, key=lambda call: (call.op.phase != "backward", call.amount)).op
@@ -217,7 +223,10 @@ def _cause(name: str, removed: list[_Call], added: list[_Call]) -> Cause:
         if side
     ]
     module = folded_name(list(dict.fromkeys(call.op.module or "" for call in (*removed, *added))))
-    status = "changed" if removed and added else "added" if added else "removed"
-    shapes = " to ".join(dict.fromkeys(op.shapes for op in largest if op.shapes))
+    stays = not name and any(call.op.module in on_both for call in (*removed, *added))
+    status = "changed" if stays or (removed and added) else "added" if added else "removed"
+    shapes = " to ".join(
+        dict.fromkeys(op.shapes for op in largest if op.shapes and op.name == largest[-1].name)
+    )
     delta, source = _total(added) - _total(removed), largest[-1].source or ""
     return Cause(name or module, delta, status, shapes, module, source, len(removed), len(added))

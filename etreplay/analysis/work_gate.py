@@ -71,12 +71,15 @@ def compare_work(base: Result, new: Result, gate: Gate, sources: tuple[str, str]
         if is_operator_benchmark(result) or not result.ops:
             what = "is a benchmark of single operators" if result.ops else "lists no ops"
             raise InputError(f"{source} {what}. Save a step with: etreplay TRACE --dry-run --json FILE")
+        if len(result.ops) < result.coverage.ops:
+            raise InputError(f"{source} is damaged: it lists only some of its ops. Save it again.")
     figures, warnings = work_figures(base, new), [*other_shapes(base, new)]
-    if base.memory.lower_bound != new.memory.lower_bound:
+    if len({(each.memory.lower_bound, each.trace.inferred_dataflow) for each in (base, new)}) > 1:
         figures.pop("peak_bytes", None)
     risen = [name for name, figure in figures.items() if figure.rose_past(threshold_of(name, gate))]
     fallen = [name for name, figure in figures.items() if (figure.change or 0) < -threshold_of(name, gate)]
     failures = [*(_failure(name, figures[name], gate) for name in risen), *trace_failures(base, new)]
+    failures += _lost_ranks(base, new)
     doubts = [*_not_counted(figures), *filter(None, [low_coverage(base, new)])]
     verdict: Verdict = "improvement" if fallen else "unchanged"
     if failures or doubts:
@@ -115,6 +118,16 @@ def _failure(name: FigureName, figure: Figure, gate: Gate) -> Notice:
     return Notice("memory" if name == "peak_bytes" else "more_work", message)
 
 
+def _lost_ranks(base: Result, new: Result) -> list[Notice]:
+    before, after = ({op.rank for op in result.ops} for result in (base, new))
+    if new.settings.get("rank") is None or before <= after:
+        return []
+    message = (
+        "The new run is one rank alone, and lacks others that the base has. Give both runs the same --rank."
+    )
+    return [Notice("lost_coverage", message)]
+
+
 def _not_counted(figures: dict[FigureName, Figure]) -> list[Notice]:
     notices = []
     if "bytes" not in figures:
@@ -125,7 +138,7 @@ def _not_counted(figures: dict[FigureName, Figure]) -> list[Notice]:
         notices.append(Notice("inconclusive", message))
     if "peak_bytes" not in figures:
         message = (
-            "Only one side says how long the original kept its tensors, so memory was not gated. Make both "
+            "The two sides' peaks come from different kinds of trace, so memory was not gated. Make both "
             "with `etreplay record`."
         )
         notices.append(Notice("no_memory", message))
@@ -137,8 +150,8 @@ def _unseen(base: Result, new: Result) -> list[str]:
         "A slower kernel for the same work, as after another memory layout, mode, torch or driver.",
         "Time in Python or in loading data, and torch.cuda.synchronize(), which no trace holds.",
     ]
-    if base.memory.lower_bound or new.memory.lower_bound:
+    if any(each.memory.lower_bound or each.trace.inferred_dataflow for each in (base, new)):
         unseen.append("A tensor that is kept longer than it is needed. `etreplay record` would save that.")
     if skipped := len(new.coverage.skipped):
-        unseen.append(f"The FLOPs within {skipped:,} op(s) that cannot run here; their results list them.")
+        unseen.append(f"The FLOPs within {skipped:,} op(s) that cannot run here, whose bytes are a guess.")
     return unseen

@@ -12,6 +12,7 @@ _PICKS_FROM = {
     **dict.fromkeys(traits.aten("nll_loss nll_loss_nd nll_loss_forward nll_loss2d_forward"), "self"),
     "aten::embedding": "weight",
 }
+_SPARSE_PARTS = traits.aten("_indices _values indices values")  # Views, though of no storage in the trace.
 _SUMS_ROWS = traits.aten("embedding_bag _embedding_bag _embedding_bag_forward_only")
 # They change only as much of `self` as this argument has, as in a write to a key-value cache.
 _PLACES = {
@@ -26,11 +27,12 @@ def bytes_moved(op: Op) -> int:
     operator = op.operator
     if op.kind == WAIT or op.only_aliases or operator.reshapes_in_place or op.name in traits.ONLY_METADATA:
         return 0
+    if op.name in _SPARSE_PARTS:
+        return 0
     made = [value for value in leaves(op.results, Value) if op.allocates(value)]
     read = {value: _elements(value) for value in _read(op)}
     written = {value: value.numel for value in (*made, *op.writes)}
-    if touched := _part_touched(op, made):
-        value, elements = touched
+    for value, elements in _parts_touched(op, made).items():
         for side in (read, written):
             if value in side:
                 side[value] = min(side[value], elements)
@@ -58,8 +60,16 @@ def _elements(value: Value) -> int:
     return prod(size for size, stride in zip(value.shape, value.strides, strict=False) if stride)
 
 
-def _part_touched(op: Op, made: list[Value]) -> tuple[Value, int] | None:
-    """The argument of which the op needs only a part, and how many elements that is."""
+def _parts_touched(op: Op, made: list[Value]) -> dict[Value, int]:
+    """The arguments of which the op needs only a part, and how many elements that is."""
+    if "embedding" in op.name and not op.name.startswith("aten::"):
+        # A library's lookup, such as fbgemm's. Of its tables it touches at least as much as it returns.
+        rows = op.reads[:1] if "backward" in op.name else made
+        tables = (value for value in op.reads if value.dtype not in ("int32", "int64"))
+        return dict.fromkeys(tables, sum(value.numel for value in rows)) if rows else {}
+    if op.name in ("aten::add_", "aten::sub_") and any(not v.numel and 0 not in v.shape for v in op.reads):
+        # A sparse update. The trace does not say of how many rows, and the whole table would drown all else.
+        return {value: prod(value.shape[1:]) for value in op.writes}
     if op.name in _PICKS_FROM:
         whole, parts, width = op.call().get(_PICKS_FROM[op.name]), made[:1], 1
         if "nll_loss" in op.name:
@@ -70,10 +80,10 @@ def _part_touched(op: Op, made: list[Value]) -> tuple[Value, int] | None:
     elif op.name in _PLACES:
         whole, parts, width = op.call().get("self"), leaves([op.call().get(_PLACES[op.name])], Value), 1
         if parts and not parts[0].shape:  # One value for all the places, of which there may be any number.
-            return None
+            return {}
     else:
-        return None
-    return (whole, parts[0].numel * width) if type(whole) is Value and parts else None
+        return {}
+    return {whole: parts[0].numel * width} if type(whole) is Value and parts else {}
 
 
 def _packed_bytes(weights: Packed) -> int:

@@ -2,7 +2,7 @@
 
 from etreplay.analysis.bounds import StepParts, step_parts
 from etreplay.report import sections
-from etreplay.report.advice import next_command
+from etreplay.report.advice import ANY_TRACE, next_command
 from etreplay.report.breakdown import time_table
 from etreplay.report.calls import calls_document
 from etreplay.report.document import Document, Listing, Section, Table, tidied
@@ -13,8 +13,6 @@ from etreplay.report.memory import largest_table
 from etreplay.report.modules import model_calls_table, module_table
 from etreplay.results.collector import collector_paused
 from etreplay.results.model import Result, is_operator_benchmark
-
-ANY_TRACE = "TRACE"  # A saved result does not say where its trace lies.
 
 _ROWS, _WIDTH = 10, 70
 _BRIEF_PARTS, _BRIEF_LINES, _BRIEF_WIDTH = 6, 3, 36

@@ -10,6 +10,7 @@ from etreplay.report.document import Document, Listing, Section, Table
 from etreplay.report.verdicts import TONES, failure_phrases, setup_table, verdict_label
 
 _CAUSE_ROWS, _LESSER_ROWS = 6, 3
+_MEMORY_LABELS = {"kept": " (kept after each step)"}  # The other rows are what is alive at the peak.
 
 
 def work_document(comparison: WorkComparison) -> Document:
@@ -88,7 +89,7 @@ def _cause(comparison: WorkComparison) -> str:
     if first.name == OLDER_TENSORS:
         return what
     if comparison.leading == "peak_bytes":
-        return f"what {what} allocates" + (f" from {first.shapes}" if first.shapes else "")
+        return f"the result of {what}" + (", which now outlives the step" if first.status == "kept" else "")
     return f"{what}, {first.status}" + (f": {first.shapes}" if first.shapes else "")
 
 
@@ -96,7 +97,8 @@ def _cause_table(subject: str, name: FigureName, causes: list[Cause], limit: int
     show = _formatter(name)
     rows = [
         [
-            cause.name if name == "peak_bytes" else f"{cause.name} ({cause.status})",
+            cause.name
+            + (_MEMORY_LABELS.get(cause.status, "") if name == "peak_bytes" else f" ({cause.status})"),
             "" if subject == "Module" else cause.module,
             cause.source,
             cause.shapes,

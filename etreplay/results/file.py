@@ -150,6 +150,10 @@ def _check_values(result: Result) -> None:
         "original.step_ms": [result.original.step_ms],
         "memory.peak_bytes": [result.memory.peak_bytes],
         "ops[].replay_us": [op.replay_us for op in result.ops],
+        "memory.estimated_peak_bytes": [result.memory.estimated_peak_bytes],
+        "ops[].flops": [op.flops for op in result.ops],
+        "ops[].bytes": [op.bytes for op in result.ops],
+        "collectives[].bytes": [row.bytes for row in result.collectives],
         "collectives[].replay_us": [row.replay_us for row in result.collectives],
     }
     for path, values in amounts.items():

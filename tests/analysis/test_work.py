@@ -90,6 +90,7 @@ def test_more_work_fails_and_its_cause_comes_first(base, tmp_path, change, figur
     )
     assert "test_work.py" in found.ops[0].source and operator in str(found).split("Cause")[1].split("\n")[0]
     assert found.same_work == (figure == "peak_bytes")
+    assert found.modules[0].status == ("kept" if figure == "peak_bytes" else "changed")
 
 
 def test_a_rise_within_the_threshold_passes_and_is_still_named(base, tmp_path):
@@ -142,6 +143,21 @@ def test_each_rank_is_held_against_itself():
     assert not found and (found.work["flops"].rank, found.change) == (1, pytest.approx(0.2))
 
 
+def test_one_rank_alone_does_not_stand_for_the_job():
+    alone = job([8])
+    alone.settings["rank"], alone.trace.digest = 0, "of one rank"
+    assert [failure.code for failure in etreplay.compare(job([8, 8]), alone, by="work").failures] == [
+        "lost_coverage"
+    ]
+    assert etreplay.compare(alone, alone, by="work")
+
+
+def test_a_profile_alone_says_that_it_cannot_see_a_kept_tensor(base):
+    profile = replace(base, trace=replace(base.trace, inferred_dataflow=True))
+    assert "kept longer" in str(etreplay.compare(profile, profile, by="work"))
+    assert "kept longer" not in str(etreplay.compare(base, base, by="work"))
+
+
 def test_a_layer_put_in_front_is_not_blamed_on_those_that_it_renumbers():
     def stack(*sizes):
         rows = [
@@ -191,7 +207,11 @@ def test_folders_and_every_output(base, tmp_path, capsys):
     )
 
 
-def test_what_cannot_be_judged_is_refused(base):
+def test_what_cannot_be_judged_is_refused(base, tmp_path):
+    replace(base, ops=[replace(row, flops=-1) for row in base.ops]).save(tmp_path / "negative.json")
+    for damaged in (tmp_path / "negative.json", replace(base, ops=base.ops[:9])):
+        with pytest.raises(etreplay.InputError, match="is damaged"):
+            etreplay.compare(base, damaged, by="work")
     with pytest.raises(etreplay.InputError, match="the new result lists no ops"):
         etreplay.compare(base, result_of(), by="work")
     with pytest.raises(etreplay.InputError, match="Choose from time, work"):

@@ -15,9 +15,10 @@ from markupsafe import Markup
 
 from etreplay.analysis.bounds import StepParts, step_parts
 from etreplay.analysis.timeline import critical_path, lanes, slowest_rank
+from etreplay.report.advice import ANY_TRACE
 from etreplay.report.document import Document, Table, clipped
 from etreplay.report.html.flame import flame_graph
-from etreplay.report.summary import ANY_TRACE, brief_document, chapters, full_document, summary_document
+from etreplay.report.summary import brief_document, chapters, full_document, summary_document
 from etreplay.report.units import percent
 from etreplay.results.collector import collector_paused
 from etreplay.results.file import to_json
