@@ -57,8 +57,11 @@ class Attribution(NamedTuple):
     modules: list[OpChange]
 
     def unexplained(self) -> float:
-        """The share of the step's change that is left by the significant rows of the table that fits best."""
-        return min((1 - sum(row.share or 0.0 for row in rows if row.significant) for rows in self), key=abs)
+        """The share of the step's change that the significant rows leave, counting no op twice."""
+        whole = {row.name: row for row in self.operators if row.significant}
+        by_op = [*whole.values(), *(row for row in self.ops if row.significant and row.name not in whole)]
+        by_module = [row for row in self.modules if row.significant]
+        return min((1 - sum(row.share or 0.0 for row in rows) for rows in (by_op, by_module)), key=abs)
 
 
 def attribute(base: Result, new: Result, step_delta_us: float | None, gate: Gate) -> Attribution:

@@ -77,11 +77,17 @@ def _main_place(calls: list[tuple[OpRow, float]]) -> str:
     times: dict[str, float] = defaultdict(float)
     places: dict[str, dict[str, None]] = defaultdict(dict)
     for op, time_us in calls:
-        place = op.module or ("(optimizer)" if op.phase == "optimizer" else op.source or "")
+        place = "(optimizer)" if op.phase == "optimizer" else op.source or ""
+        place = _module_name(op.module, op.module_class or "") if op.module else place
         kind = without_numbers(place) if op.module else place
         times[kind] += time_us
         places[kind][place] = None
     return folded_name(list(places[max(times, key=times.__getitem__)]))
+
+
+def _module_name(path: str, module_class: str) -> str:
+    """The layers of a Sequential have only numbers, which would read as figures."""
+    return path if any(map(str.isalpha, path)) else f"{module_class} {path}".strip()
 
 
 def _shortened(name: str, width: int) -> str:
@@ -104,9 +110,11 @@ def _modules(result: Result, parts: StepParts, width: int) -> str:
             for child in branch.children:
                 add(child)
         elif own_us:
-            shares[branch.path or branch.name] += own_us / total_us * parts.ops_us / parts.total_us
+            shares[_module_name(branch.path, branch.module_class) if branch.path else branch.name] += (
+                own_us / total_us * parts.ops_us / parts.total_us
+            )
 
     add(tree)
     largest = sorted(shares, key=lambda name: -shares[name])[:_NAMED_MODULES]
-    named = (f"{_shortened(name, width)} {units.percent(shares[name])}" for name in largest)
+    named = (f"{_shortened(name, width)} ({units.percent(shares[name])})" for name in largest)
     return f"Modules: {', '.join(named)}"

@@ -72,7 +72,7 @@ def _machine(comparison: Comparison) -> str:
 
 def _work(comparison: Comparison) -> str:
     if comparison.same_work:
-        return "the two traces are the same work, so only its speed can differ"
+        return "the two traces are the same work: the same ops on the same shapes"
     return "the traces differ in their ops or shapes" if comparison.work else ""
 
 

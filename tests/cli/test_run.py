@@ -38,7 +38,7 @@ def cli(capfd):
 def test_summary_and_result_file(cli, trace, tmp_path):
     status, out, _ = cli(trace, *QUICK, "--json", tmp_path / "result.json", "--html", tmp_path / "page.html")
     assert status == 0
-    assert all(word in out for word in ("median", "Original", "4 of 4 ops", "Memory", "aten::mm"))
+    assert all(word in out for word in ("Bound by", "Original", "4 of 4 ops", "Peak memory", "aten::mm"))
     result = json.loads((tmp_path / "result.json").read_text())
     assert result["format"] == 1
     assert [len(samples) for samples in result["step"]["samples_ms"]] == [2]
