@@ -110,9 +110,9 @@ def _modules(result: Result, parts: StepParts, width: int) -> str:
             for child in branch.children:
                 add(child)
         elif own_us:
-            shares[_module_name(branch.path, branch.module_class) if branch.path else branch.name] += (
-                own_us / total_us * parts.ops_us / parts.total_us
-            )
+            shares[
+                _module_name(branch.path, branch.module_class) if branch.path else branch.name.strip("()")
+            ] += own_us / total_us * parts.ops_us / parts.total_us
 
     add(tree)
     largest = sorted(shares, key=lambda name: -shares[name])[:_NAMED_MODULES]
