@@ -149,7 +149,7 @@ def test_generate_as_the_step_tells_the_prefill_from_each_decode(capsys):
     assert ["int64[1, 11]" in op.shapes for op in lookups] == [True, False, False, False]
     assert all(op.original_us for op in lookups)
     assert {op.scope[-1] for op in replayed(subgraph=calls[2]).ops} == {calls[2]}
-    assert main(["out", "--iters", "1"]) == 0
+    assert main(["out", "--iters", "1", "--verbose"]) == 0
     table = capsys.readouterr().out.partition("Calls of the model")[2]
     assert [line.split()[0] for line in table.splitlines()[2:6]] == calls
 

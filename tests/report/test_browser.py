@@ -190,6 +190,7 @@ def test_trace_text_stays_text(visit, hostile):
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
     page = visit(outcome_html(compare(hostile, hostile)))
     assert printable(HOSTILE) in page.inner_text("h1") and page.locator("img, script").count() == 0
+    hostile.ops.append(op(1, HOSTILE, status="skipped"))
     more = replace(hostile, ops=[replace(row, flops=10**9) for row in hostile.ops])
     page = visit(outcome_html(compare(hostile, more, by="work")))
     assert printable(HOSTILE) in page.inner_text("table") and page.locator("img, script").count() == 0
