@@ -60,7 +60,7 @@ def test_a_runner_without_a_gpu_fails_an_added_item(tmp_path):
 @pytest.mark.parametrize("name", sorted(WORKLOADS.keys() - {"expert_routing", "kv_sampling"}))
 def test_a_second_recording_is_the_same_work(name, tmp_path):
     sides = [dry_run(WORKLOADS[name].build("cuda"), tmp_path / side) for side in "ab"]
-    found = etreplay.compare(*sides, by="work", threshold=0, memory_threshold="1000%")
+    found = etreplay.compare(*sides, by="work", threshold=0, memory_threshold="1%")
     assert found.passed and found.same_work
 
 
