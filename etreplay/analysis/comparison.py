@@ -21,6 +21,7 @@ from etreplay.analysis.reference import MachineChange, with_scaled_ops
 from etreplay.analysis.stats import (
     Gate,
     Verdict,
+    threshold_text,
     verdict_of,
 )
 from etreplay.analysis.work import Figure, FigureName, is_same_work, work_figures
@@ -107,8 +108,10 @@ def judge(base: Result, new: Result, evidence: Evidence, gate: Gate) -> Comparis
     failures = replay_failures(base, new) + _memory_failures(memory_change, gate)
     changed = time_verdict in ("regression", "improvement")
     step_delta_us = before.step_ms * estimate.change * 1e3 if changed else None
-    timed = [*map(with_scaled_ops, (base, new), evidence.adjusted_ms or ())] or [base, new]
-    attribution = attribute(timed[0], timed[1], step_delta_us, gate)
+    timed = base, new
+    if evidence.adjusted_ms:
+        timed = with_scaled_ops(base, evidence.adjusted_ms[0]), with_scaled_ops(new, evidence.adjusted_ms[1])
+    attribution = attribute(*timed, step_delta_us, gate)
     figures = {} if is_operator_benchmark(new) or is_operator_benchmark(base) else work_figures(base, new)
     warnings = [
         *evidence.warnings,
@@ -178,7 +181,7 @@ def _summarize_run(result: Result, process_ms: list[float]) -> Run:
 def _memory_failures(change: float | None, gate: Gate) -> list[Notice]:
     if change is None or round(change, 9) <= gate.memory_threshold:
         return []
-    limit = f"{gate.memory_threshold * 100:g}%"
+    limit = threshold_text(gate.memory_threshold)
     return [Notice("memory", f"Peak memory rose by {change:.1%}, past its threshold of {limit}.")]
 
 

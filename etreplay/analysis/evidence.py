@@ -29,9 +29,8 @@ class Evidence:
     advice: str  # What to do about an inconclusive verdict.
     warnings: tuple[Notice, ...] = ()
     machine: MachineChange | None = None
-    adjusted_ms: _Sides | None = (
-        None  # Every process's time, if the estimate allows for the machine's change.
-    )
+    # Every process's time, if the estimate allows for the machine's change.
+    adjusted_ms: _Sides | None = None
     objection: str = ""  # Why no verdict may be drawn from it.
 
 

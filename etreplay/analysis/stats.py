@@ -38,6 +38,10 @@ class Gate:
         return not self.fail_inconclusive if verdict == "inconclusive" else verdict != "regression"
 
 
+def threshold_text(fraction: float) -> str:
+    return f"{fraction * 100:g}%"
+
+
 @dataclass(frozen=True)
 class Estimate:
     """A relative change in time (new / base - 1), with its confidence interval."""

@@ -61,7 +61,7 @@ def work_figures(base: Result, new: Result) -> dict[FigureName, Figure]:
     figures: dict[FigureName, Figure] = {}
     if not (base.ops and new.ops):
         return figures
-    are_counted = all(any(op.syncs is not None for op in result.ops) for result in (base, new))
+    are_counted = _both_have(base, new, lambda op: op.syncs)
 
     def add(name: FigureName, amount_of: Callable[[OpRow], int | None]) -> None:
         figures[name] = _figure(*(_calls(result, map(amount_of, result.ops)) for result in (base, new)))
@@ -83,6 +83,10 @@ def is_same_work(base: Result, new: Result, figures: dict[FigureName, Figure]) -
     before, after = (Counter((op.rank, op.name, op.shapes) for op in each.ops) for each in (base, new))
     amounts_agree = all(each.base == each.new for name, each in figures.items() if name != "peak_bytes")
     return bool(before) and before == after and amounts_agree
+
+
+def _both_have(base: Result, new: Result, amount_of: Callable[[OpRow], int | None]) -> bool:
+    return all(any(amount_of(op) is not None for op in result.ops) for result in (base, new))
 
 
 def _calls(result: Result, amounts: Iterable[int | None]) -> _Calls:
@@ -125,9 +129,9 @@ def _peak_figure(base: Result, new: Result) -> Figure:
     """By the estimate, which a dry run has too, and which no kernel's scratch memory moves."""
     before, after = base.memory.estimated_peak_bytes or 0, new.memory.estimated_peak_bytes or 0
     (old, at_old_peak), (rank, at_new_peak) = _at_peak(base), _at_peak(new)
-    knows_ops = all(any(op.at_peak_bytes is not None for op in result.ops) for result in (base, new))
+    knows_ops = _both_have(base, new, lambda op: op.at_peak_bytes)
     ops, modules = _causes(at_old_peak, at_new_peak) if knows_ops and before != after else ([], [])
-    if after > before and all(any(op.kept_bytes is not None for op in each.ops) for each in (base, new)):
+    if after > before and _both_have(base, new, lambda op: op.kept_bytes):
         # What a step keeps beyond its end piles up, so it comes before the heap that earlier steps left.
         kept = [_calls(result, (op.kept_bytes for op in result.ops)) for result in (base, new)]
         leaks = _causes(kept[0].get(old, []), kept[1].get(rank, []))

@@ -11,7 +11,7 @@ from etreplay.analysis.comparability import (
     setup_differences,
     trace_failures,
 )
-from etreplay.analysis.stats import Gate, Verdict
+from etreplay.analysis.stats import Gate, Verdict, threshold_text
 from etreplay.analysis.work import Cause, Figure, FigureName, is_same_work, work_figures
 from etreplay.errors import InputError
 from etreplay.results.model import Result, is_operator_benchmark
@@ -113,7 +113,7 @@ def threshold_of(name: FigureName, gate: Gate) -> float:
 
 def _failure(name: FigureName, figure: Figure, gate: Gate) -> Notice:
     rise = f"from 0 to {figure.new:,}" if figure.change is None else f"by {figure.change:.1%}"
-    limit = f"{threshold_of(name, gate) * 100:g}%"
+    limit = threshold_text(threshold_of(name, gate))
     message = f"The step's {FIGURE_TITLES[name]} rose {rise}, past the threshold of {limit}."
     return Notice("memory" if name == "peak_bytes" else "more_work", message)
 

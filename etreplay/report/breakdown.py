@@ -21,9 +21,12 @@ class _Part(NamedTuple):
     calls: int = 0
 
 
+def bound_shares(parts: StepParts) -> dict[str, str]:
+    return {bound: units.percent(time_us / parts.total_us) for bound, time_us in parts.by_bound().items()}
+
+
 def describe_bounds(parts: StepParts) -> str:
-    shares = {bound: time_us / parts.total_us for bound, time_us in parts.by_bound().items()}
-    first, *others = (f"{bound} {units.percent(share)}" for bound, share in shares.items())
+    first, *others = (f"{bound} {share}" for bound, share in bound_shares(parts).items())
     return f"{first}, then {', '.join(others)}" if others else first
 
 
@@ -110,9 +113,8 @@ def _modules(result: Result, parts: StepParts, width: int) -> str:
             for child in branch.children:
                 add(child)
         elif own_us:
-            shares[
-                _module_name(branch.path, branch.module_class) if branch.path else branch.name.strip("()")
-            ] += own_us / total_us * parts.ops_us / parts.total_us
+            name = _module_name(branch.path, branch.module_class) if branch.path else branch.name.strip("()")
+            shares[name] += own_us / total_us * parts.ops_us / parts.total_us
 
     add(tree)
     largest = sorted(shares, key=lambda name: -shares[name])[:_NAMED_MODULES]

@@ -2,8 +2,9 @@
 
 from etreplay.analysis.attribution import OpChange
 from etreplay.analysis.comparison import Comparison, Run
+from etreplay.analysis.stats import threshold_text
 from etreplay.report.document import Document, Listing, Table
-from etreplay.report.units import change, duration, durations, size, step_time, threshold
+from etreplay.report.units import change, duration, durations, size, step_time
 from etreplay.report.verdicts import TONES, failure_phrases, setup_table, verdict_label
 from etreplay.report.work import work_table
 
@@ -34,7 +35,7 @@ def comparison_document(comparison: Comparison) -> Document:
         work_table(comparison.work),
         setup_table(comparison.differences),
     ]
-    subject = f"threshold {threshold(comparison.gate.threshold)}; {comparison.method}"
+    subject = f"threshold {threshold_text(comparison.gate.threshold)}; {comparison.method}"
     return Document(
         _headline(comparison), subject, TONES[comparison.verdict], facts, sections, comparison.warnings
     )
@@ -51,7 +52,7 @@ def _headline(comparison: Comparison) -> str:
 
 
 def time_sentence(comparison: Comparison) -> str:
-    limit, interval = threshold(comparison.gate.threshold), interval_text(comparison)
+    limit, interval = threshold_text(comparison.gate.threshold), interval_text(comparison)
     if comparison.machine and comparison.machine.load_changed:
         return f"is at {change(comparison.change)}, but the machine changed too much to judge"
     return {
@@ -171,7 +172,7 @@ def _memory(comparison: Comparison) -> str:
         return ""
     return (
         f"{size(comparison.base.peak_bytes)} before, {size(comparison.new.peak_bytes)} now: "
-        f"{change(comparison.memory_change)}, threshold {threshold(comparison.gate.memory_threshold)}"
+        f"{change(comparison.memory_change)}, threshold {threshold_text(comparison.gate.memory_threshold)}"
     )
 
 

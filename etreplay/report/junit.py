@@ -6,6 +6,7 @@ from etreplay.analysis.comparison import Comparison
 from etreplay.analysis.stats import Verdict
 from etreplay.analysis.suite import Pair, Suite
 from etreplay.report.comparison import time_sentence
+from etreplay.report.document import Document
 from etreplay.report.suite import Outcome, pair_document, pairs_of
 from etreplay.report.terminal import document_text
 from etreplay.results.notice import Notice
@@ -16,12 +17,12 @@ def outcome_junit(outcome: Outcome) -> bytes:
     """It holds a failure exactly when the gate fails."""
     suite = Element("testsuite", name="etreplay")
     for comparison in pairs_of(outcome):
+        document = pair_document(comparison)
         if not isinstance(comparison, Comparison):
-            document = pair_document(comparison)
-            _add_verdict(suite, comparison, "work", comparison.verdict, document.headline)
+            _add_verdict(suite, comparison, document, "work", comparison.verdict, document.headline)
             continue
         message = f"{comparison.time_verdict}: {comparison.name} {time_sentence(comparison)}"
-        _add_verdict(suite, comparison, "step time", comparison.time_verdict, message)
+        _add_verdict(suite, comparison, document, "step time", comparison.time_verdict, message)
         memory = [failure for failure in comparison.failures if failure.code == "memory"]
         if comparison.memory_change is not None:
             _add_check(suite, comparison.name, "peak memory", memory)
@@ -48,8 +49,10 @@ def _junit_xml(suite: Element) -> bytes:
     return tostring(root, encoding="utf-8", xml_declaration=True) + b"\n"
 
 
-def _add_verdict(suite: Element, pair: Pair, name: str, verdict: Verdict, message: str) -> None:
-    case, details = _add_case(suite, pair.name, name), document_text(pair_document(pair))
+def _add_verdict(
+    suite: Element, pair: Pair, document: Document, name: str, verdict: Verdict, message: str
+) -> None:
+    case, details = _add_case(suite, pair.name, name), document_text(document)
     if not pair.gate.passes(verdict):
         SubElement(case, "failure", message=printable(message), type=verdict).text = details
         return

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from etreplay.analysis.comparison import Comparison
+from etreplay.analysis.stats import threshold_text
 from etreplay.analysis.suite import Pair, Suite
 from etreplay.analysis.work_gate import FIGURE_TITLES
 from etreplay.report.comparison import comparison_document, interval_text
 from etreplay.report.document import Document, Listing, Section, Table, first_lines, part_note
-from etreplay.report.units import change, counted, step_time, threshold
+from etreplay.report.units import change, counted, step_time
 from etreplay.report.verdicts import TONES, setting_text, verdict_label
-from etreplay.report.work import figure_change, work_document
+from etreplay.report.work import figure_change, figure_heading, work_document
 from etreplay.results.notice import Notice
 
 Outcome = Pair | Suite
@@ -63,7 +64,7 @@ def _suite_document(suite: Suite, notable: list[Pair]) -> Document:
     ]
     warnings = [Notice(w.code, f"{result.name}: {w.message}") for result in brief for w in result.warnings]
     method = "intervals are widened for the suite's size" if first.by == "time" else "judged by work"
-    subject = f"threshold {threshold(first.gate.threshold)}; {method}"
+    subject = f"threshold {threshold_text(first.gate.threshold)}; {method}"
     results = counted(len(verdicts) + len(suite.failures), "result")
     headline = f"{verdict_label(suite.verdict)}: a suite of {results} ({', '.join(tally)})"
     return Document(headline, subject, TONES[suite.verdict], [], sections, [*suite.warnings, *warnings])
@@ -73,8 +74,8 @@ def _figures(pair: Pair) -> dict[str, str]:
     """Its cells in a suite's table, by their headers."""
     if not isinstance(pair, Comparison):
         return {
-            title[0].upper() + title[1:]: figure_change(pair.work[name]) if name in pair.work else "-"
-            for name, title in FIGURE_TITLES.items()
+            figure_heading(name): figure_change(pair.work[name]) if name in pair.work else "-"
+            for name in FIGURE_TITLES
         }
     return {
         "Base": step_time(pair.base.step_ms),

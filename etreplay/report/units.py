@@ -75,9 +75,5 @@ def change(fraction: float | None) -> str:
     return f"{fraction + 1:,.0f}x" if fraction >= 9 else f"{fraction:+.1%}"
 
 
-def threshold(fraction: float) -> str:
-    return f"{fraction * 100:g}%"
-
-
 def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

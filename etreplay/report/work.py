@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from etreplay.analysis.stats import threshold_text
 from etreplay.analysis.work import OLDER_TENSORS, Cause, Figure, FigureName
 from etreplay.analysis.work_gate import FIGURE_TITLES, WorkComparison
 from etreplay.recorded import describe_site
@@ -31,8 +32,8 @@ def work_document(comparison: WorkComparison) -> Document:
         Listing("This gate cannot see", comparison.unseen),
     ]
     subject = (
-        f"judged by work, with no clock; threshold {units.threshold(gate.threshold)}, "
-        f"for memory {units.threshold(gate.memory_threshold)}"
+        f"judged by work, with no clock; threshold {threshold_text(gate.threshold)}, "
+        f"for memory {threshold_text(gate.memory_threshold)}"
     )
     headline = f"{verdict_label(comparison.verdict)}: {comparison.name} {_finding(comparison)}"
     facts = [("Cause", _cause(comparison))]
@@ -43,17 +44,22 @@ def work_table(figures: dict[FigureName, Figure]) -> Table:
     with_rank = any(figure.rank for figure in figures.values())
     rows = [
         [
-            title[0].upper() + title[1:],
+            figure_heading(name),
             str(figure.rank) if with_rank else "",
             _formatter(name)(figure.base),
             _formatter(name)(figure.new),
             "the same" if figure.base == figure.new else figure_change(figure),
         ]
-        for name, title in FIGURE_TITLES.items()
+        for name in FIGURE_TITLES
         if (figure := figures.get(name))
     ]
     note = "Each is that of the rank where it rose most." if with_rank else ""
     return Table("Work in one step", ["Figure", "Rank", "Base", "New", "Change"], rows, 1, note)
+
+
+def figure_heading(name: FigureName) -> str:
+    title = FIGURE_TITLES[name]
+    return title[0].upper() + title[1:]  # `capitalize` would spoil "FLOPs".
 
 
 def figure_change(figure: Figure) -> str:

@@ -13,13 +13,13 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from etreplay.analysis.bounds import StepParts, step_parts
+from etreplay.analysis.bounds import step_parts
 from etreplay.analysis.timeline import critical_path, lanes, slowest_rank
 from etreplay.report.advice import ANY_TRACE
+from etreplay.report.breakdown import bound_shares
 from etreplay.report.document import Document, Table, clipped
 from etreplay.report.html.flame import flame_graph
 from etreplay.report.summary import brief_document, chapters, full_document, summary_document
-from etreplay.report.units import percent
 from etreplay.results.collector import collector_paused
 from etreplay.results.file import to_json
 from etreplay.results.model import Result, is_operator_benchmark
@@ -42,7 +42,7 @@ def result_page(result: Result) -> str:
     return render(
         "result.html.jinja",
         document=summary_document(result, parts),
-        bounds=_bound_shares(parts),
+        bounds=bound_shares(parts) if parts else {},
         chapters=chapters(result, parts, ANY_TRACE),
         flame=flame_graph(result),
         settings={**result.environment, **result.settings, "digest": result.trace.digest},
@@ -93,10 +93,6 @@ def _environment() -> jinja2.Environment:
     environment.globals["version"] = VERSION
     environment.tests["table"] = lambda section: isinstance(section, Table)
     return environment
-
-
-def _bound_shares(parts: StepParts | None) -> dict[str, str]:
-    return {bound: percent(us / parts.total_us) for bound, us in parts.by_bound().items()} if parts else {}
 
 
 def _chart_data(result: Result) -> dict[str, Any]:
