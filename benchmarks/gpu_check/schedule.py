@@ -14,7 +14,7 @@ from benchmarks.gpu_check.parts import Part
 from benchmarks.gpu_check.workspace import NotPassedError, Workspace
 
 PASSED, FAILED, NOT_RUN = "passed", "FAILED", "not run"
-MOST_AT_ONCE = 8
+MOST_AT_ONCE = 14
 SHARE_OF_BUDGET = 0.4  # The most that one part may take, so that a hang leaves time for the others.
 
 
