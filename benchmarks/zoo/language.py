@@ -4,7 +4,7 @@ import inspect
 
 import torch
 
-from benchmarks.zoo.workload import LEARNING_RATE, Setup, Step, training_step
+from benchmarks.zoo.workload import LEARNING_RATE, POSITIONS, Setup, Step, training_step
 
 HEAD_WIDTH = 32
 
@@ -26,7 +26,8 @@ def llama(setup: Setup) -> Step:
 def autocast_bf16(setup: Setup) -> Step:
     model, tokens = _llama(setup)
     if setup.device.type == "cpu":
-        tokens = tokens[:2, :16].contiguous()  # Most CPUs emulate bfloat16, some twenty times slower.
+        # Most CPUs emulate bfloat16, some twenty times slower.
+        tokens = tokens[: setup.batch or 2, : setup.length or 16].contiguous()
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
 
     def loss() -> torch.Tensor:
@@ -53,13 +54,14 @@ def roberta_qa(setup: Setup) -> Step:
     layers, width, vocabulary, batch, length = setup.pick(
         (1, 64, 100, 2, 16), (3, 256, 4096, 6, 128), (12, 768, 50265, 16, 384)
     )
+    batch, length = setup.batch or batch, setup.length or length
     config = RobertaConfig(
         num_hidden_layers=layers,
         hidden_size=width,
         intermediate_size=4 * width,
         num_attention_heads=width // HEAD_WIDTH,
         vocab_size=vocabulary,
-        max_position_embeddings=length + 2,
+        max_position_embeddings=POSITIONS if setup.length else length + 2,
         type_vocab_size=1,
     )
     model = RobertaForQuestionAnswering(config).to(setup.device).train()
@@ -109,14 +111,14 @@ def _gpt2(setup: Setup) -> tuple[torch.nn.Module, torch.Tensor]:
         n_embd=width,
         n_head=width // HEAD_WIDTH,
         vocab_size=vocabulary,
-        n_positions=length,
+        n_positions=POSITIONS if setup.length else length,
         bos_token_id=0,
         eos_token_id=0,
         use_cache=False,
     )
     model = GPT2LMHeadModel(config).to(setup.device).train()
     model.loss_type = "ForCausalLM"  # Its default, which transformers warns about if left unset.
-    return model, setup.randint(vocabulary, batch, length)
+    return model, setup.randint(vocabulary, setup.batch or batch, setup.length or length)
 
 
 def _llama(setup: Setup, use_cache: bool = False) -> tuple[torch.nn.Module, torch.Tensor]:
@@ -135,4 +137,6 @@ def _llama(setup: Setup, use_cache: bool = False) -> tuple[torch.nn.Module, torc
         max_position_embeddings=2 * length,
         use_cache=use_cache,
     )
-    return LlamaForCausalLM(config).to(setup.device).train(), setup.randint(vocabulary, batch, length)
+    return LlamaForCausalLM(config).to(setup.device).train(), setup.randint(
+        vocabulary, setup.batch or batch, setup.length or length
+    )

@@ -124,7 +124,7 @@ class _Exchange(torch.autograd.Function):
 def _blocks(setup: Setup) -> tuple[nn.Sequential, int, int]:
     width, batch = setup.pick((16, 16), (256, 1024), (2048, 8192), sample=(256, 256))
     blocks = (mlp(width, 4 * width, width, activation=nn.GELU) for _ in range(BLOCKS))
-    return nn.Sequential(*blocks).to(setup.device), width, batch
+    return nn.Sequential(*blocks).to(setup.device), width, setup.batch or batch
 
 
 def _own_batch(setup: Setup, batch: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:

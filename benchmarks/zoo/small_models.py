@@ -14,7 +14,7 @@ def tiny_ops(setup: Setup) -> Step:
     for layer in model[::2]:
         nn.init.orthogonal_(layer.weight)  # Keeps the gradients of so deep a network from vanishing.
     model.to(setup.device)
-    inputs, targets = setup.randn(4, width), setup.randn(4, width)
+    inputs, targets = setup.randn(setup.batch or 4, width), setup.randn(setup.batch or 4, width)
     optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
     return training_step(setup, lambda: functional.mse_loss(model(inputs), targets), optimizer)
 
@@ -24,6 +24,7 @@ def embedding_bags(setup: Setup) -> Step:
     count, rows, width, hidden, batch = setup.pick(
         (2, 50, 8, 16, 8), (6, 10_000, 64, 768, 2560), (16, 500_000, 128, 4096, 16_384)
     )
+    batch = setup.batch or batch
     tables = nn.ModuleList(nn.EmbeddingBag(rows, width, mode=("sum", "mean")[i % 2]) for i in range(count))
     bottom, top = mlp(13, hidden, width), mlp(width + (count + 1) ** 2, hidden, hidden, 1)
     model = nn.ModuleList([tables, bottom, top]).to(setup.device)
@@ -50,7 +51,7 @@ def lstm(setup: Setup) -> Step:
     embedding, head = nn.Embedding(vocabulary, width), nn.Linear(width, vocabulary)
     recurrent = nn.LSTM(width, width, num_layers=2, batch_first=True)
     model = nn.ModuleList([embedding, recurrent, head]).to(setup.device)
-    tokens = setup.randint(vocabulary, batch, length + 1)
+    tokens = setup.randint(vocabulary, setup.batch or batch, (setup.length or length) + 1)
 
     def loss() -> torch.Tensor:
         states, _ = recurrent(embedding(tokens[:, :-1]))
@@ -62,6 +63,7 @@ def lstm(setup: Setup) -> Step:
 def expert_routing(setup: Setup) -> Step:
     """Each token goes to its two best experts, so the experts' shapes depend on the data."""
     count, width, tokens = setup.pick((4, 16, 32), (8, 256, 3072), (8, 2048, 16_384))
+    tokens = setup.batch or tokens
     router = nn.Linear(width, count)
     experts = nn.ModuleList(mlp(width, 4 * width, width, activation=nn.GELU) for _ in range(count))
     model = nn.ModuleList([router, experts]).to(setup.device)

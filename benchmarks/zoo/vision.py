@@ -22,6 +22,7 @@ def resnet(setup: Setup) -> Step:
     )
     model = ResNetForImageClassification(config).to(setup.device).train()
     optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE, momentum=0.9, weight_decay=1e-4)
+    batch, pixels = setup.batch or batch, setup.length or pixels
     images, labels = setup.randn(batch, 3, pixels, pixels), setup.randint(CLASSES, batch)
     return training_step(setup, lambda: model(images, labels=labels).loss, optimizer)
 
@@ -43,5 +44,6 @@ def vit(setup: Setup) -> Step:
     model = ViTForImageClassification(config).to(setup.device).train()
     # Inductor fuses the update itself, and cannot see into the fused kernel.
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=None if setup.compile else True)
+    batch = setup.batch or batch
     images, labels = setup.randn(batch, 3, pixels, pixels), setup.randint(CLASSES, batch)
     return training_step(setup, lambda: model(images, labels=labels).loss, optimizer)

@@ -15,12 +15,17 @@ SIZES = ("small", "sample", "full")
 # Low enough that a fixed batch is not learnt by heart, which would fill the gradients with denormals.
 LEARNING_RATE = 1e-6
 
+POSITIONS = 1024
+
 
 @dataclass(frozen=True)
 class Setup:
     device: torch.device
     size: str
     compile: bool = False
+    # In place of the workload's own. With a `length`, its table of positions has POSITIONS rows.
+    batch: int | None = None
+    length: int | None = None
 
     def pick(self, small: T, cpu: T, gpu: T, sample: T | None = None) -> T:
         """The dimensions for this size and device."""
@@ -46,12 +51,18 @@ class Workload:
     builder: Callable[[Setup], Step]
     compute_bound: bool = True
 
-    def build(self, device: str | torch.device = "cpu", size: str = "small", compile: bool = False) -> Step:
-        """A callable that runs one step. A training step returns its loss."""
+    def build(
+        self,
+        device: str | torch.device = "cpu",
+        size: str = "small",
+        compile: bool = False,
+        **dimensions: int,
+    ) -> Step:
+        """A callable that runs one step, and returns its loss if it trains. It takes `batch` and `length`."""
         if size not in SIZES:
             raise ValueError(f"size is {size!r}; choose from {SIZES}")
         torch.manual_seed(0)
-        return self.builder(Setup(torch.device(device), size, compile))
+        return self.builder(Setup(torch.device(device), size, compile, **dimensions))
 
 
 def training_step(
