@@ -16,6 +16,7 @@ from etreplay.version import VERSION as __version__
 if TYPE_CHECKING:
     from etreplay import rules
     from etreplay.api.replay import Result, replay
+    from etreplay.api.resize import resize
     from etreplay.api.trace import Graph, Trace, load
     from etreplay.recorder.recorder import record
     from etreplay.report.gate import compare
@@ -32,6 +33,7 @@ __all__ = [
     "load",
     "record",
     "replay",
+    "resize",
     "rules",
 ]
 
@@ -42,6 +44,7 @@ _HOMES = {
     "load": "etreplay.api.trace",
     "Result": "etreplay.api.replay",
     "replay": "etreplay.api.replay",
+    "resize": "etreplay.api.resize",
     "compare": "etreplay.report.gate",
     "record": "etreplay.recorder.recorder",
 }

@@ -19,6 +19,7 @@ _COMMANDS = {
     "inspect": "describe a trace and list every obstacle to replaying it",
     "record": "record an unmodified training or inference script",
     "share": "copy a trace without its data and its names, to send away",
+    "resize": "make the recording of another batch size or sequence length, or find the largest that fits",
     "compare": "gate on two saved results",
     "ab": "gate on two set-ups, measured in alternation",
     "ops": "benchmark each distinct operator call alone",

@@ -140,7 +140,7 @@ def _kernel_row(rank: int, name: str, launches: dict[Kernel, _Work]) -> KernelRo
 
 
 def _work(graph: Graph) -> list[_Work]:
-    found = [_Work(op.name, op.node.timing, op) for op in graph.ops if op.node.timing]
+    found = [_Work(op.name, op.timing, op) for op in graph.ops if op.timing]
     return found + [_Work(each.name, each.timing) for each in graph.missing if each.timing]
 
 

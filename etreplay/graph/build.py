@@ -87,6 +87,7 @@ def build_graph(trace: Trace, options: Options, opened: Iterable[int] = ()) -> G
         each._replace(context=top.contexts.get(each.node, each.context), site=sites.get(each.node, each.site))
         for each in missing
     ]
+    missing = [each._replace(timing=None) for each in missing] if trace.resized else missing
     graph = replace(graph, missing=missing, outside=outside, memory=link_allocations(trace, graph))
 
     warnings = []

@@ -152,9 +152,15 @@ class Op:
         return any(value.ref.device not in ("cpu", "meta", "") for value in self.tensors)
 
     @property
+    def timing(self) -> Timing | None:
+        """What this very call took in the original."""
+        timing = self.node.timing
+        return None if timing is None or timing.other_size else timing
+
+    @property
     def original_time(self) -> tuple[float | None, Clock]:
         """Microseconds, and their clock: its kernels' if it ran on a GPU, else the host's."""
-        timing = self.node.timing
+        timing = self.timing
         # Chakra files show every transfer as a device's work, gloo's too.
         on_gloo = self.collective and {value.ref.device for value in self.tensors} == {"cpu"}
         if timing and not on_gloo and (timing.device_us or self.uses_gpu):
@@ -317,7 +323,7 @@ class Graph:
             dag.add_node(op.id, name=op.name, shapes=op.shapes, phase=op.context.phase, kind=op.reported_kind)
             site = {"module": op.node.site.module_path, "source": op.node.site.source}
             dag.nodes[op.id].update({key: text for key, text in site.items() if text})
-            if op.node.timing:
+            if op.timing:
                 dag.nodes[op.id]["original_us"] = op.original_time[0]
             dag.add_edges_from(
                 (earlier.id, op.id, {"hazard": hazard}) for earlier, hazard in op.after.items()

@@ -36,7 +36,7 @@ def op_row(op: Op, rank: int, origin_us: float | None = None) -> OpRow:
     row.bytes, row.syncs = bytes_moved(op), synchronised(op)
     if not op.only_aliases:
         row.flops = flops(op.operator.name, op.call(), op.results)
-    if timing := op.node.timing:
+    if timing := op.timing:
         row.original_start_us = None if origin_us is None else timing.start_us - origin_us
         row.original_host_us = timing.host_us
         row.original_us, row.original_clock = op.original_time
@@ -79,6 +79,8 @@ def collective_rows(graph: Graph, groups: dict[int, Group] | None) -> list[Colle
 
 def original(trace: Trace, graph: Graph) -> Original:
     """The original's time for the selected step, and where that comes from."""
+    if trace.resized:
+        return Original()
     found = Original(peak_bytes=graph.memory.peak_bytes if graph.memory else None)
     timings = [op.node.timing for op in graph.ops if op.node.timing]
     if trace.baseline and (timings or trace.is_profile):
@@ -109,7 +111,7 @@ def _collective_row(op: Op, rank: int, members: tuple[int, ...]) -> CollectiveRo
     row = CollectiveRow(rank, op.id, kind, list(members), size, dtype=dtype)
     if kind == "all_to_all" and rank in members:
         row.sent_bytes = size - _own_share(op, members.index(rank), len(members))
-    if timing := op.node.timing:
+    if timing := op.timing:
         row.original_us = sum(kernel.duration_us for kernel in timing.kernels) or None
     return row
 

@@ -11,6 +11,7 @@ from etreplay.operators.enums import ENUMS, TORCH_DTYPES, name_of
 from etreplay.operators.plausible_values import lost_number
 from etreplay.operators.resolve import Operator
 from etreplay.recorded import leaves
+from etreplay.text import first_line
 from etreplay.torch_private.modes import fake_tensors, outside_callers_modes, quiet_failures
 from etreplay.trace.kineto_arguments import Layout
 
@@ -44,6 +45,7 @@ class FakeResults:
     def __init__(self) -> None:
         self._mode = fake_tensors()
         self._known: dict[Hashable, list[Any] | None] = {}
+        self._errors: dict[Hashable, str] = {}
 
     def of(self, operator: Operator, arguments: list[Any]) -> list[Any] | None:
         """With a Returned for each tensor, and None for anything else. None if only real data can tell."""
@@ -55,13 +57,18 @@ class FakeResults:
             )
         return self._known[key]
 
+    def error(self, operator: Operator, arguments: list[Any]) -> str | None:
+        """What the call raised, if `of` gave None for that reason."""
+        return self._errors.get((operator, _hashable(arguments)))
+
     def _call(self, operator: Operator, arguments: list[Any], device: str | None) -> list[Any] | None:
         if operator.handle is None or (device and operator.dynamic_shape and operator.name != "aten::index"):
             return None
         try:
             with _quietly(), nullcontext() if device else self._mode:
                 return _results(operator, arguments, device)
-        except Exception:  # Whatever it raises, the op can still run. Its results are then inputs.
+        except Exception as error:  # Whatever it raises, the op can still run. Its results are then inputs.
+            self._errors.setdefault((operator, _hashable(arguments)), first_line(error))
             return None
 
 

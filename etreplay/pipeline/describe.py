@@ -51,7 +51,7 @@ def describe(trace: Trace, trial: Trial, options: Options, peers: Peers) -> Resu
         inputs=_input_counts(program),
         ops=rows.op_rows(replace(graph, ops=as_run)),
         collectives=rows.collective_rows(graph, peers.groups),
-        verification=_verification(trial, options) if options.verify else None,
+        verification=_verification(trace, trial, options) if options.verify else None,
         modules=rows.module_rows(graph),
     )
     for row in result.ops:
@@ -123,13 +123,15 @@ def _input_counts(program: Program) -> InputCounts:
     return counts
 
 
-def _verification(trial: Trial, options: Options) -> Verification:
+def _verification(trace: Trace, trial: Trial, options: Options) -> Verification:
     checks, mismatches = ["shapes", "dtypes"], [*trial.fixes.mismatches, *trial.findings.mismatches]
     if trial.graph.inferred_dataflow:  # The results' strides are not the original's, but a guess.
         mismatches = [each for each in mismatches if each.what != "strides"]
+    if trace.resized:  # Its scalars are those of another size.
+        mismatches = [each for each in mismatches if each.what != "scalar"]
     if not options.dry_run:
         has_strides = any(value.strides for op in trial.graph.ops for value in op.tensors)
         if has_strides and trial.program.placement.as_recorded and not trial.graph.inferred_dataflow:
             checks.append("strides")
-        checks.append("scalars")
-    return Verification(mismatches, trial.findings.scalars, checks)
+        checks += [] if trace.resized else ["scalars"]
+    return Verification(mismatches, [] if trace.resized else trial.findings.scalars, checks)

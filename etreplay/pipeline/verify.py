@@ -39,7 +39,7 @@ class Verifier:
 
     def verify(self, verification: Verification, runner: Runner) -> list[Notice]:
         """Add what a profiled step shows. Returns a warning if the kernels cannot be compared."""
-        if not self._program.placement.as_recorded:
+        if not self._program.placement.as_recorded or self._trace.resized:
             return []
         profile = profile_program(runner.program, runner.inputs)
         verification.checks.append("leaf ops")
@@ -86,7 +86,7 @@ class Verifier:
     def _why_not_comparable(self) -> str | None:
         """Libraries choose their kernels for the GPU, and every release has other ones."""
         gpu, recording, placement = self._graph.device, self._trace.recording, self._program.placement
-        if not (placement.as_recorded and gpu):
+        if not (placement.as_recorded and gpu) or self._trace.resized:
             return "there is no Kineto profile of the original on a GPU"
         if gpu != torch.cuda.get_device_name(placement.target):
             return f"the original ran on another GPU, {excerpt(gpu)}"

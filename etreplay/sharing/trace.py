@@ -36,6 +36,8 @@ _INHERITED: dict[Code, str] = {
     "short_recording": "the script ended early, so the trace is of a step in its warm-up.",
     "shapes_vary": "the original's profiled steps had other shapes than its traced one.",
     "impossible_times": "some of the original's times could not be true, and were left out.",
+    "resized": "the original is no measurement, but was resized from other recordings.",
+    "estimated_shapes": "some of the original's shapes were scaled from other recordings, and are estimates.",
     "no_kernels": "the ops ran on a GPU, but the original's profile has no kernels.",
 }
 
@@ -57,6 +59,7 @@ def shareable(trace: Trace, rank: int, names: Names, disclosure: Disclosure) -> 
     schema = found[0] if found else "1" if trace.schema[:1].isdigit() else ""
     roots = [copies[root] for root in trace.roots]
     shared = Trace("", trace.path, schema, rank + 1, list(copies.values()), roots, rank, trace.world_size)
+    shared.resized = trace.resized
     shared.groups = list(map(names.group, trace.groups))
     shared.baseline = trace.baseline and copy_times(trace, trace.baseline, copies, names)
     shared.recording = trace.recording and _recording(trace.recording)

@@ -238,6 +238,11 @@ class Recording:
     libraries: dict[str, Library] = field(default_factory=dict)  # By custom operator.
 
 
+class ResizedFrom(NamedTuple):
+    size: int
+    sizes: tuple[int, ...]  # Of the recordings. The baseline is that of the largest.
+
+
 @dataclass
 class Trace:
     """One rank's recorded calls, as a tree, with the original's timings. Only `trace/` changes it."""
@@ -257,6 +262,7 @@ class Trace:
     warnings: list[Notice] = field(default_factory=list)
     resource: Callable[[str], bytes | None] = lambda name: None  # A file of the resources folder, by name.
     has_dataflow: bool = True  # False for a profile, until `inference` has told its tensors apart.
+    resized: ResizedFrom | None = None  # If set, nothing of this step was measured.
 
     @cached_property
     def digest(self) -> str:

@@ -56,9 +56,8 @@ def restore_times(trace: Trace, saved: dict[str, Any]) -> None:
 
     def timing(start: Any, host: Any, device: Any, own: list[int], other_shapes: Any) -> Timing:
         device_us = None if device is None else _time(device)
-        return Timing(
-            _time(start), _time(host), device_us, tuple(kernels[at] for at in own), other_shapes is True
-        )
+        flags = other_shapes is True, trace.resized is not None
+        return Timing(_time(start), _time(host), device_us, tuple(kernels[at] for at in own), *flags)
 
     source = _SOURCES[_SOURCES.index(saved["source"])]
     baseline = Baseline(

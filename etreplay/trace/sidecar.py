@@ -25,7 +25,7 @@ from etreplay.text import printable
 from etreplay.trace import limits
 from etreplay.trace.groups import checked_world_size, parse_groups
 from etreplay.trace.input_patches import set_data, set_numbers, set_packed, set_scalars
-from etreplay.trace.model import Node, Recording, Trace
+from etreplay.trace.model import Node, Recording, ResizedFrom, Trace
 from etreplay.trace.parsed import Damage
 from etreplay.trace.resources import Resources
 from etreplay.trace.saved_times import restore_times
@@ -50,6 +50,7 @@ _FIELD_TYPES = {
     "origin": dict,
     "warnings": list,
     "times": dict,
+    "resized": dict,
 }
 NODE_ATTRS = {"pinned": list, "data_deps": list, "pg_name": str, "reduce_op": str}  # Those that it keeps.
 
@@ -123,6 +124,9 @@ def apply_sidecar(trace: Trace, source: Source, resources: Resources) -> None:
         sites = _sites(notes.get("modules", []), notes.get("sites", []))
     for node in trace.nodes if sites else ():
         node.site = sites.get(node.id, node.site)
+    if resized := notes.get("resized"):
+        with _reading(source, "sizes"):
+            trace.resized = ResizedFrom(int(resized["size"]), tuple(map(int, resized["sizes"])))
     if "times" in notes:
         with _reading(source, "times"):
             restore_times(trace, notes["times"])

@@ -83,6 +83,7 @@ def _sidecar(trace: Trace) -> dict[str, Any]:
         "complete": True,
         "origin": {"schema": trace.schema, "recorder": recording is not None},
         "warnings": [astuple(notice) for notice in trace.warnings],
+        **({"resized": trace.resized._asdict()} if trace.resized else {}),
         "groups": trace.groups,
         "nodes": nodes,
         "packed": [{key: value for key, value in each._asdict().items() if key != "id"} for each in packed],

@@ -1,0 +1,112 @@
+"""Sizes that a model cannot take, although every op's shapes would agree."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from etreplay.dtypes import is_inexact
+from etreplay.graph.model import Buffer, Graph, Number, Op, Value
+from etreplay.operators import traits
+from etreplay.operators.domains import Between
+from etreplay.operators.resolve import Operators
+from etreplay.program.lowering.arguments import UnusableError
+from etreplay.program.lowering.needs import needs_of
+from etreplay.recorded import leaves
+
+_LARGER_TABLE = "Choose a smaller size, or record a model that was built for this one"
+_MASK_ALIGNMENT = 8  # Elements.
+
+
+def first_limit(recorded: Graph, resized: Graph) -> tuple[Op, str] | None:
+    """The first op that only the new size oversteps, and a sentence's end that says how."""
+    before = dict(_overruns(recorded))  # The bounds are loose there, since the original did run.
+    overruns = dict(_overruns(resized))
+    for old, op in zip(recorded.ops, resized.ops, strict=True):
+        problem = None if old.id in before else overruns.get(op.id)
+        if problem := problem or _cut_short(old, op) or _misaligned_mask(old, op):
+            return op, problem
+    return None
+
+
+def _overruns(graph: Graph) -> Iterator[tuple[int, str]]:
+    """Positions that the step counts up, and then looks up in a table that has too few."""
+    highest: dict[Buffer, float] = {}
+    operators = Operators()
+    for op in graph.ops:
+        for value, bound in _bounds(op, operators) if any(v.buffer in highest for v in op.reads) else ():
+            if (index := highest.get(value.buffer, 0)) > bound:
+                yield (
+                    op.id,
+                    f"would look up position {index:,.0f} in a table of {bound + 1:,}. {_LARGER_TABLE}",
+                )
+        found = _highest(op, highest)
+        for value in (*op.writes, *filter(op.allocates, leaves(op.results, Value))):
+            highest.pop(value.buffer, None)
+            if found is not None:
+                highest[value.buffer] = found
+
+
+def _bounds(op: Op, operators: Operators) -> list[tuple[Value, float]]:
+    try:
+        needs = needs_of(op, operators)
+    except UnusableError:
+        return []
+    return [
+        (value, need.high)
+        for value, need in needs
+        if isinstance(need, Between) and need.high is not None and not is_inexact(value.dtype)
+    ]
+
+
+def _highest(op: Op, highest: dict[Buffer, float]) -> float | None:
+    """The largest element of its result, if that is made of positions."""
+
+    def of(argument: Any) -> float | None:
+        if type(argument) is Value:
+            return highest.get(argument.buffer, 1 if argument.dtype == "bool" else None)
+        number = argument.value if type(argument) is Number else argument
+        return number if isinstance(number, int | float) else None
+
+    call, name = op.call(), traits.base_name(op.name)
+    own, other = of(call.get("self")), of(call.get("other"))
+    if name == "arange" and (end := of(call.get("end"))) is not None:
+        return end - (of(call.get("step")) or 1) if end > (of(call.get("start")) or 0) else None
+    if name == "cumsum" and call["self"].shape and not is_inexact(call["self"].dtype):
+        # Programs count the tokens in a mask so. One that is an input has no known values.
+        return call["self"].shape[call["dim"]] * (1 if own is None else own)
+    if op.name in traits.COPIES_FROM:
+        sources = leaves([call.get(each) for each in traits.COPIES_FROM[op.name]], Value)
+        return max((found for each in sources if (found := of(each)) is not None), default=None)
+    if own is None or other is None:
+        return None
+    if name == "sub" and type(call["other"]) is not Value:
+        return own - other
+    return own + other if name == "add" else own * other if name == "mul" and other >= 0 else None
+
+
+def _cut_short(old: Op, op: Op) -> str | None:
+    """A slice does not fail when it reaches past the end. It only returns less than was asked for."""
+    if op.name != "aten::slice" or type(end := op.call()["end"]) is not int:
+        return None
+    (old_end, old_length), length = (old.call()["end"], _sliced(old)), _sliced(op)
+    if length == old_length and old_end <= length < end:
+        return f"would take the first {end:,} of {op.reads[0]}, which has {length:,}. {_LARGER_TABLE}"
+    return None
+
+
+def _sliced(op: Op) -> int:
+    return op.call()["self"].shape[op.call()["dim"]]
+
+
+def _misaligned_mask(old: Op, op: Op) -> str | None:
+    def is_aligned(call: Op) -> bool:
+        mask = call.call().get("attn_bias")
+        return type(mask) is not Value or not any(
+            each % _MASK_ALIGNMENT for each in (mask.strides or ())[:-1]
+        )
+
+    if "efficient_attention" in op.name and is_aligned(old) and not is_aligned(op):
+        return (
+            "would have a mask that torch pads with other ops. Choose a size that leaves the same remainder "
+            f"as the recorded ones when divided by {_MASK_ALIGNMENT}"
+        )
+    return None

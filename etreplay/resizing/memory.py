@@ -1,0 +1,115 @@
+"""The original's blocks of memory at the new size. Each lives as long as it did in the recording."""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import accumulate
+
+from etreplay.graph.model import Graph
+from etreplay.recorded import Allocation, DeviceMemory, extent
+from etreplay.resizing.alignment import Alignment
+from etreplay.resizing.integers import Integers
+from etreplay.resizing.polynomials import Series, approximately, varies
+
+Lifetime = tuple[int | None, int | None]  # The positions of the ops at which a block was made and freed.
+
+_CUDA_BLOCK_BYTES = 512
+_CUDA_SPARE_BYTES = 1 << 20  # Its allocator hands out a block that is this much larger rather than split it.
+
+
+def resized_memory(aligned: Alignment, resized: Graph, integers: Integers) -> dict[str, DeviceMemory]:
+    """For the device that the step computes on. Empty unless the recorder saw it in every recording."""
+    devices = [graph.memory and graph.memory.device for graph in aligned.graphs]
+    memories = [
+        trace.recording.memory[device]
+        for trace, device in zip(aligned.traces, devices, strict=True)
+        if trace.recording and device
+    ]
+    if len(memories) < len(devices) or not (device := devices[-1]):
+        return {}
+    sizes = _without_tensors(aligned, memories, integers) | _with_tensors(aligned, resized, integers, device)
+    step = 1 if device == "cpu" else _CUDA_BLOCK_BYTES
+    allocations = tuple(
+        each if sizes[each] == each.nbytes else replace(each, nbytes=-(-sizes[each] // step) * step)
+        for each in memories[-1].allocations
+    )
+    unknown_bytes = memories[-1].unknown_bytes
+    return {device: DeviceMemory(unknown_bytes + _peak(allocations), unknown_bytes, allocations)}
+
+
+def _with_tensors(
+    aligned: Alignment, resized: Graph, integers: Integers, device: str
+) -> dict[Allocation, int]:
+    """A block that a tensor fills grows as that does. One that ops see only a part of is fitted."""
+    needed: dict[Allocation, tuple[int, int]] = {}  # At the recorded size and at the new one.
+    recorded: dict[Allocation, Series] = {}
+    for ops in zip(resized.ops, *(graph.ops for graph in aligned.graphs), strict=True):
+        if varies([len(op.tensors) for op in ops]):
+            continue
+        for new, *values in zip(*(op.tensors for op in ops), strict=True):
+            blocks = [value.buffer.allocation for value in values]
+            if block := blocks[-1]:
+                ends = (extent(value.ref) * value.ref.itemsize for value in (values[-1], new))
+                needed[block] = tuple(map(max, needed.get(block, (0, 0)), ends))  # type: ignore[assignment]
+                if all(blocks):
+                    recorded.setdefault(block, tuple(each.nbytes for each in blocks if each))
+    sizes = {}
+    for block, (before, after) in needed.items():
+        spare = (
+            0 if device == "cpu" else _CUDA_SPARE_BYTES if before > _CUDA_SPARE_BYTES else _CUDA_BLOCK_BYTES
+        )
+        if block.nbytes - before <= spare or block not in recorded:
+            sizes[block] = block.nbytes if before == after else after
+        else:
+            sizes[block] = max(_grown(recorded[block], integers), after)
+    return sizes
+
+
+def _without_tensors(
+    aligned: Alignment, memories: list[DeviceMemory], integers: Integers
+) -> dict[Allocation, int]:
+    """What kernels allocate for themselves, and what no op touches. Only their lifetimes tell them apart."""
+    groups = list(map(_by_lifetime, aligned.graphs, memories))
+    sizes: dict[Allocation, int] = {}
+    for lifetime, blocks in groups[-1].items():
+        recorded = [[each.nbytes for each in group.get(lifetime, ())] for group in groups]
+        made, freed = lifetime
+        if made is not None and not varies(list(map(len, recorded))):
+            sizes.update(
+                zip(blocks, (_grown(each, integers) for each in zip(*recorded, strict=True)), strict=True)
+            )
+            continue
+        # Within one op they may follow each other, so that only the largest counts.
+        total = max if made is not None and made == freed else sum
+        series = tuple(total(each or recorded[-1]) for each in recorded)
+        sizes.update({each: each.nbytes * _grown(series, integers) // (series[-1] or 1) for each in blocks})
+    return sizes
+
+
+def _by_lifetime(graph: Graph, memory: DeviceMemory) -> dict[Lifetime, list[Allocation]]:
+    starts = sorted(op.id for op in graph.ops)
+    linked = {value.buffer.allocation for op in graph.ops for value in op.tensors}
+    groups = defaultdict(list)
+    for each in memory.allocations:
+        if each not in linked:
+            made, freed = (
+                at if at is None else bisect_right(starts, at) for at in (each.made_at, each.freed_at)
+            )
+            groups[made, freed].append(each)
+    return groups
+
+
+def _grown(series: Series, integers: Integers) -> int:
+    if varies(series) and (exact := integers.known.multiples(series)):
+        return round(max(exact))
+    return approximately(integers.sizes, series, integers.size)
+
+
+def _peak(allocations: Iterable[Allocation]) -> int:
+    changes: Counter[tuple[int, bool]] = Counter()  # At one place, blocks are made before any is freed.
+    for each in allocations:
+        changes[-1 if each.made_at is None else each.made_at, False] += each.nbytes
+        if each.freed_at is not None:
+            changes[each.freed_at, True] -= each.nbytes
+    return max(accumulate(changes[place] for place in sorted(changes)), default=0)

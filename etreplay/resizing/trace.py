@@ -1,0 +1,112 @@
+"""From one rank's recordings to its Trace at any size."""
+
+from contextlib import suppress
+from dataclasses import replace
+from itertools import zip_longest
+
+from etreplay.errors import InputError, checked
+from etreplay.graph.build import build_graph
+from etreplay.graph.model import Graph, Op
+from etreplay.inference.fake_results import FakeResults
+from etreplay.operators.resolve import Operator, Operators
+from etreplay.options import Options
+from etreplay.resizing.alignment import AlignedCall, align
+from etreplay.resizing.assembly import with_calls
+from etreplay.resizing.calls import Calls, Resized
+from etreplay.resizing.data_dependent import integers_from_data
+from etreplay.resizing.integers import Integers, NoFitError, listed
+from etreplay.resizing.limits import first_limit
+from etreplay.resizing.memory import resized_memory
+from etreplay.resizing.one_size import check_one_size
+from etreplay.resizing.polynomials import Series
+from etreplay.results.collector import long_lived
+from etreplay.results.notice import Notice
+from etreplay.text import printable
+from etreplay.trace.model import ResizedFrom, Trace
+
+# They are still true of the new trace, which would not give them by itself.
+_INHERITED = ("kineto_only", "no_kernels", "salvaged", "shared_copy", "short_recording")
+
+
+class SizeError(InputError):
+    """The recordings agree, but do not give a trace at this size. Another size may do."""
+
+
+class Resizer:
+    """Making one raises InputError unless the traces are of one program at the given sizes, which rise."""
+
+    def __init__(self, traces: list[Trace], sizes: Series) -> None:
+        self._aligned = align(traces, sizes)
+        self._from_data = integers_from_data(self._aligned)
+        check_one_size(self._aligned, self._from_data)
+        self._fakes, self._operators = FakeResults(), Operators()
+
+    @long_lived()
+    def at(self, size: int) -> tuple[Trace, Graph]:
+        """Raises SizeError."""
+        aligned, recorded = self._aligned, self._aligned.traces[-1]
+        integers = Integers(aligned.sizes, size, self._from_data)
+        calls, estimated = self._calls(integers)
+        trace = with_calls(recorded, aligned.graph, calls)
+        trace.resized = ResizedFrom(size, aligned.sizes)
+        trace.warnings = self._warnings(size, estimated)
+        graph = build_graph(trace, Options())
+        for old, new in zip_longest(aligned.graph.ops, graph.ops):
+            if not (old and new and old.name == new.name):
+                raise self._refusal(
+                    old or new, size, "would not be replayed as it is in the recordings. Please report this"
+                )
+        if limit := first_limit(aligned.graph, graph):
+            raise self._refusal(limit[0], size, limit[1])
+        if trace.recording:
+            trace.recording = replace(trace.recording, memory=resized_memory(aligned, graph, integers))
+        return checked(trace), graph
+
+    def _calls(self, integers: Integers) -> tuple[dict[int, Resized], list[Op]]:
+        """By node id, and the ops whose shapes are estimates."""
+        calls, resized, estimated = Calls(integers, self._fakes), dict[int, Resized](), []
+        for op, call in self._aligned.ops:
+            estimates = integers.estimates
+            try:
+                resized[op.id] = calls.resize(call, self._operator(call))
+            except NoFitError as error:
+                raise self._refusal(op, integers.size, str(error)) from None
+            estimated += [op] if integers.estimates > estimates else []
+            resized |= self._inner_calls(call, calls.apart()) if call.inner else {}
+        for call in self._aligned.around:
+            with suppress(NoFitError):
+                resized.setdefault(call.node.id, calls.apart().resize(call, None))
+        return resized, estimated
+
+    def _inner_calls(self, outermost: AlignedCall, calls: Calls) -> dict[int, Resized]:
+        """A replay does not make them, so those of one call are left out together if any does not fit."""
+        found: dict[int, Resized] = {}
+        pending = [outermost]
+        while pending:
+            inner = pending.pop().inner
+            with suppress(NoFitError):
+                found |= {each.node.id: calls.resize(each, self._operator(each)) for each in inner}
+                pending += inner[::-1]
+        return found
+
+    def _operator(self, call: AlignedCall) -> Operator | None:
+        return self._operators[call.node.schema] if call.node.schema else None
+
+    def _refusal(self, op: Op, size: int, problem: str) -> SizeError:
+        paths = ", ".join(printable(trace.path) for trace in self._aligned.traces)
+        return SizeError(f"{paths}: at size {size:,}, {op.describe()} {problem}.")
+
+    def _warnings(self, size: int, estimated: list[Op]) -> list[Notice]:
+        traces, sizes = self._aligned.traces, self._aligned.sizes
+        message = (
+            f"this is no measurement, but was resized to {size:,} from {listed([t.name for t in traces])}, "
+            f"at sizes {listed(sizes)}. It has no original time."
+        )
+        warnings = [Notice("resized", message)]
+        if estimated:
+            message = (
+                f"{len(estimated):,} op(s) have shapes that depend on data or on a library, first "
+                f"{estimated[0].describe()}. Those were scaled, so they and all that follows are estimates."
+            )
+            warnings.append(Notice("estimated_shapes", message))
+        return warnings + [notice for notice in traces[-1].warnings if notice.code in _INHERITED]
