@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
@@ -47,6 +48,15 @@ class Conditions:
             torch.cuda.synchronize()  # The null GPU reads the variable then.
 
 
+class Resizing(NamedTuple):
+    dimension: str  # "batch" or "length".
+    sizes: tuple[int, ...]
+    to: int
+
+    def __str__(self) -> str:
+        return f"{self.dimension} {','.join(map(str, self.sizes))} to {self.to}"
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
@@ -55,6 +65,7 @@ class Case:
     recorded: Conditions = Conditions()
     run: Conditions = Conditions()
     mode: str = "eager"  # The real step runs so too. It is always recorded eagerly.
+    resizing: Resizing | None = None  # The real step runs at its new size, and the replay is resized to that.
 
     @property
     def ranks(self) -> int:
@@ -64,8 +75,12 @@ class Case:
     def label(self) -> str:
         return f"{self.name}, {self.run.kernel_us} us" if self.device == "cuda" else self.name
 
+    def at(self, size: int) -> "Case":
+        return replace(self, resizing=self.resizing._replace(to=size))
+
     def build(self) -> Step:
-        step = WORKLOADS[self.name].build(self.device, self.size, compile=self.mode == "pt2")
+        dimensions = {self.resizing.dimension: self.resizing.to} if self.resizing else {}
+        step = WORKLOADS[self.name].build(self.device, self.size, self.mode == "pt2", **dimensions)
         return _captured(step) if self.mode == "cuda-graph" else step
 
 
@@ -96,7 +111,7 @@ class Row(NamedTuple):
     step_error: float
     whole_error: float
     memory_error: float
-    recorded_memory_error: float
+    recorded_memory_error: float  # Of the peak that the recording holds.
     wrong_ops: int  # Skipped or mismatched.
 
 
@@ -134,13 +149,36 @@ def _one_set(case: Case, turns: int) -> Row:
     return Row(median(real_ms), median(faults), recorded_faults, *errors, *memory_errors, wrong_ops)
 
 
+def record(case: Case, folder: Path) -> Path:
+    """In processes of its own. Recording rearranges the heap, and with it the page faults."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
+    folder.mkdir(exist_ok=True)
+    with ExitStack() as stack:
+        _Side(_record, case, folder, stack)
+    return folder / "trace"
+
+
+def resize(case: Case, folder: Path, **wanted):
+    """What `etreplay.resize` makes of recordings at the case's small sizes."""
+    sizes = case.resizing.sizes
+    recordings = [record(case.at(size), folder / str(size)) for size in sizes]
+    return in_child(etreplay.resize, recordings, sizes=sizes, output=folder / "trace", **wanted)
+
+
+def in_child(function: Callable, *args, **kwargs):
+    """A process that has used threads or CUDA cannot be forked again."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *args, **kwargs).result()
+
+
 @contextmanager
 def _sides(*cases: Case) -> Iterator[list["_Side"]]:
     """The real step and the replay for each case, all from one recording of the first."""
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        # Recording rearranges the heap, and with it the page faults, so the real side is another process.
-        _Side(_record, cases[0], Path(folder), stack)
+        if resizing := cases[0].resizing:
+            resize(cases[0], Path(folder), to=resizing.to)
+        else:
+            record(cases[0], Path(folder))
         yield [_Side(side, case, Path(folder), stack) for case in cases for side in (_real, _replay)]
 
 
@@ -261,11 +299,6 @@ def _replay(case: Case, rank: int, folder: Path, pipe: Connection) -> None:
     wrong_ops = len(result.coverage.skipped) + len(
         result.verification.mismatches if result.verification else ()
     )
-    pipe.send(
-        [
-            result.memory.peak_bytes,
-            result.original.peak_bytes,
-            result.original.page_faults,
-            wrong_ops,
-        ]
-    )
+    original, memories = result.original, open_job(folder / "trace").read(rank).recording.memory
+    recorded_peak = memories["cuda:0" if case.device == "cuda" else "cpu"].peak_bytes
+    pipe.send([result.memory.peak_bytes, recorded_peak, original.page_faults or 0, wrong_ops])
