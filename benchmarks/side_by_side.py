@@ -24,6 +24,7 @@ import etreplay
 from benchmarks import zoo
 from benchmarks.zoo import distributed
 from benchmarks.zoo.workload import Step
+from etreplay.graph.build import build_graph
 from etreplay.host import page_faults
 from etreplay.jobs.launch import LOOPBACK_INTERFACE, RankEnv
 from etreplay.jobs.replay import replay_here
@@ -299,6 +300,6 @@ def _replay(case: Case, rank: int, folder: Path, pipe: Connection) -> None:
     wrong_ops = len(result.coverage.skipped) + len(
         result.verification.mismatches if result.verification else ()
     )
-    original, memories = result.original, open_job(folder / "trace").read(rank).recording.memory
-    recorded_peak = memories["cuda:0" if case.device == "cuda" else "cpu"].peak_bytes
-    pipe.send([result.memory.peak_bytes, recorded_peak, original.page_faults or 0, wrong_ops])
+    # A resized recording has no original, but its estimate stands in the same place.
+    recorded = build_graph(open_job(folder / "trace").read(rank), Options()).memory
+    pipe.send([result.memory.peak_bytes, recorded.peak_bytes, result.original.page_faults or 0, wrong_ops])

@@ -86,9 +86,7 @@ class Timing:
     device_us: float | None = None  # None if the profile has no GPU activity, or lost some of this node's.
     kernels: tuple[Kernel, ...] = ()
     other_shapes: bool = False  # The profiled step gave this op other shapes than the traced one.
-    other_size: bool = (
-        False  # The trace was resized since. Its kernels still tell streams, but no time holds.
-    )
+    other_size: bool = False  # The trace was resized. Its kernels still tell streams, but no time holds.
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ class WholeStepTimer:
             own, costs = own_gaps(
                 paused, self._run, self._prepare, int(steps), waiting_ops(graph), trace.baseline.has_shapes
             )
-            work = host_work(eager, autograd_nodes(graph), original, own, costs)
+            work = host_work(eager, autograd_nodes(graph), original, own, costs, bool(trace.resized))
         self.program = spend_host_time(runner.program, work)
         self._function = generate(self.program).function
 
@@ -117,4 +117,6 @@ class WholeStepTimer:
             before = page_faults()
             self._run(eager)
             own.append(page_faults() - before)
-        return max(recorded - min(own), 0) if applies and recorded else 0
+        if not (applies and recorded):
+            return 0
+        return recorded if trace.resized else max(recorded - min(own), 0)  # Resizing counts only the heap's.

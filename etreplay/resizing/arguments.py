@@ -35,7 +35,7 @@ def with_new_numbers(
         return type(values[-1])(integers.value(tuple(map(int, values)), own))
 
     def scalar(values: Numbers) -> Any:
-        return resized_scalar(tuple(values), integers)
+        return resized_scalar(tuple(values), integers, shapes)
 
     if call.node.name in _SPLITS:
         return [inputs[0], _parts(inputs[1], shapes[0][inputs[2]], integers), *inputs[2:]]

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from etreplay.graph.model import Graph
 from etreplay.recorded import TensorRef, leaves
-from etreplay.resizing.calls import Resized
+from etreplay.resizing.calls import ResizedCall
 from etreplay.trace.model import Baseline, Node, Trace, is_marker, walk
 
 
-def with_calls(trace: Trace, graph: Graph, calls: Mapping[int, Resized]) -> Trace:
+def with_calls(trace: Trace, graph: Graph, calls: Mapping[int, ResizedCall]) -> Trace:
     """Only the step of `graph`, with `calls` by node id. Other calls have the old size, and are left out."""
     kept = _kept(trace, graph, calls)
     copies = {node: _copy(node, calls.get(node.id)) for node in trace.nodes if node in kept}
@@ -34,7 +34,7 @@ def with_calls(trace: Trace, graph: Graph, calls: Mapping[int, Resized]) -> Trac
     )
 
 
-def _kept(trace: Trace, graph: Graph, calls: Mapping[int, Resized]) -> set[Node]:
+def _kept(trace: Trace, graph: Graph, calls: Mapping[int, ResizedCall]) -> set[Node]:
     step = {node.id for node in walk(graph.spans)} | {op.id for op in graph.ops}
     first, last = min(step), max(step)
     kept: set[Node] = set()
@@ -49,7 +49,7 @@ def _kept(trace: Trace, graph: Graph, calls: Mapping[int, Resized]) -> set[Node]
     return kept
 
 
-def _copy(node: Node, call: Resized | None) -> Node:
+def _copy(node: Node, call: ResizedCall | None) -> Node:
     new = Node(node.id, node.name, node.parent_id, node.record_id, node.sequence, node.scope, node.thread)
     new.schema, new.end_order, new.site = node.schema, node.end_order, node.site
     new.attrs.update(node.attrs)
@@ -57,7 +57,8 @@ def _copy(node: Node, call: Resized | None) -> Node:
         new.timing = copy(node.timing)
         new.timing.other_size = True
     if call:
-        new.inputs, new.outputs = call
+        new.inputs, new.outputs = call.inputs, call.outputs
+        new.attrs.update(call.attrs)
     elif not leaves([node.inputs, node.outputs], TensorRef):
         new.inputs, new.outputs = node.inputs, node.outputs
     return new

@@ -13,14 +13,17 @@ from etreplay.recorded import TensorRef, leaves, map_leaves
 from etreplay.resizing.alignment import AlignedCall, Numbers, Tensors
 from etreplay.resizing.arguments import with_new_numbers
 from etreplay.resizing.computed import Computed, computed_results
-from etreplay.resizing.integers import Dimension, Integers, NoFitError, Shapes
-from etreplay.resizing.polynomials import approximately, is_proportional, varies
+from etreplay.resizing.integers import LARGEST_OFFSET, Dimension, Integers, NoFitError, Shapes
+from etreplay.resizing.polynomials import approximately, is_proportional, offset_from, varies
 from etreplay.resizing.scalars import resized_scalar
 
+_FEWEST_POSITIONS = 8  # Below this, a few labels may well reach as high as the size by chance.
 
-class Resized(NamedTuple):
+
+class ResizedCall(NamedTuple):
     inputs: list[Any]
     outputs: list[Any]
+    attrs: dict[str, Any]  # Those that changed.
 
 
 class Calls:
@@ -37,7 +40,7 @@ class Calls:
         other._latest, other._is_apart = ChainMap({}, self._latest), True
         return other
 
-    def resize(self, call: AlignedCall, operator: Operator | None) -> Resized:
+    def resize(self, call: AlignedCall, operator: Operator | None) -> ResizedCall:
         """Raises NoFitError. `operator` is None for a label."""
         inputs = map_leaves(call.inputs, Tensors, self._argument)
         given = list(zip(leaves(call.inputs, Tensors), leaves(inputs, TensorRef), strict=True))
@@ -62,7 +65,9 @@ class Calls:
             made.append(self._remembered(tensors, known, shapes))
         remaining = iter(made)
         outputs = map_leaves(call.outputs, Tensors, lambda _: next(remaining))
-        return Resized(inputs, map_leaves(outputs, Numbers, self._scalar))
+        comm_sizes = tuple(node.attr("comm_size") or 0 for node in call.nodes)
+        attrs = {"comm_size": self._integers.value(comm_sizes)} if varies(comm_sizes) else {}
+        return ResizedCall(inputs, map_leaves(outputs, Numbers, self._scalar), attrs)
 
     def _argument(self, tensors: Tensors) -> TensorRef:
         if latest := self._latest.get(_key(tensors)):
@@ -94,14 +99,28 @@ class Calls:
         return self._like(tensors, layout)
 
     def _like(self, tensors: Tensors, layout: TensorRef) -> TensorRef:
-        """Saved contents are dropped, and so is a range of values that is not the same in all."""
+        """Saved contents are dropped."""
         recorded, numbers = tensors[-1], [ref.number for ref in tensors]
         return layout._replace(
             id=recorded.id,
-            range=None if varies([ref.range for ref in tensors]) else recorded.range,
+            range=self._range(tensors),
             data=None,
             number=self._scalar(numbers) if varies(numbers) else recorded.number,
         )
+
+    def _range(self, tensors: Tensors) -> tuple[int, int] | None:
+        """It is kept if it is the same in all, or is that of positions, which reach as far as the size."""
+        ranges, sizes = [ref.range for ref in tensors if ref.range], self._integers.sizes
+        if len(ranges) < len(tensors) or not varies(ranges):
+            return ranges[-1] if len(ranges) == len(tensors) else None
+        ends = []
+        for series in zip(*ranges, strict=True):
+            offset = offset_from(series, sizes)
+            if not varies(series):
+                ends.append(series[0])
+            elif offset is not None and abs(offset) <= LARGEST_OFFSET and sizes[0] >= _FEWEST_POSITIONS:
+                ends.append(self._integers.size + offset)
+        return (ends[0], ends[1]) if len(ends) == 2 and ends[0] <= ends[1] else None
 
     def _scalar(self, values: Sequence[Any]) -> Any:
         return resized_scalar(tuple(values), self._integers)
@@ -118,16 +137,18 @@ class Calls:
         shapes: Shapes,
     ) -> tuple[int, ...]:
         integers, dimensions = self._integers, tensors.dimensions
-        if operator and shapes and tensors[-1].dtype == "uint8" and len(dimensions) == 1:
-            formula = tuple(workspace_bytes(operator, node.inputs) for node in call.nodes)
-            if formula == dimensions[0] and (nbytes := workspace_bytes(operator, inputs)):
-                return (nbytes,)
-        if operator and shapes and operator.dynamic_shape:
+        if not (operator and shapes):
+            return self._fitted(dimensions, shapes)
+        if operator.dynamic_shape:
             return tuple(integers.estimate(series, shapes) for series in dimensions)
-        is_workspace = operator and shapes and tensors[-1].dtype == "uint8" and len(dimensions) == 1
-        if is_workspace and varies(dimensions[0]) and not is_proportional(dimensions[0], integers.sizes):
-            integers.estimates += 1
-            return (approximately(integers.sizes, dimensions[0], integers.size),)
+        if tensors[-1].dtype == "uint8" and len(dimensions) == 1:  # A library's workspace.
+            [recorded] = dimensions
+            formula = tuple(workspace_bytes(operator, node.inputs) for node in call.nodes)
+            if formula == recorded and (nbytes := workspace_bytes(operator, inputs)):
+                return (nbytes,)
+            if varies(recorded) and not is_proportional(recorded, integers.sizes):
+                integers.estimates += 1
+                return (approximately(integers.sizes, recorded, integers.size),)
         return self._fitted(dimensions, shapes)
 
     def _check_against_fit(self, tensors: Tensors, shape: tuple[int, ...], shapes: Shapes) -> None:

@@ -16,7 +16,7 @@ Dimension = tuple[Series, int]  # As recorded, and at the new size.
 Shapes = Sequence[Sequence[Dimension]]
 
 _MOST_FACTORS = 4
-_LARGEST_OFFSET = 2  # Such as a class token, or the last position.
+LARGEST_OFFSET = 2  # Such as a class token, or the last position.
 
 
 class NoFitError(Exception):
@@ -56,7 +56,7 @@ class Dimensions:
         return {
             value + offset
             for offset, values in offsets
-            if offset is not None and abs(offset) <= _LARGEST_OFFSET
+            if offset is not None and abs(offset) <= LARGEST_OFFSET
             for value in values
         }
 

@@ -44,7 +44,7 @@ class JobResizer:
         with filling(folder) if folder else nullcontext() as scratch:
             for rank in progress(self._ranks, "Resizing", unit="rank"):
                 trace, graph = self._resizer(rank).at(size)
-                peaks.append(estimated_peak(trace, graph))
+                peaks.append(estimated_peak(graph))
                 schedules[rank] = schedule_of(graph)
                 warnings += [notice for notice in trace.warnings if notice.code != "resized"]
                 if scratch:
@@ -99,7 +99,7 @@ class _Tries:
     def peak_at(self, size: int) -> float:
         if size not in self.peaks and size not in self.refusals:
             try:
-                self.peaks[size] = estimated_peak(*self._resizer.at(size)).nbytes
+                self.peaks[size] = estimated_peak(self._resizer.at(size)[1]).nbytes
             except SizeError as error:
                 self.refusals[size] = error.with_traceback(None)
             self.bar.update()

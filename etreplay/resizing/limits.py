@@ -28,10 +28,13 @@ def first_limit(recorded: Graph, resized: Graph) -> tuple[Op, str] | None:
 
 
 def _overruns(graph: Graph) -> Iterator[tuple[int, str]]:
-    """Positions that the step counts up, and then looks up in a table that has too few."""
+    """Positions that the step counts up or is given, and looks up in a table that has too few."""
     highest: dict[Buffer, float] = {}
     operators = Operators()
     for op in graph.ops:
+        for value, saved in (op.saved or {}).items():
+            if saved.range and value.buffer.producer is None:
+                highest[value.buffer] = saved.range[1]
         for value, bound in _bounds(op, operators) if any(v.buffer in highest for v in op.reads) else ():
             if (index := highest.get(value.buffer, 0)) > bound:
                 yield (

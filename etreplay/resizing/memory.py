@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import accumulate
 
-from etreplay.graph.model import Graph
+from etreplay.graph.model import Graph, Value
 from etreplay.recorded import Allocation, DeviceMemory, extent
 from etreplay.resizing.alignment import Alignment
 from etreplay.resizing.integers import Integers
@@ -34,8 +34,13 @@ def resized_memory(aligned: Alignment, resized: Graph, integers: Integers) -> di
         each if sizes[each] == each.nbytes else replace(each, nbytes=-(-sizes[each] // step) * step)
         for each in memories[-1].allocations
     )
-    unknown_bytes = memories[-1].unknown_bytes
-    return {device: DeviceMemory(unknown_bytes + _peak(allocations), unknown_bytes, allocations)}
+    unknown_bytes = _grown(tuple(memory.unknown_bytes for memory in memories), integers)
+    return {device: DeviceMemory(unknown_bytes + peak_bytes(allocations), unknown_bytes, allocations)}
+
+
+def _bytes_reached(value: Value) -> int:
+    """From the start of its buffer."""
+    return extent(value.ref) * value.ref.itemsize
 
 
 def _with_tensors(
@@ -50,8 +55,8 @@ def _with_tensors(
         for new, *values in zip(*(op.tensors for op in ops), strict=True):
             blocks = [value.buffer.allocation for value in values]
             if block := blocks[-1]:
-                ends = (extent(value.ref) * value.ref.itemsize for value in (values[-1], new))
-                needed[block] = tuple(map(max, needed.get(block, (0, 0)), ends))  # type: ignore[assignment]
+                before, after = needed.get(block, (0, 0))
+                needed[block] = max(before, _bytes_reached(values[-1])), max(after, _bytes_reached(new))
                 if all(blocks):
                     recorded.setdefault(block, tuple(each.nbytes for each in blocks if each))
     sizes = {}
@@ -106,7 +111,7 @@ def _grown(series: Series, integers: Integers) -> int:
     return approximately(integers.sizes, series, integers.size)
 
 
-def _peak(allocations: Iterable[Allocation]) -> int:
+def peak_bytes(allocations: Iterable[Allocation]) -> int:
     changes: Counter[tuple[int, bool]] = Counter()  # At one place, blocks are made before any is freed.
     for each in allocations:
         changes[-1 if each.made_at is None else each.made_at, False] += each.nbytes

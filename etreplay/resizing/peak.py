@@ -7,7 +7,6 @@ from etreplay.options import Options
 from etreplay.pipeline.memory import estimate_memory
 from etreplay.pipeline.settings import place
 from etreplay.program.lowering.lower import for_planning, lower
-from etreplay.trace.model import Trace
 
 _ON_A_GPU = (
     "The memory of CUDA and its libraries, and what torch's allocator reserves but cannot use. "
@@ -27,10 +26,9 @@ class Peak(NamedTuple):
     left_out: list[str]
 
 
-def estimated_peak(trace: Trace, graph: Graph) -> Peak:
+def estimated_peak(graph: Graph) -> Peak:
     around = _ON_A_GPU if any(op.uses_gpu for op in graph.ops) else _ON_A_CPU
-    if trace.recording and trace.recording.memory:
-        [memory] = trace.recording.memory.values()
-        return Peak(memory.peak_bytes, [around, _OTHER_KERNELS, _OTHER_STEPS])
+    if graph.memory:
+        return Peak(graph.memory.peak_bytes, [around, _OTHER_KERNELS, _OTHER_STEPS])
     program = lower(graph, place(graph, Options()), issuer=for_planning)
     return Peak(estimate_memory(program).estimated_peak_bytes or 0, [_NOT_RECORDED, around, _OTHER_STEPS])

@@ -6,18 +6,20 @@ from itertools import zip_longest
 
 from etreplay.errors import InputError, checked
 from etreplay.graph.build import build_graph
+from etreplay.graph.memory import link_allocations
 from etreplay.graph.model import Graph, Op
 from etreplay.inference.fake_results import FakeResults
 from etreplay.operators.resolve import Operator, Operators
 from etreplay.options import Options
 from etreplay.resizing.alignment import AlignedCall, align
 from etreplay.resizing.assembly import with_calls
-from etreplay.resizing.calls import Calls, Resized
+from etreplay.resizing.calls import Calls, ResizedCall
 from etreplay.resizing.data_dependent import integers_from_data
 from etreplay.resizing.integers import Integers, NoFitError, listed
 from etreplay.resizing.limits import first_limit
 from etreplay.resizing.memory import resized_memory
 from etreplay.resizing.one_size import check_one_size
+from etreplay.resizing.page_faults import heap_faults
 from etreplay.resizing.polynomials import Series
 from etreplay.results.collector import long_lived
 from etreplay.results.notice import Notice
@@ -59,12 +61,15 @@ class Resizer:
         if limit := first_limit(aligned.graph, graph):
             raise self._refusal(limit[0], size, limit[1])
         if trace.recording:
-            trace.recording = replace(trace.recording, memory=resized_memory(aligned, graph, integers))
+            memory = resized_memory(aligned, graph, integers)
+            faults = heap_faults([each.recording for each in aligned.traces], memory.get("cpu"))
+            trace.recording = replace(trace.recording, memory=memory, page_faults=faults)
+            graph = replace(graph, memory=link_allocations(trace, graph))
         return checked(trace), graph
 
-    def _calls(self, integers: Integers) -> tuple[dict[int, Resized], list[Op]]:
+    def _calls(self, integers: Integers) -> tuple[dict[int, ResizedCall], list[Op]]:
         """By node id, and the ops whose shapes are estimates."""
-        calls, resized, estimated = Calls(integers, self._fakes), dict[int, Resized](), []
+        calls, resized, estimated = Calls(integers, self._fakes), dict[int, ResizedCall](), []
         for op, call in self._aligned.ops:
             estimates = integers.estimates
             try:
@@ -78,9 +83,9 @@ class Resizer:
                 resized.setdefault(call.node.id, calls.apart().resize(call, None))
         return resized, estimated
 
-    def _inner_calls(self, outermost: AlignedCall, calls: Calls) -> dict[int, Resized]:
+    def _inner_calls(self, outermost: AlignedCall, calls: Calls) -> dict[int, ResizedCall]:
         """A replay does not make them, so those of one call are left out together if any does not fit."""
-        found: dict[int, Resized] = {}
+        found: dict[int, ResizedCall] = {}
         pending = [outermost]
         while pending:
             inner = pending.pop().inner

@@ -15,6 +15,7 @@ from etreplay.runtime.calibration import Costs, python_call_us
 _NO_GAP = Gap(0.0, 0.0, 0.0)
 _LONG_US = 200.0  # A longer gap may be a sleep or a read, which a faster host would not shorten.
 _FEW_ELEMENTS = 32_768  # torch does not think so little work worth a second thread.
+_NEGLIGIBLE_ELEMENTS = 512  # An op on so few takes as long as it did at another size.
 _STRETCH = 32  # So many small ops in a row give the host's speed, which on a shared machine keeps changing.
 _MOST_SLOWDOWN = 4.0  # An op that differs by more was interrupted.
 
@@ -47,13 +48,16 @@ def host_work(
     original: Sequence[Gaps],
     replay: Sequence[Gaps],
     costs: Costs,
+    is_resized: bool,
 ) -> list[HostWork]:
     """From the original's step with the median total. `autograd_nodes` has a count for each op, in order."""
     autograd_us = {op: count * costs.autograd_us for op, count in autograd_nodes.items()} | {END: 0.0}
     own = {node: _typical([step[node] for step in replay if node in step]) for node in replay[0]}
     # A replay has no autograd, so its ops would otherwise suggest a faster host.
     own = {node: gap._replace(op_us=gap.op_us + autograd_us.get(node, 0.0)) for node, gap in own.items()}
-    small = {each.op.id for each in program.instructions if each.role == CALL and _is_small(each, program)}
+    most = _NEGLIGIBLE_ELEMENTS if is_resized else _FEW_ELEMENTS
+    calls = (each for each in program.instructions if each.role == CALL)
+    small = {each.op.id for each in calls if _is_small(each, program, most)}
     steps = []
     for gaps in original:
         nodes = [node for node in autograd_us if node in gaps]
@@ -75,13 +79,13 @@ def _beyond(node: int, theirs: Gap, ours: Gap | None, slowdown: float, label_us:
     return HostWork(node, time_us, theirs.loading_us, theirs.optimizer_us, theirs.sync, after_sync_us)
 
 
-def _is_small(call: Instruction, program: Program) -> bool:
+def _is_small(call: Instruction, program: Program, most_elements: int) -> bool:
     """Whether the call's time is all the host's: it is a view, launches a kernel, or has next to no work."""
     if call.has_no_effect or (call.returns_only_aliases and not call.writes):
         return True
     if not program.placement.as_recorded or call.op.id in program.substituted:
         return False
-    return sum(var.ref.numel for var in (*call.reads, *call.defines) if not var.on_gpu) <= _FEW_ELEMENTS
+    return sum(var.ref.numel for var in (*call.reads, *call.defines) if not var.on_gpu) <= most_elements
 
 
 def _slowdowns(nodes: list[int], original: Gaps, replay: Gaps, small: set[int]) -> dict[int, float]:
