@@ -28,7 +28,7 @@ def resize(
 ) -> Resized:
     """The recording that another batch size or sequence length would give, from recordings at `sizes`.
 
-    The new size is `to`, or the largest whose estimated peak memory is within `fit`: a number of bytes, or a
+    The new size is `to`, or the largest that is estimated to run within `fit`: a number of bytes, or a
     text such as "80GiB". With `output`, the recording is written to that folder.
 
     Raises InputError if the recordings do not settle it, and says what to record then.

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     wanted = parser.add_mutually_exclusive_group(required=True).add_argument
     wanted("--to", metavar="N", type=int, help="the new size")
-    wanted("--fit", metavar="MEMORY", help="find the largest size whose tensors fit in this, such as 80GiB")
+    wanted("--fit", metavar="MEMORY", help="find the largest size that fits in this, such as 80GiB")
     add(
         "-o",
         "--output",

@@ -80,7 +80,7 @@ def collective_rows(graph: Graph, groups: dict[int, Group] | None) -> list[Colle
 def original(trace: Trace, graph: Graph) -> Original:
     """The original's time for the selected step, and where that comes from."""
     if trace.resized:
-        return Original()
+        return Original(source="resized")
     found = Original(peak_bytes=graph.memory.peak_bytes if graph.memory else None)
     timings = [op.node.timing for op in graph.ops if op.node.timing]
     if trace.baseline and (timings or trace.is_profile):

@@ -83,6 +83,7 @@ def _add_plan(inspection: Inspection, graph: Graph, options: Options) -> None:
         inspection.problems.append(str(problem))
     inspection.warnings += program.warnings
     found.estimated_peak_bytes, found.input_bytes = memory.estimated_peak_bytes or 0, memory.input_bytes or 0
+    found.lower_bound = memory.lower_bound
     obstacles: dict[tuple[str, str], Obstacle] = {}
     sites = {each.node: each.site for each in graph.missing} | {op.id: op.node.site for op in graph.ops}
     for skip in covered.skipped:

@@ -48,6 +48,8 @@ def all_facts(result: Result, parts: StepParts | None) -> Facts:
 
 
 def describe_original(original: Original) -> str:
+    if original.source == "resized":
+        return "none, since the recording was resized"
     parts = []
     if original.step_ms is not None:
         parts.append(step_time(original.step_ms))

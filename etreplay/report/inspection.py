@@ -91,7 +91,7 @@ def _facts(inspection: Inspection, slowest: RankInspection) -> list[tuple[str, s
     if not (ranks := inspection.ranks):
         return []
     fullest = max(ranks, key=lambda rank: rank.estimated_peak_bytes or 0)
-    is_lower_bound = fullest.original.peak_bytes is None and not inspection.inferred_dataflow
+    is_lower_bound = fullest.lower_bound and not inspection.inferred_dataflow
     memory = Memory(None, fullest.estimated_peak_bytes, fullest.input_bytes, is_lower_bound)
     contents = [
         counted(sum(rank.nodes for rank in ranks), "node"),

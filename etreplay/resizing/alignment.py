@@ -17,6 +17,9 @@ from etreplay.text import excerpt, printable
 from etreplay.trace.model import PARAM_COMMS, Node, Trace
 
 _SAME_PROGRAM = "Record one program each time, and change nothing but the size"
+_SAME_OPS = (
+    f"{_SAME_PROGRAM}. A step that loops over the size, or takes another path by it, cannot be resized"
+)
 
 
 class Tensors(tuple[TensorRef, ...]):
@@ -83,7 +86,8 @@ def align(traces: list[Trace], sizes: Series) -> Alignment:
         try:
             aligned.calls.append(_aligned_call(nodes))
         except _DifferenceError as error:
-            raise aligned.difference(f"they differ at {ops[-1].describe()}, which has {error}") from None
+            text = f"they differ at {ops[-1].describe()}, which has {error}"
+            raise aligned.difference(text, _SAME_OPS) from None
         _add_inner_calls(aligned.calls[-1])
         aligned.around += _ancestors(nodes, seen)
     return aligned
@@ -109,10 +113,7 @@ def _other_ops(aligned: Alignment, ops: Sequence[Op | None]) -> InputError:
     text = f"their ops differ. After {len(aligned.calls):,} that match, {found}"
     if any(op and op.context.phase == "data" for op in ops):
         return aligned.difference(text, "The DataLoader reads each sample in the step: give it num_workers=1")
-    return aligned.difference(
-        text,
-        f"{_SAME_PROGRAM}. A step that loops over the size, or takes another path by it, cannot be resized",
-    )
+    return aligned.difference(text, _SAME_OPS)
 
 
 def _aligned_call(nodes: tuple[Node, ...]) -> AlignedCall:

@@ -13,8 +13,8 @@ from etreplay.recorded import TensorRef, leaves, map_leaves
 from etreplay.resizing.alignment import AlignedCall, Numbers, Tensors
 from etreplay.resizing.arguments import with_new_numbers
 from etreplay.resizing.computed import Computed, computed_results
-from etreplay.resizing.integers import LARGEST_OFFSET, Dimension, Integers, NoFitError, Shapes
-from etreplay.resizing.polynomials import approximately, is_proportional, offset_from, varies
+from etreplay.resizing.integers import Dimension, Integers, NoFitError, Shapes
+from etreplay.resizing.polynomials import LARGEST_OFFSET, approximately, is_proportional, offset_from, varies
 from etreplay.resizing.scalars import resized_scalar
 
 _FEWEST_POSITIONS = 8  # Below this, a few labels may well reach as high as the size by chance.

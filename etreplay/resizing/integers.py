@@ -10,13 +10,12 @@ from fractions import Fraction
 from itertools import combinations
 from math import gcd, prod
 
-from etreplay.resizing.polynomials import Series, believable, evaluate, offset_from, varies
+from etreplay.resizing.polynomials import LARGEST_OFFSET, Series, believable, evaluate, offset_from, varies
 
 Dimension = tuple[Series, int]  # As recorded, and at the new size.
 Shapes = Sequence[Sequence[Dimension]]
 
 _MOST_FACTORS = 4
-LARGEST_OFFSET = 2  # Such as a class token, or the last position.
 
 
 class NoFitError(Exception):

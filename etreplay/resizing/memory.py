@@ -9,13 +9,11 @@ from itertools import accumulate
 from etreplay.graph.model import Graph, Value
 from etreplay.recorded import Allocation, DeviceMemory, extent
 from etreplay.resizing.alignment import Alignment
+from etreplay.resizing.cuda_allocator import BLOCK_BYTES, SMALL_BYTES, rounded_up
 from etreplay.resizing.integers import Integers
 from etreplay.resizing.polynomials import Series, approximately, varies
 
 Lifetime = tuple[int | None, int | None]  # The positions of the ops at which a block was made and freed.
-
-_CUDA_BLOCK_BYTES = 512
-_CUDA_SPARE_BYTES = 1 << 20  # Its allocator hands out a block that is this much larger rather than split it.
 
 
 def resized_memory(aligned: Alignment, resized: Graph, integers: Integers) -> dict[str, DeviceMemory]:
@@ -29,9 +27,9 @@ def resized_memory(aligned: Alignment, resized: Graph, integers: Integers) -> di
     if len(memories) < len(devices) or not (device := devices[-1]):
         return {}
     sizes = _without_tensors(aligned, memories, integers) | _with_tensors(aligned, resized, integers, device)
-    step = 1 if device == "cpu" else _CUDA_BLOCK_BYTES
+    step = 1 if device == "cpu" else BLOCK_BYTES
     allocations = tuple(
-        each if sizes[each] == each.nbytes else replace(each, nbytes=-(-sizes[each] // step) * step)
+        each if sizes[each] == each.nbytes else replace(each, nbytes=rounded_up(sizes[each], step))
         for each in memories[-1].allocations
     )
     unknown_bytes = _grown(tuple(memory.unknown_bytes for memory in memories), integers)
@@ -61,9 +59,7 @@ def _with_tensors(
                     recorded.setdefault(block, tuple(each.nbytes for each in blocks if each))
     sizes = {}
     for block, (before, after) in needed.items():
-        spare = (
-            0 if device == "cpu" else _CUDA_SPARE_BYTES if before > _CUDA_SPARE_BYTES else _CUDA_BLOCK_BYTES
-        )
+        spare = 0 if device == "cpu" else SMALL_BYTES if before > SMALL_BYTES else BLOCK_BYTES
         if block.nbytes - before <= spare or block not in recorded:
             sizes[block] = block.nbytes if before == after else after
         else:

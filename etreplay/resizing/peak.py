@@ -9,12 +9,12 @@ from etreplay.pipeline.settings import place
 from etreplay.program.lowering.lower import for_planning, lower
 
 _ON_A_GPU = (
-    "The memory of CUDA and its libraries, and what torch's allocator reserves but cannot use. "
-    "Leave room for them: the limit is for tensors, as `torch.cuda.max_memory_allocated` counts them."
+    "The memory of CUDA, NCCL and other libraries, often 1 GiB or more, so leave room for it. What torch's "
+    "allocator reserves beyond the tensors: --fit counts that for a recording, as one stream would need it."
 )
-_ON_A_CPU = "The memory of Python, torch and its libraries, and what malloc keeps. The limit is for tensors."
+_ON_A_CPU = "The memory of Python, torch and its libraries, and what malloc keeps beyond the tensors."
 _OTHER_KERNELS = "A kernel's own workspace is scaled from the recordings, but it may choose another method."
-_OTHER_STEPS = "Other steps, such as the first, an evaluation or the saving of a checkpoint."
+_OTHER_STEPS = "Other steps, such as an evaluation or the saving of a checkpoint."
 _NOT_RECORDED = (
     "Tensors that the step does not touch or that the program keeps after their last use, and kernels' "
     "workspaces. That can be much; `etreplay record` saves them."

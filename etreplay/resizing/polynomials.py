@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
-from math import log
+from math import log, prod
 
 Series = tuple[int, ...]  # One number as each recording has it, in the order of their sizes.
 Polynomial = list[Fraction]  # Its coefficients, from the constant up.
 
 HIGHEST_POWER = 4
+LARGEST_OFFSET = 2  # Between a dimension and the size, such as for a class token or the last position.
 
 
 def varies(series: Sequence[object]) -> bool:
@@ -59,9 +60,9 @@ def believable(sizes: Series, series: Series) -> Polynomial | None:
     # Rounding leaves odd fractions. Halves without a constant come from counting pairs.
     largest_denominator = 1 if polynomial[0] else 2
     is_whole = all(factor.denominator <= largest_denominator for factor in polynomial)
-    # A line through two points of a parabola crosses zero not far below the first.
-    keeps_its_sign = evaluate(polynomial, max(sizes[0] // 3, 1)) * series[-1] >= 0
-    return polynomial if is_whole and keeps_its_sign else None
+    # Where the true degree is higher, the constant comes out near the product of the sizes, or above it.
+    has_small_constant = abs(polynomial[0]) <= max(LARGEST_OFFSET, prod(sizes) // 8)
+    return polynomial if is_whole and has_small_constant else None
 
 
 def approximately(sizes: Series, series: Series, size: int) -> int:

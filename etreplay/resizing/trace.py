@@ -37,7 +37,9 @@ class SizeError(InputError):
 class Resizer:
     """Making one raises InputError unless the traces are of one program at the given sizes, which rise."""
 
-    def __init__(self, traces: list[Trace], sizes: Series) -> None:
+    def __init__(self, traces: list[Trace], sizes: Series, names: list[str]) -> None:
+        """`names` are what the new trace calls the recordings."""
+        self._names = names
         self._aligned = align(traces, sizes)
         self._from_data = integers_from_data(self._aligned)
         check_one_size(self._aligned, self._from_data)
@@ -104,7 +106,7 @@ class Resizer:
     def _warnings(self, size: int, estimated: list[Op]) -> list[Notice]:
         traces, sizes = self._aligned.traces, self._aligned.sizes
         message = (
-            f"this is no measurement, but was resized to {size:,} from {listed([t.name for t in traces])}, "
+            f"this is no measurement, but was resized to {size:,} from {listed(self._names)}, "
             f"at sizes {listed(sizes)}. It has no original time."
         )
         warnings = [Notice("resized", message)]

@@ -65,6 +65,7 @@ class RankInspection:
     collective_mix: dict[str, int] = field(default_factory=dict)
     estimated_peak_bytes: int | None = None
     input_bytes: int | None = None
+    lower_bound: bool = True  # As in a result's memory.
     original: Original = field(default_factory=Original)
     obstacles: list[Obstacle] = field(default_factory=list)
     substitutions: list[PlannedSubstitution] = field(default_factory=list)

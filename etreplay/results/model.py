@@ -220,7 +220,7 @@ class Memory:
 @dataclass
 class Original:
     step_ms: float | None = None
-    source: str | None = None  # unprofiled, kineto or kineto+observer
+    source: str | None = None  # unprofiled, kineto or kineto+observer; or resized, which has no figures.
     linked: float | None = None
     op_source: str | None = None  # Where the times of single ops come from: kineto or kineto+observer.
     profiled_step_ms: float | None = None  # The step in the profile that the ops' times come from.

@@ -14,6 +14,7 @@ import etreplay
 from etreplay.cli import main
 from etreplay.options import Options
 from etreplay.results.file import save_result
+from etreplay.results.resized import Resized
 from tests.results.build import repeated
 
 ROOT = Path(__file__).parents[2]
@@ -31,6 +32,7 @@ FLAGS = {
     "record": "-o --output --warmup --iters --profiled --calls-per-step --save-data --step-on "
     "--stop --uncompiled",
     "share": "--kineto -o --output --import",
+    "resize": "--sizes --to --fit -o --output --import",
     "compare": f"--by {GATE}",
     "ab": f"{SIDES} {SELECTION} {TIMING} --budget --one-at-a-time {GATE}",
     "ops": f"--kineto {SELECTION} {TORCH} --mode --repeats --top --name --with-backward --timing --cache "
@@ -53,7 +55,7 @@ def keywords(function):
 def test_the_package():
     assert_offers(
         dir(etreplay),
-        "load replay compare record rules Trace Graph Result EtreplayError InputError ReplayError",
+        "load replay compare record resize rules Trace Graph Result EtreplayError InputError ReplayError",
     )
     assert all(getattr(etreplay, name) for name in etreplay.__all__)
 
@@ -77,6 +79,7 @@ def test_keywords():
         "save_data",
         "uncompiled",
     }
+    assert set(keywords(etreplay.resize)) == {"recordings", "sizes", "to", "fit", "output", "imports"}
     gate = {"by", "threshold", "memory_threshold", "fail_inconclusive"}
     assert set(keywords(etreplay.compare)) == {"base", "new", *gate}
     # Each field of Options is a keyword of `replay`, and most become keys of a result's settings.
@@ -92,6 +95,7 @@ def test_traces_graphs_results_and_recorders(tmp_path):
     assert_offers(dir(trace), "name ranks graph to_pandas")
     assert_offers(dir(trace.graph()), "to_networkx to_pandas draw")
     assert_offers(dir(etreplay.record(tmp_path)), "step done")
+    assert_offers(dir(Resized(2, 0, [])), "size estimated_peak_bytes left_out path limit warnings")
     result = etreplay.Result.load(ROOT / "tests/results/format1/mlp.json")
     keys = "trace environment settings coverage step memory original inputs ops collectives verification plan"
     keys += " modules"
