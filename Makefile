@@ -53,6 +53,9 @@ bench-cuda: install-cuda
 	$(NULL_GPU) -m benchmarks.fidelity kernels
 	$(NULL_GPU) -m benchmarks.speed_ups cuda-graph
 	$(NULL_GPU) -m benchmarks.profiles.public
+	$(NULL_GPU) -m benchmarks.resize shapes --device cuda
+	$(NULL_GPU) -m benchmarks.resize step --device cuda
+	$(NULL_GPU) -m benchmarks.resize fit --device cuda
 	$(NULL_GPU) -m benchmarks.gpu_check --out out/null-gpu-modes --seconds 1500 --part modes
 
 # Installs nothing, so that it works offline: without the environment it uses PYTHON as it is.

@@ -21,6 +21,8 @@ BENCHMARKS = (
     "profiles.whole_step",
     "profiles.loading speed",
     "profiles.loading size",
+    "resize shapes",
+    "resize step",
     "distributed",
     "pt2",
     "ops",

@@ -7,8 +7,6 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-# glibc maps a block of this size afresh each time, and in the end takes all smaller ones from its heap.
-LARGEST_HEAP_BLOCK = 32 << 20
 _CGROUP = Path("/sys/fs/cgroup")
 
 

@@ -3,10 +3,11 @@
 import mmap
 from collections.abc import Sequence
 
-from etreplay.host import LARGEST_HEAP_BLOCK
 from etreplay.recorded import DeviceMemory
 from etreplay.resizing.memory import peak_bytes
 from etreplay.trace.model import Recording
+
+_MAPPED_BYTES = 32 << 20  # From this size up, glibc never takes a block from its heap.
 
 
 def heap_faults(recordings: Sequence[Recording | None], resized: DeviceMemory | None) -> int | None:
@@ -22,10 +23,10 @@ def heap_faults(recordings: Sequence[Recording | None], resized: DeviceMemory | 
 
 def _heap_bytes(memory: DeviceMemory) -> int:
     made = (each for each in memory.allocations if each.made_at is not None)
-    return peak_bytes(each for each in made if each.nbytes < LARGEST_HEAP_BLOCK)
+    return peak_bytes(each for each in made if each.nbytes < _MAPPED_BYTES)
 
 
 def _mapped_bytes(memory: DeviceMemory) -> int:
     """Such blocks are fresh pages each time, in a replay too."""
     made = (each.nbytes for each in memory.allocations if each.made_at is not None)
-    return sum(nbytes for nbytes in made if nbytes >= LARGEST_HEAP_BLOCK)
+    return sum(nbytes for nbytes in made if nbytes >= _MAPPED_BYTES)

@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from etreplay.errors import DoesNotFitError, InputError
-from etreplay.host import LARGEST_HEAP_BLOCK, cpu_name, free_main_memory
+from etreplay.host import cpu_name, free_main_memory
 from etreplay.options import Options
 from etreplay.program.memory import plan_memory
 from etreplay.program.model import Program
@@ -65,7 +65,7 @@ def keep_heap() -> ctypes.CDLL | None:
     if is_tuned or "glibc.malloc" in os.getenv("GLIBC_TUNABLES", "") or platform.libc_ver()[0] != "glibc":
         return None
     libc = ctypes.CDLL(None)
-    libc.mallopt(-3, LARGEST_HEAP_BLOCK)  # M_MMAP_THRESHOLD.
+    libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD, where it ends up in a program that frees large tensors.
     libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: never.
     return libc
 
@@ -83,7 +83,7 @@ def heap_kept() -> Iterator[None]:
         # glibc cannot go back to adjusting the thresholds itself. Their starting values, once fixed, would
         # map every tensor afresh, so they stay where its own adjustment ends.
         if libc:
-            libc.mallopt(-1, 2 * LARGEST_HEAP_BLOCK)
+            libc.mallopt(-1, 64 << 20)
             libc.malloc_trim(0)
 
 

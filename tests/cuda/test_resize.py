@@ -72,7 +72,11 @@ def runs(batch):
 
 def test_the_real_step_runs_just_below_the_size_that_fits_and_not_above(tmp_path, held_bytes):
     limit_bytes = 8 << 30
-    found = etreplay.resize(recordings(wide_head, (2, 4), tmp_path), sizes=(2, 4), fit=limit_bytes)
+    sources = recordings(wide_head, (2, 4), tmp_path)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    found = etreplay.resize(sources, sizes=(2, 4), fit=limit_bytes)
+    assert torch.cuda.max_memory_allocated() - before < 1 << 20
     torch.cuda.set_per_process_memory_fraction(limit_bytes / torch.cuda.mem_get_info()[1])
     assert runs(int(found.size * 0.9)) and not runs(int(found.size * 1.1))
     assert found.estimated_peak_bytes < 0.9 * limit_bytes and "fragmentation" in codes(found)
