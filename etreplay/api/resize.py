@@ -59,7 +59,8 @@ def _recorded_sizes(sizes: Iterable[int], count: int) -> list[int]:
             "one recording cannot show what depends on the size. Record at two batch sizes, such as 2 and 4, "
             "or at three sequence lengths."
         )
-    found = [_size(size, "--sizes") for size in (sizes if isinstance(sizes, Iterable) else [sizes])]
+    is_list = isinstance(sizes, Iterable) and not isinstance(sizes, str)
+    found = [_size(size, "--sizes") for size in (sizes if is_list else [sizes])]
     if not len(found) == len(set(found)) == count:
         raise InputError(
             f"--sizes is {','.join(map(str, found))}, for {count} recordings. Give the size of each, "
@@ -69,7 +70,7 @@ def _recorded_sizes(sizes: Iterable[int], count: int) -> list[int]:
 
 
 def _size(size: object, flag: str) -> int:
-    if size == 1:
+    if isinstance(size, Integral) and size == 1:
         raise InputError(
             f"{flag} cannot be 1: torch takes other paths for a dimension of 1, so it lines up with no "
             "other size. Resize between sizes of 2 or more, and record size 1 itself if you need it."
@@ -80,7 +81,8 @@ def _size(size: object, flag: str) -> int:
 
 
 def _bytes(amount: object) -> int:
-    if isinstance(amount, Integral | float) and 1 <= float(amount) < 2**80:
+    amount = int(amount) if isinstance(amount, Integral) else amount
+    if isinstance(amount, int | float) and 1 <= amount < 2**80:
         return int(amount)
     if isinstance(amount, str) and (found := _AMOUNT.fullmatch(amount.strip())):
         number, prefix, is_binary = found.groups()

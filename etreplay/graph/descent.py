@@ -49,6 +49,8 @@ class Descent:
                 kernels = self._kernels_of(node)
                 if len(kernels) > 1 or (kernels and kernels[0] is not node and len(kernels[0].outputs) > 1):
                     self._hide(node, kernels, hidden_storages, hidden_views)
+                elif hidden_storages and kernels:
+                    _forget_copies(kernels[0], hidden_storages)
 
     def _find_reads(self, inputs: list, storages: dict, views: dict) -> None:
         for ref in tensors(inputs):
@@ -63,6 +65,7 @@ class Descent:
         known = [*tensors(node.inputs), *tensors(node.outputs)]
         known_ids, known_storages = {ref.id for ref in known}, {ref.storage for ref in known}
         for kernel in kernels:
+            _forget_copies(kernel, storages)
             for ref in tensors(kernel.outputs):
                 if ref.numel and ref.storage not in known_storages:
                     storages[ref.storage] = ref, kernel
@@ -113,6 +116,14 @@ class Descent:
             has_substitute = rules.substitutes_for(operator.name, operator.overload_name, operator.has_out)
             return not has_substitute and children_compute(node, operator, self._operators)
         return node.id in self.forced and any(child.schema or child.children for child in node.children)
+
+
+def _forget_copies(kernel: Node, storages: dict) -> None:
+    """Backward reads the copy that autograd took inside an in-place op, not what had its address before."""
+    for child in kernel.children:
+        if child.name == "aten::clone":
+            for ref in tensors(child.outputs):
+                storages.pop(ref.storage, None)
 
 
 def children_compute(node: Node, operator: Operator, operators: Operators) -> bool:

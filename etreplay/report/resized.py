@@ -20,6 +20,7 @@ def resized_document(resized: Resized, sizes: list[int], limit: str | None) -> D
         f"from recordings at sizes {', '.join(map(str, sorted(sizes)))}; nothing was run",
         facts=[
             ("Peak memory", f"about {size(resized.estimated_peak_bytes)} of tensors on one device"),
+            ("Assumes", "that the program takes the same branches as at the recorded sizes"),
             ("Why no larger", resized.limit or ""),
             ("Next", f"etreplay {path}" if path else "add -o FOLDER to write the recording, and replay that"),
         ],

@@ -10,6 +10,7 @@ from etreplay.recorded import map_leaves
 from etreplay.resizing.alignment import AlignedCall, Numbers
 from etreplay.resizing.integers import Dimension, Integers, NoFitError
 from etreplay.resizing.scalars import resized_scalar
+from etreplay.resizing.slices import moving_bounds
 from etreplay.trace.model import PARAM_COMMS
 
 _SCALAR_TYPES = ("number", "float", "List[number]", "List[float]")
@@ -37,6 +38,8 @@ def with_new_numbers(
     def scalar(values: Numbers) -> Any:
         return resized_scalar(tuple(values), integers, shapes)
 
+    if bounds := moving_bounds(call, integers):
+        return [*inputs[:2], *bounds, *map_leaves(inputs[4:], Numbers, size)]
     if call.node.name in _SPLITS:
         return [inputs[0], _parts(inputs[1], shapes[0][inputs[2]], integers), *inputs[2:]]
     return [

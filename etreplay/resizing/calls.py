@@ -16,6 +16,7 @@ from etreplay.resizing.computed import Computed, computed_results
 from etreplay.resizing.integers import Dimension, Integers, NoFitError, Shapes
 from etreplay.resizing.polynomials import LARGEST_OFFSET, approximately, is_proportional, offset_from, varies
 from etreplay.resizing.scalars import resized_scalar
+from etreplay.resizing.slices import check_limits
 
 _FEWEST_POSITIONS = 8  # Below this, a few labels may well reach as high as the size by chance.
 
@@ -52,6 +53,8 @@ class Calls:
         computed = [Computed()] * len(results)
         if operator and has_changed:
             computed = computed_results(self._fakes, operator, call.node, inputs)
+            if not self._is_apart:
+                check_limits(call, inputs)
 
         arguments, made = {_key(tensors): ref for tensors, ref in given}, []
         for tensors, known in zip(results, computed, strict=True):
@@ -62,6 +65,8 @@ class Calls:
                 known = Computed(self._uncomputed_shape(tensors, call, operator, inputs, shapes))
             elif any(isinstance(each[-1], float) for each in numbers):
                 self._check_against_fit(tensors, known.shape, shapes)
+            else:
+                _check_constants(tensors, known.shape)
             made.append(self._remembered(tensors, known, shapes))
         remaining = iter(made)
         outputs = map_leaves(call.outputs, Tensors, lambda _: next(remaining))
@@ -81,7 +86,7 @@ class Calls:
         if any(value < 2 <= min(series) for series, value in own[0]):
             raise NoFitError(
                 f"would have the shape {list(known.shape)}, and torch takes other paths for a dimension "
-                "below 2. Choose a larger size"
+                "below 2. Choose a size nearer to the recorded ones"
             )
         if not self._is_apart:
             self._integers.known.add(own[0])
@@ -113,12 +118,12 @@ class Calls:
         ranges, sizes = [ref.range for ref in tensors if ref.range], self._integers.sizes
         if len(ranges) < len(tensors) or not varies(ranges):
             return ranges[-1] if len(ranges) == len(tensors) else None
-        ends = []
+        ends, is_telling = [], sizes[0 if len(sizes) == 2 else -1] >= _FEWEST_POSITIONS
         for series in zip(*ranges, strict=True):
             offset = offset_from(series, sizes)
             if not varies(series):
                 ends.append(series[0])
-            elif offset is not None and abs(offset) <= LARGEST_OFFSET and sizes[0] >= _FEWEST_POSITIONS:
+            elif offset is not None and abs(offset) <= LARGEST_OFFSET and is_telling:
                 ends.append(self._integers.size + offset)
         return (ends[0], ends[1]) if len(ends) == 2 and ends[0] <= ends[1] else None
 
@@ -157,6 +162,16 @@ class Calls:
             raise NoFitError(
                 f"takes a float that differs between the recordings, and would return {list(shape)} where "
                 f"they suggest {list(fitted)}. Give it sizes in place of that float, and record again"
+            )
+
+
+def _check_constants(tensors: Tensors, shape: tuple[int, ...]) -> None:
+    """Later ops may repeat such a dimension as a number, and nothing would tell that from a constant."""
+    for series, value in _dimensions(tensors, shape):
+        if not varies(series) and value != series[0]:
+            raise NoFitError(
+                f"would have a dimension of {value:,} that is {series[0]:,} in all recordings. Record at "
+                "sizes that lie further apart, so that it differs between them"
             )
 
 

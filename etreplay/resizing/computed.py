@@ -30,7 +30,7 @@ def computed_results(fakes: FakeResults, operator: Operator, node: Node, inputs:
     after = fakes.of(operator, _as_fake(inputs))
     if after is None:
         shapes = excerpt(", ".join(map(layout_text, leaves(inputs, TensorRef))))
-        error = fakes.error(operator, _as_fake(inputs))
+        error = str(fakes.error(operator, _as_fake(inputs))).rstrip(".")
         raise NoFitError(f"cannot take {shapes or inputs}: {error}. {_ANOTHER_PATH}")
     arguments = list(zip(leaves(node.inputs, TensorRef), leaves(inputs, TensorRef), strict=True))
     return [_trusted(*each, arguments) for each in _paired(node.outputs, before, after)]

@@ -15,6 +15,7 @@ from etreplay.resizing.polynomials import LARGEST_OFFSET, Series, believable, ev
 Dimension = tuple[Series, int]  # As recorded, and at the new size.
 Shapes = Sequence[Sequence[Dimension]]
 
+LARGER_TABLE = "Choose a smaller size, or record a model that was built for this one"
 _MOST_FACTORS = 4
 
 
@@ -86,6 +87,10 @@ class Integers:
             return int(min(known))
         growing = (whole for shape in reversed(shapes) if shape and varies((whole := _product(shape))[0]))
         value = self.share(series, next(growing, (self.sizes, self.size)))
+        # A mask may be regular, as one for all but the diagonal. Chance seldom gives such a polynomial.
+        regular = believable(self.sizes, series) if len(series) > 2 else None
+        if regular and not regular[0] and value / 2 < (exact := evaluate(regular, self.size)) < value * 2:
+            value = round(exact)
         self.known.add([(series, value)])
         return value
 
@@ -109,6 +114,8 @@ class Integers:
             f"Something rounds: choose a size that differs from a recorded one by a multiple of "
             f"{spacing(self.sizes)}, or record at sizes that round as {self.size} does"
         )
+        if not (self.size - self.sizes[0]) % spacing(self.sizes):
+            rounding = f"Record at other sizes, nearer to {self.size}"
         if not values:
             raise NoFitError(
                 f"{seen}, which does not settle it at {self.size}. Record at one more size. If the program "

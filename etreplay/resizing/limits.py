@@ -11,8 +11,8 @@ from etreplay.operators.resolve import Operators
 from etreplay.program.lowering.arguments import UnusableError
 from etreplay.program.lowering.needs import needs_of
 from etreplay.recorded import leaves
+from etreplay.resizing.integers import LARGER_TABLE
 
-_LARGER_TABLE = "Choose a smaller size, or record a model that was built for this one"
 _MASK_ALIGNMENT = 8  # Elements.
 
 
@@ -22,7 +22,7 @@ def first_limit(recorded: Graph, resized: Graph) -> tuple[Op, str] | None:
     overruns = dict(_overruns(resized))
     for old, op in zip(recorded.ops, resized.ops, strict=True):
         problem = None if old.id in before else overruns.get(op.id)
-        if problem := problem or _cut_short(old, op) or _misaligned_mask(old, op):
+        if problem := problem or _misaligned_mask(old, op):
             return op, problem
     return None
 
@@ -39,7 +39,7 @@ def _overruns(graph: Graph) -> Iterator[tuple[int, str]]:
             if (index := highest.get(value.buffer, 0)) > bound:
                 yield (
                     op.id,
-                    f"would look up position {index:,.0f} in a table of {bound + 1:,}. {_LARGER_TABLE}",
+                    f"would look up position {index:,.0f} in a table of {bound + 1:,}. {LARGER_TABLE}",
                 )
         found = _highest(op, highest)
         for value in (*op.writes, *filter(op.allocates, leaves(op.results, Value))):
@@ -84,20 +84,6 @@ def _highest(op: Op, highest: dict[Buffer, float]) -> float | None:
     if name == "sub" and type(call["other"]) is not Value:
         return own - other
     return own + other if name == "add" else own * other if name == "mul" and other >= 0 else None
-
-
-def _cut_short(old: Op, op: Op) -> str | None:
-    """A slice does not fail when it reaches past the end. It only returns less than was asked for."""
-    if op.name != "aten::slice" or type(end := op.call()["end"]) is not int:
-        return None
-    (old_end, old_length), length = (old.call()["end"], _sliced(old)), _sliced(op)
-    if length == old_length and old_end <= length < end:
-        return f"would take the first {end:,} of {op.reads[0]}, which has {length:,}. {_LARGER_TABLE}"
-    return None
-
-
-def _sliced(op: Op) -> int:
-    return op.call()["self"].shape[op.call()["dim"]]
 
 
 def _misaligned_mask(old: Op, op: Op) -> str | None:

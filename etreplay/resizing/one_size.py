@@ -43,7 +43,7 @@ def _check_sizes(aligned: Alignment) -> None:
                 first = first or f"the first tensor that differs {_seen(op, tensors)}"
     raise aligned.difference(
         f"no dimension follows the sizes {listed(aligned.sizes)}: {first or 'all shapes are the same'}",
-        "Give --sizes in the order of the recordings",
+        "Give --sizes the size that each was recorded at, in their order",
     )
 
 

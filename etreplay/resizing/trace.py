@@ -71,13 +71,18 @@ class Resizer:
 
     def _calls(self, integers: Integers) -> tuple[dict[int, ResizedCall], list[Op]]:
         """By node id, and the ops whose shapes are estimates."""
-        calls, resized, estimated = Calls(integers, self._fakes), dict[int, ResizedCall](), []
+        calls, resized, estimated = Calls(integers, self._fakes), dict[int, ResizedCall](), list[Op]()
         for op, call in self._aligned.ops:
             estimates = integers.estimates
             try:
                 resized[op.id] = calls.resize(call, self._operator(call))
             except NoFitError as error:
-                raise self._refusal(op, integers.size, str(error)) from None
+                cause = (
+                    f". It may be that the shapes of {estimated[0].describe()} depend on data"
+                    if estimated
+                    else ""
+                )
+                raise self._refusal(op, integers.size, f"{error}{cause}") from None
             estimated += [op] if integers.estimates > estimates else []
             resized |= self._inner_calls(call, calls.apart()) if call.inner else {}
         for call in self._aligned.around:
@@ -107,7 +112,8 @@ class Resizer:
         traces, sizes = self._aligned.traces, self._aligned.sizes
         message = (
             f"this is no measurement, but was resized to {size:,} from {listed(self._names)}, "
-            f"at sizes {listed(sizes)}. It has no original time."
+            f"at sizes {listed(sizes)}. It has no original time, and assumes that the program takes the "
+            "same branches at this size."
         )
         warnings = [Notice("resized", message)]
         if estimated:

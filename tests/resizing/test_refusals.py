@@ -105,6 +105,7 @@ TABLES = {
     "indexed": on_ones(lambda x: TABLE[torch.arange(len(x))], int),
     "from a mask": on_ones(lambda x: functional.embedding(x.ne(0).int().cumsum(0) - 1, TABLE), int),
     "sliced": on_ones(lambda x: TABLE[: len(x)].sin(), int),
+    "sliced and added": on_ones(lambda x: x + TABLE[: len(x)], lambda n: (n, 4)),
     "narrowed": on_ones(lambda x: TABLE.narrow(0, 0, len(x)).sin(), int),
     "given": given_positions,
 }
@@ -112,17 +113,39 @@ TABLES = {
 
 @pytest.mark.parametrize("name", TABLES)
 def test_a_table_takes_as_many_positions_as_it_has(name, tmp_path):
-    assert "at size 33" in refusal(TABLES[name], (8, 12, 16), 33, tmp_path / "more")
-    assert_exact(TABLES[name], (8, 12, 16), 32, tmp_path / "all")
+    said = refusal(TABLES[name], (4, 6, 8), 33, tmp_path / "more")
+    assert "at size 33" in said and "32" in said and "rounds" not in said
+    assert_exact(TABLES[name], (4, 6, 8), 32, tmp_path / "all")
+
+
+def test_a_window_that_no_recording_reaches(tmp_path):
+    program = on_ones(lambda x: x[-31:].sin(), int)
+    assert "has a window or a limit" in refusal(program, (8, 16), 64, tmp_path / "below")
+    assert_exact(program, (40, 48), 64, tmp_path / "above")
+
+
+def test_a_truncated_recording(tmp_path):
+    two, four = recordings(mlp, (2, 4), tmp_path)
+    trace = four / "rank0.et.json"
+    trace.write_bytes(trace.read_bytes()[: trace.stat().st_size // 2])
+    with pytest.raises(etreplay.InputError, match="is cut short"):
+        etreplay.resize([two, four], sizes=(2, 4), to=8)
 
 
 def padded(x):
     return functional.pad(x, (0, -len(x) % 8)).view(-1, 8).sum(1)
 
 
+def strided(length):
+    layer, x = torch.nn.Conv1d(2, 2, 4, stride=16), torch.ones(2, 2, length)
+    return lambda: layer(x).sum().backward()
+
+
 # Each has sizes that mislead a polynomial.
 TRAPS = {
     "padded to a multiple": (on_ones(padded, int), [(10, 12), (10, 12, 14), (10, 20), (10, 18), (9, 20, 35)]),
+    "padded by nothing": (on_ones(lambda x: functional.pad(x, (0, -len(x) % 8)), int), [(16, 24, 32)]),
+    "the same after a stride": (strided, [(36, 40, 44)]),
     "rounded up": (on_ones(lambda x: x.new_ones(-(-len(x) // 3)).sin() * x[0], int), [(10, 20), (8, 16, 32)]),
     "a square plus one": (on_ones(lambda x: x.new_ones(len(x) ** 2 + 1).sin(), int), [(4, 8), (4, 6, 8)]),
     "a square and a line": (on_ones(lambda x: x.new_ones(len(x) * (len(x) + 9)), int), [(2, 4), (16, 32)]),

@@ -1,5 +1,7 @@
 """A resized recording has the very calls of one that was made at that size."""
 
+import itertools
+
 import pytest
 import torch
 from torch.nn import functional
@@ -84,6 +86,23 @@ def test_a_means_divisor_follows_a_dimension_that_was_rounded(tmp_path):
 
     made, _ = assert_exact(program, (8, 16), 43, tmp_path)
     assert [inputs[1] for name, inputs, _ in calls_of(made.path) if name == "aten::div"] == [100]
+
+
+@pytest.mark.parametrize("start", [lambda step, batch: step * batch, lambda *_: torch.randint(100, ())])
+def test_a_batch_from_anywhere_in_a_dataset(start, tmp_path):
+    def program(batch):
+        data, steps = torch.ones(300, 4), itertools.count()
+        return lambda: data[(first := start(next(steps), batch)) : first + batch].sin()
+
+    made = resized(program, (2, 4), 250, tmp_path)
+    assert calls_of(made.path)[-1][2][0][1] == (250, 4)
+    assert_whole(etreplay.replay(made, iters=1, verify=True))
+
+
+def test_all_but_the_diagonal(tmp_path):
+    program = on_ones(lambda x: x[~torch.eye(len(x), dtype=torch.bool)].view(len(x), -1), lambda n: (n, n))
+    made = resized(program, (4, 6, 8), 50, tmp_path)
+    assert calls_of(made.path)[-1][2][0][1] == (50, 49)
 
 
 def test_a_probability_stays_one(tmp_path):
