@@ -32,7 +32,7 @@ def resized_memory(aligned: Alignment, resized: Graph, integers: Integers) -> di
         each if sizes[each] == each.nbytes else replace(each, nbytes=rounded_up(sizes[each], step))
         for each in memories[-1].allocations
     )
-    unknown_bytes = _grown(tuple(memory.unknown_bytes for memory in memories), integers)
+    unknown_bytes = memories[-1].unknown_bytes  # Workspaces, and the allocator's rounding, which is chance.
     return {device: DeviceMemory(unknown_bytes + peak_bytes(allocations), unknown_bytes, allocations)}
 
 
