@@ -59,6 +59,13 @@ def autograd_nodes(graph: Graph) -> dict[int, int]:
     return counts
 
 
+def ops_with_hooks(graph: Graph) -> set[int]:
+    """Those that may have run Python within them, as a checkpoint does for each saved tensor."""
+    counts = autograd_nodes(graph)
+    is_recomputed = any(counts[op.id] for op in graph.ops if op.context.phase == "backward")
+    return {op for op, count in counts.items() if count} if is_recomputed else set()
+
+
 def original_gaps(trace: Trace, graph: Graph) -> list[dict[int, Gap]]:
     """By node id, for each time that the step was profiled."""
     assert trace.baseline is not None

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from statistics import median
 
-from etreplay.graph.host_gaps import autograd_nodes, original_gaps, waiting_ops, why_no_gaps
+from etreplay.graph.host_gaps import autograd_nodes, ops_with_hooks, original_gaps, waiting_ops, why_no_gaps
 from etreplay.graph.model import Graph
 from etreplay.host import page_faults
 from etreplay.pipeline.peers import Peers
@@ -15,7 +15,7 @@ from etreplay.program.passes.host_time import host_time_us, spend_host_time
 from etreplay.progress import progress
 from etreplay.results.collector import collector_paused
 from etreplay.results.model import WholeStep
-from etreplay.runtime.host_work import host_work, rough_host_work, without_python_tracing
+from etreplay.runtime.host_work import host_work, rough_host_work, small_ops, without_python_tracing
 from etreplay.runtime.own_gaps import own_gaps
 from etreplay.runtime.page_faults import FreshPages
 from etreplay.runtime.profiling import device_busy_us
@@ -61,7 +61,8 @@ class WholeStepTimer:
             own, costs = own_gaps(
                 paused, self._run, self._prepare, int(steps), waiting_ops(graph), trace.baseline.has_shapes
             )
-            work = host_work(eager, autograd_nodes(graph), original, own, costs, bool(trace.resized))
+            small = small_ops(eager, is_resized=bool(trace.resized))
+            work = host_work(small, autograd_nodes(graph), ops_with_hooks(graph), original, own, costs)
         self.program = spend_host_time(runner.program, work)
         self._function = generate(self.program).function
 

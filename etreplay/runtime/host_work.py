@@ -42,28 +42,34 @@ def rough_host_work(ops: Sequence[int], original: Sequence[Gaps]) -> list[HostWo
     return [HostWork(node, min(median(times) / 2, _LONG_US)) for node, times in gaps.items() if times]
 
 
+def small_ops(program: Program, is_resized: bool) -> set[int]:
+    """Those whose time is all the host's, here and in the original."""
+    most = _NEGLIGIBLE_ELEMENTS if is_resized else _FEW_ELEMENTS
+    calls = (each for each in program.instructions if each.role == CALL)
+    return {each.op.id for each in calls if _is_small(each, program, most)}
+
+
 def host_work(
-    program: Program,
+    small: set[int],
     autograd_nodes: Mapping[int, int],
+    hooked: set[int],
     original: Sequence[Gaps],
     replay: Sequence[Gaps],
     costs: Costs,
-    is_resized: bool,
 ) -> list[HostWork]:
     """From the original's step with the median total. `autograd_nodes` has a count for each op, in order."""
     autograd_us = {op: count * costs.autograd_us for op, count in autograd_nodes.items()} | {END: 0.0}
     own = {node: _typical([step[node] for step in replay if node in step]) for node in replay[0]}
     # A replay has no autograd, so its ops would otherwise suggest a faster host.
     own = {node: gap._replace(op_us=gap.op_us + autograd_us.get(node, 0.0)) for node, gap in own.items()}
-    most = _NEGLIGIBLE_ELEMENTS if is_resized else _FEW_ELEMENTS
-    calls = (each for each in program.instructions if each.role == CALL)
-    small = {each.op.id for each in calls if _is_small(each, program, most)}
     steps = []
     for gaps in original:
         nodes = [node for node in autograd_us if node in gaps]
-        slowdowns = _slowdowns(nodes, gaps, own, small)
+        slowdowns, inside_us = _slowdowns(nodes, gaps, own, small - hooked), dict(autograd_us)
+        for node in small & hooked & gaps.keys() & own.keys():  # What they took longer went to the hooks.
+            inside_us[node] += min(max(gaps[node].op_us / slowdowns[node] - own[node].op_us, 0.0), _LONG_US)
         work = (_beyond(node, gaps[node], own.get(node), slowdowns[node], costs.label_us) for node in nodes)
-        steps.append([each._replace(us=each.us + autograd_us[each.node]) for each in work])
+        steps.append([each._replace(us=each.us + inside_us[each.node]) for each in work])
     return sorted(steps, key=lambda step: sum(each.us for each in step))[(len(steps) - 1) // 2]
 
 
