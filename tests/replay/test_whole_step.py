@@ -8,13 +8,16 @@ import time
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import etreplay
 from etreplay.cli.main import main
 from etreplay.gaps import END, Gap, ProfiledStep, Sync, measure_gaps
-from etreplay.graph.host_gaps import autograd_nodes
+from etreplay.graph.host_gaps import autograd_nodes, ops_with_hooks
 from etreplay.report.summary import brief_document
+from etreplay.runtime.calibration import Costs
+from etreplay.runtime.host_work import host_work
 from tests.modes.preparing import graph_of
 from tests.observe import observe
 from tests.replaying import codes, host_pauses, recorded
@@ -135,6 +138,28 @@ def test_autograds_nodes_are_counted_where_they_were_made(tmp_path):
     weights = torch.randn(64, requires_grad=True)
     graph = graph_of(observe(lambda: (weights.sin(), VALUES.cos(), weights.exp(), VALUES.tan()), tmp_path))
     assert list(autograd_nodes(graph).values()) == [1, 0, 1, 0]
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_only_a_step_that_recomputes_has_hooks_inside_its_ops(recomputes, tmp_path):
+    x = torch.ones(4, requires_grad=True)
+
+    def step():
+        y = checkpoint(lambda x: x.sin().exp(), x, use_reentrant=False) if recomputes else x.sin().exp()
+        y.sum().backward()
+
+    graph = graph_of(observe(step, tmp_path))
+    hooked = {op.name for op in graph.ops if op.id in ops_with_hooks(graph)}
+    assert "aten::sin" in hooked if recomputes else not hooked
+
+
+def test_time_in_hooks_is_host_work_and_no_sign_of_a_slower_host():
+    ops = range(64)
+    hooked = set(ops[::2])
+    original = {op: Gap(10.0, 0, 15.0 if op in hooked else 5.0) for op in ops}
+    replay = dict.fromkeys(ops, Gap(2.0, 0, 5.0))
+    work = host_work(set(ops), dict.fromkeys(ops, 0), hooked, [original], [replay], Costs(0.0, 0.0))
+    assert [each.us for each in work] == [18, 8] * 32
 
 
 def gaps_of(calls, waiting=(), other_work=(), syncs=(), transfers=()):

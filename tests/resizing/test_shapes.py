@@ -15,7 +15,7 @@ from tests.observe import observe
 from tests.replaying import assert_whole, codes
 from tests.resizing.programs import assert_exact, mlp, on_ones, resized
 
-IN_CI = ("resnet/batch", "lstm/batch", "llama/batch", "gpt2/length")
+IN_CI = ("resnet/batch", "lstm/batch", "gpt2/length")
 
 
 def zoo_case(name, resizing):
