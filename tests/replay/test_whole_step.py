@@ -144,9 +144,11 @@ def test_autograds_nodes_are_counted_where_they_were_made(tmp_path):
 def test_only_a_step_that_recomputes_has_hooks_inside_its_ops(recomputes, tmp_path):
     x = torch.ones(4, requires_grad=True)
 
+    def block(x):
+        return x.sin().exp().tanh().cos()
+
     def step():
-        y = checkpoint(lambda x: x.sin().exp(), x, use_reentrant=False) if recomputes else x.sin().exp()
-        y.sum().backward()
+        (checkpoint(block, x, use_reentrant=False) if recomputes else block(x)).sum().backward()
 
     graph = graph_of(observe(step, tmp_path))
     hooked = {op.name for op in graph.ops if op.id in ops_with_hooks(graph)}
