@@ -214,6 +214,10 @@ def map_leaves(tree: list[Any], kind: type, change: Callable[[Any], Any]) -> lis
     ]
 
 
+def rounded_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
 def extent(ref: TensorRef) -> int:
     """How many elements a storage needs to hold this view."""
     if not ref.numel:

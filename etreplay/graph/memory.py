@@ -9,7 +9,7 @@ from etreplay.graph.model import Buffer, Graph, Op, StepMemory, Value
 from etreplay.recorded import Allocation, MemoryKind, extent
 from etreplay.trace.model import ACCUMULATES_GRADIENT, Trace
 
-_ROUNDING_BYTES = 512  # Of CUDA's allocator.
+BLOCK_BYTES = 512  # CUDA's allocator rounds every size up to this.
 _WEIGHTS = ("weight", "bias")  # Names of arguments.
 
 
@@ -58,7 +58,7 @@ def link_allocations(trace: Trace, graph: Graph) -> StepMemory | None:
     unseen = []
     for buffer, use in uses.items():
         if not (buffer.producer or buffer.allocation):
-            buffer.allocation = _take(left, use, made_by=use.first, most_spare=use.nbytes + _ROUNDING_BYTES)
+            buffer.allocation = _take(left, use, made_by=use.first, most_spare=use.nbytes + BLOCK_BYTES)
             if buffer.allocation is None:
                 unseen.append(Allocation(use.nbytes, None, None))
                 buffer.allocation = unseen[-1]

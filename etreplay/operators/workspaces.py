@@ -3,6 +3,7 @@
 from typing import Any
 
 from etreplay.operators.resolve import Operator
+from etreplay.recorded import rounded_up
 
 _PAGE_BYTES, _LINE_FLOATS, _FLOAT_BYTES = 4096, 16, 4
 
@@ -18,14 +19,10 @@ def workspace_bytes(operator: Operator, arguments: list[Any]) -> int | None:
     states = [
         2 * (steps + 1) * batch * width for width in (*[_padded(max(features, hidden))] * 3, hidden, hidden)
     ]
-    return sum(_rounded_up(floats * _FLOAT_BYTES, _PAGE_BYTES) for floats in (*gates, *states))
+    return sum(rounded_up(floats * _FLOAT_BYTES, _PAGE_BYTES) for floats in (*gates, *states))
 
 
 def _padded(width: int) -> int:
     """oneDNN keeps rows on cache lines, and avoids strides at which they would evict each other."""
-    rounded = _rounded_up(width, _LINE_FLOATS)
+    rounded = rounded_up(width, _LINE_FLOATS)
     return rounded if rounded % 256 else rounded + _LINE_FLOATS
-
-
-def _rounded_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple

@@ -8,7 +8,9 @@ from bisect import bisect_left, insort
 from dataclasses import dataclass
 from itertools import count
 
-BLOCK_BYTES = 512  # Every size is rounded up to this.
+from etreplay.graph.memory import BLOCK_BYTES
+from etreplay.recorded import rounded_up
+
 # Blocks up to this size have segments of their own. A larger block keeps a rest that is no larger than this.
 SMALL_BYTES = 1 << 20
 _SEGMENT_BYTES, _SHARED_SEGMENT_BYTES, _LARGEST_SHARING_BYTES = 2 << 20, 20 << 20, 10 << 20
@@ -75,10 +77,6 @@ class CachingAllocator:
         self._reserved_bytes += nbytes
         self.needed_bytes = max(self.needed_bytes, self._reserved_bytes)
         return Block(nbytes, (next(self._segments), 0), pool)
-
-
-def rounded_up(nbytes: int, multiple: int) -> int:
-    return -(-nbytes // multiple) * multiple
 
 
 def _link(block: Block, after: Block | None) -> None:

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import accumulate
 
+from etreplay.graph.memory import BLOCK_BYTES
 from etreplay.graph.model import Graph, Value
-from etreplay.recorded import Allocation, DeviceMemory, extent
+from etreplay.recorded import Allocation, DeviceMemory, extent, rounded_up
 from etreplay.resizing.alignment import Alignment
-from etreplay.resizing.cuda_allocator import BLOCK_BYTES, SMALL_BYTES, rounded_up
+from etreplay.resizing.cuda_allocator import SMALL_BYTES
 from etreplay.resizing.integers import Integers
 from etreplay.resizing.polynomials import Series, approximately, varies
 
