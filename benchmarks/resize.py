@@ -14,7 +14,16 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.side_by_side import Case, Conditions, Resizing, in_child, measure, record, resize
+from benchmarks.side_by_side import (
+    Case,
+    Conditions,
+    Resizing,
+    in_child,
+    measure,
+    record,
+    resize,
+    runs_out_of_memory,
+)
 from benchmarks.zoo import distributed
 from etreplay.graph.build import build_graph
 from etreplay.options import Options
@@ -78,7 +87,7 @@ def fit(case: Case, folder: Path, args: argparse.Namespace) -> tuple[bool, str]:
     if found.limit:
         return True, f"size {found.size:,}, and memory is not the limit: {found.limit[-150:]}"
     sizes = [round(found.size * (1 + margin)) for margin in (-FIT_MARGIN, FIT_MARGIN)]
-    runs = [in_child(_runs, case.at(size)) for size in sizes]
+    runs = [not runs_out_of_memory(case.at(size)) for size in sizes]
     outcomes = (
         f"at {size:,} it {'runs' if ran else 'runs out'}" for size, ran in zip(sizes, runs, strict=True)
     )
@@ -87,17 +96,6 @@ def fit(case: Case, folder: Path, args: argparse.Namespace) -> tuple[bool, str]:
 
 def _gpu_bytes() -> int:
     return torch.cuda.mem_get_info()[1]
-
-
-def _runs(case: Case) -> bool:
-    try:
-        real_step = case.build()
-        for _ in range(3):
-            real_step()
-        torch.cuda.synchronize()
-    except torch.OutOfMemoryError:
-        return False
-    return True
 
 
 PARTS: dict[str, Callable] = {"shapes": shapes, "step": step, "fit": fit}
@@ -121,8 +119,6 @@ def main() -> int:
     for name, resizing in RESIZINGS:
         has_ranks = name in distributed.WORKLOADS
         if args.names and not {name, resizing.dimension, f"{name}/{resizing.dimension}"} & {*args.names}:
-            continue
-        if has_ranks and args.device == "cuda":
             continue
         conditions = Conditions(1 if has_ranks else 2, args.kernel_us)
         case = Case(name, args.size, args.device, conditions, conditions, resizing=resizing)

@@ -166,6 +166,13 @@ def resize(case: Case, folder: Path, **wanted):
     return in_child(etreplay.resize, recordings, sizes=sizes, output=folder / "trace", **wanted)
 
 
+def runs_out_of_memory(case: Case) -> bool:
+    """Whether the first steps of the real model do, on any rank."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        [ran_out] = _Side(_first_steps, case, Path(folder), stack).ask(True)
+    return bool(ran_out)
+
+
 def in_child(function: Callable, *args, **kwargs):
     """A process that has used threads or CUDA cannot be forked again."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
@@ -203,7 +210,7 @@ class _Side:
         context, self._pipes = multiprocessing.get_context("fork"), []
         for rank in range(case.ranks):
             ours, theirs = context.Pipe()
-            child = context.Process(target=target, args=(case, rank, folder, theirs), daemon=True)
+            child = context.Process(target=_as_rank, args=(target, case, rank, folder, theirs), daemon=True)
             child.start()
             stack.callback(child.join)
             stack.callback(child.kill)
@@ -219,6 +226,15 @@ class _Side:
         return [max(values) for values in zip(*(pipe.recv() for pipe in self._pipes), strict=True)]
 
 
+def _as_rank(target: Callable, case: Case, rank: int, folder: Path, pipe: Connection) -> None:
+    if case.device == "cuda":
+        # The host's part needs one core. Both sides get the same, since each core's speed changes by itself.
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[rank % len(cores)]})
+        torch.cuda.set_device(rank)
+    target(case, rank, folder, pipe)
+
+
 def _take_turns(pipe: Connection, turn: Callable[[], list[float]]) -> None:
     pipe.send(None)
     while pipe.recv():
@@ -227,7 +243,8 @@ def _take_turns(pipe: Connection, turn: Callable[[], list[float]]) -> None:
 
 def _join(case: Case, rank: int, store: Path) -> None:
     if case.ranks > 1:
-        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=case.ranks)
+        backend, gpu = ("nccl", rank) if case.device == "cuda" else ("gloo", None)
+        dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=case.ranks, device_id=gpu)
 
 
 def _record(case: Case, rank: int, folder: Path, pipe: Connection) -> None:
@@ -241,6 +258,20 @@ def _record(case: Case, rank: int, folder: Path, pipe: Connection) -> None:
     if case.ranks > 1:
         dist.barrier()
     pipe.send(None)
+
+
+def _first_steps(case: Case, rank: int, folder: Path, pipe: Connection) -> None:
+    def turn() -> list[float]:
+        try:
+            step = case.build()
+            for _ in range(3):
+                step()
+        except torch.OutOfMemoryError:
+            return [True]
+        return [False]
+
+    _join(case, rank, folder / "store")
+    _take_turns(pipe, turn)
 
 
 def _real(case: Case, rank: int, folder: Path, pipe: Connection) -> None:
@@ -287,7 +318,9 @@ def _replay(case: Case, rank: int, folder: Path, pipe: Connection) -> None:
 
         def turn() -> list[float]:
             timer.warm_up(1)
-            return [mean(timer.time(STEPS_PER_TURN)), mean(whole.time(STEPS_PER_TURN))]
+            step_ms = mean(timer.time(STEPS_PER_TURN))
+            whole.time(1)  # Other code than the step's, so it needs its own warm-up.
+            return [step_ms, mean(whole.time(STEPS_PER_TURN))]
 
         _take_turns(pipe, turn)
 

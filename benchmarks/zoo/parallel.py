@@ -15,7 +15,10 @@ BLOCKS = 3
 def ddp(setup: Setup) -> Step:
     """Several gradient buckets, so that all-reduces overlap the backward pass."""
     model, width, batch = _blocks(setup)
-    wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=setup.pick(0.005, 2, 25))
+    # Every rank built the model from the same seed, so there is nothing to broadcast.
+    wrapped = nn.parallel.DistributedDataParallel(
+        model, bucket_cap_mb=setup.pick(0.005, 2, 25), init_sync=False
+    )
     return _regression(setup, wrapped, *_own_batch(setup, batch, width))
 
 
