@@ -1,3 +1,5 @@
+import json
+
 import networkx
 import pytest
 import torch
@@ -5,6 +7,7 @@ from torch.profiler import ExecutionTraceObserver, profile, record_function, sch
 
 import etreplay
 from tests.observe import observe
+from tests.replaying import edited
 
 
 def dag_of(step, folder, **selection):
@@ -49,6 +52,26 @@ def test_a_recycled_address_links_nothing(tmp_path):
 
     dag = dag_of(step, tmp_path)
     assert networkx.number_weakly_connected_components(dag) == 40
+
+
+def test_autograds_copy_at_a_recycled_address_opens_no_composite(tmp_path):
+    """`silu_` copies its input for backward. The copy gets the address of a composite's temporary."""
+    x, weight = torch.randn(4, 4), torch.randn(4, 4, requires_grad=True)
+
+    def step():
+        torch.pairwise_distance(x, x)
+        torch.nn.functional.silu(weight + 1, inplace=True).sum().backward()
+
+    path = observe(step, tmp_path)
+    results = {node["name"]: node["outputs"]["values"] for node in json.loads(path.read_text())["nodes"]}
+    [[_, temporary, *_]], [[_, copy, *_]] = results["aten::sub"], results["aten::clone"]
+
+    def recycle(node):
+        for value in (*node["inputs"]["values"], *node["outputs"]["values"]):
+            if isinstance(value, list) and len(value) == 6 and value[1] == copy:
+                value[1] = temporary
+
+    assert names(etreplay.load(edited(path, recycle)).graph().to_networkx())[0] == "pairwise_distance"
 
 
 def test_batch_norm_writes_its_running_statistics(tmp_path):
