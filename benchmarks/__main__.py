@@ -29,6 +29,7 @@ BENCHMARKS = (
     "export",
     "sweeps.architectures",
     "sweeps.operators",
+    "sweeps.resizing",
     "sweeps.architectures --profile",
     "sweeps.operators --profile",
     f"versions {os.environ.get('OTHER_PYTHONS', '')}",

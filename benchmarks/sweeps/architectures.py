@@ -60,30 +60,47 @@ _PARTICULAR = {
 }
 
 
-def _text() -> dict[str, torch.Tensor]:
-    tokens = torch.randint(3, 200, (2, 16))
+def _text(batch: int = 2, length: int = 16) -> dict[str, torch.Tensor]:
+    tokens = torch.randint(3, 200, (batch, length))
     mask = torch.ones_like(tokens)
-    mask[1, 12:] = 0
+    mask[1, -4:] = 0
     return {"input_ids": tokens, "attention_mask": mask, "labels": tokens.clone()}
 
 
-def _unmasked_text() -> dict[str, torch.Tensor]:
-    return {name: tensor for name, tensor in _text().items() if name != "attention_mask"}
+def _unmasked_text(**dimensions: int) -> dict[str, torch.Tensor]:
+    return {name: tensor for name, tensor in _text(**dimensions).items() if name != "attention_mask"}
 
 
-def _images() -> dict[str, torch.Tensor]:
-    return {"pixel_values": torch.randn(2, 3, 32, 32), "labels": torch.tensor([0, 1])}
+def _images(batch: int = 2) -> dict[str, torch.Tensor]:
+    return {"pixel_values": torch.randn(batch, 3, 32, 32), "labels": torch.arange(batch) % 2}
 
 
-def _sound() -> dict[str, torch.Tensor]:
-    return {"input_values": torch.randn(2, 8000), "labels": torch.randint(3, 200, (2, 5))}
+def _sound(batch: int = 2) -> dict[str, torch.Tensor]:
+    return {"input_values": torch.randn(batch, 8000), "labels": torch.randint(3, 200, (batch, 5))}
 
 
-def _spectra() -> dict[str, torch.Tensor]:
-    return {"input_features": torch.randn(2, 80, 32), "labels": torch.randint(3, 200, (2, 5))}
+def _spectra(batch: int = 2) -> dict[str, torch.Tensor]:
+    return {"input_features": torch.randn(batch, 80, 32), "labels": torch.randint(3, 200, (batch, 5))}
 
 
-def _build(name: str, model_class: str, batch_maker, checkpointed: bool) -> Step:
+ARCHITECTURES = {
+    name: (model_class, _unmasked_text if name == "fnet" else batch_maker)
+    for names, model_class, batch_maker in (
+        (_CAUSAL, "AutoModelForCausalLM", _text),
+        (_MASKED, "AutoModelForMaskedLM", _text),
+        (_TRANSLATING, "AutoModelForSeq2SeqLM", _text),
+        (_SEEING, "AutoModelForImageClassification", _images),
+        ("wav2vec2", "AutoModelForCTC", _sound),
+        ("whisper", "AutoModelForSpeechSeq2Seq", _spectra),
+    )
+    for name in names.split()
+}
+TAKE_A_LENGTH = " ".join((_CAUSAL, _MASKED, _TRANSLATING)).split()
+
+
+def build(name: str, checkpointed: bool = False, **dimensions: int) -> Step:
+    """`dimensions` are `batch` and `length`."""
+    model_class, batch_maker = ARCHITECTURES[name]
     torch.manual_seed(0)
     defaults = transformers.AutoConfig.for_model(name).to_dict()
     sizes = {
@@ -94,7 +111,7 @@ def _build(name: str, model_class: str, batch_maker, checkpointed: bool) -> Step
     if checkpointed:  # A model that has no such switch does not run, and is listed so.
         model.gradient_checkpointing_enable({"use_reentrant": False})
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    batch = (_unmasked_text if name == "fnet" else batch_maker)()
+    batch = batch_maker(**dimensions)
 
     def step() -> None:
         optimizer.zero_grad()
@@ -108,19 +125,10 @@ def _build(name: str, model_class: str, batch_maker, checkpointed: bool) -> Step
 if __name__ == "__main__":
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
-    families = (
-        (_CAUSAL, "AutoModelForCausalLM", _text),
-        (_MASKED, "AutoModelForMaskedLM", _text),
-        (_TRANSLATING, "AutoModelForSeq2SeqLM", _text),
-        (_SEEING, "AutoModelForImageClassification", _images),
-        ("wav2vec2", "AutoModelForCTC", _sound),
-        ("whisper", "AutoModelForSpeechSeq2Seq", _spectra),
-    )
     cases = {
-        name + suffix: partial(_build, name, *rest, checkpointed=bool(suffix))
+        name + suffix: partial(build, name, checkpointed=bool(suffix))
         for suffix in ("", "+checkpointing")
-        for names, *rest in families
-        for name in names.split()
+        for name in ARCHITECTURES
     }
     counted = ("shape", "dtype", "strides", "leaf_ops", "scalar")
     sys.exit(main(cases, "architectures", counted, target=0.95))
