@@ -75,6 +75,19 @@ def edited(path, change):
     return copy
 
 
+def with_recycled_address(path, earlier, later, side="outputs"):
+    """A copy in which the last tensor on that side of op `later` has the address of `earlier`'s result."""
+    nodes = {node["name"]: node for node in json.loads(path.read_text())["nodes"]}
+    freed, own = nodes[earlier]["outputs"]["values"][0][1], nodes[later][side]["values"][-1][1]
+
+    def recycle(node):
+        for value in (*node["inputs"]["values"], *node["outputs"]["values"]):
+            if isinstance(value, list) and len(value) == 6 and value[1] == own:
+                value[1] = freed
+
+    return edited(path, recycle)
+
+
 def schema_of(node):
     return next(attr for attr in node["attrs"] if attr["name"] == "op_schema")
 

@@ -41,7 +41,8 @@ class Descent:
         hidden_views: dict[int, tuple[TensorRef, Node]] = {}
         for node in outermost:
             if hidden_storages or hidden_views:
-                self._find_reads(node.inputs, hidden_storages, hidden_views)
+                if node.name != "aten::lift_fresh":  # Its argument is new, whatever had that address before.
+                    self._find_reads(node.inputs, hidden_storages, hidden_views)
                 for ref in tensors(node.outputs):
                     hidden_storages.pop(ref.storage, None)
                     hidden_views.pop(ref.id, None)

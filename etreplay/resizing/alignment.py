@@ -59,6 +59,7 @@ class Alignment:
     sizes: Series
     traces: list[Trace]
     graphs: list[Graph]
+    opened: set[int]  # What `build_graph` was told to open in the last.
     calls: list[AlignedCall]  # One for each op.
     around: list[AlignedCall]  # The labels around the ops, and the ops that are replayed through them.
 
@@ -77,10 +78,10 @@ class Alignment:
 
 def align(traces: list[Trace], sizes: Series) -> Alignment:
     """Raises InputError at the first op that differs in anything but its numbers."""
-    aligned = Alignment(sizes, traces, list(map(_graph, traces)), [], [])
+    aligned = Alignment(sizes, traces, *_graphs(traces), [], [])
     seen: set[Node] = set()
     for ops in zip_longest(*(graph.ops for graph in aligned.graphs)):
-        if varies([op and (op.name, op.operator.overload_name) for op in ops]):
+        if _differ(ops):
             raise _other_ops(aligned, ops)
         nodes = tuple(op.node for op in ops)
         try:
@@ -93,8 +94,37 @@ def align(traces: list[Trace], sizes: Series) -> Alignment:
     return aligned
 
 
-def _graph(trace: Trace) -> Graph:
-    graph = build_graph(trace, Options())
+def _differ(ops: Sequence[Op | None]) -> bool:
+    return varies([op and (op.name, op.operator.overload_name) for op in ops])
+
+
+def _graphs(traces: list[Trace]) -> tuple[list[Graph], set[int]]:
+    """A reused address can open a composite op in one recording by chance. It is then opened in all."""
+    opened: list[set[int]] = [set() for _ in traces]
+    graphs = list(map(_graph, traces, opened))
+    while True:
+        ops = next(filter(_differ, zip(*(graph.ops for graph in graphs), strict=False)), ())
+        around = {schema for op in ops for schema in _schemas_around(op.node)}
+        whole = [
+            (at, op.id)
+            for at, op in enumerate(ops)
+            if op.operator.composite and op.node.schema in around and op.id not in opened[at]
+        ]
+        if not whole:
+            return graphs, opened[-1]
+        for at, node in whole:
+            opened[at].add(node)
+            graphs[at] = _graph(traces[at], opened[at])
+
+
+def _schemas_around(node: Node) -> Iterator[str]:
+    while node.parent:
+        node = node.parent
+        yield node.schema
+
+
+def _graph(trace: Trace, opened: set[int]) -> Graph:
+    graph = build_graph(trace, Options(), opened)
     require_ops(graph)
     is_compiled = any(each.name == COMPILED_REGION for each in graph.missing)
     if is_compiled or any(op.kind == KERNEL for op in graph.ops):

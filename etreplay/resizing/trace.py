@@ -54,7 +54,7 @@ class Resizer:
         trace = with_calls(recorded, aligned.graph, calls)
         trace.resized = ResizedFrom(size, aligned.sizes)
         trace.warnings = self._warnings(size, estimated)
-        graph = build_graph(trace, Options())
+        graph = build_graph(trace, Options(), aligned.opened)
         for old, new in zip_longest(aligned.graph.ops, graph.ops):
             if not (old and new and old.name == new.name):
                 raise self._refusal(

@@ -1,13 +1,12 @@
-import json
-
 import networkx
+import numpy
 import pytest
 import torch
 from torch.profiler import ExecutionTraceObserver, profile, record_function, schedule
 
 import etreplay
 from tests.observe import observe
-from tests.replaying import edited
+from tests.replaying import with_recycled_address
 
 
 def dag_of(step, folder, **selection):
@@ -54,24 +53,17 @@ def test_a_recycled_address_links_nothing(tmp_path):
     assert networkx.number_weakly_connected_components(dag) == 40
 
 
-def test_autograds_copy_at_a_recycled_address_opens_no_composite(tmp_path):
-    """`silu_` copies its input for backward. The copy gets the address of a composite's temporary."""
+@pytest.mark.parametrize("maker", ["aten::clone", "aten::lift_fresh"])
+def test_a_new_tensor_at_the_address_of_a_composites_temporary_does_not_open_it(maker, tmp_path):
     x, weight = torch.randn(4, 4), torch.randn(4, 4, requires_grad=True)
 
     def step():
         torch.pairwise_distance(x, x)
-        torch.nn.functional.silu(weight + 1, inplace=True).sum().backward()
+        torch.from_numpy(numpy.ones(4, "float32"))
+        torch.nn.functional.silu(weight + 1, inplace=True).sum().backward()  # It clones its input for this.
 
-    path = observe(step, tmp_path)
-    results = {node["name"]: node["outputs"]["values"] for node in json.loads(path.read_text())["nodes"]}
-    [[_, temporary, *_]], [[_, copy, *_]] = results["aten::sub"], results["aten::clone"]
-
-    def recycle(node):
-        for value in (*node["inputs"]["values"], *node["outputs"]["values"]):
-            if isinstance(value, list) and len(value) == 6 and value[1] == copy:
-                value[1] = temporary
-
-    assert names(etreplay.load(edited(path, recycle)).graph().to_networkx())[0] == "pairwise_distance"
+    trace = with_recycled_address(observe(step, tmp_path), "aten::sub", maker)
+    assert names(etreplay.load(trace).graph().to_networkx())[0] == "pairwise_distance"
 
 
 def test_batch_norm_writes_its_running_statistics(tmp_path):

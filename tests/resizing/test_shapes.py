@@ -12,7 +12,7 @@ import etreplay
 from benchmarks.resize import RESIZINGS, calls_of
 from benchmarks.zoo import WORKLOADS
 from tests.observe import observe
-from tests.replaying import assert_whole, codes
+from tests.replaying import assert_whole, codes, with_recycled_address
 from tests.resizing.programs import assert_exact, mlp, on_ones, resized
 
 IN_CI = ("resnet/batch", "lstm/batch", "gpt2/length")
@@ -153,3 +153,22 @@ def test_shapes_from_data_are_scaled_and_called_estimates(name, tmp_path):
     real = etreplay.replay(observe(WORKLOADS[name].build(batch=512), tmp_path), dry_run=True)
     flops = [sum(op.flops or 0 for op in each.ops if op.name == "aten::mm") for each in (result, real)]
     assert flops[0] == pytest.approx(flops[1], rel=0.02) and flops[0]
+
+
+@pytest.mark.parametrize("unlucky_size", [2, 4])
+def test_a_composite_that_a_recycled_address_opens_in_one_recording(unlucky_size, tmp_path):
+    program = on_ones(lambda x: torch.where(x > 0, 1, 0) * 3, lambda size: (size, 8))
+
+    def record(step, folder):
+        """No op makes the tensor that holds the 3, so at the address of the 0 it looks like that one."""
+        trace = observe(step, folder)
+        is_unlucky = folder.name == str(unlucky_size)
+        return (
+            with_recycled_address(trace, "aten::scalar_tensor", "aten::mul", "inputs")
+            if is_unlucky
+            else trace
+        )
+
+    result = etreplay.replay(resized(program, (2, 4), 50, tmp_path, record), iters=1, verify=True)
+    assert_whole(result)
+    assert ["bool[50, 8]" in op.shapes for op in result.ops if op.name == "aten::where"] == [True]
