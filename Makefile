@@ -54,7 +54,7 @@ bench-cuda: install-cuda
 	$(NULL_GPU) -m benchmarks.speed_ups cuda-graph
 	$(NULL_GPU) -m benchmarks.profiles.public
 	$(NULL_GPU) -m benchmarks.resize shapes --device cuda
-	$(NULL_GPU) -m benchmarks.resize step --device cuda --sets 5
+	$(NULL_GPU) -m benchmarks.resize step --device cuda
 	$(NULL_GPU) -m benchmarks.resize fit --device cuda
 	$(NULL_GPU) -m benchmarks.gpu_check --out out/null-gpu-modes --seconds 1500 --part modes
 

@@ -17,7 +17,7 @@ from etreplay.runtime.timing import synchronize
 from etreplay.torch_private.recording import mark
 
 _STEP, _MARK = "etreplay#step", "etreplay#mark"
-_COST_SAMPLES = 5  # After each step.
+_COST_SAMPLES = 8  # Before the steps that count, and again after them.
 
 
 def own_gaps(
@@ -28,7 +28,7 @@ def own_gaps(
     waiting: Collection[int],
     with_shapes: bool,
 ) -> tuple[list[dict[int, Gap]], Costs]:
-    """The gaps of each step by node id, and the costs that were measured between the steps.
+    """The gaps of each step by node id, and the costs that were measured around the steps.
 
     `prepare` comes before each step, and `run` calls a generated function on the inputs.
     """
@@ -36,11 +36,13 @@ def own_gaps(
     marked, plain = generate(program, after_each=partial(mark, _MARK)), generate(program)
     costs = []
     with profiling(program.on_gpu, with_shapes) as profiler:
-        for code in (marked, *[plain] * steps):
-            prepare()
-            with record_function(_STEP):
-                run(code.function)
-                synchronize(program.placement.devices)
+        # The plain steps follow each other, as the original's did. Other code would leave the caches cold.
+        for codes in ([marked], [plain] * steps):
+            for code in codes:
+                prepare()
+                with record_function(_STEP):
+                    run(code.function)
+                    synchronize(program.placement.devices)
             costs += [sample_costs() for _ in range(_COST_SAMPLES)]
     timeline = timeline_of(profiler)
     thread = next(calls for calls in timeline.threads if any(call.name == _STEP for call in calls))
