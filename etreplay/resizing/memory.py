@@ -21,8 +21,8 @@ def resized_memory(aligned: Alignment, resized: Graph, integers: Integers) -> di
     """For the device that the step computes on. Empty unless the recorder saw it in every recording."""
     devices = [graph.memory and graph.memory.device for graph in aligned.graphs]
     memories = [
-        trace.recording.memory[device]
-        for trace, device in zip(aligned.traces, devices, strict=True)
+        _without_leftovers(graph, trace.recording.memory[device])
+        for trace, graph, device in zip(aligned.traces, aligned.graphs, devices, strict=True)
         if trace.recording and device
     ]
     if len(memories) < len(devices) or not (device := devices[-1]):
@@ -35,6 +35,19 @@ def resized_memory(aligned: Alignment, resized: Graph, integers: Integers) -> di
     )
     unknown_bytes = memories[-1].unknown_bytes  # Workspaces, and the allocator's rounding, which is chance.
     return {device: DeviceMemory(unknown_bytes + peak_bytes(allocations), unknown_bytes, allocations)}
+
+
+def _without_leftovers(graph: Graph, memory: DeviceMemory) -> DeviceMemory:
+    """A quick step may still free what the first ones left, such as DDP's old bucket. Later ones lack it."""
+    kept = [each.nbytes for each in memory.allocations if each.made_at is not None and each.freed_at is None]
+    freed = [each for each in memory.allocations if each.made_at is None and each.freed_at is not None]
+    lost_bytes, replaced, linked = sum(each.nbytes for each in freed) - sum(kept), set(kept), _linked(graph)
+    leftovers = {each for each in freed if each.nbytes <= lost_bytes and each.nbytes not in replaced} - linked
+    return replace(memory, allocations=tuple(each for each in memory.allocations if each not in leftovers))
+
+
+def _linked(graph: Graph) -> set[Allocation | None]:
+    return {value.buffer.allocation for op in graph.ops for value in op.tensors}
 
 
 def _bytes_reached(value: Value) -> int:
@@ -90,8 +103,7 @@ def _without_tensors(
 
 
 def _by_lifetime(graph: Graph, memory: DeviceMemory) -> dict[Lifetime, list[Allocation]]:
-    starts = sorted(op.id for op in graph.ops)
-    linked = {value.buffer.allocation for op in graph.ops for value in op.tensors}
+    starts, linked = sorted(op.id for op in graph.ops), _linked(graph)
     groups = defaultdict(list)
     for each in memory.allocations:
         if each not in linked:

@@ -172,3 +172,19 @@ def test_a_composite_that_a_recycled_address_opens_in_one_recording(unlucky_size
     result = etreplay.replay(resized(program, (2, 4), 50, tmp_path, record), iters=1, verify=True)
     assert_whole(result)
     assert ["bool[50, 8]" in op.shapes for op in result.ops if op.name == "aten::where"] == [True]
+
+
+def test_what_the_traced_step_frees_for_good_is_not_in_the_peak(tmp_path):
+    def program(size):
+        train, leftover, steps = mlp(size), [torch.ones(1 << 20)], itertools.count(1)
+
+        def step():
+            train()
+            if next(steps) == 7:  # The one that `recorded` traces.
+                leftover.clear()
+
+        return step
+
+    made = resized(program, (2, 4), 16, tmp_path)
+    recorded_peak = etreplay.replay(tmp_path / "4", dry_run=True).original.peak_bytes
+    assert made.estimated_peak_bytes < 1 << 20 and recorded_peak > 4 << 20
