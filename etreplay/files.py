@@ -52,12 +52,6 @@ def why_unusable(start: bytes) -> str | None:
     return name and f"it is packed with {name}, which is not read; unpack it, or use gzip, bzip2 or xz"
 
 
-def tagged(path: Path, tag: str) -> Path:
-    """NAME.TAG.json for NAME.json, where one name must serve for several files."""
-    stem = Path(uncompressed_name(path.name)).stem
-    return path.with_name(f"{stem}.{tag}{path.name.removeprefix(stem)}")
-
-
 def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath | None] = ()) -> None:
     """Refuse, before any long work, a path that cannot be written or that would replace an input."""
     read = {_identity(path): path for path in inputs if path}

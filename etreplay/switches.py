@@ -4,6 +4,7 @@ import ctypes
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +72,7 @@ def _library(prefer: Callable[..., Any], *names: str) -> Switch:
     return Switch(lambda: prefer().name.lower(), prefer, ("default", *names))
 
 
+@cache
 def _switches() -> dict[str, Switch]:
     """By their keys in a recording. One that changes another as it is set comes before that other."""
     backends: Any = torch.backends
@@ -148,3 +150,19 @@ def write(values: Mapping[str, Any]) -> None:
     for name, switch in _switches().items():
         if name in values and switch.read() != values[name]:
             switch.write(values[name])
+
+
+class Switched:
+    """Calls a function under other switches than the rest of the step has."""
+
+    def __init__(self, values: Mapping[str, Any], function: Callable[..., Any]) -> None:
+        self.values, self.function = values, function
+        self.__name__ = f"switched_{function.__name__}"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        before = {name: _switches()[name].read() for name in self.values}
+        write(self.values)
+        try:
+            return self.function(*args, **kwargs)
+        finally:
+            write(before)

@@ -117,7 +117,9 @@ def inherited_warnings(base: Result, new: Result) -> list[Notice]:
 
 def _setup(result: Result) -> dict[str, Any]:
     trace = {name: getattr(result.trace, name) for name in ("name", "digest", "world_size", "step")}
-    parts = {"trace": trace, "environment": result.environment, "settings": result.settings}
+    environment: dict[str, Any] = dict(result.environment)
+    variables = environment.pop("variables", {})
+    parts = {"trace": trace, "environment": environment, "env": variables, "settings": result.settings}
     return {f"{part}.{name}": value for part, values in parts.items() for name, value in values.items()}
 
 

@@ -55,7 +55,7 @@ def allowance(base: Result, new: Result) -> Allowance | None:
     machine = MachineChange(
         sum(shares[part] * ratios[part] for part in PARTS) - 1,
         {part: ratio - 1 for part, ratio in ratios.items()},
-        not _differ(base, new, *_SOFTWARE),
+        not _differ(base, new, *_SOFTWARE) and not _tuned_otherwise(base, new),
     )
     size = sum(shares[part] * abs(math.log(ratios[part])) for part in PARTS)
     adjusted_ms = None
@@ -89,6 +89,10 @@ def with_scaled_ops(result: Result, adjusted_ms: list[float]) -> Result:
 
 def _differ(base: Result, new: Result, *names: str) -> bool:
     return any(base.environment.get(name) != new.environment.get(name) for name in names)
+
+
+def _tuned_otherwise(base: Result, new: Result) -> bool:
+    return all("variables" in each.environment for each in (base, new)) and _differ(base, new, "variables")
 
 
 def _turns(result: Result) -> list[list[ReferenceTurn]]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from etreplay.errors import InputError
 from etreplay.files import check_outputs, is_replaceable, uncompressed_name, write_output
+from etreplay.trace.authorship import is_verdict
 from etreplay.trace.listing import file_source
 
 if TYPE_CHECKING:
@@ -88,9 +89,6 @@ def run_gate(
     try:
         check_outputs(outputs.values(), inputs)
         _check_outside_inputs(outputs, sides)
-        # For a gate that is killed. The files of an earlier one would read as its verdict.
-        earlier = {name: path for name, path in outputs.items() if path.is_file() and is_replaceable(path)}
-        _write_failure("It was stopped before it had finished.", earlier, sides, inputs)
         outcome = judge()
         for name, path in outputs.items():
             write_output(path, GATE_FORMATS[name](outcome))
@@ -99,6 +97,18 @@ def run_gate(
         raise
     print_outcome(outcome)
     return 0 if outcome.passed else 1
+
+
+def withdraw_verdicts(argv: list[str]) -> None:
+    """An earlier gate's files would read as this one's if it were killed, or if its options did not parse."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in _OUTPUTS:
+        parser.add_argument(f"--{name}", type=Path, nargs="?")
+    named = vars(parser.parse_known_args(argv)[0])
+    with suppress(InputError, OSError):  # The gate itself reports an output that cannot be written.
+        for name, path in named.items():
+            if path and is_verdict(path) and is_replaceable(path):
+                _write_failure("It was stopped, or one of its options was wrong.", {name: path}, [], [])
 
 
 def _write_failure(message: str, outputs: dict[str, Path], sides: list[Path], inputs: list[Path]) -> None:

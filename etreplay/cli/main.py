@@ -66,6 +66,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if argv[:1] == [name]:
             import_module(f"etreplay.cli.{name}").add_arguments(command)
+    if argv[:1] in (["compare"], ["ab"]) and {"-h", "--help"}.isdisjoint(argv):
+        import_module("etreplay.cli.compare").withdraw_verdicts(argv)
     if not argv:
         parser.print_help(sys.stderr)
         parser.exit(BAD_INPUT)

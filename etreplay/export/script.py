@@ -195,6 +195,13 @@ class _Rank:
             return f"network.issuer({_bare(value.collective)!a}, {value.ends_batch})[0]"
         if isinstance(value, library.Streams):
             return f"{copies.function(library.Streams)}(device, {value.count})"
+        if isinstance(value, switches.Switched):
+            overload = next(each.overload for each in self._program.instructions if each.function is value)
+            assert overload is not None
+            function = dispatcher.binding_path(value.function) or dispatcher.overload_path(
+                overload, builtin=True
+            )
+            return f"{copies.module(switches.__name__)}.Switched({value.values!a}, {function})"
         if getattr(value, "__module__", None) == library.__name__:
             return copies.function(value)
         for each in self._program.instructions:

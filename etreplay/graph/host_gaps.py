@@ -48,9 +48,7 @@ def gap_notices(trace: Trace, graph: Graph) -> list[Notice]:
 
 def _unevenness(trace: Trace, graph: Graph) -> str | None:
     """How some of a GPU loop's steps differ from the others in a way that a replay will not."""
-    profiled = trace.baseline.profiled_steps if trace.baseline else []
-    has_syncs = any(step.syncs for runs in profiled for step in runs)
-    kinds, has_unknown_wait = original_steps(trace, graph) if has_syncs else ([], False)
+    kinds, has_unknown_wait = original_steps(trace, graph) if _has_syncs(trace) else ([], False)
     recording, advice = (
         trace.recording,
         "`etreplay record` finds a cycle if the script runs five rounds of it.",
@@ -125,6 +123,22 @@ def original_steps(trace: Trace, graph: Graph) -> OriginalSteps:
         kinds.append([each for each in alike if not has_events or each is not samples[0]] or alike)
     usual = set(ranked[0])
     return OriginalSteps(kinds, not has_cycle and any(set(pattern) != usual for pattern in patterns[1:]))
+
+
+def ops_after_waits(trace: Trace, graph: Graph) -> list[int]:
+    """The ids of the ops before which the host usually waited for the GPU, other than within an op."""
+    if why_no_gaps(trace, graph) or not _has_syncs(trace):
+        return []
+    gaps = original_steps(trace, graph).kinds[0][0]
+    return sorted(
+        op for op, gap in gaps.items() if op != END and any(wait.inside is None for wait in gap.waits)
+    )
+
+
+def _has_syncs(trace: Trace) -> bool:
+    return any(
+        step.syncs for runs in (trace.baseline.profiled_steps if trace.baseline else []) for step in runs
+    )
 
 
 def _original_gaps(trace: Trace, graph: Graph) -> list[dict[int, Gap]]:

@@ -59,7 +59,8 @@ def run_ab(base: Setup, new: Setup, gate: Gate, budget: Budget) -> Comparison:
     evidence = paired.paired_evidence(pairs, gate, method, f"Try {more}, or a quieter machine.")
     before, after = (merge_repeats(side) for side in zip(*rounds.results, strict=True))
     comparison = judge(before, after, evidence, gate)
-    comparison.differences += _launch_differences(base, new)
+    differences = [*comparison.differences, *_launch_differences(base, new)]
+    comparison.differences = list({each.name: each for each in differences}.values())
     comparison.warnings += rounds.warnings
     return comparison
 

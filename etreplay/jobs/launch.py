@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from etreplay.errors import InputError
-from etreplay.files import tagged
 from etreplay.options import Options
+from etreplay.trace.authorship import tagged
 from etreplay.trace.job import Job
 
 # Tells apart the jobs that the processes of one torchrun replay in turn, in workers or by themselves.

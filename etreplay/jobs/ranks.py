@@ -1,5 +1,6 @@
 """This process as one rank of a job."""
 
+import json
 import os
 import sys
 import threading
@@ -57,6 +58,13 @@ class Ranks(Peers):
         self._warnings: list[Notice] = []
         self._thread = threading.get_ident()
         self.failures = FailureWatch(store, env.rank, env.world_size, options.timeout, self._position)
+
+    def leading_step(self, own: int | None) -> int | None:
+        """Rank 0's choice, since a machine that holds only its own ranks' files cannot work that out."""
+        if self._env.rank == 0:
+            self._store.set("step", json.dumps(own))
+        self._barrier("during set-up")
+        return json.loads(self._store.get("step"))
 
     def as_launched(self, trace: Trace) -> Trace:
         """Each machine may hold only its own ranks' files, which then do not show the job's size."""

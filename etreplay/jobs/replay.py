@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from functools import cache, partial
 from itertools import count
@@ -29,6 +30,7 @@ from etreplay.runtime.plugins import set_up_process
 from etreplay.runtime.runner import check_mode
 from etreplay.trace.job import Job, open_job
 from etreplay.trace.model import Trace
+from etreplay.trace.steps import labelled_steps, usual_step
 
 _rounds = count()
 
@@ -59,6 +61,8 @@ def replay_here(
         with _as_rank(job, options, env, store or _torchrun_store(options.timeout)) as ranks:
             _set_up(options)
             _check_size(job, env, is_local=store is not None)
+            if options.step is None and env.local_size < env.world_size:
+                job, options = _on_one_step(job, options, env, ranks)
             result = ranks.merged(replay(job, env.rank, options, ranks, run_steps, elsewhere))
     else:
         _set_up(options)
@@ -95,6 +99,16 @@ def _run_steps_as_asked(parent: Parent, timer: StepTimer) -> None:
         elif steps.kind == "warm-up":
             timer.warm_up(steps.number)
         parent.send(timer.time(steps.number) if steps.kind == "timed" else None)
+
+
+def _on_one_step(job: Job, options: Options, env: RankEnv, ranks: Ranks) -> tuple[Job, Options]:
+    trace = job.read(env.rank)
+    sizes = labelled_steps(trace)
+    own = trace.job_step if trace.job_step in sizes else usual_step(sizes) if sizes else None
+    step = ranks.leading_step(own)
+    if step in (own, None) or not (step in sizes or job.has_other_steps):
+        return job, options
+    return job.with_step(step), replace(options, step=step)
 
 
 def _set_up(options: Options) -> None:

@@ -13,7 +13,7 @@ from etreplay.pipeline.describe import describe, with_dry_run
 from etreplay.pipeline.host_work import Elsewhere
 from etreplay.pipeline.measure import StepTimer, with_measurements
 from etreplay.pipeline.peers import Alone, Peers
-from etreplay.pipeline.settings import compiled_as_recorded, switches_for, with_recorded_settings
+from etreplay.pipeline.settings import cut_as_recorded, switches_for, with_recorded_settings
 from etreplay.pipeline.trial import find_working_program
 from etreplay.results.model import Result
 from etreplay.runtime.failures import converting_oom_errors
@@ -53,7 +53,7 @@ def replay(
         # Lower the graph to a program and try it, again and again until no op fails.
         reopen = partial(build_graph, trace, options)
         trial = find_working_program(graph, placement, options, reopen, issuer, peers.on_this_machine)
-        trial = trial._replace(program=compiled_as_recorded(trial.program, trace, options))
+        trial = trial._replace(program=cut_as_recorded(trial.program, trace, trial.graph, options))
         if options.dry_run:
             return with_dry_run(describe(trace, trial, options, peers), trial, options)
 

@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from etreplay.graph.gpu_profile import used_tf32
+from etreplay.graph.host_gaps import ops_after_waits
 from etreplay.graph.model import Graph
 from etreplay.options import Options
 from etreplay.program.model import Program
@@ -49,8 +50,10 @@ def switches_for(trace: Trace, options: Options, placement: Placement) -> dict[s
     return switches
 
 
-def compiled_as_recorded(program: Program, trace: Trace, options: Options) -> Program:
-    """In the original's own mode, what it ran outside torch.compile stays outside, as its optimizer may."""
+def cut_as_recorded(program: Program, trace: Trace, graph: Graph, options: Options) -> Program:
+    """Tell the mode where the original's host waited, and in its own mode what it left uncompiled."""
+    if options.mode != "eager" and program.on_gpu:
+        program = replace(program, host_waits=ops_after_waits(trace, graph))
     if not trace.recording or trace.recording.timed_mode != options.mode:
         return program
     return replace(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
@@ -33,6 +34,7 @@ class Program(Block):
     not_compiled: Mapping[int, str] = field(default_factory=dict)  # Ops that a run showed must stay eager.
     not_captured: Mapping[int, str] = field(default_factory=dict)  # Ops that a run showed to synchronise.
     left_eager: frozenset[int] = frozenset()  # Ops that the original did not compile, so that no mode should.
+    host_waits: Sequence[int] = ()  # The ops before which the original's host waited for its GPU, in order.
     plan: Plan = field(default_factory=lambda: Plan())  # What the passes have done so far.
     warnings: Sequence[Notice] = ()
 
@@ -43,6 +45,10 @@ class Program(Block):
     @property
     def on_gpu(self) -> bool:
         return self.placement.target.type == "cuda"
+
+    def waits_between(self, earlier: Instruction, later: Instruction) -> bool:
+        """No region or graph may hold both, or the wait and the host's work after it would be lost."""
+        return bisect(self.host_waits, earlier.op.id) < bisect(self.host_waits, later.op.id)
 
     def describe(self, op: OpInfo) -> str:
         return f"{op} of {self.path}"

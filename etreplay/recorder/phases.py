@@ -153,7 +153,7 @@ class Phases:
             "waited": False,
             "scrubbed": not self._plan.save_data,
             "page_faults": faults,
-            "environment": describe_environment(),
+            "environment": describe_environment() | self._tracer.switches,
             "groups": describe_groups(),
             "short": is_short,
         } | traced

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from etreplay import switches
 from etreplay.recorded import NO_SITE, CallSite
 from etreplay.recorder.annotate import SITE_MARK
 from etreplay.recorder.module_paths import innermost_modules
@@ -35,6 +36,8 @@ _LIBRARY_FOLDERS = tuple(
         *(Path(file).parents[up] for file, up in ((torch.__file__, 0), (__file__, 1))),
     )
 )
+
+Switches = tuple[tuple[str, Any], ...]
 
 
 class _Site(NamedTuple):
@@ -55,7 +58,8 @@ class SiteTracker:
 
     def __init__(self) -> None:
         self._thread, self._is_on, self._is_over = _Thread(), False, False
-        self._numbers: dict[_Site, int] = {}
+        self._numbers: dict[tuple[_Site, Switches], int] = {}
+        self._switches = _current_switches()
         self._called: list[tuple[weakref.ref, type]] = []  # Keeping them alive could keep tensors alive.
         self._positions: dict[int, int] = {}  # By `id`.
         self._is_users: dict[str, bool] = {}
@@ -96,13 +100,18 @@ class SiteTracker:
     def sites(self) -> list[CallSite]:
         """By the numbers of the marks."""
         called = [kind if (module := ref()) is None else module for ref, kind in self._called]
-        modules = innermost_modules([[called[at] for at in site.modules] for site in self._numbers])
+        sites = [site for site, _ in self._numbers]
+        modules = innermost_modules([[called[at] for at in site.modules] for site in sites])
         files = {file: _short_name(file) for file, is_users in self._is_users.items() if is_users}
         found = [
             CallSite(module, site.file and f"{files[site.file]}:{site.line}", site.compiled)
-            for site, module in zip(self._numbers, modules, strict=True)
+            for site, module in zip(sites, modules, strict=True)
         ]
         return [NO_SITE if each == NO_SITE else each for each in found]
+
+    def switches(self) -> list[Switches]:
+        """By the numbers of the marks."""
+        return [own for _, own in self._numbers]
 
     @never_compiled
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Callable[..., Any] | None:
@@ -138,6 +147,8 @@ class SiteTracker:
         self._leave_site()
         if event == "return" and len(stack) > 1:
             stack.pop()
+            if frames.sets_switch(frame):
+                self._switches = _current_switches()
         elif event == "line" and frame.f_lineno:
             stack[-1] = _Site(stack[-1].modules, stack[-1].file, frame.f_lineno, stack[-1].compiled)
         return self._on_event
@@ -145,7 +156,8 @@ class SiteTracker:
     def _leave_site(self) -> None:
         thread = self._thread
         if perf_counter_ns() - thread.since_ns > _SHORTEST_OP_NS:
-            mark(f"{SITE_MARK}{self._numbers.setdefault(thread.stack[-1], len(self._numbers))}")
+            state = thread.stack[-1], self._switches
+            mark(f"{SITE_MARK}{self._numbers.setdefault(state, len(self._numbers))}")
         thread.since_ns = perf_counter_ns()
 
     def _position(self, module: torch.nn.Module) -> int:
@@ -154,6 +166,11 @@ class SiteTracker:
             position = self._positions[id(module)] = len(self._called)
             self._called.append((weakref.ref(module), type(module)))
         return position
+
+
+def _current_switches() -> Switches:
+    """A trace shows which attention backend ran."""
+    return tuple(each for each in switches.current().items() if "attention" not in each[0])
 
 
 def _is_users_code(frame: FrameType) -> bool:

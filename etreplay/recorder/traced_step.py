@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from etreplay.recorder.libraries import libraries_of
 from etreplay.recorder.notes import CallNotes
 from etreplay.recorder.observers import step_label, tracing
 from etreplay.recorder.packed_weights import describe_packed
-from etreplay.recorder.sites import SiteTracker
+from etreplay.recorder.sites import SiteTracker, Switches
 from etreplay.torch_private.compiling import before_compiling
 from etreplay.torch_private.recording import has_backward_threads, mark
 
@@ -35,6 +36,7 @@ class Tracer:
     def __init__(self, draft: Draft, save_data: bool) -> None:
         self.notes: dict[str, Any] | None = None  # Its part of the sidecar.
         self.step: int | None = None
+        self.switches: dict[str, Any] = {}  # Those under which most of its calls ran.
         self.is_early, self.has_ops = True, False
         self._draft, self._save_data = draft, save_data
         self._input_types: dict[str, set[str]] | None = None
@@ -78,7 +80,10 @@ class Tracer:
         if not complete and not trace.operators:
             self.notes = None
             return
-        found = sites.sites()
+        found, states = sites.sites(), sites.switches()
+        self.switches = _note_switches(
+            {node: states[site] for node, site in trace.site_numbers.items()}, trace.nodes
+        )
         self.step, self.notes = (
             number,
             {
@@ -98,6 +103,15 @@ class Tracer:
                 draft.traced_kineto, trace.memory_marks, tensors.watched, tensors.start_bytes
             )
         draft.keep_trace()
+
+
+def _note_switches(by_node: dict[int, Switches], notes: dict[int, dict[str, Any]]) -> dict[str, Any]:
+    """Returns the most common ones. Each other node's notes get those that differ."""
+    usual = dict(mode(by_node.values() or [()]))
+    for node, state in by_node.items():
+        if own := {name: value for name, value in state if usual[name] != value}:
+            notes.setdefault(node, {})["switches"] = own
+    return usual
 
 
 @contextmanager

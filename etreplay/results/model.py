@@ -27,6 +27,7 @@ class Environment(TypedDict, total=False):
     etreplay: str
     cuda: str | None
     cudnn: int | None
+    variables: dict[str, str]  # Those that tune torch or the libraries beneath it.
 
 
 class Settings(TypedDict, total=False):

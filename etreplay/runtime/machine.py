@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -20,6 +21,11 @@ from etreplay.results.model import Environment
 from etreplay.switches import set_to
 from etreplay.torch_private.modes import outside_callers_modes
 from etreplay.version import VERSION
+
+_TUNING_VARIABLE = re.compile(
+    r"(ATEN|BLIS|CUBLAS(LT)?|CUDNN|DNNL|GOMP|KMP|MALLOC|MKL|NVIDIA_TF32|OMP|ONEDNN|OPENBLAS)_\w+"
+    r"|CUDA_LAUNCH_BLOCKING|LD_PRELOAD|PYTORCH_\w*ALLOC_CONF"
+)
 
 
 def check_device(options: Options) -> None:
@@ -95,6 +101,11 @@ def environment(device: torch.device) -> Environment:
         python=platform.python_version(),
         platform=f"{platform.system()} {platform.machine()}",
         etreplay=VERSION,
+        variables={
+            name: re.sub(r"[^\s:]*/", "", value)  # A folder may hold the user's name.
+            for name, value in sorted(os.environ.items())
+            if _TUNING_VARIABLE.fullmatch(name)
+        },
     )
     if device.type == "cuda" and device.index < torch.cuda.device_count():
         name, cudnn = torch.cuda.get_device_name(device), torch.backends.cudnn.version()

@@ -74,6 +74,7 @@ def profiling_for_users(on_gpu: bool, warm_up: Callable[[], None]) -> Iterator[t
         profiler.prepare_trace()
     warm_up()
     profiler.start_trace()
+    profiler.add_metadata("written_by", "etreplay")
     try:
         yield profiler
     finally:

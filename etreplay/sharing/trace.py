@@ -82,6 +82,8 @@ def _bare_copy(node: Node, names: Names, thread: int) -> Node:
     for key, choices in (("chakra_type", _ROLES), ("comm_type", COMM_TYPES)):
         if node.attr(key) in choices:
             copy.attrs[key] = node.attr(key)
+    if type(node.attr("switches")) is dict:
+        copy.attrs["switches"] = switches.among(node.attr("switches"))
     if node.attr("problem"):
         copy.attrs["problem"] = "the original is a profile, which does not show enough of this call"
     if is_kernel(node):

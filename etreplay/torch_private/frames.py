@@ -12,7 +12,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _CALL_MODULE = torch.nn.Module._call_impl.__code__
 _COMPILE_WRAPPERS = {"compile_wrapper": True, "_fn": False}  # Those of `compile`, and of `disable`.
-NOTABLE_NAMES = {_CALL_MODULE.co_name, "forward", *_COMPILE_WRAPPERS}
+_SETTERS = {
+    *("__set__", "__setattr__", "set_flags", "preferred_blas_library", "preferred_linalg_library"),
+    *("set_default_dtype", "set_float32_matmul_precision", "use_deterministic_algorithms"),
+}
+NOTABLE_NAMES = {_CALL_MODULE.co_name, "forward", *_COMPILE_WRAPPERS, *_SETTERS}
 
 
 def never_compiled(function: Function, nor_its_calls: bool = True) -> Function:
@@ -62,6 +66,14 @@ def turns_compiling(frame: FrameType) -> bool | None:
     """Whether the frame turns torch.compile on or off for what it calls; None if neither."""
     is_dynamos = frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
     return _COMPILE_WRAPPERS.get(frame.f_code.co_name) if is_dynamos else None
+
+
+def sets_switch(frame: FrameType) -> bool:
+    """Whether the frame may change one of torch's global switches, other than the attention backends."""
+    if frame.f_code.co_name not in _SETTERS:
+        return False
+    module = str(frame.f_globals.get("__name__"))
+    return module == "torch" or module.startswith("torch.backends")
 
 
 def is_generated(frame: FrameType) -> bool:

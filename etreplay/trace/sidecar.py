@@ -55,7 +55,8 @@ _FIELD_TYPES = {
     "times": dict,
     "resized": dict,
 }
-NODE_ATTRS = {"pinned": list, "data_deps": list, "pg_name": str, "reduce_op": str}  # Those that it keeps.
+# The attributes of a node that it keeps.
+NODE_ATTRS = {"pinned": list, "data_deps": list, "pg_name": str, "reduce_op": str, "switches": dict}
 
 _KINDS: dict[str, MemoryKind] = {kind: kind for kind in get_args(MemoryKind)}
 
@@ -216,7 +217,7 @@ def _apply_to_node(node: Node, notes: Notes, resources: Resources, packed: dict[
         node.patch_inputs(partial(set_data, node, resources, names, False))
     for key, kind in NODE_ATTRS.items():
         if (value := notes.get(key)) is not None:
-            node.attrs[key] = str(value) if kind is str else list(map(int, value))
+            node.attrs[key] = list(map(int, value)) if kind is list else kind(value)
 
 
 def _memory(source: Source, notes: Any) -> DeviceMemory:

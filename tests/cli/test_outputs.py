@@ -171,6 +171,17 @@ def test_names_that_get_a_mode_or_a_rank_are_checked_too(capsys):
     assert capsys.readouterr().err.count("would overwrite") == 2
 
 
+@pytest.mark.parametrize("flag, name", [("--json", "r.json"), ("--html", "r.html"), ("--profile", "r.json")])
+def test_under_a_name_that_gets_a_mode_only_an_earlier_output_is_replaced(flag, name, capsys):
+    tagged = Path(name.replace(".", ".eager."))
+    assert run(f"t {QUICK} {flag}", str(tagged)) == 0
+    assert run("t --dry-run --mode eager,pt2 --html", name) == 0
+    tagged.write_text('{"traceEvents": [], "mine": true}')
+    before = contents()
+    assert run(f"t {QUICK} --mode eager,pt2 {flag}", name) == 2
+    assert "etreplay did not write" in capsys.readouterr().err and contents() == before
+
+
 def test_an_earlier_output_among_the_inputs_is_replaced():
     os.remove("t/rank0.et.json")
     assert [run(f"ops t {QUICK} --json", "t/ops.json") for _ in range(2)] == [0, 0]
@@ -211,6 +222,24 @@ def test_a_gate_that_cannot_run_says_so_in_every_output(gate):
     assert "gone" in Path("gate.md").read_text() and "<gone>" not in Path("gate.md").read_text()
     report = ElementTree.parse("gate.xml").getroot()
     assert report.get("errors") == "1" and "<gone>" in report.find("*/*/error").text
+
+
+@pytest.mark.parametrize(
+    "gate", ["compare base", "compare base new --by luck", "ab t --budget soon", "ab t --no"]
+)
+def test_a_mistyped_gate_withdraws_the_earlier_verdict_and_touches_nothing_else(gate):
+    outputs, names = (
+        "--json g.json --html g.html --markdown g.md --junit",
+        ["g.json", "g.html", "g.md", "g.xml"],
+    )
+    assert run(f"compare base new {outputs}", "g.xml") == 0
+    with pytest.raises(SystemExit):
+        run(f"{gate} {outputs}", "g.xml")
+    assert all("options was wrong" in Path(name).read_text() for name in names)
+    before = contents()
+    with pytest.raises(SystemExit):
+        run(f"{gate} --json base/r.json --html", "mine.py")
+    assert contents() == before
 
 
 def test_a_gate_that_is_killed_leaves_no_earlier_verdict(monkeypatch):

@@ -63,6 +63,22 @@ def test_loading_hides_behind_the_step_before(tmp_path, compute, mode):
 
 
 @known_times
+@pytest.mark.parametrize("mode", ["cuda-graph", "pt2"])
+def test_a_wait_between_two_ops_ends_a_graph_or_a_region(tmp_path, kernel_us, mode):
+    kernel_us(KERNEL_MS * 1000)
+    square = torch.ones(8, 8, device="cuda")
+
+    def step(_):
+        first = square @ square
+        torch.cuda.synchronize()
+        load()
+        return first @ square
+
+    result = assert_takes(recorded(step, tmp_path), 2 * KERNEL_MS + LOADING_MS, mode=mode)
+    assert ["waited for the GPU" in each["reason"] for each in result.plan["breaks"]] == [True]
+
+
+@known_times
 @pytest.mark.parametrize(
     "wait",
     [

@@ -63,16 +63,26 @@ def test_one_command_replays_a_folder_in_fresh_processes(tmp_path):
 
 
 @pytest.mark.slow
-def test_two_torchrun_agents_give_one_result(tmp_path):
+@pytest.mark.parametrize("job", ["traces/ddp", "tests/trace/profiles/rank-steps"])
+def test_two_torchrun_agents_give_one_result(tmp_path, job):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     agents = []
     for node in range(2):  # Each has only its own rank's files.
         (folder := tmp_path / f"node{node}").mkdir()
-        for path in (ROOT / "traces/ddp").glob(f"rank{node}.*"):
+        for path in (ROOT / job).glob(f"rank{node}.*"):
             shutil.copy(path, folder)
         launch = f"--nnodes 2 --node-rank {node} --master-addr 127.0.0.1 --master-port {port}".split()
-        replay = ["-m", "etreplay", folder, *QUICK, "--json", tmp_path / f"result{node}.json"]
+        replay = [
+            "-m",
+            "etreplay",
+            folder,
+            *QUICK,
+            "--device",
+            "cpu",
+            "--json",
+            tmp_path / f"result{node}.json",
+        ]
         agents.append(Command("-m", "torch.distributed.run", *launch, *replay))
     first, second = (agent.finish() for agent in agents)
     assert (first.status, second.status) == (0, 0), first.stderr + second.stderr

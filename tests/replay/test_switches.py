@@ -1,10 +1,14 @@
 """torch's global switches, between the recorder and a replay."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
 import etreplay
 from etreplay import switches
+from etreplay.cli.main import main
 from etreplay.runtime.runner import Runner
 from tests.cuda.steps import rewrite
 from tests.replaying import assert_whole, recorded
@@ -78,3 +82,23 @@ def test_the_callers_contexts_do_not_leak_in(tmp_path, monkeypatch, context):
         assert_whole(etreplay.replay(tmp_path, iters=1, verify=True))
         assert any(state())
     assert set(during) == {(False, False, False)}
+
+
+@pytest.mark.parametrize("plain_calls", [1, 9], ids=["mostly switched", "mostly not"])
+def test_one_that_the_step_changes_for_a_while_chooses_the_same_kernels(tmp_path, plain_calls):
+    convolution, images = torch.nn.Conv2d(8, 8, 3), torch.randn(4, 8, 16, 16)
+
+    def step():
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            loss = convolution(images).sum()
+        (loss + sum(convolution(images).sum() for _ in range(plain_calls))).backward()
+
+    folder = recorded(step, tmp_path / "recording")
+    assert main(["share", str(folder), "-o", str(tmp_path / "copy")]) == 0
+    for each in (folder, tmp_path / "copy"):
+        assert_whole(etreplay.replay(each, iters=1, verify=True))
+    assert torch.backends.mkldnn.enabled
+    script = tmp_path / "step.py"
+    assert main(["export", str(folder), "--to", "python", "-o", str(script)]) == 0
+    assert "Switched({'mkldnn_enabled'" in script.read_text()
+    subprocess.run([sys.executable, script, "--iters", "1"], check=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from etreplay import switches
 from etreplay.graph.model import Buffer, MaybeNumber, Op, StorageOf, Value
 from etreplay.operators import rules, traits
 from etreplay.operators.domains import Preferably, Saved
@@ -161,7 +162,13 @@ class Calls:
             return library.set_storage, None, args
         if op.name in traits.NEEDS_GRAD_MODE and all(result is not None for result in op.results):
             return library.with_grad_mode, None, [handle, *args]
-        return self._binder.function(op.operator.name, handle, args, kwargs), handle, args
+        function, own = (
+            self._binder.function(op.operator.name, handle, args, kwargs),
+            op.node.attr("switches"),
+        )
+        if type(own) is dict and self._builder.placement.as_recorded and not op.operator.view:
+            function = switches.Switched(switches.among(own), function)
+        return function, handle, args
 
     def _shape_varies(self, op: Op, reads: list[Var], is_certain: bool) -> bool:
         """Whether its results may have other shapes here than in the original, since its data is made up."""

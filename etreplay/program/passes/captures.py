@@ -14,6 +14,7 @@ from etreplay.program.model import Program, count_ops
 from etreplay.program.views import Views, resized
 
 LEFT_EAGER = "the original ran it outside torch.compile"
+AFTER_A_WAIT = "the original's host waited for the GPU before it"
 
 
 def hoist_uncapturable(program: Program) -> Program:
@@ -41,7 +42,7 @@ def hoist_uncapturable(program: Program) -> Program:
 
 def form_graphs(program: Program) -> Program:
     views, reasons = Views(program.instructions), uncapturable(program)
-    pieces = _cut(views.others, reasons)
+    pieces, after_waits = _cut(program, views.others, reasons)
     graphs = sum(isinstance(piece, list) for piece in pieces)
     outside = count_ops(reasons)
     share = 1 - outside / program.op_count if graphs else 0.0
@@ -53,7 +54,7 @@ def form_graphs(program: Program) -> Program:
     if moved := count_ops(each for each in ends if not each.communicates):
         line += f", {moved:,} of them moved before or after"
     program = replace(program, instructions=views.form_blocks(pieces, GRAPH, program.outputs))
-    return program.with_plan(line, breaks_by_op(reasons), graphs=graphs, captured_share=share)
+    return program.with_plan(line, breaks_by_op(after_waits | reasons), graphs=graphs, captured_share=share)
 
 
 def move_attention_seeds(program: Program) -> Program:
@@ -114,18 +115,22 @@ def _dependencies(views: Views, changing: set[Var]) -> dict[Instruction, dict[In
 
 
 def _cut(
-    instructions: Sequence[Instruction], outside: Mapping[Instruction, str]
-) -> list[list[Instruction] | Instruction]:
+    program: Program, instructions: Sequence[Instruction], outside: Mapping[Instruction, str]
+) -> tuple[list[list[Instruction] | Instruction], dict[Instruction, str]]:
     """A capture must end with every stream joined, so a wait moves up into the graph of its collective."""
     waits = {each.args[0]: each for each in instructions if each.role == WAIT}
     pieces: list[list[Instruction] | Instruction] = []
     graph: list[Instruction] = []
     in_flight: dict[Var, None] = {}
+    after_waits = {}
     for each in instructions:
-        if each in outside:
-            graph += [waits[handle] for handle in in_flight]
-            pieces += [graph, each] if graph else [each]
+        if graph and each.role != WAIT and program.waits_between(graph[0], each):
+            after_waits[each] = AFTER_A_WAIT
+        if graph and (each in outside or each in after_waits):
+            pieces.append(graph + [waits[handle] for handle in in_flight])
             graph, in_flight = [], {}
+        if each in outside:
+            pieces.append(each)
         elif each.role != WAIT:
             graph.append(each)
             if each.role == ISSUE:
@@ -133,7 +138,7 @@ def _cut(
         elif each.args[0] in in_flight:
             graph.append(each)
             del in_flight[each.args[0]]
-    return [*pieces, graph] if graph else pieces
+    return [*pieces, graph] if graph else pieces, after_waits
 
 
 def _why_not_captured(instruction: Instruction, program: Program) -> str | None:

@@ -13,7 +13,7 @@ from etreplay.program import library
 from etreplay.program.instructions import CALL, ISSUE, REGION, WAIT, Block, Instruction, Storage, Var
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program, count_ops
-from etreplay.program.passes.captures import LEFT_EAGER, breaks_by_op, host_seeds, uncapturable
+from etreplay.program.passes.captures import AFTER_A_WAIT, LEFT_EAGER, breaks_by_op, host_seeds, uncapturable
 from etreplay.program.passes.lifetimes import survivors
 from etreplay.program.views import UnreadWrites, Views, overlap, resized
 from etreplay.recorded import byte_range, strides_of
@@ -46,7 +46,7 @@ def change_regions(program: Program, change: Callable[[Block], Block]) -> Progra
 
 def _with_regions(program: Program, eager: Mapping[Instruction, str], captured: bool) -> Program:
     views = Views(program.instructions)
-    pieces, breaks = _cut(views, eager, captured)
+    pieces, breaks = _cut(program, views, eager, captured)
     unread = frozenset(views.unread())
     kept = [*unread, *program.outputs, *survivors(views.others)]
     instructions = [
@@ -67,7 +67,7 @@ def _with_regions(program: Program, eager: Mapping[Instruction, str], captured: 
 
 
 def _cut(
-    views: Views, eager: Mapping[Instruction, str], captured: bool
+    program: Program, views: Views, eager: Mapping[Instruction, str], captured: bool
 ) -> tuple[list[list[Instruction] | Instruction], dict[Instruction, str]]:
     """The pieces, of which each list is a region, and why each instruction that ends a region does."""
     pieces: list[list[Instruction] | Instruction] = []
@@ -82,7 +82,7 @@ def _cut(
             region.host_reads.append(each)
             continue
         stays_eager = eager.get(each) or _unsafe_write(views, each, in_flight)
-        ends_region = stays_eager or region.refuses(each)
+        ends_region = stays_eager or region.refuses(each, program)
         seeds = host_seeds(each) if captured and not stays_eager else []
         if any(ends_region or not region.makes(var) for var in seeds):
             ends_region = stays_eager = _SEED_FROM_OUTSIDE
@@ -132,8 +132,10 @@ class _Region:
         phases = {each.op.phase for each in (*self._instructions[-1:], instruction)}
         return len(phases) > 1 and phases != {"data", "forward"}
 
-    def refuses(self, instruction: Instruction) -> str | None:
+    def refuses(self, instruction: Instruction, program: Program) -> str | None:
         """Why the instruction must start a new region, if it must."""
+        if self._instructions and program.waits_between(self._instructions[0], instruction):
+            return AFTER_A_WAIT
         if len(self._instructions) >= _MOST_OPS:
             return f"a region holds at most {_MOST_OPS:,} ops"
         for var in instruction.reads:
