@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,7 @@ class Draft:
         self.raw_trace, self.traced_kineto = scratch / "raw.json", scratch / "traced-profile.draft"
         self.data = scratch / "data"
         self._resources = scratch / "raw_resources"  # The name that the observer derives from `raw_trace`.
+        self._sources: set[str] = set()  # The names of those that ran in the kept trace.
 
     def __enter__(self) -> Draft:
         for stale in (self._scratch, _finished_folder(self.folder, self.rank)):
@@ -74,13 +76,15 @@ class Draft:
             cause = error.strerror or error
             raise InputError(f"cannot record into {self.folder}: {cause}. Choose another folder.") from error
 
-    def keep_trace(self) -> None:
+    def keep_trace(self, files_run: Iterable[str]) -> None:
         """Make the latest trace the one to publish, whatever becomes of a later one."""
         self.trace.replace(self._kept_trace)
         self._resources.mkdir(exist_ok=True)
         # The observer leaves out the kernels that were compiled in other processes, or came from a cache.
-        for source in filter(Path.is_file, kernel_files(self.traced_kineto)):
+        kernels = kernel_files(self.traced_kineto)
+        for source in filter(Path.is_file, kernels):
             shutil.copyfile(source, self._resources / source.name)
+        self._sources = {file.name for file in (*map(Path, files_run), *kernels)}
 
     def finish(self, sidecar: dict[str, Any], with_profile: bool) -> None:
         """Publish the files. A complete older recording is replaced only once every rank has a new one.
@@ -108,7 +112,10 @@ class Draft:
         for name in {name for node in sidecar["nodes"].values() for name in node.get("data", {}).values()}:
             (self.data / name).replace(self._resources / name)
         for source in self._resources.glob("*.py"):
-            scrub_source(source)
+            if source.name in self._sources:
+                scrub_source(source)
+            else:  # Code that was compiled for an earlier step may have that step's data built in.
+                source.unlink()
         scrub_trace(self._kept_trace, sidecar["nodes"], keeps_data=not sidecar["scrubbed"])
         stem = self._scratch / "files" / f"rank{self.rank}"
         stem.parent.mkdir()

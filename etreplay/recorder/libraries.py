@@ -26,15 +26,11 @@ def libraries_of(operators: Iterable[str]) -> dict[str, dict[str, str | None]]:
 
 
 def _relative(file: str | None) -> str | None:
-    """To the working folder, or else its bare name: the folders above may name the user."""
+    """To the script's folder, or else its bare name: the folders above may name the user."""
     if file is None:
         return None
-    path = Path(file).absolute()
-    return (
-        str(path.relative_to(Path.cwd()))
-        if path.is_relative_to(Path.cwd()) and Path.cwd().name
-        else path.name
-    )
+    path, folder = Path(file).absolute(), Path(sys.path[0]).absolute()
+    return str(path.relative_to(folder)) if path.is_relative_to(folder) and folder.name else path.name
 
 
 def _module_files() -> dict[str, str]:

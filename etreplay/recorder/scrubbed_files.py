@@ -15,10 +15,15 @@ from typing import Any
 
 from etreplay.recorded import TensorRef, leaves, map_leaves
 from etreplay.results.collector import collector_paused
-from etreplay.scrubbing import may_change_integers, scrub
+from etreplay.scrubbing import places_views, scrub
+from etreplay.scrubbing.magnitudes import value_positions
+from etreplay.torch_private.dispatcher import overloads_of, schema_text, signature_of
 from etreplay.trace.model import Node
 
-_FOLDERS = re.compile(rb"(/(?<![\w.:/)\]]/)[\w.@+-]+)/(?:[\w.@+-]+(?: [\w.@+-]+)*/)*")
+_WORD = rb"""(?:[^/"'\s\\:]|\\u|'(?=\w))+"""  # Of a folder's name, within JSON or Python.
+_FOLDERS = re.compile(rb"(/(?<![\w.:/)\]]/)[\w.@+-]+)/(?:%b(?: %b)*/)*" % (_WORD, _WORD))
+# Inductor's sources end in a benchmark, with the arguments of the call that was compiled.
+_BENCHMARK = re.compile(rb"^def (?:get_args|benchmark_compiled_module)\(.*", re.DOTALL | re.MULTILINE)
 _HOST = re.compile(rb'\s*"(?:host_name|traceName)": "[^\n]*?"\s*,|,\s*"(?:host_name|traceName)": "[^\n]*"')
 _NODE = re.compile(
     rb'"id": (?P<id>\d+), "name": "(?P<name>.*?)", "ctrl_deps": (?P<parent>\d+),\n'
@@ -33,13 +38,14 @@ _EVENT = re.compile(
     rb'\s*"dur": (?P<length>[\d.]+)\s*,\s*"args": (?P<args>\{[^{}]*\})'
 )
 _CONCRETE = re.compile(rb'(?<="Concrete Inputs": )\[(?:\s*"[^"\n]*",?)*\s*\]')
+_LARGE_NUMBER = re.compile(rb'"-?(?:9|\d\d)')
 _FLAG = b',{"name": "%b", "type": "bool", "value": true}'
 
 _Patch = tuple[tuple[int, int], bytes]  # The span of the text that it replaces.
 
 
 def scrub_source(path: Path) -> None:
-    _rewrite(path, lambda _: [])
+    _rewrite(path, lambda text: [(found.span(), b"") for found in _BENCHMARK.finditer(text)])
 
 
 def scrub_trace(path: Path, notes: dict[int, dict[str, Any]], keeps_data: bool) -> None:
@@ -121,16 +127,17 @@ def _node(found: re.Match[bytes], numbers: dict[int, Any]) -> Node:
 def _arguments(text: bytes) -> list[Any]:
     """Empty if the observer garbled them."""
 
-    def decoded(value: Any, shape: Any, strides: Any) -> Any:
+    def decoded(value: Any, shape: Any, strides: Any, kind: str | None = None) -> Any:
         if type(value) is not list:
             return value
         if list(map(type, value)) == [int] * 5 + [str]:
-            return TensorRef(*value, "", tuple(shape or ()), tuple(strides) if strides else None)  # type: ignore[call-arg]
+            return TensorRef(*value, kind or "", tuple(shape or ()), tuple(strides) if strides else None)  # type: ignore[call-arg]
         return [decoded(*each) for each in zip_longest(value, shape or (), strides or ())][: len(value)]
 
     with suppress(ValueError):
         side = json.loads(text)
-        return decoded(side["values"], side["shapes"], side.get("strides"))
+        columns = (side.get(key, ()) for key in ("values", "shapes", "strides", "types"))
+        return [decoded(*each) for each in zip_longest(*columns)][: len(side["values"])]
     return []
 
 
@@ -148,10 +155,14 @@ def _profile_patches(text: bytes) -> list[_Patch]:
         node.parent = stack[-1][1] if stack else None
         stack.append((start_us + float(event["length"]), node))
         nodes.append(node)
-        if may_change_integers(node.schema) and (concrete := _CONCRETE.search(text, *event.span("args"))):
-            node.inputs = _shown_arguments(json.loads(event["args"]))
-            calls[node] = concrete, node.inputs
-    scrub(nodes)
+        concrete = _CONCRETE.search(text, *event.span("args"))
+        if concrete and (places_views(name) or _LARGE_NUMBER.search(concrete[0])):
+            with suppress(ValueError):  # A label's own text may break it.
+                node.inputs = _shown_arguments(json.loads(event["args"]))
+                are_numbers = tuple(type(each) in (int, float) for each in node.inputs)
+                node.schema = node.schema and _schema_of(name, are_numbers)
+                calls[node] = concrete, node.inputs
+    scrub(nodes, has_results=False)
     patches = []
     for node, (concrete, before) in calls.items():
         if node.attr("stand_ins"):
@@ -161,16 +172,28 @@ def _profile_patches(text: bytes) -> list[_Patch]:
     return patches
 
 
+@cache
+def _schema_of(name: str, are_numbers: tuple[bool, ...]) -> str:
+    """A profile names no overload, so this is the one that has most to hide."""
+    overloads = overloads_of(name).values()
+    schemas = (
+        schema_text(each) for each in overloads if len(signature_of(each).parameters) == len(are_numbers)
+    )
+    return max(
+        schemas, key=lambda schema: sum(are_numbers[at] for at in value_positions(schema)), default=name
+    )
+
+
 def _shown_arguments(args: dict[str, Any]) -> list[Any]:
     """A profile does not tell tensors apart, so those of one layout count as one storage."""
 
-    def decoded(text: str, shape: Any, strides: Any) -> Any:
-        if shape and type(shape[0]) is int:
-            layout = tuple(shape), tuple(strides) if strides else None
-            return TensorRef(0, hash(layout), 0, 0, 1, "cpu", "", *layout)
+    def decoded(text: str, shape: Any, strides: Any, kind: str | None) -> Any:
+        if kind and not text and not kind.startswith(("Scalar", "TensorList")):
+            layout = tuple(leaves(shape or [], int)), tuple(leaves(strides, int)) if strides else None
+            return TensorRef(0, hash(layout), 0, 0, 1, "cpu", kind, *layout)
         with suppress(TypeError, ValueError):
-            return json.loads(text)
+            return json.loads(text + "0" * text.endswith("."))
         return None
 
-    columns = (args.get(key, ()) for key in ("Concrete Inputs", "Input Dims", "Input Strides"))
+    columns = (args.get(key, ()) for key in ("Concrete Inputs", "Input Dims", "Input Strides", "Input type"))
     return [decoded(*each) for each in zip_longest(*columns)]

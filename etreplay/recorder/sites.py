@@ -109,6 +109,10 @@ class SiteTracker:
         ]
         return [NO_SITE if each == NO_SITE else each for each in found]
 
+    def files(self) -> list[str]:
+        """Those of all Python code that was called."""
+        return list(self._is_users)
+
     def switches(self) -> list[Switches]:
         """By the numbers of the marks."""
         return [own for _, own in self._numbers]

@@ -102,7 +102,7 @@ class Tracer:
             self.notes["memory"] = memory_notes(
                 draft.traced_kineto, trace.memory_marks, tensors.watched, tensors.start_bytes
             )
-        draft.keep_trace()
+        draft.keep_trace(sites.files())
 
 
 def _note_switches(by_node: dict[int, Switches], notes: dict[int, dict[str, Any]]) -> dict[str, Any]:

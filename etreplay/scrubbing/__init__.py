@@ -3,21 +3,17 @@
 It runs inside the recorded program, so it needs nothing but the standard library.
 """
 
-from functools import cache
-
 from etreplay.scrubbing.cuts import CUTS
-from etreplay.scrubbing.magnitudes import coarsen, takes_values
+from etreplay.scrubbing.magnitudes import coarsen
 from etreplay.scrubbing.views import OFFSETS, move_views
 from etreplay.trace.model import Node
 
 
-@cache
-def may_change_integers(name: str) -> bool:
-    """In a profile, the arguments of any other op need not be decoded."""
-    return name in CUTS or name in OFFSETS or takes_values(name)
+def places_views(name: str) -> bool:
+    return name in CUTS or name in OFFSETS
 
 
-def scrub(nodes: list[Node]) -> None:
+def scrub(nodes: list[Node], has_results: bool = True) -> None:
     """Changes the nodes, which are in start order. Those with a stand-in get the attribute `stand_ins`."""
-    for node in {*move_views(nodes), *coarsen(nodes)}:
+    for node in {*move_views(nodes), *coarsen(nodes, has_results)}:
         node.attrs["stand_ins"] = True

@@ -1,9 +1,9 @@
 """New starts for the selections and slices that may come from data, as `table[token]` does."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from itertools import filterfalse
+from itertools import filterfalse, pairwise
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -30,6 +30,10 @@ class Cut(NamedTuple):
     stride: int
     start: int
     end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
 
 
 def cut_of(node: Node) -> Cut | None:
@@ -59,7 +63,7 @@ def cut_of(node: Node) -> Cut | None:
 
 def moved_to(node: Node, cut: Cut, start: int) -> list[Any]:
     """The node's arguments."""
-    bounds = [start, start + cut.end - cut.start] if "::slice" in node.name else [start]
+    bounds = [start, start + cut.length] if "::slice" in node.name else [start]
     return [*node.inputs[: cut.position], *bounds, *node.inputs[cut.position + len(bounds) :]]
 
 
@@ -80,10 +84,7 @@ def new_starts(nodes: list[Node]) -> dict[Node, int]:
                 written.add((ref.storage, makers.get(ref.storage)))
     found: dict[Node, int] = {}
     for (owner, whole, _), line in lines.items():
-        from_data = line.from_data()
-        if from_data and owner is not None:  # Within a kernel's loop, the others fit a pattern by chance.
-            from_data = [node for node, cut in line.cuts.items() if cut.end - cut.start < cut.size]
-        found.update(line.placed(from_data, one_to_one=owner is None and whole in written))
+        found.update(line.placed(line.from_data(), one_to_one=owner is None and whole in written))
     return found
 
 
@@ -94,30 +95,45 @@ class _Line:
     cuts: dict[Node, Cut] = field(default_factory=dict)
 
     def from_data(self) -> list[Node]:
-        """All but those that shapes explain, or that lie beside the last such one, as in a loop."""
-        lengths = {cut.end - cut.start for cut in self.cuts.values()}
-        found, edges = [], set[int]()
-        for node, (_, position, size, _, start, end) in self.cuts.items():
-            is_near_an_end = start <= 2 or end == size or -SMALL <= (node.inputs[position] or 0) < 0
-            is_one_of_few = start < end and not start % (end - start) and size <= SMALL * (end - start)
+        """If one cut comes from data, so may all of its length, though some look regular by chance."""
+        by_length: dict[int, list[int]] = defaultdict(list)
+        for cut in self.cuts.values():
+            by_length[cut.length].append(cut.start)
+        picked = {cut.length for cut in self._unexplained()}
+        picked |= {length for length, starts in by_length.items() if _is_erratic(starts)}
+        picked -= {length for length, starts in by_length.items() if _is_loop(starts)}
+        return [
+            node
+            for node, cut in self.cuts.items()
+            if cut.length in picked and cut.length < cut.size and not _counts_from_end(node, cut)
+        ]
+
+    def _unexplained(self) -> Iterator[Cut]:
+        """All but those that shapes explain, or that lie beside the last such one of some length."""
+        lengths = {cut.length for cut in self.cuts.values()}
+        latest: dict[int, tuple[int, int]] = {}
+        edges = Counter[int]()
+        for node, cut in self.cuts.items():
+            size, start, end = cut.size, cut.start, cut.end
+            is_near_an_end = start <= 2 or end == size or _counts_from_end(node, cut)
+            is_one_of_few = cut.length and not start % cut.length and size <= SMALL * cut.length
             is_from_shapes = start == size - end or start in lengths or (end in lengths and end > SMALL)
-            if is_near_an_end or is_one_of_few or is_from_shapes or start in edges or end in edges:
-                edges = {start, end} if 0 < end - start < size else edges
-            else:
-                found.append(node)
-        return found
+            if not (is_near_an_end or is_one_of_few or is_from_shapes or edges[start] or edges[end]):
+                yield cut
+            elif 0 < cut.length < size:
+                edges.subtract(latest.get(cut.length, ()))
+                latest[cut.length] = start, end
+                edges.update((start, end))
 
     def placed(self, nodes: list[Node], one_to_one: bool) -> Iterator[tuple[Node, int]]:
         moving = set(nodes)
-        kept = [
-            cut for node, cut in self.cuts.items() if node not in moving and cut.end - cut.start < cut.size
-        ]
+        kept = [cut for node, cut in self.cuts.items() if node not in moving and cut.length < cut.size]
         taken = sorted({(cut.start, cut.end) for cut in kept}) if one_to_one and nodes else []
         chosen: dict[Hashable, int] = {}
         free = 0
         for node in nodes:
             cut = self.cuts[node]
-            key, count = (cut.start, cut.end) if one_to_one else node, cut.end - cut.start
+            key, count = (cut.start, cut.end) if one_to_one else node, cut.length
             if key not in chosen:
                 start = _aligned_like(cut, free)
                 for first, end in taken:  # A copy between two views that overlap would fail.
@@ -127,9 +143,35 @@ class _Line:
             yield node, chosen[key]
 
 
+def _counts_from_end(node: Node, cut: Cut) -> bool:
+    return -SMALL <= (node.inputs[cut.position] or 0) < 0
+
+
+def _is_loop(starts: list[int]) -> bool:
+    """They are evenly spaced from near the start, and their steps repeat, as those of nested loops do."""
+    spacings = [later - earlier for earlier, later in pairwise(sorted(set(starts)))]
+    if min(starts) > 2 or len(spacings) < 2 or len(set(spacings)) > 1:
+        return False
+    steps = [later - earlier for earlier, later in pairwise(starts)]
+    periods = range(1, min(len(steps) // 2, 2 * SMALL) + 1)
+    return any(steps[period:] == steps[:-period] for period in periods)
+
+
+def _is_erratic(starts: list[int]) -> bool:
+    """In a short dimension any one start could be a constant, but many in no order spell something."""
+    following, surprises = dict[tuple[int, int], int](), 0
+    for first, second, third in zip(starts, starts[1:], starts[2:], strict=False):
+        surprises += third not in (2 * second - first, following.get((first, second)))
+        following[first, second] = third
+    return surprises > max(SMALL + SMALL // 2, len(starts) // 5)
+
+
 def _aligned_like(cut: Cut, least: int) -> int:
-    step = 0 if cut.whole.device == "cpu" else cut.stride * cut.whole.itemsize
-    wanted = gcd(cut.start * step, ALIGNMENT)
+    """A CPU has the same kernels for any start, but adjacent elements may be viewed as a wider dtype."""
+    step, on_cpu = cut.stride * cut.whole.itemsize, cut.whole.device == "cpu"
+    if on_cpu and not cut.stride == 1 < cut.length:
+        return least
+    wanted = ALIGNMENT if on_cpu else gcd(cut.start * step, ALIGNMENT)
     return next(each for each in range(least, least + ALIGNMENT) if gcd(each * step, ALIGNMENT) == wanted)
 
 

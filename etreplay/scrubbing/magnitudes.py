@@ -6,22 +6,16 @@ from collections.abc import Container, Iterator
 from functools import lru_cache
 from typing import Any
 
-from etreplay.recorded import TensorRef, leaves, map_leaves, may_be_offsets
+from etreplay.recorded import Exact, TensorRef, leaves, map_leaves, may_be_offsets
 from etreplay.trace.model import Node
 
 SMALL = 8  # Up to this, an integer is taken for a constant of the program.
 
+_NUMBERS = (int, float, Exact)
+_INTEGER_TYPE = re.compile("int|char")
 _READS = ("aten::item", "aten::_local_scalar_dense")
-# By operator, the position of an argument that is of the same kind as a tensor's elements.
-_ELEMENTS = {
-    **dict.fromkeys(("scalar_tensor",), 0),
-    **dict.fromkeys(("eq", "ne", "isin", "fill", "full", "full_like"), 1),
-    **dict.fromkeys(("masked_fill", "new_full"), 2),
-    **dict.fromkeys(("index_fill", "scatter"), 3),
-}
-# A profile has no results of `item` to know data by, and no schemas. These ops' other integers are values.
-_TAKE_VALUES = re.compile(r"[lg][te]|clamp(_m..)?|clip|where|add|r?sub|mul|div|remainder|fmod|pow|linspace")
-_PARAMETER = re.compile(r"(?:\(|, )([A-Za-z][^ ,]*) \w+")
+_PARAMETER = re.compile(r"(?:\(|, )([A-Za-z][^ ,]*) (\w+)")
+_VALUE_NAMES = ("low", "high", "from", "to", "value")  # Of parameters that are no Scalar, and no size either.
 
 
 def magnitude(number: Any) -> Any:
@@ -33,16 +27,18 @@ def magnitude(number: Any) -> Any:
     return type(number)(math.copysign(2.0 ** (math.frexp(number)[1] - 1), number))
 
 
-def takes_values(name: str) -> bool:
-    bare = _bare_name(name)
-    return bare in _ELEMENTS or bare == "arange" or _TAKE_VALUES.fullmatch(bare) is not None
+@lru_cache(maxsize=4096)
+def value_positions(schema: str) -> frozenset[int]:
+    """The parameters that decide what an op computes, and not how much."""
+    is_triangle = schema.startswith(("aten::triu(", "aten::triu_(", "aten::tril(", "aten::tril_("))
+    return frozenset(
+        position
+        for position, (kind, name) in enumerate(_PARAMETER.findall(schema.partition(" -> ")[0]))
+        if kind.rstrip("?") == "Scalar" or name in _VALUE_NAMES or (is_triangle and name == "diagonal")
+    )
 
 
-def _bare_name(name: str) -> str:
-    return name.removeprefix("aten::").removesuffix("_")
-
-
-def coarsen(nodes: list[Node]) -> Iterator[Node]:
+def coarsen(nodes: list[Node], has_results: bool) -> Iterator[Node]:
     """Changes the nodes, and gives those with another argument. One with a rounded result is `rounded`."""
     last_use = {
         size: node.id
@@ -54,7 +50,7 @@ def coarsen(nodes: list[Node]) -> Iterator[Node]:
     for node in nodes:
         if node.name in _READS:
             node.outputs = [_result(each, node, last_use, read) for each in node.outputs]
-        elif node.schema and (arguments := _arguments(node, read, last_use)) != node.inputs:
+        elif (arguments := _arguments(node, read if has_results else None, last_use)) != node.inputs:
             node.inputs = arguments
             yield node
         if any(ref.range for ref in leaves(node.inputs, TensorRef)):
@@ -74,34 +70,45 @@ def _result(value: Any, node: Node, last_use: dict[int, int], read: set[int]) ->
     return magnitude(value)
 
 
-def _arguments(node: Node, read: set[int], sizes: Container[int]) -> list[Any]:
-    name, is_bare = _bare_name(node.name), "(" not in node.schema
-
-    def is_data(position: int, value: int) -> bool:
-        is_value = (
-            _TAKE_VALUES.fullmatch(name) if is_bare else value in read and position in _scalars(node.schema)
-        )
-        return value > SMALL and bool(is_value or (position == _ELEMENTS.get(name) and value not in sizes))
-
-    def scrubbed(position: int, given: Any) -> Any:
-        if type(given) is TensorRef and type(given.number) is int and given.number in read:
-            return given._replace(number=magnitude(given.number))
-        return magnitude(given) if type(given) is int and is_data(position, given) else given
-
-    if name != "arange":
-        return [scrubbed(position, given) for position, given in enumerate(node.inputs)]
-    start, end = [*node.inputs, None, None][:2]  # Their difference is a size.
-    if type(start) is type(end) is int and start > SMALL and (is_bare or start in read):
-        return [magnitude(start), magnitude(start) + end - start, *node.inputs[2:]]
-    return node.inputs
-
-
-@lru_cache(maxsize=4096)
-def _scalars(schema: str) -> set[int]:
-    types = _PARAMETER.findall(schema.partition(" -> ")[0])
-    return {
-        position for position, kind in enumerate(types) if kind.startswith("Scalar") and "Type" not in kind
+def _arguments(node: Node, read: set[int] | None, sizes: Container[int]) -> list[Any]:
+    """Without `read`, any integer may have come from `item`."""
+    plain: list[Any] = [each.number if type(each) is TensorRef else each for each in node.inputs]
+    numbers = {
+        at: each
+        for at, each in enumerate(plain)
+        if type(each) in _NUMBERS and abs(each) > SMALL and not each % 1
     }
+    if not numbers:
+        return node.inputs
+    if node.name in ("aten::arange", "aten::range"):
+        start, end = [*node.inputs, None][:2]  # Their difference is a size.
+        if type(start) is type(end) is int and start > SMALL and (read is None or start in read):
+            return [magnitude(start), magnitude(start) + end - start, *node.inputs[2:]]
+        return node.inputs
+    tensors = leaves([node.inputs, node.outputs], TensorRef)
+    on_integers = any(_INTEGER_TYPE.search(ref.dtype) for ref in tensors if ref.number is None)
+
+    def is_data(position: int, number: int) -> bool:
+        given, is_compiled = node.inputs[position], node.name.startswith("triton_")
+        if not (is_compiled or type(given) is TensorRef or position in value_positions(node.schema)):
+            return False
+        if type(number) is not int and not on_integers:
+            return False
+        if read is not None and (number in read or is_compiled):  # A kernel's other integers are its grid.
+            return number in read
+        is_a_size = any(each in sizes for each in (number - 1, number, number + 1))
+        # Beside floats an integer is a factor, as in `x / 255`. A negative one is a mark, such as -100.
+        return number > 0 and not is_a_size and (read is None or on_integers or "::tri" in node.name)
+
+    inputs, data = list(node.inputs), {at: each for at, each in numbers.items() if is_data(at, each)}
+    for position, number in data.items():
+        below = {
+            each for each in data.values() if magnitude(number) <= each < number
+        }  # Bounds must stay apart.
+        new = magnitude(number) + len(below)
+        given = inputs[position]
+        inputs[position] = given._replace(number=new) if type(given) is TensorRef else type(given)(new)
+    return inputs
 
 
 def _with_coarse_ranges(inputs: list[Any]) -> list[Any]:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from math import gcd
 from typing import Any
 
-from etreplay.recorded import TensorRef, leaves, map_leaves, rounded_up, strides_of
+from etreplay.recorded import TensorRef, extent, leaves, map_leaves, rounded_up, strides_of
 from etreplay.scrubbing.cuts import ALIGNMENT, cut_of, moved_to, new_starts
 from etreplay.scrubbing.magnitudes import magnitude
 from etreplay.trace.model import Node
@@ -50,7 +50,7 @@ class _Mover:
     def enter(self, node: Node) -> None:
         given = leaves(node.inputs, TensorRef)
         shifts = self._shifts[node] = {ref.storage: self._shift(ref) for ref in reversed(given)}
-        if any(ref.offset for ref in given):
+        if any(ref.offset or shifts[ref.storage] for ref in given):
             node.inputs = map_leaves(node.inputs, TensorRef, lambda ref: _shifted(ref, self._shift(ref)))
         results, is_view = leaves(node.outputs, TensorRef), "Tensor(a" in node.schema
         if cut := cut_of(node):
@@ -71,7 +71,7 @@ class _Mover:
         shifts = self._shifts.pop(node)
 
         def moved(ref: TensorRef) -> TensorRef:
-            if not ref.offset:
+            if not (ref.offset or shifts.get(ref.storage) or _identity(ref) in self._objects):
                 return ref
             shift, noted_by = self._objects.get(_identity(ref), (0, -1))
             if noted_by < node.id and self._as_outer_call_has(node, [ref]) is None:
@@ -108,9 +108,11 @@ class _Mover:
         return None
 
     def _note(self, ref: TensorRef, shift: int, node: Node) -> None:
-        if ref.offset and self._as_outer_call_has(node, [ref]) is None:
+        has_place = ref.offset or shift or _identity(ref) in self._objects
+        if has_place and self._as_outer_call_has(node, [ref]) is None:
             self._objects[_identity(ref)] = shift, node.id
-            self._layouts[_layout(ref)] = self._places[_place(ref)] = shift
+            if ref.offset:  # Many unrelated tensors have the same layout at 0.
+                self._layouts[_layout(ref)] = self._places[_place(ref)] = shift
 
     def _shift(self, ref: TensorRef) -> int:
         layout = _layout(ref)
@@ -143,7 +145,11 @@ def _in_flat_buffers(nodes: list[Node]) -> set[_Layout]:
         for run in list(_runs(list(own.values()))) if len(own) > 1 else ():
             uses = [order[_layout(ref)] for ref in run]
             is_in_order = not run[0].offset and uses in (sorted(uses), sorted(uses, reverse=True))
-            if is_in_order or len({ref.numel for ref in run}) > 1:
+            # A batch's inputs and labels lie side by side too, but nothing at its table's start is used.
+            follows_others = any(
+                not ref.offset and extent(ref) <= run[1].offset + run[1].numel for ref in own.values()
+            )
+            if is_in_order or (follows_others and len({ref.numel for ref in run}) > 1):
                 found.update(map(_layout, run))
     return found
 

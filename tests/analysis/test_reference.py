@@ -83,6 +83,14 @@ def test_the_change_that_is_being_tested_is_never_allowed_for(other):
     assert found.verdict == "regression" and ("machine_changed" in codes(found)) == ("torch" in other)
 
 
+def test_a_variable_that_tunes_a_library_is_no_change_of_the_machine():
+    base = measured({"compute": 50}, variables={})
+    found = etreplay.compare(
+        base, measured({"compute": 50}, {"compute": 1.3}, variables={"MKL_CBWR": "SSE2"})
+    )
+    assert found.verdict == "regression" and "env.MKL_CBWR" in str(found)
+
+
 def test_without_op_times_a_changed_machine_only_widens_the_interval():
     sides = measured({"compute": 50}), measured({"compute": 50}, dict.fromkeys(OPS, 1.2))
     for side in sides:

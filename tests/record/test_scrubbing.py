@@ -5,6 +5,7 @@ import json
 import re
 import socket
 from collections import Counter
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from torch.nn import functional
 import etreplay
 from etreplay.cli.main import main
 from etreplay.recorded import TensorRef, leaves, map_leaves
+from etreplay.recorder.scrubbed_files import scrub_source
 from etreplay.trace.job import open_job
 from tests.replaying import assert_whole, recorded, replayed_calls
 
@@ -64,6 +66,38 @@ def cache(ids):
     return step
 
 
+def picking(ids):
+    logits, data = torch.ones(len(ids), VOCABULARY, requires_grad=True), torch.ones(VOCABULARY, WIDTH)
+    tokens = ids.tolist()
+    batch = data[tokens[1] : tokens[1] + 16]
+    features, labels = batch[:, :-1], batch[:, -1]
+
+    def step():
+        sum(logits[row, token] + logits[row, 2] for row, token in enumerate(tokens)).backward()
+        return features.sum(1) - labels
+
+    return step
+
+
+def values(ids):
+    tokens, rows = ids.tolist(), torch.ones(2, VOCABULARY)
+
+    def step():
+        (
+            functional.pad(ids, (0, 1), value=ids[0].item()),
+            rows.triu(ids[1].item()),
+            torch.randint(tokens[2], (3,)),
+        )
+        (
+            torch.isin(tokens[3], ids),
+            torch.searchsorted(ids, tokens[4]),
+            torch.where(ids > tokens[5], tokens[0], 0),
+        )
+        return ids + tokens[1], ids.clamp(max=tokens[2]), ids % tokens[3]
+
+    return step
+
+
 def generating(ids):
     import transformers
 
@@ -77,6 +111,8 @@ PROGRAMS = {
     "training": training,
     "sparse": lambda ids: training(ids, sparse=True),
     "indexing": indexing,
+    "picking": picking,
+    "values": values,
     "cache": cache,
     "generating": generating,
     "compiled": lambda ids: training(ids, compiled=True),
@@ -138,7 +174,7 @@ def test_no_file_names_the_machine(pair):
     assert [path for path in re.findall(r"(?<![\w.:/])(/\w+)/", text) if Path(path).is_dir()] == []
 
 
-@pytest.mark.parametrize("name", ["indexing", "cache", "sparse"])
+@pytest.mark.parametrize("name", ["indexing", "picking", "values", "cache", "sparse"])
 def test_it_replays_the_kernels_of_a_recording_that_keeps_its_data(name, tmp_path, one_thread):
     step = PROGRAMS[name](torch.tensor(SECRETS[0]))
     with etreplay.record(tmp_path / "kept", warmup=1, iters=1, profiled=1, save_data=True) as recorder:
@@ -167,9 +203,54 @@ def test_offsets_that_follow_from_the_model_stay_exact(tmp_path):
     assert [leaves(node.inputs, TensorRef)[0].offset for node in outermost] == expected
 
 
+def test_cuts_in_nested_loops_stay_exact(tmp_path):
+    x = torch.ones(5, 192)
+    starts = [part * 64 + head * 16 for head in range(4) for part in range(3)]
+
+    def step():
+        heads = [x[:, start : start + 16] for start in starts]
+        return heads, [x[:, start : start + 24] for start in range(0, 120, 12)]
+
+    nodes = open_job(recorded(step, tmp_path)).read().nodes
+    cuts = [node.inputs[2] for node in nodes if node.name == "aten::slice" and node.inputs[1] == 1]
+    assert cuts == [*starts, *range(0, 120, 12)]
+
+
+def test_many_picks_from_a_small_alphabet_spell_nothing(tmp_path):
+    table, folders = torch.ones(4, 16), []
+    for text in ("GATTACACCGTAGGCTTAACGTGCATTGACCAGT", "TCAGGATCTTAGCAGCCATAGTTCGAACTGCAAG"):
+        folders.append(recorded(lambda t=text: [table["ACGT".index(each)] for each in t], tmp_path / text))
+    assert calls_of(folders[0]) == calls_of(folders[1])
+    assert profiled_calls_of(folders[0]) == profiled_calls_of(folders[1])
+
+
+def test_a_moved_slice_can_still_be_viewed_as_a_wider_dtype(tmp_path):
+    data = torch.zeros(1000, dtype=torch.uint8)
+    folder = recorded(lambda: (data[33:36].sum(), data[400:440].view(torch.int64).sum()), tmp_path)
+    assert_whole(etreplay.replay(folder, iters=1, verify=True))
+
+
+def test_compiled_code_keeps_no_token_of_this_step_or_an_earlier_one(tmp_path):
+    table, tokens = torch.ones(VOCABULARY, WIDTH), cycle(SECRETS[0])
+    decode = torch.compile(lambda token: table[token] * 2)
+    with etreplay.record(tmp_path, warmup=3, iters=1, profiled=1) as recorder:
+        while not recorder.done:
+            decode(torch.tensor(next(tokens)).item())
+            recorder.step()
+    assert list(tmp_path.glob("*/*.py")) and secrets_in(tmp_path, SECRETS[0]) == set()
+
+
+@pytest.mark.parametrize("folder", ["m\u00fcller", "lr=0.1", "o'brien (old)"])
+def test_any_folder_is_left_out_of_a_path(tmp_path, folder):
+    path, source = tmp_path / folder / "cache" / "kernel.py", tmp_path / "source.py"
+    source.write_text(f"# {path}:12 has a / b\nname = {json.dumps(str(path))}\n")
+    scrub_source(source)
+    assert source.read_text() == '# kernel.py:12 has a / b\nname = "kernel.py"\n'
+
+
 def test_an_integer_that_is_a_size_stays_exact(tmp_path):
     mask = torch.ones(19, 16, dtype=torch.int64)
-    nodes = open_job(recorded(lambda: (mask.sum() == mask.numel(), mask == 305), tmp_path)).read().nodes
+    nodes = open_job(recorded(lambda: (mask.sum() == mask.numel(), mask == 405), tmp_path)).read().nodes
     assert [node.inputs[1] for node in nodes if node.name == "aten::eq"] == [304, 256]
 
 

@@ -110,6 +110,7 @@ def test_the_copy_of_a_distributed_job_replays_its_collectives(workplace):
         model = torch.nn.parallel.DistributedDataParallel(model)
         for _ in range(9):
             train()
+        del model  # If it keeps gloo's threads until Python exits, they abort now and then.
         torch.distributed.destroy_process_group()
     """)
     assert run(sys.executable, *TORCHRUN, "train.py") == share("out", "copy") == 0
