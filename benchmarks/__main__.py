@@ -23,6 +23,7 @@ BENCHMARKS = (
     "profiles.loading size",
     "resize shapes",
     "resize step",
+    "scrubbing",
     "distributed",
     "pt2",
     "ops",

@@ -142,6 +142,13 @@ def speed_ups(case: Case, sets: int, turns: int) -> SpeedUps:
     return SpeedUps(*map(median, zip(*found, strict=True)))
 
 
+def step_ratio(case: Case, first: Path, second: Path, turns: int = 4) -> float:
+    """The time of the ops of the second folder's recording, over that of the first's."""
+    with ExitStack() as stack:
+        before, after = _in_turns([_Side(_replay, case, folder, stack) for folder in (first, second)], turns)
+    return _ratio(after[0], before[0])
+
+
 def _one_set(case: Case, turns: int) -> Row:
     with _sides(case) as (real, replay):
         (real_ms, faults), replayed = _in_turns([real, replay], turns)

@@ -1,7 +1,8 @@
-"""`etreplay compare` on a series of results: quiet ones, ones beside a load, and ones of the slower step.
+"""`etreplay compare` on a series of results: quiet, beside a load, of the slower step, or with a slow loader.
 
-As in CI, each is judged against the latest quiet result before it. One that was taken beside a load is also
-the base of the next quiet one, and of the next beside the same load.
+Each has a recording of its own, made under the same load. As in CI, each is judged against the latest quiet
+result before it. One that was taken beside a load is also the base of the next quiet one, and of the next
+beside the same load.
 """
 
 from collections import defaultdict
@@ -9,11 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from benchmarks.gate.steps import LOADS, etreplay, interleaved, neighbour, score
+from benchmarks.gate.steps import LOADS, etreplay, interleaved, neighbour, recording, score
 from etreplay.analysis import evidence
 from etreplay.analysis.comparison import judge
 from etreplay.analysis.reference import allowance
 from etreplay.analysis.stats import Gate
+from etreplay.analysis.work_gate import compare_work
 from etreplay.progress import progress
 from etreplay.results.file import load_result
 from etreplay.results.model import Result
@@ -37,13 +39,15 @@ METHODS = {
 
 
 def count(folder: Path, slower: int) -> bool:
-    counts = {"quiet": 13 * slower // 5, "slower": slower} | dict.fromkeys(LOADS, 3 * slower // 10)
+    counts = {"quiet": 13 * slower // 5, "slower": slower, "loader": slower // 4} | dict.fromkeys(
+        LOADS, 3 * slower // 10
+    )
     series, seconds = [], []
     for case, index in progress(interleaved(counts), "compare"):
-        path, trace = folder / f"{case}-{index}.json", "slower.json" if case == "slower" else "base.json"
-        if not path.exists():
+        if not (path := folder / f"{case}-{index}.json").exists():
+            trace = recording(folder, path.stem, case)
             with neighbour(case):
-                seconds.append(etreplay(folder / trace, "--repeats", 5, "--json", path))
+                seconds.append(etreplay(trace, "--repeats", 5, "--json", path))
         series.append((case, load_result(path)))
     if seconds:
         print(f"compare: a result took a median of {median(seconds):.0f} s")
@@ -51,8 +55,11 @@ def count(folder: Path, slower: int) -> bool:
         cases = defaultdict(list)
         for case, base, new in pairs(series):
             cases[case].append(judge(base, new, method(base, new, Gate.confidence), Gate()).to_dict())
-        alarms, chances, caught, _ = score(name, cases)
-    return 100 * alarms <= chances and 20 * caught >= 16 * slower
+        found = score(name, cases)
+    same = [pair for case, *pair in pairs(series) if case != "slower"]
+    by_work = sum(compare_work(*pair, Gate(threshold=0)).verdict != "unchanged" for pair in same)
+    print(f"by work, at a threshold of 0: {by_work} false alarms in {len(same)}")
+    return found.is_sound and not by_work and 20 * found.caught >= 16 * slower
 
 
 def pairs(series: list[tuple[str, Result]]) -> Iterator[tuple[str, Result, Result]]:

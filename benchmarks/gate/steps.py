@@ -9,15 +9,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
-import torch
-
+from benchmarks.gate import program
 from benchmarks.observe import record
 from benchmarks.prepared import prepared, time_step
 from etreplay.results.collector import collector_paused
 
 STEP_MS, SLOWDOWN, CLOSE_ENOUGH = 50.0, 0.10, 0.004
-WIDTH, LAYERS = 768, 12
 CULPRIT = "aten::mm"
 # What another process does, over and over.
 LOADS = {
@@ -28,18 +27,20 @@ LOADS = {
 
 
 def write_trace(path: Path, batch: int, extra_rows: int = 0) -> Path:
-    weights = [(torch.randn(WIDTH, WIDTH) / WIDTH**0.5, torch.randn(WIDTH)) for _ in range(LAYERS)]
-    start, extra = torch.randn(batch, WIDTH), torch.randn(extra_rows, WIDTH)
-
-    def step() -> None:
-        x = start
-        for weight, bias in weights:
-            x = x + torch.nn.functional.gelu(torch.addmm(bias, torch.layer_norm(x, [WIDTH]), weight))
-        if extra_rows:
-            torch.mm(extra, weights[0][0])
-
-    record(step, path)
+    record(program.build(batch, extra_rows), path)
     return path
+
+
+def recording(folder: Path, name: str, case: str) -> Path:
+    """A new one, by a process of its own, beside the case's load if it has one."""
+    sizes, trace = json.loads((folder / "sizes.json").read_text()), folder / f"{name}-recording"
+    arguments = sizes["batch"], sizes["rows"] * (case == "slower"), sizes["step_ms"] * (case == "loader")
+    if not trace.exists():
+        with neighbour(case):
+            etreplay(
+                "record", "-o", trace, "--step-on", "step", "--", sys.executable, program.__file__, *arguments
+            )
+    return trace
 
 
 def measure(base: Path, new: Path, turns: int) -> tuple[float, float]:
@@ -59,7 +60,7 @@ def calibrate(folder: Path, turns: int) -> dict:
     batch = 256
     base = write_trace(folder / "base.json", batch)
     batch = max(round(batch * STEP_MS / measure(base, base, turns)[0] / 8) * 8, 8)
-    base, rows, tries = write_trace(folder / "base.json", batch), round(batch * LAYERS * SLOWDOWN), []
+    base, rows, tries = write_trace(folder / "base.json", batch), round(batch * program.LAYERS * SLOWDOWN), []
     for _ in range(5):
         change = measure(base, write_trace(folder / "slower.json", batch, rows), turns)[1]
         tries.append((abs(change - SLOWDOWN), rows))
@@ -73,7 +74,7 @@ def calibrate(folder: Path, turns: int) -> dict:
 
 
 def write_steps(folder: Path, turns: int) -> None:
-    """Leaves base.json and slower.json in the folder, unless they are there from an earlier run."""
+    """Leaves the sizes of the two steps in the folder, unless they are there from an earlier run."""
     noted = folder / "sizes.json"
     if not noted.exists():
         noted.write_text(json.dumps(calibrate(folder, turns)))
@@ -121,16 +122,31 @@ def tally(verdicts: Iterable[str]) -> str:
     return ", ".join(f"{count} {verdict}" for verdict, count in Counter(verdicts).most_common())
 
 
-def score(gate: str, cases: dict[str, list[dict]]) -> tuple[int, int, int, int]:
-    """From each case's verdict files: false alarms and their chances, slowdowns caught and named."""
+class Score(NamedTuple):
+    alarms: int
+    chances: int  # For a false alarm.
+    caught: int
+    named: int  # Caught, with the right op first.
+    caught_every_loader: bool
+
+    @property
+    def is_sound(self) -> bool:
+        return 100 * self.alarms < self.chances and self.caught_every_loader
+
+
+def score(gate: str, cases: dict[str, list[dict]]) -> Score:
+    """From each case's verdict files."""
     for case, verdicts in cases.items():
         print(f"{gate}, {case}: {tally(each['verdict'] for each in verdicts)}")
-    same = [each for case, verdicts in cases.items() if case != "slower" for each in verdicts]
+    same = [each for case, verdicts in cases.items() if case not in ("slower", "loader") for each in verdicts]
     alarms = sum(each["verdict"] == "regression" for each in same)
     caught = [each for each in cases["slower"] if each["time_verdict"] == "regression"]
     named = sum(op["significant"] and op["name"] == CULPRIT for each in caught for op in each["ops"][:1])
+    loaders = sum(
+        any(fault["code"] == "more_host_work" for fault in each["failures"]) for each in cases["loader"]
+    )
     print(
         f"{gate}: {alarms} false alarms in {len(same)}; caught {len(caught)} of {len(cases['slower'])}, "
-        f"{named} with {CULPRIT} named first"
+        f"{named} with {CULPRIT} named first; caught the loader in {loaders} of {len(cases['loader'])}"
     )
-    return alarms, len(same), len(caught), named
+    return Score(alarms, len(same), len(caught), named, loaders == len(cases["loader"]))
