@@ -15,10 +15,10 @@ JUDGED_BESIDE = "judged beside "
 
 
 def count(folder: Path, slower: int) -> bool:
-    counts = {"quiet": 3 * slower, "slower": slower, "loader": slower // 2} | dict.fromkeys(
+    counts = {"quiet": 7 * slower // 2, "slower": slower, "loader": slower // 4} | dict.fromkeys(
         LOADS, slower // 2
     )
-    counts |= {JUDGED_BESIDE + load: slower // 5 for load in LOADS}
+    counts |= {JUDGED_BESIDE + load: slower // 10 for load in LOADS}
     cases, seconds = defaultdict(list), defaultdict(list)
     for case, index in progress(interleaved(counts), "ab"):
         name = f"ab-{case}-{index}"

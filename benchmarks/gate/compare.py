@@ -15,8 +15,8 @@ from etreplay.analysis import evidence
 from etreplay.analysis.comparison import judge
 from etreplay.analysis.reference import allowance
 from etreplay.analysis.stats import Gate
-from etreplay.analysis.work_gate import compare_work
 from etreplay.progress import progress
+from etreplay.report.gate import compare
 from etreplay.results.file import load_result
 from etreplay.results.model import Result
 
@@ -57,7 +57,7 @@ def count(folder: Path, slower: int) -> bool:
             cases[case].append(judge(base, new, method(base, new, Gate.confidence), Gate()).to_dict())
         found = score(name, cases)
     same = [pair for case, *pair in pairs(series) if case != "slower"]
-    by_work = sum(compare_work(*pair, Gate(threshold=0)).verdict != "unchanged" for pair in same)
+    by_work = sum(compare(*pair, by="work", threshold=0).verdict != "unchanged" for pair in same)
     print(f"by work, at a threshold of 0: {by_work} false alarms in {len(same)}")
     return found.is_sound and not by_work and 20 * found.caught >= 16 * slower
 
