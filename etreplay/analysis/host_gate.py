@@ -12,6 +12,8 @@ from etreplay.results.notice import Notice
 
 # How far two recordings of one program differ, as `benchmarks.gate.host` measures it.
 _SPREAD_RATIO, _SPREAD_MS = 1.75, 0.5
+# Another process stops the ops far more often than the short gaps between them, and for a time slice or two.
+_STOPPED_SHARE, _MOST_STOPPED_MS = 0.25, 10.0
 _MOST_RECORDED_RATIO = 4.0  # The same for the recorded step, where only that is known.
 
 
@@ -35,10 +37,13 @@ def host_change(base: Result, new: Result) -> HostChange | None:
         whole.median_ms - (step.median_ms or 0) for whole, step in ((before, base.step), (after, new.step))
     ]
     rises_ms = [after.host_ms - before.host_ms, exposed[1] - exposed[0]]
-    if base.trace.digest != new.trace.digest and (recorded := _recorded_ms(base, new)):
+    stopped_ms = 0.0
+    if (recorded := _recorded_ms(base, new)) and recorded[0] != recorded[1]:  # They are two recordings.
         rises_ms.append(recorded[1] - recorded[0])  # Other steps than the profiled ones must show it too.
+        lost_in_ops_ms = max(rises_ms[-1] - max(rises_ms[0], 0.0), 0.0)
+        stopped_ms = min(lost_in_ops_ms * _STOPPED_SHARE, _MOST_STOPPED_MS)
     usual_ms = before.host_ms * max(_slowdown_while_recorded(base, new), 1.0)
-    spread_ms = usual_ms * _SPREAD_RATIO + _SPREAD_MS - before.host_ms
+    spread_ms = usual_ms * _SPREAD_RATIO + _SPREAD_MS + stopped_ms - before.host_ms
     return HostChange(before.host_ms, after.host_ms, spread_ms, min(rises_ms) / before.median_ms)
 
 

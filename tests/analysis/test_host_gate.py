@@ -18,7 +18,7 @@ def measured(host_ms, exposed_ms=None, recorded_ms=None, op_us=10.0, ops_ms=10):
     whole_ms = result.step.median_ms + (host_ms if exposed_ms is None else exposed_ms)
     result.whole_step = WholeStep(whole_ms, [[whole_ms]], host_ms=host_ms)
     result.original = Original(recorded_ms or whole_ms, "unprofiled")
-    result.trace.digest, result.ops[0].original_host_us = f"{host_ms}", op_us
+    result.ops[0].original_host_us = op_us
     return result
 
 
@@ -35,12 +35,17 @@ def test_a_rise_in_host_work_is_named_and_leaves_the_change_to_the_ops():
         (measured(10), measured(15)),  # Recordings differ by that much.
         (measured(1, ops_ms=1000), measured(12, ops_ms=1000)),  # It is under the threshold.
         (measured(1, exposed_ms=0), measured(8, exposed_ms=0)),  # The GPU hides it.
-        (measured(1), measured(12, recorded_ms=11)),  # Only the profiled steps were slow.
+        (measured(1), measured(12, recorded_ms=11.2)),  # Only the profiled steps were slow.
         (measured(5), measured(15, op_us=30)),  # The whole machine was.
+        (measured(0.1), measured(5, recorded_ms=40)),  # Another process kept stopping the recorded one.
     ],
 )
 def test_other_rises_pass(base, new):
     assert etreplay.compare(base, new).verdict == "unchanged"
+
+
+def test_a_busy_machine_excuses_no_more_than_a_few_time_slices():
+    assert not etreplay.compare(measured(0.1), measured(20, recorded_ms=400)).passed
 
 
 def test_without_a_profile_the_recorded_steps_tell():
