@@ -5,6 +5,7 @@ Both must replay the same calls and kernels, in the same time, with the same ans
 
 import argparse
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -19,6 +20,8 @@ from etreplay.recorder import folder as recording_folder
 from etreplay.recorder.scrubbed_files import scrub_profile, scrub_trace
 
 TIME_ERROR = 0.05
+# Their ranks act on what they receive, and the null GPU moves no data.
+NEED_REAL_DATA = ("pipeline", "expert_all_to_all", "all_collectives")
 
 
 def both_ways(case: Case, folder: Path) -> list[Path]:
@@ -86,7 +89,7 @@ def main() -> int:
     from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
 
     for name, resizing in [*((name, None) for name in WORKLOADS), *RESIZINGS]:
-        if name in (args.names or [name]):
+        if name in (args.names or [name]) and not ("NULL_GPU" in os.environ and name in NEED_REAL_DATA):
             conditions = Conditions(3 - Case(name).ranks, kernel_us=25)
             case = Case(name, args.size, args.device, conditions, conditions, resizing=resizing)
             with tempfile.TemporaryDirectory() as folder:

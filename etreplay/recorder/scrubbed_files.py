@@ -17,7 +17,6 @@ from etreplay.recorded import TensorRef, leaves, map_leaves
 from etreplay.results.collector import collector_paused
 from etreplay.scrubbing import places_views, scrub
 from etreplay.scrubbing.magnitudes import value_positions
-from etreplay.torch_private.dispatcher import overloads_of, schema_text, signature_of
 from etreplay.trace.model import Node
 
 _WORD = rb"""(?:[^/"'\s\\:]|\\u|'(?=\w))+"""  # Of a folder's name, within JSON or Python.
@@ -175,6 +174,9 @@ def _profile_patches(text: bytes) -> list[_Patch]:
 @cache
 def _schema_of(name: str, are_numbers: tuple[bool, ...]) -> str:
     """A profile names no overload, so this is the one that has most to hide."""
+    # `etreplay record` itself loads this module, and must start without torch.
+    from etreplay.torch_private.dispatcher import overloads_of, schema_text, signature_of
+
     overloads = overloads_of(name).values()
     schemas = (
         schema_text(each) for each in overloads if len(signature_of(each).parameters) == len(are_numbers)

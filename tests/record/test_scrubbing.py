@@ -140,8 +140,9 @@ def profiled_calls_of(folder):
 
 
 def secrets_in(folder, ids):
-    """Their multiples are offsets. Clocks and process ids may be any number."""
-    text = re.sub(r'"(\w*ts|pid|tid|sort_index|\w+ [iI]dx?|id)": ?\d+|thread \d+', "", text_of(folder))
+    """Their multiples are offsets. Clocks, process ids and torch's counters may be any number."""
+    counters = r'"(\w*ts|pid|tid|sort_index|\w+ [iI]dx?|id|Sequence number|(rf|seq)_id", [^}]*"value)": ?\d+'
+    text = re.sub(rf"{counters}|thread \d+", "", text_of(folder))
     numbers = set(map(int, re.findall(r"(?<![\w.])\d+(?![\w.])", text)))
     return {each for each in ids for factor in range(1, 33) if each * factor in numbers}
 
