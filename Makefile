@@ -41,7 +41,7 @@ lint: install
 
 proto: install
 	$(BIN)/python -m pip install grpcio-tools
-	$(BIN)/python -m grpc_tools.protoc -I etreplay/trace -o etreplay/trace/chakra.binpb chakra.proto
+	$(BIN)/python -m grpc_tools.protoc -I etreplay/trace/chakra -o etreplay/trace/chakra/chakra.binpb chakra.proto
 
 bench: install
 	$(BIN)/python -m pip install -e '.[bench]'

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 from benchmarks.generated_job import write_grid_job
-from etreplay.jobs.whole_job import check_ranks
-from etreplay.options import Options
+from etreplay.core.options import Options
+from etreplay.jobs.ranks.whole_job import check_ranks
 from etreplay.trace.job import open_job
 
 SMALL, LARGE = 256, 1024

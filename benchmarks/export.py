@@ -15,9 +15,9 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.zoo import WORKLOADS, record_plain
+from etreplay.core.options import Options
 from etreplay.export.job import Export
 from etreplay.jobs.worker import ReplayWorker
-from etreplay.options import Options
 from etreplay.trace.job import open_job
 
 TOLERANCE = 0.05

@@ -19,7 +19,7 @@ import zipfile
 from collections import Counter
 from pathlib import Path
 
-from etreplay.errors import InputError
+from etreplay.core.errors import InputError
 from etreplay.trace.job import open_job
 
 SAMPLES = Path(__file__).parent.parent / "traces"

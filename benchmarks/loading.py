@@ -22,7 +22,7 @@ import orjson
 
 import etreplay
 from etreplay.trace.job import open_job
-from etreplay.trace.parsed import Damage
+from etreplay.trace.parsing.parsed import Damage
 
 SPEED_TARGET = 2.5
 PEAK_TARGET_BYTES = 2e9

@@ -18,7 +18,7 @@ import torch
 
 from benchmarks.observe import record
 from benchmarks.prepared import prepared, time_step
-from etreplay.results.collector import collector_paused
+from etreplay.core.collector import collector_paused
 from etreplay.runtime.timing import time_once
 
 OPS_PER_ROUND = 6
@@ -29,7 +29,7 @@ WEIGHT, BIAS, START = (torch.randn(8, 8, device=DEVICE) / scale for scale in (3,
 _UNTIL_FIRST_STEP = """
 import os, sys
 from etreplay.cli.main import main
-from etreplay.pipeline import loop
+from etreplay.measure import loop
 loop.Loop._periods_ms = lambda *_: os._exit(0)
 main([sys.argv[1], "--warmup", "0"])
 sys.exit(1)

@@ -5,15 +5,15 @@ from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
+from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
-from etreplay.inference.trace import with_dataflow
-from etreplay.options import Options
-from etreplay.pipeline.settings import place, switches_for, with_recorded_settings
-from etreplay.pipeline.trial import Trial, find_working_program
+from etreplay.measure.settings import place, switches_for, with_recorded_settings
+from etreplay.measure.trial import Trial, find_working_program
 from etreplay.runtime.machine import configured
 from etreplay.runtime.runner import Runner, make_runner
 from etreplay.runtime.timing import time_once
 from etreplay.trace.job import open_job
+from etreplay.transforms.infer.trace import with_dataflow
 
 
 @contextmanager

@@ -25,9 +25,9 @@ from benchmarks.side_by_side import (
     runs_out_of_memory,
 )
 from benchmarks.zoo import distributed
+from etreplay.core.options import Options
+from etreplay.core.recorded import Packed, TensorRef, map_leaves
 from etreplay.graph.build import build_graph
-from etreplay.options import Options
-from etreplay.recorded import Packed, TensorRef, map_leaves
 from etreplay.trace.job import open_job
 
 STEP_ERROR, MEMORY_ERROR, FIT_MARGIN = 0.10, 0.03, 0.10

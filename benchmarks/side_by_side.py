@@ -25,12 +25,12 @@ from benchmarks import zoo
 from benchmarks.own_clock import period_ms
 from benchmarks.zoo import distributed
 from benchmarks.zoo.workload import Step
+from etreplay.core.host import page_faults
+from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
-from etreplay.host import page_faults
 from etreplay.jobs.helper import helper_for
-from etreplay.jobs.launch import LOOPBACK_INTERFACE, RankEnv
+from etreplay.jobs.ranks.launch import LOOPBACK_INTERFACE, RankEnv
 from etreplay.jobs.replay import replay_here
-from etreplay.options import Options
 from etreplay.torch_private.profiler import peak_cpu_allocation
 from etreplay.trace.job import open_job
 

@@ -10,8 +10,8 @@ The names in `__all__` are the public interface. The subpackages may change betw
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from etreplay.errors import EtreplayError, InputError, ReplayError
-from etreplay.version import VERSION as __version__
+from etreplay.core.errors import EtreplayError, InputError, ReplayError
+from etreplay.core.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from etreplay import rules
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from etreplay.api.resize import resize
     from etreplay.api.trace import Graph, Trace, load
     from etreplay.recorder.recorder import record
-    from etreplay.report.gate import compare
+    from etreplay.report.gate.outputs import compare
 
 __all__ = [
     "EtreplayError",
@@ -45,7 +45,7 @@ _HOMES = {
     "Result": "etreplay.api.replay",
     "replay": "etreplay.api.replay",
     "resize": "etreplay.api.resize",
-    "compare": "etreplay.report.gate",
+    "compare": "etreplay.report.gate.outputs",
     "record": "etreplay.recorder.recorder",
 }
 

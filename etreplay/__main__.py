@@ -3,7 +3,7 @@
 import sys
 
 from etreplay.cli.main import main
-from etreplay.results.collector import exit_without_collecting
+from etreplay.core.collector import exit_without_collecting
 
 
 def run() -> None:

@@ -5,9 +5,9 @@ import json
 from torch.profiler import profile
 
 import etreplay
+from etreplay.core.options import Options
 from etreplay.jobs.replay import replay_here
-from etreplay.options import Options
-from etreplay.program.passes.host_time import spin
+from etreplay.measure.host_time.spend import spin
 from etreplay.trace.job import open_job
 from tests.observe import observe
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.gate.steps import LOADS, etreplay, interleaved, neighbour, recording, score
-from etreplay.progress import progress
+from etreplay.core.progress import progress
 
 JUDGED_BESIDE = "judged beside "
 

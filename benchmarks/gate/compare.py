@@ -11,12 +11,12 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.gate.steps import LOADS, etreplay, interleaved, neighbour, recording, score
-from etreplay.analysis import evidence
-from etreplay.analysis.comparison import judge
-from etreplay.analysis.reference import allowance
+from etreplay.analysis.gate import evidence
+from etreplay.analysis.gate.by_time import judge
+from etreplay.analysis.gate.evidence import allowance
 from etreplay.analysis.stats import Gate
-from etreplay.progress import progress
-from etreplay.report.gate import compare
+from etreplay.core.progress import progress
+from etreplay.report.gate.outputs import compare
 from etreplay.results.file import load_result
 from etreplay.results.model import Result
 

@@ -11,9 +11,9 @@ from itertools import permutations, product
 from pathlib import Path
 
 from benchmarks.gate.steps import LOADS, etreplay, neighbour
-from etreplay.analysis.host_gate import host_change, host_failures
+from etreplay.analysis.gate.host import host_change, host_failures
 from etreplay.analysis.stats import Gate
-from etreplay.progress import progress
+from etreplay.core.progress import progress
 from etreplay.results.file import load_result
 from etreplay.results.model import Result
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from benchmarks.gate import program
 from benchmarks.observe import record
 from benchmarks.prepared import prepared, time_step
-from etreplay.results.collector import collector_paused
+from etreplay.core.collector import collector_paused
 
 STEP_MS, SLOWDOWN, CLOSE_ENOUGH = 50.0, 0.10, 0.004
 CULPRIT = "aten::mm"

@@ -18,10 +18,10 @@ import orjson
 
 import etreplay
 from benchmarks.loading import bare_parse, inspect, seconds, unpacked
+from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
-from etreplay.inference.trace import with_dataflow
-from etreplay.options import Options
 from etreplay.trace.job import open_job
+from etreplay.transforms.infer.trace import with_dataflow
 
 SPEED_TARGET, COPIES, SCALING_TARGET, ROUNDS = 3.0, 10, 12, 7
 _IDS = ("External id", "correlation", "Sequence number", "Ev Idx")

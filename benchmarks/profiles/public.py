@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 import etreplay
-from etreplay.trace.timeline import read_profile
+from etreplay.trace.kineto.threads import read_profile
 
 WHOLE = ("h100-bert-small", "h100-qwen1.5-0.5b", "mi300-vit", "mi300-resnet-ddp-checkpointed")
 PARTLY = ("b200-llm-serving", "mi300-compiled", "mi300-sglang-decode")

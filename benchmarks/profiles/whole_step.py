@@ -13,8 +13,8 @@ from torch.profiler import profile, schedule
 from benchmarks.own_clock import period_ms
 from benchmarks.zoo import WORKLOADS
 from benchmarks.zoo.workload import Step
+from etreplay.core.options import Options
 from etreplay.jobs.replay import replay_here
-from etreplay.options import Options
 from etreplay.trace.job import open_job
 
 SIZES = {"tiny_ops": "full", "kv_sampling": "small", "gpt2": "small", "llama": "small"}

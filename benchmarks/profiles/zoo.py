@@ -19,11 +19,11 @@ import etreplay
 from benchmarks.prepared import prepared, time_step
 from benchmarks.zoo import WORKLOADS, record_plain
 from benchmarks.zoo.workload import Step
-from etreplay.graph.descent import tensors
+from etreplay.core.recorded import layout_text
 from etreplay.graph.model import Graph
+from etreplay.graph.select.descent import tensors
 from etreplay.operators.resolve import Operators
 from etreplay.operators.traits import ONLY_METADATA
-from etreplay.recorded import layout_text
 from etreplay.trace.model import inner_ops
 
 STEP_ERROR, MEMORY_ERROR = 0.05, 0.25

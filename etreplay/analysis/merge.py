@@ -6,7 +6,7 @@ from dataclasses import astuple, replace
 from statistics import median, median_low
 from typing import Any, TypeVar
 
-from etreplay.analysis.bandwidth import fill_bandwidth
+from etreplay.analysis.breakdown.bandwidth import fill_bandwidth
 from etreplay.analysis.stats import median_of_known
 from etreplay.results.model import (
     CollectiveRow,

@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from statistics import median
 
-from etreplay.analysis.original import hardware_difference, thread_difference
+from etreplay.analysis.breakdown.original import hardware_difference, thread_difference
 from etreplay.analysis.stats import all_samples, quartiles, repeat_medians
+from etreplay.core.notice import Notice
 from etreplay.results.model import OpRow, Result
-from etreplay.results.notice import Notice
 
 _NOISY_SPREAD = 0.15  # Interquartile range over the median.
 _DRIFT = 0.10

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from etreplay.api.trace import Trace, job_of
-from etreplay.errors import ReplayError
-from etreplay.files import StrPath, check_outputs
-from etreplay.options import Options
+from etreplay.core.errors import ReplayError
+from etreplay.core.files import StrPath, check_outputs
+from etreplay.core.options import Options
 from etreplay.results import file, model
 
 if TYPE_CHECKING:
@@ -66,8 +66,8 @@ def replay(trace: Trace | StrPath, *, kineto: StrPath | None = None, **options: 
     Raises InputError for bad input, and ReplayError if the replay fails or `strict` finds a skipped op.
     What `verify` finds is in `result.verification`.
     """
-    from etreplay import switches
-    from etreplay.jobs.launch import profile_paths
+    from etreplay.core import switches
+    from etreplay.jobs.ranks.launch import profile_paths
     from etreplay.jobs.run import default_mode, run_job, strict_failure
 
     settings = Options(**options)

@@ -6,11 +6,11 @@ from numbers import Integral
 from pathlib import Path
 
 from etreplay.api.trace import Trace, job_of
-from etreplay.errors import InputError
-from etreplay.files import StrPath
-from etreplay.options import Options
-from etreplay.results.resized import Resized
-from etreplay.text import excerpt
+from etreplay.core.errors import InputError
+from etreplay.core.files import StrPath
+from etreplay.core.options import Options
+from etreplay.core.text import excerpt
+from etreplay.results.transformed import Resized
 from etreplay.trace.new_folder import earlier_output
 
 _LARGEST_SIZE = 1 << 40
@@ -45,8 +45,8 @@ def resize(
     if folder:
         earlier_output(folder, jobs.values(), "resize")  # To refuse before the long work.
 
-    from etreplay.resizing.job import JobResizer
     from etreplay.runtime import plugins
+    from etreplay.transforms.resize.job import JobResizer
 
     plugins.load_modules(Options(imports=imports).imports)  # type: ignore[arg-type]
     resizer = JobResizer(jobs)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from etreplay.files import StrPath
-from etreplay.options import Options
+from etreplay.core.files import StrPath
+from etreplay.core.options import Options
 from etreplay.trace.job import Job, open_job
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Trace:
     ) -> Graph:
         """The DAG of one step of one rank, by default the first rank."""
         from etreplay.graph.build import build_graph
-        from etreplay.inference.trace import with_dataflow
+        from etreplay.transforms.infer.trace import with_dataflow
 
         options = Options(rank=rank, step=step, subgraph=subgraph, ops=ops, skip=skip)  # type: ignore[arg-type]
         return Graph(build_graph(with_dataflow(self._job.with_step(options.step).read(rank)), options))

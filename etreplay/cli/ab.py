@@ -4,13 +4,13 @@ import argparse
 import shutil
 from pathlib import Path
 
-from etreplay.analysis.comparison import Comparison, parse_gate
+from etreplay.analysis.gate.by_time import Comparison, parse_gate
 from etreplay.cli.compare import add_gate_arguments, run_gate
 from etreplay.cli.options import add_selection_arguments, add_timing_arguments, options_from
-from etreplay.errors import InputError
-from etreplay.jobs.ab import Budget, run_ab
-from etreplay.jobs.rounds import Setup
-from etreplay.options import MODES, Options
+from etreplay.core.errors import InputError
+from etreplay.core.options import MODES, Options
+from etreplay.jobs.ab.rounds import Setup
+from etreplay.jobs.ab.run import Budget, run_ab
 from etreplay.trace.job import input_files
 
 

@@ -7,13 +7,13 @@ from os.path import realpath
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from etreplay.errors import InputError
-from etreplay.files import check_outputs, is_replaceable, uncompressed_name, write_output
-from etreplay.trace.authorship import is_verdict
-from etreplay.trace.listing import file_source
+from etreplay.core.errors import InputError
+from etreplay.core.files import check_outputs, is_replaceable, uncompressed_name, write_output
+from etreplay.trace.find.listing import file_source
+from etreplay.trace.recording.authorship import is_verdict
 
 if TYPE_CHECKING:
-    from etreplay.report.suite import Outcome
+    from etreplay.report.gate.suite import Outcome
 
 _OUTPUTS = {
     "json": "the verdict as JSON",
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from etreplay.report.gate import compare, compared_files
+    from etreplay.report.gate.outputs import compare, compared_files
 
     def judge() -> "Outcome":
         return compare(
@@ -83,7 +83,7 @@ def run_gate(
 
     `sides` are the base and new paths, and `inputs` the files that no output may overwrite.
     """
-    from etreplay.report.gate import GATE_FORMATS, print_outcome
+    from etreplay.report.gate.outputs import GATE_FORMATS, print_outcome
 
     outputs = {name: getattr(args, name) for name in _OUTPUTS if getattr(args, name)}
     try:
@@ -112,7 +112,7 @@ def withdraw_verdicts(argv: list[str]) -> None:
 
 
 def _write_failure(message: str, outputs: dict[str, Path], sides: list[Path], inputs: list[Path]) -> None:
-    from etreplay.report.gate import FAILURE_FORMATS
+    from etreplay.report.gate.outputs import FAILURE_FORMATS
 
     for name, path in outputs.items():
         with suppress(InputError):  # The first error is the one to report.

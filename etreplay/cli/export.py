@@ -6,11 +6,11 @@ from pathlib import Path
 
 from etreplay.cli.options import add_trace_arguments, options_from
 from etreplay.cli.signals import cleaning_up_on_sigterm
-from etreplay.errors import InputError
-from etreplay.files import check_outputs
-from etreplay.options import Options
+from etreplay.core.errors import InputError
+from etreplay.core.files import check_outputs
+from etreplay.core.options import Options
+from etreplay.core.text import printable
 from etreplay.report.units import counted
-from etreplay.text import printable
 
 _FORMATS = ("python", "chakra", "graphml", "dot")
 _SCRIPT_ONLY = ("iters", "warmup", "threads", "seed", "tf32", "cudnn_benchmark", "dry_run", "device")

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from etreplay.cli.options import add_trace_arguments, options_from
-from etreplay.files import check_outputs, write_output
+from etreplay.core.files import check_outputs, write_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from importlib import import_module
 
-from etreplay.errors import EtreplayError, InputError, print_if_debugging
-from etreplay.text import printable
-from etreplay.version import VERSION
+from etreplay.core.errors import EtreplayError, InputError, print_if_debugging
+from etreplay.core.text import printable
+from etreplay.core.version import VERSION
 
 BAD_INPUT, FAILED, INTERRUPTED = 2, 3, 130
 

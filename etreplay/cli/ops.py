@@ -10,9 +10,9 @@ from etreplay.cli.options import (
     modes_from,
     options_from,
 )
-from etreplay.errors import ReplayError
-from etreplay.files import check_outputs, write_output
-from etreplay.ops.settings import (
+from etreplay.core.errors import ReplayError
+from etreplay.core.files import check_outputs, write_output
+from etreplay.measure.ops.settings import (
     BACK_TO_BACK,
     CACHES,
     FLUSHED,
@@ -63,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
         [*paths, args.csv, args.html], [*input_files(args.trace, args.kineto), *runs[0].imported_files()]
     )
 
+    from etreplay.jobs.ops import benchmark_ops
     from etreplay.jobs.run import strict_failure
-    from etreplay.ops.job import benchmark_ops
     from etreplay.report.calls import calls_document
     from etreplay.report.spreadsheet import calls_csv
     from etreplay.report.terminal import print_document, print_warnings

@@ -8,8 +8,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from etreplay.options import MODES, OP_KINDS, Options
-from etreplay.trace.authorship import tagged
+from etreplay.core.options import MODES, OP_KINDS, Options
+from etreplay.trace.recording.authorship import tagged
 
 
 def add_trace_arguments(parser: argparse.ArgumentParser, kernels: bool = True) -> None:

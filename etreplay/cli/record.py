@@ -8,12 +8,12 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from etreplay.errors import InputError
-from etreplay.host import describe_exit
+from etreplay.core.errors import InputError
+from etreplay.core.host import describe_exit
+from etreplay.core.text import printable
 from etreplay.recorder.launch import Outcome, record_command
 from etreplay.recorder.plan import Plan, Session, Status
 from etreplay.report.units import counted
-from etreplay.text import printable
 
 _LISTED = 4
 _NAMES = (

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from etreplay.errors import InputError
-from etreplay.files import check_outputs, write_output
+from etreplay.core.errors import InputError
+from etreplay.core.files import check_outputs, write_output
 
 _FORMATS = {".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown", ".csv": "csv"}
 
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     from etreplay.results.file import load_result
 
     if args.output is None and args.format is None:
-        from etreplay.report.summary import brief_document, full_document
+        from etreplay.report.replay.summary import brief_document, full_document
         from etreplay.report.terminal import print_document, print_warnings
 
         result = load_result(args.result)

@@ -35,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @cleaning_up_on_sigterm()
 def run(args: argparse.Namespace) -> int:
     from etreplay.api.resize import resize
-    from etreplay.report.resized import resized_document
     from etreplay.report.terminal import print_document, print_warnings
+    from etreplay.report.transformed import resized_document
 
     resized = resize(
         args.recordings, sizes=args.sizes, to=args.to, fit=args.fit, output=args.output, imports=args.imports

@@ -13,10 +13,10 @@ from etreplay.cli.options import (
     options_from,
     trace_words,
 )
-from etreplay.errors import ReplayError
-from etreplay.files import check_outputs, write_output
-from etreplay.options import Options
-from etreplay.results.collector import long_lived
+from etreplay.core.collector import long_lived
+from etreplay.core.errors import ReplayError
+from etreplay.core.files import check_outputs, write_output
+from etreplay.core.options import Options
 from etreplay.results.model import Result
 
 
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from etreplay.jobs.launch import profile_paths
+    from etreplay.jobs.ranks.launch import profile_paths
     from etreplay.trace.job import open_job
 
     modes = modes_from(args) if args.mode is not None else [Options.mode]
@@ -81,8 +81,8 @@ def _save(result: Result, json_path: Path | None, html_path: Path | None) -> Non
 
 
 def _show(results: list[Result], trace: str, verbose: bool) -> None:
-    from etreplay.report.modes import modes_document
-    from etreplay.report.summary import brief_document, full_document
+    from etreplay.report.replay.modes import modes_document
+    from etreplay.report.replay.summary import brief_document, full_document
     from etreplay.report.terminal import print_documents, print_warnings
 
     side_by_side = len(results) > 1 and not results[0].settings["dry_run"]

@@ -12,22 +12,22 @@ from typing import Any
 
 import orjson
 
-from etreplay.collectives import POINT_TO_POINT
-from etreplay.dtypes import is_inexact
-from etreplay.export.chakra_arguments import ArgumentWriter, ranges_text
+from etreplay.core.collectives import POINT_TO_POINT
+from etreplay.core.dtypes import DTYPES, is_inexact
+from etreplay.core.recorded import Group, Opaque, TensorRef, leaves
 from etreplay.export.timings import Times
-from etreplay.graph.model import COLLECTIVE, COMPUTE, WAIT, Graph, Op
-from etreplay.graph.schedule import sides
+from etreplay.graph.collectives.schedule import sides
+from etreplay.graph.model import COLLECTIVE, COMPUTE, WAIT, Buffer, Graph, Number, Op, StorageOf, Value
 from etreplay.operators import traits
 from etreplay.operators.resolve import Operators
 from etreplay.program.lowering.arguments import UnusableError
 from etreplay.program.lowering.needs import needs_of
-from etreplay.recorded import Group
 from etreplay.results.model import OpRow
-from etreplay.trace.chakra_proto import COMM_TYPES, NodeType, frame, messages
-from etreplay.trace.groups import GROUP_TABLE
-from etreplay.trace.listing import chakra_header, file_source
+from etreplay.trace.chakra.proto import COMM_TYPES, NodeType, frame, messages
+from etreplay.trace.et.arguments import Encoded, encode
+from etreplay.trace.find.listing import chakra_header, file_source
 from etreplay.trace.model import Node, Trace, inner_ops
+from etreplay.trace.parsing.groups import GROUP_TABLE
 
 _VERSION = "1.0.0"
 _ROOT, _TABLE = 1, 2
@@ -41,6 +41,7 @@ _FIELDS = {
 }
 _FIELD_OF_TYPE = {bool: "bool_val", int: "int64_val", str: "string_val"}
 _LARGEST = 2**63 - 1
+_FIRST_NUMBER_ID = 1 << 48  # Past any id that the observer gives out.
 
 
 def is_export(path: Path) -> bool:
@@ -232,3 +233,57 @@ def _time(node: Any, start_us: float | None, duration_us: float | None) -> None:
 
 def _encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
+
+
+class ArgumentWriter:
+    """Each life of a storage gets an id of its own, where the observer's are recycled addresses."""
+
+    def __init__(self) -> None:
+        self._ids = count(_FIRST_NUMBER_ID)
+        self._buffers: dict[Buffer, int] = {}
+        self._addresses: dict[int, int] = {}  # Of the current op, for the arguments that are as recorded.
+
+    def start(self, op: Op) -> None:
+        values = (*op.reads, *leaves(op.results, Value))
+        self._addresses = {value.ref.storage: self._storage(value) for value in values}
+
+    def write(self, arguments: list[Any]) -> Encoded:
+        return encode(self._as_recorded(arguments))
+
+    def _storage(self, value: Value) -> int:
+        return value.ref.storage and self._buffers.setdefault(value.buffer, len(self._buffers) + 1)
+
+    def _as_recorded(self, item: Any) -> Any:
+        if type(item) is list:
+            return list(map(self._as_recorded, item))
+        if type(item) is Value:
+            return item.ref._replace(storage=self._storage(item))
+        if type(item) is TensorRef:
+            return item._replace(
+                storage=item.storage and self._addresses.setdefault(item.storage, next(self._ids))
+            )
+        if type(item) is Number and (item.value is None or isinstance(item.value, complex)):
+            id = next(self._ids)
+            return TensorRef(id, id, 0, 1, DTYPES[item.kind].itemsize, "cpu", item.kind, (), ())
+        if type(item) is Number:
+            return {"bool": bool, "int64": int, "float64": float}[item.kind](item.value)
+        return Opaque("Storage") if type(item) is StorageOf else item
+
+
+def ranges_text(op: Op) -> str | None:
+    """The attribute tensor_range, whose keys count the tensors among the inputs as they are written here."""
+    ranges, position = {}, count()
+
+    def visit(items: list[Any]) -> None:
+        for item in items:
+            if type(item) is list:
+                visit(item)
+            elif type(item) is Value:
+                index, facts = next(position), (op.saved or {}).get(item)
+                if facts and facts.range:
+                    ranges[str(index)] = facts.range
+            elif type(item) is Number and (item.value is None or isinstance(item.value, complex)):
+                next(position)
+
+    visit(op.args if op.saved else [])
+    return orjson.dumps(ranges).decode() if ranges else None

@@ -15,8 +15,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from etreplay.errors import InputError
-from etreplay.results.notice import Notice
+from etreplay.core.errors import InputError
+from etreplay.core.notice import Notice
 
 _PACKAGE, _COPY = "etreplay", "etreplay_copy"  # The real one may be installed too, in another version.
 # Stands for etreplay.rules, which would bring every built-in rule along.

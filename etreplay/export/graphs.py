@@ -4,11 +4,11 @@ import io
 
 import networkx
 
+from etreplay.core.hazards import READ_AFTER_WRITE
+from etreplay.core.text import excerpt, printable
 from etreplay.export.timings import Times
 from etreplay.graph.model import Graph
-from etreplay.hazards import READ_AFTER_WRITE
 from etreplay.results.model import OpRow
-from etreplay.text import excerpt, printable
 
 _COLOURS = {"data": "#ececec", "forward": "#dbe9f6", "backward": "#fde3cf", "optimizer": "#e0f0da"}
 _COMMUNICATION_COLOUR = "#e6dcf2"

@@ -6,30 +6,30 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from etreplay import switches
-from etreplay.collectives import Agreement
-from etreplay.errors import InputError
+from etreplay.core import switches
+from etreplay.core.collectives import Agreement
+from etreplay.core.errors import InputError
+from etreplay.core.files import StrPath, write_output, writing
+from etreplay.core.notice import Notice
+from etreplay.core.options import Options
+from etreplay.core.progress import progress
+from etreplay.core.recorded import Group
 from etreplay.export.chakra import ChakraWriter, is_export, numbered_groups
 from etreplay.export.graphs import Dag
 from etreplay.export.script import Script
 from etreplay.export.timings import Timings
-from etreplay.files import StrPath, write_output, writing
 from etreplay.graph.build import build_graph, require_ops
 from etreplay.graph.model import Graph
-from etreplay.graph.rows import op_rows
-from etreplay.inference.trace import with_dataflow
+from etreplay.jobs.ranks.whole_job import check_ranks
 from etreplay.jobs.replay import communicates_alone
-from etreplay.jobs.whole_job import check_ranks
-from etreplay.options import Options
-from etreplay.pipeline.peers import Alone, Peers
-from etreplay.progress import progress
-from etreplay.recorded import Group
+from etreplay.measure.peers import Alone, Peers
+from etreplay.measure.rows import op_rows
 from etreplay.results.file import to_json
-from etreplay.results.notice import Notice
 from etreplay.runtime import machine, plugins
-from etreplay.trace.chakra_groups import group_file_for
+from etreplay.trace.find.chakra_groups import group_file_for
 from etreplay.trace.job import Job
 from etreplay.trace.model import Trace
+from etreplay.transforms.infer.trace import with_dataflow
 
 
 class Export:

@@ -11,18 +11,21 @@ from typing import Any
 
 import torch
 
-from etreplay import switches
-from etreplay.collectives import Agreement, Collective
+from etreplay.core import switches
+from etreplay.core.collectives import Agreement, Collective
+from etreplay.core.notice import Notice
+from etreplay.core.options import Options
+from etreplay.core.recorded import TensorRef
+from etreplay.core.version import VERSION
 from etreplay.export import harness
 from etreplay.export.copies import Copies, name_of_copy
 from etreplay.graph.build import build_graph
 from etreplay.graph.model import Graph
+from etreplay.measure.describe import coverage
+from etreplay.measure.peers import Peers
+from etreplay.measure.settings import setting_notices, switches_for, with_recorded_settings
+from etreplay.measure.trial import find_working_program
 from etreplay.operators import rules
-from etreplay.options import Options
-from etreplay.pipeline.describe import coverage
-from etreplay.pipeline.peers import Peers
-from etreplay.pipeline.settings import setting_notices, switches_for, with_recorded_settings
-from etreplay.pipeline.trial import find_working_program
 from etreplay.program import library
 from etreplay.program.codegen import Writer, comment
 from etreplay.program.inputs import InputPlan, fill_listed
@@ -30,13 +33,10 @@ from etreplay.program.instructions import Instruction
 from etreplay.program.lowering.lower import lower
 from etreplay.program.model import Program
 from etreplay.program.passes import MODES, run_passes
-from etreplay.recorded import TensorRef
-from etreplay.results.notice import Notice
 from etreplay.runtime.machine import configured
 from etreplay.runtime.network import backend_for
 from etreplay.torch_private import dispatcher
 from etreplay.trace.model import Trace
-from etreplay.version import VERSION
 
 _HEAD = '''"""One recorded PyTorch step as a benchmark. It needs only torch, and makes up its own inputs.
 
@@ -48,8 +48,8 @@ Written by etreplay {version} with torch {torch}.
 _SETTINGS = ("seed", "iters", "warmup", "threads", "timeout")
 _TORCHS_OWN = ("aten::", "prims::")
 _NETWORK_CLASSES = {
-    "etreplay.collectives": ("Agreement", "Collective", "Terms"),
-    "etreplay.recorded": ("Group", "TensorRef"),
+    "etreplay.core.collectives": ("Agreement", "Collective", "Terms"),
+    "etreplay.core.recorded": ("Group", "TensorRef"),
     "etreplay.program.placement": ("Placement",),
     "etreplay.runtime.network": ("Network",),
 }

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from etreplay.errors import InputError
+from etreplay.core.errors import InputError
 from etreplay.graph.model import Graph
-from etreplay.graph.rows import collective_rows
+from etreplay.measure.rows import collective_rows
 from etreplay.results.file import load_result
 from etreplay.results.model import OpRow, is_operator_benchmark
 from etreplay.trace.model import Trace

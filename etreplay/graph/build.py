@@ -4,25 +4,25 @@ from collections.abc import Iterable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from etreplay.dtypes import is_inexact
-from etreplay.errors import InputError, checked
-from etreplay.graph import steps
+from etreplay.core.collector import long_lived
+from etreplay.core.dtypes import is_inexact
+from etreplay.core.errors import InputError, checked
+from etreplay.core.notice import Notice
+from etreplay.core.options import Options
+from etreplay.graph.collectives.waits import Pending, SizedReceives
 from etreplay.graph.coverage import find_missing
 from etreplay.graph.dataflow import Dataflow
-from etreplay.graph.descent import with_saved_copies
-from etreplay.graph.foreign_ops import compile_time_ops, loader_work, worker_ops
 from etreplay.graph.gpu_profile import add_streams, early_streams, mark_pinned
 from etreplay.graph.memory import link_allocations
 from etreplay.graph.model import COLLECTIVE, WAIT, Graph, Op
 from etreplay.graph.notices import hidden_work, unused_rules
-from etreplay.graph.raised import with_raised_ops
-from etreplay.graph.select import Selector, outline
-from etreplay.graph.subgraph import subgraph_spans
-from etreplay.graph.waits import Pending, SizedReceives
+from etreplay.graph.select import steps
+from etreplay.graph.select.descent import with_saved_copies
+from etreplay.graph.select.foreign_ops import compile_time_ops, loader_work, worker_ops
+from etreplay.graph.select.ops import Selector, outline
+from etreplay.graph.select.raised import with_raised_ops
+from etreplay.graph.select.steps import subgraph_spans
 from etreplay.operators import substitutes, valid_inputs  # noqa: F401 - importing registers their rules.
-from etreplay.options import Options
-from etreplay.results.collector import long_lived
-from etreplay.results.notice import Notice
 from etreplay.trace.model import Node, Trace
 
 _FAILED_HERE = (

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from etreplay.dtypes import NUMBER_DTYPES, is_inexact
+from etreplay.core.dtypes import NUMBER_DTYPES, is_inexact
+from etreplay.core.hazards import READ_AFTER_WRITE, Hazards
+from etreplay.core.recorded import Opaque, TensorRef, extent, leaves
 from etreplay.graph.model import Buffer, MaybeNumber, Number, Op, StorageOf, Value
-from etreplay.hazards import READ_AFTER_WRITE, Hazards
 from etreplay.operators import traits
-from etreplay.recorded import Opaque, TensorRef, extent, leaves
 
 _VIEW = slice(1, 9)  # Of a TensorRef: from its storage to its strides.
 _VIEW_LESS_STRIDES = slice(1, 8)

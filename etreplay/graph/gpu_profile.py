@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from etreplay.graph.descent import tensors
+from etreplay.core.recorded import JITTER_US, KernelKey, leaves
 from etreplay.graph.model import Graph, Op, Value, total_bytes
+from etreplay.graph.select.descent import tensors
 from etreplay.operators import traits
-from etreplay.recorded import JITTER_US, KernelKey, leaves
 from etreplay.trace.model import Trace
 
 STREAM_ORDER = "stream order"

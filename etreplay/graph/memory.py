@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from math import inf
 
+from etreplay.core.recorded import Allocation, MemoryKind, extent
 from etreplay.graph.model import Buffer, Graph, Op, StepMemory, Value
-from etreplay.recorded import Allocation, MemoryKind, extent
 from etreplay.trace.model import ACCUMULATES_GRADIENT, Trace
 
 BLOCK_BYTES = 512  # CUDA's allocator rounds every size up to this.

@@ -9,12 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from etreplay.collectives import Collective
-from etreplay.errors import require
-from etreplay.graph.triton import KernelSource
-from etreplay.operators.resolve import Operator
-from etreplay.operators.rules import Call
-from etreplay.recorded import (
+from etreplay.core.collectives import Collective
+from etreplay.core.errors import require
+from etreplay.core.notice import Notice
+from etreplay.core.recorded import (
     NO_SITE,
     Allocation,
     CallSite,
@@ -27,9 +25,11 @@ from etreplay.recorded import (
     layout_text,
     leaves,
 )
+from etreplay.core.text import printable
+from etreplay.graph.triton import KernelSource
+from etreplay.operators.resolve import Operator
+from etreplay.operators.rules import Call
 from etreplay.results.model import Clock
-from etreplay.results.notice import Notice
-from etreplay.text import printable
 from etreplay.trace.model import Node, walk
 
 if TYPE_CHECKING:

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from difflib import get_close_matches
 
+from etreplay.core.notice import Notice
+from etreplay.core.text import excerpt
+from etreplay.graph.coverage import COMPILED_REGION, GRAPH_LAUNCH
 from etreplay.graph.model import Graph
-from etreplay.graph.profiled_work import COMPILED_REGION, GRAPH_LAUNCH
 from etreplay.operators import rules
-from etreplay.results.notice import Notice
-from etreplay.text import excerpt
 from etreplay.torch_private import dispatcher
 from etreplay.trace.model import Trace
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import PurePosixPath
 
+from etreplay.core.recorded import TensorRef
 from etreplay.graph.triton_flow import KernelFlow, kernel_flow
 from etreplay.operators.resolve import Operator
-from etreplay.recorded import TensorRef
 from etreplay.trace.model import Node, Trace
 
 _LONGEST_SOURCE = 4 << 20

@@ -9,10 +9,11 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from etreplay.core.options import Options
 from etreplay.jobs.serve import Parent
 from etreplay.jobs.worker import Worker
-from etreplay.options import Options
-from etreplay.pipeline.host_work import Elsewhere, StepsWork, host_work_alone
+from etreplay.measure.host_time.work import StepsWork
+from etreplay.pipeline import Elsewhere, host_work_alone
 from etreplay.runtime.plugins import set_up_process
 from etreplay.trace.job import Job, open_job
 

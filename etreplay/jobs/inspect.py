@@ -2,25 +2,25 @@
 
 from collections import Counter
 
-from etreplay.errors import InputError
-from etreplay.graph.activity import activity, kernel_rows, op_costs
-from etreplay.graph.agreement import agree
+from etreplay.core.errors import InputError
+from etreplay.core.options import Options
+from etreplay.core.progress import progress
 from etreplay.graph.build import build_graph, require_ops
-from etreplay.graph.host_gaps import gap_notices
+from etreplay.graph.collectives.agreement import agree
+from etreplay.graph.collectives.schedule import schedule_of
 from etreplay.graph.model import Graph
-from etreplay.graph.rows import original
-from etreplay.graph.schedule import schedule_of
-from etreplay.inference.trace import why_not_replayable, with_dataflow, without_arguments
-from etreplay.options import Options
-from etreplay.pipeline.describe import coverage
-from etreplay.pipeline.memory import estimate_memory
-from etreplay.pipeline.settings import place
+from etreplay.measure.describe import coverage
+from etreplay.measure.host_time.original import gap_notices
+from etreplay.measure.memory import estimate_memory
+from etreplay.measure.rows import original
+from etreplay.measure.settings import place
 from etreplay.program.lowering.lower import for_planning, lower
-from etreplay.progress import progress
 from etreplay.results.inspection import Inspection, Obstacle, PlannedSubstitution, RankInspection
 from etreplay.runtime import machine, plugins
+from etreplay.timeline.activity import activity, kernel_rows, op_costs
 from etreplay.trace.job import Job
 from etreplay.trace.model import Trace
+from etreplay.transforms.infer.trace import why_not_replayable, with_dataflow, without_arguments
 
 
 def inspect_job(job: Job, options: Options) -> Inspection:

@@ -12,18 +12,17 @@ from typing import Any
 
 import torch.distributed as dist
 
-from etreplay.analysis.bandwidth import fill_bandwidth
-from etreplay.errors import InputError
-from etreplay.jobs import launch, whole_job
+from etreplay.analysis.breakdown.bandwidth import fill_bandwidth
+from etreplay.core.errors import InputError
+from etreplay.core.options import Options
 from etreplay.jobs.helper import helper_for
-from etreplay.jobs.launch import RankEnv
-from etreplay.jobs.local_ranks import replay_on_local_ranks
-from etreplay.jobs.ranks import Ranks
+from etreplay.jobs.ranks import launch, whole_job
+from etreplay.jobs.ranks.launch import RankEnv
+from etreplay.jobs.ranks.local import replay_on_local_ranks
+from etreplay.jobs.ranks.rank import Ranks
 from etreplay.jobs.serve import Parent
-from etreplay.options import Options
-from etreplay.pipeline.host_work import Elsewhere
-from etreplay.pipeline.measure import StepTimer
-from etreplay.pipeline.replay import replay
+from etreplay.measure.step import StepTimer
+from etreplay.pipeline import Elsewhere, replay
 from etreplay.results.model import Result
 from etreplay.runtime.machine import check_device
 from etreplay.runtime.plugins import set_up_process

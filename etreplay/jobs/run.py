@@ -9,20 +9,20 @@ import torch.distributed as dist
 
 from etreplay.analysis.merge import merge_repeats
 from etreplay.analysis.timing_warnings import timing_warnings
-from etreplay.jobs import launch
+from etreplay.core.options import Options
+from etreplay.core.progress import progress
 from etreplay.jobs.helper import helper_for
+from etreplay.jobs.ranks import launch
+from etreplay.jobs.ranks.whole_job import check_ranks, require_ranks, require_room
 from etreplay.jobs.replay import check_job, communicates_alone, replay_here
-from etreplay.jobs.whole_job import check_ranks, require_ranks, require_room
 from etreplay.jobs.worker import ReplayWorker
-from etreplay.options import Options
-from etreplay.pipeline.host_work import host_work_alone
-from etreplay.progress import progress
+from etreplay.pipeline import host_work_alone
 from etreplay.results.model import Result, describe_row
 from etreplay.runtime.machine import may_use_gpu
 from etreplay.runtime.plugins import has_local_definitions
 from etreplay.torch_private.profiler import gpu_was_profiled, is_profiling
 from etreplay.trace.job import Job
-from etreplay.trace.link import uses_gpu
+from etreplay.trace.link.times import uses_gpu
 
 _rounds = count()
 

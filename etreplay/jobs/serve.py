@@ -9,8 +9,8 @@ from pkgutil import resolve_name
 from queue import SimpleQueue
 from typing import Any
 
-from etreplay.errors import EtreplayError, InputError, ReplayError, print_if_debugging
-from etreplay.results.collector import exit_without_collecting, long_lived
+from etreplay.core.collector import exit_without_collecting, long_lived
+from etreplay.core.errors import EtreplayError, InputError, ReplayError, print_if_debugging
 
 STOP = "stop"
 _PARENT_GONE = 3  # The exit status.

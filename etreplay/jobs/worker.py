@@ -17,11 +17,11 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import psutil
 
-from etreplay.errors import EtreplayError, InputError, ReplayError, WorkerDiedError
-from etreplay.files import StrPath
-from etreplay.host import describe_exit
+from etreplay.core.errors import EtreplayError, InputError, ReplayError, WorkerDiedError
+from etreplay.core.files import StrPath
+from etreplay.core.host import describe_exit
+from etreplay.core.options import Options
 from etreplay.jobs.serve import STOP, serve
-from etreplay.options import Options
 from etreplay.results.model import Result
 
 # -c puts the working folder on the path, where a file that came with a trace could shadow a module.

@@ -2,7 +2,7 @@
 
 import torch
 
-from etreplay.dtypes import DTYPES
+from etreplay.core.dtypes import DTYPES
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 

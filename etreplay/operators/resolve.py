@@ -10,8 +10,8 @@ from importlib.machinery import PathFinder
 
 import torch
 
-from etreplay.recorded import Library, Parameter
-from etreplay.text import excerpt
+from etreplay.core.recorded import Library, Parameter
+from etreplay.core.text import excerpt
 from etreplay.torch_private import dispatcher
 from etreplay.torch_private.dispatcher import Overload, Signature
 

@@ -8,7 +8,7 @@ import re
 from math import prod
 from typing import Any
 
-from etreplay.dtypes import is_inexact, is_integral
+from etreplay.core.dtypes import is_inexact, is_integral
 from etreplay.operators.domains import Between, DropoutState, Lengths, Mask, Offsets, PositiveDefinite
 from etreplay.operators.rules import Call, inputs
 from etreplay.operators.traits import aten, with_in_place

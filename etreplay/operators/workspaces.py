@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from etreplay.core.recorded import rounded_up
 from etreplay.operators.resolve import Operator
-from etreplay.recorded import rounded_up
 
 _PAGE_BYTES, _LINE_FLOATS, _FLOAT_BYTES = 4096, 16, 4
 

@@ -20,10 +20,10 @@ from typing import Any
 
 import torch
 
+from etreplay.core.collector import long_lived
+from etreplay.core.recorded import leaves
 from etreplay.program.instructions import CALL, HELPER, ISSUE, WAIT, Block, Instruction, Var
 from etreplay.program.library import Streams
-from etreplay.recorded import leaves
-from etreplay.results.collector import long_lived
 from etreplay.torch_private import dispatcher
 
 _UNSAFE = re.compile(r"[^\w .,:;()\[\]<>'`/+*=?#!-]", re.ASCII)

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from etreplay.dtypes import is_inexact
-from etreplay.errors import InputError
+from etreplay.core.dtypes import is_inexact
+from etreplay.core.errors import InputError
+from etreplay.core.recorded import Packed, TensorRef, extent, strides_of
 from etreplay.operators import domains
 from etreplay.operators.domains import Between, Domain, Normal, intersect
 from etreplay.operators.enums import TORCH_DTYPES
@@ -16,7 +17,6 @@ from etreplay.operators.resolve import Operator
 from etreplay.program import library
 from etreplay.program.instructions import Instruction, OpInfo, Storage, Var, helper
 from etreplay.program.model import Program
-from etreplay.recorded import Packed, TensorRef, extent, strides_of
 
 _SET_UP = OpInfo(0, "the inputs", Operator("", "", ()))
 _PERIOD = 65521  # Of made-up floats. It is prime, so that no two rows of a matrix are equal.

@@ -8,12 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from etreplay.collectives import Collective
-from etreplay.errors import require
-from etreplay.operators import traits
-from etreplay.operators.domains import Between, Domain, Normal
-from etreplay.operators.resolve import Operator
-from etreplay.recorded import (
+from etreplay.core.collectives import Collective
+from etreplay.core.errors import require
+from etreplay.core.recorded import (
     NO_SITE,
     Allocation,
     CallSite,
@@ -25,6 +22,9 @@ from etreplay.recorded import (
     leaves,
     map_leaves,
 )
+from etreplay.operators import traits
+from etreplay.operators.domains import Between, Domain, Normal
+from etreplay.operators.resolve import Operator
 from etreplay.torch_private.dispatcher import Overload
 
 # The roles of an instruction.

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from etreplay.core.recorded import map_leaves
 from etreplay.program.instructions import Instruction, Var
-from etreplay.recorded import map_leaves
 
 
 class Interpreter:

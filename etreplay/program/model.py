@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
-from etreplay.errors import require
+from etreplay.core.errors import require
+from etreplay.core.notice import Notice
+from etreplay.core.recorded import Allocation
 from etreplay.program.codegen import listing
 from etreplay.program.instructions import CALL, ISSUE, Block, Instruction, OpInfo, Storage
 from etreplay.program.placement import Placement
-from etreplay.recorded import Allocation
 from etreplay.results.model import Break, Plan
-from etreplay.results.notice import Notice
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

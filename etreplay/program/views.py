@@ -7,9 +7,9 @@ no compiler has to preserve aliasing among its outputs.
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from etreplay.core.recorded import byte_range
 from etreplay.operators import traits
 from etreplay.program.instructions import CALL, ISSUE, VIEW, Block, Instruction, Storage, Var
-from etreplay.recorded import byte_range
 
 # An out-of-place view can stand in for each of these.
 VIEWS_IN_PLACE = traits.aten("t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_")

@@ -11,11 +11,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from etreplay.errors import InputError
-from etreplay.files import FINISHED_DRAFT, check_outputs, copy_permissions, uncompressed_name, write_output
-from etreplay.recorder.kineto_events import kernel_files
+from etreplay.core.errors import InputError
+from etreplay.core.files import (
+    FINISHED_DRAFT,
+    check_outputs,
+    copy_permissions,
+    uncompressed_name,
+    write_output,
+)
+from etreplay.recorder.observe.kineto_events import kernel_files
 from etreplay.recorder.scrubbed_files import scrub_profile, scrub_source, scrub_trace
-from etreplay.trace.authorship import author_of
+from etreplay.trace.recording.authorship import author_of
 
 _RECORDED = re.compile(r"rank(\d+)\.(?:(?:et|kineto|recording)\.json|et_resources)")
 _DRAFT = re.compile(r"\.(?:draft|finished)-rank(\d+)(?:-\d+)?")

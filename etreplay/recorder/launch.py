@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from etreplay.errors import InputError
+from etreplay.core.errors import InputError
 from etreplay.recorder.folder import discard_draft, prepare, publish
 from etreplay.recorder.plan import VARIABLE, Session, Status
 

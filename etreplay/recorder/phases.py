@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from etreplay.recorder.folder import Draft, amend
-from etreplay.recorder.observers import profiling, step_label
+from etreplay.recorder.observe.observers import profiling, step_label
+from etreplay.recorder.observe.traced_step import Tracer
 from etreplay.recorder.plan import Plan, Saved
 from etreplay.recorder.process import describe_environment, describe_groups, rank_and_world_size
 from etreplay.recorder.step_times import Cycle, StepTimes, find_cycle, is_steady
-from etreplay.recorder.traced_step import Tracer
 from etreplay.torch_private.compiling import compilations, compiled_mode
 from etreplay.torch_private.profiler import is_profiling
 

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from etreplay.errors import InputError
-from etreplay.files import write_output
+from etreplay.core.errors import InputError
+from etreplay.core.files import write_output
 
 VARIABLE = "ETREPLAY_RECORD"
 

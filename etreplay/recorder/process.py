@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from etreplay import switches
-from etreplay.host import cpu_name
+from etreplay.core import switches
+from etreplay.core.host import cpu_name
+from etreplay.core.version import VERSION
 from etreplay.torch_private.recording import gpus_in_use, process_groups
-from etreplay.version import VERSION
 
 
 def rank_and_world_size() -> tuple[int, int]:

@@ -6,8 +6,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from etreplay.errors import InputError
-from etreplay.files import StrPath
+from etreplay.core.errors import InputError
+from etreplay.core.files import StrPath
 from etreplay.recorder.plan import Plan
 
 if TYPE_CHECKING:

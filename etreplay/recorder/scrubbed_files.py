@@ -13,11 +13,11 @@ from itertools import count, zip_longest
 from pathlib import Path
 from typing import Any
 
-from etreplay.recorded import TensorRef, leaves, map_leaves
-from etreplay.results.collector import collector_paused
-from etreplay.scrubbing import places_views, scrub
-from etreplay.scrubbing.magnitudes import value_positions
+from etreplay.core.collector import collector_paused
+from etreplay.core.recorded import TensorRef, leaves, map_leaves
 from etreplay.trace.model import Node
+from etreplay.transforms.scrub import places_views, scrub
+from etreplay.transforms.scrub.magnitudes import value_positions
 
 _WORD = rb"""(?:[^/"'\s\\:]|\\u|'(?=\w))+"""  # Of a folder's name, within JSON or Python.
 _FOLDERS = re.compile(rb"(/(?<![\w.:/)\]]/)[\w.@+-]+)/(?:%b(?: %b)*/)*" % (_WORD, _WORD))

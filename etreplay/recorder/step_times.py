@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from etreplay.clock import Mark, StepClock, times_ms
-from etreplay.host import page_faults
+from etreplay.core.clock import Mark, StepClock, times_ms
+from etreplay.core.host import page_faults
 from etreplay.torch_private.recording import gpus_in_use
 
 _STEADY = 1.03  # Steps within this ratio are alike. With more noise than that, it could pass for a cycle.

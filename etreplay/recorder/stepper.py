@@ -8,12 +8,12 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from etreplay.errors import InputError
-from etreplay.recorder import captures
+from etreplay.core.errors import InputError
 from etreplay.recorder.folder import prepare
+from etreplay.recorder.observe import captures
+from etreplay.recorder.observe.traced_step import StepDropped, StepFailed
 from etreplay.recorder.phases import Phases, Step
 from etreplay.recorder.plan import Plan, Saved
-from etreplay.recorder.traced_step import StepDropped, StepFailed
 from etreplay.torch_private.profiler import is_profiling
 from etreplay.torch_private.recording import watching_profilers
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from etreplay.results.notice import Notice
+from etreplay.core.notice import Notice
 
 Tone = Literal["good", "neutral", "warning", "bad"]  # Decides the colour of a heading.
 

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from etreplay.recorded import describe_site
+from etreplay.core.recorded import describe_site
 from etreplay.report.document import Document, Listing, Section, Table, Tone, clipped, first_lines, part_note
-from etreplay.report.facts import describe_original
-from etreplay.report.kernels import kernel_table
-from etreplay.report.memory import describe_peak
-from etreplay.report.sections import cause_lines, place_of
+from etreplay.report.replay.facts import describe_original
+from etreplay.report.replay.kernels import kernel_table
+from etreplay.report.replay.memory import describe_peak
+from etreplay.report.replay.sections import cause_lines, place_of
 from etreplay.report.units import counted, duration, durations, percent, rate, size, step_time
 from etreplay.results.inspection import Activity, Inspection, OpCost, RankInspection
 from etreplay.results.model import KernelRow, Memory, Original

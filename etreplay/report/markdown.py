@@ -2,10 +2,10 @@
 
 import re
 
+from etreplay.core.text import printable
 from etreplay.report.document import Document, Section, Table, clipped, first_lines
-from etreplay.report.summary import full_document
+from etreplay.report.replay.summary import full_document
 from etreplay.results.model import Result
-from etreplay.text import printable
 
 _WARNING_ROWS = 20
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#!]")

@@ -5,9 +5,9 @@ import io
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
 
+from etreplay.core.text import printable
 from etreplay.report.calls import mode_of
 from etreplay.results.model import OpRow, Result, is_operator_benchmark
-from etreplay.text import printable
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _LEFT_OUT = ("after", "repeats_us")

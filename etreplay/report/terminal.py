@@ -10,9 +10,9 @@ from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from etreplay.core.notice import Notice
+from etreplay.core.text import printable
 from etreplay.report.document import Document, Listing, Table, clipped
-from etreplay.results.notice import Notice
-from etreplay.text import printable
 
 _STYLES = {"good": "bold green", "neutral": "bold", "warning": "bold yellow", "bad": "bold red"}
 _LOG_WIDTH = 200  # For logs and pipes, which have no width. A wrapped name could not be searched for.

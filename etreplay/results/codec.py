@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from etreplay.results.notice import Code
+from etreplay.core.notice import Code
 
 _UNKNOWN_KEYS = "_unknown_keys"
 _PLAIN = frozenset({bool, int, float, str, type(None)})

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from etreplay.core.notice import Notice
 from etreplay.results.model import KernelRow, Original
-from etreplay.results.notice import Notice
 
 
 @dataclass

@@ -6,8 +6,8 @@ Users index `environment`, `settings` and `plan` by key, so those three are type
 from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
-from etreplay.recorded import describe_site
-from etreplay.results.notice import Notice
+from etreplay.core.notice import Notice
+from etreplay.core.recorded import describe_site
 
 BENCHMARK = "ops"  # What `settings["benchmark"]` is in the result of `etreplay ops`.
 

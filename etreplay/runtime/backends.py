@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from etreplay.collectives import REDUCING, kind_of
+from etreplay.core.collectives import REDUCING, kind_of
+from etreplay.core.recorded import TensorRef
 from etreplay.operators.enums import TORCH_DTYPES, name_of
-from etreplay.recorded import TensorRef
 from etreplay.torch_private.collectives import Request, Start, Tensors, starter
 
 _REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")

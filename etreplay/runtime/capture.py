@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from etreplay.errors import ReplayError
+from etreplay.core.errors import ReplayError
+from etreplay.core.text import first_line
 from etreplay.program.codegen import Code, failed_instruction, generate
 from etreplay.program.instructions import GRAPH, ISSUE, Instruction, Storage, Var
 from etreplay.program.interpreter import Interpreter
@@ -17,7 +18,6 @@ from etreplay.program.model import Program
 from etreplay.program.passes.frees import with_frees
 from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.peak import peak_beyond_inputs
-from etreplay.text import first_line
 
 # Libraries choose algorithms, allocate workspaces and connect to other ranks in their first calls.
 _WARM_UP_STEPS = 3

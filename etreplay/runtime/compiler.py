@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 
-from etreplay.errors import InputError, ReplayError
+from etreplay.core.errors import InputError, ReplayError
+from etreplay.core.progress import progress
+from etreplay.core.text import first_line
 from etreplay.program.codegen import Code, generate, listing
 from etreplay.program.instructions import GRAPH, REGION, VIEW, Block, Instruction, OpInfo, Var, replace_each
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program
 from etreplay.program.passes import Pass, run_passes
 from etreplay.program.passes.frees import with_frees
-from etreplay.progress import progress
 from etreplay.results.model import Plan
 from etreplay.runtime.failures import is_fatal
 from etreplay.runtime.inputs import Inputs
-from etreplay.text import first_line
 from etreplay.torch_private import inductor
 
 _MOST_FAILURES = 30

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from etreplay.errors import EtreplayError, InputError, OutOfMemoryError
-from etreplay.text import first_line
+from etreplay.core.errors import EtreplayError, InputError, OutOfMemoryError
+from etreplay.core.text import first_line
 
 
 def is_fatal(error: BaseException) -> bool:

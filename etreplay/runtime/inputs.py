@@ -7,12 +7,12 @@ from math import inf, isfinite
 
 import torch
 
+from etreplay.core.progress import progress
 from etreplay.program import library
 from etreplay.program.inputs import InputPlan
 from etreplay.program.instructions import Instruction, Storage, Var
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program
-from etreplay.progress import progress
 
 aten = torch.ops.aten
 

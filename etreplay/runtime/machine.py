@@ -11,16 +11,16 @@ from typing import Any
 import psutil
 import torch
 
-from etreplay.errors import DoesNotFitError, InputError
-from etreplay.host import cpu_name, free_main_memory
-from etreplay.options import Options
+from etreplay.core.errors import DoesNotFitError, InputError
+from etreplay.core.host import cpu_name, free_main_memory
+from etreplay.core.options import Options
+from etreplay.core.switches import set_to
+from etreplay.core.version import VERSION
 from etreplay.program.memory import plan_memory
 from etreplay.program.model import Program
 from etreplay.program.placement import CPU, Placement
 from etreplay.results.model import Environment
-from etreplay.switches import set_to
 from etreplay.torch_private.modes import outside_callers_modes
-from etreplay.version import VERSION
 
 _TUNING_VARIABLE = re.compile(
     r"(ATEN|BLIS|CUBLAS(LT)?|CUDNN|DNNL|GOMP|KMP|MALLOC|MKL|NVIDIA_TF32|OMP|ONEDNN|OPENBLAS)_\w+"

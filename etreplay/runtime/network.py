@@ -10,13 +10,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from etreplay.collectives import POINT_TO_POINT, Agreement, Collective, Terms
-from etreplay.errors import InputError, ReplayError
+from etreplay.core.collectives import POINT_TO_POINT, Agreement, Collective, Terms
+from etreplay.core.errors import InputError, ReplayError
+from etreplay.core.recorded import Group
+from etreplay.core.text import first_line
 from etreplay.program.placement import Placement
-from etreplay.recorded import Group
 from etreplay.runtime.backends import Gloo, Nccl, Works, adapt, flat
 from etreplay.runtime.timing import Stopwatch
-from etreplay.text import first_line
 from etreplay.torch_private.collectives import Request, Start, Tensors
 
 _RELEASE_SECONDS = 0.002

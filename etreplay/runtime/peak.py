@@ -9,7 +9,7 @@ import torch
 from etreplay.program.codegen import generate
 from etreplay.program.memory import plan_memory
 from etreplay.program.model import Program
-from etreplay.program.passes.lifetimes import hold_memory
+from etreplay.program.passes.frees import hold_memory
 from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.machine import free_memory
 from etreplay.torch_private.profiler import peak_cpu_allocation

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from etreplay import switches
-from etreplay.errors import InputError
+from etreplay.core import switches
+from etreplay.core.errors import InputError
+from etreplay.core.options import Options
+from etreplay.core.text import excerpt
 from etreplay.operators import rules
-from etreplay.options import Options
-from etreplay.text import excerpt
 from etreplay.torch_private.dispatcher import overloads_of
 
 _IN_EVERY_TORCH = ("aten::", "prims::", "c10d::", "_c10d_functional::", "profiler::", "quantized::")

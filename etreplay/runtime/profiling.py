@@ -13,17 +13,17 @@ import torch
 from torch.autograd.profiler import profile
 from torch.profiler import ProfilerActivity, record_function
 
-from etreplay.errors import InputError
-from etreplay.gaps import union_us
+from etreplay.core.errors import InputError
+from etreplay.core.intervals import union_us
+from etreplay.core.notice import Notice
+from etreplay.core.recorded import Kernel
 from etreplay.program.instructions import Instruction
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program
-from etreplay.recorded import Kernel
-from etreplay.results.notice import Notice
 from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.timing import synchronize
 from etreplay.torch_private.profiler import activities, exported, gpu_was_profiled
-from etreplay.trace.timeline import Call, Timeline, read_profile
+from etreplay.trace.kineto.threads import Call, Timeline, read_profile
 
 # Otherwise Kineto writes a line to stderr whenever it starts or stops.
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import torch
 
-from etreplay.errors import InputError
-from etreplay.options import Options
+from etreplay.core.errors import InputError
+from etreplay.core.notice import Notice
+from etreplay.core.options import Options
 from etreplay.program.codegen import generate
 from etreplay.program.instructions import ISSUE
 from etreplay.program.memory import counted_inputs
@@ -16,7 +17,6 @@ from etreplay.program.model import Program
 from etreplay.program.passes import FOR_INDUCTOR, MODES, run_passes
 from etreplay.program.passes.simplify import bind_all_results
 from etreplay.results.model import Plan, Verification
-from etreplay.results.notice import Notice
 from etreplay.runtime.capture import Capturer, synchronising_ops
 from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.peak import peak_beyond_inputs

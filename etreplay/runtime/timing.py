@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from etreplay.core.collector import collector_paused
 from etreplay.program.codegen import generate
 from etreplay.program.instructions import WAIT, Instruction
 from etreplay.program.model import Program
-from etreplay.results.collector import collector_paused
 from etreplay.runtime.inputs import Inputs
 
 

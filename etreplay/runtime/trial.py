@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from etreplay.errors import ReplayError, print_if_debugging
+from etreplay.core.errors import ReplayError, print_if_debugging
+from etreplay.core.progress import progress
+from etreplay.core.recorded import map_leaves, strides_of
+from etreplay.core.text import first_line
 from etreplay.operators.enums import TORCH_DTYPES, name_of
 from etreplay.program.codegen import Writer
 from etreplay.program.inputs import placeholder
 from etreplay.program.instructions import CALL, ISSUE, Expected, Instruction, OpInfo, Storage, Var
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program
-from etreplay.progress import progress
-from etreplay.recorded import map_leaves, strides_of
 from etreplay.results.model import Mismatch, ScalarRow
 from etreplay.runtime.failures import is_fatal
 from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.timing import synchronize
-from etreplay.text import first_line
 from etreplay.torch_private.modes import lacks_cuda, needs_real_data, quiet_failures
 
 _ITEMS = ("aten::item", "aten::_local_scalar_dense")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from etreplay.recorded import Parameter
+from etreplay.core.recorded import Parameter
 
 Overload = torch._ops.OpOverload
 # The public names first.

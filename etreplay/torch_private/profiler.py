@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity
 
-from etreplay.files import raise_write_error
+from etreplay.core.files import raise_write_error
 
 Profiler = torch.profiler.profile | torch.autograd.profiler.profile
 

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from etreplay.errors import InputError
-from etreplay.files import FINISHED_DRAFT, StrPath, uncompressed_name, why_unusable
-from etreplay.results.notice import Notice
-from etreplay.text import printable
-from etreplay.trace import companions
-from etreplay.trace.chakra_groups import ChakraGroups
-from etreplay.trace.listing import TRACE_KINDS, Entry, Kind, Listing, list_beside, list_path
-from etreplay.trace.model import Node, Trace
-from etreplay.trace.profile_windows import choose_window
-from etreplay.trace.ranks import (
+from etreplay.core.errors import InputError
+from etreplay.core.files import FINISHED_DRAFT, StrPath, uncompressed_name, why_unusable
+from etreplay.core.notice import Notice
+from etreplay.core.text import printable
+from etreplay.trace.et.resources import Resources, resource_folders
+from etreplay.trace.find import companions
+from etreplay.trace.find.chakra_groups import ChakraGroups
+from etreplay.trace.find.listing import TRACE_KINDS, Entry, Kind, Listing, list_beside, list_path
+from etreplay.trace.find.profile_windows import choose_window
+from etreplay.trace.find.ranks import (
     Profile,
     TraceFile,
     assign_ranks,
@@ -26,10 +26,10 @@ from etreplay.trace.ranks import (
     profiles_among,
     trace_pid,
 )
+from etreplay.trace.model import Node, Trace
+from etreplay.trace.parsing.source import Source
 from etreplay.trace.read import RankFiles, read_nodes, read_trace, stands_for_profile
-from etreplay.trace.resources import Resources, resource_folders
-from etreplay.trace.sidecar import read_sidecar, timed_mode
-from etreplay.trace.source import Source
+from etreplay.trace.recording.sidecar import is_recorded_with, read_sidecar, timed_mode
 from etreplay.trace.steps import labelled_steps, usual_step
 
 _SUFFIXES = re.compile(r"(\.(et|json|tar|tgz|zip|kineto|pt\.trace))+$")
@@ -250,7 +250,7 @@ def _is_one_run(found: TraceFile, profile: Profile) -> bool:
     source = found.entry.source
     if found.pid not in profile.pids:
         return False
-    is_recorded = found.sidecar and companions.is_recorded_with(profile.source, source.path)
+    is_recorded = found.sidecar and is_recorded_with(profile.source, source.path)
     return bool(is_recorded) or stands_for_profile(source, found.entry.kind, profile.source)
 
 

@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from etreplay.errors import require
-from etreplay.gaps import ProfiledStep
-from etreplay.recorded import (
+from etreplay.core.errors import require
+from etreplay.core.notice import Notice
+from etreplay.core.recorded import (
     NO_SITE,
     CallSite,
     DeviceMemory,
@@ -22,8 +22,8 @@ from etreplay.recorded import (
     Timing,
     layout_text,
 )
-from etreplay.results.notice import Notice
-from etreplay.text import excerpt
+from etreplay.core.text import excerpt
+from etreplay.trace.profiled_step import ProfiledStep
 
 SCOPE_BACKWARD = 1
 SCOPE_USER = 7

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from etreplay.errors import InputError
-from etreplay.files import is_scratch
-from etreplay.trace.authorship import Author, author_of
+from etreplay.core.errors import InputError
+from etreplay.core.files import is_scratch
 from etreplay.trace.job import Job
 from etreplay.trace.model import Trace
+from etreplay.trace.recording.authorship import Author, author_of
 
 
 def file_stem(job: Job, rank: int, trace: Trace) -> str:

@@ -6,23 +6,23 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from etreplay.errors import InputError, checked
-from etreplay.results.collector import long_lived
-from etreplay.text import excerpt
-from etreplay.trace.backward_sites import add_backward_sites
-from etreplay.trace.chakra import read_feeder, read_jsonizer, read_protobuf
-from etreplay.trace.et_json import read_et
-from etreplay.trace.groups import groups_in
-from etreplay.trace.input_patches import set_data, set_ranges
-from etreplay.trace.kineto_trace import read_profile_as_trace
-from etreplay.trace.link import link_profiles, note_other_run, shows_profiled_work, use_own_timings
-from etreplay.trace.listing import Kind
+from etreplay.core.collector import long_lived
+from etreplay.core.errors import InputError, checked
+from etreplay.core.text import excerpt
+from etreplay.trace.chakra.read import read_feeder, read_jsonizer, read_protobuf
+from etreplay.trace.et.input_patches import set_data, set_ranges
+from etreplay.trace.et.read import read_et
+from etreplay.trace.et.resources import Resources
+from etreplay.trace.find.listing import Kind
+from etreplay.trace.kineto.nodes import read_profile_as_trace
+from etreplay.trace.link.backward_sites import add_backward_sites
+from etreplay.trace.link.times import link_profiles, note_other_run, shows_profiled_work, use_own_timings
 from etreplay.trace.model import Node, Trace, is_marker
 from etreplay.trace.nesting import renest
-from etreplay.trace.parsed import Damage, Parsed
-from etreplay.trace.resources import Resources
-from etreplay.trace.sidecar import apply_sidecar
-from etreplay.trace.source import Source
+from etreplay.trace.parsing.groups import groups_in
+from etreplay.trace.parsing.parsed import Damage, Parsed
+from etreplay.trace.parsing.source import Source
+from etreplay.trace.recording.sidecar import apply_sidecar
 from etreplay.trace.tree import build_tree, restore_start_order
 
 _READERS = {

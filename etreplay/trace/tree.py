@@ -3,10 +3,10 @@
 from functools import partial
 from operator import attrgetter
 
-from etreplay.text import excerpt
-from etreplay.trace.arguments import decode_shifted
+from etreplay.core.text import excerpt
+from etreplay.trace.et.arguments import decode_shifted
 from etreplay.trace.model import Node, is_marker
-from etreplay.trace.parsed import Damage
+from etreplay.trace.parsing.parsed import Damage
 
 _TENSOR_ID_SHIFT = 1 << 40
 _by_id = attrgetter("id")

@@ -11,17 +11,17 @@ import pytest
 import torch
 
 from etreplay.cli.main import main
-from etreplay.errors import InputError
-from etreplay.jobs import rounds, usage
-from etreplay.jobs.usage import Watchdog
-from etreplay.options import Options
+from etreplay.core.errors import InputError
+from etreplay.core.options import Options
+from etreplay.jobs.ab import rounds, usage
+from etreplay.jobs.ab.usage import Watchdog
 from tests.observe import observe
 
 # Loaded into each worker. It notes every step, and misbehaves as the side's environment asks.
 PLUGIN = """
 import os, pathlib, signal, threading
-from etreplay.errors import InputError
-from etreplay.pipeline import loop
+from etreplay.core.errors import InputError
+from etreplay.measure import loop
 
 side, fault, times_ms = os.environ["SIDE"], os.environ.get("FAULT"), loop.times_ms
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from scipy.special import stdtrit
 
-from etreplay.analysis.attribution import attribute
-from etreplay.analysis.paired import (
+from etreplay.analysis.diff.attribution import attribute
+from etreplay.analysis.gate.paired import (
     MAX_ROUNDS,
     MIN_ROUNDS,
     Pair,
@@ -23,7 +23,7 @@ from etreplay.analysis.paired import (
     sequential_estimate,
 )
 from etreplay.analysis.stats import Gate, verdict_of
-from etreplay.jobs.rounds import turns
+from etreplay.jobs.ab.rounds import turns
 from tests.results.build import op, result_of
 
 GATE = Gate()

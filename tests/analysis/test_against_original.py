@@ -3,13 +3,13 @@ import random
 import networkx as nx
 import pytest
 
-from etreplay.analysis.bandwidth import throughput
-from etreplay.analysis.differences import costliest, differences
-from etreplay.analysis.original import coverage_by_time, outside_ops_us
-from etreplay.analysis.timeline import critical_path, slowest_rank
-from etreplay.report.summary import full_document
+from etreplay.analysis.breakdown.bandwidth import throughput
+from etreplay.analysis.breakdown.differences import costliest, differences
+from etreplay.analysis.breakdown.original import coverage_by_time, outside_ops_us
+from etreplay.core.notice import Notice
+from etreplay.report.replay.summary import full_document
 from etreplay.results.model import CollectiveRow, Original
-from etreplay.results.notice import Notice
+from etreplay.timeline.layout import critical_path, slowest_rank
 from tests.results.build import op, result_of, training_result
 
 GPU = {"clock": "device", "original_clock": "device"}

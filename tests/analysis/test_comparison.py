@@ -1,10 +1,10 @@
 import pytest
 
-from etreplay.analysis.comparison import Evidence, compare_results, judge, parse_threshold
+from etreplay.analysis.gate.by_time import Evidence, compare_results, judge, parse_threshold
 from etreplay.analysis.stats import Estimate, Gate
-from etreplay.errors import InputError
+from etreplay.core.errors import InputError
+from etreplay.core.notice import Notice
 from etreplay.results.model import CollectiveRow, Memory, Mismatch, Skip, TraceInfo, Verification
-from etreplay.results.notice import Notice
 from tests.results.build import op, repeated, result_of
 
 STEP = {"aten::mm": 30_000, "aten::gelu": 2_000, "aten::add": 5_000}

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from scipy import stats
 
-from etreplay.analysis.evidence import independent_evidence
+from etreplay.analysis.gate.evidence import independent_evidence
 from etreplay.analysis.stats import Estimate, independent_estimate, inlier_positions, t_quantile, verdict_of
 from tests.results.build import result_of
 

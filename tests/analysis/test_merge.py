@@ -1,9 +1,9 @@
 import pytest
 
-from etreplay.analysis.bandwidth import fill_bandwidth
+from etreplay.analysis.breakdown.bandwidth import fill_bandwidth
 from etreplay.analysis.merge import merge_ranks, merge_repeats
+from etreplay.core.notice import Notice
 from etreplay.results.model import CollectiveRow, Memory, Mismatch, Original, Verification
-from etreplay.results.notice import Notice
 from tests.results.build import op, result_of
 
 

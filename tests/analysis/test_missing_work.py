@@ -2,10 +2,10 @@
 
 import pytest
 
-from etreplay.analysis.comparison import compare_results
+from etreplay.analysis.gate.by_time import compare_results
 from etreplay.analysis.stats import Gate
 from etreplay.analysis.timing_warnings import timing_warnings
-from etreplay.report.headline import headline
+from etreplay.report.replay.summary import headline
 from etreplay.results.model import OpRow, Original, Skip
 from tests.results.build import repeated
 

@@ -1,8 +1,8 @@
 import etreplay
-from etreplay.analysis.differences import differences
-from etreplay.analysis.timeline import Waiting, original_waiting
-from etreplay.report.sections import waiting_table
+from etreplay.analysis.breakdown.differences import differences
+from etreplay.report.replay.sections import waiting_table
 from etreplay.results.model import CollectiveRow
+from etreplay.timeline.layout import Waiting, original_waiting
 from tests.results.build import op, result_of
 
 

@@ -10,7 +10,7 @@ import torch
 
 import etreplay
 from benchmarks.zoo import WORKLOADS
-from etreplay.analysis.comparability import other_shapes
+from etreplay.analysis.gate.comparability import other_shapes
 from etreplay.cli.main import main
 from etreplay.results.model import CollectiveRow
 from tests.observe import observe

@@ -12,9 +12,9 @@ import pytest
 
 import etreplay
 from etreplay.cli import main
-from etreplay.options import Options
+from etreplay.core.options import Options
 from etreplay.results.file import save_result
-from etreplay.results.resized import Resized
+from etreplay.results.transformed import Resized
 from tests.results.build import repeated
 
 ROOT = Path(__file__).parents[2]

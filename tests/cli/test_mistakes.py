@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import etreplay
-from etreplay import progress
 from etreplay.cli.main import main
+from etreplay.core import progress
 from etreplay.report.markdown import markdown_text
 from etreplay.results.file import save_result
 from tests.observe import observe

@@ -8,10 +8,10 @@ import torch
 
 import etreplay
 from benchmarks.gpu_check.profiles import last_step
+from etreplay.core.options import Options
 from etreplay.jobs.replay import replay_here
 from etreplay.jobs.run import default_mode
-from etreplay.options import Options
-from etreplay.pipeline.host_work import host_work_alone
+from etreplay.pipeline import host_work_alone
 from etreplay.trace.job import open_job
 from tests.replaying import assert_whole
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import etreplay
-from etreplay.analysis.original import coverage_by_time
+from etreplay.analysis.breakdown.original import coverage_by_time
 from etreplay.cli.main import main
-from etreplay.ops import timer
+from etreplay.measure.ops import timer
 from etreplay.runtime import profiling
 from tests.cuda.steps import replayed, rewrite
 from tests.ops.benchmarking import ops

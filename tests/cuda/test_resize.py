@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import etreplay
-from etreplay.resizing.cuda_allocator import CachingAllocator
+from etreplay.transforms.resize.cuda_allocator import CachingAllocator
 from tests.cuda.steps import replayed
 from tests.replaying import codes
 from tests.resizing.programs import assert_exact, mlp, recordings

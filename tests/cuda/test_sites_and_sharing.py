@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import etreplay
 from benchmarks.zoo import WORKLOADS
-from etreplay.analysis.modules import module_tree
+from etreplay.analysis.breakdown.modules import module_tree
 from etreplay.cli.main import main
 from tests.cuda.steps import launches_of, replayed
 from tests.record.scripts import run, script

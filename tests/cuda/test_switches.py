@@ -6,7 +6,7 @@ import torch
 import etreplay
 from benchmarks.gpu_check.profiles import last_step
 from benchmarks.zoo import record_plain
-from etreplay import switches
+from etreplay.core import switches
 from etreplay.runtime.runner import Runner
 from tests.cuda.steps import replay_in_process, replayed
 from tests.distributed.launching import Command

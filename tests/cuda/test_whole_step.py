@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import etreplay
-from etreplay.report.summary import brief_document
+from etreplay.report.replay.summary import brief_document
 from tests.replaying import host_pauses, recorded
 
 pytestmark = pytest.mark.gpu

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from etreplay.jobs.launch import LOOPBACK_INTERFACE
+from etreplay.jobs.ranks.launch import LOOPBACK_INTERFACE
 
 ROOT = Path(__file__).parents[2]
 QUICK = ["--iters", "2", "--warmup", "0", "--threads", "1", "--timeout", "120"]

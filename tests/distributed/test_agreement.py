@@ -9,9 +9,9 @@ import pytest
 import etreplay
 from benchmarks.generated_job import RELEASES, RankTrace, write_grid_job
 from etreplay.cli.main import main
+from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
-from etreplay.jobs.whole_job import check_ranks
-from etreplay.options import Options
+from etreplay.jobs.ranks.whole_job import check_ranks
 from etreplay.trace.job import open_job
 from tests.distributed.launching import ROOT
 

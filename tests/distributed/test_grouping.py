@@ -5,10 +5,10 @@ from itertools import product
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from etreplay.errors import InputError
-from etreplay.graph.agreement import agree
-from etreplay.graph.schedule import Issue, Schedule
-from etreplay.recorded import Group
+from etreplay.core.errors import InputError
+from etreplay.core.recorded import Group
+from etreplay.graph.collectives.agreement import agree
+from etreplay.graph.collectives.schedule import Issue, Schedule
 
 TABLE = [(0, 1, 2, 3), (0, 1), (2, 3), (0, 2), (1, 3), (0,), (1,), (2,), (3,)]
 

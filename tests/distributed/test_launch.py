@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from benchmarks.generated_job import RankTrace
-from etreplay.errors import ReplayError
+from etreplay.core.errors import ReplayError
+from etreplay.core.options import Options
 from etreplay.jobs.worker import ReplayWorker
-from etreplay.options import Options
 from etreplay.results.file import load_result
 from tests.distributed.launching import QUICK, ROOT, Command
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
-from etreplay.options import Options
 from etreplay.program.lowering.lower import for_planning, lower
 from etreplay.program.passes import MODES, run_passes
 from etreplay.program.placement import Placement

@@ -13,10 +13,11 @@ from torch.utils.checkpoint import checkpoint
 import etreplay
 from benchmarks.zoo import record_plain
 from etreplay.cli.main import main
-from etreplay.graph import select, steps
+from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
-from etreplay.options import Options
-from etreplay.report.headline import headline
+from etreplay.graph.select import ops as select
+from etreplay.graph.select import steps
+from etreplay.report.replay.summary import headline
 from etreplay.trace.job import open_job
 from tests.cuda.steps import rewrite
 from tests.observe import observe

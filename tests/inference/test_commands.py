@@ -12,7 +12,7 @@ from torch.profiler import profile, record_function, schedule
 
 import etreplay
 from etreplay.cli.main import main
-from etreplay.recorded import map_leaves
+from etreplay.core.recorded import map_leaves
 from tests.inference.profiling import profiled
 from tests.replaying import codes, host_pauses, names
 

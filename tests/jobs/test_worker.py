@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import etreplay
+from etreplay.core.options import Options
 from etreplay.jobs.worker import ReplayWorker
-from etreplay.options import Options
 from tests.observe import observe
 
 NOISY_PLUGIN = """

@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchmarks.prepared import tried
+from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
-from etreplay.options import Options
 from etreplay.program.lowering.lower import for_planning, lower
 from etreplay.program.placement import Placement
 from etreplay.results.model import Verification

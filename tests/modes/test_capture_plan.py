@@ -5,12 +5,12 @@ import torch
 
 import etreplay
 from etreplay.cli.main import main
-from etreplay.errors import ReplayError
+from etreplay.core.errors import ReplayError
+from etreplay.core.recorded import leaves
 from etreplay.graph.gpu_profile import STREAM_ORDER
 from etreplay.graph.model import Value
 from etreplay.program.instructions import CALL, ISSUE, WAIT
 from etreplay.program.passes import MODES, captures, run_passes
-from etreplay.recorded import leaves
 from tests.modes.preparing import cuda_program, graph_of, on_cuda, staged
 from tests.observe import observe
 

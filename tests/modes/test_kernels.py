@@ -5,10 +5,10 @@ import json
 import pytest
 
 import etreplay
+from etreplay.core.options import Options
+from etreplay.core.recorded import Kernel
 from etreplay.graph.build import build_graph
 from etreplay.operators.domains import Between
-from etreplay.options import Options
-from etreplay.recorded import Kernel
 from etreplay.trace.job import open_job
 from etreplay.trace.model import Baseline, Launch
 from tests.modes.preparing import cuda_program

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import etreplay
 from etreplay.program.interpreter import Interpreter
-from etreplay.program.passes.dropout import masked
+from etreplay.program.passes.inductor import masked
 from tests.modes.preparing import mismatches, staged
 from tests.observe import observe
 from tests.replay.test_dataflow_property import ACTIONS

@@ -10,11 +10,11 @@ import torch
 
 import etreplay
 from etreplay.cli.main import main
+from etreplay.core.recorded import leaves
 from etreplay.graph.gpu_profile import STREAM_ORDER
 from etreplay.program.instructions import HELPER, Expected
 from etreplay.program.library import Streams
 from etreplay.program.passes import streams
-from etreplay.recorded import leaves
 from tests.modes.preparing import cuda_program, graph_of, on_cuda
 
 

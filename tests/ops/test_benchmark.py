@@ -9,11 +9,11 @@ import torch.nn.functional as F
 
 from etreplay import rules
 from etreplay.cli.main import main
+from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
-from etreplay.ops import timer
-from etreplay.ops.single import SingleOps
-from etreplay.options import Options
-from etreplay.pipeline.settings import place
+from etreplay.measure.ops import timer
+from etreplay.measure.ops.single import SingleOps
+from etreplay.measure.settings import place
 from etreplay.trace.job import open_job
 from tests.observe import observe
 from tests.ops.benchmarking import named, ops
@@ -211,7 +211,7 @@ def test_repeats_run_apart_and_can_be_compared(training, tmp_path, capsys):
 
 
 def test_modes_side_by_side(training, tmp_path, capsys, monkeypatch):
-    from etreplay.ops import measure
+    from etreplay.measure.ops import calls as measure
 
     runners, make_runner = [], measure.make_runner
     monkeypatch.setattr(

@@ -13,11 +13,11 @@ from torch.utils.checkpoint import checkpoint
 import etreplay
 from benchmarks.prepared import prepared
 from etreplay.cli.main import main
-from etreplay.errors import InvariantError
+from etreplay.core.errors import InvariantError
+from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
 from etreplay.graph.model import Graph, Op, Value
-from etreplay.options import Options
-from etreplay.pipeline.replay import replay
+from etreplay.pipeline import replay
 from etreplay.program.instructions import WAIT
 from etreplay.program.passes import MODES, run_passes
 from etreplay.trace.job import open_job

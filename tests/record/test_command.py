@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from etreplay.errors import InputError
+from etreplay.core.errors import InputError
 from tests.record.files import Recorded, files_of, listing
 from tests.record.scripts import TORCHRUN, run, script
 

@@ -10,7 +10,7 @@ import torch
 
 import etreplay
 from etreplay.cli.main import main
-from etreplay.errors import InputError
+from etreplay.core.errors import InputError
 from tests.observe import observe
 from tests.record.files import files_of, listing
 from tests.record.scripts import run, script

@@ -8,8 +8,8 @@ import torch
 
 import etreplay
 from etreplay.cli.main import main
-from etreplay.errors import InputError
-from etreplay.recorder import stopping
+from etreplay.core.errors import InputError
+from etreplay.recorder.steps import stopping
 from tests.record.files import Recorded, files_of, listing
 from tests.record.scripts import SHORT, TORCHRUN, run, script
 from tests.replaying import assert_whole, codes, names

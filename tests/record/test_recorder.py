@@ -12,10 +12,10 @@ import torch
 
 import etreplay
 from benchmarks.zoo import WORKLOADS, record_plain
-from etreplay.errors import InputError
-from etreplay.recorder import captures
+from etreplay.core.errors import InputError
+from etreplay.recorder.observe import captures
+from etreplay.recorder.observe.threads import ThreadPauser
 from etreplay.recorder.recorder import record
-from etreplay.recorder.threads import ThreadPauser
 from etreplay.torch_private.recording import watching
 from etreplay.trace.job import open_job
 from tests.record.files import Recorded, attribute, files_of, listing, nodes_of

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import etreplay
 from etreplay.cli.main import main
-from etreplay.recorded import TensorRef, leaves, map_leaves
+from etreplay.core.recorded import TensorRef, leaves, map_leaves
 from etreplay.recorder.scrubbed_files import scrub_source
 from etreplay.trace.job import open_job
 from tests.replaying import assert_whole, recorded, replayed_calls

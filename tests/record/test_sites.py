@@ -13,9 +13,9 @@ from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
 import etreplay
-from etreplay.analysis.modules import module_tree
+from etreplay.analysis.breakdown.modules import module_tree
 from etreplay.cli.main import main
-from etreplay.errors import InputError
+from etreplay.core.errors import InputError
 from tests.replaying import assert_whole, edited, names, recorded, rename
 
 BATCH = 64

@@ -1,6 +1,6 @@
 import pytest
 
-from etreplay.recorder.optimizer_steps import Boundary, StepFinder
+from etreplay.recorder.steps.optimizers import Boundary, StepFinder
 
 
 class Optimizer:

@@ -10,11 +10,11 @@ from torch.nn import functional
 import etreplay
 from benchmarks.prepared import prepared, tried
 from etreplay.cli.main import main
+from etreplay.core.recorded import TensorRef
 from etreplay.operators.domains import Offsets
 from etreplay.operators.rules import Call
 from etreplay.operators.valid_inputs import packed_sequences
 from etreplay.program.interpreter import Interpreter
-from etreplay.recorded import TensorRef
 from tests.observe import observe
 from tests.replaying import assert_whole, recorded
 

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import etreplay
-from etreplay.analysis.comparison import compare_results
+from etreplay.analysis.gate.by_time import compare_results
 from etreplay.analysis.merge import merge_repeats
 from etreplay.analysis.stats import Gate
-from etreplay.report.summary import full_document
+from etreplay.report.replay.summary import full_document
 from etreplay.torch_private.profiler import peak_cpu_allocation
 from tests.replaying import recorded, replay
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import etreplay
-from etreplay import switches
 from etreplay.cli.main import main
+from etreplay.core import switches
 from etreplay.runtime.runner import Runner
 from tests.cuda.steps import rewrite
 from tests.replaying import assert_whole, recorded

@@ -13,11 +13,12 @@ from torch.utils.data import DataLoader
 
 import etreplay
 from etreplay.cli.main import main
-from etreplay.gaps import END, Gap, ProfiledStep, Sync, Wait, measure_gaps
-from etreplay.graph.host_gaps import autograd_nodes, ops_with_hooks
-from etreplay.report.summary import brief_document
-from etreplay.runtime.calibration import Costs
-from etreplay.runtime.host_work import host_work
+from etreplay.measure.host_time.corrections import host_work
+from etreplay.measure.host_time.gaps import END, Gap, Wait, measure_gaps
+from etreplay.measure.host_time.original import autograd_nodes, ops_with_hooks
+from etreplay.measure.host_time.own import Costs
+from etreplay.report.replay.summary import brief_document
+from etreplay.trace.profiled_step import ProfiledStep, Sync
 from tests.modes.preparing import graph_of
 from tests.observe import observe
 from tests.replaying import codes, host_pauses, recorded

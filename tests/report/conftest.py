@@ -1,7 +1,7 @@
 import pytest
 
+from etreplay.core.notice import Notice
 from etreplay.results.model import Mismatch, ModuleRow, Skip, Substitution, Verification
-from etreplay.results.notice import Notice
 from tests.results.build import HOSTILE, training_result
 
 

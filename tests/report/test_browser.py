@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from etreplay.report.gate import compare, outcome_html
+from etreplay.core.text import printable
+from etreplay.report.gate.outputs import compare, outcome_html
 from etreplay.report.html import result_fragment, result_page
 from etreplay.results.file import load_result
-from etreplay.text import printable
 from tests.report.test_snapshots import HERE as SNAPSHOTS
 from tests.report.test_snapshots import STEPS
 from tests.results.build import HOSTILE, layered_result, op, result_of, training_result

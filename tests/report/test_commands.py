@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import etreplay
-from etreplay.analysis.differences import differences
+from etreplay.analysis.breakdown.differences import differences
 from tests.observe import observe
 
 ROOT = Path(__file__).parents[2]

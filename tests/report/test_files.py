@@ -13,13 +13,13 @@ from markdown_it import MarkdownIt
 
 from etreplay.cli import compare as compare_command
 from etreplay.cli import report as report_command
-from etreplay.errors import InputError
-from etreplay.report.gate import compare, outcome_markdown
-from etreplay.report.junit import outcome_junit
+from etreplay.core.errors import InputError
+from etreplay.core.text import printable
+from etreplay.report.gate.junit import outcome_junit
+from etreplay.report.gate.outputs import compare, outcome_markdown
 from etreplay.report.markdown import markdown_text, result_markdown
 from etreplay.report.spreadsheet import result_csv
 from etreplay.results.file import save_result
-from etreplay.text import printable
 from tests.results.build import HOSTILE, op, repeated, result_of, training_result
 
 STEP = {"aten::mm": 30_000, "aten::gelu": 2_000}

@@ -4,12 +4,12 @@ import matplotlib.pyplot as plt
 import networkx as nx
 import pytest
 
-from etreplay.errors import InputError
+from etreplay.core.errors import InputError
 from etreplay.report import notebook
 from etreplay.report.html import document_fragment
 from etreplay.report.inspection import inspection_document
 from etreplay.report.notebook import plots, tables
-from etreplay.report.summary import brief_document
+from etreplay.report.replay.summary import brief_document
 from etreplay.results.inspection import Inspection, RankInspection
 from tests.results.build import HOSTILE, result_of, training_result
 

@@ -14,7 +14,7 @@ from rich.console import Console
 
 from etreplay.cli.main import main
 from etreplay.report.document import Table
-from etreplay.report.summary import brief_document, full_document
+from etreplay.report.replay.summary import brief_document, full_document
 from etreplay.report.terminal import print_document
 from etreplay.results.file import load_result
 

@@ -4,14 +4,14 @@ import re
 import pytest
 from rich.console import Console
 
+from etreplay.core.text import printable
 from etreplay.report.inspection import inspection_document
-from etreplay.report.modes import modes_document
-from etreplay.report.summary import brief_document, full_document
+from etreplay.report.replay.modes import modes_document
+from etreplay.report.replay.summary import brief_document, full_document
 from etreplay.report.terminal import print_document, print_warnings
 from etreplay.report.units import duration, percent, size
 from etreplay.results.inspection import Inspection, Obstacle, RankInspection
 from etreplay.results.model import Original, StepTime, WholeStep
-from etreplay.text import printable
 from tests.results.build import HOSTILE, op, result_of, training_result
 
 

@@ -5,8 +5,8 @@ from math import inf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from etreplay.resizing.polynomials import believable, evaluate, through
-from etreplay.resizing.search import LARGEST_SIZE, largest_size
+from etreplay.transforms.resize.fit import LARGEST_SIZE, largest_size
+from etreplay.transforms.resize.polynomials import believable, evaluate, through
 
 quick = settings(max_examples=200, derandomize=True, deadline=None)
 

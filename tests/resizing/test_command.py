@@ -12,8 +12,8 @@ import torch
 import etreplay
 from benchmarks.resize import calls_of
 from etreplay.cli.main import main
-from etreplay.resizing.page_faults import heap_faults
 from etreplay.trace.job import open_job
+from etreplay.transforms.resize.memory import heap_faults
 from tests.record.scripts import TORCHRUN
 from tests.replaying import assert_whole, codes, host_pauses
 from tests.resizing.programs import mlp, on_ones, recordings, resized

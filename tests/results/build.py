@@ -3,7 +3,7 @@
 import random
 from statistics import median
 
-from etreplay.analysis.bandwidth import fill_bandwidth
+from etreplay.analysis.breakdown.bandwidth import fill_bandwidth
 from etreplay.analysis.merge import merge_repeats
 from etreplay.results.model import (
     CollectiveRow,

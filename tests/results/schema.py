@@ -9,9 +9,9 @@ import types
 import typing
 from pathlib import Path
 
+from etreplay.core.notice import Code
 from etreplay.results import file
 from etreplay.results.model import Result
-from etreplay.results.notice import Code
 
 SCHEMA_PATH = Path(file.__file__).with_name("result.schema.json")
 TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null"}

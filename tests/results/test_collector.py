@@ -1,7 +1,7 @@
 import gc
 import weakref
 
-from etreplay.results.collector import long_lived
+from etreplay.core.collector import long_lived
 
 
 class Cycle:

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from etreplay.errors import InputError
-from etreplay.report.gate import GATE_FORMATS, compare
+from etreplay.core.errors import InputError
+from etreplay.core.notice import Notice
+from etreplay.report.gate.outputs import GATE_FORMATS, compare
 from etreplay.report.html import result_page
 from etreplay.results.file import from_dict, load_result, save_result, to_dict
 from etreplay.results.model import Mismatch, Result, ScalarRow, TraceInfo, Verification
-from etreplay.results.notice import Notice
 from tests.results.build import result_of, training_result
 from tests.results.schema import SCHEMA_PATH, derived_schema
 

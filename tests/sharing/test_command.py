@@ -95,7 +95,9 @@ def test_a_trace_that_was_put_into_an_earlier_copy_is_not_replaced(original, tmp
 
 def test_sigterm_leaves_nothing_and_sigkill_nothing_in_the_way(original, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr("etreplay.sharing.job.write_recording", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+        patch.setattr(
+            "etreplay.transforms.share.job.write_recording", lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+        )
         share(original, tmp_path / "copy")
     assert not (tmp_path / "copy").exists()
     (tmp_path / "copy/.etreplay-0123abcd").mkdir(parents=True)

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.profiler import ExecutionTraceObserver
 
-from etreplay.dtypes import dtype_name
-from etreplay.errors import InputError
-from etreplay.recorded import Exact, Opaque
+from etreplay.core.dtypes import dtype_name
+from etreplay.core.errors import InputError
+from etreplay.core.recorded import Exact, Opaque
 from tests.observe import observe
 from tests.trace.reading import codes, named, read, read_bytes
 

@@ -3,9 +3,9 @@ import json
 import pytest
 from google.protobuf.json_format import MessageToJson
 
-from etreplay.errors import InputError
-from etreplay.recorded import Kernel
-from etreplay.trace.chakra_proto import NodeType, frame, messages
+from etreplay.core.errors import InputError
+from etreplay.core.recorded import Kernel
+from etreplay.trace.chakra.proto import NodeType, frame, messages
 from tests.trace.reading import codes, named, outline, read, read_bytes
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import etreplay
 from etreplay.cli.main import main
-from etreplay.trace.chakra_proto import NodeType
+from etreplay.trace.chakra.proto import NodeType
 from tests.replaying import codes
 from tests.trace.test_chakra import as_protobuf, message
 

@@ -11,8 +11,8 @@ from torch.profiler import profile
 
 import etreplay
 from etreplay.cli.main import main
+from etreplay.core.options import Options
 from etreplay.jobs.inspect import inspect_job
-from etreplay.options import Options
 from etreplay.trace.job import open_job
 from tests.observe import observe
 from tests.replaying import codes

@@ -12,7 +12,7 @@ import torch
 
 import etreplay
 from etreplay.cli.main import main
-from etreplay.errors import InputError
+from etreplay.core.errors import InputError
 from etreplay.trace.job import open_job
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.profiler import record_function
 
-from etreplay.errors import InputError
-from etreplay.trace import source
+from etreplay.core.errors import InputError
+from etreplay.trace.parsing import source
 from tests.observe import observe
 from tests.trace.reading import codes, named, outline, read, read_bytes
 

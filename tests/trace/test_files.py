@@ -6,7 +6,7 @@ import re
 import pytest
 
 from benchmarks.fuzz_readers import damaged, packed, read_everything, write
-from etreplay.errors import InputError
+from etreplay.core.errors import InputError
 from etreplay.trace import limits
 from etreplay.trace.job import open_job
 from tests.trace.reading import codes, outline, read, read_bytes

@@ -2,10 +2,10 @@
 
 import pytest
 
-from etreplay.recorded import Kernel
-from etreplay.trace.kineto import launch_config
-from etreplay.trace.resources import embedded_kernels
-from etreplay.trace.timeline import find_waits
+from etreplay.core.recorded import Kernel
+from etreplay.trace.et.resources import embedded_kernels
+from etreplay.trace.kineto.read import launch_config
+from etreplay.trace.kineto.threads import find_waits
 
 LONG = Kernel("long", 10, 990, 7)
 

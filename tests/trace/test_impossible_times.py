@@ -8,9 +8,9 @@ from torch.profiler import record_function
 
 import etreplay
 from etreplay.cli.main import main
-from etreplay.trace.kineto import KinetoFile
-from etreplay.trace.listing import Kind, list_path
-from etreplay.trace.timeline import read_timeline
+from etreplay.trace.find.listing import Kind, list_path
+from etreplay.trace.kineto.read import KinetoFile
+from etreplay.trace.kineto.threads import read_timeline
 from tests.observe import observe
 from tests.replaying import codes
 

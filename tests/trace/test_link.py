@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.profiler import profile, record_function
 
-from etreplay.errors import InputError
+from etreplay.core.errors import InputError
+from etreplay.core.options import Options
+from etreplay.core.recorded import Exact
 from etreplay.graph.build import build_graph
-from etreplay.options import Options
-from etreplay.recorded import Exact
 from etreplay.trace.job import open_job
 from tests.observe import observe
 from tests.trace.reading import codes, named, read, read_bytes

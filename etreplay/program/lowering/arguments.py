@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from etreplay.core.recorded import Opaque, Packed, Parameter, leaves
 from etreplay.graph.model import Number, Op, Value
 from etreplay.operators import plausible_values
 from etreplay.operators.enums import ENUMS, TORCH_DTYPES
 from etreplay.program.instructions import Var
 from etreplay.program.placement import Placement
-from etreplay.recorded import Opaque, Packed, Parameter, leaves
 from etreplay.torch_private import dispatcher
 from etreplay.torch_private.dispatcher import Overload
 

@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 
-from etreplay.graph.model import Buffer, Op, Value
+from etreplay.core.recorded import MemoryKind, Packed, TensorRef, extent, map_leaves, strides_of
+from etreplay.graph.model import KERNEL, WAIT, Buffer, Op, Value
+from etreplay.graph.work import why_it_may_synchronise
+from etreplay.operators import traits
 from etreplay.operators.domains import Between, Domain, hull
-from etreplay.program.instructions import Instruction, OpInfo, Storage, Var, helper
-from etreplay.program.lowering.op_info import op_info
+from etreplay.program.instructions import Expected, Instruction, OpInfo, Storage, Var, helper
 from etreplay.program.placement import CPU, Placement
-from etreplay.recorded import MemoryKind, Packed, TensorRef, extent, strides_of
 from etreplay.results.model import Mismatch
+
+_DROPOUT_ARGUMENTS = ("dropout_p", "dropout", "train", "training")
 
 
 class Builder:
@@ -140,3 +143,26 @@ class Fixes:
     # Results that came out wrong, with the tensor's position. An input takes the place of each.
     unusable_results: frozenset[tuple[int, int]] = frozenset()
     mismatches: tuple[Mismatch, ...] = ()  # How those results differed.
+
+
+def op_info(op: Op) -> OpInfo:
+    def expected(value: Value) -> Expected:
+        return Expected(value.ref, op.allocates(value), value.buffer.is_saved_state)
+
+    name, parent = op.name, op.node.parent
+    info = OpInfo(
+        op.id, name, op.operator, map_leaves(op.results, Value, expected), op.context.phase, op.collective
+    )
+    info.is_wait, info.is_triton, info.site = op.kind == WAIT, op.kind == KERNEL, op.node.site
+    info.is_rounded = bool(op.node.attr("rounded"))
+    info.is_async_copy = name in traits.TRANSFERS and bool(op.call().get("non_blocking"))
+    info.is_dropout_mask = (
+        name == "aten::bernoulli_" and parent is not None and parent.name == "aten::dropout"
+    )
+    info.synchronises = why_it_may_synchronise(op)
+    if op.operator.random:
+        call = op.call()
+        info.draws_random_numbers = not any(call.get(key, 1) in (0, False) for key in _DROPOUT_ARGUMENTS)
+    if op.stream is not None:
+        info.stream, info.held_by = op.compute_stream, [each.id for each in op.held_by]
+    return info

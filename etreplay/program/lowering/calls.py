@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from etreplay import switches
+from etreplay.core import switches
+from etreplay.core.recorded import Packed, leaves, map_leaves, strides_of
 from etreplay.graph.model import Buffer, MaybeNumber, Op, StorageOf, Value
 from etreplay.operators import rules, traits
 from etreplay.operators.domains import Preferably, Saved
@@ -18,7 +19,6 @@ from etreplay.program.lowering.arguments import Arguments, Binder, UnusableError
 from etreplay.program.lowering.builder import Builder, Fixes, note_range
 from etreplay.program.lowering.contents import Contents
 from etreplay.program.lowering.needs import needs_of
-from etreplay.recorded import Packed, leaves, map_leaves, strides_of
 from etreplay.torch_private import dispatcher
 
 _RESTRIDED = "the same op, on a copy of its input in the recorded layout"

@@ -8,15 +8,15 @@ reads, but that no replayed op fills, becomes an input too.
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from etreplay.dtypes import is_inexact
+from etreplay.core.dtypes import is_inexact
+from etreplay.core.notice import Notice
+from etreplay.core.recorded import leaves
 from etreplay.graph.model import COLLECTIVE, COMPUTE, Buffer, Graph, Op, Value
 from etreplay.operators import traits
 from etreplay.operators.domains import Between, Domain, Normal, Preferably, Saved, contains, hull, intersect
 from etreplay.operators.output_bounds import HAS_BOUNDS, output_bounds
 from etreplay.operators.rules import Call
 from etreplay.program.instructions import Storage, Var
-from etreplay.recorded import leaves
-from etreplay.results.notice import Notice
 
 _NOTHING: frozenset[Storage] = frozenset()
 _MOST_TRACKED = 16

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
-from etreplay.collectives import POINT_TO_POINT, Collective
-from etreplay.errors import checked
+from etreplay.core.collectives import POINT_TO_POINT, Collective
+from etreplay.core.collector import long_lived
+from etreplay.core.errors import checked
+from etreplay.core.notice import Notice
 from etreplay.graph import model as graphs
 from etreplay.graph.memory import kinds_of_buffers
 from etreplay.graph.model import Graph, Op, Value
@@ -21,8 +23,6 @@ from etreplay.program.lowering.triton import TritonCalls
 from etreplay.program.model import Program, count_ops
 from etreplay.program.passes import AFTER_LOWERING, run_passes
 from etreplay.program.placement import Placement
-from etreplay.results.collector import long_lived
-from etreplay.results.notice import Notice
 
 STAND_IN_COLLECTIVE = "a stand-in that does not communicate"
 _LONGEST_RECORDED_LIST = 4097

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from etreplay.dtypes import is_inexact
-from etreplay.graph.descent import tensors
+from etreplay.core.dtypes import is_inexact
+from etreplay.core.recorded import TensorRef, leaves, may_be_offsets
 from etreplay.graph.model import Op, Value
+from etreplay.graph.select.descent import tensors
 from etreplay.operators import rules
 from etreplay.operators.domains import Between, Domain, Mask, Offsets
 from etreplay.operators.plausible_values import preferences
@@ -13,7 +14,6 @@ from etreplay.operators.resolve import Operators
 from etreplay.operators.rules import Call
 from etreplay.operators.valid_inputs import packed_sequences
 from etreplay.program.lowering.arguments import UnusableError
-from etreplay.recorded import TensorRef, leaves, may_be_offsets
 
 
 def needs_of(op: Op, operators: Operators) -> list[tuple[Value, Domain]]:

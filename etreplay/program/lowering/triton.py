@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from etreplay.dtypes import is_integral
+from etreplay.core.dtypes import is_integral
+from etreplay.core.recorded import strides_of
 from etreplay.graph.model import Op, Value
 from etreplay.graph.triton import KernelSource
 from etreplay.graph.triton_flow import Change, IndexUse
@@ -13,7 +14,6 @@ from etreplay.program.instructions import CALL, Instruction, Var
 from etreplay.program.lowering.arguments import UnusableError, check_dtypes
 from etreplay.program.lowering.builder import Builder, Fixes, note_range
 from etreplay.program.lowering.contents import UNKNOWN, Contents, covers_storage
-from etreplay.recorded import strides_of
 from etreplay.torch_private.triton import TritonKernel
 
 

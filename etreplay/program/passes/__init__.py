@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Iterable
 
-from etreplay.errors import checked
+from etreplay.core.errors import checked
 from etreplay.program.model import Program
 from etreplay.program.passes import (
     async_copies,
     captures,
     channels_last,
-    dropout,
     frees,
     inductor,
-    lifetimes,
     regions,
     simplify,
     streams,
@@ -19,7 +17,7 @@ from etreplay.program.passes import (
 
 Pass = Callable[[Program], Program]
 
-FREE: list[Pass] = [frees.free_dead_tensors, lifetimes.delay_frees]
+FREE: list[Pass] = [frees.free_dead_tensors, frees.delay_frees]
 
 # Every program gets these. Coverage, the trial run, the memory estimate and the times of single ops describe
 # the outcome. A mode's own passes come later, and change only the step that is timed and exported.
@@ -38,7 +36,7 @@ SIMPLIFY: list[Pass] = [
 # These change only what is inside regions, so a dry run leaves them out.
 FOR_INDUCTOR: list[Pass] = [
     inductor.call_overloads,
-    dropout.fuse_dropout,
+    inductor.fuse_dropout,
     inductor.spell_out_scaled_adds,
     channels_last.convolve_channels_last,
 ]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from etreplay.hazards import Hazards
+from etreplay.core.hazards import Hazards
 from etreplay.operators import traits
 from etreplay.program.instructions import CALL, GRAPH, ISSUE, REGION, WAIT, Instruction, OpInfo, Var
 from etreplay.program.model import Program, count_ops

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from etreplay.core.recorded import strides_of
 from etreplay.operators import traits
 from etreplay.program.codegen import generate
 from etreplay.program.instructions import CALL, VIEW, Block, Instruction, Var, helper
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program
 from etreplay.program.passes.regions import change_regions, empty_like
-from etreplay.recorded import strides_of
 from etreplay.torch_private.modes import fake_tensors, quiet_failures
 
 _CONVOLUTIONS = traits.aten("conv2d convolution _convolution mkldnn_convolution")

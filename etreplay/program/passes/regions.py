@@ -7,6 +7,8 @@ from dataclasses import replace
 
 import torch
 
+from etreplay.core.recorded import byte_range, strides_of
+from etreplay.core.text import first_line
 from etreplay.operators import traits
 from etreplay.operators.enums import TORCH_DTYPES
 from etreplay.program import library
@@ -14,10 +16,8 @@ from etreplay.program.instructions import CALL, ISSUE, REGION, WAIT, Block, Inst
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program, count_ops
 from etreplay.program.passes.captures import AFTER_A_WAIT, LEFT_EAGER, breaks_by_op, host_seeds, uncapturable
-from etreplay.program.passes.lifetimes import survivors
+from etreplay.program.passes.frees import survivors
 from etreplay.program.views import UnreadWrites, Views, overlap, resized
-from etreplay.recorded import byte_range, strides_of
-from etreplay.text import first_line
 from etreplay.torch_private.modes import fake_tensors, lacks_cuda, needs_real_data, quiet_failures
 
 _MOST_OPS = 3000  # Inductor's time per op grows with the size of its graph.

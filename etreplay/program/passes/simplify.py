@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from etreplay.core.recorded import extent
 from etreplay.operators import traits
 from etreplay.program.instructions import CALL, ISSUE, VIEW, WAIT, Expected, Instruction, Var, helper
 from etreplay.program.model import Program
 from etreplay.program.views import VIEWS_IN_PLACE, Views, resized
-from etreplay.recorded import extent
 
 aten = torch.ops.aten
 _BY_SHAPE = {

@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import torch
 
-from etreplay.hazards import Hazards
+from etreplay.core.hazards import Hazards
+from etreplay.core.recorded import leaves
 from etreplay.operators import traits
 from etreplay.program.instructions import CALL, ISSUE, WAIT, Expected, Instruction, Storage, Var, helper
 from etreplay.program.library import Streams
 from etreplay.program.model import Program
-from etreplay.recorded import leaves
 
 
 def assign_streams(program: Program) -> Program:

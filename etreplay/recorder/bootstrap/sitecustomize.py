@@ -46,7 +46,7 @@ def _install() -> None:
         package.__path__ = [_PACKAGE]
         sys.modules["etreplay"] = package
     try:
-        importlib.import_module("etreplay.recorder.automatic").install()
+        importlib.import_module("etreplay.recorder.steps.automatic").install()
     except Exception as error:
         print(f"etreplay: cannot record in {sys.executable}: {error!r}", file=sys.stderr)
 

@@ -13,18 +13,23 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from etreplay.analysis.bounds import step_parts
-from etreplay.analysis.timeline import critical_path, lanes, slowest_rank
-from etreplay.report.advice import ANY_TRACE
-from etreplay.report.breakdown import bound_shares
+from etreplay.core.collector import collector_paused
+from etreplay.core.text import printable
+from etreplay.core.version import VERSION
 from etreplay.report.document import Document, Table, clipped
 from etreplay.report.html.flame import flame_graph
-from etreplay.report.summary import brief_document, chapters, full_document, summary_document
-from etreplay.results.collector import collector_paused
+from etreplay.report.replay.breakdown import bound_shares
+from etreplay.report.replay.summary import (
+    ANY_TRACE,
+    brief_document,
+    chapters,
+    full_document,
+    summary_document,
+)
 from etreplay.results.file import to_json
 from etreplay.results.model import Result, is_operator_benchmark
-from etreplay.text import printable
-from etreplay.version import VERSION
+from etreplay.timeline.bounds import step_parts
+from etreplay.timeline.layout import critical_path, lanes, slowest_rank
 
 _SCRIPTS = ("common.js", "plot.js", "timeline.js", "charts.js", "op_table.js", "navigation.js")
 _CHARTED_RANKS = 16

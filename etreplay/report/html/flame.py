@@ -3,10 +3,10 @@
 import zlib
 from typing import NamedTuple
 
-from etreplay.analysis.modules import Branch, Measure, measures, module_tree
+from etreplay.analysis.breakdown.modules import Branch, Measure, measures, module_tree
 from etreplay.report import units
 from etreplay.report.document import clipped
-from etreplay.report.modules import describe_class
+from etreplay.report.replay.modules import describe_class
 from etreplay.results.model import Result
 
 _TITLES = {

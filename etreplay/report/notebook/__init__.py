@@ -7,7 +7,7 @@ import importlib
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from etreplay.errors import InputError
+from etreplay.core.errors import InputError
 from etreplay.report.document import Document, Table, part_note
 from etreplay.report.html import document_fragment
 from etreplay.report.units import counted, duration

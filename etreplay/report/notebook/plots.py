@@ -5,15 +5,15 @@ from itertools import islice
 from statistics import mean, median
 from typing import TYPE_CHECKING, Any
 
-from etreplay.analysis.differences import costliest, differences
+from etreplay.analysis.breakdown.differences import costliest, differences
 from etreplay.analysis.stats import median_of_known
-from etreplay.analysis.timeline import lanes, slowest_rank
-from etreplay.errors import InputError
+from etreplay.core.errors import InputError
+from etreplay.core.text import printable
 from etreplay.report.document import clipped
 from etreplay.report.notebook import require
 from etreplay.report.units import duration, size
 from etreplay.results.model import OpRow, Result
-from etreplay.text import printable
+from etreplay.timeline.layout import lanes, slowest_rank
 
 if TYPE_CHECKING:
     import networkx as nx

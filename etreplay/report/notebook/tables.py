@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
-from etreplay.analysis.bandwidth import Throughput, throughput
-from etreplay.analysis.differences import costliest, differences
-from etreplay.analysis.modules import module_tree
-from etreplay.analysis.timeline import critical_path, slowest_rank
-from etreplay.errors import InputError
+from etreplay.analysis.breakdown.bandwidth import Throughput, throughput
+from etreplay.analysis.breakdown.differences import costliest, differences
+from etreplay.analysis.breakdown.modules import module_tree
+from etreplay.core.errors import InputError
 from etreplay.report.notebook import require
 from etreplay.report.spreadsheet import op_columns, op_values
 from etreplay.results.inspection import Inspection
 from etreplay.results.model import CollectiveRow, LiveTensor, OpRow, Result
+from etreplay.timeline.layout import critical_path, slowest_rank
 
 if TYPE_CHECKING:
     import networkx as nx

@@ -1,0 +1,1 @@
+"""One result, summed and set beside its original."""

@@ -1,0 +1,95 @@
+"""A replay beside the original run: how much of it was replayed, and whether on the same hardware."""
+
+import re
+from statistics import fmean
+
+from etreplay.results.model import Result
+from etreplay.timeline.layout import profiled_step_ms
+
+_MIN_LINKED = 0.95  # If fewer ops are found in the profile, the others would look like time outside ops.
+_DEVICE_TYPE = re.compile(r"(cpu|cuda)(:\d+)?")
+
+
+def replay_ms(result: Result) -> float | None:
+    """The time to hold against the original's: the whole step where it is known."""
+    return (result.whole_step or result.step).median_ms
+
+
+def is_other_mode(result: Result) -> bool:
+    """Whether the original is known to have been timed in another mode than the replay."""
+    return result.original.mode not in (None, result.settings.get("mode"))
+
+
+def outside_ops_us(result: Result) -> float | None:
+    """Host time of the profiled original that no op accounts for: Python, data loading, the profiler.
+
+    With several ranks, it is the mean of those that have a profile.
+    """
+    step_ms = profiled_step_ms(result)
+    inside_us: dict[int, float] = {}
+    for op in result.ops:
+        host_us = op.original_host_us
+        if host_us is None and op.original_clock == "host":
+            host_us = op.original_us
+        if host_us is not None:
+            inside_us[op.rank] = inside_us.get(op.rank, 0.0) + host_us
+    if not step_ms or not inside_us or (result.original.linked or 0.0) < _MIN_LINKED:
+        return None
+    return max(step_ms * 1e3 - fmean(inside_us.values()), 0.0)
+
+
+def coverage_by_time(result: Result) -> float | None:
+    """The share of the original's op time that belongs to ops which replayed."""
+    total_us = sum(op.original_us or 0.0 for op in result.ops)
+    skipped_us = [
+        op.original_us for op in result.ops if op.status == "skipped" and op.original_us is not None
+    ]
+    if not total_us or (result.coverage.skipped and not skipped_us):
+        return None
+    return 1 - sum(skipped_us) / total_us
+
+
+def share_that_ran(result: Result) -> float | None:
+    """The share of the original's work that replayed: by time if there is a profile, else by op count.
+
+    None if the trace lacks work of unknown size.
+    """
+    by_time, coverage = coverage_by_time(result), result.coverage
+    if by_time is not None:
+        return by_time
+    if any(notice.code in ("hidden_work", "salvaged") for notice in result.warnings):
+        return None
+    return coverage.replayed / coverage.ops if coverage.ops else 1.0
+
+
+def hardware_difference(result: Result) -> str | None:
+    """How the devices differ, or None if they are not known to."""
+    original, replay = result.original.device, result.environment.get("device")
+    if original and replay and _are_different_devices(original, replay):
+        return f"The original ran on {original} and the replay on {replay}"
+    # One op can lack kernel time on the same hardware, so look for a side that has none at all.
+    timed = [op for op in result.ops if op.replay_us is not None and op.original_us is not None]
+    was_gpu = any(op.original_clock == "device" for op in timed)
+    is_gpu = any(op.clock == "device" for op in timed)
+    if was_gpu != is_gpu and (not original or _DEVICE_TYPE.fullmatch(original)):
+        original, replay = ("a GPU", "the CPU") if was_gpu else ("the CPU", "a GPU")
+        return f"The original ran on {original} and the replay on {replay}"
+    return None
+
+
+def thread_difference(result: Result) -> str | None:
+    original, replay = result.original.threads, result.environment.get("threads")
+    if not original or not replay or original == replay or any(op.clock == "device" for op in result.ops):
+        return None
+    threads = "thread" if original == 1 else "threads"
+    return f"The original used {original} CPU {threads} and the replay {replay}"
+
+
+def _are_different_devices(first: str, second: str) -> bool:
+    first, second = (" ".join(name.lower().split()) for name in (first, second))
+    kinds = [_DEVICE_TYPE.fullmatch(name) for name in (first, second)]
+    if kinds[0] and kinds[1]:
+        return kinds[0][1] != kinds[1][1]
+    # One name may say more than the other, but only in whole words: an A10 is no A100.
+    shorter, longer = sorted((first, second), key=len)
+    return not any(kinds) and not re.search(rf"(?<!\w){re.escape(shorter)}(?!\w)", longer)

@@ -1,0 +1,1 @@
+"""Verdicts on a new result against a base."""

@@ -1,0 +1,1 @@
+"""Reading collectives, placing their waits, and matching them across ranks."""

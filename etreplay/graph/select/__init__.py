@@ -1,0 +1,1 @@
+"""Choosing the step, and the calls in it that a replay makes."""

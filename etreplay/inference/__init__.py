@@ -1,1 +1,0 @@
-"""Inferring what a Kineto profile lacks to be a trace: overloads, results, and which tensor is which."""

@@ -1,0 +1,1 @@
+"""`etreplay ab`: two set-ups, timed in turns by fresh workers."""

@@ -1,0 +1,1 @@
+"""The measurements of one rank, and the Result that they fill in."""

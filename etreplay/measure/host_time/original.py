@@ -1,0 +1,193 @@
+"""The original's gaps between the ops of a graph, or the reason why its profile cannot give them."""
+
+from collections import Counter
+from dataclasses import replace
+from itertools import pairwise
+from statistics import fmean, median
+from typing import NamedTuple
+
+from etreplay.core.intervals import Interval
+from etreplay.core.notice import Notice
+from etreplay.graph.coverage import COMPILED_REGION
+from etreplay.graph.model import Graph
+from etreplay.graph.work import synchronised
+from etreplay.measure.host_time.gaps import END, Gap, measure_gaps
+from etreplay.trace.model import STEP_LABEL, Node, Trace
+from etreplay.trace.profiled_step import ProfiledStep
+
+_LEAST_LINKED = 0.95  # An op that is not found in the profile would pass for the host's work.
+_UNEVEN = 1.03  # The mean step over the usual one, from which the difference matters.
+_MOST_AUTOGRAD_NODES = 8  # For one op. A larger jump in their numbers comes from ops that were not selected.
+
+
+def why_no_gaps(trace: Trace, graph: Graph) -> str | None:
+    baseline = trace.baseline
+    if baseline is None or not baseline.has_timeline:
+        return "no profile shows when the original's ops ran; `etreplay record` takes one"
+    if not baseline.profiled_steps:
+        return "the trace observer slowed the original's host; `etreplay record` profiles without it"
+    if graph.left_out:
+        return "--ops or --skip left out a part of the step"
+    if sum(op.node.timing is not None for op in graph.ops) < _LEAST_LINKED * len(graph.ops):
+        return "too many of the ops are not in the profile; record again"
+    if not baseline.launches and any(op.uses_gpu for op in graph.ops):
+        return "the profile has no GPU activity, so it cannot tell the host's work from its waiting"
+    return None
+
+
+def gap_notices(trace: Trace, graph: Graph) -> list[Notice]:
+    steps, notices = trace.baseline.profiled_steps if trace.baseline else [], []
+    if any(step.python_calls for runs in steps for step in runs):
+        message = (
+            "The profile was taken with `with_stack`, which slows Python down. The original's time includes "
+            "all of that, and a replay's whole step some. Profile without it for a closer figure."
+        )
+        notices.append(Notice("python_traced", message))
+    if cause := _unevenness(trace, graph):
+        notices.append(Notice("uneven_steps", f"{cause} The replay is of the original's usual step."))
+    return notices
+
+
+def _unevenness(trace: Trace, graph: Graph) -> str | None:
+    """How some of a GPU loop's steps differ from the others in a way that a replay will not."""
+    kinds, has_unknown_wait = original_steps(trace, graph) if _has_syncs(trace) else ([], False)
+    recording, advice = (
+        trace.recording,
+        "`etreplay record` finds a cycle if the script runs five rounds of it.",
+    )
+    if recording and (cycle := recording.cycle):
+        if len(kinds) > 1:
+            return None
+        cause = (
+            "It makes no other wait, so it does other work" if cycle.is_profiled else "It was not profiled"
+        )
+        return (
+            f"One step in {cycle.steps} is slower, which adds {cycle.extra_ms:.3g} ms to the mean. {cause}."
+        )
+    if has_unknown_wait:
+        return f"The original waits for the GPU in only some steps, and how often is not known. {advice}"
+    times_ms = recording.step_ms if recording and "cuda" in recording.environment else []
+    if (
+        times_ms
+        and median(times_ms) <= _UNEVEN * min(times_ms)
+        and fmean(times_ms) > _UNEVEN * median(times_ms)
+    ):
+        return f"The original's steps are steady, but one took {max(times_ms):.4g} ms. {advice}"
+    return None
+
+
+def waiting_ops(graph: Graph) -> set[int]:
+    """The ids of the ops before which the host waits for a collective, and END if it does so at the end."""
+    waiting = {op.id for op in graph.ops if op.waits} | ({END} if graph.final_waits else set())
+    following = [op.id for op in graph.ops[1:]] + [END]
+    for op, after in zip(graph.ops, following, strict=False):
+        if op.collective and not op.collective.is_async:
+            waiting.add(after)
+    return waiting
+
+
+def autograd_nodes(graph: Graph) -> dict[int, int]:
+    """For each op, how many nodes it added to autograd's graph. Each thread numbers those in sequence."""
+    counts = {op.id: 0 for op in graph.ops}
+    latest: dict[int, Node] = {}
+    for node in (op.node for op in graph.ops if op.node.sequence >= 0):
+        if before := latest.get(node.thread):
+            counts[before.id] = min(max(node.sequence - before.sequence, 0), _MOST_AUTOGRAD_NODES)
+        latest[node.thread] = node
+    return counts
+
+
+def ops_with_hooks(graph: Graph) -> set[int]:
+    """Those that may have run Python within them, as a checkpoint does for each saved tensor."""
+    counts = autograd_nodes(graph)
+    is_recomputed = any(counts[op.id] for op in graph.ops if op.context.phase == "backward")
+    return {op for op, count in counts.items() if count} if is_recomputed else set()
+
+
+class OriginalSteps(NamedTuple):
+    """The gaps by node id, for each time that the step was profiled."""
+
+    kinds: list[list[dict[int, Gap]]]  # The usual steps, and then those that wait once in a known cycle.
+    has_unknown_wait: bool  # Some steps waited otherwise, but the cycle is not known.
+
+
+def original_steps(trace: Trace, graph: Graph) -> OriginalSteps:
+    samples = _original_gaps(trace, graph)
+    patterns = [tuple((op, wait.scope) for op, gap in each.items() for wait in gap.waits) for each in samples]
+    counts = Counter(patterns)
+    ranked = sorted(counts, key=lambda pattern: (-counts[pattern], len(pattern)))
+    has_cycle = bool(trace.recording and trace.recording.cycle and trace.recording.cycle.is_profiled)
+    kinds = []
+    for pattern in ranked[: 2 if has_cycle else 1]:
+        alike = [each for each, own in zip(samples, patterns, strict=True) if own == pattern]
+        # The first step cannot show a wait for an event that is older than the profile.
+        has_events = any(scope == "event" for _, scope in pattern)
+        kinds.append([each for each in alike if not has_events or each is not samples[0]] or alike)
+    usual = set(ranked[0])
+    return OriginalSteps(kinds, not has_cycle and any(set(pattern) != usual for pattern in patterns[1:]))
+
+
+def ops_after_waits(trace: Trace, graph: Graph) -> list[int]:
+    """The ids of the ops before which the host usually waited for the GPU, other than within an op."""
+    if why_no_gaps(trace, graph) or not _has_syncs(trace):
+        return []
+    gaps = original_steps(trace, graph).kinds[0][0]
+    return sorted(
+        op for op, gap in gaps.items() if op != END and any(wait.inside is None for wait in gap.waits)
+    )
+
+
+def _has_syncs(trace: Trace) -> bool:
+    return any(
+        step.syncs for runs in (trace.baseline.profiled_steps if trace.baseline else []) for step in runs
+    )
+
+
+def _original_gaps(trace: Trace, graph: Graph) -> list[dict[int, Gap]]:
+    assert trace.baseline is not None
+    steps, waiting = trace.baseline.profiled_steps, waiting_ops(graph)
+    if trace.recording and trace.recording.waited:
+        steps = [list(map(_without_recorders_waits, runs)) for runs in steps]
+    samples: list[dict[int, Gap]] = [{} for _ in range(max(map(len, steps)))]
+    for number, sample in enumerate(samples):
+        for runs in steps:
+            sample.update(_gaps(runs[number % len(runs)], graph, waiting))
+    return samples
+
+
+def _without_recorders_waits(step: ProfiledStep) -> ProfiledStep:
+    """It waited for the device just before each step's label, and as the last thing within it."""
+    start_us = min(step.starts_us, default=0.0)
+    syncs = [each for each in step.syncs if each.scope != "device" or each.end_us > start_us]
+    return replace(step, syncs=syncs[:-1] if syncs and syncs[-1].scope == "device" else syncs)
+
+
+def _gaps(step: ProfiledStep, graph: Graph, waiting: set[int]) -> dict[int, Gap]:
+    spans, ops = step.spans(), [op.id for op in graph.ops]
+    own = [spans[op] for op in ops if op in spans]
+    if not own:
+        return {}
+    labels = [label.id for label in graph.spans]
+    if graph.step is None and graph.subgraph is None:
+        labels = [
+            node for node, name in zip(step.nodes, step.names, strict=True) if name.startswith(STEP_LABEL)
+        ]
+    selected = sorted(spans[label] for label in labels if label in spans)
+    for stretch in graph.stretches:
+        if linked := [spans[node.id] for node in stretch if node.id in spans]:
+            selected.append((linked[0][0], linked[-1][1]))
+    bounds = min(start for start, _ in own + selected), max(end for _, end in own + selected)
+
+    left_out: list[Interval] = [(end, start) for (_, end), (start, _) in pairwise(selected) if end < start]
+    # Fused kernels leave no node, but they are no work of the host's.
+    fused = [
+        spans[each.node] for each in graph.missing if each.name == COMPILED_REGION and each.node in spans
+    ]
+    gaps = measure_gaps(step, ops, bounds, waiting, left_out + fused)
+    for op, following in pairwise(graph.ops):
+        if op.id in spans or following.id not in gaps:
+            continue
+        # Its time lies in the next gap, unless it would have waited there: then it did not run in this step.
+        if (waits := gaps[following.id].waits) or not synchronised(op):
+            gaps[following.id] = Gap(0.0, 0.0, 0.0, waits=waits)
+    return gaps

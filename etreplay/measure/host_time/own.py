@@ -1,0 +1,166 @@
+"""Profiling the replay as the original was profiled, to see what its own gaps hold."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from functools import partial
+from statistics import median
+from typing import NamedTuple
+
+import torch
+from torch.profiler import record_function
+
+from etreplay.measure.host_time.gaps import END, Gap, measure_gaps
+from etreplay.measure.host_time.spend import spin
+from etreplay.program.codegen import generate
+from etreplay.program.instructions import CALL, ISSUE, WAIT, Instruction
+from etreplay.program.model import Program
+from etreplay.runtime.profiling import Call, profiling, timeline_of
+from etreplay.runtime.timing import synchronize
+from etreplay.torch_private.recording import mark, set_observed
+
+_STEP, _MARK = "etreplay#step", "etreplay#mark"
+_COST_SAMPLES = 8  # Before the steps that count, and again after them.
+_CHAIN_LENGTH = 40
+_MODEL_CALLS = 9
+
+
+class Costs(NamedTuple):
+    label_us: float  # The profiler's, for one label.
+    autograd_us: float  # Of making one node of autograd's graph, which happens inside a forward op.
+
+
+def own_gaps(
+    program: Program,
+    run: Callable[[Callable], object],
+    prepare: Callable[[], None],
+    steps: int,
+    waiting: Collection[int],
+    with_shapes: bool,
+) -> tuple[list[dict[int, Gap]], Costs]:
+    """The gaps of each step by node id, and the costs that were measured around the steps.
+
+    `prepare` comes before each step, and `run` calls a generated function on the inputs.
+    """
+    # Marks would widen the gaps, so only a first step has them. It tells which calls each instruction makes.
+    marked, plain = generate(program, after_each=partial(mark, _MARK)), generate(program)
+    costs = []
+    with profiling(program.on_gpu, with_shapes) as profiler:
+        # The plain steps follow each other, as the original's did. Other code would leave the caches cold.
+        for codes in ([marked], [plain] * steps):
+            for code in codes:
+                prepare()
+                with record_function(_STEP):
+                    run(code.function)
+                    synchronize(program.placement.devices)
+            costs += [sample_costs() for _ in range(_COST_SAMPLES)]
+    timeline = timeline_of(profiler)
+    thread = next(calls for calls in timeline.threads if any(call.name == _STEP for call in calls))
+    first, *others = _by_step(thread)
+    owners = _owners(_outermost(first), program)
+    unmarked = [owner for owner in owners if owner is not None]
+    alike = [(calls, unmarked) for calls in others if len(_outermost(calls)) == len(unmarked)]
+
+    ops, found = list(dict.fromkeys(filter(None, owners))), []
+    pauses_us = _pauses_us(program, set(ops))
+    # A substitute may make other calls in each step. The marks then count as labels.
+    for calls, ids in alike or [(first, [owner or 0 for owner in owners])]:
+        nodes = dict.fromkeys(calls, 0) | dict(zip(_outermost(calls), ids, strict=True))
+        bounds = calls[0].start_us, calls[0].end_us
+        gaps = measure_gaps(timeline.profiled_step(nodes, bounds), ops, bounds, waiting)
+        found.append({op: gap._replace(before_us=gap.before_us - pauses_us[op]) for op, gap in gaps.items()})
+    return found, typical_costs(costs)
+
+
+def _by_step(thread: list[Call]) -> list[list[Call]]:
+    """Each step's label and calls. gloo's label for a send or receive is no call: it ends with the wait."""
+    steps: list[list[Call]] = []
+    for call in thread:
+        if call.name == _STEP:
+            steps.append([call])
+        elif steps and call.start_us < steps[-1][0].end_us and not call.name.startswith("gloo:"):
+            steps[-1].append(call)
+    return steps
+
+
+def _outermost(step: list[Call]) -> list[Call]:
+    calls: list[Call] = []
+    for call in step[1:]:
+        if not calls or call.start_us >= calls[-1].end_us:
+            calls.append(call)
+    return calls
+
+
+def _owners(marked: list[Call], program: Program) -> list[int | None]:
+    """For each call, the id of its op: 0 for what the replay adds, and None for a mark."""
+    ids = iter([*(each.op.id if _is_recorded(each) else 0 for each in program.instructions), 0])
+    owners: list[int | None] = []
+    current = 0
+    for call in marked:
+        if call.name == _MARK:
+            current = next(ids)
+        owners.append(None if call.name == _MARK else current)
+    return owners
+
+
+def _pauses_us(program: Program, ops: set[int]) -> dict[int, float]:
+    """The host time that the program spends in the gap before each of `ops`, and before END."""
+    pauses_us: dict[int, float] = defaultdict(float)
+    following = END
+    for each in reversed(program.instructions):
+        if each.function is spin:
+            pauses_us[following] += each.args[0]
+        elif each.op.id in ops and _is_recorded(each):
+            following = each.op.id
+    return pauses_us
+
+
+def _is_recorded(instruction: Instruction) -> bool:
+    return instruction.role in (CALL, ISSUE) or (instruction.role == WAIT and instruction.op.is_wait)
+
+
+def sample_costs() -> Costs:
+    """Call it under the profiler."""
+    set_observed(False)
+    try:
+        plain_us, tracked_us = (_time_us(_chain, torch.tanh, tracked) for tracked in (False, True))
+        # The backward pass of `clone` has two labels for each function, and no op.
+        unobserved_end, observed_end = (_chain(torch.clone, True) for _ in range(2))
+        gradient = torch.ones(())
+        unobserved_us = _time_us(unobserved_end.backward, gradient)
+    finally:
+        set_observed(True)
+    observed_us = _time_us(observed_end.backward, gradient)
+    return Costs(
+        (observed_us - unobserved_us) / (2 * (_CHAIN_LENGTH + 1)), (tracked_us - plain_us) / _CHAIN_LENGTH
+    )
+
+
+def typical_costs(samples: list[Costs]) -> Costs:
+    return Costs(*(max(median(column), 0.0) for column in zip(*samples, strict=True)))
+
+
+def python_call_us(on_gpu: bool) -> float:
+    """What a profiler with `with_stack` spends on each call of a Python function."""
+    layers = (layer for _ in range(_CHAIN_LENGTH) for layer in (torch.nn.Tanh(), torch.nn.LayerNorm(4)))
+    model, batch, times_us = torch.nn.Sequential(*layers), torch.zeros(4), []
+    for with_stack in (False, True):
+        # If a process first profiles without the GPU, Kineto may never see one afterwards.
+        with profiling(on_gpu, with_stack=with_stack) as profiler:
+            times_us.append(median(_time_us(model, batch) for _ in range(_MODEL_CALLS)))
+    calls = len(timeline_of(profiler).python_calls) / _MODEL_CALLS
+    return max(times_us[1] - times_us[0], 0.0) / max(calls, 1)
+
+
+def _chain(function: Callable[[torch.Tensor], torch.Tensor], tracked: bool) -> torch.Tensor:
+    with torch.enable_grad():
+        end = torch.zeros((), requires_grad=tracked)
+        for _ in range(_CHAIN_LENGTH):
+            end = function(end)
+    return end
+
+
+def _time_us(function: Callable[..., object], *args: object) -> float:
+    start = time.perf_counter_ns()
+    _kept = function(*args)  # Freeing it is no part of the time.
+    return (time.perf_counter_ns() - start) / 1e3

@@ -1,0 +1,113 @@
+"""Making the host spend its recorded time between the ops, which turns a step into a whole step."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from time import perf_counter_ns
+from typing import NamedTuple
+
+from etreplay.measure.host_time.gaps import END, Wait
+from etreplay.measure.host_time.waits import Events, Waits
+from etreplay.program.instructions import GRAPH, VIEW, WAIT, Instruction, OpInfo, helper
+from etreplay.program.model import Program
+
+_SHORTEST_US = 20.0  # Less is put off to a later op, since each call of `spin` has a cost of its own.
+_MOST_CREDIT_US = 200.0
+_MODEL_CALL_US = 1000.0  # Python takes up to this long to enter or leave a model. No label marks that time.
+
+
+class HostWork(NamedTuple):
+    """What the original's host did since the previous op, beyond what a replay does there."""
+
+    node: int  # The op that it comes before, or END.
+    us: float  # Negative where the replay's own call costs more, as when C++ made the original's.
+    loading_us: float = 0.0  # The part inside a DataLoader.
+    optimizer_us: float = 0.0  # The part inside an optimizer's `step` or `zero_grad`.
+    waits: tuple[Wait, ...] = ()
+
+
+def spend_host_time(program: Program, work: Sequence[HostWork], events: Events | None = None) -> Program:
+    """`work` is in the recorded order. Run this after a mode's passes, whose blocks drop what lies within."""
+    placed: dict[Instruction | None, list[HostWork]] = defaultdict(list)
+    for place, each in _kept(program, work):
+        placed[place].append(each)
+    instructions, owed_us, waits = [], 0.0, Waits(program, events or Events())
+    for place in (*program.instructions, None):
+        op = (place or program.instructions[-1]).op
+        for each in placed.get(place, ()):
+            owed_us += each.us
+            for wait in each.waits:
+                if waiting := waits.making(wait, op):
+                    if (before_us := owed_us - wait.after_us) >= _SHORTEST_US:
+                        instructions.append(_spin(op, before_us))
+                        owed_us -= before_us
+                    instructions.append(waiting)
+            owed_us = max(owed_us, -_MOST_CREDIT_US)
+        if owed_us >= _SHORTEST_US:
+            instructions.append(_spin(op, owed_us))
+            owed_us = 0.0
+        instructions += [place, *waits.after(place)] if place else []
+    return replace(program, instructions=instructions)
+
+
+def host_time_us(program: Program) -> float:
+    """All that `spend_host_time` has put into it."""
+    return sum(each.args[0] for each in program.instructions if each.function is spin)
+
+
+def _spin(op: OpInfo, time_us: float) -> Instruction:
+    return helper(op, spin, round(time_us, 1))
+
+
+def spin(time_us: float) -> None:
+    """Keeps the host busy, as the original's own code did. A sleep would be far too coarse."""
+    end = perf_counter_ns() + int(time_us * 1e3)
+    while perf_counter_ns() < end:
+        pass
+
+
+def _kept(program: Program, work: Sequence[HostWork]) -> Iterator[tuple[Instruction | None, HostWork]]:
+    """The work that the mode keeps, each with the instruction that it comes before; None for the end."""
+    places: dict[int, Instruction] = {}
+    blocks: list[range] = []  # The node ids from each block's first op to its last.
+    for outer in program.instructions:
+        inner = [each for each in (outer.body.walk() if outer.body else [outer]) if _has_gap_before(each)]
+        for each in inner:
+            places.setdefault(each.op.id, outer)
+        if outer.body and (ids := [each.op.id for each in inner]):
+            blocks.append(range(min(ids), max(ids) + 1))
+
+    def is_the_models(node: int) -> bool:
+        """Around a forward op that stayed outside there may be other work, such as logging."""
+        return bool(places[node].body) or places[node].op.phase in ("backward", "optimizer")
+
+    previous, pending = END, []
+    for item in work:
+        pending.append(item)
+        if (node := item.node) not in places and node != END:  # A view, or an op that does not run.
+            continue
+        is_inside = any(previous in block and node in block for block in blocks)
+        if is_inside and is_the_models(previous) and is_the_models(node):
+            pending = [HostWork(node, sum(gap.loading_us for gap in pending))]
+        elif (neighbour := places.get(previous if node == END else node)) and neighbour.role == GRAPH:
+            pending = list(map(_outside_a_graph, pending))
+        yield from ((places.get(node), gap) for gap in pending)
+        previous, pending = node, []
+    yield from ((None, gap) for gap in pending)
+
+
+def _outside_a_graph(work: HostWork) -> HostWork:
+    """Of the work that leads into a CUDA graph, or follows the last one, what a capture would not swallow."""
+    unlabelled_us = work.us - work.loading_us - work.optimizer_us
+    kept_us = work.loading_us + (unlabelled_us if unlabelled_us > _MODEL_CALL_US else 0.0)
+    waits = tuple(wait._replace(after_us=min(wait.after_us, kept_us)) for wait in work.waits)
+    return work._replace(us=kept_us, waits=waits)
+
+
+def _has_gap_before(instruction: Instruction) -> bool:
+    """What remains of a gap in which the host waited for a collective lies after that wait."""
+    return (
+        instruction.op.is_wait
+        if instruction.role == WAIT
+        else instruction.role != VIEW and not instruction.body
+    )

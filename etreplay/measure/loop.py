@@ -1,0 +1,87 @@
+"""Running steps as the original's loop did: on a GPU back to back, with the host far ahead."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from statistics import fmean, median
+
+import torch
+
+from etreplay.core.clock import StepClock, times_ms
+from etreplay.core.collector import collector_paused
+from etreplay.core.host import page_faults
+from etreplay.core.progress import progress
+from etreplay.core.recorded import rounded_up
+from etreplay.measure.peers import Peers
+from etreplay.program.model import Program
+from etreplay.program.passes.streams import unjoined_streams
+from etreplay.runtime.inputs import Inputs
+from etreplay.runtime.timing import synchronize
+
+Step = Callable[[], object]
+
+_STEPS_PER_RUN = 10  # Made-up weights drift, so they are restored after so many updates.
+_RESTORE_SAMPLES = 5
+
+
+class Loop:
+    """Inputs are restored between runs of steps. Nothing runs ahead on a CPU, so there a run is one step."""
+
+    def __init__(self, program: Program, inputs: Inputs, peers: Peers) -> None:
+        self._program, self._inputs, self._peers = program, inputs, peers
+        self._gpus = [device for device in program.placement.devices if device.type == "cuda"]
+        [self._runs_ahead] = peers.combine([bool(self._gpus)], "max")
+        self.steps_per_run = _STEPS_PER_RUN if self._runs_ahead else 1
+        self._rehearsed = 1  # So many steps in a row are known to keep their values in range.
+        self.page_faults: list[int] = []  # In one step of each run.
+
+    def time(self, cycle: Sequence[Step], count: int, label: str, lead_in: int = 1) -> list[float]:
+        """Milliseconds from each step's end to the next one's. Every rank must ask for the same.
+
+        The steps of `cycle` take turns, and each is given their mean. On a GPU, `lead_in` more come first
+        in a run, to fill its queue.
+        """
+        samples_ms: list[float] = []
+        lead_in, length = lead_in if self._runs_ahead else 0, len(cycle)
+        with collector_paused(), progress(None, label, total=count, unit="step") as bar:
+            while (wanted := min(count - len(samples_ms), self.steps_per_run)) > 0:
+                steps = [cycle[at % length] for at in range(-lead_in, rounded_up(wanted, length))]
+                periods_ms = self._run(steps)[lead_in:]
+                for first in range(0, len(periods_ms), length):
+                    samples_ms += [fmean(periods_ms[first : first + length])] * length
+                bar.update(wanted)
+        return samples_ms[:count]
+
+    def restore_ms(self) -> float | None:
+        """What a step in a run spends on keeping its inputs valid. None if they stay so by themselves."""
+        if not (self._runs_ahead and self._inputs.change_in_a_run):
+            return None
+        return median(self._periods_ms([lambda: None] * _RESTORE_SAMPLES)[1:])
+
+    def _run(self, steps: list[Step]) -> list[float]:
+        if len(steps) > self._rehearsed:
+            self._rehearse(steps)
+        self._inputs.restore()
+        self._peers.start_together()
+        faults = page_faults()
+        periods_ms = self._periods_ms(steps)
+        self.page_faults.append((page_faults() - faults) // len(steps))
+        return periods_ms
+
+    def _periods_ms(self, steps: list[Step]) -> list[float]:
+        clock = StepClock([*map(torch.cuda.current_stream, self._gpus), *unjoined_streams(self._program)])
+        synchronize(self._gpus)
+        marks = [clock.mark()]
+        for step in steps:
+            if len(marks) > 1:
+                self._inputs.keep_valid()
+            step()
+            marks.append(clock.mark())
+        synchronize(self._gpus)
+        return times_ms(list(pairwise(marks)))
+
+    def _rehearse(self, steps: list[Step]) -> None:
+        """A NaN can end a CUDA context, as in sampling. So a run is first made with checks between steps."""
+        self._rehearsed = len(steps)
+        [may_drift] = self._peers.combine([self._inputs.may_drift], "max")
+        if may_drift:
+            self._inputs.rehearse(steps)

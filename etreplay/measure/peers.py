@@ -1,0 +1,72 @@
+"""What the pipeline needs to know of a job's other ranks. `jobs/ranks` has the version for real ones."""
+
+from etreplay.core.notice import Notice
+from etreplay.core.options import Options
+from etreplay.core.recorded import Group
+from etreplay.graph.build import refuse_outside_access, require_ops
+from etreplay.graph.model import COLLECTIVE, Graph
+from etreplay.measure.settings import place
+from etreplay.program.lowering.lower import Issuer
+from etreplay.program.placement import Placement
+from etreplay.results.model import Result
+from etreplay.runtime.runner import Runner
+from etreplay.trace.model import Trace
+
+
+class Peers:
+    """These defaults involve no other rank. Every rank of a job calls the methods in the same order."""
+
+    own_gpu: int | None = None
+    on_this_machine = 1
+    default_threads: int | None = None
+    groups: dict[int, Group] | None = None  # The agreed group of each collective, by node id.
+
+    def as_launched(self, trace: Trace) -> Trace:
+        """The trace with the rank and the world size that this process has."""
+        return trace
+
+    def place(self, graph: Graph, options: Options) -> Placement:
+        """Raises InputError if the graph may not or cannot run here."""
+        refuse_outside_access(graph)
+        return place(graph, options, self.own_gpu)
+
+    def connect(self, graph: Graph, placement: Placement) -> Issuer | None:
+        return None
+
+    def ready(self) -> None:
+        """Wait until all have prepared their steps."""
+
+    def start_together(self) -> None:
+        """Called before each step."""
+
+    def combine(self, numbers: list[float], reduction: str) -> list[float]:
+        """The "min", "max" or "sum" of each number over the ranks."""
+        return numbers
+
+    def peak_bytes(self, runner: Runner) -> int:
+        return runner.peak_bytes()
+
+    def time_collectives(self, result: Result, runner: Runner) -> None:
+        """Fill in the times of `result.collectives`."""
+
+    def own_file(self, path: str) -> str:
+        return path
+
+    def notices(self, graph: Graph) -> list[Notice]:
+        return []
+
+
+class Alone(Peers):
+    """A single process, or one rank of a larger job with stand-ins for its collectives."""
+
+    def place(self, graph: Graph, options: Options) -> Placement:
+        require_ops(graph)
+        return super().place(graph, options)
+
+    def notices(self, graph: Graph) -> list[Notice]:
+        count = sum(op.kind == COLLECTIVE for op in graph.ops)
+        who = f"rank {graph.rank} of {graph.world_size}" if graph.world_size > 1 else f"rank {graph.rank}"
+        message = (
+            f"Communication was not timed: {who} ran alone, with stand-ins for its {count} collective(s)."
+        )
+        return [Notice("communication_not_timed", message)] if count else []

@@ -1,0 +1,240 @@
+"""Timing a prepared step, and then its ops, its collectives and its memory, each in steps of their own."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import median, median_low
+
+from torch.profiler import record_function
+
+from etreplay.core.errors import EtreplayError, ReplayError
+from etreplay.core.files import writing
+from etreplay.core.notice import Notice
+from etreplay.core.options import Options
+from etreplay.core.text import first_line
+from etreplay.graph.model import Graph, Op
+from etreplay.measure import reference
+from etreplay.measure.host_time.original import gap_notices
+from etreplay.measure.host_time.whole_step import WholeStepTimer, why_no_whole_step
+from etreplay.measure.host_time.work import StepsWork, measure_host_work
+from etreplay.measure.loop import Loop
+from etreplay.measure.memory import with_measured_peak
+from etreplay.measure.peers import Peers
+from etreplay.measure.verify import Verifier
+from etreplay.program.codegen import failed_instruction
+from etreplay.program.memory import plan_memory
+from etreplay.program.model import Program
+from etreplay.results.model import ReferenceTurn, Result, StepTime
+from etreplay.runtime.profiling import attached_notices, lost_notices, profile_program, profiling_for_users
+from etreplay.runtime.runner import BlockRunner, Runner
+from etreplay.runtime.timing import host_times, synchronize
+from etreplay.torch_private.profiler import exported, is_profiling
+from etreplay.trace.model import Trace
+
+_OP_TIMING_MS, _MOST_OP_TIMING_STEPS = 2000.0, 9
+_MOST_TURNS, _LEAST_MS_PER_TURN = 20, 20.0
+
+
+class StepTimer:
+    """Runs steps together with the other ranks, and keeps this rank's times."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        graph: Graph,
+        runner: Runner,
+        options: Options,
+        peers: Peers,
+        setup_s: float,
+        host_work: StepsWork | None,
+    ) -> None:
+        """Without `host_work`, timing a whole step takes a profile in this process first."""
+        self._host_work = host_work
+        self.trace, self.graph = trace, graph
+        self.runner, self.options, self.peers, self.setup_s = runner, options, peers, setup_s
+        self.samples_ms: list[float] = []
+        self.page_faults: list[int] = []
+        self.whole_steps = 0  # How many to time in the end.
+        self.warnings = attached_notices(runner.lowered.on_gpu)
+        self.turns: list[ReferenceTurn] = []
+        peers.ready()
+        self.loop = Loop(runner.program, runner.inputs, peers)
+        target = runner.lowered.placement.target
+        # Only a result with several repeats can be gated.
+        has_reference = options.repeats > 1 and peers.combine([reference.fits(target)], "min")[0]
+        self._reference = reference.Reference(target) if has_reference else None
+
+    def run_as_set(self) -> None:
+        """As many steps as the options say."""
+        self.warm_up(self.options.warmup)
+        self.time(self.options.iters)
+        self.whole_steps = self.options.iters
+
+    def warm_up(self, count: int) -> None:
+        self._run(count, "Warming up", lead_in=0)
+        self.peers.start_together()
+
+    def time(self, count: int) -> list[float]:
+        """Milliseconds for each of `count` steps, as the slowest rank saw them."""
+        if self._reference is None:
+            return self._time(count)
+        samples_ms: list[float] = []
+        since_turn: list[float] = []
+        self._take_turn(self._reference, since_turn)
+        while len(samples_ms) < count:
+            run_ms = self._time(min(self.loop.steps_per_run, count - len(samples_ms)))
+            since_turn, samples_ms = since_turn + run_ms, samples_ms + run_ms
+            is_due = sum(since_turn) >= _LEAST_MS_PER_TURN and len(since_turn) >= count / _MOST_TURNS
+            if is_due or len(samples_ms) == count:
+                self._take_turn(self._reference, since_turn)
+                since_turn = []
+        return samples_ms
+
+    def _time(self, count: int) -> list[float]:
+        runs = len(self.loop.page_faults)
+        samples_ms = self._run(count, "Timing")
+        self.samples_ms += samples_ms
+        self.page_faults += self.loop.page_faults[runs:]
+        return self.peers.combine(samples_ms, "max")
+
+    def _take_turn(self, fixed: reference.Reference, since_turn_ms: list[float]) -> None:
+        self.peers.start_together()
+        self.turns.append(fixed.turn(len(since_turn_ms)))
+        if min(since_turn_ms, default=0.0) < _LEAST_MS_PER_TURN:
+            # So short a step would show that the reference has filled the caches.
+            self._run(1, "Warming up", lead_in=0)
+
+    def whole_step_timer(self) -> WholeStepTimer:
+        trace, graph, runner, peers = self.trace, self.graph, self.runner, self.peers
+        work = self._host_work or measure_host_work(trace, graph, runner.lowered, runner.inputs, peers)
+        return WholeStepTimer(trace, graph, runner, peers, self.loop, work)
+
+    def estimated_peak_bytes(self) -> int:
+        """Summed over the ranks."""
+        program = self.runner.lowered
+        return int(self.peers.combine([plan_memory(program).peak[program.placement.target]], "sum")[0])
+
+    def _run(self, count: int, label: str, lead_in: int = 1) -> list[float]:
+        with _naming_the_op(self.runner):
+            return self.loop.time([self.runner.step], count, label, lead_in)
+
+
+def with_measurements(result: Result, timer: StepTimer) -> Result:
+    trace, graph = timer.trace, timer.graph
+    runner, options, peers, samples_ms = timer.runner, timer.options, timer.peers, timer.samples_ms
+    result.step = StepTime(median(samples_ms), [samples_ms], timer.setup_s)
+    result.step.page_faults = median_low(timer.page_faults)
+    result.step.reference = [timer.turns] if timer.turns else None
+    result.warnings += timer.warnings + _not_finite(runner)
+    result.step.restore_ms = timer.loop.restore_ms()
+    verifier = Verifier(trace, graph, runner.lowered)
+    with _naming_the_op(runner):
+        if options.mode == "eager":
+            _add_host_times(result, graph, timer)
+        peers.time_collectives(result, runner)
+        if timer.whole_steps:
+            _add_whole_step(result, timer)
+        # Whatever profiles comes last: CUPTI stays attached, and would slow what is timed after it.
+        if options.profile:
+            _write_profile(peers.own_file(options.profile), timer)
+        if not is_profiling():
+            result.memory = with_measured_peak(result.memory, peers.peak_bytes(runner), options.compiles)
+            if result.verification and isinstance(runner, BlockRunner):
+                runner.verify(result.verification)
+            elif result.verification:
+                result.warnings += verifier.verify(result.verification, runner)
+            runner.close()  # An eager step may not fit beside the memory of the graphs.
+            # A graph launches the kernels that eager mode does. A fused kernel belongs to no one op.
+            if runner.lowered.on_gpu and not options.compiles:
+                _add_kernel_times(result, graph, runner, verifier)
+    result.plan = runner.plan
+    result.warnings += runner.warnings
+    return result
+
+
+def _add_whole_step(result: Result, timer: StepTimer) -> None:
+    result.original.no_host_time = why_no_whole_step(timer.trace, timer.graph, timer.peers)
+    if result.original.no_host_time is None:
+        whole = timer.whole_step_timer()
+        if timer.options.warmup:
+            whole.warm_up()
+        whole.time(timer.whole_steps)
+        result.whole_step = whole.result()
+        result.warnings += gap_notices(timer.trace, timer.graph)
+
+
+def _add_host_times(result: Result, graph: Graph, timer: StepTimer) -> None:
+    program, samples_ms = timer.runner.lowered, timer.samples_ms
+    affordable = int(_OP_TIMING_MS / max(median(samples_ms), 1e-3))
+    [steps] = timer.peers.combine([max(1, min(affordable, len(samples_ms), _MOST_OP_TIMING_STEPS))], "min")
+    times = host_times(program, timer.runner.inputs, int(steps))
+    for row, op in zip(result.ops, graph.ops, strict=False):  # Rows of missing work come last.
+        if op.id in times:
+            row.replay_start_us, row.replay_host_us = times[op.id]
+            if _runs_on_gpu(op, program):
+                row.clock = "device"
+            else:
+                row.replay_us = row.replay_host_us
+
+
+def _add_kernel_times(result: Result, graph: Graph, runner: Runner, verifier: Verifier) -> None:
+    """All ops run on one stream here, so that no kernel slows another."""
+    program = runner.lowered
+    profile = profile_program(program, runner.inputs)
+    times, lost = profile.kernel_times(), []
+    for row, op in zip(result.ops, graph.ops, strict=False):
+        ran = op.id in times and op.id not in program.skipped
+        if ran and (times[op.id] != 0 or _runs_on_gpu(op, program)):
+            row.replay_us, row.clock = times[op.id], "device"
+            if row.replay_us is None:
+                lost.append(op.name)
+    result.warnings += lost_notices(lost)
+    if not result.verification or isinstance(runner, BlockRunner):  # Else they are listed as mismatches.
+        result.warnings += verifier.other_kernels(profile)
+
+
+def _runs_on_gpu(op: Op, program: Program) -> bool:
+    return program.on_gpu and (program.placement.moves_cpu or op.uses_gpu)
+
+
+def _not_finite(runner: Runner) -> list[Notice]:
+    bad = set(runner.inputs.not_finite())
+    writer = next((each for each in runner.lowered.instructions if bad.intersection(each.writes)), None)
+    if writer is None:
+        return []
+    message = (
+        f"With made-up inputs, {writer.op} leaves NaN or infinity in an input. "
+        "Every step starts from finite inputs again, but such values can change timings."
+    )
+    return [Notice("not_finite", message)]
+
+
+def _write_profile(path: str, timer: StepTimer) -> None:
+    runner, devices = timer.runner, timer.runner.lowered.placement.devices
+
+    def warm_up() -> None:
+        if runner.lowered.on_gpu:
+            timer.warm_up(1)  # The profiler may lose the first kernels that it sees.
+        runner.inputs.restore()
+        timer.peers.start_together()
+        synchronize(devices)
+
+    with profiling_for_users(runner.lowered.on_gpu, warm_up) as profiler, record_function("ProfilerStep#0"):
+        runner.step()
+        synchronize(devices)
+    with writing(path) as stream, exported(profiler) as profile, profile.open("rb") as content:
+        shutil.copyfileobj(content, stream)
+
+
+@contextmanager
+def _naming_the_op(runner: Runner) -> Iterator[None]:
+    try:
+        yield
+    except EtreplayError:
+        raise
+    except Exception as error:  # An operator's own, although the trial run passed.
+        failed, program = failed_instruction(error.__traceback__), runner.lowered
+        where = f"the replay of {program.path}"
+        if failed and not failed.body:
+            where = program.describe((failed.awaited or [failed.op])[0])
+        raise ReplayError(f"{where} failed: {first_line(error)}") from error

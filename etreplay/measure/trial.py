@@ -1,0 +1,103 @@
+"""The one loop that lowers a graph, tries the program, and allows for what the trial found."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import NamedTuple
+
+from etreplay.core.errors import ReplayError
+from etreplay.core.options import Options
+from etreplay.graph.model import Graph
+from etreplay.graph.select.descent import children_compute
+from etreplay.operators.resolve import Operators
+from etreplay.program.lowering.builder import Fixes
+from etreplay.program.lowering.lower import Issuer, lower
+from etreplay.program.model import Program
+from etreplay.program.placement import Placement
+from etreplay.runtime.inputs import Inputs
+from etreplay.runtime.machine import check_fits
+from etreplay.runtime.trial import Findings, try_program
+from etreplay.torch_private.modes import fake_tensors
+from etreplay.trace.model import inner_ops
+
+_MOST_TRIALS = 50
+
+
+class Trial(NamedTuple):
+    """The last one, in which nothing failed."""
+
+    graph: Graph
+    fixes: Fixes
+    program: Program
+    inputs: Inputs
+    findings: Findings
+
+
+def find_working_program(
+    graph: Graph,
+    placement: Placement,
+    options: Options,
+    reopen: Callable[[frozenset[int]], Graph] | None,
+    issuer: Issuer | None = None,
+    processes: int = 1,
+    adjust_inputs: Callable[[Program, Inputs], None] = lambda program, inputs: None,
+) -> Trial:
+    """`reopen` builds the graph with the given ops replaced by their inner calls. Without it, the loop ends
+    as soon as that is needed. `processes` is how many such programs must fit in this machine's memory.
+
+    Collectives have stand-ins until the end, so that no rank needs another and none can diverge.
+    """
+    fixes = Fixes()
+    for _ in range(_MOST_TRIALS):
+        program = lower(graph, placement, fixes)
+        if not options.dry_run:
+            check_fits(program, processes)
+        with fake_tensors() if options.dry_run else nullcontext():
+            inputs = Inputs(program, options.seed, filled=not options.dry_run)
+            adjust_inputs(program, inputs)
+            findings = try_program(program, inputs, fake=options.dry_run)
+        before, fixes = fixes, _allowing_for(findings, fixes, graph, program)
+        if (fixes == before and not issuer) or (fixes.opened and not reopen):
+            return Trial(graph, fixes, program, inputs, findings)
+        del inputs  # Two sets may not fit in memory.
+        if fixes == before:
+            program = lower(graph, placement, fixes, issuer)
+            inputs = Inputs(program, options.seed)
+            # Only now can the scalars that depend on other ranks be right.
+            findings = try_program(program, inputs) if options.verify else findings
+            return Trial(graph, fixes, program, inputs, findings)
+        if reopen and fixes.opened != before.opened:
+            graph = reopen(fixes.opened)
+    raise ReplayError(
+        f"{graph.path}: ops kept failing, {len(fixes.failed)} so far. "
+        "See them with --dry-run, and leave them out with --skip."
+    )
+
+
+def _allowing_for(findings: Findings, fixes: Fixes, graph: Graph, program: Program) -> Fixes:
+    """The remedies, in order: the recorded layout, the calls inside the op, and leaving it out."""
+    if not (findings.failures or findings.wrong_results):
+        return fixes
+    failed, restrided, opened = dict(fixes.failed), set(fixes.restrided), set(fixes.opened)
+    unusable, mismatches = set(fixes.unusable_results), list(fixes.mismatches)
+    ops, operators = {op.id: op for op in graph.ops}, Operators()
+
+    def can_open(node: int) -> bool:
+        op = ops[node]
+        if node in fixes.opened or node in program.substituted or not inner_ops(op.node):
+            return False
+        return op.operator.composite or children_compute(op.node, op.operator, operators)
+
+    for failure in findings.failures:
+        if failure.had_other_strides and failure.node not in restrided:
+            restrided.add(failure.node)
+        elif can_open(failure.node):
+            opened.add(failure.node)
+        else:
+            failed.setdefault(failure.node, failure.reason)
+    for wrong in findings.wrong_results:
+        if wrong.inner_calls_may_help and can_open(wrong.node):
+            opened.add(wrong.node)
+        else:
+            unusable.add((wrong.node, wrong.position))
+            mismatches += [wrong.mismatch] if wrong.mismatch else []
+    return Fixes(failed, frozenset(restrided), frozenset(opened), frozenset(unusable), tuple(mismatches))

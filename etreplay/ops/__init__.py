@@ -1,1 +1,0 @@
-"""Benchmarking each distinct call of a trace alone."""

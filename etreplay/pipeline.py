@@ -1,0 +1,102 @@
+"""The whole pipeline: files -> Trace -> Graph -> Program -> Result."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+from etreplay.core.options import Options
+from etreplay.graph.build import build_graph
+from etreplay.graph.model import Graph
+from etreplay.measure.describe import describe, with_dry_run
+from etreplay.measure.host_time.original import (
+    ops_after_waits,
+    why_no_gaps,
+)
+from etreplay.measure.host_time.work import StepsWork, measure_host_work
+from etreplay.measure.peers import Alone, Peers
+from etreplay.measure.settings import switches_for, with_recorded_settings
+from etreplay.measure.step import StepTimer, with_measurements
+from etreplay.measure.trial import find_working_program
+from etreplay.program.model import Program
+from etreplay.results.model import Result
+from etreplay.runtime.failures import converting_oom_errors
+from etreplay.runtime.machine import configured
+from etreplay.runtime.runner import make_runner
+from etreplay.trace.job import Job
+from etreplay.trace.model import Trace
+from etreplay.transforms.infer.trace import with_dataflow
+
+# Calls `host_work_alone` with a rank, the options and that rank's own GPU, as a rule in another process.
+Elsewhere = Callable[[int | None, Options, int | None], StepsWork]
+
+
+def replay(
+    job: Job,
+    rank: int | None,
+    options: Options,
+    peers: Peers | None = None,
+    run_steps: Callable[[StepTimer], None] = StepTimer.run_as_set,
+    elsewhere: Elsewhere | None = None,
+) -> Result:
+    """Replay one rank in this process. `run_steps` decides when steps run, which `ab` needs to control.
+
+    `elsewhere` profiles a GPU replay for its whole step, so that this process is timed unprofiled.
+    """
+    peers = peers or Alone()
+    trace = peers.as_launched(with_dataflow(job.read(rank)))
+    started = time.perf_counter()
+    options = with_recorded_settings(options, trace, peers.default_threads)
+    graph = build_graph(trace, options)
+    placement = peers.place(graph, options)
+    is_timed_on_gpu = placement.target.type == "cuda" and not options.dry_run
+    host_work = None
+    if elsewhere and is_timed_on_gpu and not why_no_gaps(trace, graph):
+        host_work = elsewhere(rank, options, peers.own_gpu)
+
+    with (
+        configured(options, placement, switches_for(trace, options, placement)),
+        converting_oom_errors(job.path),
+    ):
+        issuer = peers.connect(graph, placement)
+        # Lower the graph to a program and try it, again and again until no op fails.
+        reopen = partial(build_graph, trace, options)
+        trial = find_working_program(graph, placement, options, reopen, issuer, peers.on_this_machine)
+        trial = trial._replace(program=_cut_as_recorded(trial.program, trace, trial.graph, options))
+        if options.dry_run:
+            return with_dry_run(describe(trace, trial, options, peers), trial, options)
+
+        # The runner applies the mode's passes to the program, and generates its code.
+        with closing(make_runner(trial.program, trial.inputs, options)) as runner:
+            timer = StepTimer(
+                trace, trial.graph, runner, options, peers, time.perf_counter() - started, host_work
+            )
+            run_steps(timer)
+            return with_measurements(describe(trace, trial, options, peers), timer)
+
+
+def host_work_alone(job: Job, rank: int | None, options: Options, own_gpu: int | None) -> StepsWork:
+    """From the files, and with stand-ins for any collectives."""
+    trace, peers = with_dataflow(job.read(rank)), Peers()
+    peers.own_gpu = own_gpu
+    graph = build_graph(trace, options)
+    placement = peers.place(graph, options)
+    with (
+        configured(options, placement, switches_for(trace, options, placement)),
+        converting_oom_errors(job.path),
+    ):
+        trial = find_working_program(graph, placement, options, partial(build_graph, trace, options))
+        return measure_host_work(trace, trial.graph, trial.program, trial.inputs, peers)
+
+
+def _cut_as_recorded(program: Program, trace: Trace, graph: Graph, options: Options) -> Program:
+    """Tell the mode where the original's host waited, and in its own mode what it left uncompiled."""
+    if options.mode != "eager" and program.on_gpu:
+        program = replace(program, host_waits=ops_after_waits(trace, graph))
+    if not trace.recording or trace.recording.timed_mode != options.mode:
+        return program
+    return replace(
+        program,
+        left_eager=frozenset(each.op.id for each in program.instructions if not each.op.site.compiled),
+    )

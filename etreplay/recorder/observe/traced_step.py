@@ -1,0 +1,128 @@
+"""The step that runs under the observer, and what the sidecar keeps of it."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import mode
+from typing import Any
+
+import torch
+
+from etreplay.core.recorded import site_tables
+from etreplay.recorder.folder import Draft
+from etreplay.recorder.observe import annotate, kineto_events
+from etreplay.recorder.observe.allocations import memory_notes
+from etreplay.recorder.observe.libraries import libraries_of
+from etreplay.recorder.observe.notes import CallNotes
+from etreplay.recorder.observe.observers import step_label, tracing
+from etreplay.recorder.observe.packed_weights import describe_packed
+from etreplay.recorder.observe.sites import SiteTracker, Switches
+from etreplay.torch_private.compiling import before_compiling
+from etreplay.torch_private.recording import has_backward_threads, mark
+
+
+class StepFailed(Exception):
+    """Thrown into a step's context when the program raised an error."""
+
+
+class StepDropped(Exception):
+    """Thrown into a step's context when nothing of the step is wanted."""
+
+
+class Tracer:
+    """Each good trace replaces the one before it, in the draft and in these attributes."""
+
+    def __init__(self, draft: Draft, save_data: bool) -> None:
+        self.notes: dict[str, Any] | None = None  # Its part of the sidecar.
+        self.step: int | None = None
+        self.switches: dict[str, Any] = {}  # Those under which most of its calls ran.
+        self.is_early, self.has_ops = True, False
+        self._draft, self._save_data = draft, save_data
+        self._input_types: dict[str, set[str]] | None = None
+        self._ranges = True
+
+    def learn_from(self, kineto: Path) -> None:
+        """A profile of earlier steps tells which ops to expect."""
+        self._input_types = kineto_events.input_types(kineto)
+
+    @contextmanager
+    def tracing(self, number: int, is_early: bool) -> Iterator[None]:
+        # An early trace comes before the timed steps. Profiling the GPU would slow those down, and once
+        # Kineto has started without the GPU, no later profile of the process shows kernels.
+        with_kineto = not (is_early and torch.cuda.device_count())
+        draft, sites, complete = self._draft, SiteTracker(), True
+        calls = CallNotes(self._input_types, draft.data if self._save_data else None)
+        if has_backward_threads():
+            sites.follow_backward_threads()
+        with ExitStack() as observing:
+            observing.callback(sites.stop)
+            observing.enter_context(calls.open())
+            observing.enter_context(tracing(draft, self._ranges, calls.padding, with_kineto))
+            observing.enter_context(calls.tensors.watching())
+            observing.enter_context(step_label(number))
+            observing.enter_context(sites.following())
+            try:
+                with _dropped_on_compiling(observing, is_early) as dropped:
+                    yield
+            except StepFailed:
+                if is_early:
+                    raise
+                complete = False
+            if dropped.is_set():
+                return
+            mark(annotate.END_MARK)
+        trace = annotate.finish(draft, calls.by_number)
+        if self._ranges and complete and not trace.reached_end:
+            self._ranges = False  # The observer failed on some tensor, so the next step gets no ranges.
+            return
+        self.is_early, self.has_ops = is_early, bool(trace.operators)
+        if not complete and not trace.operators:
+            self.notes = None
+            return
+        found, states = sites.sites(), sites.switches()
+        self.switches = _note_switches(
+            {node: states[site] for node, site in trace.site_numbers.items()}, trace.nodes
+        )
+        self.step, self.notes = (
+            number,
+            {
+                "complete": complete,
+                "ranges": self._ranges,
+                "orphans": trace.had_orphans,
+                "nodes": trace.nodes,
+                "magnitudes": calls.tensors.magnitudes(trace.memory_marks.storage_ids),
+                "packed": list(map(describe_packed, calls.packed)),
+                "libraries": libraries_of(trace.operators),
+                **site_tables({node: found[site] for node, site in trace.site_numbers.items()}),
+            },
+        )
+        if complete and with_kineto:
+            tensors = calls.tensors
+            self.notes["memory"] = memory_notes(
+                draft.traced_kineto, trace.memory_marks, tensors.watched, tensors.start_bytes
+            )
+        draft.keep_trace(sites.files())
+
+
+def _note_switches(by_node: dict[int, Switches], notes: dict[int, dict[str, Any]]) -> dict[str, Any]:
+    """Returns the most common ones. Each other node's notes get those that differ."""
+    usual = dict(mode(by_node.values() or [()]))
+    for node, state in by_node.items():
+        if own := {name: value for name, value in state if usual[name] != value}:
+            notes.setdefault(node, {})["switches"] = own
+    return usual
+
+
+@contextmanager
+def _dropped_on_compiling(observing: ExitStack, is_early: bool) -> Iterator[threading.Event]:
+    """Compiling under the observer would take far longer, and fill the trace with the compiler's own ops."""
+    dropped, thread = threading.Event(), threading.get_ident()
+
+    def drop() -> None:
+        if is_early and threading.get_ident() == thread and not dropped.is_set():
+            dropped.set()
+            observing.__exit__(StepDropped, StepDropped(), None)
+
+    with before_compiling(drop):
+        yield dropped

@@ -1,0 +1,1 @@
+"""Finding the steps of an unmodified script."""

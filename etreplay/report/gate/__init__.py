@@ -1,0 +1,1 @@
+"""The reports and files of a gate."""

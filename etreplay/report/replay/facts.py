@@ -1,0 +1,169 @@
+"""The labelled lines under the headline of a replay's report."""
+
+from etreplay.analysis.breakdown.original import coverage_by_time, outside_ops_us
+from etreplay.analysis.stats import all_samples, quartiles
+from etreplay.report.replay.breakdown import describe_bounds
+from etreplay.report.replay.memory import describe_parts, describe_peak
+from etreplay.report.units import counted, duration, percent, step_time
+from etreplay.results.model import Original, Result, StepTime, WholeStep
+from etreplay.timeline.bounds import StepParts
+from etreplay.timeline.layout import critical_path, slowest_rank
+
+Facts = list[tuple[str, str]]
+
+_SOURCES = {
+    "unprofiled": "unprofiled",
+    "kineto": "from Kineto",
+    "kineto+observer": "from Kineto, slowed by the trace observer",
+}
+
+
+def main_facts(result: Result, parts: StepParts | None) -> Facts:
+    plan = result.plan.get("summary", ())
+    return [
+        ("Whole step", _whole_step(result)),
+        ("Step", _step(result)),
+        ("Original", "" if result.original.source == "unprofiled" else describe_original(result.original)),
+        ("Bound by", describe_bounds(parts) if parts else ""),
+        ("Coverage", _coverage(result)),
+        ("Peak memory", describe_peak(result.memory, result.original, bool(result.step.rank_median_ms))),
+        ("Verified", _verified(result)),
+        *(("" if index else "Plan", line) for index, line in enumerate(plan)),
+    ]
+
+
+def all_facts(result: Result, parts: StepParts | None) -> Facts:
+    facts = main_facts(result, parts)
+    labels = [label for label, _ in facts]
+    facts[labels.index("Original")] = "Original", describe_original(result.original) + _outside_ops(result)
+    facts.insert(labels.index("Peak memory") + 1, ("At the peak", describe_parts(result.memory)))
+    return [
+        *facts,
+        ("Measured", _method(result)),
+        ("Inputs", _inputs(result)),
+        ("Ranks", _ranks(result)),
+        ("Overlap", _overlap(result, parts) if parts else ""),
+        ("Critical path", _critical_path(result)),
+    ]
+
+
+def describe_original(original: Original) -> str:
+    if original.source == "resized":
+        return "none, since the recording was resized"
+    parts = []
+    if original.step_ms is not None:
+        parts.append(step_time(original.step_ms))
+        if original.source:
+            parts.append(_SOURCES.get(original.source, original.source))
+        if original.waited:
+            parts.append("with a wait for the GPU after each step")
+        if original.cycle_steps:
+            parts.append(f"with its share of a slow step that comes every {original.cycle_steps:,}")
+        if original.mode:
+            parts.append(f"in {original.mode} mode")
+        if original.steps and original.steps > 1:
+            parts.append(f"median of {original.steps:,} steps")
+        if original.device:
+            parts.append(f"on {original.device}")
+    if original.linked is not None:
+        if not parts:
+            parts.append("no step time")
+        parts.append(f"{percent(original.linked)} of ops linked")
+    return ", ".join(parts) or "unknown; `etreplay record` takes its times, or pass --kineto FILE"
+
+
+def _spread(step: StepTime | WholeStep) -> str:
+    samples = all_samples(step)
+    middle = f" (middle half {' to '.join(map(step_time, quartiles(samples)))})" if samples[1:] else ""
+    return step_time(step.median_ms) + middle
+
+
+def _whole_step(result: Result) -> str:
+    if result.whole_step:
+        return f"{_spread(result.whole_step)}: ops and host work"
+    return f"not timed: {result.original.no_host_time}" if result.original.no_host_time else ""
+
+
+def _step(result: Result) -> str:
+    restore_ms = result.step.restore_ms
+    restoring = f", of which up to {step_time(restore_ms)} keeps inputs valid" if restore_ms else ""
+    return f"{_spread(result.step)}: ops alone{restoring}" if all_samples(result.step) else ""
+
+
+def _method(result: Result) -> str:
+    if not (samples := all_samples(result.step)):
+        return ""
+    text = f"medians of {counted(len(samples), 'step')}"
+    text += f" in {repeats} processes" if (repeats := len(result.step.samples_ms)) > 1 else ""
+    text += f" after {result.settings['warmup']} to warm up" if result.settings.get("warmup") else ""
+    return text + (f"; set-up {duration(result.step.setup_s * 1e6)}" if result.step.setup_s else "")
+
+
+def _outside_ops(result: Result) -> str:
+    """Only if the original's time is the profile's. Of an unprofiled step it would be no part."""
+    outside_us = outside_ops_us(result)
+    if outside_us is None or result.whole_step or result.original.source == "unprofiled":
+        return ""
+    return f"; for {duration(outside_us)} of it the host was in no op"
+
+
+def _overlap(result: Result, parts: StepParts) -> str:
+    latency_us = sum(row.replay_us or 0.0 for row in result.collectives if row.rank == parts.rank)
+    if not latency_us:
+        return ""
+    exposed = duration(parts.communication_us)
+    return (
+        f"the collectives take {duration(latency_us)} one by one; {exposed} are exposed, late ranks included"
+    )
+
+
+def _coverage(result: Result) -> str:
+    coverage = result.coverage
+    text = f"{coverage.replayed:,} of {counted(coverage.ops, 'op')}"
+    text += f" ({percent(coverage.replayed / coverage.ops)})" if coverage.ops else ""
+    if (by_time := coverage_by_time(result)) is not None:
+        text += f", {percent(by_time)} of the original's op time"
+    text += f"; {coverage.substituted:,} substituted" if coverage.substituted else ""
+    return text + (f"; {len(coverage.skipped):,} skipped" if coverage.skipped else "")
+
+
+def _inputs(result: Result) -> str:
+    inputs = result.inputs
+    tensors = [
+        (inputs.recorded, "recorded"),
+        (inputs.in_recorded_range, "drawn from their recorded range"),
+        (inputs.made_up, "made up"),
+    ]
+    parts = [f"{count:,} {how}" for count, how in tensors if count]
+    if inputs.lost_numbers:
+        parts.append(f"{counted(inputs.lost_numbers, 'lost Python number')} stood in for")
+    return ", ".join(parts)
+
+
+def _ranks(result: Result) -> str:
+    medians = result.step.rank_median_ms or []
+    if len(medians) < 2:
+        return ""
+    return (
+        f"the slowest of {len(medians):,} is rank {slowest_rank(result)} at {step_time(max(medians))}; "
+        f"the fastest takes {step_time(min(medians))}"
+    )
+
+
+def _critical_path(result: Result) -> str:
+    path = critical_path(result, slowest_rank(result))
+    if path is None or not any(op.after for op in result.ops):
+        return ""
+    return (
+        f"{duration(path.length_us)} through {counted(len(path.ops), 'op')}, "
+        f"{percent(min(path.length_us / path.work_us, 1))} of all op time"
+    )
+
+
+def _verified(result: Result) -> str:
+    verification = result.verification
+    if verification is None or not (verification.checks or verification.mismatches):
+        return ""
+    count = len(verification.mismatches)
+    outcome = {0: "no mismatch", 1: "1 mismatch"}.get(count, f"{count:,} mismatches")
+    return outcome + (f" (checked: {', '.join(verification.checks)})" if verification.checks else "")

@@ -1,0 +1,191 @@
+"""The report on a replay: one screen that answers first, and the full one, which begins the same way."""
+
+import shlex
+
+from etreplay.analysis.breakdown.original import hardware_difference, is_other_mode, replay_ms, share_that_ran
+from etreplay.core.collector import collector_paused
+from etreplay.core.options import MODES
+from etreplay.report.calls import calls_document
+from etreplay.report.document import Document, Listing, Section, Table, Tone, tidied
+from etreplay.report.replay import sections
+from etreplay.report.replay.breakdown import time_table
+from etreplay.report.replay.facts import Facts, all_facts, main_facts
+from etreplay.report.replay.kernels import kernel_table
+from etreplay.report.replay.memory import largest_table
+from etreplay.report.replay.modules import model_calls_table, module_table
+from etreplay.report.units import counted, figure, percent, step_time
+from etreplay.results.model import Result, is_operator_benchmark
+from etreplay.timeline.bounds import StepParts, step_parts
+from etreplay.timeline.layout import is_partial
+
+_ROWS, _WIDTH = 10, 70
+_BRIEF_PARTS, _BRIEF_LINES, _BRIEF_WIDTH = 6, 3, 36
+_MIN_COVERAGE = 0.95  # If less of the work replays, its time cannot be compared with the original's.
+_TOLERANCE = 0.05  # Times this close count as the same.
+ANY_TRACE = "TRACE"  # A saved result does not say where its trace lies.
+
+
+@collector_paused()
+def brief_document(result: Result, trace: str | None = ANY_TRACE) -> Document:
+    """`trace` names it in the next command. With None, as in a notebook, no command is suggested."""
+    if is_operator_benchmark(result):
+        return calls_document([result])
+    parts = step_parts(result)
+    listed = [each for each in sections.listings(result, _BRIEF_LINES) if each.tone != "neutral"]
+    advice = Listing("Next (--verbose shows the rest)", [next_command(result, parts, trace)] if trace else [])
+    time = (
+        time_table(result, parts, _BRIEF_PARTS, _BRIEF_WIDTH)
+        if parts
+        else sections.costliest_table(result, _BRIEF_PARTS)
+    )
+    return _document(result, main_facts(result, parts), [time, *listed, advice])
+
+
+@collector_paused()
+def full_document(result: Result, trace: str = ANY_TRACE) -> Document:
+    if is_operator_benchmark(result):
+        return calls_document([result])
+    parts = step_parts(result)
+    every = [section for chapter in chapters(result, parts, trace).values() for section in chapter]
+    return _document(result, all_facts(result, parts), every)
+
+
+def summary_document(result: Result, parts: StepParts | None) -> Document:
+    """What stands above the chapters."""
+    return _document(result, all_facts(result, parts), [])
+
+
+def chapters(result: Result, parts: StepParts | None, trace: str) -> dict[str, list[Section]]:
+    """By title, in the order of the brief report and then the rest. Some may be empty."""
+    has_op_times = parts is not None and bool(parts.ops)
+    found: dict[str, list[Section]] = {
+        "Time": [
+            *([time_table(result, parts, _ROWS + 2, _WIDTH)] if parts else []),
+            *([] if has_op_times else [sections.costliest_table(result, _ROWS)]),
+            module_table(result, 3 * _ROWS),
+            model_calls_table(result, 4 * _ROWS),
+        ],
+        "Coverage": [*sections.listings(result, 4 * _ROWS), _skipped_kernels(result, 4 * _ROWS)],
+        "Next": [Listing("Next", [next_command(result, parts, trace)])],
+        "Against the original": [
+            sections.phase_table(result),
+            sections.difference_table(result, "shape", _ROWS),
+            sections.difference_table(result, "annotation", _ROWS),
+            sections.difference_table(result, "op", _ROWS),
+            sections.host_table(result, _ROWS),
+        ],
+        "Throughput": [sections.throughput_table(result, _ROWS), sections.critical_path_table(result, _ROWS)],
+        "Communication": [
+            sections.collective_table(result, 4 * _ROWS),
+            sections.rank_table(result, 4 * _ROWS),
+            sections.waiting_table(result, 2 * _ROWS),
+        ],
+        "Memory": [largest_table(result, _ROWS)],
+    }
+    return {title: tidied(chapter) for title, chapter in found.items()}
+
+
+def _skipped_kernels(result: Result, limit: int) -> Table:
+    on_gpu = [op for op in result.ops if op.original_clock == "device"]
+    rank_us = sum(op.original_us or 0.0 for op in on_gpu) / (len({op.rank for op in on_gpu}) or 1)
+    return kernel_table("Kernels that did not run", result.coverage.skipped_kernels, limit, rank_us)
+
+
+def _document(result: Result, facts: Facts, body: list[Section]) -> Document:
+    return Document(headline(result), subject(result), tone(result), facts, body, result.warnings)
+
+
+def headline(result: Result) -> str:
+    name, coverage = result.trace.name, result.coverage
+    if result.step.median_ms is None:
+        text = f"{name}: {coverage.replayed:,} of {counted(coverage.ops, 'op')} can be replayed"
+        text += " (dry run, nothing was timed)" if result.settings.get("dry_run") else " (not timed)"
+    else:
+        text = f"{name} replays in {step_time(replay_ms(result))}"
+        text += " without host time" if result.original.no_host_time and not is_partial(result) else ""
+        text += _against_original(result)
+        text += f", with {counted(len(coverage.skipped), 'op')} skipped" if coverage.skipped else ""
+    if result.verification and result.verification.mismatches:
+        text += "; verification FAILED"
+    return text
+
+
+def subject(result: Result) -> str:
+    settings, environment, trace = result.settings, result.environment, result.trace
+    parts = [settings.get("mode"), environment.get("device") or settings.get("device")]
+    if "threads" in environment:
+        parts.append(counted(environment["threads"], "thread"))
+    if environment.get("torch"):
+        parts.append(f"torch {environment['torch']}")
+    if trace.world_size > 1:
+        parts.append(f"job of {trace.world_size:,} ranks")
+    if trace.step is not None:
+        parts.append(f"step {trace.step}")
+    if trace.inferred_dataflow:
+        parts.append("dataflow inferred")
+    if settings.get("subgraph"):
+        parts.append(f"only {settings['subgraph']}")
+    if settings.get("rank") is not None:
+        parts.append(f"rank {settings['rank']} alone")
+    if settings.get("ops", "all") != "all":
+        parts.append(f"only {settings['ops']} ops")
+    return ", ".join(part for part in parts if part)
+
+
+def tone(result: Result) -> Tone:
+    if result.verification and result.verification.mismatches:
+        return "bad"
+    if result.coverage.skipped:
+        return "warning"
+    own_ms, original_ms = replay_ms(result), None if is_other_mode(result) else result.original.step_ms
+    return "good" if own_ms and original_ms and abs(own_ms / original_ms - 1) <= _TOLERANCE else "neutral"
+
+
+def _against_original(result: Result) -> str:
+    own_ms, original_ms = replay_ms(result), result.original.step_ms
+    if not own_ms or not original_ms:
+        return ""
+    if is_partial(result):
+        return f" for the selected ops; the original took {step_time(original_ms)}"
+    if is_other_mode(result):
+        return f"; the original took {step_time(original_ms)} in {result.original.mode} mode"
+    if (share := share_that_ran(result)) is None or share < _MIN_COVERAGE:
+        amount = "an unknown part" if share is None else percent(share)
+        return f" for {amount} of the work of the original, which took {step_time(original_ms)}"
+    observed = " under the observer" if result.original.source == "kineto+observer" else ""
+    observed = " with a wait" if result.original.waited else observed
+    caveat = " on other hardware" if hardware_difference(result) else observed
+    return f", {figure(own_ms / original_ms)} times the original's {step_time(original_ms)}{caveat}"
+
+
+def next_command(result: Result, parts: StepParts | None, trace: str) -> str:
+    """With a comment that says why. `trace` is the shell's words for the trace and the choice of its ops."""
+    trace = _saved_choice(result) if trace == ANY_TRACE else trace
+    mode = result.settings.get("mode", "eager")
+    bound = next(iter(parts.by_bound()), None) if parts else None
+    if result.coverage.skipped:
+        command, why = f"inspect {trace}", "all that keeps ops from running"
+    elif result.verification and result.verification.mismatches:
+        command, why = f"{trace} --verify --html report.html", "find the ops that differ"
+    elif parts is None:
+        command, why = trace, "time it"
+    elif bound == "communication" and result.settings.get("ops") != "comms":
+        command, why = f"{trace} --ops comms", "the collectives alone"
+    elif mode in MODES[1:]:
+        command, why = f"{trace} --mode eager,{mode}", "what this mode gains"
+    elif bound == "communication":
+        command, why = f"{trace} --verbose", "each collective's bandwidth"
+    elif bound == "host" and parts.on_gpu:
+        command, why = f"{trace} --mode eager,cuda-graph", "what a CUDA graph would save"
+    elif bound in ("host", "memory"):
+        command, why = f"{trace} --mode eager,pt2", "what torch.compile would save"
+    else:
+        command, why = f"ops {trace} --top 5", "the costliest calls, each timed alone"
+    return f"etreplay {command}  # {why}"
+
+
+def _saved_choice(result: Result) -> str:
+    """Never --import, which would have the reader run code that a file names."""
+    chosen = {name: result.settings.get(name) for name in ("step", "subgraph", "ops", "rank")}
+    flags = [f"--{name}={value}" for name, value in chosen.items() if value is not None]
+    return shlex.join([ANY_TRACE, *(flag for flag in flags if flag != "--ops=all")])

@@ -1,1 +1,0 @@
-"""Making the trace of a step at another batch size or sequence length, from recordings at a few."""

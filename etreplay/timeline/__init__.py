@@ -1,0 +1,1 @@
+"""When a step's work ran, and what bounds the step."""

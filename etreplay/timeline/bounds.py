@@ -1,0 +1,79 @@
+"""What bounds a step: its time in parts that add up, for the host, compute, memory and communication.
+
+Ops are timed in a pass of their own, so their times give only shares, of a total that the step gives.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+from etreplay.results.model import OpRow, Result
+from etreplay.timeline.layout import slowest_rank
+
+# "operators" is compute and memory together, where no op has a time to tell them apart.
+Bound = Literal["host", "compute", "memory", "communication", "operators"]
+
+# FLOPs per byte from which arithmetic takes longer than fetching its operands. Rules of thumb.
+_CPU_BALANCE, _GPU_BALANCE = 8, 64
+_SMALL_BYTES = 64 << 10  # On a CPU, calling an op on less takes about as long as its work, or longer.
+
+
+@dataclass(frozen=True)
+class StepParts:
+    """One rank's step. `between_us`, `communication_us` and `ops_us` add up to `total_us`."""
+
+    rank: int
+    on_gpu: bool
+    total_us: float
+    between_us: float  # On a CPU the host's work between the ops; on a GPU the time in which it is idle.
+    communication_us: float  # Only what the step stood still for.
+    ops_us: float
+    ops: list[tuple[OpRow, float]]  # Each op's part of `ops_us`. Empty if they were not timed.
+
+    def by_bound(self) -> dict[Bound, float]:
+        """Microseconds, the most first."""
+        times: dict[Bound, float] = defaultdict(float)
+        times["host"], times["communication"] = self.between_us, self.communication_us
+        times["operators"] = 0.0 if self.ops else self.ops_us
+        for op, time_us in self.ops:
+            times[bound_of(op, self.on_gpu)] += time_us
+        return {bound: times[bound] for bound in sorted(times, key=lambda each: -times[each]) if times[bound]}
+
+
+def step_parts(result: Result, *, whole: bool = True) -> StepParts | None:
+    """Of the whole step if it is known and wanted, else of the step. With several ranks, of the slowest."""
+    whole_step = result.whole_step if whole else None
+    total_us = ((whole_step or result.step).median_ms or 0.0) * 1e3
+    if not total_us:
+        return None
+    rank = slowest_rank(result)
+    on_gpu = result.settings.get("device") == "cuda" or any(op.clock == "device" for op in result.ops)
+    clock = "device" if on_gpu else "host"
+    timed = [
+        (op, op.replay_us)
+        for op in result.ops
+        if op.rank == rank and op.kind == "compute" and op.clock == clock and op.replay_us
+    ]
+    timed_us = sum(time_us for _, time_us in timed)
+    collectives = [row for row in result.collectives if row.rank == rank]
+    exposed_us = min(sum(row.exposed_us or 0.0 for row in collectives), total_us)
+    if timed_us and all(row.exposed_us is None for row in collectives):
+        # Within a CUDA graph nothing can time a wait, so they get what the ops leave, up to their latency.
+        exposed_us = min(sum(row.replay_us or 0.0 for row in collectives), max(total_us - timed_us, 0.0))
+    ops_us = total_us - exposed_us
+    if on_gpu:
+        busy_ms = result.whole_step.device_busy_ms if result.whole_step else None
+        # The GPU is busy while it communicates too, and less than its kernels add up to if they overlap.
+        busy_us = min(timed_us, (busy_ms or timed_us) * 1e3) or (busy_ms and busy_ms * 1e3 - exposed_us)
+        ops_us = min(max(busy_us or ops_us, 0.0), ops_us)
+    elif whole_step:
+        ops_us = max(ops_us - ((whole_step.host_ms or 0.0) + (whole_step.page_fault_ms or 0.0)) * 1e3, 0.0)
+    shares = [(op, time_us / timed_us * ops_us) for op, time_us in timed]
+    return StepParts(rank, on_gpu, total_us, total_us - exposed_us - ops_us, exposed_us, ops_us, shares)
+
+
+def bound_of(op: OpRow, on_gpu: bool) -> Bound:
+    if not on_gpu and (op.bytes or 0) < _SMALL_BYTES:
+        return "host"
+    balance = _GPU_BALANCE if on_gpu else _CPU_BALANCE
+    return "compute" if op.flops and op.flops >= balance * (op.bytes or 0) else "memory"

@@ -1,0 +1,1 @@
+"""Execution Trace JSON."""

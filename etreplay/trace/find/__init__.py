@@ -1,0 +1,1 @@
+"""Finding a job's files, and telling which rank each is of."""

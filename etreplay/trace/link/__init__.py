@@ -1,0 +1,1 @@
+"""Giving a trace's nodes the original's times and call sites."""

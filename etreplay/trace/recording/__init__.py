@@ -1,0 +1,1 @@
+"""The files that etreplay writes beside a trace, or in its place."""

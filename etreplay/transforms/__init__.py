@@ -1,0 +1,1 @@
+"""Functions from one Trace to another."""

@@ -1,0 +1,1 @@
+"""The Trace that another batch size or sequence length would give."""

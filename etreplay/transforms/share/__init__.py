@@ -1,0 +1,1 @@
+"""A Trace without its data and its names."""
