@@ -269,13 +269,3 @@ class Parameter(NamedTuple):
     def bare_type(self) -> str:
         """Without its `Optional[...]`."""
         return self.type[len("Optional[") : -1] if self.type.startswith("Optional[") else self.type
-
-
-_TORCHS_NAMESPACES = (
-    *("aten", "c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "fsdp", "inductor"),
-    *("mkl", "mkldnn", "prims", "profiler", "quantized", "_quantized"),
-)
-
-
-def is_custom(operator: str) -> bool:
-    return operator.partition("::")[0] not in _TORCHS_NAMESPACES

@@ -32,7 +32,6 @@ from etreplay.trace.parsing.groups import GROUP_TABLE
 _VERSION = "1.0.0"
 _ROOT, _TABLE = 1, 2
 _ROOT_NAME = "[pytorch|profiler|execution_trace|process]"
-_WAIT_NAME = "_c10d_functional::wait_tensor"
 _TYPES = {"send": NodeType.COMM_SEND_NODE, "recv": NodeType.COMM_RECV_NODE}
 # Chakra's feeder reads each of these from one field only. Other whole numbers are int64.
 _FIELDS = {
@@ -105,7 +104,7 @@ class ChakraWriter:
         times, row, id = self._times[op.id], self._rows[op.id], op.id + self._shift
         earlier = list(dict.fromkeys((*op.after, *op.waits)))
         finished = sorted({self._done[each] for each in earlier if each in self._done})
-        if op.kind == COLLECTIVE and not op.node.name.startswith("c10d::"):
+        if op.kind == COLLECTIVE and not op.node.name.startswith(traits.C10D):
             self._done[op] = id
             return [self._transfer(op, id, _ROOT if self._has_calls else None, finished, None)]
         call = self._call(op, id)
@@ -136,8 +135,8 @@ class ChakraWriter:
         source, parent = op.node, _ROOT if self._has_calls else None
         if op.kind == WAIT:
             awaited = [value for each in op.waits for value in each.writes][:1]
-            node = self._node(id, _WAIT_NAME if awaited else "wait", parent, awaited, awaited)
-            _set(node, {"op_schema": f"{_WAIT_NAME}(Tensor tensor) -> Tensor" if awaited else ""})
+            node = self._node(id, traits.WAIT_TENSOR if awaited else "wait", parent, awaited, awaited)
+            _set(node, {"op_schema": f"{traits.WAIT_TENSOR}(Tensor tensor) -> Tensor" if awaited else ""})
         elif op.kind == COLLECTIVE:
             assert op.collective is not None
             names = self._operators[source.schema].names

@@ -25,7 +25,7 @@ from etreplay.measure.describe import coverage
 from etreplay.measure.peers import Peers
 from etreplay.measure.settings import setting_notices, switches_for, with_recorded_settings
 from etreplay.measure.trial import find_working_program
-from etreplay.operators import rules
+from etreplay.operators import rules, traits
 from etreplay.program import library
 from etreplay.program.codegen import Writer, comment
 from etreplay.program.inputs import InputPlan, fill_listed
@@ -46,7 +46,6 @@ Written by etreplay {version} with torch {torch}.
 """
 '''
 _SETTINGS = ("seed", "iters", "warmup", "threads", "timeout")
-_TORCHS_OWN = ("aten::", "prims::")
 _NETWORK_CLASSES = {
     "etreplay.core.collectives": ("Agreement", "Collective", "Terms"),
     "etreplay.core.recorded": ("Group", "TensorRef"),
@@ -144,7 +143,7 @@ class _Rank:
         # A substitute's file may define custom operators too, so those files are loaded first.
         definitions = list(self._definitions())
         lines += self._modules
-        if custom := sorted(name for name in names if not name.startswith(_TORCHS_OWN)):
+        if custom := sorted(name for name in names if not name.startswith(traits.IN_EVERY_TORCH)):
             lines.append(f"{copies.function(harness.require)}({', '.join(map(ascii, custom))})")
         if changed_switches:
             lines.append(f"{copies.module(switches.__name__)}.write({changed_switches!a})")

@@ -4,7 +4,6 @@ This takes from the code that selects only its outcome, the ops and the exclusio
 tree anew and finds the step's bounds by other evidence, so that a fault there shows here as missing work.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
@@ -13,6 +12,7 @@ from etreplay.core.recorded import Kernel, Timing
 from etreplay.core.text import excerpt
 from etreplay.graph.model import Graph, Missing
 from etreplay.graph.triton import is_kernel
+from etreplay.operators import traits
 from etreplay.torch_private import dispatcher
 from etreplay.trace.model import (
     PARAM_COMMS,
@@ -39,7 +39,6 @@ _REASONS = {
 _NO_OPERATOR = "no operator launched its kernels; register such code with torch.library, and record again"
 _NO_NODE = "the profile shows this op, but the trace has no node for it"
 _INDUCTOR_CALL = "## Call CompiledFxGraph"
-_LIBRARY_CALL = re.compile(r"aten::(convolution|_scaled_dot_product)|mkl|inductor::")
 _COMPILED = ("Torch-Compiled Region", "CompiledFunction")
 
 _InStep = Callable[[Node | None, float], bool]
@@ -97,7 +96,7 @@ def _lost_ending(trace: Trace, graph: Graph) -> list[Missing]:
 
 
 def _is_operator(node: Node) -> bool:
-    lacks_schema = node.name.startswith("aten::") and node.scope != SCOPE_USER and not node.children
+    lacks_schema = node.name.startswith(traits.ATEN) and node.scope != SCOPE_USER and not node.children
     return bool(
         node.schema or node.name == PARAM_COMMS or node.attr("chakra_type") or is_kernel(node) or lacks_schema
     )
@@ -173,7 +172,7 @@ def _custom_op(backward: Node, numbered: dict[int, list[Node]], graph: Graph) ->
     before, after = numbered.get(backward.sequence), numbered.get(backward.sequence + 1)
     if backward.scope != SCOPE_BACKWARD or not (before and after):
         return None
-    ops = [op.node for op in graph.ops if op.id <= after[0].id and not op.name.startswith("aten::")]
+    ops = [op.node for op in graph.ops if op.id <= after[0].id and not op.name.startswith(traits.ATEN)]
     return ops[-1] if ops and ops[-1].end_order >= before[-1].end_order else None
 
 
@@ -197,7 +196,7 @@ def _untraced_ops(trace: Trace, in_step: _InStep) -> list[Missing]:
 
 
 def _does_work(name: str) -> bool:
-    return not (dispatcher.is_view(name) or name.startswith("profiler::"))
+    return not (dispatcher.is_view(name) or name.startswith(traits.PROFILER))
 
 
 def _fused_code(labels: list[Node]) -> list[Missing]:
@@ -219,7 +218,9 @@ def _fused_code(labels: list[Node]) -> list[Missing]:
 def _is_inductors(region: Node) -> bool:
     """It leaves only calls into libraries in a trace, and hands most of them the memory for their results."""
     ops = inner_ops(region)
-    return any("(a!) out" in op.schema for op in ops) or all(_LIBRARY_CALL.match(op.name) for op in ops)
+    return any("(a!) out" in op.schema for op in ops) or all(
+        op.name.startswith(traits.CALLED_BY_INDUCTOR) for op in ops
+    )
 
 
 def _shows_its_kernels(region: Node) -> bool:

@@ -14,8 +14,6 @@ _VIEW = slice(1, 9)  # Of a TensorRef: from its storage to its strides.
 _VIEW_LESS_STRIDES = slice(1, 8)
 _WIDEST = ("float64", "complex128")
 _STORAGE = Opaque("Storage")
-_MAKES_FROM_DATA = traits.aten("empty to _to_copy _pin_memory pin_memory")
-_TRANSPOSES_IN_PLACE = traits.aten("t_ transpose_ as_strided_")
 
 
 class Dataflow:
@@ -32,7 +30,7 @@ class Dataflow:
         operator, recorded = op.operator, op.args
         if operator.takes_numbers:
             recorded = self._with_numbers(op, recorded)
-        elif operator.name == "aten::lift_fresh":
+        elif operator.name == traits.LIFT_FRESH:
             self._forget_stale(recorded)
         op.args = self.resolve(op, recorded)
         if operator.reshapes_in_place and _STORAGE in op.args:
@@ -124,7 +122,7 @@ class Dataflow:
         for ref in leaves(recorded, TensorRef):
             buffer = self._buffers.get(_address(ref))
             is_new = buffer and buffer.producer and not self.hazards.readers(buffer) and self._known(ref)
-            if buffer and not (is_new and buffer.producer and buffer.producer.name in _MAKES_FROM_DATA):
+            if buffer and not (is_new and buffer.producer and buffer.producer.name in traits.HOLDS_NEW_DATA):
                 del self._buffers[_address(ref)]
 
     def _bind_storage(self, op: Op) -> None:
@@ -169,7 +167,7 @@ class Dataflow:
         if same_object is not None and same_object in op.reads:
             unchanged = same_object.buffer is buffer and same_object.ref[_VIEW] == ref[_VIEW]
             # Without strides, transposing a square matrix in place would look like no change.
-            if unchanged and (ref.strides is not None or op.name not in _TRANSPOSES_IN_PLACE):
+            if unchanged and (ref.strides is not None or op.name not in traits.RESTRIDES_IN_PLACE):
                 return same_object
             if op.operator.written:
                 self._mark_reshaped(same_object)

@@ -11,7 +11,6 @@ from etreplay.operators import traits
 from etreplay.trace.model import Trace
 
 STREAM_ORDER = "stream order"
-_PRODUCTS = traits.aten("mm addmm addmm_ bmm baddbmm baddbmm_ _addmm_activation")
 # CUTLASS names the tensor cores' instruction instead, which in float32 means the same.
 _TF32_KERNEL = re.compile(r"tf32|s1688gemm", re.IGNORECASE)
 
@@ -56,7 +55,7 @@ def mark_pinned(ops: list[Op]) -> None:
 
 def _pinned(op: Op) -> Iterator[Value]:
     """The trace has no such flag. The recorder notes it, a profile names it, and some ops give it away."""
-    if op.name == "aten::is_pinned":
+    if op.name == traits.IS_PINNED:
         yield from op.reads if op.results == [True] else ()
     elif op.name in traits.PINS_MEMORY or op.call().get("pin_memory") is True:
         yield from leaves(op.results, Value)
@@ -70,7 +69,7 @@ def _pinned(op: Op) -> Iterator[Value]:
 
 def used_tf32(trace: Trace) -> bool:
     return trace.baseline is not None and any(
-        node.name in _PRODUCTS
+        node.name in traits.MATRIX_PRODUCTS
         and node.timing
         and any(_TF32_KERNEL.search(kernel.name) for kernel in node.timing.kernels)
         and all(ref.dtype == "float32" for ref in tensors(node.inputs))

@@ -14,28 +14,6 @@ from etreplay.operators.resolve import Operators
 from etreplay.trace.model import Node
 
 _OPERATORS = Operators()  # Only for the names of recorded parameters, which no import changes.
-# They read only the chosen parts of this argument, which are as large as their result.
-_PICKS_FROM = {
-    **dict.fromkeys(traits.aten("index _unsafe_index index_select gather take take_along_dim"), "self"),
-    **dict.fromkeys(traits.aten("nll_loss nll_loss_nd nll_loss_forward nll_loss2d_forward"), "self"),
-    "aten::embedding": "weight",
-}
-_SPARSE_PARTS = traits.aten("_indices _values indices values")  # Views, though of no storage in the trace.
-_SUMS_ROWS = traits.aten("embedding_bag _embedding_bag _embedding_bag_forward_only")
-# They change only as much of `self` as this argument has, as in a write to a key-value cache.
-_PLACES = {
-    **dict.fromkeys(traits.aten("index_copy_ index_add_ put_"), "source"),
-    **dict.fromkeys(traits.aten("scatter_ scatter_add_ scatter_reduce_"), "index"),
-    **dict.fromkeys(traits.aten("index_put_ _index_put_impl_"), "values"),
-}
-_READS_BACK = traits.aten("item _local_scalar_dense is_nonzero equal nonzero")
-# Their CUDA kernels bring a status or a size back to the host, although no tag says so.
-_SYNCHRONISES = traits.aten(
-    """_linalg_check_errors linalg_cholesky cholesky linalg_inv inverse linalg_solve linalg_lu_factor
-    linalg_eig linalg_eigh _linalg_eigh linalg_svd _linalg_svd svd linalg_lstsq linalg_pinv linalg_matrix_exp
-    histc coalesce _coalesce to_sparse _to_sparse ctc_loss _cudnn_ctc_loss masked_select_backward
-    _cudnn_init_dropout_state"""
-)
 _BLOCKING_COPIES = ("Memcpy DtoH", "Pageable")
 
 
@@ -65,10 +43,10 @@ def bytes_moved(op: Op) -> int:
     operator = op.operator
     if op.kind == WAIT or op.only_aliases or operator.reshapes_in_place or op.name in traits.ONLY_METADATA:
         return 0
-    if op.name in _SPARSE_PARTS:
+    if op.name in traits.SPARSE_PARTS:
         return 0
     made = [value for value in leaves(op.results, Value) if op.allocates(value)]
-    if op.name.startswith("aten::") and not (made or op.writes or operator.reads_on_host):
+    if op.name.startswith(traits.ATEN) and not (made or op.writes or operator.reads_on_host):
         return 0  # It returns views, or a fact such as a dtype.
     read = {value: _elements(value) for value in _read(op)}
     written = {value: value.numel for value in (*made, *op.writes)}
@@ -85,7 +63,7 @@ def bytes_moved(op: Op) -> int:
 def _read(op: Op) -> list[Value]:
     if op.name in traits.IGNORES_FIRST_CONTENTS:
         return op.reads[1:]
-    if op.name in ("aten::to", "aten::type_as"):  # A second tensor gives only its dtype and device.
+    if op.name in traits.CASTS:  # A second tensor gives only its dtype and device.
         return op.reads[:1]
     if op.name not in traits.OVERWRITES_WHOLE and not op.operator.has_out:
         return op.reads
@@ -102,23 +80,23 @@ def _elements(value: Value) -> int:
 
 def _parts_touched(op: Op, made: list[Value]) -> dict[Value, int]:
     """The arguments of which the op needs only a part, and how many elements that is."""
-    if "embedding" in op.name and not op.name.startswith("aten::"):
+    if "embedding" in op.name and not op.name.startswith(traits.ATEN):
         # A library's lookup, such as fbgemm's. Of its tables it touches at least as much as it returns.
         rows = op.reads[:1] if "backward" in op.name else made
         tables = (value for value in op.reads if value.dtype not in ("int32", "int64"))
         return dict.fromkeys(tables, sum(value.numel for value in rows)) if rows else {}
-    if op.name in ("aten::add_", "aten::sub_") and any(not v.numel and 0 not in v.shape for v in op.reads):
+    if op.name in traits.ADDS_IN_PLACE and any(not v.numel and 0 not in v.shape for v in op.reads):
         # A sparse update. The trace does not say of how many rows, and the whole table would drown all else.
         return {value: prod(value.shape[1:]) for value in op.writes}
-    if op.name in _PICKS_FROM:
-        whole, parts, width = op.call().get(_PICKS_FROM[op.name]), made[:1], 1
+    if op.name in traits.PICKS_FROM:
+        whole, parts, width = op.call().get(traits.PICKS_FROM[op.name]), made[:1], 1
         if "nll_loss" in op.name:
             parts = leaves([op.call().get("target")], Value)
-    elif op.name in _SUMS_ROWS:
+    elif op.name in traits.SUMS_ROWS:
         whole, parts = op.call().get("weight"), leaves([op.call().get("indices")], Value)
         width = prod(whole.shape[1:]) if type(whole) is Value else 1
-    elif op.name in _PLACES:
-        whole, parts, width = op.call().get("self"), leaves([op.call().get(_PLACES[op.name])], Value), 1
+    elif op.name in traits.PLACES:
+        whole, parts, width = op.call().get("self"), leaves([op.call().get(traits.PLACES[op.name])], Value), 1
         if parts and not parts[0].shape:  # One value for all the places, of which there may be any number.
             return {}
     else:
@@ -140,7 +118,7 @@ def why_it_may_synchronise(op: Op) -> str | None:
     if _shape_depends_on_data(op):
         return "the shape of its result, or of a mask's selection, depends on data"
     copied = op.kernels and any(mark in kernel.name for kernel in op.kernels for mark in _BLOCKING_COPIES)
-    if op.name in _SYNCHRONISES or copied or (op.node.children and _reads_back_inside(op)):
+    if op.name in traits.SYNCHRONISES or copied or (op.node.children and _reads_back_inside(op)):
         return "it makes the host wait for the GPU"
     return None
 
@@ -149,18 +127,18 @@ def synchronised(op: Op) -> bool:
     """In the original. It asks no profile, so that a trace gives one answer with a profile or without."""
     if op.collective or not op.uses_gpu:
         return False
-    if op.operator.reads_on_host or op.name in _SYNCHRONISES or _reads_back_inside(op):
+    if op.operator.reads_on_host or op.name in traits.SYNCHRONISES or _reads_back_inside(op):
         return True
     if op.name in traits.TRANSFERS:
         crosses = {value.ref.device == "cpu" for value in op.tensors if value.numel} == {True, False}
         return crosses and not op.call().get("non_blocking")
     # One number written under a mask needs no count of the places.
-    fills = any(inner.name == "aten::masked_fill_" for inner in op.inner_calls)
+    fills = any(inner.name == traits.MASKED_FILL_IN_PLACE for inner in op.inner_calls)
     return (_shape_depends_on_data(op) and not fills) or any(map(_is_blocking_copy, op.inner_calls))
 
 
 def _is_blocking_copy(node: Node) -> bool:
-    if node.name != "aten::copy_":
+    if node.name != traits.COPY_IN_PLACE:
         return False
     crosses = {ref.device == "cpu" for ref in tensors(node.inputs) if ref.numel} == {True, False}
     return crosses and node.inputs[-1] is not True  # The last argument is `non_blocking`.
@@ -169,14 +147,14 @@ def _is_blocking_copy(node: Node) -> bool:
 def _shape_depends_on_data(op: Op) -> bool:
     if op.name in traits.TAKES_MASKS:
         return any(index.dtype in ("bool", "uint8") for index in leaves([op.call().get("indices")], Value))
-    if op.name == "aten::one_hot":
+    if op.name == traits.ONE_HOT:
         return op.call().get("num_classes", -1) in (-1, None)
-    if op.name == "aten::repeat_interleave":
+    if op.name == traits.REPEAT_INTERLEAVE:
         call = op.call()
         return type(call.get("repeats")) is Value and call.get("output_size") is None
-    return op.operator.dynamic_shape or (op.name == "aten::where" and len(op.args) == 1)
+    return op.operator.dynamic_shape or (op.name == traits.WHERE and len(op.args) == 1)
 
 
 def _reads_back_inside(op: Op) -> bool:
-    reads = (inner for inner in op.inner_calls if inner.name in _READS_BACK)
+    reads = (inner for inner in op.inner_calls if inner.name in traits.READS_BACK)
     return any(ref.device != "cpu" for inner in reads for ref in tensors(inner.inputs))

@@ -14,6 +14,7 @@ from etreplay.measure.host_time.original import gap_notices
 from etreplay.measure.memory import estimate_memory
 from etreplay.measure.rows import original
 from etreplay.measure.settings import place
+from etreplay.operators import traits
 from etreplay.program.lowering.lower import for_planning, lower
 from etreplay.results.inspection import Inspection, Obstacle, PlannedSubstitution, RankInspection
 from etreplay.runtime import machine, plugins
@@ -53,7 +54,7 @@ def inspect_job(job: Job, options: Options) -> Inspection:
 def _described(rank: int, trace: Trace, graph: Graph) -> RankInspection:
     collectives = Counter(op.collective.kind for op in graph.ops if op.collective)
     # Without shapes a collective has only its name.
-    collectives.update(op.name for op in graph.ops if op.name.startswith("c10d::") and not op.collective)
+    collectives.update(op.name for op in graph.ops if op.name.startswith(traits.C10D) and not op.collective)
     return RankInspection(
         rank,
         nodes=len(trace.nodes),

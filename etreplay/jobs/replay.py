@@ -22,6 +22,7 @@ from etreplay.jobs.ranks.local import replay_on_local_ranks
 from etreplay.jobs.ranks.rank import Ranks
 from etreplay.jobs.serve import Parent
 from etreplay.measure.step import StepTimer
+from etreplay.operators import traits
 from etreplay.pipeline import Elsewhere, replay
 from etreplay.results.model import Result
 from etreplay.runtime.machine import check_device
@@ -43,7 +44,7 @@ def communicates_alone(trace: Trace, options: Options) -> bool:
     """Whether this is a whole job of one rank, whose collectives can be issued for real."""
     if trace.world_size > 1 or not trace.groups or options.dry_run or options.rank is not None:
         return False
-    return any(node.name.startswith("c10d::") for node in trace.nodes)
+    return any(node.name.startswith(traits.C10D) for node in trace.nodes)
 
 
 def replay_here(

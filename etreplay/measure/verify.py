@@ -24,12 +24,6 @@ from etreplay.torch_private import dispatcher
 from etreplay.trace.model import Trace
 
 _MOST_LISTED = 3
-_HOST_READ = "aten::_local_scalar_dense"
-_NO_KERNEL = traits.ALLOCATES | traits.aten(
-    """resize_ resize_as_ as_strided_ detach_ squeeze_ unsqueeze_ t_ transpose_ set_ _unsafe_view result_type
-    can_cast is_same_size is_pinned _has_compatible_shallow_copy_type _fused_sdp_choice _nnpack_available
-    broadcast_tensors unsafe_split unsafe_chunk view_as type_as item is_nonzero"""
-)
 
 
 class Verifier:
@@ -75,7 +69,7 @@ class Verifier:
                 continue
             recorded = _leaves([op.node], lambda node: [c for c in node.children if c.id not in self._ops])
             replayed = _leaves(profile.inner[call], profile.inner.__getitem__)
-            if _HOST_READ in recorded and len(recorded) > 1 and not instruction.exact:
+            if traits.LOCAL_SCALAR in recorded and len(recorded) > 1 and not instruction.exact:
                 continue  # It looks at its made-up data to decide what to call.
             # Inside a kernel, how often an inner op runs can depend on the data and on the thread count.
             counts_are_fixed = "_foreach_" in op.name
@@ -160,7 +154,11 @@ def _leaves(roots: list[Any], children: Callable[[Any], list[Any]]) -> Counter[s
 
 @cache
 def _does_work(name: str) -> bool:
-    return bool(dispatcher.overloads_of(name)) and not dispatcher.is_view(name) and name not in _NO_KERNEL
+    return (
+        bool(dispatcher.overloads_of(name))
+        and not dispatcher.is_view(name)
+        and name not in traits.NO_KERNEL_OF_ITS_OWN
+    )
 
 
 def _list_ops(counts: Counter[str]) -> str:

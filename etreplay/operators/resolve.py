@@ -12,6 +12,7 @@ import torch
 
 from etreplay.core.recorded import Library, Parameter
 from etreplay.core.text import excerpt
+from etreplay.operators import traits
 from etreplay.torch_private import dispatcher
 from etreplay.torch_private.dispatcher import Overload, Signature
 
@@ -82,7 +83,7 @@ def _resolve(schema: str, libraries: Mapping[str, Library]) -> Operator:
         parameters,
         live,
         handle,
-        composite=dispatcher.is_composite(handle),
+        composite=dispatcher.is_composite(handle) and name not in traits.COMPOSITE_ONLY_AS_FALLBACK,
         takes_numbers=tensors > 1 and dispatcher.takes_numbers(name),
         view=live.returns_view,
         reshapes_in_place=torch.Tag.inplace_view in handle.tags or name == "aten::requires_grad_",

@@ -1,7 +1,64 @@
-"""Facts about operators that their schemas leave out."""
+"""The table of facts about operators that their schemas and tags leave out. No other package names an op.
+
+It needs no torch. What torch does know of an op is in `resolve.Operator`.
+"""
 
 from collections.abc import Mapping
 from typing import Any
+
+# The starts of names.
+ATEN, C10D, FUNCTIONAL, PROFILER = "aten::", "c10d::", "_c10d_functional", "profiler::"
+FOREACH = "aten::_foreach_"
+COMMUNICATION = (C10D, FUNCTIONAL)
+POINT_TO_POINT = ("c10d::send", "c10d::recv")
+IN_EVERY_TORCH = (ATEN, "prims::", C10D, f"{FUNCTIONAL}::", PROFILER, "quantized::")  # With no import.
+CALLED_BY_INDUCTOR = ("aten::convolution", "aten::_scaled_dot_product", "mkl", "inductor::")
+_TORCHS_NAMESPACES = (
+    *("aten", "c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "fsdp", "inductor"),
+    *("mkl", "mkldnn", "prims", "profiler", "quantized", "_quantized"),
+)
+
+# Ops that some code treats apart from all others.
+ALL_REDUCE = "c10d::allreduce_"
+WAIT_TENSOR = "_c10d_functional::wait_tensor"
+ADD = "aten::add"
+ADD_IN_PLACE = "aten::add_"
+BERNOULLI_IN_PLACE = "aten::bernoulli_"
+BINCOUNT = "aten::bincount"
+CAT = "aten::cat"
+CHUNK = "aten::chunk"
+CLONE = "aten::clone"
+CONSTANT_PAD_ND = "aten::constant_pad_nd"
+CONVOLUTION_BACKWARD = "aten::convolution_backward"
+COPY_IN_PLACE = "aten::copy_"
+DETACH = "aten::detach"
+DROPOUT = "aten::dropout"
+EINSUM = "aten::einsum"
+EMBEDDING = "aten::embedding"
+FLATTEN_DENSE_TENSORS = "aten::flatten_dense_tensors"
+INDEX = "aten::index"
+IS_PINNED = "aten::is_pinned"
+ITEM = "aten::item"
+LIFT_FRESH = "aten::lift_fresh"
+LOCAL_SCALAR = "aten::_local_scalar_dense"
+MAKES_SPARSE = "aten::_sparse_coo_tensor_with_dims_and_tensors"
+MASKED_FILL_IN_PLACE = "aten::masked_fill_"
+MASKED_SELECT = "aten::masked_select"
+NONZERO = "aten::nonzero"
+ONE_HOT = "aten::one_hot"
+PAD = "aten::pad"
+POW = "aten::pow"
+RANGE = "aten::range"
+RECORD_STREAM = "aten::record_stream"
+REPEAT_INTERLEAVE = "aten::repeat_interleave"
+RESIZE_IN_PLACE = "aten::resize_"
+RESULT_TYPE = "aten::result_type"
+SET_IN_PLACE = "aten::set_"
+SLICE = "aten::slice"
+TO = "aten::to"
+TOPK = "aten::topk"
+VIEW = "aten::view"
+WHERE = "aten::where"
 
 
 def aten(names: str) -> frozenset[str]:
@@ -19,6 +76,9 @@ PATH_VARIES = aten(
     ctc_loss rms_norm"""
 )
 
+# On a GPU, where alone it is called, it is one kernel.
+COMPOSITE_ONLY_AS_FALLBACK = aten("_fused_rms_norm")
+
 # It returns the workspace that its backward needs only in grad mode.
 NEEDS_GRAD_MODE = aten("mkldnn_rnn_layer")
 
@@ -26,7 +86,13 @@ NEEDS_GRAD_MODE = aten("mkldnn_rnn_layer")
 PINS_MEMORY = aten("pin_memory _pin_memory is_pinned")
 
 # They can copy between the host and a GPU.
-TRANSFERS = aten("copy_ _foreach_copy_ to _to_copy type_as")
+COPIES_INTO_FIRST = aten("copy_ _foreach_copy_")
+CASTS = aten("to type_as")  # A second tensor gives only its dtype and device.
+TRANSFERS = COPIES_INTO_FIRST | CASTS | aten("_to_copy")
+# `torch.tensor` makes its result with one of these, and then fills it with no op.
+HOLDS_NEW_DATA = aten("empty to _to_copy _pin_memory pin_memory")
+# They bring data from outside into the step, and compute nothing with it.
+TAKES_IN_DATA = PINS_MEMORY | aten("lift_fresh to _to_copy copy_ record_stream")
 # Their indices may be masks, whose selection has a size that depends on data.
 TAKES_MASKS = aten("index index_put index_put_ _index_put_impl_ _unsafe_index_put")
 
@@ -77,6 +143,9 @@ FILLS_WITH_CONSTANT = aten(
     "zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full zero_ fill_ scalar_tensor"
 )
 
+LEAVES_BLANK = ALLOCATES | aten("resize_ resize_as_")
+COMPUTES_NOTHING = LEAVES_BLANK | FILLS_WITH_CONSTANT
+
 # They write a tensor without reading it: all of it, or in OVERWRITES perhaps only a part.
 OVERWRITES_WHOLE = aten(
     """copy_ fill_ zero_ normal_ uniform_ bernoulli_ random_ exponential_ geometric_ cauchy_ log_normal_
@@ -103,7 +172,7 @@ COPIES_FROM: dict[str, tuple[str, ...]] = {
         ("self",),
     ),
     **dict.fromkeys(aten("cat concat concatenate stack hstack vstack"), ("tensors",)),
-    **dict.fromkeys(aten("copy_ _foreach_copy_"), ("src",)),
+    **dict.fromkeys(COPIES_INTO_FIRST, ("src",)),
     **dict.fromkeys(with_in_place("masked_fill"), ("self", "value")),
     "aten::where": ("self", "other"),
 }
@@ -123,6 +192,115 @@ KEEPS_SIGN: dict[str, tuple[str, ...]] = {
 # Their output shape depends on data, but their input rules generate data that gives the recorded shape.
 SHAPE_FOLLOWS_FROM_RULE = aten("index masked_select nonzero repeat_interleave _ctc_loss")
 
+# Views.
+
+RESHAPES = aten("view _unsafe_view reshape _reshape_alias unflatten")  # Their integers describe all of it.
+REARRANGES = RESHAPES | aten("transpose permute t unsqueeze squeeze flatten contiguous")
+TAKES_A_PART = aten("as_strided slice narrow select")
+SPLITS_BY_SIZES = aten("split_with_sizes unsafe_split_with_sizes split_with_sizes_copy")
+_TRANSPOSES_IN_PLACE = aten("t_ transpose_ swapaxes_ swapdims_")
+RESTRIDES_IN_PLACE = _TRANSPOSES_IN_PLACE | aten("as_strided_")
+VIEWS_IN_PLACE = _TRANSPOSES_IN_PLACE | aten("squeeze_ unsqueeze_")  # An out-of-place view can stand in.
+# They cut a stretch out of one dimension. Each maps to the position of its `dim`, which the start follows.
+CUTS = {
+    f"aten::{kind}{suffix}": position
+    for kind in ("select", "slice", "narrow")
+    for suffix, position in (("", 1), ("_copy", 1), ("_backward", 2), ("_scatter", 2))
+}
+# The position of an argument that is an offset in a storage.
+OFFSET_AT = {
+    **dict.fromkeys(aten("as_strided as_strided_ as_strided_copy"), 3),
+    "aten::as_strided_scatter": 4,
+    "aten::set_": 2,
+}
+
+# Reading values back to the host.
+
+RETURNS_ITEM = aten("item _local_scalar_dense")
+READS_BACK = RETURNS_ITEM | aten("is_nonzero equal nonzero")
+# Their CUDA kernels bring a status or a size back, although no tag says so.
+SYNCHRONISES = aten(
+    """_linalg_check_errors linalg_cholesky cholesky linalg_inv inverse linalg_solve linalg_lu_factor
+    linalg_eig linalg_eigh _linalg_eigh linalg_svd _linalg_svd svd linalg_lstsq linalg_pinv linalg_matrix_exp
+    histc coalesce _coalesce to_sparse _to_sparse ctc_loss _cudnn_ctc_loss masked_select_backward
+    _cudnn_init_dropout_state"""
+)
+
+# How much work an op does.
+
+# Whatever work they cause is done by the calls inside them.
+NO_KERNEL_OF_ITS_OWN = (ONLY_METADATA | LEAVES_BLANK | RESTRIDES_IN_PLACE | VIEWS_IN_PLACE) | aten(
+    """detach_ set_ result_type can_cast _has_compatible_shallow_copy_type _nnpack_available broadcast_tensors
+    unsafe_chunk view_as type_as item is_nonzero"""
+)
+# They read only the chosen parts of this argument, which are as large as their result.
+PICKS_FROM = {
+    **dict.fromkeys(aten("index _unsafe_index index_select gather take take_along_dim"), "self"),
+    **dict.fromkeys(aten("nll_loss nll_loss_nd nll_loss_forward nll_loss2d_forward"), "self"),
+    EMBEDDING: "weight",
+}
+SUMS_ROWS = aten("embedding_bag _embedding_bag _embedding_bag_forward_only")
+# They change only as much of `self` as this argument has, as in a write to a key-value cache.
+PLACES = {
+    **dict.fromkeys(aten("index_copy_ index_add_ put_"), "source"),
+    **dict.fromkeys(aten("scatter_ scatter_add_ scatter_reduce_"), "index"),
+    **dict.fromkeys(aten("index_put_ _index_put_impl_"), "values"),
+}
+
+# Families.
+
+ARITHMETIC = with_in_place("add sub mul div floor_divide")
+ADDS_IN_PLACE = aten("add_ sub_")
+MATRIX_PRODUCTS = aten("mm addmm addmm_ bmm baddbmm baddbmm_ _addmm_activation")
+CONVOLUTIONS = aten("conv2d convolution _convolution mkldnn_convolution")
+FUSED_OPTIMIZERS = aten("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_")
+PADS = aten("pad constant_pad_nd")
+TRIANGLES = with_in_place("triu tril")
+SHAPED_BY_SCALARS = aten("arange range")
+COUNTS_A_MASK = aten("nonzero masked_select")  # The size of their result is its count.
+USUAL_INDEX_READERS = aten(
+    "embedding _embedding_bag _embedding_bag_forward_only index index_select gather nll_loss_forward"
+)
+
+# Sparse and nested tensors.
+
+SPARSE_PARTS = aten("_indices _values indices values")  # Views, though of no storage in a trace.
+KEEPS_SPARSE = aten("clone coalesce _coalesce detach to _to_copy mul div neg sparse_mask")
+# Ops on sparse and nested tensors call these, and ops on dense ones never do.
+SPARSE_ACCESSORS = aten(
+    "crow_indices col_indices ccol_indices row_indices values _nnz _nested_tensor_size to_padded_tensor"
+)
+
+# What other threads do beside a step.
+
+# All that gloo's threads do to pack, reduce and unpack their buffers, views and allocations aside.
+RUN_BY_GLOO = aten(
+    """copy_ cat stack clone zero_ zeros fill_ add add_ div_ split_with_sizes_copy flatten_dense_tensors
+    coalesce sparse_coo_tensor _nnz sparse_dim dense_dim is_coalesced resize_"""
+)
+RECEIVES_BATCH = aten("empty set_")  # From a DataLoader's worker, through shared memory.
+
+# Clues to what a profile leaves out.
+
+# A derivative is linear in its gradient, so in a backward function these take a saved tensor.
+NONLINEAR = aten("pow sqrt rsqrt reciprocal exp log sin cos tanh sigmoid abs sgn sign eq ne lt le gt ge")
+# What these take is most often added to again at the end of a residual block. RMSNorm begins with `pow`.
+NORMALISES = aten("layer_norm group_norm rms_norm pow")
+PICKS_TOKEN = aten("argmax multinomial")  # A model's pass is over then.
+RESULT_MADE_BY = {REPEAT_INTERLEAVE: "aten::empty", BINCOUNT: "aten::zeros"}  # That call shows its size.
+# For ops that take a list of tensors, an inner op that they call on each, other than their own scalar form.
+CALLED_ON_EACH = ("aten::linalg_vector_norm", "aten::unsqueeze", RESULT_TYPE)
+# The position of a nested list, with a tensor for each rank.
+NESTED_LIST_AT = {"c10d::allgather_": 0, "c10d::gather_": 0, "c10d::reduce_scatter_": 1, "c10d::scatter_": 1}
+# For strings that have no default. The last is only part of an error message.
+LIKELY_STRINGS = {
+    **dict.fromkeys(aten("scatter_reduce segment_reduce _segment_reduce_backward"), "sum"),
+    "aten::index_reduce": "mean",
+    "aten::_linalg_check_errors": "linalg",
+}
+
+# Writes that no schema shows.
+
 _UPDATE_RUNNING_STATISTICS = aten(
     """batch_norm native_batch_norm _batch_norm_impl_index cudnn_batch_norm miopen_batch_norm instance_norm
     batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts"""
@@ -141,3 +319,7 @@ def hidden_writes(name: str, arguments: Mapping[str, Any]) -> tuple[str, ...]:
 def base_name(name: str) -> str:
     """What `aten::_foreach_add_`, `aten::add_` and `aten::add` have in common."""
     return name.removeprefix("aten::").removeprefix("_foreach_").removesuffix("_")
+
+
+def is_custom(operator: str) -> bool:
+    return operator.partition("::")[0] not in _TORCHS_NAMESPACES

@@ -186,7 +186,7 @@ class Instruction:
         op = self.op
         if self.role != CALL or self.writes or self.defines or op.operator.reads_on_host:
             return False
-        return op.name.startswith("aten::") and bool(op.results)
+        return op.name.startswith(traits.ATEN) and bool(op.results)
 
     @property
     def draws_random_numbers(self) -> bool:

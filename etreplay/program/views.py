@@ -11,9 +11,6 @@ from etreplay.core.recorded import byte_range
 from etreplay.operators import traits
 from etreplay.program.instructions import CALL, ISSUE, VIEW, Block, Instruction, Storage, Var
 
-# An out-of-place view can stand in for each of these.
-VIEWS_IN_PLACE = traits.aten("t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_")
-
 
 class Views:
     """Of instructions whose views have been marked."""
@@ -120,7 +117,7 @@ def resized(instructions: Sequence[Instruction]) -> set[Var]:
         operator = each.op.operator
         if each.role != CALL or not operator.written or not each.defines:
             continue
-        if operator.name not in VIEWS_IN_PLACE or found.intersection(each.defines):
+        if operator.name not in traits.VIEWS_IN_PLACE or found.intersection(each.defines):
             changed = each.reads[:1] if operator.reshapes_in_place else each.writes
             found.update(var for var in changed if var.reshaped)
     return found

@@ -15,6 +15,7 @@ from typing import Any
 
 from etreplay.core.collector import collector_paused
 from etreplay.core.recorded import TensorRef, leaves, map_leaves
+from etreplay.operators import traits
 from etreplay.trace.model import Node
 from etreplay.transforms.scrub import places_views, scrub
 from etreplay.transforms.scrub.magnitudes import value_positions
@@ -147,7 +148,7 @@ def _profile_patches(text: bytes) -> list[_Patch]:
     open_calls: dict[int, list[tuple[float, Node]]] = {}
     for event in events:
         name, start_us = event["name"].decode(errors="replace"), float(event["start"])
-        node = Node(len(nodes), name, thread=int(event["thread"]), schema=name * name.startswith("aten::"))
+        node = Node(len(nodes), name, thread=int(event["thread"]), schema=name * name.startswith(traits.ATEN))
         stack = open_calls.setdefault(node.thread, [])
         while stack and stack[-1][0] <= start_us:
             stack.pop()

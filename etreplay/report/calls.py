@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import cast
 
+from etreplay.operators import traits
 from etreplay.report import units
 from etreplay.report.document import Document, Listing, Section, Table, Tone, clipped, first_lines, part_note
 from etreplay.results.model import CallRow, Result, Settings
@@ -133,7 +134,7 @@ def _with_backward(timed: list[CallRow], limit: int) -> Table:
     rows = []
     for row in paired[:limit]:
         costliest_first = sorted(row.backward, key=lambda each: order.get(each.node, len(order)))
-        names = list(dict.fromkeys(each.name.removeprefix("aten::") for each in costliest_first))
+        names = list(dict.fromkeys(each.name.removeprefix(traits.ATEN) for each in costliest_first))
         rows.append(
             [
                 row.name,

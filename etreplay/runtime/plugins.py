@@ -13,15 +13,13 @@ from etreplay.core import switches
 from etreplay.core.errors import InputError
 from etreplay.core.options import Options
 from etreplay.core.text import excerpt
-from etreplay.operators import rules
+from etreplay.operators import rules, traits
 from etreplay.torch_private.dispatcher import overloads_of
-
-_IN_EVERY_TORCH = ("aten::", "prims::", "c10d::", "_c10d_functional::", "profiler::", "quantized::")
 
 
 def has_local_definitions(names: Iterable[str]) -> bool:
     """Whether this process has rules, or operators of these names, that a new one might lack."""
-    custom = {name for name in names if not name.startswith(_IN_EVERY_TORCH)}
+    custom = {name for name in names if not name.startswith(traits.IN_EVERY_TORCH)}
     return bool(rules.names_in_user_rules() or rules.collective_implementations()) or any(
         map(overloads_of, custom)
     )

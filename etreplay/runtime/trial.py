@@ -13,6 +13,7 @@ from etreplay.core.errors import ReplayError, print_if_debugging
 from etreplay.core.progress import progress
 from etreplay.core.recorded import map_leaves, strides_of
 from etreplay.core.text import first_line
+from etreplay.operators import traits
 from etreplay.operators.enums import TORCH_DTYPES, name_of
 from etreplay.program.codegen import Writer
 from etreplay.program.inputs import placeholder
@@ -25,7 +26,6 @@ from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.timing import synchronize
 from etreplay.torch_private.modes import lacks_cuda, needs_real_data, quiet_failures
 
-_ITEMS = ("aten::item", "aten::_local_scalar_dense")
 _RECORDED_PRECISION = 1e-6
 
 
@@ -182,7 +182,11 @@ class _Trial:
 
     def _note_scalar(self, instruction: Instruction, returned: list[Any]) -> None:
         op = instruction.op
-        if op.name not in _ITEMS or self._fake or not (op.results and isinstance(op.results[0], int | float)):
+        if (
+            op.name not in traits.RETURNS_ITEM
+            or self._fake
+            or not (op.results and isinstance(op.results[0], int | float))
+        ):
             return
         recorded, replayed = op.results[0], returned[0]
         self.findings.scalars.append(ScalarRow(self._program.rank, op.id, recorded, replayed))

@@ -202,7 +202,7 @@ def _needs_recorded_dtypes(instruction: Instruction) -> bool:
     if instruction.role != CALL:
         return instruction.role == ISSUE
     name = instruction.op.name
-    if not name.startswith("aten::") or any(part in name for part in _FIXED_PRECISION):
+    if not name.startswith(traits.ATEN) or any(part in name for part in _FIXED_PRECISION):
         return True
     return instruction.draws_random_numbers or instruction.overload is torch.ops.aten.view.dtype
 

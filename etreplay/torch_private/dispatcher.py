@@ -78,8 +78,6 @@ def is_view(name: str) -> bool:
 
 def is_composite(overload: Overload) -> bool:
     """Whether it runs above autograd, where it can see requires_grad and save its inner results."""
-    if overload.name() == "aten::_fused_rms_norm":
-        return False  # That is only its fallback. On a GPU, where alone it is called, it is one kernel.
     return torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "CompositeImplicitAutograd")
 
 
@@ -105,9 +103,8 @@ def has_kernel(overload: Overload, device_type: str) -> bool:
 
 def takes_numbers(name: str) -> bool:
     """Whether a Python number may stand in its Tensor arguments."""
-    return name.startswith("aten::") and torch._C._should_allow_numbers_as_tensors(
-        name.removeprefix("aten::")
-    )
+    namespace, _, base = name.partition("::")
+    return namespace == "aten" and torch._C._should_allow_numbers_as_tensors(base)
 
 
 def builtin(overload: Overload) -> Callable[..., Any]:
@@ -118,7 +115,8 @@ def builtin(overload: Overload) -> Callable[..., Any]:
 
 def bindings(name: str) -> Iterator[Callable[..., Any]]:
     """torch's own Python functions of that name. Which overload each reaches depends on the arguments."""
-    if not name.startswith("aten::"):
+    namespace, _, base = name.partition("::")
+    if namespace != "aten":
         return
     native: Any = torch._C
     homes = (
@@ -130,7 +128,7 @@ def bindings(name: str) -> Iterator[Callable[..., Any]]:
         native._special,
     )
     for home in homes:
-        function = getattr(home, name.removeprefix("aten::"), None)
+        function = getattr(home, base, None)
         if callable(function):
             yield function
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from etreplay.core.collectives import IN_PLACE, POINT_TO_POINT, Collective, kind_of
 from etreplay.core.recorded import Group, TensorRef, leaves
+from etreplay.operators import traits
 from etreplay.operators.resolve import Operator
 from etreplay.operators.rules import Call, DeclaredCollective
 from etreplay.trace import limits
@@ -75,7 +76,7 @@ def read_record(node: Node) -> Record | None:
 
 
 def from_c10d(node: Node, operator: Operator, trace: Trace) -> Collective | None:
-    form = _FORMS.get(node.name.removeprefix("c10d::"), (None,))[0]
+    form = _FORMS.get(node.name.removeprefix(traits.C10D), (None,))[0]
     if form is None or len(node.inputs) < 2:
         return None
     kind = kind_of(form)
@@ -248,7 +249,7 @@ def _implied_size(collective: Collective) -> int | None:
 def _functional_arguments(node: Node) -> dict[str, str]:
     """A functional collective above the c10d op names the group and the reduction."""
     outer = node.parent
-    if outer is None or not outer.name.startswith("_c10d_functional"):
+    if outer is None or not outer.name.startswith(traits.FUNCTIONAL):
         return {}
     strings = [value for value in outer.inputs if isinstance(value, str)]
     keys = [key for key in ("reduce_op", "group_name") if f" {key}" in outer.schema]

@@ -15,8 +15,6 @@ from etreplay.operators.resolve import Operator, Operators
 from etreplay.torch_private.dispatcher import is_pointwise
 from etreplay.trace.model import PYTHON_LAYERS, Node, inner_ops, walk
 
-_WRITE_NOTHING_REAL = traits.ALLOCATES | traits.FILLS_WITH_CONSTANT | traits.aten("resize_ resize_as_")
-
 
 def tensors(tree: list) -> Iterable[TensorRef]:
     return leaves(tree, TensorRef)
@@ -41,7 +39,7 @@ class Descent:
         hidden_views: dict[int, tuple[TensorRef, Node]] = {}
         for node in outermost:
             if hidden_storages or hidden_views:
-                if node.name != "aten::lift_fresh":  # Its argument is new, whatever had that address before.
+                if node.name != traits.LIFT_FRESH:  # Its argument is new, whatever had that address before.
                     self._find_reads(node.inputs, hidden_storages, hidden_views)
                 for ref in tensors(node.outputs):
                     hidden_storages.pop(ref.storage, None)
@@ -122,7 +120,7 @@ class Descent:
 def _forget_copies(kernel: Node, storages: dict) -> None:
     """Backward reads the copy that autograd took inside an in-place op, not what had its address before."""
     for child in kernel.children:
-        if child.name == "aten::clone":
+        if child.name == traits.CLONE:
             for ref in tensors(child.outputs):
                 storages.pop(ref.storage, None)
 
@@ -138,7 +136,7 @@ def children_compute(node: Node, operator: Operator, operators: Operators) -> bo
         if child.name in traits.ALLOCATES:
             blank |= made
             computed -= made
-        if child.name in _WRITE_NOTHING_REAL or inner.view:
+        if child.name in traits.COMPUTES_NOTHING or inner.view:
             continue
         written = _storages_at(child.inputs, inner.written)
         read = {ref.storage for ref in tensors(child.inputs) if ref.numel}
@@ -160,7 +158,7 @@ def _only_redispatches(node: Node) -> bool:
     last = node.children[-1]
     if not last.schema:
         return last.name in PYTHON_LAYERS
-    if last.name != node.name or any(child.name != "aten::to" for child in node.children[:-1]):
+    if last.name != node.name or any(child.name != traits.TO for child in node.children[:-1]):
         return False
     if last.schema == node.schema:
         return True
@@ -193,9 +191,9 @@ def with_saved_copies(ops: list[Op]) -> list[Op]:
     for op in ops:
         if op.operator.written and op.kind == COMPUTE:
             for child in op.node.children:
-                if child.name == "aten::clone":
+                if child.name == traits.CLONE:
                     copies.append((op, child))
-                elif child.name != "aten::detach":  # A checkpoint's hook saves the other operands so.
+                elif child.name != traits.DETACH:  # A checkpoint's hook saves the other operands so.
                     break
     if not copies:
         return ops

@@ -9,12 +9,6 @@ from etreplay.operators import traits
 from etreplay.trace.model import Node, Trace, is_marker, walk
 from etreplay.trace.nesting import has_end_order
 
-# All that gloo's threads do to pack, reduce and unpack their buffers, views and allocations aside.
-_GLOO_OPS = traits.aten(
-    """copy_ cat stack clone zero_ zeros fill_ add add_ div_ split_with_sizes_copy flatten_dense_tensors
-    coalesce sparse_coo_tensor _nnz sparse_dim dense_dim is_coalesced resize_"""
-)
-_RECEIVES_BATCH = traits.aten("empty set_")
 COMPILED_CODE = ("Torch-Compiled Region", "## Call CompiledFxGraph")
 
 
@@ -26,7 +20,7 @@ def worker_ops(trace: Trace, outermost: list[Node]) -> set[int]:
     gloo = False
     for node in trace.nodes:
         if node.schema:
-            if node.name.startswith("c10d::"):
+            if node.name.startswith(traits.C10D):
                 own_threads.add(node.thread)
         elif node.name.startswith("gloo:"):
             gloo = True
@@ -42,7 +36,7 @@ def worker_ops(trace: Trace, outermost: list[Node]) -> set[int]:
     return {
         node.id
         for nodes in others.values()
-        if (gloo and all(node.name in _GLOO_OPS or not _does_work(node) for node in nodes))
+        if (gloo and all(node.name in traits.RUN_BY_GLOO or not _does_work(node) for node in nodes))
         or (is_ordered and _runs_parallel_loops(nodes, own))
         for node in nodes
     }
@@ -100,7 +94,7 @@ def _only_pins(nodes: list[Node]) -> bool:
     if any(node.parent and not is_marker(node.parent) for node in nodes):
         return False
     names = {node.name for node in nodes}
-    return not names.isdisjoint(traits.PINS_MEMORY) or names <= _RECEIVES_BATCH
+    return not names.isdisjoint(traits.PINS_MEMORY) or names <= traits.RECEIVES_BATCH
 
 
 def compile_time_ops(work: list[Node], labels: list[Node]) -> set[int]:

@@ -13,7 +13,7 @@ from etreplay.graph.collectives.waits import SizedReceives
 from etreplay.graph.model import COLLECTIVE, COMPUTE, KERNEL, WAIT, Context, Op
 from etreplay.graph.select.descent import Descent, tensors
 from etreplay.graph.triton import KernelSource, is_kernel, kernel_operator, kernel_source
-from etreplay.operators import rules
+from etreplay.operators import rules, traits
 from etreplay.operators.resolve import Operator, Operators
 from etreplay.trace.model import (
     EVALUATE_LABEL,
@@ -34,10 +34,8 @@ _NOT_A_SCOPE = (MARKER_PREFIX, STEP_LABEL, "gloo:", "nccl:")
 _BACKWARD_LABELS = (EVALUATE_LABEL, "torch.distributed.ddp.reducer::")
 _PHASE_LABELS = {OPTIMIZER_LABEL: "optimizer", "enumerate(DataLoader)": "data"}
 _COMPILER_LABELS = ("(dynamo_timed)", "_compile.compile_inner")
-_COMMUNICATION = ("c10d::", "_c10d_functional")
 # torch registers these only once FSDP or DTensor is imported. All their work is in the ops that they call.
 _TORCH_WRAPPERS = ("fsdp::", "_dtensor::")
-_WAIT_TENSOR = "_c10d_functional::wait_tensor"
 _SIZES_ONLY = "the trace gives only its duration, not its operator or arguments"
 _COPIED_OUT_OF_SCRATCH = ("reduce_scatter_base", "reduce_scatter_coalesced")
 
@@ -81,7 +79,7 @@ def _does_work(node: Node) -> bool:
 
 def _lacks_schema(node: Node) -> bool:
     """An operator call that could pass for a label, and so vanish."""
-    return node.name.startswith("aten::") and node.scope != SCOPE_USER and not node.children
+    return node.name.startswith(traits.ATEN) and node.scope != SCOPE_USER and not node.children
 
 
 def _only_wraps(node: Node, operator: Operator) -> bool:
@@ -126,7 +124,7 @@ class Selector:
                     continue
                 if not node.schema:
                     below = self._label(node, context)
-                elif node.name.startswith(_COMMUNICATION):
+                elif node.name.startswith(traits.COMMUNICATION):
                     below = self._communication(node, context)
                 else:
                     below = self._compute(node, context, node.id in around_collectives)
@@ -138,7 +136,9 @@ class Selector:
     def _open_around_collectives(self) -> set[int]:
         around: set[int] = set()
         for node in [
-            node for node in self._trace.nodes if node.name.startswith("c10d::") or node.name == PARAM_COMMS
+            node
+            for node in self._trace.nodes
+            if node.name.startswith(traits.C10D) or node.name == PARAM_COMMS
         ]:
             parent = node.parent
             while parent is not None and parent.id not in around:
@@ -151,10 +151,10 @@ class Selector:
         operator = self._operators[node.schema]
         if operator.handle is None and operator.name in self._declared:
             self._add_declared(node, operator, context)
-        elif node.name.startswith("profiler::") or _only_wraps(node, operator):
+        elif node.name.startswith(traits.PROFILER) or _only_wraps(node, operator):
             return self._passed_over(node)
         elif (holds_collective and not operator.refused) or self._descent.opens(node, operator):
-            if operator.handle is None or (node.id in self._failed and not node.name.startswith("aten::")):
+            if operator.handle is None or (node.id in self._failed and not node.name.startswith(traits.ATEN)):
                 self.not_run[operator] += 1
             return node.children
         elif self._scratch and self._is_backend_copy(node):
@@ -191,17 +191,19 @@ class Selector:
         return node.children
 
     def _communication(self, node: Node, context: Context) -> list[Node] | None:
-        if node.name.startswith("c10d::"):
+        if node.name.startswith(traits.C10D):
             found = read.from_c10d(node, self._operators[node.schema], self._trace)
             if found is None:
                 return self._compute(node, context, False)
             self._add_collective(node, context, found, "")
             if found.form in _COPIED_OUT_OF_SCRATCH:
-                clones = (child for child in inner_ops(node) if child.name == "aten::clone")
+                clones = (child for child in inner_ops(node) if child.name == traits.CLONE)
                 self._scratch |= {(ref.id, ref.storage) for clone in clones for ref in tensors(clone.outputs)}
             # gloo files the caller's later ops under a pending send or receive.
             return node.children if found.kind in POINT_TO_POINT and not found.work else None
-        if node.name == _WAIT_TENSOR and not any(child.name == "PythonSubclass" for child in node.children):
+        if node.name == traits.WAIT_TENSOR and not any(
+            child.name == "PythonSubclass" for child in node.children
+        ):
             self._add_wait(node, context, node.inputs)
             return None
         if not node.children and not node.name.endswith("_wrap_tensor_autograd"):
@@ -218,10 +220,10 @@ class Selector:
     def _is_backend_copy(self, node: Node) -> bool:
         """gloo reduces into a clone, then copies this rank's chunk out on the thread that waits."""
         used = {(ref.id, ref.storage) for ref in tensors(node.inputs)} & self._scratch
-        if used and node.name == "aten::chunk":
+        if used and node.name == traits.CHUNK:
             self._scratch = self._scratch - used | {(ref.id, ref.storage) for ref in tensors(node.outputs)}
             return True
-        if used and node.name == "aten::copy_":
+        if used and node.name == traits.COPY_IN_PLACE:
             done = {storage for _, storage in used}
             self._scratch = {key for key in self._scratch if key[1] not in done}
             return True

@@ -10,6 +10,7 @@ import torch
 
 from etreplay.core.recorded import Opaque, Packed, leaves, strides_of
 from etreplay.graph.model import COLLECTIVE, WAIT, Buffer, Graph, Number, Op, StorageOf, Value
+from etreplay.operators import traits
 from etreplay.operators.enums import ENUMS
 from etreplay.trace.model import EVALUATE_LABEL, SCOPE_BACKWARD, Node
 
@@ -44,7 +45,7 @@ def distinct_calls(graph: Graph) -> list[Distinct]:
 
 
 def communicates(op: Op) -> bool:
-    return op.kind in (COLLECTIVE, WAIT) or op.name.startswith(("c10d::", "_c10d_functional"))
+    return op.kind in (COLLECTIVE, WAIT) or op.name.startswith(traits.COMMUNICATION)
 
 
 def _key(op: Op) -> tuple:

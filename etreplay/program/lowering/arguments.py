@@ -8,7 +8,7 @@ import torch
 
 from etreplay.core.recorded import Opaque, Packed, Parameter, leaves
 from etreplay.graph.model import Number, Op, Value
-from etreplay.operators import plausible_values
+from etreplay.operators import plausible_values, traits
 from etreplay.operators.enums import ENUMS, TORCH_DTYPES
 from etreplay.program.instructions import Var
 from etreplay.program.placement import Placement
@@ -86,7 +86,7 @@ class Arguments:
             recorded["device"] = recorded["device"] or result.ref.device or None
             if recorded.get("dtype", 0) is None and result.dtype in _DEFAULT_DTYPES:
                 recorded["dtype"] = list(TORCH_DTYPES).index(result.dtype)
-        elif op.name == "aten::to" and op.allocates(result) and not placement.as_recorded:
+        elif op.name == traits.TO and op.allocates(result) and not placement.as_recorded:
             recorded["copy"] = True  # Or a transfer between what is now one device would be no work at all.
 
     def _convert(self, value: Any, parameter: Parameter) -> Any:

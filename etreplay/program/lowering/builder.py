@@ -157,7 +157,7 @@ def op_info(op: Op) -> OpInfo:
     info.is_rounded = bool(op.node.attr("rounded"))
     info.is_async_copy = name in traits.TRANSFERS and bool(op.call().get("non_blocking"))
     info.is_dropout_mask = (
-        name == "aten::bernoulli_" and parent is not None and parent.name == "aten::dropout"
+        name == traits.BERNOULLI_IN_PLACE and parent is not None and parent.name == traits.DROPOUT
     )
     info.synchronises = why_it_may_synchronise(op)
     if op.operator.random:

@@ -21,9 +21,7 @@ from etreplay.program.instructions import Storage, Var
 _NOTHING: frozenset[Storage] = frozenset()
 _MOST_TRACKED = 16
 _WIDE_INTEGERS = ("int32", "int64")
-_LEAVE_BLANK = traits.ALLOCATES | traits.aten("resize_ resize_as_")
 _SMALL = 1024  # Elements. torch's own C++ fills such tensors from lists without an op.
-_TAKE_IN_DATA = traits.aten("lift_fresh to _to_copy copy_ pin_memory _pin_memory is_pinned record_stream")
 
 
 class Content(NamedTuple):
@@ -210,7 +208,7 @@ def read_before_written(graph: Graph, runs: Callable[[Op], bool]) -> set[Buffer]
                 if not (runs(op) and _initialises(op, value)):
                     found.add(value.buffer)
             blank -= {value.buffer for value in touched}
-        if op.operator.name in _LEAVE_BLANK:
+        if op.operator.name in traits.LEAVES_BLANK:
             blank |= {v.buffer for v in leaves(op.results, Value) if v.numel and op.allocates(v)}
     return found
 
@@ -241,11 +239,11 @@ def filled_unseen(graph: Graph) -> list[Notice]:
 
 def _computes(op: Op) -> bool:
     """Data from Python arrives through a copy, and a custom op may write without saying so."""
-    return op.kind == COMPUTE and op.name.startswith("aten::") and op.name not in _TAKE_IN_DATA
+    return op.kind == COMPUTE and op.name.startswith(traits.ATEN) and op.name not in traits.TAKES_IN_DATA
 
 
 def _uses_contents(op: Op) -> bool:
-    if op.name == "aten::lift_fresh":
+    if op.name == traits.LIFT_FRESH:
         return True
     return not (op.only_aliases or op.operator.reshapes_in_place or op.name in traits.IGNORES_FIRST_CONTENTS)
 
@@ -256,4 +254,4 @@ def _initialises(op: Op, value: Value) -> bool:
     if op.kind == COLLECTIVE:
         return value not in op.args[0]
     # Nothing says whether a custom op reads what it writes, but no program hands it garbage to read.
-    return op.operator.has_out or op.name in traits.OVERWRITES or not op.name.startswith("aten::")
+    return op.operator.has_out or op.name in traits.OVERWRITES or not op.name.startswith(traits.ATEN)

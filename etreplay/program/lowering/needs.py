@@ -7,7 +7,7 @@ from etreplay.core.dtypes import is_inexact
 from etreplay.core.recorded import TensorRef, leaves, may_be_offsets
 from etreplay.graph.model import Op, Value
 from etreplay.graph.select.descent import tensors
-from etreplay.operators import rules
+from etreplay.operators import rules, traits
 from etreplay.operators.domains import Between, Domain, Mask, Offsets
 from etreplay.operators.plausible_values import preferences
 from etreplay.operators.resolve import Operators
@@ -64,7 +64,7 @@ def _paired(call: Call, needs: Mapping[str, Any], kind: type) -> Iterator[tuple[
 def _recorded_non_zeros(op: Op) -> list[tuple[Value, Domain]]:
     """The result shows no count, but the search for the elements, inside the op, does."""
     source = op.reads[0]
-    found = (ref for node in op.inner_calls if node.name == "aten::nonzero" for ref in tensors(node.outputs))
+    found = (ref for node in op.inner_calls if node.name == traits.NONZERO for ref in tensors(node.outputs))
     count = next((ref.shape[0] for ref in found if ref.shape), None)
     return [(source, Mask(count))] if count is not None and source.ref.storage else []
 
@@ -81,7 +81,7 @@ def _inherited(op: Op, arguments: list[Value], operators: Operators) -> list[tup
         if rule and len(node.inputs) == len(operator.recorded):
             call = Call(operator.name, dict(zip(operator.names, node.inputs, strict=True)), node.outputs)
             pairs = list(_paired(call, rule(call), TensorRef))
-        elif operator.name == "aten::item" and node.outputs and type(node.outputs[0]) is int:
+        elif operator.name == traits.ITEM and node.outputs and type(node.outputs[0]) is int:
             # It read a size or a position from the tensor, and the rest of the trace builds on that one.
             whole = {value.ref.storage for value in arguments if value.numel == 1}
             recorded = Between(node.outputs[0], node.outputs[0])
@@ -91,7 +91,7 @@ def _inherited(op: Op, arguments: list[Value], operators: Operators) -> list[tup
                 applies = ref.shape == value.shape or isinstance(domain, Between)
                 if applies and ref.storage == value.ref.storage:
                     found.setdefault(value, domain)
-    if op.saved and not op.name.startswith("aten::"):
+    if op.saved and not op.name.startswith(traits.ATEN):
         # Nothing is known of a custom op, except that it accepted what was recorded.
         for value in arguments:
             if value in op.saved and (bounds := op.saved[value].range):

@@ -19,16 +19,13 @@ from etreplay.program.model import Program
 from etreplay.program.passes.regions import change_regions, empty_like
 from etreplay.torch_private.modes import fake_tensors, quiet_failures
 
-_CONVOLUTIONS = traits.aten("conv2d convolution _convolution mkldnn_convolution")
-_CONVOLUTION_BACKWARD = "aten::convolution_backward"
-
 
 def convolve_channels_last(program: Program) -> Program:
     """Unchanged unless a real model would be channels-last, and nothing depends on the recorded layout."""
     regions = [each.body for each in program.instructions if each.body]
     compiled = [(region, each) for region in regions for each in region.instructions]
     forward = next(((region, each) for region, each in compiled if _images_at(each) == 0), None)
-    if not (forward and any(each.op.name == _CONVOLUTION_BACKWARD for _, each in compiled)):
+    if not (forward and any(each.op.name == traits.CONVOLUTION_BACKWARD for _, each in compiled)):
         return program
     region, convolution = forward
     changed = change_regions(program, lambda body: replace(body, instructions=list(_converting(body))))
@@ -46,10 +43,10 @@ def convolve_channels_last(program: Program) -> Program:
 def _images_at(instruction: Instruction) -> int | None:
     """For a 2-d convolution or its backward: the position of the argument whose layout it follows."""
     name = instruction.op.name
-    is_convolution = name in _CONVOLUTIONS or name == _CONVOLUTION_BACKWARD
+    is_convolution = name in traits.CONVOLUTIONS or name == traits.CONVOLUTION_BACKWARD
     if not (is_convolution and instruction.role == CALL and instruction.overload):
         return None
-    position = 1 if name == _CONVOLUTION_BACKWARD else 0
+    position = 1 if name == traits.CONVOLUTION_BACKWARD else 0
     return position if len(instruction.args[position].ref.shape) == 4 else None
 
 

@@ -21,10 +21,8 @@ from etreplay.program.views import UnreadWrites, Views, overlap, resized
 from etreplay.torch_private.modes import fake_tensors, lacks_cuda, needs_real_data, quiet_failures
 
 _MOST_OPS = 3000  # Inductor's time per op grows with the size of its graph.
-_COSTS_NOTHING = traits.ALLOCATES | traits.FILLS_WITH_CONSTANT
 _SEED_FROM_OUTSIDE = "its random state comes from outside its region, and moves to the GPU under capture"
 _DYNAMIC_SHAPE = "the shape of its result depends on data"
-_FUSED_OPTIMIZERS = traits.aten("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_")
 
 
 def form_regions(program: Program) -> Program:
@@ -154,7 +152,7 @@ class _Region:
         for var in (*instruction.reads, *instruction.defines):
             roots, root = self._roots[var.storage], self._views.root(var)
             roots[root] = roots.get(root, False) or var in instruction.writes
-        is_work = instruction.role == CALL and instruction.op.name not in _COSTS_NOTHING
+        is_work = instruction.role == CALL and instruction.op.name not in traits.COMPUTES_NOTHING
         self._unread.add(instruction, counts=is_work)
 
 
@@ -198,7 +196,7 @@ def _ruled_out(instruction: Instruction, program: Program, changing: set[Var]) -
         return "it makes random data on the host, which is no part of a model that runs on a GPU"
     if op.is_triton:
         return "it is a compiled kernel already"
-    if op.name in _FUSED_OPTIMIZERS:
+    if op.name in traits.FUSED_OPTIMIZERS:
         return "it is one fused kernel already"
     if not all(var.is_plain for var in touched):
         return "it uses a sparse, quantised or opaque tensor"

@@ -10,7 +10,7 @@ from etreplay.core.recorded import extent
 from etreplay.operators import traits
 from etreplay.program.instructions import CALL, ISSUE, VIEW, WAIT, Expected, Instruction, Var, helper
 from etreplay.program.model import Program
-from etreplay.program.views import VIEWS_IN_PLACE, Views, resized
+from etreplay.program.views import Views, resized
 
 aten = torch.ops.aten
 _BY_SHAPE = {
@@ -93,14 +93,14 @@ def _as_view(instruction: Instruction, views: Views, changing: set[Var]) -> Inst
     overload, args = instruction.overload, instruction.args
     if overload is None or instruction.writes or not instruction.returns_only_aliases:
         return None
-    if not overload.name().startswith("aten::") or not all(var.is_plain for var in instruction.reads):
+    if not overload.name().startswith(traits.ATEN) or not all(var.is_plain for var in instruction.reads):
         return None
     if changing.intersection([*instruction.reads, *instruction.defines]):
         return None
     if overload in _BY_SHAPE:
         overload, args = _BY_SHAPE[overload], [args[0], list(args[1].ref.shape)]
-    elif instruction.role == CALL and instruction.op.name in VIEWS_IN_PLACE:
-        packet = getattr(aten, instruction.op.name.removeprefix("aten::").removesuffix("_"))
+    elif instruction.role == CALL and instruction.op.name in traits.VIEWS_IN_PLACE:
+        packet = getattr(aten, instruction.op.name.removeprefix(traits.ATEN).removesuffix("_"))
         overload = getattr(packet, instruction.op.operator.overload_name or "default")
     if overload is aten.as_strided.default:
         # Its offset counts from the start of the storage, which a compiler sees only through the root.

@@ -175,7 +175,7 @@ def _needs_stream(instruction: Instruction) -> bool:
     op = instruction.op
     if instruction.role == ISSUE and op.stream is not None:
         return True  # A barrier too, which has no tensors.
-    if instruction.role == CALL and op.name == "aten::record_stream":
+    if instruction.role == CALL and op.name == traits.RECORD_STREAM:
         return False  # Its schema says that it writes, but it only tells the allocator.
     if instruction.has_no_effect and not any(each.is_new for each in leaves(list(op.results), Expected)):
         return False

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from etreplay.core.files import raise_write_error
+from etreplay.operators import traits
 from etreplay.recorder.folder import Draft
 from etreplay.recorder.observe import kineto_events
 from etreplay.recorder.observe.allocations import ALIVE_MARK, MEMORY_MARKS, Marks
@@ -190,7 +191,7 @@ def _own_nodes(trace: RawTrace) -> Iterator[RawNode]:
             in_own_ops[node.thread] = node.name == OWN_OPS_MARK
             yield node
         elif node.name.startswith((*MEMORY_MARKS, SITE_MARK)) or (
-            in_own_ops.get(node.thread) and node.name.startswith("aten::")
+            in_own_ops.get(node.thread) and node.name.startswith(traits.ATEN)
         ):
             yield node
 
@@ -245,7 +246,7 @@ def _add_note(entries: Entries, trace: RawTrace, node: RawNode, note: Note) -> N
 
 def _is_compute(node: RawNode) -> bool:
     """False for labels and collectives, which stay open while their tensors change or are freed."""
-    return node.name.count("::") == 1 and not node.name.startswith("c10d::")
+    return node.name.count("::") == 1 and not node.name.startswith(traits.C10D)
 
 
 def _tensors(values: list[Any], types: list[str]) -> Iterator[tuple[int | None, list[Any]]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from etreplay.core.recorded import is_custom
+from etreplay.operators.traits import is_custom
 from etreplay.recorder.observe.kineto_events import mapped
 from etreplay.torch_private.recording import registration_of
 

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from etreplay.core.dtypes import dtype_name
+from etreplay.operators import traits
 from etreplay.recorder.observe import captures
 from etreplay.recorder.observe.annotate import NOTE_MARK, OWN_OPS_MARK, Note
 from etreplay.recorder.observe.live_tensors import LiveTensors
-from etreplay.recorder.observe.observers import SPARSE_ACCESSORS, StackPadding
+from etreplay.recorder.observe.observers import StackPadding
 from etreplay.recorder.observe.packed_weights import holds_packed_weights
 from etreplay.recorder.observe.threads import ThreadPauser
 from etreplay.torch_private import recording
@@ -27,21 +28,6 @@ from etreplay.torch_private.recording import (
     takes_over_dispatch,
 )
 
-_ARITHMETIC = {
-    f"aten::{name}{suffix}" for name in ("add", "sub", "mul", "div", "floor_divide") for suffix in ("", "_")
-}
-_USUAL_INDEX_READERS = {
-    f"aten::{name}"
-    for name in (
-        "embedding",
-        "_embedding_bag",
-        "_embedding_bag_forward_only",
-        "index",
-        "index_select",
-        "gather",
-        "nll_loss_forward",
-    )
-}
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _INTEGER_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _COPY = torch.ops.aten.copy_.default  # Every transfer ends in it.
@@ -59,7 +45,7 @@ class CallNotes:
         self._packed_numbers: dict[int, int] = {}  # By the hash of the C++ object.
         self.padding = StackPadding()
         self.tensors = LiveTensors()
-        self._accessors = set(recording.operators_named(SPARSE_ACCESSORS.__contains__))
+        self._accessors = set(recording.operators_named(traits.SPARSE_ACCESSORS.__contains__))
         self._failure: Exception | None = None
         self._pauser = ThreadPauser()
         self._numbers = itertools.count()
@@ -168,8 +154,10 @@ def _pinned_positions(*sides: Any) -> list[int]:
 
 def _lossy_operators() -> Iterator[Operator]:
     """The ops whose arguments get lost: Python numbers, lists too long for Kineto, and C++ objects."""
-    yield from filter(recording.takes_numbers_as_tensors, recording.operators_named(_ARITHMETIC.__contains__))
-    for operator in recording.operators_named(lambda name: name.startswith(("aten::_foreach_", "c10d::"))):
+    yield from filter(
+        recording.takes_numbers_as_tensors, recording.operators_named(traits.ARITHMETIC.__contains__)
+    )
+    for operator in recording.operators_named(lambda name: name.startswith((traits.FOREACH, traits.C10D))):
         if any(kind.endswith(("List[number]", _GROUP)) for kind in _parameter_types(operator)):
             yield operator
 
@@ -182,7 +170,7 @@ def _quantised_operators() -> Iterator[Operator]:
 
 def _integer_readers(input_types: dict[str, set[str]] | None) -> Iterator[Operator]:
     if input_types is None:
-        yield from recording.operators_named(_USUAL_INDEX_READERS.__contains__)
+        yield from recording.operators_named(traits.USUAL_INDEX_READERS.__contains__)
         return
     for operator in recording.operators_named(lambda name: name in input_types and "c10d" not in name):
         kinds = _parameter_types(operator)

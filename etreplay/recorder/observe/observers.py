@@ -38,14 +38,6 @@ _TORCH_LOG_LINES = re.compile(
 _SETTLE_SECONDS = 0.1
 _open_traces: list[Path] = []
 
-# Ops on sparse and nested tensors call these, and ops on dense ones never do. See StackPadding.
-SPARSE_ACCESSORS = {
-    f"aten::{name}"
-    for name in (
-        *("crow_indices", "col_indices", "ccol_indices", "row_indices", "values", "_nnz"),
-        *("_nested_tensor_size", "to_padded_tensor"),
-    )
-}
 _FIRST_ENTRIES = 1000
 _MORE_ENTRIES = 8  # For an accessor and the ops around it.
 

@@ -11,12 +11,13 @@ from statistics import median_low
 from typing import Protocol, TypeVar
 
 from etreplay.core.notice import Notice
+from etreplay.operators import traits
 from etreplay.trace.kineto.read import NAMES
 from etreplay.trace.model import STEP_LABEL, Node, walk
 from etreplay.trace.parsing.parsed import Damage
 
 # An operator returns before the call around it does. Labels, and c10d's calls, may stay open for longer.
-_OPERATOR = re.compile(r"(?!c10d::|profiler::)\w+::\w+", re.ASCII)
+_OPERATOR = re.compile(rf"(?!{traits.C10D}|{traits.PROFILER})\w+::\w+", re.ASCII)
 _DAY_US = 86_400e6
 _MINUTE_US = 60e6
 _ROUNDING_US = 2.0  # Old profiles hold whole microseconds.

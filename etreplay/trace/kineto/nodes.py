@@ -11,6 +11,7 @@ from typing import Any
 from etreplay.core.dtypes import DTYPES, dtype_name
 from etreplay.core.errors import InputError
 from etreplay.core.recorded import Timing
+from etreplay.operators import traits
 from etreplay.trace import limits
 from etreplay.trace.kineto.arguments import Layout
 from etreplay.trace.kineto.impossible_times import no_kernels
@@ -204,7 +205,7 @@ def describe_collectives(nodes: dict[Call, Node], timeline: Timeline) -> None:
             sequence = 2 * number + is_transfer.get(key, False)
         elif name == "wait":
             waiting = in_flight[group] or next(filter(None, in_flight.values()), deque())
-            take = waiting.pop if issuer and issuer.name.startswith("c10d::") else waiting.popleft
+            take = waiting.pop if issuer and issuer.name.startswith(traits.C10D) else waiting.popleft
             sequence, group = take() if waiting else 0, ""
         elif name not in _NEVER_AWAITED and _has_wait(call):
             in_flight[group].append(sequence)
@@ -216,7 +217,7 @@ def describe_collectives(nodes: dict[Call, Node], timeline: Timeline) -> None:
 def _has_wait(record: Call) -> bool:
     """A synchronous call has none. DDP waits for its buckets through futures, which leave no record."""
     call = record.outer
-    if call and call.name.startswith("c10d::") and b'"False"' in call.arguments:
+    if call and call.name.startswith(traits.C10D) and b'"False"' in call.arguments:
         return False
     return not (call and call.outer and call.outer.name.startswith(f"{EVALUATE_LABEL}: torch::autograd::"))
 

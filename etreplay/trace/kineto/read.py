@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from etreplay.operators import traits
 from etreplay.trace.kineto.python_frames import Frame, shows_a_site
 from etreplay.trace.parsing.parsed import Damage
 from etreplay.trace.parsing.scanner import Item, Layout, Scanner, header_value
@@ -40,7 +41,7 @@ _LAYOUT = Layout("event", re.compile(rb'"traceEvents"\s*:\s*\[|\A\s*\[(?=\s*\{)'
 NAMES = {"mps": "Apple GPU", "npu": "Ascend NPU", "xpu": "Intel GPU", "hpu": "Gaudi", "mtia": "MTIA"}
 # By torch's number for the device type, which an allocation gives.
 _ALLOCATED_ON = {1: "cuda", 6: "cuda", 12: "xpu", 13: "mps", 15: "hpu", 19: "mtia"}
-# As in the categories `async_npu` and `xpu_runtime`, and the op `aten::_mps_convolution`.
+# As in the categories `async_npu` and `xpu_runtime`, and the op `_mps_convolution`.
 _WORD = re.compile(rf"(?<![a-z0-9])({'|'.join(NAMES)})(?![a-z0-9])")
 
 
@@ -148,7 +149,7 @@ def accelerator_of(
     categories: Iterable[str], ops: Iterable[str], device_types: Iterable[int | None]
 ) -> str | None:
     """torch's name for the device type, or None if nothing shows one."""
-    words = (*categories, *(name for name in ops if name.startswith(("aten::", "npu::", "hpu::"))))
+    words = (*categories, *(name for name in ops if name.startswith((traits.ATEN, "npu::", "hpu::"))))
     named = (found[1] for word in sorted(words) if (found := _WORD.search(word.lower())))
     allocated = (_ALLOCATED_ON[each] for each in device_types if each in _ALLOCATED_ON)
     return next(named, None) or next(allocated, None)

@@ -14,6 +14,7 @@ from typing import Any
 
 from etreplay.core.intervals import Interval
 from etreplay.core.recorded import JITTER_US, NO_SITE, CallSite, Kernel, KernelKey
+from etreplay.operators import traits
 from etreplay.trace.kineto.arguments import packed
 from etreplay.trace.kineto.impossible_times import (
     end_time,
@@ -57,7 +58,7 @@ _GLOO_CALLS = {
     "scatter": ("::scatter_",),
     "recvAnySource": ("recv_any",),
 }
-_COLLECTIVES = ("c10d::", "gloo:", PARAM_COMMS)
+_COLLECTIVES = (traits.C10D, "gloo:", PARAM_COMMS)
 _LATENCY_US = 20.0  # Once nothing holds it back, a kernel starts within this time.
 
 
@@ -410,13 +411,13 @@ def _calls_around(inner: Call | None, end_us: float) -> list[Call]:
 
 def _attach_gloo_spans(threads: list[list[Call]]) -> None:
     """Give each gloo span to the oldest fitting c10d call without one: gloo starts work in call order."""
-    relevant = [call for calls in threads for call in calls if call.name.startswith(("c10d::", "gloo:"))]
+    relevant = [call for calls in threads for call in calls if call.name.startswith((traits.C10D, "gloo:"))]
     if not any(call.name.startswith("gloo:") for call in relevant):
         return
     pending: list[Call] = []
     latest_owner: dict[str, Call] = {}
     for call in sorted(relevant, key=lambda call: call.start_us):
-        if call.name.startswith("c10d::"):
+        if call.name.startswith(traits.C10D):
             if not call.kernels:
                 pending.append(call)
             continue

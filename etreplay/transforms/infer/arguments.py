@@ -18,9 +18,6 @@ from etreplay.transforms.infer.overloads import Recovered
 
 _SCALAR = Layout("float32", (), ())
 _FOR_EACH_GRADIENT = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
-# Collectives with a nested list, which a profile does not show. It has a tensor for each rank.
-_NESTED_AT = {"c10d::allgather_": 0, "c10d::gather_": 0, "c10d::reduce_scatter_": 1, "c10d::scatter_": 1}
-_INDEXES = traits.aten("index index_put index_put_ _index_put_impl_")
 _Calls = Mapping[str, list[Node]]  # By name, without the namespace.
 
 
@@ -39,7 +36,7 @@ class Arguments:
         if found.operator is None:
             raise LackingError("the Kineto profile shows arguments that fit no overload")
         arguments, names = list(found.arguments), found.operator.names
-        if node.name.startswith("c10d::"):
+        if node.name.startswith(traits.C10D):
             return self._of_collective(node, arguments, names)
         missing = [found.operator.recorded[names.index(name)] for name in found.missing]
         if found.missing == ["indices"] and (indices := index_list(node)):
@@ -72,7 +69,7 @@ class Arguments:
 
     def _of_collective(self, node: Node, arguments: list[Any], names: list[str]) -> list[Any]:
         named = dict(zip(names, arguments, strict=False))
-        if (nested := _NESTED_AT.get(node.name)) is not None and len(arguments) > 1:
+        if (nested := traits.NESTED_LIST_AT.get(node.name)) is not None and len(arguments) > 1:
             size = min(node.attr("group_size") or self._world_size, self._world_size)
             has_all = named.get("root_rank", self._rank) == self._rank
             arguments[nested] = [[each] * size for each in arguments[1 - nested] or ()] if has_all else []
@@ -113,11 +110,11 @@ def _list_for(parameter: Parameter, layouts: list[Layout], name: str, named: dic
 
 def index_list(node: Node) -> list[Layout | None] | None:
     """With None for each dimension that is taken whole. None if the calls inside the op do not tell."""
-    while node.children and node.children[-1].name in _INDEXES:
+    while node.children and node.children[-1].name in traits.TAKES_MASKS:
         node = node.children[-1]
     calls: dict[str, list[Node]] = defaultdict(list)
     for child in filter(shown_tensors, node.children):
-        calls[child.name.removeprefix("aten::")].append(child)
+        calls[child.name.removeprefix(traits.ATEN)].append(child)
     if calls["masked_fill_"]:  # One mask, and one value for all that it selects.
         return [*shown_tensors(calls["masked_fill_"][0])[1:2]] or None
     # A GPU that accumulates wraps each index around. Every other path reshapes each.

@@ -14,13 +14,8 @@ from etreplay.trace.model import EVALUATE_LABEL, Node, inner_ops
 from etreplay.transforms.infer.overloads import Recovered
 from etreplay.transforms.infer.tensors import Pool, Tensor, Wanted
 
-# A derivative is linear in its gradient, so these take a saved tensor.
-NONLINEAR = traits.aten(
-    "pow sqrt rsqrt reciprocal exp log sin cos tanh sigmoid abs sgn sign eq ne lt le gt ge"
-)
 _RESULT = re.compile(r"result(\d?)")
 _MOST_TRIES = 64  # Of places at which a recomputation may have started.
-DETACH = "aten::detach"  # A checkpoint's hooks call it on what they save and restore.
 _FILLS_BUCKET = ("torch::distributed::reducer::mul_out", "torch::distributed::reducer::copy_")
 
 
@@ -91,7 +86,7 @@ def never_ran(function: Node, again: Node, original: Node, parameters: list[str]
         return False
     if again.timing and again.timing.kernels:
         return False
-    return all(inner.name == DETACH for inner in inner_ops(again))
+    return all(inner.name == traits.DETACH for inner in inner_ops(again))
 
 
 def _own_ops(function: Node) -> list[Node]:
@@ -99,7 +94,7 @@ def _own_ops(function: Node) -> list[Node]:
     found, pending = [], function.children[::-1]
     while pending:
         node = pending.pop()
-        if node.schema and node.name != DETACH:
+        if node.schema and node.name != traits.DETACH:
             found.append(node)
         elif not (node.schema or node.name.startswith(EVALUATE_LABEL)):
             pending += node.children[::-1]
@@ -118,8 +113,8 @@ class Buckets:
         """Once a bucket is reduced, the inputs that were written since the last one become its views."""
         tensors = leaves(arguments, Tensor)
         if tensors and node.parent and node.parent.name in _FILLS_BUCKET:
-            self._views.append(tensors[0] if node.name == "aten::copy_" else tensors[-1])
-        elif tensors and node.name == "c10d::allreduce_":
+            self._views.append(tensors[0] if node.name == traits.COPY_IN_PLACE else tensors[-1])
+        elif tensors and node.name == traits.ALL_REDUCE:
             bucket, views, offset = tensors[0], self._views, 0
             self._views = []
             are_alike = all(each.storage.is_input and each.dtype == bucket.dtype for each in (bucket, *views))

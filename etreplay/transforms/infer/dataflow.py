@@ -23,7 +23,6 @@ from etreplay.trace.model import (
 )
 from etreplay.transforms.infer.arguments import Arguments, LackingError, with_numbers
 from etreplay.transforms.infer.backward import (
-    DETACH,
     BackwardFunction,
     Buckets,
     never_ran,
@@ -40,7 +39,6 @@ from etreplay.transforms.infer.results import Results
 from etreplay.transforms.infer.tensors import UNREAD, Inputs, Pool, Tensor, Wanted
 
 _MOST_DEPTH = 40  # Of ops within ops.
-_PICKS_TOKEN = traits.aten("argmax multinomial")
 _LAYER = re.compile("linear|embedding|conv|mm$|matmul|lstm|gru|(layer|batch|group)_norm")
 _TRITON = "it is a kernel, such as Triton's, whose code a profile does not hold; profile the model uncompiled"
 
@@ -59,7 +57,7 @@ class Call:
 
     def kernels(self) -> list["Call"]:
         """The innermost calls, without a checkpoint's own."""
-        inner = [each for each in self.inner if each.node.name != DETACH]
+        inner = [each for each in self.inner if each.node.name != traits.DETACH]
         return [kernel for each in inner for kernel in each.kernels()] if inner else [self]
 
 
@@ -145,7 +143,7 @@ class Dataflow:
             saved = [
                 self._sum_so_far(each)
                 for op in inner_ops(node)
-                if op.name == "aten::add_"
+                if op.name == traits.ADD_IN_PLACE
                 for each in shown_tensors(op)[:1]
             ]
         function = BackwardFunction(gradients, saved, Pool(touched))
@@ -210,9 +208,9 @@ class Dataflow:
         for tensor in leaves(call.results, Tensor) if scope.in_backward else ():
             given = (each.storage for each in leaves(call.arguments, Tensor))
             tensor.storage.is_gradient |= tensor.storage not in given
-        self._pass_ended |= node.name in _PICKS_TOKEN
+        self._pass_ended |= node.name in traits.PICKS_TOKEN
         self._buckets.visit(node, call.arguments)
-        if is_forward and node.name != DETACH:
+        if is_forward and node.name != traits.DETACH:
             self._forward.append(node)
         if node.parent in self._gradients and node.parent and (made := leaves(call.results, Tensor)):
             self._gradients[node.parent] = made[0]
@@ -273,7 +271,7 @@ class Dataflow:
 
     def _copies(self, call: Call, operator: Operator) -> list[Any]:
         """Autograd clones what an op overwrites, if backward needs it. gloo scatters from a clone."""
-        if call.node.name.startswith("c10d::"):
+        if call.node.name.startswith(traits.C10D):
             clones, source = (
                 inner_ops(call.node) if "reduce_scatter" in call.node.name else [],
                 call.arguments,
@@ -281,13 +279,13 @@ class Dataflow:
         else:
             clones, source = call.node.children[:1] if operator.written else [], call.arguments[:1]
         scope = Scope((Pool(leaves(source, Tensor)),), is_inside_op=True)
-        return [self._call(each, scope, _MOST_DEPTH).results for each in clones if each.name == "aten::clone"]
+        return [self._call(each, scope, _MOST_DEPTH).results for each in clones if each.name == traits.CLONE]
 
     def _publish(self, call: Call, operator: Operator, scope: Scope) -> None:
-        positions = (0,) if call.node.name.startswith("c10d::") else operator.written
+        positions = (0,) if call.node.name.startswith(traits.C10D) else operator.written
         written = leaves([call.arguments[at] for at in positions if at < len(call.arguments)], Tensor)
         results = leaves(call.results, Tensor)
-        for scratch in leaves(call.copies, Tensor) if call.node.name.startswith("c10d::") else ():
+        for scratch in leaves(call.copies, Tensor) if call.node.name.startswith(traits.C10D) else ():
             scratch.storage.is_read_only = True
             scope.add(scratch)
         reshaped = {each.identity for each in results if each not in written} if written else ()
@@ -347,12 +345,12 @@ def _was_just_made(layout: Layout, scope: Scope) -> bool:
 
 def _starts_model(node: Node) -> bool:
     """It is a layer, and not the logging or the clipping that may follow a backward pass."""
-    return node.name == "aten::embedding" or (node.sequence >= 0 and bool(_LAYER.search(node.name)))
+    return node.name == traits.EMBEDDING or (node.sequence >= 0 and bool(_LAYER.search(node.name)))
 
 
 def _binds_storage(node: Node) -> bool:
     """A profile shows nothing of a storage, so the tensor that gets one is taken for an input."""
-    return node.name == "aten::set_" and shown_arguments(node)[1:2] == (Shown(BLANK),)
+    return node.name == traits.SET_IN_PLACE and shown_arguments(node)[1:2] == (Shown(BLANK),)
 
 
 def _is_foreign_kernel(node: Node) -> bool:

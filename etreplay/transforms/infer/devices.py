@@ -9,7 +9,6 @@ from etreplay.transforms.infer.inner_calls import redispatches
 from etreplay.transforms.infer.overloads import Overloads
 
 GPU = "cuda:0"
-_COPIES_INTO_FIRST = traits.aten("copy_ _foreach_copy_")
 
 
 class Devices(NamedTuple):
@@ -34,7 +33,7 @@ def devices_in_gpu_profile(node: Node, overloads: Overloads) -> Devices:
     source, target = ("cpu", GPU) if "HtoD" in copies[0] else (GPU, "cpu")
     return (
         Devices(target, source, target)
-        if node.name in _COPIES_INTO_FIRST
+        if node.name in traits.COPIES_INTO_FIRST
         else Devices(source, target, target)
     )
 
@@ -50,6 +49,6 @@ def _computes(node: Node, overloads: Overloads) -> bool:
             continue
         touches_nothing = operator.view or operator.reshapes_in_place or node.name in traits.ONLY_METADATA
         is_empty = any(0 in each.shape for call in walk([node]) for each in shown_tensors(call))
-        if node.name.startswith("aten::") and not (touches_nothing or is_empty):
+        if node.name.startswith(traits.ATEN) and not (touches_nothing or is_empty):
             return True
     return False

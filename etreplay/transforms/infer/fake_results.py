@@ -9,6 +9,7 @@ import torch
 
 from etreplay.core.recorded import leaves
 from etreplay.core.text import first_line
+from etreplay.operators import traits
 from etreplay.operators.enums import ENUMS, TORCH_DTYPES, name_of
 from etreplay.operators.plausible_values import lost_number
 from etreplay.operators.resolve import Operator
@@ -62,7 +63,7 @@ class FakeResults:
         return self._errors.get((operator, _hashable(arguments)))
 
     def _call(self, operator: Operator, arguments: list[Any], device: str | None) -> list[Any] | None:
-        if operator.handle is None or (device and operator.dynamic_shape and operator.name != "aten::index"):
+        if operator.handle is None or (device and operator.dynamic_shape and operator.name != traits.INDEX):
             return None
         try:
             with _quietly(), nullcontext() if device else self._mode:

@@ -4,14 +4,12 @@ from collections.abc import Iterable
 from itertools import islice
 from math import prod
 
+from etreplay.operators import traits
 from etreplay.trace.kineto.arguments import NUMBERS, Layout, shown_arguments, shown_tensors
 from etreplay.trace.model import PYTHON_LAYERS, Node, inner_ops, walk
 from etreplay.transforms.infer.overloads import Recovered
 
-_MAKES_RESULT = {"aten::repeat_interleave": "aten::empty", "aten::bincount": "aten::zeros"}
 _SEARCHED_CALLS = 200
-# For ops that take a list of tensors, an inner op that they call on each, other than their own scalar form.
-_CALLED_ON_EACH = ("aten::linalg_vector_norm", "aten::unsqueeze", "aten::result_type")
 _TORCH_WRAPPERS = ("fsdp::", "_dtensor::")  # Only a process that has imported FSDP or DTensor knows them.
 
 
@@ -25,33 +23,37 @@ def dtypes_by_shape(node: Node) -> dict[tuple[int, ...], str | None]:
 
 def listed_tensors(node: Node) -> list[Layout]:
     """The first list of tensors of an op that makes an inner call for each of them, or else nothing."""
-    if node.name == "aten::cat" and node.parent and node.parent.name == "aten::flatten_dense_tensors":
+    if node.name == traits.CAT and node.parent and node.parent.name == traits.FLATTEN_DENSE_TENSORS:
         return _parts_for_cat(node.parent)
-    for name in (node.name.replace("_foreach_", ""), *_CALLED_ON_EACH):
+    for name in (node.name.replace("_foreach_", ""), *traits.CALLED_ON_EACH):
         found = [each for child in node.children if child.name == name for each in shown_tensors(child)[:1]]
-        if found and (name != "aten::result_type" or "_foreach_" in node.name):
+        if found and (name != traits.RESULT_TYPE or "_foreach_" in node.name):
             return found
     return []
 
 
 def _parts_for_cat(caller: Node) -> list[Layout]:
     """`flatten_dense_tensors` makes a flat view of each tensor, and joins those."""
-    views = [each for child in caller.children if child.name == "aten::view" for each in shown_tensors(child)]
+    views = [each for child in caller.children if child.name == traits.VIEW for each in shown_tensors(child)]
     return [Layout(each.dtype, (prod(each.shape),), (1,)) for each in views]
 
 
 def true_elements(node: Node) -> int | None:
     """How many elements a mask selected, or an op made whose result's size depends on data."""
-    if node.name != "aten::nonzero" and (inner := [n for n in node.children if n.name == "aten::nonzero"]):
+    if node.name != traits.NONZERO and (inner := [n for n in node.children if n.name == traits.NONZERO]):
         node = inner[0]
     for call in reversed(list(walk(node.children))):
-        is_result = call.name == _MAKES_RESULT.get(node.name)
+        is_result = call.name == traits.RESULT_MADE_BY.get(node.name)
         sizes = (
-            numbers_at(call, 0) if is_result else numbers_at(call, 1) if call.name == "aten::resize_" else []
+            numbers_at(call, 0)
+            if is_result
+            else numbers_at(call, 1)
+            if call.name == traits.RESIZE_IN_PLACE
+            else []
         )
         if len(sizes) == 1:
             return sizes[0]
-        if len(sizes) == 2 and node.name == "aten::nonzero":  # On a GPU the result is made transposed.
+        if len(sizes) == 2 and node.name == traits.NONZERO:  # On a GPU the result is made transposed.
             return sizes[0] if [len(each.shape) for each in shown_tensors(node)] == sizes[1:] else sizes[1]
     if not (node.parent and node.parent.schema):
         return None
@@ -71,20 +73,20 @@ def numbers_at(node: Node, position: int) -> list[int]:
 class Opening:
     def __init__(self, nodes: list[Node]) -> None:
         self._around_subclass = _ancestors(node for node in nodes if node.name in PYTHON_LAYERS)
-        self._around_collective = _ancestors(node for node in nodes if node.name.startswith("c10d::"))
+        self._around_collective = _ancestors(node for node in nodes if node.name.startswith(traits.C10D))
 
     def opens(self, node: Node, found: Recovered) -> bool:
         inner = inner_ops(node)
-        if not inner or node.name.startswith("c10d::"):
+        if not inner or node.name.startswith(traits.C10D):
             return False
         # A tensor subclass, such as DTensor, shows shapes of its own and calls ops on what it wraps.
         if node in self._around_subclass and (found.is_composite or node.children[-1].name in PYTHON_LAYERS):
             return True
         if node in self._around_collective or node.name.startswith(_TORCH_WRAPPERS):
             return True
-        if node.name.startswith("_c10d_functional"):
+        if node.name.startswith(traits.FUNCTIONAL):
             return False
-        if node.name == "aten::pad" and inner[0].name == "aten::constant_pad_nd":
+        if node.name == traits.PAD and inner[0].name == traits.CONSTANT_PAD_ND:
             return False  # Its mode is the default.
         if found.is_known:
             return found.is_composite and (found.operator is None or bool(found.missing or found.assumed))
@@ -97,7 +99,7 @@ def redispatches(node: Node) -> bool:
     if not node.children:
         return False
     *casts, last = node.children
-    if last.name != node.name or any(each.name != "aten::to" for each in casts):
+    if last.name != node.name or any(each.name != traits.TO for each in casts):
         return False
     return bool(casts) or len(shown_arguments(last)) == len(shown_arguments(node))
 

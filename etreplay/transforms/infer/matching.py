@@ -12,7 +12,7 @@ from etreplay.operators import traits
 from etreplay.operators.resolve import Operator
 from etreplay.trace.kineto.arguments import Layout
 from etreplay.trace.model import ACCUMULATES_GRADIENT, Node
-from etreplay.transforms.infer.backward import NONLINEAR, BackwardFunction
+from etreplay.transforms.infer.backward import BackwardFunction
 from etreplay.transforms.infer.devices import Devices
 from etreplay.transforms.infer.inner_calls import dtypes_by_shape
 from etreplay.transforms.infer.optimizer import Updates
@@ -20,12 +20,6 @@ from etreplay.transforms.infer.tensors import DONE, READ, UNREAD, Inputs, Pool, 
 
 # These are inputs, unless an op has just made them, as autocast does.
 _NOT_SHARED = ("weight", "bias", "running_mean", "running_var", "out")
-# What these take is a buffer that is used again, such as DDP's bucket or a table of positions.
-_TAKES_A_PART = traits.aten("as_strided slice narrow select")
-_RESHAPES = traits.aten("view _unsafe_view reshape transpose permute t unsqueeze squeeze flatten contiguous")
-# What these take is most often added to again at the end of a residual block. RMSNorm begins with `pow`.
-_NORMALISES = traits.aten("layer_norm group_norm rms_norm pow")
-_POINT_TO_POINT = ("c10d::send", "c10d::recv")
 _WORKER_LAG_US = 1000.0  # gloo's worker wakes the thread that waits before it closes its own label.
 _JITTER_US = 1.0
 
@@ -56,10 +50,10 @@ class Matcher:
         self, node: Node, operator: Operator | None, arguments: list[Any], devices: Devices, scope: Scope
     ) -> list[Any]:
         """`arguments`, with a Tensor for each Layout."""
-        is_collective = node.name.startswith("c10d::")
+        is_collective = node.name.startswith(traits.C10D)
         written = (0,) if is_collective else operator.written if operator else ()
         names = operator.names if operator else ()
-        if not node.name.startswith(_POINT_TO_POINT):
+        if not node.name.startswith(traits.POINT_TO_POINT):
             self._batch = set()
         call = _Call(node, scope, set(), set(self._batch), _touches_at_us(node, operator))
         matched = list(arguments)
@@ -69,7 +63,9 @@ class Matcher:
             if type(argument := arguments[position]) not in (Layout, list):
                 continue
             name = names[position] if position < len(names) else ""
-            call.takes_gradient = not position and node.name not in NONLINEAR and not _accumulates(node)
+            call.takes_gradient = (
+                not position and node.name not in traits.NONLINEAR and not _accumulates(node)
+            )
             device = devices.others if position else devices.first
             if device is None and node.name not in traits.TRANSFERS:  # Its tensors are on one device.
                 device = next((each.storage.device for each in call.taken if each.shape), None)
@@ -83,21 +79,21 @@ class Matcher:
         if is_collective:
             for tensor in leaves(matched[:1], Tensor):
                 tensor.storage.busy_until_us = _transfer_end_us(node)
-                self._batch.update([tensor.storage] if node.name.startswith(_POINT_TO_POINT) else ())
+                self._batch.update([tensor.storage] if node.name.startswith(traits.POINT_TO_POINT) else ())
         return matched
 
     def _note_reads(self, call: "_Call", tensors: list[Tensor]) -> None:
         """Put back those that may be read again."""
         node, scope = call.node, call.scope
-        if tensors and node.name in _NORMALISES and not scope.in_backward:
+        if tensors and node.name in traits.NORMALISES and not scope.in_backward:
             self._normalised[tensors[0].shape] = tensors[0]
         for tensor in tensors:
             self._dtypes[tensor.shape] = tensor.dtype
             # An input of few dimensions may be a weight, and another of its shape that of the next layer.
             is_weight = tensor.storage.is_input and 0 < len(tensor.shape) < 3 and is_inexact(tensor.dtype)
-            is_weight &= not (scope.is_inside_op or node.name in _TAKES_A_PART)
+            is_weight &= not (scope.is_inside_op or node.name in traits.TAKES_A_PART)
             # A result that has only been reshaped lives on as its view.
-            tensor.is_computed_with |= node.name not in _RESHAPES
+            tensor.is_computed_with |= node.name not in traits.REARRANGES
             is_done = tensor.is_read_once or not (tensor.is_computed_with or tensor.storage.is_input)
             for pool in scope.pools[:-1] if is_weight else scope.pools:
                 pool.add(tensor, DONE if is_done else READ)
@@ -164,7 +160,7 @@ class Matcher:
             yield from (
                 each for each in scope.function.gradients if each not in call.taken and wanted.is_for(each)
             )
-        if call.node.name in ("aten::add", "aten::add_") and not (scope.in_backward or updates):
+        if call.node.name in (traits.ADD, traits.ADD_IN_PLACE) and not (scope.in_backward or updates):
             residual = self._normalised.get(wanted.layout.shape)
             yield residual if residual and residual not in call.taken and wanted.fits(residual) else None
         if is_shared:
@@ -197,7 +193,11 @@ class _Call:
 
 
 def _accumulates(node: Node) -> bool:
-    return node.name == "aten::add_" and node.parent is not None and node.parent.name == ACCUMULATES_GRADIENT
+    return (
+        node.name == traits.ADD_IN_PLACE
+        and node.parent is not None
+        and node.parent.name == ACCUMULATES_GRADIENT
+    )
 
 
 def _touches_at_us(node: Node, operator: Operator | None) -> float:
@@ -205,7 +205,7 @@ def _touches_at_us(node: Node, operator: Operator | None) -> float:
     if (
         not node.timing
         or (operator and operator.view and not operator.composite)
-        or "_c10d_functional" in node.name
+        or traits.FUNCTIONAL in node.name
     ):
         return math.inf
     if node.timing.device_us is None:
@@ -217,6 +217,6 @@ def _transfer_end_us(node: Node) -> float:
     kernels = node.timing.kernels if node.timing else ()
     end_us = max((kernel.start_us + kernel.duration_us for kernel in kernels), default=-math.inf)
     is_on_worker = any(kernel.stream is None for kernel in kernels) and not node.name.startswith(
-        _POINT_TO_POINT
+        traits.POINT_TO_POINT
     )
     return end_us - (_WORKER_LAG_US if is_on_worker else _JITTER_US)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from etreplay.core.recorded import Exact, Parameter
+from etreplay.operators import traits
 from etreplay.operators.resolve import Operator, Operators
 from etreplay.torch_private import dispatcher
 from etreplay.trace.kineto.arguments import BLANK, NUMBERS, TENSOR, TENSORS, Shown, shown_arguments
@@ -18,14 +19,6 @@ _SCHEMA_TYPES = {
 }
 _NUMBER_TYPES = {name for names in _SCHEMA_TYPES.values() for name in names}
 _NO_MATCH = 100
-# For strings that have no default. The last is only part of an error message.
-_LIKELY_STRINGS = {
-    "aten::scatter_reduce": "sum",
-    "aten::index_reduce": "mean",
-    "aten::segment_reduce": "sum",
-    "aten::_segment_reduce_backward": "sum",
-    "aten::_linalg_check_errors": "linalg",
-}
 
 
 @dataclass
@@ -66,7 +59,9 @@ def _recover(name: str, candidates: dict[str, Operator], shown: tuple[Shown, ...
     if not candidates:
         return Recovered(name)
     schema, best = min(candidates.items(), key=lambda pair: _mismatch(pair[1].recorded, shown))
-    if name.startswith("c10d::"):  # Their arguments change between releases, but the tensors stay in front.
+    if name.startswith(
+        traits.C10D
+    ):  # Their arguments change between releases, but the tensors stay in front.
         values = [argument.value for argument in shown]
         return Recovered(schema, best, True, False, values)
     if _mismatch(best.recorded, shown) >= _NO_MATCH:
@@ -123,7 +118,7 @@ def _value(parameter: Parameter, argument: Shown, found: Recovered) -> Any:
     if (
         wanted == "str"
         and found.operator
-        and (likely := _LIKELY_STRINGS.get(found.operator.name.rstrip("_")))
+        and (likely := traits.LIKELY_STRINGS.get(found.operator.name.rstrip("_")))
     ):
         found.assumed.append(f"'{likely}' for the '{parameter.name}'")
         return likely

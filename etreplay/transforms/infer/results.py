@@ -17,9 +17,6 @@ from etreplay.transforms.infer.inner_calls import true_elements
 from etreplay.transforms.infer.tensors import Storage, Tensor
 
 _CHOOSES_STRIDES = re.compile("conv|attention|rnn|(layer_norm|softmax)_backward")
-_SELECTS = traits.aten("nonzero masked_select")
-_MAKES_SPARSE = "aten::_sparse_coo_tensor_with_dims_and_tensors"
-_KEEPS_SPARSE = traits.aten("clone coalesce _coalesce detach to _to_copy mul div neg sparse_mask")
 _MASKS = ("bool", "uint8")
 
 
@@ -35,20 +32,20 @@ class Results:
         tensors = leaves(arguments, Tensor)
         if operator.refused:
             return None
-        if node.name == _MAKES_SPARSE or any(each.is_sparse for each in tensors):
+        if node.name == traits.MAKES_SPARSE or any(each.is_sparse for each in tensors):
             return _sparse_results(node, dict(zip(operator.names, arguments, strict=False)), tensors)
-        if operator.reads_on_host or node.name.startswith(("c10d::", "profiler::")):
+        if operator.reads_on_host or node.name.startswith((traits.C10D, traits.PROFILER)):
             return []
         if node.name.endswith(("::wait_tensor", "::_wrap_tensor_autograd")) and tensors:
             return [Returned(tensors[0].layout, 0, 0, True)]
-        if node.name in _SELECTS and tensors:
+        if node.name in traits.COUNTS_A_MASK and tensors:
             count, source = self._selected(node, tensors[-1]), tensors[0]
-            if node.name == "aten::masked_select":
+            if node.name == traits.MASKED_SELECT:
                 return [Returned(Layout(source.dtype, (count,), (1,)))]
             return [Returned(Layout("int64", (count, len(source.shape)), (1, max(count, 1))))]
-        if node.name == "aten::repeat_interleave" and not operator.composite and tensors:
+        if node.name == traits.REPEAT_INTERLEAVE and not operator.composite and tensors:
             return [Returned(Layout(tensors[0].dtype, (self._length(node, tensors[0]),), (1,)))]
-        if node.name == "aten::bincount" and tensors:
+        if node.name == traits.BINCOUNT and tensors:
             dtype = tensors[1].dtype if tensors[1:] else "int64"
             return [Returned(Layout(dtype, (self._length(node, tensors[0]),), (1,)))]
         device = device or next((each.storage.device for each in tensors), None) or self._default_device
@@ -57,7 +54,7 @@ class Results:
             return Argument(tensor.layout, tensor.storage.device or device)
 
         given = map_leaves(arguments, Tensor, argument)
-        if node.name == "aten::index" and len(given) > 1 and type(given[1]) is list:
+        if node.name == traits.INDEX and len(given) > 1 and type(given[1]) is list:
             given[1] = [each for index in given[1] for each in self._without_mask(node, index)]
         for position in device_positions(operator, arguments):
             given[position] = device
@@ -78,7 +75,7 @@ class Results:
                 new = Tensor(dtype, shape, strides, Storage(device), returned.offset)
                 new.is_sparse = returned.is_sparse
                 new.storage.nbytes = 0 if new.is_sparse else new.extent_bytes
-                new.is_read_once = node.name == "aten::pow"
+                new.is_read_once = node.name == traits.POW
                 new.guessed_strides = not operator.view and bool(_CHOOSES_STRIDES.search(node.name))
                 return new
             base = given[returned.base]
@@ -134,13 +131,13 @@ class Results:
 
 def _sparse_results(node: Node, named: dict[str, Any], tensors: list[Tensor]) -> list[Any] | None:
     """Only sparse ones. The sizes of indices and values depend on data, so those become inputs."""
-    if node.name == _MAKES_SPARSE:
+    if node.name == traits.MAKES_SPARSE:
         size, values = named.get("size"), named.get("values")
         if type(size) is not list or type(values) is not Tensor:
             return None
         return [Returned(Layout(values.dtype, tuple(size), None), is_sparse=True)]
-    keeps = node.name in _KEEPS_SPARSE or (
-        node.name == "aten::add" and all(each.is_sparse for each in tensors)
+    keeps = node.name in traits.KEEPS_SPARSE or (
+        node.name == traits.ADD and all(each.is_sparse for each in tensors)
     )
     return (
         [Returned(next(each for each in tensors if each.is_sparse).layout, is_sparse=True)] if keeps else None

@@ -10,6 +10,7 @@ from etreplay.core.errors import InputError, checked
 from etreplay.core.notice import Notice
 from etreplay.core.recorded import TensorRef, leaves, map_leaves
 from etreplay.core.text import printable
+from etreplay.operators import traits
 from etreplay.trace.kineto.arguments import Layout
 from etreplay.trace.model import PARAM_COMMS, Node, Trace, walk
 from etreplay.transforms.infer.dataflow import Call, Dataflow
@@ -125,7 +126,7 @@ def _inner_arguments(
 
     if raw:
         return map_leaves(arguments, Layout, ref)
-    return [ref(Layout("int64", (true_elements(node) or 0, 1), None))] if node.name == "aten::nonzero" else []
+    return [ref(Layout("int64", (true_elements(node) or 0, 1), None))] if node.name == traits.NONZERO else []
 
 
 def _remove(trace: Trace, nodes: list[Node]) -> None:

@@ -14,10 +14,6 @@ from etreplay.transforms.resize.integers import Dimension, Integers, NoFitError,
 from etreplay.transforms.resize.slices import moving_bounds
 
 _SCALAR_TYPES = ("number", "float", "List[number]", "List[float]")
-_SHAPED_BY_SCALARS = traits.aten("arange range")
-_SPLITS = traits.aten("split_with_sizes unsafe_split_with_sizes split_with_sizes_copy")
-# They keep all of their tensor, so their integers can describe no other.
-_RESHAPES = traits.aten("view _unsafe_view reshape _reshape_alias unflatten")
 _POWERS = (1, -1, 2, -2, 0.5, -0.5)
 
 
@@ -29,7 +25,7 @@ def with_new_numbers(
     integers: Integers,
 ) -> list[Any]:
     """`inputs` has the call's new tensors, and `shapes` their dimensions. Raises NoFitError."""
-    own = shapes if call.node.name in _RESHAPES else []
+    own = shapes if call.node.name in traits.RESHAPES else []
 
     def size(values: Numbers) -> Any:
         if not all(float(value).is_integer() for value in values):
@@ -41,7 +37,7 @@ def with_new_numbers(
 
     if bounds := moving_bounds(call, integers):
         return [*inputs[:2], *bounds, *map_leaves(inputs[4:], Numbers, size)]
-    if call.node.name in _SPLITS:
+    if call.node.name in traits.SPLITS_BY_SIZES:
         return [inputs[0], _parts(inputs[1], shapes[0][inputs[2]], integers), *inputs[2:]]
     return [
         map_leaves([argument], Numbers, size if is_size else scalar)[0]
@@ -57,7 +53,7 @@ def _are_sizes(call: AlignedCall, operator: Operator | None) -> Iterator[bool]:
             yield str in map(type, call.inputs[:position])
         else:
             is_scalar = position >= len(types) or types[position] in _SCALAR_TYPES
-            yield not is_scalar or call.node.name in _SHAPED_BY_SCALARS
+            yield not is_scalar or call.node.name in traits.SHAPED_BY_SCALARS
 
 
 def _parts(recorded: list[Any], whole: Dimension, integers: Integers) -> list[int]:

@@ -11,8 +11,6 @@ from etreplay.transforms.resize.alignment import AlignedCall, Numbers, Tensors
 from etreplay.transforms.resize.integers import LARGER_TABLE, Integers, NoFitError, listed
 from etreplay.transforms.resize.polynomials import Series, varies
 
-_PADS = traits.aten("pad constant_pad_nd")
-
 
 def moving_bounds(call: AlignedCall, integers: Integers) -> tuple[int, int] | None:
     """For a slice from a fixed tensor, such as a batch of a dataset. Where it starts differs by step."""
@@ -37,7 +35,7 @@ def check_count(call: AlignedCall, integers: Integers) -> None:
         return
     if _is_slice(call) and call.inputs[2] in (None, 0):
         tensors, dim, _, count, _ = call.inputs
-    elif call.node.name == "aten::topk" and len(call.inputs) > 2 and type(call.inputs[0]) is Tensors:
+    elif call.node.name == traits.TOPK and len(call.inputs) > 2 and type(call.inputs[0]) is Tensors:
         tensors, count, dim = call.inputs[:3]
     else:
         return
@@ -54,13 +52,17 @@ def check_limits(call: AlignedCall, inputs: list[Any]) -> None:
     """Raises NoFitError. `inputs` are those at the new size."""
     if _is_slice(call):
         _check_slice([node.inputs for node in call.nodes], inputs)
-    elif call.node.name in _PADS and _kinds(call) == [Tensors, list] and not leaves(call.inputs[1], Numbers):
+    elif (
+        call.node.name in traits.PADS
+        and _kinds(call) == [Tensors, list]
+        and not leaves(call.inputs[1], Numbers)
+    ):
         for dim, padding in enumerate(map(sum, zip(inputs[1][::2], inputs[1][1::2], strict=False)), 1):
             _check_padding(call.inputs[0].dimensions[-dim], inputs[0].shape[-dim], padding)
 
 
 def _is_slice(call: AlignedCall) -> bool:
-    return call.node.name == "aten::slice" and len(call.inputs) == 5 and _kinds(call) == [Tensors, int]
+    return call.node.name == traits.SLICE and len(call.inputs) == 5 and _kinds(call) == [Tensors, int]
 
 
 def _kinds(call: AlignedCall) -> list[type]:

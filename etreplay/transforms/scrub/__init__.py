@@ -3,14 +3,14 @@
 It runs inside the recorded program, so it needs nothing but the standard library.
 """
 
+from etreplay.operators import traits
 from etreplay.trace.model import Node
-from etreplay.transforms.scrub.cuts import CUTS
 from etreplay.transforms.scrub.magnitudes import coarsen
-from etreplay.transforms.scrub.views import OFFSETS, move_views
+from etreplay.transforms.scrub.views import move_views
 
 
 def places_views(name: str) -> bool:
-    return name in CUTS or name in OFFSETS
+    return name in traits.CUTS or name in traits.OFFSET_AT
 
 
 def scrub(nodes: list[Node], has_results: bool = True) -> None:

@@ -8,17 +8,11 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from etreplay.core.recorded import TensorRef, leaves, strides_of
+from etreplay.operators import traits
 from etreplay.trace.model import Node, is_marker
 from etreplay.transforms.scrub.magnitudes import SMALL
 
 ALIGNMENT = 16  # In bytes. A GPU has other kernels for a tensor that is less aligned.
-
-# By operator, the position of its `dim`, which the start follows.
-CUTS = {
-    f"aten::{kind}{suffix}": position
-    for kind in ("select", "slice", "narrow")
-    for suffix, position in (("", 1), ("_copy", 1), ("_backward", 2), ("_scatter", 2))
-}
 
 
 class Cut(NamedTuple):
@@ -37,7 +31,7 @@ class Cut(NamedTuple):
 
 
 def cut_of(node: Node) -> Cut | None:
-    at, inputs = CUTS.get(node.name), node.inputs
+    at, inputs = traits.CUTS.get(node.name), node.inputs
     if at is None or len(inputs) < at + 2:
         return None
     whole, (dim, start, bound) = inputs[0], [*inputs[at:], None][:3]
@@ -177,11 +171,13 @@ def _aligned_like(cut: Cut, least: int) -> int:
 
 def _owners(nodes: list[Node]) -> dict[Node, Hashable]:
     """For each call within an op of torch's, that op. Those of a parallel loop's worker have its thread."""
-    own_threads = {node.thread for node in nodes if not (node.name.startswith("aten::") or is_marker(node))}
+    own_threads = {
+        node.thread for node in nodes if not (node.name.startswith(traits.ATEN) or is_marker(node))
+    }
     owners: dict[Node, Hashable] = {}
     for node in filterfalse(is_marker, nodes):
         if own_threads and node.thread not in own_threads:
             owners[node] = node.thread
-        elif node.parent and (node.parent in owners or node.parent.name.startswith("aten::")):
+        elif node.parent and (node.parent in owners or node.parent.name.startswith(traits.ATEN)):
             owners[node] = owners.get(node.parent, node.parent)
     return owners

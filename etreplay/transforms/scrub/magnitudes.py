@@ -7,13 +7,13 @@ from functools import lru_cache
 from typing import Any
 
 from etreplay.core.recorded import Exact, TensorRef, leaves, map_leaves, may_be_offsets
+from etreplay.operators import traits
 from etreplay.trace.model import Node
 
 SMALL = 8  # Up to this, an integer is taken for a constant of the program.
 
 _NUMBERS = (int, float, Exact)
 _INTEGER_TYPE = re.compile("int|char")
-_READS = ("aten::item", "aten::_local_scalar_dense")
 _PARAMETER = re.compile(r"(?:\(|, )([A-Za-z][^ ,]*) (\w+)")
 _VALUE_NAMES = ("low", "high", "from", "to", "value")  # Of parameters that are no Scalar, and no size either.
 
@@ -30,7 +30,7 @@ def magnitude(number: Any) -> Any:
 @lru_cache(maxsize=4096)
 def value_positions(schema: str) -> frozenset[int]:
     """The parameters that decide what an op computes, and not how much."""
-    is_triangle = schema.startswith(("aten::triu(", "aten::triu_(", "aten::tril(", "aten::tril_("))
+    is_triangle = schema.partition("(")[0] in traits.TRIANGLES
     return frozenset(
         position
         for position, (kind, name) in enumerate(_PARAMETER.findall(schema.partition(" -> ")[0]))
@@ -48,7 +48,7 @@ def coarsen(nodes: list[Node], has_results: bool) -> Iterator[Node]:
     }
     read: set[int] = set()
     for node in nodes:
-        if node.name in _READS:
+        if node.name in traits.RETURNS_ITEM:
             node.outputs = [_result(each, node, last_use, read) for each in node.outputs]
         elif (arguments := _arguments(node, read if has_results else None, last_use)) != node.inputs:
             node.inputs = arguments
@@ -80,7 +80,7 @@ def _arguments(node: Node, read: set[int] | None, sizes: Container[int]) -> list
     }
     if not numbers:
         return node.inputs
-    if node.name in ("aten::arange", "aten::range"):
+    if node.name in traits.SHAPED_BY_SCALARS:
         start, end = [*node.inputs, None][:2]  # Their difference is a size.
         if type(start) is type(end) is int and start > SMALL and (read is None or start in read):
             return [magnitude(start), magnitude(start) + end - start, *node.inputs[2:]]
@@ -98,7 +98,7 @@ def _arguments(node: Node, read: set[int] | None, sizes: Container[int]) -> list
             return number in read
         is_a_size = any(each in sizes for each in (number - 1, number, number + 1))
         # Beside floats an integer is a factor, as in `x / 255`. A negative one is a mark, such as -100.
-        return number > 0 and not is_a_size and (read is None or on_integers or "::tri" in node.name)
+        return number > 0 and not is_a_size and (read is None or on_integers or node.name in traits.TRIANGLES)
 
     inputs, data = list(node.inputs), {at: each for at, each in numbers.items() if is_data(at, each)}
     for position, number in data.items():

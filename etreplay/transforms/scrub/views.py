@@ -7,16 +7,11 @@ from math import gcd
 from typing import Any
 
 from etreplay.core.recorded import TensorRef, extent, leaves, map_leaves, rounded_up, strides_of
+from etreplay.operators import traits
 from etreplay.trace.model import Node
 from etreplay.transforms.scrub.cuts import ALIGNMENT, cut_of, moved_to, new_starts
 from etreplay.transforms.scrub.magnitudes import magnitude
 
-# By operator, the position of an argument that is an offset in a storage.
-OFFSETS = {
-    **dict.fromkeys(("aten::as_strided", "aten::as_strided_", "aten::as_strided_copy"), 3),
-    "aten::as_strided_scatter": 4,
-    "aten::set_": 2,
-}
 _PADDINGS = [1 << power for power in range(10)]  # In elements, between the parts of a flat buffer.
 
 _Layout = tuple[Any, ...]
@@ -63,7 +58,7 @@ class _Mover:
                 shifts[storage] = shifts.get(storage, 0) + (start - cut.start) * cut.stride * is_view
             for ref in results if is_view else ():
                 self._note(ref, shifts.get(ref.storage, 0), node)
-        elif node.name in OFFSETS and leaves(node.inputs[OFFSETS[node.name] :][:1], int):
+        elif node.name in traits.OFFSET_AT and leaves(node.inputs[traits.OFFSET_AT[node.name] :][:1], int):
             self._move_offset(node, given[:1], results if is_view else [])
 
     def leave(self, node: Node) -> None:
@@ -82,9 +77,9 @@ class _Mover:
         node.outputs = map_leaves(node.outputs, TensorRef, moved)
 
     def _move_offset(self, node: Node, whole: list[TensorRef], results: list[TensorRef]) -> None:
-        position = OFFSETS[node.name]
+        position = traits.OFFSET_AT[node.name]
         offset, shift = node.inputs[position], self._as_outer_call_has(node, results)
-        is_inner = node.parent is not None and node.parent.name.startswith("aten::")
+        is_inner = node.parent is not None and node.parent.name.startswith(traits.ATEN)
         if shift is None and not (results and whole):
             shift = (0 if is_inner else magnitude(offset)) - offset
         elif shift is None:
@@ -132,7 +127,7 @@ def _in_flat_buffers(nodes: list[Node]) -> set[_Layout]:
     views: dict[int, dict[_Layout, TensorRef]] = defaultdict(dict)  # In order of first use.
     derived: set[_Layout] = set()
     for node in nodes:
-        is_placed = node.name in OFFSETS and not (node.parent and node.parent.schema)
+        is_placed = node.name in traits.OFFSET_AT and not (node.parent and node.parent.schema)
         for ref in leaves([node.inputs, node.outputs if is_placed else []], TensorRef):
             if _layout(ref) not in derived:
                 views[ref.storage].setdefault(_layout(ref), ref)

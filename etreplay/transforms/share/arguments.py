@@ -7,8 +7,10 @@ from itertools import permutations
 from typing import Any
 
 from etreplay.core.errors import InputError
-from etreplay.core.recorded import Exact, Opaque, Packed, TensorRef, is_custom, leaves, map_leaves
+from etreplay.core.recorded import Exact, Opaque, Packed, TensorRef, leaves, map_leaves
+from etreplay.operators import traits
 from etreplay.operators.resolve import Operator, Operators
+from etreplay.operators.traits import is_custom
 from etreplay.trace.model import PARAM_COMMS, Argument, Node
 from etreplay.transforms.share.names import Names, device_name, dtype_name
 
@@ -52,7 +54,7 @@ class Arguments:
             for at, number in zip(scalars, neutral_numbers([inputs[at] for at in scalars]), strict=True):
                 copy.inputs[at] = number
             copy.outputs = self._results(node, operator)
-            if node.name in ("aten::arange", "aten::range"):
+            if node.name in traits.SHAPED_BY_SCALARS:
                 _count_from_zero(copy, operator)
             if operator.reads_on_host or _numbers(copy.inputs) != _numbers(inputs):
                 copy.attrs["stand_ins"] = True
@@ -80,7 +82,7 @@ class Arguments:
         return item if kind is bool else None
 
     def _results(self, node: Node, operator: Operator) -> list[Argument]:
-        if node.name.startswith("aten::") and not operator.reads_on_host:
+        if node.name.startswith(traits.ATEN) and not operator.reads_on_host:
             return map_leaves(self._kept(node.outputs, node.name, True), float, neutral_number)
         around = _outermost_op(node)
         if self._operators[around.schema].reads_on_host:
@@ -96,7 +98,7 @@ class Arguments:
 
 def _is_size(op: str, parameter_type: str) -> bool:
     """The floats of an upsampling decide the size of its result."""
-    return _SIZE_TYPE.search(parameter_type) is not None or (op.startswith("aten::") and "upsample" in op)
+    return _SIZE_TYPE.search(parameter_type) is not None or (op.startswith(traits.ATEN) and "upsample" in op)
 
 
 def _tensor(ref: TensorRef) -> TensorRef:
@@ -123,7 +125,7 @@ def _numbers(arguments: list[Argument]) -> list[object]:
 def _count_from_zero(copy: Node, operator: Operator) -> None:
     """Its Scalars decide the size of its result."""
     for result in leaves(copy.outputs, TensorRef):
-        values = {"start": 0, "end": result.numel - (copy.name == "aten::range"), "step": 1}
+        values = {"start": 0, "end": result.numel - (copy.name == traits.RANGE), "step": 1}
         for position, (name, given) in enumerate(zip(operator.names, copy.inputs, strict=False)):
             if name in values:
                 copy.inputs[position] = Exact(values[name]) if isinstance(given, float) else values[name]

@@ -6,9 +6,11 @@ from string import ascii_letters
 import torch
 
 from etreplay.core.dtypes import DTYPES
-from etreplay.core.recorded import CALL_LABEL, Group, call_label, is_custom
+from etreplay.core.recorded import CALL_LABEL, Group, call_label
 from etreplay.graph.collectives.read import RECORD_NAMES
 from etreplay.graph.triton import is_kernel
+from etreplay.operators import traits
+from etreplay.operators.traits import is_custom
 from etreplay.timeline.activity import COMMUNICATION
 from etreplay.torch_private import dispatcher
 from etreplay.trace.model import ACCUMULATES_GRADIENT, EVALUATE_LABEL, PARAM_COMMS, PYTHON_LAYERS, Node
@@ -111,7 +113,7 @@ class Names:
     def argument(self, text: str, op: str) -> str:
         if op == PARAM_COMMS or "c10d" in op.partition("::")[0] or op.startswith("_dtensor::"):
             return text if _is_collective(text) else self.group_name(text)
-        if op == "aten::einsum" and _EQUATION.fullmatch(text):
+        if op == traits.EINSUM and _EQUATION.fullmatch(text):
             return _with_neutral_letters(text)
         return text if text in _CHOICES or _DEVICE.fullmatch(text) else self.stand_in("text", text)
 

@@ -7,8 +7,9 @@ from typing import Any
 from etreplay.core import switches
 from etreplay.core.errors import checked
 from etreplay.core.notice import Code, Notice
-from etreplay.core.recorded import NO_SITE, CallSite, TensorRef, is_custom, leaves
+from etreplay.core.recorded import NO_SITE, CallSite, TensorRef, leaves
 from etreplay.graph.triton import is_kernel
+from etreplay.operators.traits import is_custom
 from etreplay.results.transformed import Disclosure
 from etreplay.trace.chakra.proto import COMM_TYPES
 from etreplay.trace.model import PROFILE_SCHEMA, Node, Recording, Trace
