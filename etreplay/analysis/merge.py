@@ -36,6 +36,7 @@ def merge_ranks(results: Sequence[AnyResult]) -> AnyResult:
         return results[0]
     return replace(
         results[0],
+        trace=replace(results[0].trace, salvaged=any(result.trace.salvaged for result in results)),
         coverage=_summed_coverage([result.coverage for result in results]),
         step=_slowest_steps([result.step for result in results]),
         whole_step=_slowest_whole_step(results),
@@ -99,6 +100,8 @@ def _summed_coverage(parts: list[Coverage]) -> Coverage:
         substitutions=[substitution for part in parts for substitution in part.substitutions],
         outside=dict(sum((Counter(part.outside) for part in parts), Counter())),
         skipped_kernels=[kernel for part in parts for kernel in part.skipped_kernels],
+        partial=any(part.partial for part in parts),
+        hidden_work=any(part.hidden_work for part in parts),
     )
 
 

@@ -98,10 +98,13 @@ def build_graph(trace: Trace, options: Options, opened: Iterable[int] = ()) -> G
     if any(hull.start <= id < hull.end for id in compiling):
         message = "torch.compile compiled during this step; its own ops are left out. Record after warm-up."
         warnings.append(Notice("compile_time", message))
-    warnings += hidden_work(trace, graph) + unused_rules(trace, bool(options.imports))
+    hidden = hidden_work(trace, graph)
+    warnings += hidden + unused_rules(trace, bool(options.imports))
     if options.step is None:
         warnings += steps.guessed_steps(found, step, work)
-    return checked(replace(graph, warnings=warnings + _ran_as_children(selector)))
+    return checked(
+        replace(graph, warnings=warnings + _ran_as_children(selector), has_hidden_work=bool(hidden))
+    )
 
 
 def require_ops(graph: Graph) -> None:

@@ -89,8 +89,7 @@ def find_missing(
 
 def _lost_ending(trace: Trace, graph: Graph) -> list[Missing]:
     """Of a file that was cut off. A step whose end it holds is whole."""
-    is_salvaged = any(notice.code == "salvaged" for notice in trace.warnings)
-    if graph.step is not None or not is_salvaged or has_root(trace):
+    if graph.step is not None or not trace.is_salvaged or has_root(trace):
         return []
     return [Missing(0, LOST_ENDING, "the trace was cut off; record it again", None)]
 

@@ -264,6 +264,7 @@ class Graph:
     warnings: list[Notice] = field(default_factory=list)
     memory: StepMemory | None = None
     inferred_dataflow: bool = False
+    has_hidden_work: bool = False  # The original did work that left no op.
     # If a module is the selection: each run of its outermost nodes that no other work interrupts.
     stretches: Sequence[Sequence[Node]] = ()
     early_streams: frozenset[int] = frozenset()  # They do not wait for the other streams' previous step.

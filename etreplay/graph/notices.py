@@ -4,15 +4,18 @@ from collections import defaultdict
 from difflib import get_close_matches
 
 from etreplay.core.notice import Notice
+from etreplay.core.recorded import leaves
 from etreplay.core.text import excerpt
 from etreplay.graph.coverage import COMPILED_REGION, GRAPH_LAUNCH
-from etreplay.graph.model import Graph
-from etreplay.operators import rules
+from etreplay.graph.model import COMPUTE, Buffer, Graph, Op, Value
+from etreplay.graph.work import uses_contents
+from etreplay.operators import rules, traits
 from etreplay.torch_private import dispatcher
 from etreplay.trace.model import Trace
 
 _UNCOMPILED = "`etreplay record --uncompiled` traces a step with torch.compile off"
 _ROUND_SHARES = (0.02, 0.1, 0.25, 0.5)  # Of the GPU's time. Less than the first is not worth a warning.
+_SMALL = 1024  # Elements. torch's own C++ fills such tensors from lists without an op.
 
 
 def hidden_work(trace: Trace, graph: Graph) -> list[Notice]:
@@ -33,7 +36,7 @@ def hidden_work(trace: Trace, graph: Graph) -> list[Notice]:
             f"original did. {_UNCOMPILED}, which then replays whole with --mode pt2."
         )
     else:
-        return _kernels_outside_ops(trace, graph)
+        return _kernels_outside_ops(trace, graph) or _filled_unseen(graph)
     return [Notice("hidden_work", message)]
 
 
@@ -62,6 +65,35 @@ def _kernels_outside_ops(trace: Trace, graph: Graph) -> list[Notice]:
         "record again."
     )
     return [Notice("hidden_work", message)]
+
+
+def _filled_unseen(graph: Graph) -> list[Notice]:
+    """Arithmetic on a buffer that no op has written shows that something outside the trace wrote it."""
+    if graph.left_out:
+        return []
+    blank: set[Buffer] = set()
+    readers = []
+    for op in graph.ops:
+        touched = [value for value in op.reads if value.buffer in blank] if blank else ()
+        if touched and uses_contents(op):
+            if _computes(op) and not any(value in op.writes for value in touched):
+                readers.append(op)
+            blank -= {value.buffer for value in touched}
+        if op.operator.name in traits.ALLOCATES:
+            blank |= {v.buffer for v in leaves(op.results, Value) if v.numel > _SMALL and op.allocates(v)}
+    if not readers:
+        return []
+    message = (
+        f"{len(readers):,} op(s) read a tensor that no op wrote, first "
+        f"{readers[0].describe()}. Code outside the trace filled it, such as an extension's kernel, and the "
+        "replay lacks that work. Register such code with torch.library, and use `etreplay record`."
+    )
+    return [Notice("hidden_work", message)]
+
+
+def _computes(op: Op) -> bool:
+    """Data from Python arrives through a copy, and a custom op may write without saying so."""
+    return op.kind == COMPUTE and op.name.startswith(traits.ATEN) and op.name not in traits.TAKES_IN_DATA
 
 
 def unused_rules(trace: Trace, has_imports: bool) -> list[Notice]:

@@ -158,3 +158,9 @@ def _shape_depends_on_data(op: Op) -> bool:
 def _reads_back_inside(op: Op) -> bool:
     reads = (inner for inner in op.inner_calls if inner.name in traits.READS_BACK)
     return any(ref.device != "cpu" for inner in reads for ref in tensors(inner.inputs))
+
+
+def uses_contents(op: Op) -> bool:
+    if op.name == traits.LIFT_FRESH:
+        return True
+    return not (op.only_aliases or op.operator.reshapes_in_place or op.name in traits.IGNORES_FIRST_CONTENTS)

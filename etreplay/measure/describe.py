@@ -24,7 +24,6 @@ from etreplay.results.model import (
     Settings,
     Skip,
     Substitution,
-    TraceInfo,
     Verification,
     describe_row,
 )
@@ -43,7 +42,7 @@ def describe(trace: Trace, trial: Trial, options: Options, peers: Peers) -> Resu
     }
     as_run = [op.with_number() if op.id in program.took_number else op for op in graph.ops]
     result = Result(
-        TraceInfo(trace.name, trace.digest, trace.world_size, graph.step, trace.is_profile),
+        rows.trace_info(trace, graph),
         environment(target),
         cast(Settings, settings),
         coverage(graph, program),
@@ -103,6 +102,7 @@ def coverage(graph: Graph, program: Program) -> Coverage:
     skipped += [Skip(rank, each.node, each.name, each.reason) for each in graph.missing]
     substitutions = [Substitution(rank, op.id, op.name, by[op.id]) for op in graph.ops if op.id in by]
     found = Coverage.of(len(graph.ops) + len(graph.missing), skipped, substitutions)
+    found = replace(found, partial=bool(graph.left_out), hidden_work=graph.has_hidden_work)
     return replace(found, outside=dict(graph.outside), skipped_kernels=kernel_rows(graph, reasons))
 
 

@@ -7,9 +7,15 @@ from etreplay.graph.collectives.schedule import sides
 from etreplay.graph.model import Graph, Op, total_bytes
 from etreplay.graph.work import bytes_moved, op_flops, synchronised
 from etreplay.operators.flops import has_known_cost
-from etreplay.results.model import CollectiveRow, ModuleRow, OpRow, Original
+from etreplay.results.model import CollectiveRow, ModuleRow, OpRow, Original, TraceInfo
 from etreplay.timeline.activity import step_intervals
 from etreplay.trace.model import Trace
+
+
+def trace_info(trace: Trace, graph: Graph) -> TraceInfo:
+    return TraceInfo(
+        trace.name, trace.digest, trace.world_size, graph.step, trace.is_profile, trace.is_salvaged
+    )
 
 
 def op_rows(graph: Graph) -> list[OpRow]:

@@ -55,6 +55,7 @@ def from_dict(data: Any, cls: type[Result] = Result, *, source: str = "the resul
             content = {key: value for key, value in data.items() if key != "format"}
             result = decode(_OperatorBenchmark if _is_benchmark(data) else Result, content, cls)
         _check_values(result)
+        _migrate(result, data)
     except ShapeError as error:
         raise InputError(f"{source} is damaged: {error}. {_MAKE_ONE}") from None
     for row in result.verification.scalars if result.verification else ():
@@ -110,6 +111,17 @@ def _writable(value: Any) -> Any:
     if isinstance(value, str | Path):
         return str(value).encode(errors="replace").decode()
     return max(-(2**63), min(value, 2**64 - 1)) if type(value) is int else value
+
+
+def _migrate(result: Result, data: dict[str, Any]) -> None:
+    """Earlier releases stored these facts only as warnings."""
+    codes = {notice.code for notice in result.warnings}
+    if "salvaged" not in data["trace"]:
+        result.trace.salvaged = "salvaged" in codes
+        result.coverage.partial, result.coverage.hidden_work = (
+            "partial_selection" in codes,
+            "hidden_work" in codes,
+        )
 
 
 def _is_benchmark(data: dict[str, Any]) -> bool:

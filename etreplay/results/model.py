@@ -95,6 +95,7 @@ class TraceInfo:
     world_size: int = 1
     step: int | None = None
     inferred_dataflow: bool = False  # It is a profile alone, which does not say where a tensor came from.
+    salvaged: bool = False  # A part of it was lost.
 
 
 @dataclass
@@ -136,6 +137,8 @@ class Coverage:
     substitutions: list[Substitution] = field(default_factory=list)
     outside: dict[str, int] = field(default_factory=dict)  # By cause: how many of the file's other ops.
     skipped_kernels: list[KernelRow] = field(default_factory=list)  # Those of the skipped ops.
+    partial: bool = False  # --ops or --skip left out ops that the original's step time includes.
+    hidden_work: bool = False  # The original did work that left no op.
 
     @staticmethod
     def of(ops: int, skipped: list[Skip], substitutions: list[Substitution]) -> "Coverage":

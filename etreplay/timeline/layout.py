@@ -151,14 +151,9 @@ def original_waiting(result: Result) -> list[Waiting]:
 def profiled_step_ms(result: Result) -> float | None:
     """The original step that the ops' original times are part of, if the replay covers all of it."""
     original = result.original
-    if is_partial(result):
+    if result.coverage.partial:
         return None
     return original.profiled_step_ms or (original.step_ms if original.source != "unprofiled" else None)
-
-
-def is_partial(result: Result) -> bool:
-    """Whether --ops or --skip left out ops that the original's step time includes."""
-    return any(notice.code == "partial_selection" for notice in result.warnings)
 
 
 def _time_us(row: OpRow | CollectiveRow, side: Side) -> float | None:

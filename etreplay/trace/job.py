@@ -93,6 +93,8 @@ class Job:
                 f"{printable(self.path)}: there is no trace of rank {rank}. Its ranks are: {have}."
             )
         trace = read_trace(self.name, self.files[rank])
+        # Every reader logs its losses under this code, and so does a sidecar.
+        trace.is_salvaged = any(each.code == "salvaged" for each in (*trace.warnings, *self.warnings))
         if self.files[rank].kind not in (Kind.ET, Kind.KINETO):
             self.groups.add_to(trace)
         if len(self.files) > 1 and len(sizes := labelled_steps(trace)) > 1:

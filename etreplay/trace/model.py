@@ -280,6 +280,8 @@ class Trace:
     resource: Callable[[str], bytes | None] = lambda name: None  # A file of the resources folder, by name.
     has_dataflow: bool = True  # False for a profile, until `inference` has told its tensors apart.
     resized: ResizedFrom | None = None  # If set, nothing of this step was measured.
+    is_salvaged: bool = False  # A part of its files was lost, or the program failed during the step.
+    lacks_kernels: bool = False  # It is a profile of a GPU run, and shows none.
     job_step: int | None = None  # The one that every rank takes by default, or they might not meet.
 
     @cached_property

@@ -6,6 +6,7 @@ from operator import attrgetter
 from etreplay.core.text import excerpt
 from etreplay.trace.et.arguments import decode_shifted
 from etreplay.trace.model import Node, is_marker
+from etreplay.trace.parsing.groups import GROUP_TABLE
 from etreplay.trace.parsing.parsed import Damage
 
 _TENSOR_ID_SHIFT = 1 << 40
@@ -138,7 +139,8 @@ def _adopt(parentless: list[Node], nodes: list[Node], damage: Damage) -> list[No
             marker.children.append(node)
     for marker in adopters.values():
         marker.children.sort(key=_by_id)
-    ops = [node for node in orphans if not is_marker(node)]
+    # The observer writes the table of groups with no parent.
+    ops = [node for node in orphans if not is_marker(node) and node.name != GROUP_TABLE]
     if ops:
         where = f"the first is node {ops[0].id}, {excerpt(ops[0].name)}"
         damage.note(

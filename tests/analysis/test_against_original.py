@@ -6,7 +6,6 @@ import pytest
 from etreplay.analysis.breakdown.bandwidth import throughput
 from etreplay.analysis.breakdown.differences import costliest, differences
 from etreplay.analysis.breakdown.original import coverage_by_time, outside_ops_us
-from etreplay.core.notice import Notice
 from etreplay.report.replay.summary import full_document
 from etreplay.results.model import CollectiveRow, Original
 from etreplay.timeline.layout import critical_path, slowest_rank
@@ -63,7 +62,7 @@ def test_time_outside_ops_is_host_time_of_the_profiled_step():
     assert "750" not in str(full_document(result).facts), "it is no part of the unprofiled step"
     result.original = Original(1.0, "kineto", 1.0)
     assert "for 750 µs of it the host was in no op" in dict(full_document(result).facts)["Original"]
-    result.warnings.append(Notice("partial_selection", "--skip left out 1 op"))
+    result.coverage.partial = True
     assert outside_ops_us(result) is None
     assert outside_ops_us(result_of(ops, original=Original(1.0, "kineto", 0.5))) is None
 

@@ -3,7 +3,6 @@ import pytest
 from etreplay.analysis.gate.by_time import Evidence, compare_results, judge, parse_threshold
 from etreplay.analysis.stats import Estimate, Gate
 from etreplay.core.errors import InputError
-from etreplay.core.notice import Notice
 from etreplay.results.model import CollectiveRow, Memory, Mismatch, Skip, TraceInfo, Verification
 from tests.results.build import op, repeated, result_of
 
@@ -100,7 +99,7 @@ def select_fewer(result):
 
 def skip_part_of_another_trace(result):
     result.trace.digest, result.settings["skip"] = "another", ["aten::mm"]
-    result.warnings.append(Notice("partial_selection", "--skip left out 1 op"))
+    result.coverage.partial = True
 
 
 @pytest.mark.parametrize(
@@ -109,7 +108,7 @@ def skip_part_of_another_trace(result):
         (skip_one, "lost_coverage"),
         (select_fewer, "lost_coverage"),
         (skip_part_of_another_trace, "lost_coverage"),
-        (lambda result: result.warnings.append(Notice("salvaged", "cut off")), "salvaged"),
+        (lambda result: setattr(result.trace, "salvaged", True), "salvaged"),
         (lambda result: setattr(result, "memory", Memory(120 << 20)), "memory"),
         (lambda result: setattr(result, "verification", Verification([Mismatch(0, 1, *"abcd")])), "mismatch"),
     ],

@@ -168,3 +168,13 @@ def test_an_unknown_clock_or_status_is_refused(key):
     data["ops"][2][key] = "Other"
     with pytest.raises(InputError, match=rf"ops\[2\]\.{key} must be .*, not 'Other'"):
         from_dict(data)
+
+
+def test_what_an_earlier_release_stored_as_a_warning_is_a_fact_once_loaded():
+    data = json.loads((Path(__file__).parent / "format1" / "mlp.json").read_text())
+    sound = from_dict(data)
+    data["warnings"] = [
+        {"code": code, "message": ""} for code in ("salvaged", "partial_selection", "hidden_work")
+    ]
+    for result, expected in ((sound, False), (from_dict(data), True)):
+        assert {result.trace.salvaged, result.coverage.partial, result.coverage.hidden_work} == {expected}

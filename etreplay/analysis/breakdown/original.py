@@ -57,7 +57,7 @@ def share_that_ran(result: Result) -> float | None:
     by_time, coverage = coverage_by_time(result), result.coverage
     if by_time is not None:
         return by_time
-    if any(notice.code in ("hidden_work", "salvaged") for notice in result.warnings):
+    if coverage.hidden_work or result.trace.salvaged:
         return None
     return coverage.replayed / coverage.ops if coverage.ops else 1.0
 

@@ -10,7 +10,6 @@ from etreplay.analysis.stats import ADVISED_PROCESSES, MIN_PROCESSES, repeat_med
 from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
 from etreplay.results.model import Result, site_texts
-from etreplay.timeline.layout import is_partial
 
 _NAMED_OPS = 5
 _MIN_COVERAGE = 0.8  # The share of the work that must replay for a verdict of `unchanged`.
@@ -63,7 +62,7 @@ def trace_failures(base: Result, new: Result) -> list[Notice]:
     """Those that no clock has a part in."""
     found = [_lost_coverage(base, new), _mismatches(new)]
     for side, result in (("base", base), ("new", new)):
-        if any(notice.code == "salvaged" for notice in result.warnings):
+        if result.trace.salvaged:
             message = f"The {side} result comes from a salvaged trace, which may lack ops. Record it again."
             found.append(Notice("salvaged", message))
     return [notice for notice in found if notice]
@@ -137,7 +136,7 @@ def _lost_coverage(base: Result, new: Result) -> Notice | None:
     # A different trace may rightly have fewer ops, so there the selection flags are compared too.
     fewer = new.coverage.replayed < base.coverage.replayed
     same_trace = base.trace.digest == new.trace.digest
-    narrowed = not same_trace and _is_narrower(new, base) and (fewer or is_partial(new))
+    narrowed = not same_trace and _is_narrower(new, base) and (fewer or new.coverage.partial)
     if narrowed or (same_trace and fewer):
         counts = f"{new.coverage.replayed:,} ops where the base replayed {base.coverage.replayed:,}"
         advice = "Give both runs the same --ops, --subgraph, --skip, --step and --rank"

@@ -33,7 +33,6 @@ from etreplay.results.model import (
     Skip,
     StepTime,
     Substitution,
-    TraceInfo,
 )
 from etreplay.runtime import machine
 from etreplay.runtime.failures import is_fatal
@@ -186,7 +185,7 @@ class Benchmark:
         samples_ms = [sum(times) / 1e3 for times in zip(*filter(None, ranked), strict=True)]
         peaks = [found.peak_bytes for found in measured if found.peak_bytes is not None]
         result = Result(
-            TraceInfo(trace.name, trace.digest, trace.world_size, graph.step, trace.is_profile),
+            graph_rows.trace_info(trace, graph),
             machine.environment(target),
             cast(Settings, settings),
             _coverage(graph, calls, measured),
@@ -233,4 +232,6 @@ def _coverage(graph: Graph, calls: list[Distinct], measured: list[_Measured]) ->
             skipped += [Skip(graph.rank, op.id, op.name, found.skipped) for op in call.ops]
         elif found.substitute:
             substitutions += [Substitution(graph.rank, op.id, op.name, found.substitute) for op in call.ops]
-    return Coverage.of(sum(len(call.ops) for call in calls), skipped, substitutions)
+    found = Coverage.of(sum(len(call.ops) for call in calls), skipped, substitutions)
+    found.hidden_work = graph.has_hidden_work
+    return found

@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from etreplay.core.dtypes import is_inexact
-from etreplay.core.notice import Notice
 from etreplay.core.recorded import leaves
-from etreplay.graph.model import COLLECTIVE, COMPUTE, Buffer, Graph, Op, Value
+from etreplay.graph.model import COLLECTIVE, Buffer, Graph, Op, Value
+from etreplay.graph.work import uses_contents
 from etreplay.operators import traits
 from etreplay.operators.domains import Between, Domain, Normal, Preferably, Saved, contains, hull, intersect
 from etreplay.operators.output_bounds import HAS_BOUNDS, output_bounds
@@ -21,7 +21,6 @@ from etreplay.program.instructions import Storage, Var
 _NOTHING: frozenset[Storage] = frozenset()
 _MOST_TRACKED = 16
 _WIDE_INTEGERS = ("int32", "int64")
-_SMALL = 1024  # Elements. torch's own C++ fills such tensors from lists without an op.
 
 
 class Content(NamedTuple):
@@ -203,7 +202,7 @@ def read_before_written(graph: Graph, runs: Callable[[Op], bool]) -> set[Buffer]
     found: set[Buffer] = set()
     for op in graph.ops:
         touched = [value for value in op.reads if value.buffer in blank] if blank else ()
-        if touched and _uses_contents(op):
+        if touched and uses_contents(op):
             for value in touched:
                 if not (runs(op) and _initialises(op, value)):
                     found.add(value.buffer)
@@ -211,41 +210,6 @@ def read_before_written(graph: Graph, runs: Callable[[Op], bool]) -> set[Buffer]
         if op.operator.name in traits.LEAVES_BLANK:
             blank |= {v.buffer for v in leaves(op.results, Value) if v.numel and op.allocates(v)}
     return found
-
-
-def filled_unseen(graph: Graph) -> list[Notice]:
-    """Arithmetic on a buffer that no op has written shows that something outside the trace wrote it."""
-    if graph.left_out or any(notice.code == "hidden_work" for notice in graph.warnings):
-        return []
-    blank: set[Buffer] = set()
-    readers = []
-    for op in graph.ops:
-        touched = [value for value in op.reads if value.buffer in blank] if blank else ()
-        if touched and _uses_contents(op):
-            if _computes(op) and not any(value in op.writes for value in touched):
-                readers.append(op)
-            blank -= {value.buffer for value in touched}
-        if op.operator.name in traits.ALLOCATES:
-            blank |= {v.buffer for v in leaves(op.results, Value) if v.numel > _SMALL and op.allocates(v)}
-    if not readers:
-        return []
-    message = (
-        f"{len(readers):,} op(s) read a tensor that no op wrote, first "
-        f"{readers[0].describe()}. Code outside the trace filled it, such as an extension's kernel, and the "
-        "replay lacks that work. Register such code with torch.library, and use `etreplay record`."
-    )
-    return [Notice("hidden_work", message)]
-
-
-def _computes(op: Op) -> bool:
-    """Data from Python arrives through a copy, and a custom op may write without saying so."""
-    return op.kind == COMPUTE and op.name.startswith(traits.ATEN) and op.name not in traits.TAKES_IN_DATA
-
-
-def _uses_contents(op: Op) -> bool:
-    if op.name == traits.LIFT_FRESH:
-        return True
-    return not (op.only_aliases or op.operator.reshapes_in_place or op.name in traits.IGNORES_FIRST_CONTENTS)
 
 
 def _initialises(op: Op, value: Value) -> bool:

@@ -18,7 +18,7 @@ from etreplay.program.instructions import ISSUE, WAIT, Instruction, Storage, Var
 from etreplay.program.lowering.arguments import UnusableError, check_dtypes
 from etreplay.program.lowering.builder import Builder, Fixes
 from etreplay.program.lowering.calls import Calls
-from etreplay.program.lowering.contents import filled_unseen, read_before_written
+from etreplay.program.lowering.contents import read_before_written
 from etreplay.program.lowering.triton import TritonCalls
 from etreplay.program.model import Program, count_ops
 from etreplay.program.passes import AFTER_LOWERING, run_passes
@@ -82,7 +82,7 @@ class _Lowering:
             substituted=builder.substituted,
             took_number=frozenset(self._calls.took_number),
             lost_numbers=self._calls.lost_numbers,
-            warnings=_limits(graph, inputs, builder.placement) + filled_unseen(graph),
+            warnings=_limits(graph, inputs, builder.placement),
         )
 
     def _add(self, op: Op, following: Op | None) -> None:

@@ -16,7 +16,6 @@ from etreplay.report.replay.modules import model_calls_table, module_table
 from etreplay.report.units import counted, figure, percent, step_time
 from etreplay.results.model import Result, is_operator_benchmark
 from etreplay.timeline.bounds import StepParts, step_parts
-from etreplay.timeline.layout import is_partial
 
 _ROWS, _WIDTH = 10, 70
 _BRIEF_PARTS, _BRIEF_LINES, _BRIEF_WIDTH = 6, 3, 36
@@ -102,7 +101,7 @@ def headline(result: Result) -> str:
         text += " (dry run, nothing was timed)" if result.settings.get("dry_run") else " (not timed)"
     else:
         text = f"{name} replays in {step_time(replay_ms(result))}"
-        text += " without host time" if result.original.no_host_time and not is_partial(result) else ""
+        text += " without host time" if result.original.no_host_time and not result.coverage.partial else ""
         text += _against_original(result)
         text += f", with {counted(len(coverage.skipped), 'op')} skipped" if coverage.skipped else ""
     if result.verification and result.verification.mismatches:
@@ -145,7 +144,7 @@ def _against_original(result: Result) -> str:
     own_ms, original_ms = replay_ms(result), result.original.step_ms
     if not own_ms or not original_ms:
         return ""
-    if is_partial(result):
+    if result.coverage.partial:
         return f" for the selected ops; the original took {step_time(original_ms)}"
     if is_other_mode(result):
         return f"; the original took {step_time(original_ms)} in {result.original.mode} mode"

@@ -66,7 +66,8 @@ def read_profile_as_trace(name: str, source: Source, rank: int | None, world_siz
         trace.groups = parse_groups(table, source.label)
     trace.baseline = _baseline(by_call, timeline, source)
     trace.warnings = file.damage.notices
-    if on_gpu and not timeline.launches:
+    trace.lacks_kernels = on_gpu and not timeline.launches
+    if trace.lacks_kernels:
         trace.warnings.append(no_kernels(source.label, timeline.accelerator))
     return trace
 

@@ -42,7 +42,7 @@ def _node_texts(trace: Trace) -> Iterator[bytes]:
     """With their recorded parents and in their recorded order, since both are evidence of ops that raised."""
     root = None
     # Chakra traces and profiles have no root. In a salvaged trace, its absence shows that the end was lost.
-    if not has_root(trace) and all(notice.code != "salvaged" for notice in trace.warnings):
+    if not has_root(trace) and not trace.is_salvaged:
         root = Node(
             trace.nodes[-1].id + 1 if trace.nodes else 1, f"{MARKER_PREFIX}execution_trace|process]", thread=0
         )

@@ -60,7 +60,7 @@ def shareable(trace: Trace, rank: int, names: Names, disclosure: Disclosure) -> 
     schema = found[0] if found else "1" if trace.schema[:1].isdigit() else ""
     roots = [copies[root] for root in trace.roots]
     shared = Trace("", trace.path, schema, rank + 1, list(copies.values()), roots, rank, trace.world_size)
-    shared.resized = trace.resized
+    shared.resized, shared.is_salvaged = trace.resized, trace.is_salvaged
     shared.groups = list(map(names.group, trace.groups))
     shared.baseline = trace.baseline and copy_times(trace, trace.baseline, copies, names)
     shared.recording = trace.recording and _recording(trace.recording)
