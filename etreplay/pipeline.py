@@ -77,7 +77,7 @@ def replay(
 
 
 def host_work_alone(job: Job, rank: int | None, options: Options, own_gpu: int | None) -> StepsWork:
-    """From the files, and with stand-ins for any collectives."""
+    """Work out one rank's host work from its files, with stand-ins for any collectives."""
     trace, peers = with_dataflow(job.read(rank)), Peers()
     peers.own_gpu = own_gpu
     graph = build_graph(trace, options)

@@ -63,7 +63,7 @@ class Estimate:
         return math.log1p(self.high) - math.log1p(self.change)
 
     def widened(self, doubt: float) -> "Estimate":
-        """With an error, as a logarithm, that is independent of the noise between processes."""
+        """A wider interval. `doubt` is a further error, as a logarithm, independent of the noise."""
         return self.from_logs(math.log1p(self.change), math.hypot(self.margin, doubt), self.confidence)
 
 

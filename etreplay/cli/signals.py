@@ -8,7 +8,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def cleaning_up_on_sigterm() -> Iterator[None]:
-    """Not for a replay: Python handles a signal only between ops, and one that hangs must still end."""
+    """Turn SIGTERM into an exception, so that scratch files are removed.
+
+    A replay must not use this: Python handles a signal only between ops, and one that hangs must still end.
+    """
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield

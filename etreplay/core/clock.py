@@ -38,7 +38,7 @@ class StepClock:
 
 
 def times_ms(spans: Sequence[tuple[Mark, Mark]]) -> list[float]:
-    """From the first mark of each span to its second, on the busiest GPU. It waits until they are reached."""
+    """The time between each span's two marks, on the busiest GPU. Blocks until they are reached."""
     if not spans or not spans[0][0].events:
         return [(end.host_s - start.host_s) * 1e3 for start, end in spans]
     by_gpu = zip(*(map(_between, start.events, end.events) for start, end in spans), strict=True)

@@ -33,5 +33,5 @@ def long_lived() -> Iterator[None]:
 
 
 def exit_without_collecting() -> None:
-    """For etreplay's own processes. Scanning torch's objects at exit takes a third of a second."""
+    """Skip the last collection, in which scanning torch's objects takes a third of a second."""
     atexit.register(gc.freeze)

@@ -127,7 +127,7 @@ def is_scratch(path: Path) -> bool:
 
 
 def copy_permissions(old: Path, new: Path) -> None:
-    """For a file that is about to take the place of another, if there is one."""
+    """Give a new file the owner and mode of the one that it will replace, if there is one."""
     with suppress(OSError):  # Only root may give a file away.
         status = old.stat()
         os.chown(new, status.st_uid if os.geteuid() == 0 else -1, status.st_gid)

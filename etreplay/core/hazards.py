@@ -38,5 +38,5 @@ class Hazards(Generic[Access]):
         return after
 
     def readers(self, memory: Hashable) -> Sequence[Access]:
-        """Those that have read it since it was last written."""
+        """The accesses that have read this memory since it was last written."""
         return self._readers.get(memory, ())

@@ -83,7 +83,7 @@ class Options:
         return self.mode.endswith("cuda-graph")
 
     def settings(self) -> dict[str, Any]:
-        """As a result file holds them."""
+        """The options as a result file holds them."""
         chosen = {name: getattr(self, name) for name in _SETTINGS}
         return chosen | {"skip": list(self.skip), "imports": list(self.imports)}
 

@@ -116,7 +116,7 @@ class Module(NamedTuple):
 
 
 def with_ancestors(modules: Iterable[Module | None]) -> list[Module]:
-    """Each once, and after its parent."""
+    """These modules and all around them, each once and after its parent."""
     distinct = filter(None, dict.fromkeys(modules))
     return list(dict.fromkeys(each for module in distinct for each in module.lineage()[::-1]))
 

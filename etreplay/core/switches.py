@@ -74,7 +74,7 @@ def _library(prefer: Callable[..., Any], *names: str) -> Switch:
 
 @cache
 def _switches() -> dict[str, Switch]:
-    """By their keys in a recording. One that changes another as it is set comes before that other."""
+    """Every switch, by its key in a recording. One whose setter changes another comes first."""
     backends: Any = torch.backends
     cuda, cudnn, mkldnn = backends.cuda, backends.cudnn, backends.mkldnn
     return {

@@ -159,7 +159,7 @@ class ChakraWriter:
         return node
 
     def _inner_calls(self, op: Op, id: int) -> list[Any]:
-        """Only where they alone show what the op's indices or masks must hold. Their time is the op's."""
+        """Nodes for an op's inner calls, if only they show what its indices or masks must hold."""
         if op.kind != COMPUTE or not op.operator.handle or not self._inherits_needs(op):
             return []
         found, pending = [], [(inner, id) for inner in inner_ops(op.node)[::-1]]
@@ -215,7 +215,7 @@ class ChakraWriter:
 
 
 def _set(message: Any, attrs: dict[str, Any]) -> None:
-    """None leaves an attribute out."""
+    """Set a message's attributes, except those whose value is None."""
     present = {attribute.name: attribute for attribute in message.attr}
     for name, value in attrs.items():
         if type(value) in _FIELD_OF_TYPE and not (type(value) is int and not -1 <= value <= _LARGEST):

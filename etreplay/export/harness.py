@@ -68,7 +68,7 @@ def main(ranks: list, device: str, seed: int, slowest: Callable = list, **defaul
 
 
 def require(*operators: str) -> None:
-    """For those that torch does not bring."""
+    """Stop with advice unless these custom operators are registered."""
     for operator in operators:
         namespace, _, name = operator.partition("::")
         if not hasattr(getattr(torch.ops, namespace), name):

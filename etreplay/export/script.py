@@ -209,7 +209,7 @@ class _Rank:
         return dispatcher.binding_path(value) or self._substitute(value)
 
     def _substitute(self, function: Any) -> str:
-        """It is looked up among those that its file registers, so a closure or a lambda does as well."""
+        """An expression that finds a substitute among its file's rules, so that a lambda works too."""
         if isinstance(function, dispatcher.Overload):
             return dispatcher.overload_path(function)
         home, what, number = rules.origin_of(function)

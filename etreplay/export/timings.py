@@ -35,7 +35,7 @@ class Timings:
             raise InputError(f"{result} has no times of single ops, as after --dry-run or pt2. {_MAKE_ONE}")
 
     def of(self, trace: Trace, graph: Graph, rows: dict[int, OpRow]) -> dict[int, Times]:
-        """By node id."""
+        """The times of a graph's ops, by node id."""
         if self._replay is None:
             times = {node: _original_times(row) for node, row in rows.items()}
             transfers = {row.node: row.original_us for row in collective_rows(graph, None)}

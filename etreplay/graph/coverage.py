@@ -88,7 +88,7 @@ def find_missing(
 
 
 def _lost_ending(trace: Trace, graph: Graph) -> list[Missing]:
-    """Of a file that was cut off. A step whose end it holds is whole."""
+    """The work that a cut-off file lacks. A step whose label was closed lacks none."""
     if graph.step is not None or not trace.is_salvaged or has_root(trace):
         return []
     return [Missing(0, LOST_ENDING, "the trace was cut off; record it again", None)]
@@ -112,7 +112,10 @@ def _ancestors(trace: Trace, ids: set[int]) -> set[int]:
 
 
 def _bounds(trace: Trace, graph: Graph) -> Callable[[Node], bool] | None:
-    """By the order of the file, which no wrong parent disturbs. None if no label marks the step."""
+    """A test for being within the step, or None if no label marks it.
+
+    It goes by the order of the file, which no wrong parent disturbs.
+    """
     labels = graph.spans
     if not labels:
         return None if graph.step is not None or graph.subgraph is not None else lambda node: True
@@ -215,7 +218,7 @@ def _fused_code(labels: list[Node]) -> list[Missing]:
 
 
 def _is_inductors(region: Node) -> bool:
-    """It leaves only calls into libraries in a trace, and hands most of them the memory for their results."""
+    """Whether Inductor compiled the region: it leaves only library calls, most of them with `out=`."""
     ops = inner_ops(region)
     return any("(a!) out" in op.schema for op in ops) or all(
         op.name.startswith(traits.CALLED_BY_INDUCTOR) for op in ops
@@ -223,7 +226,7 @@ def _is_inductors(region: Node) -> bool:
 
 
 def _shows_its_kernels(region: Node) -> bool:
-    """As nodes, or in the profile, where they are counted already."""
+    """Whether the region's kernels are counted already, as nodes or from the profile."""
     return bool(region.timing and region.timing.kernels) or any(map(is_kernel, walk([region])))
 
 

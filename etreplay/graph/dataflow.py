@@ -226,7 +226,10 @@ def _is_read(op: Op, buffer: Buffer) -> bool:
 
 
 def _address(ref: TensorRef) -> Any:
-    """Empty, sparse and meta tensors all show one storage id, so only their object tells them apart."""
+    """A key for the tensor's memory.
+
+    Empty, sparse and meta tensors share one storage id, so their object id is used.
+    """
     return ref.storage if ref.numel and ref.storage and ref.device != "meta" else (ref.id,)
 
 

@@ -37,7 +37,7 @@ def add_streams(ops: list[Op]) -> None:
 
 
 def early_streams(trace: Trace, graph: Graph) -> frozenset[int]:
-    """Those that began this step while another stream was still on the one before, as in prefetching."""
+    """The streams that began this step while another was still on the last, as in prefetching."""
     timings = [node.timing for node in (*graph.spans, *(op.node for op in graph.ops)) if node.timing]
     if not (trace.baseline and timings and len(graph.streams) > 1):
         return frozenset()

@@ -105,7 +105,7 @@ def _take(
 
 
 def kinds_of_buffers(graph: Graph) -> dict[Buffer, MemoryKind]:
-    """As the recorder found them, or else by the phases that read and write each."""
+    """What each buffer holds: as the recorder found it, or else by the phases that use it."""
     read: dict[Buffer, set[str]] = defaultdict(set)
     written: dict[Buffer, set[str]] = defaultdict(set)
     for op in graph.ops:

@@ -140,12 +140,12 @@ class Op:
 
     @property
     def inner_calls(self) -> Iterator[Node]:
-        """Those that it made in the original, at every depth."""
+        """The calls that this op made in the original, at every depth."""
         return walk(self.node.children)
 
     @property
     def tensors(self) -> list[Value]:
-        """Its arguments' and its results'."""
+        """The tensors among its arguments and its results."""
         return self.reads + leaves(self.results, Value)
 
     @property

@@ -124,7 +124,10 @@ def why_it_may_synchronise(op: Op) -> str | None:
 
 
 def synchronised(op: Op) -> bool:
-    """In the original. It asks no profile, so that a trace gives one answer with a profile or without."""
+    """Whether the op made the original's host wait for its GPU.
+
+    It asks no profile, so that a trace gives one answer with a profile or without.
+    """
     if op.collective or not op.uses_gpu:
         return False
     if op.operator.reads_on_host or op.name in traits.SYNCHRONISES or _reads_back_inside(op):

@@ -20,7 +20,10 @@ from etreplay.trace.job import Job, open_job
 
 @contextmanager
 def helper_for(job: Job, may_fork: bool) -> Iterator[Elsewhere]:
-    """It can be asked once. Forking saves it its imports, but must be done before this process uses CUDA."""
+    """A function that asks a helper process, once.
+
+    Forking saves the helper its imports, but must be done before this process uses CUDA.
+    """
     with ExitStack() as stack:
 
         def start(fork: bool) -> Worker:

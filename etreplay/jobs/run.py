@@ -34,7 +34,7 @@ def reports_here() -> bool:
 
 
 def default_mode(job: Job, device: str | None) -> str:
-    """That of the original's timed steps, as far as the device allows."""
+    """The mode of the original's timed steps, as far as the device allows."""
     mode = job.timed_mode or Options.mode
     if device == "cpu" or not torch.cuda.is_available():
         return mode.removesuffix("cuda-graph").removesuffix("-") or Options.mode

@@ -60,7 +60,7 @@ def serve(descriptor: int) -> None:
 
 
 def as_own_error(error: Exception) -> EtreplayError:
-    """One that another process can unpickle and show, even if it has no torch."""
+    """The error in a form that another process can unpickle and show, even without torch."""
     print_if_debugging(error)
     if isinstance(error, EtreplayError):
         return error

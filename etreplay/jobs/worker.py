@@ -103,7 +103,7 @@ class Worker:
         )
 
     def exit_status(self, wait_s: float | None = 0) -> int | None:
-        """None while it runs. Negative for a signal."""
+        """The worker's exit status: None while it runs, and negative for a signal."""
         try:
             return int(self._process.wait(wait_s) or 0)
         except psutil.TimeoutExpired:

@@ -16,7 +16,7 @@ _MOST_TENSORS = 20
 
 
 def estimate_memory(program: Program, rows: Iterable[OpRow] = ()) -> Memory:
-    """It also fills in what the rows say of memory."""
+    """The peak by the recorded shapes. This also fills in what the rows say of memory."""
     target = program.placement.target
     plan = plan_memory(hold_memory(program), counted_inputs(program))
     owners = _owners(program)

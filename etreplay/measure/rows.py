@@ -67,7 +67,7 @@ def _add_site(row: OpRow, site: CallSite) -> None:
 
 
 def module_rows(graph: Graph) -> list[ModuleRow]:
-    """Those that the ops ran in, each after its parent."""
+    """The modules that the ops ran in, each after its parent."""
     sites = [*(op.node.site for op in graph.ops), *(each.site for each in graph.missing)]
     modules = with_ancestors(site.module for site in sites)
     return [ModuleRow(each.path, each.type, each.parent.path if each.parent else None) for each in modules]

@@ -65,7 +65,7 @@ class StepTimer:
         self._reference = reference.Reference(target) if has_reference else None
 
     def run_as_set(self) -> None:
-        """As many steps as the options say."""
+        """Warm up and time as many steps as the options say."""
         self.warm_up(self.options.warmup)
         self.time(self.options.iters)
         self.whole_steps = self.options.iters
@@ -178,7 +178,7 @@ def _add_host_times(result: Result, graph: Graph, timer: StepTimer) -> None:
 
 
 def _add_kernel_times(result: Result, graph: Graph, runner: Runner, verifier: Verifier) -> None:
-    """All ops run on one stream here, so that no kernel slows another."""
+    """Profile each op's kernels, on one stream so that no kernel slows another."""
     program = runner.lowered
     profile = profile_program(program, runner.inputs)
     times, lost = profile.kernel_times(), []

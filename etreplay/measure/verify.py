@@ -99,7 +99,7 @@ class Verifier:
         ]
 
     def _missing_kernels(self) -> list[Mismatch]:
-        """Those that the original launched in the step, and that no op accounts for."""
+        """The kernels that the original launched in the step, and that no op accounts for."""
         return [
             Mismatch(
                 self._graph.rank, each.node, each.name, "kernels", *_surpluses(list(each.timing.kernels), [])
@@ -109,7 +109,7 @@ class Verifier:
         ]
 
     def _streams(self, profile: Profile) -> list[Mismatch]:
-        """Each process has its own stream ids, so ops must share one exactly where the original's did."""
+        """Ops that share a stream where the original's did not, or the reverse. Ids differ by process."""
         became: dict[int, int | None] = {}
         was: dict[int | None, int] = {}
         mismatches = []

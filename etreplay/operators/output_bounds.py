@@ -30,7 +30,7 @@ HAS_BOUNDS = (
 
 
 def output_bounds(call: Call) -> dict[int, Between]:
-    """By output position, for the ops in HAS_BOUNDS."""
+    """The range of each output of an op in HAS_BOUNDS, by position."""
     name = call.name
     if name in _INDICES_IN_FIRST_OUTPUT:
         return {0: below(size_at(call["self"], call.get("dim")))}

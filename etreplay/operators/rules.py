@@ -153,7 +153,7 @@ def is_built_in(rule: Callable[..., Any]) -> bool:
 
 
 def names_in_user_rules() -> set[str]:
-    """As they were registered, so some end in an overload."""
+    """The operators that users' rules name. Some names end in an overload."""
     names = {name for name, rule in _input_rules.items() if not is_built_in(rule)}
     names |= {name for name, own in _substitutes.items() if not all(is_built_in(s.function) for s in own)}
     return names | _declared_collectives.keys()

@@ -9,7 +9,7 @@ _PAGE_BYTES, _LINE_FLOATS, _FLOAT_BYTES = 4096, 16, 4
 
 
 def workspace_bytes(operator: Operator, arguments: list[Any]) -> int | None:
-    """It is a library's private layout, so hold it against a recording before you rely on it."""
+    """The likely size of an op's workspace. The layout is private, so check it against a recording."""
     if operator.name != "aten::mkldnn_rnn_layer":
         return None
     call = dict(zip(operator.names, arguments, strict=False))

@@ -189,7 +189,7 @@ def _integer_range(domain: Between, dtype: torch.dtype) -> tuple[int, int]:
 
 
 def fill_listed(flat: torch.Tensor, seed: int, domain: Domain, shape: list[int]) -> None:
-    """For contents that come from a file, a user's function or a rule. An export carries them as data."""
+    """Fill a tensor from a file, a user's function or a rule. An export carries such contents as data."""
     generator, row = torch.Generator().manual_seed(seed), shape[-1] if shape else 1
     match domain:
         case domains.Offsets():

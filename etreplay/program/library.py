@@ -202,7 +202,7 @@ def fill_positive_definite(flat: torch.Tensor, seed: int, shape: Sequence[int]) 
 
 
 def fill_encoded(flat: torch.Tensor, text: bytes) -> None:
-    """For contents that an exported script carries."""
+    """Fill a tensor with contents that an exported script carries."""
     import base64
     import zlib
 

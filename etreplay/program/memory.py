@@ -19,9 +19,10 @@ class MemoryPlan(NamedTuple):
 
 
 def counted_inputs(program: Program) -> list[Storage]:
-    """On the target device. Where the original's memory is known, only those that it held throughout count.
+    """The inputs that count towards the target device's peak.
 
-    The others stand for tensors that came or went within the step, and `hold_memory` accounts for those.
+    Where the original's memory is known, those are the ones that it held throughout. The others stand for
+    tensors that came or went within the step, and `hold_memory` accounts for those.
     """
     inputs = [each for each in program.input_storages if each.device == program.placement.target]
     if program.allocations is None:

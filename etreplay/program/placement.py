@@ -33,5 +33,5 @@ class Placement:
 
     @property
     def devices(self) -> list[torch.device]:
-        """All that the step may use, the target first."""
+        """The devices that the step may use, the target first."""
         return list(dict.fromkeys((self.target, *self._devices.values())))

@@ -125,7 +125,7 @@ def _node(found: re.Match[bytes], numbers: dict[int, Any]) -> Node:
 
 
 def _arguments(text: bytes) -> list[Any]:
-    """Empty if the observer garbled them."""
+    """A node's inputs or outputs, or nothing if the observer garbled them."""
 
     def decoded(value: Any, shape: Any, strides: Any, kind: str | None = None) -> Any:
         if type(value) is not list:

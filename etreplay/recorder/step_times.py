@@ -68,7 +68,7 @@ class StepTimes:
         return {each.number: round(ms, 4) for each, ms in zip(steps, times, strict=True)}, faults
 
     def cycle_so_far(self) -> Cycle | None:
-        """In the steps that the GPU has finished. It does not wait for the others."""
+        """The cycle in the steps that the GPU has finished. This does not wait for the others."""
         unread = (each.span for each in self._steps[len(self._reached_ms) :])
         self._reached_ms += times_ms(list(takewhile(lambda span: span[1].is_reached, unread)))
         return find_cycle(self._reached_ms, self._steps[0].number) if self._reached_ms else None
@@ -80,7 +80,7 @@ def is_steady(times_ms: Sequence[float]) -> bool:
 
 
 def find_cycle(times_ms: Sequence[float], first_number: int) -> Cycle | None:
-    """It takes two runs of slow steps among steady ones, with no room for a third before or after them."""
+    """The cycle of slow steps, if two runs of them lie among steady ones with no room for a third."""
     usual, count = _usual(times_ms), len(times_ms)
     groups = groupby(range(count), lambda at: times_ms[at] > _STEADY * usual)
     seen = [list(run) for is_slow, run in groups if is_slow]
@@ -102,7 +102,7 @@ def _usual(times_ms: Sequence[float]) -> float:
 
 
 def _streams(gpus: list[int]) -> list[torch.cuda.Stream]:
-    """All that the program may launch on. A step need not join its side streams before it ends."""
+    """The streams that the program may use. A step need not join its side streams before it ends."""
     held = [each for each in gc.get_objects() if type(each) is torch.cuda.Stream] if gpus else []
     own = [find(gpu) for gpu in gpus for find in (torch.cuda.current_stream, torch.cuda.default_stream)]
     return own + [each for each in held if each.device.index in gpus]

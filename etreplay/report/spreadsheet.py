@@ -32,7 +32,7 @@ def result_csv(result: Result) -> str:
 
 
 def calls_csv(results: Sequence[Result]) -> str:
-    """For operator benchmarks: a row for each mode and call."""
+    """An operator benchmark as CSV, with a row for each mode and call."""
     columns = _CALL_COLUMNS.split()
     rows = (
         [mode_of(result), *(getattr(row, name) for name in columns)]

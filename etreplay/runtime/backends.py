@@ -145,7 +145,7 @@ def _needs_flat(form: str, inputs: list[TensorRef], outputs: list[TensorRef]) ->
 
 
 def _splits(recorded: Any, ref: TensorRef, members: int, scale: int) -> list[int]:
-    """In rows, or with a `scale` in elements of the flat tensor."""
+    """Each member's part, in rows, or with a `scale` in elements of the flat tensor."""
     rows = list(recorded) or [ref.shape[0] // members] * members
     return [count * prod(ref.shape[1:]) * scale for count in rows] if scale else rows
 

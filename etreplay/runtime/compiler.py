@@ -123,7 +123,7 @@ def _without_graphs(program: Program) -> Iterator[Instruction]:
 
 
 def _prefix(region: Block, length: int) -> Block:
-    """Its first instructions, which return all that the rest would use so that nothing is optimised away."""
+    """A region's first instructions. They return all that the rest would use, so none is dropped."""
     head, tail = region.instructions[:length], region.instructions[length:]
     used = {
         var.storage for var in (*region.outputs, *head[-1].defines, *(v for each in tail for v in each.reads))
@@ -156,7 +156,7 @@ def _require_working_toolchain(device: torch.device) -> None:
 
 @contextmanager
 def _ticking(regions: int) -> Iterator[Any]:
-    """One region can take minutes, so the bar's clock runs by itself."""
+    """A progress bar whose clock runs by itself, since one region can take minutes."""
     done = threading.Event()
     with progress(None, "Compiling", total=regions, unit="region", miniters=0) as bar:
 

@@ -93,7 +93,7 @@ class Inputs:
         }
 
     def _largest_values(self) -> dict[Storage, float]:
-        """By magnitude. Those that are alike share their kernels and their copy to the host."""
+        """The largest magnitude in each input. Like ones share their kernels and their copy to the host."""
         alike: dict[tuple, dict[Storage, torch.Tensor]] = defaultdict(dict)
         for storage, flat in self._written_floats().items():
             alike[flat.device, flat.dtype][storage] = flat

@@ -18,7 +18,7 @@ _HEADROOM = 0.9  # Of the free memory; kernels need some that no plan shows.
 
 
 def peak_beyond_inputs(program: Program, inputs: Inputs) -> int:
-    """In one step that also holds what the original held, without touching it."""
+    """The most bytes that one step allocates, while it also holds what the original held."""
     target, holding = program.placement.target, hold_memory(program)
     not_held = 0
     if holding is not program:

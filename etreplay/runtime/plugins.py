@@ -31,7 +31,7 @@ def set_up_process(options: Options) -> None:
 
 
 def load_modules(names: Iterable[str]) -> None:
-    """Each is a module's name, a Python file, or a shared library of operators."""
+    """Import each: a module's name, a Python file, or a shared library of operators."""
     for name in names:
         try:
             load_module(name)

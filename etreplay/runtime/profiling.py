@@ -66,7 +66,10 @@ def profiling(on_gpu: bool, record_shapes: bool = False, with_stack: bool = Fals
 
 @contextmanager
 def profiling_for_users(on_gpu: bool, warm_up: Callable[[], None]) -> Iterator[torch.profiler.profile]:
-    """With the metadata that other tools need. `warm_up` runs once it is attached, but before it records."""
+    """A profiler with the metadata that other tools need.
+
+    `warm_up` runs once it is attached, but before it records.
+    """
     profiler = torch.profiler.profile(activities=activities(on_gpu), record_shapes=True)
     with warnings.catch_warnings():
         # Some releases advise `acc_events`, which would build a slow tree of all events in Python.

@@ -95,6 +95,6 @@ def host_times(program: Program, inputs: Inputs, steps: int) -> dict[int, tuple[
 
 
 def _is_own_wait(wait: Instruction) -> bool:
-    """Those that the replay put before an op, or at the step's end, are not that op's time."""
+    """Whether the trace recorded this wait. Those that the replay added are no op's time."""
     op = wait.op
     return op.is_wait or (wait.awaited == [op] and not (op.collective and op.collective.is_async))

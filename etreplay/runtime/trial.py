@@ -55,7 +55,7 @@ class Findings:
 
 
 def try_program(program: Program, inputs: Inputs, fake: bool = False) -> Findings:
-    """It goes on after a failure, with placeholders for what was lost, so that one run finds most of them."""
+    """Run each op once, with checks. Placeholders stand in after a failure, so one run finds most."""
     if not fake:
         inputs.restore()
     trial = _Trial(program, inputs, fake)
@@ -100,7 +100,7 @@ class _Trial:
         self._interpreter.finish(instruction, returned)
 
     def _call_fake(self, instruction: Instruction) -> list[Any] | None:
-        """None if the op is sound, but there are no results to go on with."""
+        """The op's results on fake tensors, or None if it is sound but gives none to go on with."""
         if any(var.storage.packed for var in instruction.reads):  # These have no fake form.
             return None
         try:

@@ -98,7 +98,7 @@ def _reference(program: Program, interpreter: Interpreter, updated: list[Var]) -
 
 
 def _aliases(values: dict[Var, Any], wanted: list[Var]) -> dict[Var, torch.Tensor]:
-    """They follow later writes, but not a later transposition in place."""
+    """Views of these values, which follow later writes but not a later transposition in place."""
     return {var: values[var].detach() for var in wanted if isinstance(values[var], torch.Tensor)}
 
 

@@ -29,7 +29,7 @@ class _Work(NamedTuple):
 
 
 def step_intervals(trace: Trace, graph: Graph) -> list[Interval]:
-    """From the start of the selection's labels, or else of its ops, to the end of their last kernel."""
+    """The selection's spans, from the start of its labels or ops to the end of their last kernel."""
     if graph.stretches:
         timed = ([node.timing for node in stretch if node.timing] for stretch in graph.stretches)
         return [_interval(trace, timings) for timings in timed if timings]
@@ -51,7 +51,7 @@ def _interval(trace: Trace, timings: list[Timing]) -> Interval:
 
 
 def activity(trace: Trace, graph: Graph) -> Activity | None:
-    """None unless a profile shows when the step's work ran."""
+    """Where the original's step went, or None if no profile shows when its work ran."""
     intervals, work = step_intervals(trace, graph), _work(graph)
     step_us = union_us(intervals)
     if not (graph.has_timeline and step_us and work):

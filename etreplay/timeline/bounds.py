@@ -41,7 +41,7 @@ class StepParts:
 
 
 def step_parts(result: Result, *, whole: bool = True) -> StepParts | None:
-    """Of the whole step if it is known and wanted, else of the step. With several ranks, of the slowest."""
+    """The parts of the slowest rank's whole step, or of its ops alone if that is unknown or unwanted."""
     whole_step = result.whole_step if whole else None
     total_us = ((whole_step or result.step).median_ms or 0.0) * 1e3
     if not total_us:

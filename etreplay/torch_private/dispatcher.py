@@ -31,7 +31,7 @@ class Signature(NamedTuple):
 
 
 def parse_signature(text: str) -> Signature | None:
-    """None if the text is no schema, or names a class that is not registered in this process."""
+    """The parsed schema, or None if it is none or names a class that is not registered here."""
     try:
         return _signature(torch._C.parse_schema(text))
     except (RuntimeError, ValueError, TypeError, IndexError):

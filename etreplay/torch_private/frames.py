@@ -77,5 +77,5 @@ def sets_switch(frame: FrameType) -> bool:
 
 
 def is_generated(frame: FrameType) -> bool:
-    """By Inductor, which keeps its code in files."""
+    """Whether Inductor generated the frame's code, which it keeps in files."""
     return str(frame.f_globals.get("__name__")).startswith("torch._inductor.")

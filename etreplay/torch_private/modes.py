@@ -18,7 +18,7 @@ NEEDS_REAL_DATA = (
 
 
 def needs_real_data(error: Exception) -> bool:
-    """Some kernels that fake tensors reach read their arguments' memory directly."""
+    """Whether an op failed because its kernel reads memory, which fake tensors lack."""
     reads_memory = any(
         text in str(error) for text in ("data pointer", "data is not allocated", "meta tensor")
     )
@@ -26,7 +26,7 @@ def needs_real_data(error: Exception) -> bool:
 
 
 def lacks_cuda(error: Exception) -> bool:
-    """Some calls ask for the driver even on fake tensors, which a build without CUDA refuses."""
+    """Whether an op failed by asking for the driver, as some do even on fake tensors."""
     return "not linked with support for cuda" in str(error)
 
 

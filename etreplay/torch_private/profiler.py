@@ -24,7 +24,7 @@ def activities(on_gpu: bool) -> list[ProfilerActivity]:
 
 
 def gpu_was_profiled() -> bool:
-    """By etreplay, in this process. Kineto then leaves CUPTI attached, which slows every later launch.
+    """Whether etreplay has profiled a GPU in this process. CUPTI then slows every later launch.
 
     TEARDOWN_CUPTI would detach it, but torch itself turns that off beside CUDA graphs, where it can crash.
     """

@@ -193,12 +193,12 @@ def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
 
 
 def takes_over_dispatch(tensor: torch.Tensor) -> bool:
-    """As a DTensor or a fake tensor does."""
+    """Whether the tensor's class handles ops in Python, as a DTensor or a fake tensor does."""
     return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
 def gradients_of(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Only autograd may hold these, so that no Python object stands for them yet."""
+    """The tensors' gradients. Autograd alone may hold them, with no Python object yet."""
     with torch._C.DisableTorchFunction():
         return [each.grad for each in tensors if each.is_leaf and each.grad is not None]
 

@@ -89,7 +89,7 @@ def _set_module_call(function: Callable[..., Any]) -> None:
 
 
 def class_name(module: nn.Module) -> str:
-    """That of the user's own module, if torch.compile or TorchScript has wrapped it."""
+    """The class of the user's own module, even if torch.compile or TorchScript has wrapped it."""
     if isinstance(module, torch.jit.ScriptModule):
         return module.original_name
     return type(dict(module.named_children()).get("_orig_mod", module)).__name__

@@ -304,7 +304,7 @@ class Trace:
         return self.schema == PROFILE_SCHEMA
 
     def copy(self) -> "Trace":
-        """With nodes of its own, which the caller may change."""
+        """A copy with nodes of its own, which the caller may change."""
         copies = {node: copy(node) for node in self.nodes}
         for node in copies.values():
             node.parent, node.children = (

@@ -32,7 +32,7 @@ class ProfiledStep:
     launches_us: Sequence[float] = ()  # In order, from the first that a sync names.
 
     def spans(self) -> dict[int, Interval]:
-        """By node id."""
+        """The start and end of each node's calls, by node id."""
         found: dict[int, Interval] = {}
         for node, start, end in zip(self.nodes, self.starts_us, self.ends_us, strict=True):
             first, last = found.get(node, (start, end))

@@ -34,12 +34,12 @@ class Branch:
 
 
 def measures(tree: Branch) -> list[Measure]:
-    """Those that the tree has. The first ranks its branches."""
+    """The measures that the tree has values for. The first ranks its branches."""
     return [each for each in ("replay_us", "original_us", "peak_bytes") if tree.totals[each]]  # type: ignore[misc]
 
 
 def module_tree(result: Result) -> Branch | None:
-    """None unless the result knows modules. On a GPU its times are those of kernels."""
+    """The result's modules with their op time, which on a GPU is kernel time. None if it has none."""
     if not any(op.module for op in result.ops):
         return None
     builder = _Builder(result)

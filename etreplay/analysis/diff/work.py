@@ -57,7 +57,7 @@ _Calls = dict[int, list[_Call]]  # By rank.
 
 
 def work_figures(base: Result, new: Result) -> dict[FigureName, Figure]:
-    """Those that both results have. Older ones lack some."""
+    """The figures of work that both results have."""
     figures: dict[FigureName, Figure] = {}
     if not (base.ops and new.ops):
         return figures
@@ -121,7 +121,7 @@ def _collective_bytes(result: Result) -> list[int]:
 
 
 def _figure(base: _Calls, new: _Calls) -> Figure:
-    """Each rank is held against itself. If the sides have other ranks, the busiest of each are."""
+    """The figure of the rank where it rose most, or with other ranks on each side, of the busiest."""
     before, after = ({rank: _total(calls) for rank, calls in side.items()} for side in (base, new))
     if before.keys() == after.keys():
         old = rank = max(after, key=lambda each: (_ratio(before[each], after[each]), after[each]))
@@ -141,7 +141,7 @@ def _total(calls: Iterable[_Call]) -> int:
 
 
 def _peak_figure(base: Result, new: Result) -> Figure:
-    """By the estimate, which a dry run has too, and which no kernel's scratch memory moves."""
+    """The estimated peak, since a dry run has that too, and no kernel's scratch memory moves it."""
     before, after = base.memory.estimated_peak_bytes or 0, new.memory.estimated_peak_bytes or 0
     (old, at_old_peak), (rank, at_new_peak) = _at_peak(base), _at_peak(new)
     knows_ops = _both_have(base, new, lambda op: op.at_peak_bytes)
@@ -185,7 +185,7 @@ def _by_module(calls: list[_Call]) -> Counter[str]:
 
 
 def _causes(base: list[_Call], new: list[_Call]) -> tuple[list[Cause], list[Cause]]:
-    """By operator and by module, the largest in the direction of the whole change first."""
+    """The causes of a change by operator, and by module. The largest in its direction comes first."""
     sign = 1 if _total(new) >= _total(base) else -1
     removed, added = _without_partners(base, new)
     # An optimizer's work only follows the parameters, so a module that was resized is the better lead.

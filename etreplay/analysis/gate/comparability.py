@@ -59,7 +59,7 @@ def replay_failures(base: Result, new: Result) -> list[Notice]:
 
 
 def trace_failures(base: Result, new: Result) -> list[Notice]:
-    """Those that no clock has a part in."""
+    """The failures that need no timing: lost coverage, mismatches and salvaged traces."""
     found = [_lost_coverage(base, new), _mismatches(new)]
     for side, result in (("base", base), ("new", new)):
         if result.trace.salvaged:

@@ -71,7 +71,7 @@ class Evidence:
 
 
 def independent_evidence(base: Result, new: Result, confidence: float) -> Evidence:
-    """With references, the more precise of two: from the times as measured, or adjusted for the machine."""
+    """The change in step time, as measured or adjusted for the machine, whichever is more precise."""
     plain, found = plain_evidence(base, new, confidence), allowance(base, new)
     if found is None:
         return plain
@@ -152,7 +152,7 @@ def _evidence(measured: _Sides, judged: _Sides, confidence: float, subject: str)
 
 
 def allowance(base: Result, new: Result) -> Allowance | None:
-    """None unless both have a reference, on one kind of device and as many threads."""
+    """How the machine changed. None unless both have a reference, on like devices and threads."""
     sides = _turns(base), _turns(new)
     if not all(sides) or _differ(base, new, "device", "threads"):
         return None
@@ -204,7 +204,7 @@ def _tuned_otherwise(base: Result, new: Result) -> bool:
 
 
 def _turns(result: Result) -> list[list[ReferenceTurn]]:
-    """Empty unless they account for every step, as they would not after someone edited the samples."""
+    """The reference's turns in each repeat. Empty if they miss a step, as after samples were edited."""
     repeats = result.step.reference or []
     counts = [sum(turn.steps for turn in turns) for turns in repeats]
     is_whole = all(counts) and counts == [len(samples) for samples in result.step.samples_ms]
@@ -237,7 +237,7 @@ def _interrupted(repeats: list[list[ReferenceTurn]]) -> float:
 
 
 def _shares(result: Result) -> _Parts | None:
-    """Of the step. Communication has no part in the reference, and is taken to follow the rest."""
+    """Each bound's share of the step. The reference lacks communication, which is left out."""
     parts = step_parts(result, whole=False)
     times = parts.by_bound() if parts and parts.ops else {}
     total_us = sum(times.get(part, 0.0) for part in PARTS)
@@ -245,7 +245,7 @@ def _shares(result: Result) -> _Parts | None:
 
 
 def _adjusted_ms(result: Result, shares: _Parts, usual_us: _Parts) -> list[float]:
-    """Each stretch of steps is held against the two turns around it."""
+    """Each repeat's step time at the usual speed, judged by the turns around each run of steps."""
     adjusted = []
     for samples_ms, turns in zip(result.step.samples_ms, _turns(result), strict=True):
         speeds = [

@@ -29,7 +29,7 @@ class HostChange:
 
 
 def host_change(base: Result, new: Result) -> HostChange | None:
-    """None unless both have a whole step."""
+    """The change in the host's work. None unless both results have a whole step."""
     before, after = base.whole_step, new.whole_step
     if not (before and after and before.median_ms) or before.host_ms is None or after.host_ms is None:
         return None
@@ -73,7 +73,7 @@ def _recorded_ms(base: Result, new: Result) -> tuple[float, float] | None:
 
 
 def _slowdown_while_recorded(base: Result, new: Result) -> float:
-    """By the host's time within the ops that both sides have."""
+    """How much slower the new recording's machine was, by the host time of the ops that both have."""
     sides: list[dict[tuple[str, str], list[float]]] = [{}, {}]
     for result, calls in zip((base, new), sides, strict=True):
         for op in result.ops:

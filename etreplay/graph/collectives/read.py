@@ -114,7 +114,7 @@ def from_c10d(node: Node, operator: Operator, trace: Trace) -> Collective | None
 
 
 def from_record(node: Node, record: Record, trace: Trace) -> Collective | None:
-    """For a record with no c10d op around it: NCCL was called without the dispatcher."""
+    """The collective of a record with no c10d op around it, as when NCCL was called directly."""
     form = _FORM_OF_RECORD.get(record.name.replace("_", "").lower())
     if form is None:
         return None
@@ -134,7 +134,7 @@ def from_record(node: Node, record: Record, trace: Trace) -> Collective | None:
 
 
 def from_sizes(node: Node, trace: Trace, slot: int) -> Collective | None:
-    """For a Chakra node that has only the size of its input, in bytes. Each `slot` has buffers of its own."""
+    """The collective of a Chakra node that has only its input's bytes. Each `slot` has its own buffers."""
     role = node.attr("chakra_type")
     kind = role if role in POINT_TO_POINT else node.attr("comm_type")
     nbytes, peer = node.attr("comm_size") or 0, node.attr("comm_dst" if kind == "send" else "comm_src")

@@ -99,7 +99,7 @@ def _conflicts(pending: Op, op: Op) -> bool:
 
 
 def _overlap(these: Sequence[Value], those: Sequence[Value]) -> bool:
-    """By byte range: gradients and buckets are often slices of one buffer."""
+    """Whether they share any bytes. Gradients and buckets are often slices of one buffer."""
     pairs = ((this.ref, that.ref) for this in these for that in those if this.buffer is that.buffer)
     return any(
         one.start == other.start or one.start in other or other.start in one

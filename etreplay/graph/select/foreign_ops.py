@@ -43,7 +43,7 @@ def worker_ops(trace: Trace, outermost: list[Node]) -> set[int]:
 
 
 def _runs_parallel_loops(nodes: list[Node], own: list[Node]) -> bool:
-    """Each of its ops ran while another thread's did, and on that op's data."""
+    """Whether a thread is a parallel loop's worker: each of its ops ran during another's, on its data."""
     starts = [node.id for node in own]
     shares: dict[Node, list[Node]] = defaultdict(list)
     for node in nodes:
@@ -125,6 +125,6 @@ def _lacks_data(node: Node) -> bool:
 
 
 def _is_under_a_mode(node: Node) -> bool:
-    """Not one that a tensor subclass entered, as DTensor does to work out its shards."""
+    """Whether a dispatch mode is active, other than one that a subclass such as DTensor entered."""
     layers = (each.name for each in walk([node]) if each.name in ("PythonDispatchMode", "PythonSubclass"))
     return next(layers, None) == "PythonDispatchMode"

@@ -44,7 +44,7 @@ def _stopped_backward_functions(trace: Trace) -> list[Node]:
 
 
 def _is_backward_of(label: Node, op: Node) -> bool:
-    """As NativeLayerNormBackward0 is of aten::native_layer_norm."""
+    """Whether the label is the op's backward function, as NativeLayerNormBackward0 is of layer norm."""
     name = op.name.partition("::")[2].removesuffix("_forward").replace("_", "")
     return op.id < label.id and label.name.lower().startswith(f"{name}backward")
 
@@ -81,7 +81,7 @@ def _restore(trace: Trace, label: Node, forward: Node, by_id: dict[int, Node]) -
 
 
 def _inner_ops(forward: Node, candidates: list[Node]) -> list[Node]:
-    """Those that repeat the calls inside the forward op. The saving hook's own calls lie among them."""
+    """The candidates that repeat the forward op's inner calls, without the saving hook's own."""
     wanted, found = [child.name for child in forward.children], []
     for node in reversed(candidates):
         if wanted and node.name == wanted[-1]:

@@ -61,7 +61,7 @@ def _steps_from_optimizer(trace: Trace, labels: list[Node], ops: list[Node]) -> 
 
 
 def guessed_steps(steps: dict[int, Span], step: int | None, ops: list[Node]) -> list[Notice]:
-    """For steps that were told from the optimizer's calls, and that are not all alike."""
+    """A warning if the steps were cut at the optimizer's calls, and are not all alike."""
     if step is None or steps[step].label is not None:
         return []
     chosen = _names(_ops_in(steps[step], ops))
@@ -84,7 +84,7 @@ def _names(nodes: list[Node]) -> list[str]:
 
 
 def choose_step(trace: Trace, steps: dict[int, Span], ops: list[Node], asked: int | str | None) -> int | None:
-    """None stands for the whole trace."""
+    """The number of the step to replay, or None for the whole trace."""
     if asked == "all" or (asked is None and not steps):
         return None
     if asked is None and trace.job_step in steps:

@@ -179,7 +179,7 @@ def _prepare_together(sides: list[_Side]) -> None:
 
 
 def _prepare_if_room(base: _Side, new: _Side) -> None:
-    """One after the other, since running out of main memory may kill any process on the machine."""
+    """Prepare the workers in turn, since running out of main memory may kill any process."""
     base.start()
     base.prepare()
     first = base.footprint()

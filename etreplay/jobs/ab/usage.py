@@ -27,7 +27,7 @@ class Footprint(NamedTuple):
 
 
 def footprint(pid: int, tensor_bytes: int) -> Footprint:
-    """Of a worker that has run a step. `tensor_bytes` stands in where the system keeps no peak."""
+    """The memory of a worker that has run a step. `tensor_bytes` serves if the system keeps no peak."""
     now = int(_summed(pid, _resident))
     return Footprint(now, max(int(_summed(pid, _highest_resident)) or now + tensor_bytes, now))
 

@@ -67,7 +67,7 @@ class Ranks(Peers):
         return json.loads(self._store.get("step"))
 
     def as_launched(self, trace: Trace) -> Trace:
-        """Each machine may hold only its own ranks' files, which then do not show the job's size."""
+        """The trace with torchrun's rank and size, which one machine's files may not show."""
         return replace(trace, rank=self._env.rank, world_size=self._env.world_size)
 
     def place(self, graph: Graph, options: Options) -> Placement:

@@ -43,7 +43,7 @@ def rough_host_work(ops: Sequence[int], original: Sequence[Gaps]) -> list[HostWo
 
 
 def small_ops(program: Program, is_resized: bool) -> set[int]:
-    """Those whose time is all the host's, here and in the original."""
+    """The ids of the ops with next to no work. Their time is the host's, so it shows the host's speed."""
     most = _NEGLIGIBLE_ELEMENTS if is_resized else _FEW_ELEMENTS
     calls = (each for each in program.instructions if each.role == CALL)
     return {each.op.id for each in calls if _is_small(each, program, most)}
@@ -57,7 +57,10 @@ def host_work(
     replay: Sequence[Gaps],
     costs: Costs,
 ) -> list[HostWork]:
-    """From the original's step with the median total. `autograd_nodes` has a count for each op, in order."""
+    """The host's work before each op, in the original's step with the median total.
+
+    `autograd_nodes` has a count for each op, in order.
+    """
     autograd_us = {op: count * costs.autograd_us for op, count in autograd_nodes.items()} | {END: 0.0}
     own = {node: _typical([step[node] for step in replay if node in step]) for node in replay[0]}
     # A replay has no autograd, so its ops would otherwise suggest a faster host.

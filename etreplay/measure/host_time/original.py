@@ -98,7 +98,7 @@ def autograd_nodes(graph: Graph) -> dict[int, int]:
 
 
 def ops_with_hooks(graph: Graph) -> set[int]:
-    """Those that may have run Python within them, as a checkpoint does for each saved tensor."""
+    """The ids of the ops that may have run Python within, as a checkpoint does for each saved tensor."""
     counts = autograd_nodes(graph)
     is_recomputed = any(counts[op.id] for op in graph.ops if op.context.phase == "backward")
     return {op for op, count in counts.items() if count} if is_recomputed else set()
@@ -156,7 +156,7 @@ def _original_gaps(trace: Trace, graph: Graph) -> list[dict[int, Gap]]:
 
 
 def _without_recorders_waits(step: ProfiledStep) -> ProfiledStep:
-    """It waited for the device just before each step's label, and as the last thing within it."""
+    """The step without the waits that an earlier release's recorder made before it and at its end."""
     start_us = min(step.starts_us, default=0.0)
     syncs = [each for each in step.syncs if each.scope != "device" or each.end_us > start_us]
     return replace(step, syncs=syncs[:-1] if syncs and syncs[-1].scope == "device" else syncs)

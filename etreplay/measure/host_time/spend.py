@@ -51,7 +51,7 @@ def spend_host_time(program: Program, work: Sequence[HostWork], events: Events |
 
 
 def host_time_us(program: Program) -> float:
-    """All that `spend_host_time` has put into it."""
+    """The host time that `spend_host_time` has put into the program."""
     return sum(each.args[0] for each in program.instructions if each.function is spin)
 
 
@@ -97,7 +97,7 @@ def _kept(program: Program, work: Sequence[HostWork]) -> Iterator[tuple[Instruct
 
 
 def _outside_a_graph(work: HostWork) -> HostWork:
-    """Of the work that leads into a CUDA graph, or follows the last one, what a capture would not swallow."""
+    """The part of the host's work at a CUDA graph's edge that a real capture would leave."""
     unlabelled_us = work.us - work.loading_us - work.optimizer_us
     kept_us = work.loading_us + (unlabelled_us if unlabelled_us > _MODEL_CALL_US else 0.0)
     waits = tuple(wait._replace(after_us=min(wait.after_us, kept_us)) for wait in work.waits)

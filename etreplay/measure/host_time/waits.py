@@ -89,7 +89,10 @@ def without_absent_waits(program: Program, profiled: set[int]) -> Program:
 
 
 def _last_instructions(program: Program) -> dict[int, Instruction]:
-    """By node id. A collective's work is in the order of the caller's stream only after its wait."""
+    """The last instruction of each op, by node id.
+
+    For a collective that is its wait, since only then is its work in the order of the caller's stream.
+    """
     last = {}
     for outer in program.instructions:
         for each in outer.body.walk() if outer.body else [outer]:

@@ -72,7 +72,7 @@ class WholeStepTimer:
         return self._peers.combine(samples_ms, "max")
 
     def result(self) -> WholeStep:
-        """On a GPU it profiles, so nothing may be timed afterwards."""
+        """The whole step's figures. On a GPU this profiles, so nothing may be timed afterwards."""
         whole = WholeStep(
             median(self._samples_ms), [self._samples_ms], host_ms=host_time_us(self.program) / 1e3
         )

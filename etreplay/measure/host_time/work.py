@@ -32,7 +32,7 @@ StepsWork = list[list[HostWork]]
 def measure_host_work(
     trace: Trace, graph: Graph, lowered: Program, inputs: Inputs, peers: Peers
 ) -> StepsWork:
-    """In every mode the original is held against eager mode, which makes the same calls."""
+    """The original's host work. It is found against eager mode, which makes the same calls."""
     assert trace.baseline is not None
     eager, devices = run_passes(lowered, MODES["eager"]), lowered.placement.devices
 

@@ -101,7 +101,7 @@ class Benchmark:
         return self._time_calls(only)
 
     def _add_kernel_times(self, calls: list[Distinct], singles: SingleOps) -> list[Notice]:
-        """Only once every call has been timed: CUPTI stays attached, and slows each later launch."""
+        """Profile each call's kernels. Do this last: CUPTI stays attached, and slows each later launch."""
         lost = []
         for call in progress(calls, "Timing kernels", unit="call"):
             if (found := self._measured[call.first.id]).samples_us:

@@ -28,7 +28,7 @@ class Distinct:
 
 
 def distinct_calls(graph: Graph) -> list[Distinct]:
-    """In order of first appearance."""
+    """The step's distinct calls, in order of first appearance."""
     by_key: dict[tuple, Distinct] = {}
     of_op: dict[Op, Distinct] = {}
     for op in graph.ops:

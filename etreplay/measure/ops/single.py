@@ -40,7 +40,7 @@ class SingleOps:
         return find_working_program(graph, self._placement, self._options, None, adjust_inputs=take_state)
 
     def _take_saved_state(self, original: Op, program: Program, inputs: Inputs) -> None:
-        """Only the forward kernel knows the size and the form that its backward expects here."""
+        """Run the forward op for a backward op's saved state, whose size and form only it knows."""
         states = {value.ref.id: value.buffer for value in original.reads if value.buffer.is_saved_state}
         for producer in {buffer.producer for buffer in states.values()}:
             if not producer or not runs(forward := self._tried(producer)) or forward.program.substituted:

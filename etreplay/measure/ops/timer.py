@@ -83,7 +83,7 @@ def _flusher(device: torch.device) -> Callable[[], object]:
 
 
 def cpu_cache_bytes() -> int:
-    """Of the last level."""
+    """The size of the CPU's last cache level."""
     sizes = []
     for path in _CPU_CACHES.glob("index*/size"):
         if found := re.fullmatch(r"(\d+)([KM])\s*", path.read_text()):

@@ -12,7 +12,7 @@ from etreplay.operators.flops.formula import Arguments, formula_for, shape_of
 
 
 def _factorisation(names: str, multiple: float) -> None:
-    """One that takes this multiple of m * n * min(m, n) for each matrix."""
+    """Register ops that take this multiple of m * n * min(m, n) FLOPs for each matrix."""
 
     @formula_for(names)
     def count(arguments: Arguments, _: Sequence[Any]) -> int:
@@ -32,7 +32,7 @@ _factorisation("linalg_eig _linalg_eigvals", 25)
 
 
 def _solver(names: str, matrix: str, sides: str, factoring: float, passes: int) -> None:
-    """Each pass is over one triangle of the matrix, for every right-hand side."""
+    """Register solvers. Each pass is over one triangle of the matrix, for every right-hand side."""
 
     @formula_for(names)
     def count(arguments: Arguments, _: Sequence[Any]) -> int:

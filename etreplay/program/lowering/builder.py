@@ -51,7 +51,7 @@ class Builder:
         return var
 
     def define(self, value: Value, storage: Storage | None) -> Var:
-        """For an op's result: a view of `storage`, or of a new one."""
+        """A variable for an op's result: a view of `storage`, or of a new one."""
         var = self._vars[value] = self._latest[value.buffer] = self.temporary(value.ref, storage)
         if storage is None:
             self._describe(var.storage, value.buffer)

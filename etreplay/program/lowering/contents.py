@@ -197,7 +197,10 @@ def _prefer(content: Content, preferred: Between | Normal) -> None:
 
 
 def read_before_written(graph: Graph, runs: Callable[[Op], bool]) -> set[Buffer]:
-    """As with `torch.tensor(data)`, or a skipped kernel's output. Each needs an input in its place."""
+    """The buffers that no op fills, as after `torch.tensor(data)` or a skipped kernel.
+
+    Each needs an input in its place.
+    """
     blank: set[Buffer] = set()
     found: set[Buffer] = set()
     for op in graph.ops:

@@ -92,7 +92,7 @@ class TritonCalls:
 
 
 def _index_domain(op: Op, given: dict[str, Any], name: str, uses: set[IndexUse]) -> Between | None:
-    """For a tensor from which the kernel takes addresses. None if any values will do."""
+    """The valid values of a tensor from which a kernel takes addresses. None if any will do."""
     value = given[name]
     if type(value) is not Value or not is_integral(value.dtype):
         return None

@@ -48,7 +48,10 @@ def _first_conflicts(program: Program) -> dict[Instruction, list[Instruction]]:
 
 
 def _conflict(copy: Instruction, later: Instruction) -> bool:
-    """By bytes, not by storages: a loop may read one slot of a pinned buffer while a copy fills the next."""
+    """Whether the two touch the same bytes.
+
+    A loop may read one slot of a pinned buffer while a copy fills the next, so storages would be too coarse.
+    """
     written = {*copy.writes, *copy.defines, *later.writes, *later.defines}
     pairs = product(_on_host(copy), _on_host(later))
     return any(overlap(*pair) and not written.isdisjoint(pair) for pair in pairs)

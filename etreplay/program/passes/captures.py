@@ -87,7 +87,7 @@ def uncapturable(program: Program) -> dict[Instruction, str]:
 
 
 def breaks_by_op(reasons: Mapping[Instruction, str]) -> dict[OpInfo, str]:
-    """For the plan, in which a wait goes under its collective."""
+    """The reasons by op, as the plan lists them. A wait goes under its collective."""
     return {each.awaited[0] if each.role == WAIT else each.op: why for each, why in reasons.items()}
 
 

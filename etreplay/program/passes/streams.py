@@ -60,7 +60,7 @@ def replayed_streams(program: Program) -> Sequence[int]:
 
 
 def unjoined_streams(program: Program) -> list[torch.cuda.Stream]:
-    """Those that may still have the step's work when the caller's stream has finished it."""
+    """The streams that may still have the step's work when the caller's stream has finished it."""
     owners = {getattr(each.function, "__self__", None) for each in program.instructions[:1]}
     return [side for each in owners if type(each) is Streams and 0 in each.early for side in each.sides()]
 
@@ -105,7 +105,7 @@ def _on_streams(
 def _event_waits(
     instructions: Sequence[Instruction], numbers: list[int | None], count: int
 ) -> dict[int, list[int]]:
-    """By position: the earlier positions, on other streams, that it must wait for."""
+    """For each position, the earlier positions on other streams that it must wait for."""
     hazards: Hazards[tuple[int, int]] = Hazards()  # Its users are (position, stream).
     waits: dict[int, list[int]] = {}
     # For each stream, the last position on every stream that is known to come before its next instruction.
@@ -138,7 +138,7 @@ def _event_waits(
 
 
 def _stream_numbers(instructions: Sequence[Instruction], recorded: Sequence[int]) -> list[int | None]:
-    """For each instruction. None if it launches nothing, so that any stream will do."""
+    """The stream of each instruction, or None if it launches nothing and any stream will do."""
     by_recorded: dict[int | None, int] = {stream: number for number, stream in enumerate(recorded)}
     numbers: list[int | None] = []
     last_writer: dict[Storage, int] = {}

@@ -67,7 +67,10 @@ class _Device:
 def memory_notes(
     kineto: Path, marks: Marks, watched: Sequence[Watched], start_bytes: Mapping[str, int]
 ) -> dict[str, dict[str, Any]]:
-    """By device. `start_bytes` is what each GPU's allocator had handed out when the step began."""
+    """The sidecar's `memory`, by device.
+
+    `start_bytes` is what each GPU's allocator had handed out when the step began.
+    """
     devices: dict[str, _Device] = defaultdict(_Device)
     blocks: dict[int, _Block] = {}  # By the number of their marks.
     for number, (each, storage) in enumerate(zip(watched, marks.storage_ids, strict=False)):

@@ -25,7 +25,7 @@ _changed = threading.Condition()
 
 @cache
 def watch() -> None:
-    """From now on. A capture that is under way already shows only on its own stream."""
+    """Begin to notice captures. One that is under way already shows only on its own stream."""
     around_graph_captures(_before, _after)
 
 

@@ -61,7 +61,7 @@ def kernel_files(path: Path) -> set[Path]:
 
 
 def start_times(path: Path) -> dict[int, float]:
-    """By record function id."""
+    """When each call began, by its record function id."""
     with mapped(path) as text:
         return {int(record_id): float(start) for start, record_id in _START.findall(text)}
 

@@ -61,7 +61,7 @@ def _library_of(operator: str, files: dict[str, str]) -> tuple[str | None, str |
 
 
 def _shared_libraries(files: dict[str, str]) -> Iterator[tuple[str | None, str]]:
-    """Each with the package that holds it. Importing that also registers what its Python code adds."""
+    """The loaded libraries, each with its package, whose import also registers its Python ops."""
     packages = {
         Path(file).parent: name
         for name, file in files.items()

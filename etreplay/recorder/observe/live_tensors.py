@@ -63,7 +63,7 @@ class LiveTensors:
         }
 
     def watch_buffers(self, arguments: Iterable[Any]) -> None:
-        """Those of a collective, since its backend's thread may be the last to hold them."""
+        """Note when a collective's buffers die, since its backend's thread may be the last to hold them."""
         for argument in arguments:
             if isinstance(argument, list):
                 self.watch_buffers(argument)
@@ -83,7 +83,7 @@ def _mark_free(number: int, reference: object) -> None:
 
 
 def _scalar_values(storages: list[torch.UntypedStorage], dtypes: dict[int, torch.dtype]) -> dict[int, float]:
-    """By position. An optimizer may have thousands, so those that are alike are read together."""
+    """Each lone float's value, by position. An optimizer may have thousands, so they are batched."""
     alike: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = defaultdict(dict)
     for at, storage in enumerate(storages):
         if (dtype := dtypes.get(storage.data_ptr())) and storage.nbytes() == dtype.itemsize:
@@ -98,7 +98,7 @@ def _scalar_values(storages: list[torch.UntypedStorage], dtypes: dict[int, torch
 
 
 def _live_storages() -> tuple[list[tuple[torch.UntypedStorage, MemoryKind]], dict[int, torch.dtype]]:
-    """Each with its kind. Then the dtypes of those that hold floats, by address."""
+    """Every live storage with its kind, and the dtypes of those that hold floats, by address."""
     gc.collect()  # Whatever is garbage already would count or not by chance.
     objects = gc.get_objects()
     # By type, since `isinstance` would run the code of lazy proxies.

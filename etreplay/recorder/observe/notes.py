@@ -108,7 +108,7 @@ class CallNotes:
             recording.mark(f"{NOTE_MARK}{number}")
 
     def _number_of(self, weights: Any) -> int:
-        """They are unpacked only after the step, since that allocates."""
+        """A number for these packed weights. They are unpacked only after the step, since that allocates."""
         number = self._packed_numbers.setdefault(hash(weights), len(self.packed))
         if number == len(self.packed):
             self.packed.append(weights)
@@ -204,7 +204,7 @@ def _has_integers(value: Any) -> bool:
 
 
 def range_of(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """On the CPU. Where there is none, the lower bound is above the upper, and readers ignore both."""
+    """A tensor's minimum and maximum, on the CPU. If it has none they are reversed, and ignored."""
     has_range = tensor.dtype != torch.uint64 and not takes_over_dispatch(tensor) and storages_of(tensor)
     with captures.held_off() as may_use_cuda:
         if not (has_range and not tensor.is_nested and (may_use_cuda or tensor.is_cpu)):

@@ -47,7 +47,7 @@ def _cell(packed: Any) -> dict[str, Any]:
 
 
 def _weight(weight: torch.Tensor) -> dict[str, Any]:
-    """Those in float16 are unpacked to float32."""
+    """The layout of a packed weight. One in float16 is unpacked to float32."""
     dtype = str(weight.dtype).removeprefix("torch.") if weight.is_quantized else "float16"
     per_channel = weight.is_quantized and "channel" in str(weight.qscheme())
     return {"dtype": dtype, "shape": list(weight.shape), "per_channel": per_channel}

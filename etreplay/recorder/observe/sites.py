@@ -96,11 +96,11 @@ class SiteTracker:
                 frame.f_trace, frame.f_trace_lines = running.get(frame), True
 
     def stop(self) -> None:
-        """Each other thread lets go at its next call."""
+        """Stop following. Each other thread lets go at its next call."""
         self._is_on, self._is_over = False, True
 
     def sites(self) -> list[CallSite]:
-        """By the numbers of the marks."""
+        """The site that each mark's number stands for."""
         called = [kind if (module := ref()) is None else module for ref, kind in self._called]
         sites = [site for site, _ in self._numbers]
         modules = innermost_modules([[called[at] for at in site.modules] for site in sites])
@@ -112,11 +112,11 @@ class SiteTracker:
         return [NO_SITE if each == NO_SITE else each for each in found]
 
     def files(self) -> list[str]:
-        """Those of all Python code that was called."""
+        """The files of all Python code that the step called."""
         return list(self._is_users)
 
     def switches(self) -> list[Switches]:
-        """By the numbers of the marks."""
+        """The switches that each mark's number stands for."""
         return [own for _, own in self._numbers]
 
     @never_compiled
@@ -188,7 +188,7 @@ def _is_users_code(frame: FrameType) -> bool:
 
 
 def _short_name(file: str) -> str:
-    """From the folder that it was imported from, so that two checkouts give the same name."""
+    """A file's path from the folder that it was imported from, so that two checkouts agree."""
     path = Path(file).absolute()
     folders = [folder for entry in sys.path if path.is_relative_to(folder := Path(entry).absolute())]
     return path.relative_to(
@@ -207,7 +207,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def innermost_modules(stacks: list[list[nn.Module | type]]) -> list[Module | None]:
-    """For each stack of calls, outermost first. A class stands for a module that is gone again."""
+    """The innermost module of each stack of calls. A class stands for a module that is gone again."""
     alive = {id(each): each for stack in stacks for each in stack if not isinstance(each, type)}
     gone = dict.fromkeys(stack[0] for stack in stacks if stack and isinstance(stack[0], type))
     names = _name_modules(alive.values(), gone)
@@ -278,5 +278,5 @@ def _roots(called: Collection[nn.Module]) -> list[nn.Module]:
 
 
 def _is_whole(module: nn.Module) -> bool:
-    """Its constructor may have failed, or be running."""
+    """Whether the module's constructor has finished. It may have failed, or be running."""
     return "training" in vars(module)

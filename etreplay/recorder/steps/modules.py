@@ -89,7 +89,7 @@ class ModuleSteps:
             others.append(name)
 
     def _is_round_over(self) -> bool:
-        """As the round's first module is called, which a round may do more than once."""
+        """Whether this call of the round's first module starts a new round. One round may call it twice."""
         position = self._calls_in_step or 0
         return self._round[position : position + 1] != self._round[:1]
 

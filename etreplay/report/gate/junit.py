@@ -14,7 +14,7 @@ from etreplay.report.terminal import document_text
 
 
 def outcome_junit(outcome: Outcome) -> bytes:
-    """It holds a failure exactly when the gate fails."""
+    """JUnit XML that holds a failure exactly when the gate fails."""
     suite = Element("testsuite", name="etreplay")
     for comparison in pairs_of(outcome):
         document = pair_document(comparison)
@@ -33,7 +33,7 @@ def outcome_junit(outcome: Outcome) -> bytes:
 
 
 def failure_junit(message: str) -> bytes:
-    """For a gate that could not reach a verdict."""
+    """JUnit XML for a gate that could not reach a verdict."""
     suite, lines = Element("testsuite", name="etreplay"), list(map(printable, message.split("\n")))
     SubElement(_add_case(suite, "gate", "could run"), "error", message=lines[0]).text = "\n".join(lines)
     return _junit_xml(suite)

@@ -28,7 +28,7 @@ def pair_document(pair: Pair) -> Document:
 
 
 def outcome_documents(outcome: Outcome) -> list[Document]:
-    """One for a pair. For a suite, an overview and then the first results that need a look."""
+    """The reports to show: one for a pair, or a suite's overview and the results that need a look."""
     if not isinstance(outcome, Suite):
         return [pair_document(outcome)]
     notable = [result for result in outcome.results if result.verdict != "unchanged"][:_DETAILED_RESULTS]

@@ -100,7 +100,7 @@ def _method(result: Result) -> str:
 
 
 def _outside_ops(result: Result) -> str:
-    """Only if the original's time is the profile's. Of an unprofiled step it would be no part."""
+    """The original's time outside ops, if its step time is the profile's and so includes that."""
     outside_us = outside_ops_us(result)
     if outside_us is None or result.whole_step or result.original.source == "unprofiled":
         return ""

@@ -12,7 +12,7 @@ _BOILERPLATE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
 
 
 def kernel_table(title: str, kernels: Sequence[KernelRow], limit: int, total_us: float) -> Table:
-    """For the rank whose kernels took longest. Shares are of `total_us`."""
+    """The kernels of the rank where they took longest. Shares are of `total_us`."""
     by_rank = {kernel.rank: 0.0 for kernel in kernels}
     for kernel in kernels:
         by_rank[kernel.rank] += kernel.original_us

@@ -73,7 +73,7 @@ def _costliest_branches(tree: Branch, limit: int) -> set[int]:
 
 
 def model_calls_table(result: Result, limit: int) -> Table:
-    """For a step such as `generate`, whose first call is the prefill and whose others decode."""
+    """A row for each call of the model in a step such as `generate`: the prefill, then decodes."""
     labels = dict.fromkeys(label for op in result.ops for label in op.scope if CALL_LABEL.fullmatch(label))
     groups = costliest(result, "call") if len(labels) > 1 else []
     if any(group.clock != "host" for group in groups):

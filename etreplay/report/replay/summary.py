@@ -55,7 +55,7 @@ def summary_document(result: Result, parts: StepParts | None) -> Document:
 
 
 def chapters(result: Result, parts: StepParts | None, trace: str) -> dict[str, list[Section]]:
-    """By title, in the order of the brief report and then the rest. Some may be empty."""
+    """The full report's sections by chapter, those of the brief report first. Some may be empty."""
     has_op_times = parts is not None and bool(parts.ops)
     found: dict[str, list[Section]] = {
         "Time": [
@@ -158,7 +158,7 @@ def _against_original(result: Result) -> str:
 
 
 def next_command(result: Result, parts: StepParts | None, trace: str) -> str:
-    """With a comment that says why. `trace` is the shell's words for the trace and the choice of its ops."""
+    """The command to try next, with a comment on why. `trace` is the trace and its selection as typed."""
     trace = _saved_choice(result) if trace == ANY_TRACE else trace
     mode = result.settings.get("mode", "eager")
     bound = next(iter(parts.by_bound()), None) if parts else None

@@ -66,7 +66,7 @@ class Resources:
         return self._files[name].read(decompress=self._is_compressed(name))
 
     def _is_compressed(self, name: str) -> bool:
-        """Only the name can tell: a tensor's bytes may start like anything."""
+        """Whether the file is compressed, by its name: a tensor's bytes may start like anything."""
         return self._files[name].path.name != name
 
     def dumps(self) -> dict[int, dict[int, str]]:

@@ -26,7 +26,7 @@ class _Contents(NamedTuple):
 
 
 def choose_window(profiles: list[Profile], step: int | str | None) -> dict[int, Profile]:
-    """By rank. It is the window with that step, or else one that is neither cold nor lacks a rank."""
+    """One profile for each rank: those with that step, or else a set that is warm and complete."""
     # Beside the ranks of a job, a file without one is a front end's, or a merged copy.
     ranked = [profile for profile in profiles if profile.likely_rank is not None]
     by_rank: dict[int, list[Profile]] = defaultdict(list)

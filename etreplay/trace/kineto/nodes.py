@@ -106,7 +106,7 @@ def _is_gloos(thread: list[Call]) -> bool:
 
 
 def _nodes(threads: list[list[Call]], on_gpu: bool) -> dict[Call, Node]:
-    """In start order."""
+    """A node for each call, in start order."""
     thread_of = {call: thread for thread, own in enumerate(threads, start=1) for call in own}
     calls = sorted(thread_of, key=attrgetter("start_us"))
     schemas = {name: name if OPERATOR_NAME.fullmatch(name) else "" for name in {call.name for call in calls}}
@@ -168,7 +168,7 @@ def _baseline(nodes: dict[Call, Node], timeline: Timeline, source: Source) -> Ba
 
 
 def _blocks(events: list[Event]) -> list[Block]:
-    """Those that were allocated within the profile, in that order."""
+    """The blocks of memory that were allocated within the profile, in that order."""
     blocks, alive = [], {}
     for event in sorted(
         (each for each in events if math.isfinite(each.start_us)), key=attrgetter("start_us")

@@ -161,7 +161,7 @@ class Timeline:
         )
 
     def _with_launches(self, syncs: list[Sync], bounds: Interval) -> tuple[list[Sync], list[float]]:
-        """As a ProfiledStep holds them."""
+        """The syncs and the launches that they wait for, as a ProfiledStep holds them."""
         syncs = sorted(
             (each._replace(end_us=max(each.end_us, bounds[0])) for each in syncs), key=attrgetter("end_us")
         )

@@ -40,7 +40,10 @@ class LaunchOrder:
 def find_syncs(
     calls: Sequence[Event], op_starts_us: Sequence[float], order: LaunchOrder
 ) -> list[tuple[Interval, Sync]]:
-    """Each with its span. `calls` are those into the GPU's runtime. They and `op_starts_us` are sorted."""
+    """The host's waits for the GPU, each with its span.
+
+    `calls` are those into the GPU's runtime. They and `op_starts_us` are sorted.
+    """
     scopes = {name: _scope_of(name) for name in {call.name for call in calls}}
     waits = [((call.start_us, end_time(call)), scope) for call in calls if (scope := scopes[call.name])]
     waits += [(span, "event") for span in _polling(calls, op_starts_us, order)]

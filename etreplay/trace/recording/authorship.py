@@ -31,7 +31,7 @@ _BLOCK_BYTES, _MOST_BLOCKS = 1 << 14, 512  # A large job's profile lists every g
 
 
 def author_of(path: Path) -> Author | None:
-    """None unless the file is a sidecar, or is of the process that the sidecar of its name describes."""
+    """The command that wrote a file, if it is a sidecar or is of the process that its sidecar names."""
     part = _PART.fullmatch(uncompressed_name(path.name))
     if not part:
         return None

@@ -92,7 +92,7 @@ def is_from_process(notes: Notes, pid: int | None) -> bool:
 
 
 def is_recorded_with(profile: Source, trace: Path) -> bool:
-    """By the names that the recorder gives."""
+    """Whether the two files have the names that the recorder gives to one rank's."""
     return profile.path.name.startswith(f"{trace.name.partition('.')[0]}.kineto")
 
 
@@ -177,7 +177,7 @@ def _recording(source: Source, notes: Notes) -> Recording:
 
 
 def _sites(listed_modules: list[Any], listed_sites: list[Any]) -> dict[int, CallSite]:
-    """By node id. A module is named by its position, and comes after its parent."""
+    """Each node's site, by node id. A module is named by its position, and comes after its parent."""
     modules: dict[int | None, Module | None] = {None: None}
     for position, (path, kind, parent, *_) in enumerate(listed_modules):
         module = Module(str(path), str(kind), modules[parent])

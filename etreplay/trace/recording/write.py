@@ -39,7 +39,7 @@ def write_recording(trace: Trace, stem: Path) -> None:
 
 
 def _node_texts(trace: Trace) -> Iterator[bytes]:
-    """With their recorded parents and in their recorded order, since both are evidence of ops that raised."""
+    """The nodes as JSON, with their recorded parents and order, which both show ops that raised."""
     root = None
     # Chakra traces and profiles have no root. In a salvaged trace, its absence shows that the end was lost.
     if not has_root(trace) and not trace.is_salvaged:

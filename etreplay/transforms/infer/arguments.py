@@ -109,7 +109,7 @@ def _list_for(parameter: Parameter, layouts: list[Layout], name: str, named: dic
 
 
 def index_list(node: Node) -> list[Layout | None] | None:
-    """With None for each dimension that is taken whole. None if the calls inside the op do not tell."""
+    """The layouts of an op's indices, with None for a whole dimension. None if no inner call tells."""
     while node.children and node.children[-1].name in traits.TAKES_MASKS:
         node = node.children[-1]
     calls: dict[str, list[Node]] = defaultdict(list)

@@ -37,7 +37,7 @@ class BackwardFunction:
 
 
 def saved_tensors(function: str, named: dict[str, Any], results: list[Any]) -> list[Tensor]:
-    """Of the arguments and results of the forward op."""
+    """Those of a forward op's arguments and results that autograd saves."""
     names = saved_by_autograd(function)
     saved = [value for name, value in named.items() if name in names]
     numbered = [_RESULT.fullmatch(name) for name in names - named.keys()]
@@ -49,7 +49,7 @@ def saved_tensors(function: str, named: dict[str, Any], results: list[Any]) -> l
 
 
 def size_saved_state(backward: Recovered, forward_results: list[Any]) -> None:
-    """Only a kernel knows the size of the state that it leaves for its backward, which then shows it."""
+    """Give a forward op's opaque state the size that its backward op shows."""
     if backward.operator is None or backward.operator.name not in traits.READS_SAVED_STATE:
         return
     named = dict(zip(backward.operator.names, backward.arguments, strict=False))

@@ -169,7 +169,7 @@ class Dataflow:
         return self._stand_ins.get(tensor, tensor)
 
     def _recompute(self, function: Node, scope: Scope) -> None:
-        """Each op takes what its original took, or what has been recomputed of that."""
+        """Repeat a checkpoint's ops. Each takes what its original took, or what was recomputed of that."""
         for again, original in self._recomputed.items():
             if original not in self.calls:
                 continue
@@ -239,7 +239,7 @@ class Dataflow:
         return self._make(Call(node, found, arguments), scope, depth)
 
     def _unknown(self, node: Node, found: Recovered, scope: Scope) -> Call:
-        """It cannot run, but it still uses up its arguments."""
+        """The call of an op that cannot run here, and that still uses up its arguments."""
         shown = [each.value for each in shown_arguments(node)]
         call = Call(node, found, self._matcher.match(node, None, shown, self._devices(node), scope))
         return self.calls.setdefault(node, call)
@@ -343,7 +343,7 @@ def _was_just_made(layout: Layout, scope: Scope) -> bool:
 
 
 def _starts_model(node: Node) -> bool:
-    """It is a layer, and not the logging or the clipping that may follow a backward pass."""
+    """Whether the op is a layer, and not the logging or clipping that may follow a backward pass."""
     return node.name == traits.EMBEDDING or (node.sequence >= 0 and bool(_LAYER.search(node.name)))
 
 

@@ -49,7 +49,7 @@ class FakeResults:
         self._errors: dict[Hashable, str] = {}
 
     def of(self, operator: Operator, arguments: list[Any]) -> list[Any] | None:
-        """With a Returned for each tensor, and None for anything else. None if only real data can tell."""
+        """The op's results, with a Returned for each tensor. None if only real data can tell."""
         key = operator, _hashable(arguments)
         if key not in self._known:
             # A build without CUDA refuses some calls on fake GPU tensors. Meta tensors still give shapes.

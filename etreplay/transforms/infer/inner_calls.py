@@ -14,7 +14,7 @@ _TORCH_WRAPPERS = ("fsdp::", "_dtensor::")  # Only a process that has imported F
 
 
 def dtypes_by_shape(node: Node) -> dict[tuple[int, ...], str | None]:
-    """For the tensors in an op's lists, from the first argument of each inner call."""
+    """The dtypes of the tensors in an op's lists, from the first argument of each inner call."""
     firsts = [
         each for inner in islice(walk(node.children), _SEARCHED_CALLS) for each in shown_tensors(inner)[:1]
     ]

@@ -62,7 +62,7 @@ class Updates:
         return update.parameter if update.is_done or function == "mul" else None
 
     def fallback(self, wanted: Wanted, nth: int, taken: set[Tensor]) -> Tensor | None:
-        """For an argument that is no recent result."""
+        """The tensor for an optimizer's argument that is no recent result."""
         update = self._update(wanted, nth)
         tensors = (update.gradient, update.parameter) if update else ()
         return next((each for each in tensors if each not in taken and wanted.fits(each)), None)

@@ -28,7 +28,7 @@ class Results:
     def expected(
         self, node: Node, operator: Operator, arguments: list[Any], device: str | None
     ) -> list[Any] | None:
-        """With a Returned for each tensor. None if they cannot be known."""
+        """The op's results, with a Returned for each tensor. None if they cannot be known."""
         tensors = leaves(arguments, Tensor)
         if operator.refused:
             return None
@@ -97,7 +97,7 @@ class Results:
         return results
 
     def _note_frees(self, node: Node, storages: set[Storage]) -> None:
-        """Each new storage is the smallest block that holds it, of those that the op allocated and left."""
+        """Tie each new storage to the smallest block that holds it, of those that the op left allocated."""
         assert node.timing is not None
         start_us, end_us = node.timing.start_us, node.timing.start_us + node.timing.host_us
         during = self._blocks[
@@ -130,7 +130,7 @@ class Results:
 
 
 def _sparse_results(node: Node, named: dict[str, Any], tensors: list[Tensor]) -> list[Any] | None:
-    """Only sparse ones. The sizes of indices and values depend on data, so those become inputs."""
+    """The op's results if they are sparse. Their indices and values depend on data, so become inputs."""
     if node.name == traits.MAKES_SPARSE:
         size, values = named.get("size"), named.get("values")
         if type(size) is not list or type(values) is not Tensor:

@@ -27,7 +27,7 @@ _HOW_TO_PROFILE = (
 
 
 def why_not_replayable(trace: Trace) -> str | None:
-    """For a profile that does not show its calls' arguments."""
+    """Why a profile cannot be replayed, if it does not show its calls' arguments."""
     if not trace.is_profile or (trace.baseline and trace.baseline.has_shapes):
         return None
     fault = "was recorded without shapes" if trace.nodes else "shows only the GPU, and no operator calls"

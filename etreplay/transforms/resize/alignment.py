@@ -192,7 +192,7 @@ def _is_call(node: Node) -> bool:
 
 
 def _ancestors(nodes: tuple[Node, ...], seen: set[Node]) -> Iterator[AlignedCall]:
-    """Those that line up, and are not yet in `seen`."""
+    """The nodes' ancestors that line up across the recordings, and are not yet in `seen`."""
     while len(parents := tuple(node.parent for node in nodes if node.parent)) == len(nodes):
         if parents[-1] in seen or varies([parent.schema for parent in parents]):
             return

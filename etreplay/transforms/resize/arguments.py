@@ -57,7 +57,7 @@ def _are_sizes(call: AlignedCall, operator: Operator | None) -> Iterator[bool]:
 
 
 def _parts(recorded: list[Any], whole: Dimension, integers: Integers) -> list[int]:
-    """Those that follow no rule came from data, as a count of tokens for each expert does."""
+    """A split's sizes. Those that follow no rule came from data, as each expert's tokens do."""
     series = [tuple(each) if type(each) is Numbers else (each,) * len(integers.sizes) for each in recorded]
     with suppress(NoFitError):
         if sum(parts := [integers.value(each) for each in series]) == whole[1]:
@@ -69,7 +69,7 @@ def _parts(recorded: list[Any], whole: Dimension, integers: Integers) -> list[in
 
 
 def resized_scalar(values: tuple[Any, ...], integers: Integers, own: Shapes = ()) -> Any:
-    """It follows the size where the recordings show how. Otherwise the recorded value stays."""
+    """A scalar at the new size. It keeps its recorded value unless the recordings show a rule."""
     last = values[-1]
     if all(type(value) is int for value in values) and values not in integers.from_data:
         with suppress(NoFitError):

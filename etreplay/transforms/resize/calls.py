@@ -52,7 +52,7 @@ class Calls:
         self._is_apart = False
 
     def apart(self) -> "Calls":
-        """For calls that a replay does not make. What they produce has no bearing on the others."""
+        """A copy for calls that a replay does not make, whose results have no bearing on the others."""
         other = Calls(self._integers, self._fakes)
         other._latest, other._is_apart = ChainMap({}, self._latest), True
         return other
@@ -131,7 +131,7 @@ class Calls:
         )
 
     def _range(self, tensors: Tensors) -> tuple[int, int] | None:
-        """It is kept if it is the same in all, or is that of positions, which reach as far as the size."""
+        """The new range of values: the recorded one if all agree, or that of positions at the new size."""
         ranges, sizes = [ref.range for ref in tensors if ref.range], self._integers.sizes
         if len(ranges) < len(tensors) or not varies(ranges):
             return ranges[-1] if len(ranges) == len(tensors) else None
@@ -201,7 +201,7 @@ def _dimensions(tensors: Tensors, shape: tuple[int, ...]) -> list[Dimension]:
 
 
 def computed_results(fakes: FakeResults, operator: Operator, node: Node, inputs: list[Any]) -> list[Computed]:
-    """One for each tensor that `node` returned. Raises NoFitError if the op does not take `inputs`."""
+    """The new layout of each tensor that `node` returned. Raises NoFitError if the op refuses."""
     before = fakes.of(operator, _as_fake(node.inputs))
     if before is None:
         return [Computed()] * len(leaves(node.outputs, TensorRef))

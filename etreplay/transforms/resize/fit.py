@@ -108,7 +108,10 @@ class Fit:
 def largest_size(
     peak_at: PeakAt, limit: int, fitting: int, spacing: int, above: int = LARGEST_SIZE + 1
 ) -> int:
-    """From `fitting` up to below `above`. It goes by `spacing` first, since the sizes between may round."""
+    """The largest size that fits, from `fitting` to below `above`.
+
+    It tries multiples of `spacing` first, since the sizes between may round.
+    """
     for step in _divisions(spacing):
         fitting = _largest_by(step, peak_at, limit, fitting, above)
         above = min(above, fitting + step)

@@ -100,7 +100,7 @@ class Integers:
         return self._only(series, values or self._fitted(series))
 
     def estimate(self, series: Series, shapes: Shapes = ()) -> int:
-        """For a number that depends on the data in tensors of these shapes. It grows as the last does."""
+        """A number that depends on the data in tensors of these shapes, scaled as the last of them is."""
         self.estimates += 1
         if len(known := Dimensions(shapes).equal_to(series) or self.known.equal_to(series)) == 1:
             return int(min(known))

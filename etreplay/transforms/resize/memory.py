@@ -21,7 +21,7 @@ _MAPPED_BYTES = 32 << 20  # From this size up, glibc never takes a block from it
 
 
 def resized_memory(aligned: Alignment, resized: Graph, integers: Integers) -> dict[str, DeviceMemory]:
-    """For the device that the step computes on. Empty unless the recorder saw it in every recording."""
+    """The computing device's memory at the new size. Empty unless every recording has it."""
     devices = [graph.memory and graph.memory.device for graph in aligned.graphs]
     memories = [
         _without_leftovers(graph, trace.recording.memory[device])
@@ -54,7 +54,7 @@ def _linked(graph: Graph) -> set[Allocation | None]:
 
 
 def _bytes_reached(value: Value) -> int:
-    """From the start of its buffer."""
+    """How far the value reaches from the start of its buffer."""
     return extent(value.ref) * value.ref.itemsize
 
 

@@ -50,7 +50,7 @@ def is_confirmed(sizes: Series, polynomial: Polynomial) -> bool:
 
 
 def believable(sizes: Series, series: Series) -> Polynomial | None:
-    """Some polynomial goes through any points. This gives it only if it looks like a shape's arithmetic.
+    """The polynomial through these points, if it looks like a shape's arithmetic. Some always fits.
 
     Two points do not vouch for a fraction of the size, which is how a logarithm or a rounding begins.
     """
@@ -70,7 +70,7 @@ def believable(sizes: Series, series: Series) -> Polynomial | None:
 
 
 def approximately(sizes: Series, series: Series, size: int) -> int:
-    """For amounts of memory, which are rounded up: a line with a fixed part, or else a power of the size."""
+    """An amount of memory at the new size: a line with a fixed part, or else a power of the size."""
     (small, large), (less, more) = sizes[-2:], series[-2:]
     if more <= less:
         return more

@@ -13,7 +13,7 @@ from etreplay.transforms.resize.polynomials import Series, varies
 
 
 def moving_bounds(call: AlignedCall, integers: Integers) -> tuple[int, int] | None:
-    """For a slice from a fixed tensor, such as a batch of a dataset. Where it starts differs by step."""
+    """New bounds for a slice whose start differs by step, such as a batch of a dataset."""
     if not _is_slice(call):
         return None
     tensors, dim, starts, ends, _ = call.inputs
@@ -66,7 +66,7 @@ def _is_slice(call: AlignedCall) -> bool:
 
 
 def _kinds(call: AlignedCall) -> list[type]:
-    """Of its first two arguments, which a trace may have lost."""
+    """The types of the call's first two arguments, which a trace may have lost."""
     return list(map(type, call.inputs[:2]))
 
 

@@ -70,7 +70,7 @@ class Resizer:
         return checked(trace), graph
 
     def _calls(self, integers: Integers) -> tuple[dict[int, ResizedCall], list[Op]]:
-        """By node id, and the ops whose shapes are estimates."""
+        """The resized calls by node id, and the ops whose shapes are estimates."""
         calls, resized, estimated = Calls(integers, self._fakes), dict[int, ResizedCall](), list[Op]()
         for op, call in self._aligned.ops:
             estimates = integers.estimates
@@ -126,7 +126,7 @@ class Resizer:
 
 
 def with_calls(trace: Trace, graph: Graph, calls: Mapping[int, ResizedCall]) -> Trace:
-    """Only the step of `graph`, with `calls` by node id. Other calls have the old size, and are left out."""
+    """A trace of only the step of `graph`, with `calls` by node id. Other calls are left out."""
     kept = _kept(trace, graph, calls)
     copies = {node: _copy(node, calls.get(node.id)) for node in trace.nodes if node in kept}
     dropped = {node.id for node in trace.nodes if node not in kept}
@@ -180,7 +180,7 @@ def _copy(node: Node, call: ResizedCall | None) -> Node:
 
 
 def _baseline(baseline: Baseline, copies: Mapping[Node, Node]) -> Baseline:
-    """It still gives the host's time between ops, the streams, and the work that has no op."""
+    """The original's times for the copied nodes. They give the host's time, streams and unseen work."""
     return replace(
         baseline,
         launches=[

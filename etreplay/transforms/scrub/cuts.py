@@ -62,7 +62,10 @@ def moved_to(node: Node, cut: Cut, start: int) -> list[Any]:
 
 
 def new_starts(nodes: list[Node]) -> dict[Node, int]:
-    """They are counted up, so that not even their equality shows, unless a read must find its write."""
+    """New starts for the cuts that may come from data.
+
+    They are counted up, so that not even their equality shows, unless a read must find its write.
+    """
     owners, lines = _owners(nodes), defaultdict[tuple[Hashable, ...], _Line](_Line)
     makers: dict[int, Node] = {}  # A storage's id is an address, which later ones reuse.
     written = set()
@@ -103,7 +106,7 @@ class _Line:
         ]
 
     def _unexplained(self) -> Iterator[Cut]:
-        """All but those that shapes explain, or that lie beside the last such one of some length."""
+        """The cuts that no shape explains, and that do not lie beside an explained one."""
         lengths = {cut.length for cut in self.cuts.values()}
         latest: dict[int, tuple[int, int]] = {}
         edges = Counter[int]()
@@ -142,7 +145,7 @@ def _counts_from_end(node: Node, cut: Cut) -> bool:
 
 
 def _is_loop(starts: list[int]) -> bool:
-    """They are evenly spaced from near the start, and their steps repeat, as those of nested loops do."""
+    """Whether the starts are evenly spaced from near 0, in the repeating order of nested loops."""
     spacings = [later - earlier for earlier, later in pairwise(sorted(set(starts)))]
     if min(starts) > 2 or len(spacings) < 2 or len(set(spacings)) > 1:
         return False
@@ -152,7 +155,7 @@ def _is_loop(starts: list[int]) -> bool:
 
 
 def _is_erratic(starts: list[int]) -> bool:
-    """In a short dimension any one start could be a constant, but many in no order spell something."""
+    """Whether many starts follow no order. In a short dimension each alone could be a constant."""
     following, surprises = dict[tuple[int, int], int](), 0
     for first, second, third in zip(starts, starts[1:], starts[2:], strict=False):
         surprises += third not in (2 * second - first, following.get((first, second)))

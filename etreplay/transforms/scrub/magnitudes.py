@@ -58,7 +58,7 @@ def coarsen(nodes: list[Node], has_results: bool) -> Iterator[Node]:
 
 
 def _result(value: Any, node: Node, last_use: dict[int, int], read: set[int]) -> Any:
-    """One that becomes a size stays, since the shape shows it anyway. `read` gets the other integers."""
+    """A result of `item`, rounded unless a later shape shows it anyway. `read` gets those integers."""
     outer = node
     while outer.parent and outer.parent.schema:
         outer = outer.parent

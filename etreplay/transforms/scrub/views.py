@@ -150,7 +150,7 @@ def _in_flat_buffers(nodes: list[Node]) -> set[_Layout]:
 
 
 def _runs(views: list[TensorRef]) -> Iterator[list[TensorRef]]:
-    """Each of a run begins where the one before it ends."""
+    """Runs of views in which each begins where the one before it ends."""
     waiting: dict[int, list[TensorRef]] = {}  # By where a next one could begin.
     for ref in sorted(views, key=lambda each: (each.offset, -each.numel)):
         run = waiting.get(ref.offset)

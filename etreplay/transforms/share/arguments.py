@@ -123,7 +123,7 @@ def _numbers(arguments: list[Argument]) -> list[object]:
 
 
 def _count_from_zero(copy: Node, operator: Operator) -> None:
-    """Its Scalars decide the size of its result."""
+    """Make a range count from 0. Its scalars set its length, so they cannot be replaced freely."""
     for result in leaves(copy.outputs, TensorRef):
         values = {"start": 0, "end": result.numel - (copy.name == traits.RANGE), "step": 1}
         for position, (name, given) in enumerate(zip(operator.names, copy.inputs, strict=False)):
@@ -152,7 +152,7 @@ def neutral_number(value: complex) -> complex:
 
 
 def neutral_numbers(values: list[Any]) -> list[Any]:
-    """For the scalars of one call. They keep their order, since they may be the two ends of a range."""
+    """Stand-ins for one call's scalars. They keep their order, since they may be the ends of a range."""
     neutral: list[Any] = list(map(neutral_number, values))
     pairs = permutations(zip(values, neutral, strict=True), 2)
     if all(first < second for (one, first), (other, second) in pairs if one < other):

@@ -15,7 +15,7 @@ from etreplay.transforms.share.trace import shareable
 
 
 def share_job(job: Job, folder: Path) -> tuple[Disclosure, list[Notice]]:
-    """Also returns the warnings about the original."""
+    """Write the copy. Returns what it discloses, and the warnings about the original."""
     names, disclosure, warnings = Names(), Disclosure(), list(job.warnings)
     with filling(folder, earlier_output(folder, [job], "share")) as scratch:
         for rank in progress(job.ranks, "Copying", unit="rank"):

@@ -103,7 +103,7 @@ class Names:
         return (found[0] if found else "triton_") + self.stand_in("kernel", name)
 
     def loose_kernel(self, name: str) -> str:
-        """For one that no operator launched, so that no replay compares its name."""
+        """A stand-in for the name of a kernel that no operator launched, which no replay compares."""
         if _LIBRARYS_KERNEL.match(name):
             return name
         if found := COMMUNICATION.search(name):
@@ -153,7 +153,7 @@ def _is_torchs(name: str) -> bool:
 
 
 def _with_neutral_letters(equation: str) -> str:
-    """In the same alphabetical order, which is that of the result's dimensions if the equation gives none."""
+    """The equation in other letters. Their order is kept, since it may be that of the result."""
     letters = sorted(set(filter(str.isalpha, equation)))
     neutral = sorted(ascii_letters)[-max(len(letters), 26) :]
     return equation.translate(str.maketrans(dict(zip(letters, neutral, strict=False))))
