@@ -278,7 +278,7 @@ class Trace:
     # Arguments are decoded on first use, for speed. One that needs a repair adds its warning then.
     warnings: list[Notice] = field(default_factory=list)
     resource: Callable[[str], bytes | None] = lambda name: None  # A file of the resources folder, by name.
-    has_dataflow: bool = True  # False for a profile, until `inference` has told its tensors apart.
+    has_dataflow: bool = True  # False for a profile, until `infer` has told its tensors apart.
     resized: ResizedFrom | None = None  # If set, nothing of this step was measured.
     is_salvaged: bool = False  # A part of its files was lost, or the program failed during the step.
     lacks_kernels: bool = False  # It is a profile of a GPU run, and shows none.

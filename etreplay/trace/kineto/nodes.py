@@ -1,4 +1,4 @@
-"""Reading a Kineto profile as a Trace. Its nodes have no schemas, outputs or tensor ids until `inference`."""
+"""Reading a Kineto profile as a Trace. Its nodes have no schemas, outputs or tensor ids until `infer`."""
 
 import math
 import re
