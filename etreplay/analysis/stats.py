@@ -6,7 +6,8 @@ plain Python, so that the gate starts quickly.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from statistics import fmean, median, quantiles
@@ -20,8 +21,6 @@ MIN_PROCESSES = 3  # With two, there is no telling which one is the outlier.
 ADVISED_PROCESSES = 5
 
 _MAD_TO_SIGMA = 1.4826
-_OUTLIER_SIGMAS = 5.0
-_OUTLIER_FLOOR = math.log(1.10)
 _QUANTILE_STEPS = 4000
 
 
@@ -115,20 +114,27 @@ def independent_estimate(base: Sequence[float], new: Sequence[float], confidence
     return Estimate.from_logs(log_ratio, margin, confidence)
 
 
-def inlier_positions(base: Sequence[float], new: Sequence[float]) -> tuple[list[int], list[int]]:
-    """The positions of each side's processes, without the slow outliers.
+def inliers(
+    sides: Sequence[Sequence[float]], sigmas: float, least_ratio: float, distance: Callable[[float], float]
+) -> list[list[int]]:
+    """For each side's logarithms, the positions of those that are no outliers.
 
-    An outlier is over 10% and five robust standard deviations above its own side's median. Fewer than a third
-    of a side are ever dropped, so a change that hits many processes is still seen.
+    An outlier's `distance` from its side's median is beyond both `sigmas` robust standard deviations and
+    `least_ratio`. Fewer than a third of a side are dropped, so a change that hits many processes still shows.
     """
-    excesses = []
-    for times in (base, new):
-        middle = median(times)
-        excesses.append([math.log(time / middle) for time in times])
+    excesses = [
+        [value - middle for value in side] for side, middle in zip(sides, map(median, sides), strict=True)
+    ]
     # An odd count's middle value deviates by 0 by construction, and says nothing about the spread.
     deviations = [value for side in excesses for value in sorted(map(abs, side))[len(side) % 2 :]]
-    limit = max(_OUTLIER_SIGMAS * _MAD_TO_SIGMA * median(deviations), _OUTLIER_FLOOR)
-    return _positions_within(excesses[0], limit), _positions_within(excesses[1], limit)
+    limit = max(sigmas * _MAD_TO_SIGMA * median(deviations), math.log(least_ratio))
+    return [_positions_within(list(map(distance, side)), limit) for side in excesses]
+
+
+def inlier_positions(base: Sequence[float], new: Sequence[float]) -> tuple[list[int], list[int]]:
+    """Of each side's processes. Other work on a machine only ever slows one down, so fast ones all count."""
+    before, after = inliers([list(map(math.log, times)) for times in (base, new)], 5.0, 1.10, operator.pos)
+    return before, after
 
 
 @lru_cache(maxsize=4096)
@@ -150,8 +156,8 @@ def t_quantile(confidence: float, freedom: float) -> float:
 
 
 def _positions_within(excesses: list[float], limit: float) -> list[int]:
-    slowest_first = sorted(range(len(excesses)), key=lambda position: -excesses[position])
-    candidates = slowest_first[: (len(excesses) - 1) // 3]
+    furthest_first = sorted(range(len(excesses)), key=lambda position: -excesses[position])
+    candidates = furthest_first[: (len(excesses) - 1) // 3]
     return [i for i, excess in enumerate(excesses) if excess <= limit or i not in candidates]
 
 

@@ -26,7 +26,12 @@ def first_line(error: BaseException) -> str:
     return excerpt(next(iter(str(error).strip().splitlines()), type(error).__name__))
 
 
+def first_few(items: Sequence[object], most: int, separator: str = ", ") -> str:
+    """Such as "a, b and 7 more"."""
+    rest = len(items) - most
+    return separator.join(map(str, items[:most])) + (f" and {rest:,} more" if rest > 0 else "")
+
+
 def name_ranks(ranks: Sequence[int]) -> str:
     """Such as "ranks 0, 1, 2"."""
-    shown = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
-    return f"ranks {shown}" if len(ranks) > 1 else f"rank {shown}"
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {first_few(ranks, 8)}"

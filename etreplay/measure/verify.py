@@ -11,7 +11,7 @@ from etreplay.core.collectives import POINT_TO_POINT
 from etreplay.core.dtypes import is_integral
 from etreplay.core.notice import Notice
 from etreplay.core.recorded import Kernel
-from etreplay.core.text import excerpt
+from etreplay.core.text import excerpt, first_few
 from etreplay.graph.model import Graph, Op
 from etreplay.operators import traits
 from etreplay.program.instructions import CALL
@@ -204,8 +204,7 @@ def _surpluses(recorded: list[Kernel], replayed: list[Kernel]) -> tuple[str, str
 
 def _list_kernels(counts: Counter[tuple[str, tuple[int, ...], int | None]]) -> str:
     texts = []
-    for (name, grid, nbytes), count in counts.most_common(_MOST_LISTED):
+    for (name, grid, nbytes), count in counts.most_common():
         size = f"grid {list(grid[:3])}, block {list(grid[3:])}" if grid else f"{nbytes} bytes"
         texts.append(f"{count}x {excerpt(name)} ({size})")
-    more = f" and {len(counts) - _MOST_LISTED} more" if len(counts) > _MOST_LISTED else ""
-    return "; ".join(texts) + more or "nothing in its place"
+    return first_few(texts, _MOST_LISTED, "; ") or "nothing in its place"

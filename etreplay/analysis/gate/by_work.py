@@ -15,6 +15,7 @@ from etreplay.analysis.gate.comparability import (
 from etreplay.analysis.stats import Gate, Verdict, threshold_text
 from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
+from etreplay.core.text import first_few
 from etreplay.results.model import Result, is_operator_benchmark
 
 FIGURE_TITLES: dict[FigureName, str] = {
@@ -132,7 +133,7 @@ def _lost_ranks(base: Result, new: Result) -> list[Notice]:
 def _unknown_growth(base: Result, new: Result) -> list[Notice]:
     if not (names := grown_unknowns(base, new)):
         return []
-    listed = ", ".join(names[:_LISTED]) + (f" and {len(names) - _LISTED:,} more" if names[_LISTED:] else "")
+    listed = first_few(names, _LISTED)
     message = f"Ops whose cost cannot be counted were added or grew: {listed}. Judge this change by time."
     return [Notice("inconclusive", message)]
 

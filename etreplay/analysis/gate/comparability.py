@@ -9,6 +9,7 @@ from etreplay.analysis.breakdown.original import coverage_by_time, share_that_ra
 from etreplay.analysis.stats import ADVISED_PROCESSES, MIN_PROCESSES, repeat_medians
 from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
+from etreplay.core.text import first_few
 from etreplay.results.model import Result, site_texts
 
 _NAMED_OPS = 5
@@ -127,8 +128,9 @@ def _lost_coverage(base: Result, new: Result) -> Notice | None:
     if lost := after - before:
         sites = site_texts(new)
         first = {skip.name: sites.get((skip.rank, skip.node), "") for skip in reversed(new.coverage.skipped)}
-        names = ", ".join(f"{name} ({count:,}){first[name]}" for name, count in lost.most_common(_NAMED_OPS))
-        names += f" and {len(lost) - _NAMED_OPS:,} more" if len(lost) > _NAMED_OPS else ""
+        names = first_few(
+            [f"{name} ({count:,}){first[name]}" for name, count in lost.most_common()], _NAMED_OPS
+        )
         return Notice(
             "lost_coverage", f"Coverage fell: the new run skips ops that the base did not: {names}."
         )

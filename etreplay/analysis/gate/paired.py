@@ -12,7 +12,7 @@ from statistics import fmean, geometric_mean, median, stdev
 from typing import NamedTuple
 
 from etreplay.analysis.gate.evidence import Evidence
-from etreplay.analysis.stats import MIN_PROCESSES, Estimate, Gate, t_quantile, verdict_of
+from etreplay.analysis.stats import MIN_PROCESSES, Estimate, Gate, inliers, t_quantile, verdict_of
 from etreplay.core.notice import Notice
 from etreplay.results.model import Result
 
@@ -25,9 +25,6 @@ MAX_ROUNDS = 300  # As far as the looks were calibrated.
 _EARLY_ROUNDS = 8
 _EARLY_SHARE = 0.2
 _ALARM_SHARE = 0.1  # The part of the allowed error that early stops at a false change may use.
-
-_OUTLIER_MADS = 3 * 1.4826  # Three standard deviations.
-_OUTLIER_FLOOR = math.log(1.15)
 
 
 class Pair(NamedTuple):
@@ -110,12 +107,5 @@ def paired_evidence(rounds: Sequence[Pair], gate: Gate, method: str, advice: str
 
 
 def _inlier_rounds(rounds: Sequence[Pair]) -> list[int]:
-    """The positions of the rounds that are not outliers. Fewer than a third are ever dropped."""
-    middle = median(pair.log_ratio for pair in rounds)
-    distances = [abs(pair.log_ratio - middle) for pair in rounds]
-    nearest_first = sorted(range(len(rounds)), key=distances.__getitem__)
-    # An odd count's middle value deviates by 0 by construction, and says nothing about the spread.
-    spread = median(distances[position] for position in nearest_first[len(rounds) % 2 :])
-    limit = max(_OUTLIER_MADS * spread, _OUTLIER_FLOOR)
-    min_kept = len(rounds) - (len(rounds) - 1) // 3
-    return sorted(i for place, i in enumerate(nearest_first) if place < min_kept or distances[i] <= limit)
+    """Either side of a round may have been slowed, so its ratio can be off in both directions."""
+    return inliers([[pair.log_ratio for pair in rounds]], 3.0, 1.15, abs)[0]

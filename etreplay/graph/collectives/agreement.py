@@ -9,7 +9,7 @@ from math import log2
 from etreplay.core.collectives import POINT_TO_POINT, REDUCING, Agreement, Terms
 from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
-from etreplay.core.text import name_ranks
+from etreplay.core.text import first_few, name_ranks
 from etreplay.graph.collectives.grouping import Grouping
 from etreplay.graph.collectives.schedule import Issue, Schedule
 
@@ -236,8 +236,7 @@ def _simulate(schedules: Mapping[int, Schedule], matches: dict[tuple[int, int], 
         if isinstance(event, int)
     ]
     if stuck:
-        more = f" and {len(stuck) - 4} more" if len(stuck) > 4 else ""
-        raise _DisagreementError(f"these wait for each other: {'; '.join(stuck[:4])}{more}")
+        raise _DisagreementError(f"these wait for each other: {first_few(stuck, 4, '; ')}")
     return completed
 
 

@@ -232,6 +232,6 @@ def _coverage(graph: Graph, calls: list[Distinct], measured: list[_Measured]) ->
             skipped += [Skip(graph.rank, op.id, op.name, found.skipped) for op in call.ops]
         elif found.substitute:
             substitutions += [Substitution(graph.rank, op.id, op.name, found.substitute) for op in call.ops]
-    found = Coverage.of(sum(len(call.ops) for call in calls), skipped, substitutions)
-    found.hidden_work = graph.has_hidden_work
-    return found
+    coverage = Coverage.of(sum(len(call.ops) for call in calls), skipped, substitutions)
+    coverage.hidden_work = graph.has_hidden_work
+    return coverage
