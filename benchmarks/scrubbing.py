@@ -21,7 +21,7 @@ from etreplay.recorder.scrubbed_files import scrub_profile, scrub_trace
 
 TIME_ERROR = 0.05
 # Their ranks act on what they receive, and the null GPU moves no data.
-NEED_REAL_DATA = ("pipeline", "expert_all_to_all", "all_collectives")
+NEED_REAL_DATA = ("pipeline", "expert_all_to_all", "subgroups")
 
 
 def both_ways(case: Case, folder: Path) -> list[Path]:
