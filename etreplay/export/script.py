@@ -194,18 +194,16 @@ class _Rank:
             return f"network.issuer({_bare(value.collective)!a}, {value.ends_batch})[0]"
         if isinstance(value, library.Streams):
             return f"{copies.function(library.Streams)}(device, {value.count})"
-        if isinstance(value, switches.Switched):
-            overload = next(each.overload for each in self._program.instructions if each.function is value)
-            assert overload is not None
-            function = dispatcher.binding_path(value.function) or dispatcher.overload_path(
-                overload, builtin=True
-            )
-            return f"{copies.module(switches.__name__)}.Switched({value.values!a}, {function})"
         if getattr(value, "__module__", None) == library.__name__:
             return copies.function(value)
+        switched = value if isinstance(value, switches.Switched) else None
         for each in self._program.instructions:
             if each.function is value and each.overload:
-                return dispatcher.binding_path(value) or dispatcher.overload_path(each.overload, builtin=True)
+                path = dispatcher.binding_path(switched.function if switched else value)
+                path = path or dispatcher.overload_path(each.overload, builtin=True)
+                if switched:
+                    return f"{copies.module(switches.__name__)}.Switched({switched.values!a}, {path})"
+                return path
         return dispatcher.binding_path(value) or self._substitute(value)
 
     def _substitute(self, function: Any) -> str:

@@ -29,11 +29,11 @@ from etreplay.trace.find.ranks import (
 from etreplay.trace.model import Node, Trace
 from etreplay.trace.parsing.source import Source
 from etreplay.trace.read import RankFiles, read_nodes, read_trace, stands_for_profile
+from etreplay.trace.recording.authorship import RESULT
 from etreplay.trace.recording.sidecar import is_recorded_with, read_sidecar, timed_mode
 from etreplay.trace.steps import labelled_steps, usual_step
 
 _SUFFIXES = re.compile(r"(\.(et|json|tar|tgz|zip|kineto|pt\.trace))+$")
-_RESULT = re.compile(rb'\s*\{\s*"format":\s*\d+,\s*"trace":')
 _HOW_TO_RECORD = (
     "Record one with `etreplay record -o DIR -- python train.py`, "
     "or pass torch.profiler.profile an execution_trace_observer."
@@ -227,7 +227,7 @@ def _traces_of_profile(
         raise InputError(
             f"{label}: it holds no trace that can be read. {len(unusable):,} file(s) cannot: {listed}"
         )
-    if not profiles and path.is_file() and any(_RESULT.match(entry.head) for entry in inside.entries):
+    if not profiles and path.is_file() and any(RESULT.match(entry.head) for entry in inside.entries):
         raise InputError(
             f"{label}: this is a saved result, not a trace. Use `etreplay report` or `etreplay compare`."
         )

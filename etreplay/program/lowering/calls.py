@@ -162,10 +162,8 @@ class Calls:
             return library.set_storage, None, args
         if op.name in traits.NEEDS_GRAD_MODE and all(result is not None for result in op.results):
             return library.with_grad_mode, None, [handle, *args]
-        function, own = (
-            self._binder.function(op.operator.name, handle, args, kwargs),
-            op.node.attr("switches"),
-        )
+        function = self._binder.function(op.operator.name, handle, args, kwargs)
+        own = op.node.attr("switches")
         if type(own) is dict and self._builder.placement.as_recorded and not op.operator.view:
             function = switches.Switched(switches.among(own), function)
         return function, handle, args

@@ -22,10 +22,9 @@ _VERDICT = re.compile(
     rb"|## (Unchanged:|Improvement:|REGRESSION:|INCONCLUSIVE:|The gate could not run)" % _PAGE,
     re.DOTALL,
 )
-# A result, a replay's profile or a page.
-_OUTPUT = re.compile(
-    rb'\s*\{(\s*"format":\s*\d+,\s*"trace":|.*?"written_by":\s*"etreplay")|%b' % _PAGE, re.DOTALL
-)
+RESULT = re.compile(rb'\s*\{\s*"format":\s*\d+,\s*"trace":')
+_PROFILE = rb'\s*\{.*?"written_by":\s*"etreplay"'
+_OUTPUT = re.compile(b"|".join((RESULT.pattern, _PROFILE, _PAGE)), re.DOTALL)
 _RESOURCE_SUFFIXES = (".py", ".dat")
 _BLOCK_BYTES, _MOST_BLOCKS = 1 << 14, 512  # A large job's profile lists every group before its first pid.
 
