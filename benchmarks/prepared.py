@@ -13,12 +13,12 @@ from etreplay.runtime.machine import configured
 from etreplay.runtime.runner import Runner, make_runner
 from etreplay.runtime.timing import time_once
 from etreplay.trace.job import open_job
-from etreplay.transforms.infer.trace import with_dataflow
+from etreplay.transforms.infer.trace import open_trace
 
 
 @contextmanager
 def tried(path: str | Path, **chosen) -> Iterator[Trial]:
-    trace = with_dataflow(open_job(path).read())
+    trace = open_trace(open_job(path))
     options = with_recorded_settings(Options(**chosen), trace)
     graph = build_graph(trace, options)
     placement = place(graph, options)

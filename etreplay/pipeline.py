@@ -26,7 +26,7 @@ from etreplay.runtime.machine import configured
 from etreplay.runtime.runner import make_runner
 from etreplay.trace.job import Job
 from etreplay.trace.model import Trace
-from etreplay.transforms.infer.trace import with_dataflow
+from etreplay.transforms.infer.trace import open_trace
 
 # Calls `host_work_alone` with a rank, the options and that rank's own GPU, as a rule in another process.
 Elsewhere = Callable[[int | None, Options, int | None], StepsWork]
@@ -45,7 +45,7 @@ def replay(
     `elsewhere` profiles a GPU replay for its whole step, so that this process is timed unprofiled.
     """
     peers = peers or Alone()
-    trace = peers.as_launched(with_dataflow(job.read(rank)))
+    trace = peers.as_launched(open_trace(job, rank))
     started = time.perf_counter()
     options = with_recorded_settings(options, trace, peers.default_threads)
     graph = build_graph(trace, options)
@@ -78,7 +78,7 @@ def replay(
 
 def host_work_alone(job: Job, rank: int | None, options: Options, own_gpu: int | None) -> StepsWork:
     """Work out one rank's host work from its files, with stand-ins for any collectives."""
-    trace, peers = with_dataflow(job.read(rank)), Peers()
+    trace, peers = open_trace(job, rank), Peers()
     peers.own_gpu = own_gpu
     graph = build_graph(trace, options)
     placement = peers.place(graph, options)

@@ -3,11 +3,24 @@ from pathlib import Path
 
 import pytest
 
+from tests import warm_start
+
 pytest.register_assert_rewrite("tests.replaying")
 # Every trace, every graph and the program after every pass is checked, in child processes too.
 os.environ["ETREPLAY_CHECK"] = "1"
 # Tests share the cores, and OpenMP threads that spin while they wait then slow a step down tenfold.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
+
+def pytest_sessionstart(session):
+    if not session.config.pluginmanager.has_plugin("dsession"):  # That process only hands tests out.
+        warm_start.install()
+
+
+@pytest.fixture(autouse=True)
+def _cold_start(request, monkeypatch):
+    if request.node.get_closest_marker("cold"):
+        monkeypatch.setenv(warm_start.COLD, "1")
 
 
 @pytest.fixture(scope="session")

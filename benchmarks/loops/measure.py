@@ -38,5 +38,5 @@ def measure(arguments: str, ranks: int, kernel_us: int, folder: Path) -> Times:
     python("-m", "etreplay", "record", "-o", folder / "trace", "--", sys.executable, *script)
     python("-m", "etreplay", folder / "trace", "--strict", "--json", folder / "result.json")
     result = json.loads((folder / "result.json").read_text())
-    codes = {warning["code"] for warning in result["warnings"]} - {"experimental"}
+    codes = {warning["code"] for warning in result["warnings"]}
     return Times(own_ms, result["original"]["step_ms"], result["whole_step"]["median_ms"], codes)

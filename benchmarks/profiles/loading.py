@@ -21,7 +21,7 @@ from benchmarks.loading import bare_parse, inspect, seconds, unpacked
 from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
 from etreplay.trace.job import open_job
-from etreplay.transforms.infer.trace import with_dataflow
+from etreplay.transforms.infer.trace import open_trace
 
 SPEED_TARGET, COPIES, SCALING_TARGET, ROUNDS = 3.0, 10, 12, 7
 _IDS = ("External id", "correlation", "Sequence number", "Ev Idx")
@@ -45,12 +45,12 @@ def speed(profiles: list[Path], scratch: Path) -> bool:
 
 
 def _round(content: bytes, path: Path) -> list[float]:
-    trace = open_job(path).read()
-    inferred = with_dataflow(trace)
+    job = open_job(path)
+    inferred = open_trace(job)
     stages = (
         lambda: bare_parse(content),
         lambda: etreplay.load(path),
-        lambda: with_dataflow(trace),
+        lambda: open_trace(job),  # The job keeps what it has read.
         lambda: build_graph(inferred, Options()),
     )
     return [seconds(stage, time.perf_counter) for stage in stages]

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from etreplay.analysis.breakdown.bandwidth import fill_bandwidth
 from etreplay.analysis.stats import median_of_known
+from etreplay.core.notice import once_each
 from etreplay.results.model import (
     CollectiveRow,
     Coverage,
@@ -47,7 +48,7 @@ def merge_ranks(results: Sequence[AnyResult]) -> AnyResult:
         modules=list({row.path: row for result in results for row in result.modules}.values()),
         collectives=[row for result in results for row in result.collectives],
         verification=_joined_verification(results),
-        warnings=_distinct(notice for result in results for notice in result.warnings),
+        warnings=once_each(notice for result in results for notice in result.warnings),
     )
 
 

@@ -23,17 +23,7 @@ _MIN_FAULT_SHARE = 0.05
 def timing_warnings(result: Result) -> list[Notice]:
     if not all_samples(result.step) or not result.step.median_ms:
         return []
-    checks = (
-        _slow_first,
-        _unsteady,
-        _other_hardware,
-        _other_threads,
-        _observer_overhead,
-        _waited,
-        _page_faults,
-        _too_fast,
-        _too_slow,
-    )
+    checks = (_slow_first, _unsteady, _other_hardware, _other_threads, _page_faults, _too_fast, _too_slow)
     return [notice for check in checks if (notice := check(result))]
 
 
@@ -101,26 +91,6 @@ def _other_threads(result: Result) -> Notice | None:
     if difference is None or hardware_difference(result):
         return None
     return Notice("other_threads", f"{difference}. To match it, pass --threads {result.original.threads}.")
-
-
-def _observer_overhead(result: Result) -> Notice | None:
-    if result.original.source != "kineto+observer":
-        return None
-    return Notice(
-        "observer_overhead",
-        "The original was timed while the trace observer ran, which slows every op on the host, so it "
-        "overstates the real step. `etreplay record` takes an unprofiled time.",
-    )
-
-
-def _waited(result: Result) -> Notice | None:
-    if not result.original.waited:
-        return None
-    return Notice(
-        "waited",
-        "The original's time was taken with a wait for the GPU after each step, by an earlier etreplay. If "
-        "the job's host runs ahead, its real step is shorter, as the replay's is. Record again for that.",
-    )
 
 
 def _page_faults(result: Result) -> Notice | None:

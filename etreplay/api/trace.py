@@ -49,10 +49,10 @@ class Trace:
     ) -> Graph:
         """The DAG of one step of one rank, by default the first rank."""
         from etreplay.graph.build import build_graph
-        from etreplay.transforms.infer.trace import with_dataflow
+        from etreplay.transforms.infer.trace import open_trace
 
         options = Options(rank=rank, step=step, subgraph=subgraph, ops=ops, skip=skip)  # type: ignore[arg-type]
-        return Graph(build_graph(with_dataflow(self._job.with_step(options.step).read(rank)), options))
+        return Graph(build_graph(open_trace(self._job.with_step(options.step), rank), options))
 
     def to_pandas(self) -> pandas.DataFrame:
         """The calls of each operator on each rank."""

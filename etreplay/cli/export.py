@@ -8,6 +8,7 @@ from etreplay.cli.options import add_trace_arguments, options_from
 from etreplay.cli.signals import cleaning_up_on_sigterm
 from etreplay.core.errors import InputError
 from etreplay.core.files import check_outputs
+from etreplay.core.notice import once_each
 from etreplay.core.options import Options
 from etreplay.core.text import printable
 from etreplay.report.units import counted
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         export.chakra(paths, timings, inputs)
     else:
         export.dag(args.output, args.to, timings)
-    print_warnings(dict.fromkeys(export.warnings))
+    print_warnings(once_each(export.warnings))
     where = printable(paths[0]) + (f" to {printable(paths[-1])}" if len(paths) > 1 else "")
     where += f", with their groups in {printable(export.group_file)}" if export.group_file else ""
     what = f"{counted(export.op_count, 'op')} of {counted(len(export.ranks), 'rank')}"

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import mmap
 import os
 import re
 import shutil
@@ -18,6 +19,7 @@ from etreplay.core.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
+Patch = tuple[tuple[int, int], bytes]  # A span of a file, and what takes its place.
 FINISHED_DRAFT = ".finished-rank"  # A rank's new recording waits in such a folder for the other ranks'.
 DECOMPRESSION_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
@@ -203,3 +205,9 @@ def _naming_the_cause(path: Path) -> Iterator[None]:
     except OSError as error:
         cause = error.strerror or error
         raise InputError(f"cannot write {path}: {cause}. Make room, or choose another place.") from error
+
+
+@contextmanager
+def mapped(path: Path) -> Iterator[mmap.mmap]:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        yield text

@@ -4,7 +4,7 @@ Every stage passes them on as they are, so they belong to none. `leaves` and `ma
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from operator import mul
 from typing import Any, Literal, NamedTuple
@@ -142,22 +142,6 @@ CALL_LABEL = re.compile(r"\w+\.forward#\d+")
 def call_label(module_class: str, number: int) -> str:
     """The recorder puts it around each call of an outermost module within a function that is the step."""
     return f"{module_class}.forward#{number}"
-
-
-def site_tables(sites: Mapping[int, CallSite]) -> dict[str, Any]:
-    """A recording's `modules` and `sites`, from the site of each node."""
-    nodes: dict[CallSite, list[int]] = {}
-    for node, site in sites.items():
-        if site != NO_SITE:
-            nodes.setdefault(site, []).append(node)
-    modules = with_ancestors(site.module for site in nodes)
-    positions: dict[Module | None, int] = {module: position for position, module in enumerate(modules)}
-    return {
-        "modules": [[each.path, each.type, positions.get(each.parent)] for each in modules],
-        "sites": [
-            site._asdict() | {"module": positions.get(site.module), "ids": own} for site, own in nodes.items()
-        ],
-    }
 
 
 def describe_op(node: int | None, name: str, module: str | None, source: str | None) -> str:

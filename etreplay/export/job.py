@@ -29,7 +29,7 @@ from etreplay.runtime import machine, plugins
 from etreplay.trace.find.chakra_groups import group_file_for
 from etreplay.trace.job import Job
 from etreplay.trace.model import Trace
-from etreplay.transforms.infer.trace import with_dataflow
+from etreplay.transforms.infer.trace import open_trace
 
 
 class Export:
@@ -54,7 +54,7 @@ class Export:
         if len(self.ranks) > 1:
             peers.own_gpu = int((options.device or "").partition(":")[2] or 0)
         for rank in progress(self.ranks, "Exporting", unit="rank"):
-            trace = replace(with_dataflow(job.read(rank)), rank=rank)
+            trace = replace(open_trace(job, rank), rank=rank)
             graph, notices = script.add(trace, options, peers)
             self.warnings += notices
             self._note(trace, graph)
@@ -105,7 +105,7 @@ class Export:
     def _graphs(self) -> Iterator[tuple[Trace, Graph]]:
         graph = None
         for rank in progress(self.ranks, "Exporting", unit="rank"):
-            trace = with_dataflow(self._job.read(rank))
+            trace = open_trace(self._job, rank)
             graph = build_graph(trace, self._options)
             self._note(trace, graph)
             yield trace, graph

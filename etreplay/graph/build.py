@@ -9,11 +9,11 @@ from etreplay.core.dtypes import is_inexact
 from etreplay.core.errors import InputError, checked
 from etreplay.core.notice import Notice
 from etreplay.core.options import Options
+from etreplay.graph.allocations import link_allocations
 from etreplay.graph.collectives.waits import Pending, SizedReceives
 from etreplay.graph.coverage import find_missing
 from etreplay.graph.dataflow import Dataflow
 from etreplay.graph.gpu_profile import add_streams, early_streams, mark_pinned
-from etreplay.graph.memory import link_allocations
 from etreplay.graph.model import COLLECTIVE, WAIT, Graph, Op
 from etreplay.graph.notices import hidden_work, unused_rules
 from etreplay.graph.select import steps
@@ -77,7 +77,7 @@ def build_graph(trace: Trace, options: Options, opened: Iterable[int] = ()) -> G
         ops=ops,
         final_waits=final_waits,
         left_out=list(dropped.values()).count(_FILTERED),
-        inferred_dataflow=trace.is_profile,
+        inferred_dataflow=not trace.knows.true_dataflow,
         stretches=[span.members for span in spans if span.members],
     )
 
@@ -90,7 +90,7 @@ def build_graph(trace: Trace, options: Options, opened: Iterable[int] = ()) -> G
         each._replace(context=top.contexts.get(each.node, each.context), site=sites.get(each.node, each.site))
         for each in missing
     ]
-    missing = [each._replace(timing=None) for each in missing] if trace.resized else missing
+    missing = missing if trace.knows.own_run else [each._replace(timing=None) for each in missing]
     graph = replace(graph, missing=missing, outside=outside, memory=link_allocations(trace, graph))
     graph = replace(graph, early_streams=early_streams(trace, graph))
 

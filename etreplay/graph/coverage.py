@@ -89,7 +89,7 @@ def find_missing(
 
 def _lost_ending(trace: Trace, graph: Graph) -> list[Missing]:
     """The work that a cut-off file lacks. A step whose label was closed lacks none."""
-    if graph.step is not None or not trace.is_salvaged or has_root(trace):
+    if graph.step is not None or trace.knows.all_calls or has_root(trace):
         return []
     return [Missing(0, LOST_ENDING, "the trace was cut off; record it again", None)]
 

@@ -14,7 +14,7 @@ from etreplay.torch_private import dispatcher
 from etreplay.trace.model import Trace
 
 _UNCOMPILED = "`etreplay record --uncompiled` traces a step with torch.compile off"
-_ROUND_SHARES = (0.02, 0.1, 0.25, 0.5)  # Of the GPU's time. Less than the first is not worth a warning.
+_LEAST_SHARE = 0.02  # Of the GPU's time. Less is not worth a warning.
 _SMALL = 1024  # Elements. torch's own C++ fills such tensors from lists without an op.
 
 
@@ -36,7 +36,8 @@ def hidden_work(trace: Trace, graph: Graph) -> list[Notice]:
             f"original did. {_UNCOMPILED}, which then replays whole with --mode pt2."
         )
     else:
-        return _kernels_outside_ops(trace, graph) or _filled_unseen(graph)
+        has_gpu_profile = trace.baseline and trace.baseline.launches  # It shows every kernel.
+        return _kernels_outside_ops(trace, graph) if has_gpu_profile else _filled_unseen(graph)
     return [Notice("hidden_work", message)]
 
 
@@ -51,16 +52,12 @@ def _kernels_outside_ops(trace: Trace, graph: Graph) -> list[Notice]:
     # NCCL's kernels spend most of their time waiting.
     shown_us = sum(kernel.duration_us for op in graph.ops if not op.collective for kernel in op.kernels)
     share = sum(hidden.values()) / (sum(hidden.values()) + shown_us)
-    if share < _ROUND_SHARES[0]:
+    if share < _LEAST_SHARE:
         return []
-    # In round figures, the ranks of a job say the same, and it is said once.
-    amount = f"{share:.0%}"
-    if trace.world_size > 1:
-        amount = f"Over {max(part for part in _ROUND_SHARES if part <= share):.0%}"
     largest = max(hidden, key=hidden.__getitem__)
     where = next((node.name for node in trace.nodes if node.id == largest), "no label")
     message = (
-        f"{amount} of the original's GPU time was in kernels that no operator launched, most of it under "
+        f"{share:.0%} of the original's GPU time was in kernels that no operator launched, most of it under "
         f"{excerpt(where)}. The replay lacks that work. Register such code with torch.library, and "
         "record again."
     )
@@ -92,8 +89,9 @@ def _filled_unseen(graph: Graph) -> list[Notice]:
 
 
 def _computes(op: Op) -> bool:
-    """Data from Python arrives through a copy, and a custom op may write without saying so."""
-    return op.kind == COMPUTE and op.name.startswith(traits.ATEN) and op.name not in traits.TAKES_IN_DATA
+    """Whether the op's result must depend on all its operands. A custom op may write without saying so."""
+    is_torchs = op.kind == COMPUTE and op.name.startswith(traits.ATEN)
+    return is_torchs and op.name not in traits.MAY_TAKE_A_BLANK and op.call().get("beta") != 0
 
 
 def unused_rules(trace: Trace, has_imports: bool) -> list[Notice]:

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from etreplay.core.errors import InputError
+from etreplay.core.notice import once_each
 from etreplay.core.options import Options
 from etreplay.core.progress import progress
 from etreplay.graph.build import build_graph, require_ops
@@ -11,9 +12,10 @@ from etreplay.graph.collectives.schedule import schedule_of
 from etreplay.graph.model import Graph
 from etreplay.measure.describe import coverage
 from etreplay.measure.host_time.original import gap_notices
-from etreplay.measure.memory import estimate_memory
 from etreplay.measure.rows import original
 from etreplay.measure.settings import place
+from etreplay.memory.parts import estimate_memory
+from etreplay.memory.peak import check_fits
 from etreplay.operators import traits
 from etreplay.program.lowering.lower import for_planning, lower
 from etreplay.results.inspection import Inspection, Obstacle, PlannedSubstitution, RankInspection
@@ -21,7 +23,7 @@ from etreplay.runtime import machine, plugins
 from etreplay.timeline.activity import activity, kernel_rows, op_costs
 from etreplay.trace.job import Job
 from etreplay.trace.model import Trace
-from etreplay.transforms.infer.trace import why_not_replayable, with_dataflow, without_arguments
+from etreplay.transforms.infer.trace import open_trace, why_not_replayable
 
 
 def inspect_job(job: Job, options: Options) -> Inspection:
@@ -29,17 +31,16 @@ def inspect_job(job: Job, options: Options) -> Inspection:
     inspection = Inspection(job.name, "", warnings=list(job.warnings))
     schedules = {}
     for rank in progress(job.ranks if options.rank is None else [options.rank], "Inspecting", unit="rank"):
-        trace = job.read(rank)
-        problem = why_not_replayable(trace)
-        trace = without_arguments(trace) if problem else with_dataflow(trace)
+        trace = open_trace(job, rank, needs_shapes=False)
         graph = build_graph(trace, options)
         inspection.schema, inspection.world_size = trace.schema, max(inspection.world_size, trace.world_size)
         inspection.warnings += [*trace.warnings, *graph.warnings, *gap_notices(trace, graph)]
         inspection.ranks.append(_described(rank, trace, graph))
-        if problem:
+        inspection.shared, inspection.resized_to = not trace.knows.names, trace.resized and trace.resized.size
+        if problem := why_not_replayable(trace):
             inspection.problems.append(problem)
         else:
-            inspection.inferred_dataflow = trace.is_profile
+            inspection.inferred_dataflow = graph.inferred_dataflow
             _add_plan(inspection, graph, options)
             schedules[rank] = schedule_of(graph)
     if len(schedules) > 1:
@@ -47,7 +48,7 @@ def inspect_job(job: Job, options: Options) -> Inspection:
             inspection.warnings += agree(schedules, str(job.path)).warnings
         except InputError as problem:
             inspection.problems.append(str(problem))
-    inspection.warnings = list(dict.fromkeys(inspection.warnings))
+    inspection.warnings = once_each(inspection.warnings)
     return inspection
 
 
@@ -79,7 +80,7 @@ def _add_plan(inspection: Inspection, graph: Graph, options: Options) -> None:
     try:
         require_ops(graph)
         machine.check_device(options)
-        machine.check_fits(program)
+        check_fits(program)
     except InputError as problem:
         inspection.problems.append(str(problem))
     inspection.warnings += program.warnings

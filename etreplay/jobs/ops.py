@@ -18,7 +18,7 @@ from etreplay.measure.ops.settings import ORIGINAL, REPLAY, OpsSettings
 from etreplay.results.model import CallRow, Plan, Result
 from etreplay.runtime import machine, plugins
 from etreplay.trace.job import open_job
-from etreplay.transforms.infer.trace import with_dataflow
+from etreplay.transforms.infer.trace import open_trace
 
 
 class _Calls:
@@ -28,7 +28,7 @@ class _Calls:
         self.path, self.kineto = path, kineto
         plugins.load_modules(options.imports)
         job = open_job(path, kineto, options.step)
-        self._trace, self._warnings = with_dataflow(job.read(options.rank)), job.warnings
+        self._trace, self._warnings = open_trace(job, options.rank), job.warnings
 
     def measure(self, options: Options, settings: OpsSettings, only: set[int] | None = None) -> Result:
         result = Benchmark(self._trace, options, settings).run(only)

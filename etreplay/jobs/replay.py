@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from etreplay.analysis.breakdown.bandwidth import fill_bandwidth
 from etreplay.core.errors import InputError
+from etreplay.core.notice import once_each
 from etreplay.core.options import Options
 from etreplay.jobs.helper import helper_for
 from etreplay.jobs.ranks import launch, whole_job
@@ -68,7 +69,7 @@ def replay_here(
         _set_up(options)
         result = _replay_without_launcher(job, options, run_steps, elsewhere)
     fill_bandwidth(result)
-    result.warnings = list(dict.fromkeys([*job.warnings, *result.warnings]))
+    result.warnings = once_each([*job.warnings, *result.warnings])
     return result
 
 

@@ -9,10 +9,10 @@ from etreplay.core.notice import Notice
 from etreplay.core.options import Options
 from etreplay.graph.model import Graph
 from etreplay.measure import rows
-from etreplay.measure.memory import estimate_memory
 from etreplay.measure.peers import Peers
 from etreplay.measure.settings import setting_notices
 from etreplay.measure.trial import Trial
+from etreplay.memory.parts import estimate_memory
 from etreplay.operators.domains import Saved
 from etreplay.program.lowering.lower import for_planning, lower
 from etreplay.program.model import Program
@@ -61,18 +61,6 @@ def describe(trace: Trace, trial: Trial, options: Options, peers: Peers) -> Resu
     _add_memory_estimate(result, program)
     result.ops += rows.missing_rows(graph)
     result.warnings += [*trace.warnings, *graph.warnings, *program.warnings, *peers.notices(graph)]
-    if graph.left_out:
-        message = (
-            f"--ops and --skip left out {graph.left_out:,} op(s). "
-            "The original's step time still includes them."
-        )
-        result.warnings.append(Notice("partial_selection", message))
-    if trace.is_profile and options.compiles:
-        message = (
-            f"What {options.mode} mode can fuse depends on the dataflow, which was inferred, so its figure "
-            "is rougher than one from an Execution Trace. `etreplay record` makes one."
-        )
-        result.warnings.append(Notice("inferred_fusion", message))
     result.warnings += setting_notices(trace, options, program.placement)
     if (differing := trial.fixes.mismatches) and not options.verify:
         first = differing[0]
@@ -127,11 +115,11 @@ def _verification(trace: Trace, trial: Trial, options: Options) -> Verification:
     checks, mismatches = ["shapes", "dtypes"], [*trial.fixes.mismatches, *trial.findings.mismatches]
     if trial.graph.inferred_dataflow:  # The results' strides are not the original's, but a guess.
         mismatches = [each for each in mismatches if each.what != "strides"]
-    if trace.resized:  # Its scalars are those of another size.
+    if not trace.knows.own_run:  # Its scalars are those of another size.
         mismatches = [each for each in mismatches if each.what != "scalar"]
     if not options.dry_run:
         has_strides = any(value.strides for op in trial.graph.ops for value in op.tensors)
         if has_strides and trial.program.placement.as_recorded and not trial.graph.inferred_dataflow:
             checks.append("strides")
-        checks += [] if trace.resized else ["scalars"]
-    return Verification(mismatches, [] if trace.resized else trial.findings.scalars, checks)
+        checks += ["scalars"] if trace.knows.own_run else []
+    return Verification(mismatches, trial.findings.scalars if trace.knows.own_run else [], checks)

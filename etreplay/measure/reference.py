@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import torch
 
+from etreplay.memory.peak import free_memory
 from etreplay.results.model import ReferenceTurn
-from etreplay.runtime.machine import free_memory
 from etreplay.runtime.timing import time_once
 
 # By device type: the dtype, the side of the matrices, and the elements of the buffer that holds them.

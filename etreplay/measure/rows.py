@@ -13,9 +13,10 @@ from etreplay.trace.model import Trace
 
 
 def trace_info(trace: Trace, graph: Graph) -> TraceInfo:
-    return TraceInfo(
-        trace.name, trace.digest, trace.world_size, graph.step, trace.is_profile, trace.is_salvaged
-    )
+    info = TraceInfo(trace.name, trace.digest, trace.world_size, graph.step, graph.inferred_dataflow)
+    info.salvaged, info.shared = not trace.knows.all_calls, not trace.knows.names
+    info.resized_to = trace.resized.size if trace.resized else None
+    return info
 
 
 def op_rows(graph: Graph) -> list[OpRow]:
@@ -84,11 +85,11 @@ def collective_rows(graph: Graph, groups: dict[int, Group] | None) -> list[Colle
 
 def original(trace: Trace, graph: Graph) -> Original:
     """The original's time for the selected step, and where that comes from."""
-    if trace.resized:
+    if not trace.knows.own_run:
         return Original(source="resized")
     found = Original(peak_bytes=graph.memory.peak_bytes if graph.memory else None)
     timings = [op.node.timing for op in graph.ops if op.node.timing]
-    if trace.baseline and (timings or trace.is_profile):
+    if trace.baseline and (timings or not trace.knows.true_dataflow):
         found.source = found.op_source = trace.baseline.source
         found.linked = len(timings) / len(graph.ops) if graph.ops else None
         found.device, found.steps = trace.baseline.device, trace.baseline.steps

@@ -54,11 +54,8 @@ def setting_notices(trace: Trace, options: Options, placement: Placement) -> lis
         device = placement.recorded_type
         message = f"The trace was recorded on {device}, but there is no GPU here: it ran on the CPU."
         notices.append(Notice("no_gpu", message))
-    if placement.target.type == "cuda" and not trace.recording and used_tf32(trace):
-        here = (
-            "so the replay allows it too; --no-tf32 would not" if options.tf32 else "but --no-tf32 forbids it"
-        )
-        message = f"The profile shows float32 matrix products that used TF32, {here}."
+    if placement.target.type == "cuda" and not (trace.recording or options.tf32) and used_tf32(trace):
+        message = "The profile shows float32 matrix products that used TF32, but --no-tf32 forbids it."
         notices.append(Notice("tf32_in_profile", message))
     return notices
 

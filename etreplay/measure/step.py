@@ -18,15 +18,15 @@ from etreplay.measure.host_time.original import gap_notices
 from etreplay.measure.host_time.whole_step import WholeStepTimer, why_no_whole_step
 from etreplay.measure.host_time.work import StepsWork, measure_host_work
 from etreplay.measure.loop import Loop
-from etreplay.measure.memory import with_measured_peak
 from etreplay.measure.peers import Peers
 from etreplay.measure.verify import Verifier
+from etreplay.memory.parts import with_measured_peak
+from etreplay.memory.plan import plan_memory
 from etreplay.program.codegen import failed_instruction
-from etreplay.program.memory import plan_memory
 from etreplay.program.model import Program
 from etreplay.results.model import ReferenceTurn, Result, StepTime
 from etreplay.runtime.profiling import attached_notices, lost_notices, profile_program, profiling_for_users
-from etreplay.runtime.runner import BlockRunner, Runner
+from etreplay.runtime.runner import BlockRunner, Runner, left_eager
 from etreplay.runtime.timing import host_times, synchronize
 from etreplay.torch_private.profiler import exported, is_profiling
 from etreplay.trace.model import Trace
@@ -149,6 +149,11 @@ def with_measurements(result: Result, timer: StepTimer) -> Result:
                 _add_kernel_times(result, graph, runner, verifier)
     result.plan = runner.plan
     result.warnings += runner.warnings
+    for what in left_eager(runner.plan):
+        message = f"No op could be {what}, so the step ran eagerly. The breaks say why."
+        result.warnings.append(
+            Notice("nothing_compiled" if what == "compiled" else "nothing_captured", message)
+        )
     return result
 
 

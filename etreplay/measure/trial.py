@@ -8,13 +8,13 @@ from etreplay.core.errors import ReplayError
 from etreplay.core.options import Options
 from etreplay.graph.model import Graph
 from etreplay.graph.select.descent import children_compute
+from etreplay.memory.peak import check_fits
 from etreplay.operators.resolve import Operators
 from etreplay.program.lowering.builder import Fixes
 from etreplay.program.lowering.lower import Issuer, lower
 from etreplay.program.model import Program
 from etreplay.program.placement import Placement
 from etreplay.runtime.inputs import Inputs
-from etreplay.runtime.machine import check_fits
 from etreplay.runtime.trial import Findings, try_program
 from etreplay.torch_private.modes import fake_tensors
 from etreplay.trace.model import inner_ops

@@ -33,7 +33,7 @@ class Verifier:
 
     def verify(self, verification: Verification, runner: Runner) -> list[Notice]:
         """Add what a profiled step shows. Returns a warning if the kernels cannot be compared."""
-        if not self._program.placement.as_recorded or self._trace.resized:
+        if not (self._program.placement.as_recorded and self._trace.knows.own_run):
             return []
         profile = profile_program(runner.program, runner.inputs)
         verification.checks.append("leaf ops")
@@ -60,12 +60,11 @@ class Verifier:
 
     def _leaf_ops(self, profile: Profile) -> list[Mismatch]:
         mismatches = []
-        has_inner_calls = self._trace.schema[:1].isdigit()  # Only the observer's files list them all.
         for instruction, call in profile.steps[-1].items():
             op = self._ops[instruction.op.id]
             if instruction.role != CALL or op.id in self._program.substituted or not op.node.schema:
                 continue
-            if not (op.node.children or has_inner_calls):
+            if not (op.node.children or self._trace.knows.inner_calls):
                 continue
             recorded = _leaves([op.node], lambda node: [c for c in node.children if c.id not in self._ops])
             replayed = _leaves(profile.inner[call], profile.inner.__getitem__)
@@ -80,7 +79,7 @@ class Verifier:
     def _why_not_comparable(self) -> str | None:
         """Libraries choose their kernels for the GPU, and every release has other ones."""
         gpu, recording, placement = self._graph.device, self._trace.recording, self._program.placement
-        if not (placement.as_recorded and gpu) or self._trace.resized:
+        if not (placement.as_recorded and gpu and self._trace.knows.own_run):
             return "there is no Kineto profile of the original on a GPU"
         if gpu != torch.cuda.get_device_name(placement.target):
             return f"the original ran on another GPU, {excerpt(gpu)}"

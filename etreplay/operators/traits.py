@@ -91,8 +91,6 @@ CASTS = aten("to type_as")  # A second tensor gives only its dtype and device.
 TRANSFERS = COPIES_INTO_FIRST | CASTS | aten("_to_copy")
 # `torch.tensor` makes its result with one of these, and then fills it with no op.
 HOLDS_NEW_DATA = aten("empty to _to_copy _pin_memory pin_memory")
-# They bring data from outside into the step, and compute nothing with it.
-TAKES_IN_DATA = PINS_MEMORY | aten("lift_fresh to _to_copy copy_ record_stream")
 # Their indices may be masks, whose selection has a size that depends on data.
 TAKES_MASKS = aten("index index_put index_put_ _index_put_impl_ _unsafe_index_put")
 
@@ -155,6 +153,13 @@ OVERWRITES = OVERWRITES_WHOLE | aten(
     "index_put_ _index_put_impl_ index_copy_ index_fill_ scatter_ masked_fill_ masked_scatter_ put_"
 )
 
+# A sound program may give them memory that no op wrote. They only move it, or replace it in their result.
+MAY_TAKE_A_BLANK = (
+    PINS_MEMORY
+    | aten("lift_fresh to _to_copy copy_ record_stream")
+    | {name.removesuffix("_") for name in OVERWRITES}
+    | aten("cat stack where clone contiguous slice_scatter select_scatter as_strided_scatter")
+)
 # They use only the shape, dtype and device of their first argument.
 IGNORES_FIRST_CONTENTS = aten(
     """empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_empty new_empty_strided

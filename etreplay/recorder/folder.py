@@ -7,9 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from etreplay.core.errors import InputError
 from etreplay.core.files import (
@@ -19,13 +17,13 @@ from etreplay.core.files import (
     uncompressed_name,
     write_output,
 )
-from etreplay.recorder.observe.kineto_events import kernel_files
 from etreplay.recorder.scrubbed_files import scrub_profile, scrub_source, scrub_trace
-from etreplay.trace.recording.authorship import author_of
+from etreplay.trace.kineto.raw import kernel_files
+from etreplay.trace.recording.authorship import author_of, head_of
+from etreplay.trace.recording.notes import Sidecar
 
 _RECORDED = re.compile(r"rank(\d+)\.(?:(?:et|kineto|recording)\.json|et_resources)")
 _DRAFT = re.compile(r"\.(?:draft|finished)-rank(\d+)(?:-\d+)?")
-_SIDECAR_HEAD = re.compile(rb'"world_size":\s*(\d+),.*"complete":\s*(true|false)', re.DOTALL)
 
 
 def prepare(folder: Path, rank: int | None = None) -> None:
@@ -92,17 +90,17 @@ class Draft:
             shutil.copyfile(source, self._resources / source.name)
         self._sources = {file.name for file in (*map(Path, files_run), *kernels)}
 
-    def finish(self, sidecar: dict[str, Any], with_profile: bool) -> None:
+    def finish(self, sidecar: Sidecar, with_profile: bool) -> None:
         """Publish the files. A complete older recording is replaced only once every rank has a new one.
 
         A short recording waits for the command's exit status, since the script may have ended in a failure.
         """
         prepare(self.folder, self.rank)  # The script may have written there meanwhile.
         awaited = self._ranks_to_await()
-        if awaited and not sidecar["complete"]:
+        if awaited and not sidecar.complete:
             return
         self._collect(sidecar, with_profile).rename(_finished_folder(self.folder, self.rank))
-        if not sidecar["short"] and all(_finished_folder(self.folder, rank).exists() for rank in awaited):
+        if not sidecar.short and all(_finished_folder(self.folder, rank).exists() for rank in awaited):
             for rank in awaited | {self.rank}:
                 publish(self.folder, rank, self.world_size)
 
@@ -113,23 +111,23 @@ class Draft:
             return set(range(self.world_size))
         return set(sizes) if self.rank in sizes else set()
 
-    def _collect(self, sidecar: dict[str, Any], with_profile: bool) -> Path:
+    def _collect(self, sidecar: Sidecar, with_profile: bool) -> Path:
         """Gather the files, under their final names, in a folder, and return it."""
-        for name in {name for node in sidecar["nodes"].values() for name in node.get("data", {}).values()}:
+        for name in {name for node in sidecar.nodes.values() for name in node.get("data", {}).values()}:
             (self.data / name).replace(self._resources / name)
         for source in self._resources.glob("*.py"):
             if source.name in self._sources:
                 scrub_source(source)
             else:  # Code that was compiled for an earlier step may have that step's data built in.
                 source.unlink()
-        scrub_trace(self._kept_trace, sidecar["nodes"], keeps_data=not sidecar["scrubbed"])
+        scrub_trace(self._kept_trace, sidecar.nodes, keeps_data=not sidecar.scrubbed)
         stem = self._scratch / "files" / f"rank{self.rank}"
         stem.parent.mkdir()
         Path(f"{stem}.recording.json").write_text(_sidecar_text(sidecar))
         if any(self._resources.iterdir()):
             self._resources.replace(f"{stem}.et_resources")
         if with_profile:
-            scrub_profile(self.kineto, keeps_data=not sidecar["scrubbed"])
+            scrub_profile(self.kineto, keeps_data=not sidecar.scrubbed)
             self.kineto.replace(f"{stem}.kineto.json")
         self._kept_trace.replace(f"{stem}.et.json")
         return stem.parent
@@ -157,38 +155,28 @@ def publish(folder: Path, rank: int, world_size: int) -> None:
     claimed.rmdir()
 
 
-def amend(folder: Path, rank: int, notes: dict[str, Any], profile: Path | None = None) -> bool:
+def amend(folder: Path, sidecar: Sidecar, profile: Path | None = None) -> bool:
     """Change the recording that this process has published. False if the folder does not hold that one."""
-    path = folder / f"rank{rank}.recording.json"
-    try:
-        sidecar = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return False
-    if sidecar.get("pid") != os.getpid():
+    path = folder / f"rank{sidecar.rank}.recording.json"
+    if (head := head_of(path)) is None or head.pid != sidecar.pid:
         return False
     if profile:
-        scrub_profile(profile, keeps_data=not sidecar["scrubbed"])
-        copy_permissions(old := folder / f"rank{rank}.kineto.json", profile)
+        scrub_profile(profile, keeps_data=not sidecar.scrubbed)
+        copy_permissions(old := folder / f"rank{sidecar.rank}.kineto.json", profile)
         profile.replace(old)
-    write_output(path, _sidecar_text(sidecar | notes))
+    write_output(path, _sidecar_text(sidecar))
     return True
 
 
-def _sidecar_text(sidecar: dict[str, Any]) -> str:
-    return json.dumps(sidecar, separators=(",", ":"), allow_nan=False) + "\n"
+def _sidecar_text(sidecar: Sidecar) -> str:
+    return json.dumps(sidecar.to_dict(), separators=(",", ":"), allow_nan=False) + "\n"
 
 
 def _complete_ranks(folder: Path) -> dict[int, int | None]:
     """The world size of each completely recorded rank; None if its sidecar is compressed or missing."""
-    sizes: dict[int, int | None] = {}
-    for trace in folder.glob("rank*.et.json*"):
-        found = None
-        if (rank := _rank_of(trace)) is not None:
-            with suppress(OSError), (folder / f"rank{rank}.recording.json").open("rb") as sidecar:
-                found = _SIDECAR_HEAD.search(sidecar.read(256))
-            if found is None or found[2] == b"true":
-                sizes[rank] = int(found[1]) if found else None
-    return sizes
+    ranks = {rank for trace in folder.glob("rank*.et.json*") if (rank := _rank_of(trace)) is not None}
+    heads = {rank: head_of(folder / f"rank{rank}.recording.json") for rank in ranks}
+    return {rank: head and head.world_size for rank, head in heads.items() if not head or head.complete}
 
 
 def _rank_of(path: Path) -> int | None:

@@ -1,12 +1,10 @@
 """The phases of a recording: warm up, time, profile, rest, trace, save, and on a GPU look for a cycle."""
 
-import os
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -18,6 +16,8 @@ from etreplay.recorder.process import describe_environment, describe_groups, ran
 from etreplay.recorder.step_times import Cycle, StepTimes, find_cycle, is_steady
 from etreplay.torch_private.compiling import compilations, compiled_mode
 from etreplay.torch_private.profiler import is_profiling
+from etreplay.trace.model import Cycle as RecordedCycle
+from etreplay.trace.recording.notes import Sidecar
 
 Step = AbstractContextManager[None]
 
@@ -139,31 +139,19 @@ class Phases:
 
     def _save(self) -> dict[int, float]:
         """Returns the times of the steps, by their numbers."""
-        if "_tracer" not in vars(self) or (traced := self._tracer.notes) is None:
+        if "_tracer" not in vars(self) or not (sidecar := self._tracer.sidecar) or not sidecar.recording:
             return {}
-        draft, is_short = self._draft, self._tracer.is_early
-        times, faults = self._times.latest((self._timed or len(self._times)) if traced["complete"] else 0)
-        sidecar: dict[str, Any] = {
-            "format": 1,
-            "rank": draft.rank,
-            "world_size": draft.world_size,
-            "pid": os.getpid(),
-            "complete": traced["complete"],
-            **_time_notes(times, self._cycle_in(times)),
-            "waited": False,
-            "scrubbed": not self._plan.save_data,
-            "page_faults": faults,
-            "environment": describe_environment() | self._tracer.switches,
-            "groups": describe_groups(),
-            "short": is_short,
-        } | traced
-        if self._plan.uncompiled and any(site["compiled"] for site in traced["sites"]):
-            sidecar["timed_mode"] = compiled_mode()
-        profiled = self._profiled if traced["complete"] else 0
-        draft.finish(sidecar, with_profile=bool(profiled))
-        if traced["complete"]:
+        recording, complete = sidecar.recording, sidecar.complete
+        times, recording.page_faults = self._times.latest((self._timed or len(self._times)) * complete)
+        _add_times(sidecar, times, self._cycle_in(times))
+        sidecar.groups = describe_groups()
+        recording.environment = describe_environment() | self._tracer.switches
+        if self._plan.uncompiled and any(site.compiled for site in sidecar.sites.values()):
+            recording.timed_mode = compiled_mode()
+        self._draft.finish(sidecar, with_profile=complete and bool(self._profiled))
+        if complete:
             self.saved = Saved(
-                len(times), profiled, is_short, sidecar.get("timed_mode"), self._tracer.has_ops
+                len(times), self._profiled, sidecar.short, recording.timed_mode, self._tracer.has_ops
             )
         return times
 
@@ -174,7 +162,8 @@ class Phases:
         """A loop that waits for the GPU only now and then is slower than its usual step. The few timed steps
         seldom show that, so the clock stays on for as long as the program happens to go on."""
         cycle = self._cycle_in(times) or (yield from self._watch())
-        if cycle is None or not amend(self._folder, self._draft.rank, _time_notes(times, cycle)):
+        sidecar = self._tracer.sidecar
+        if not (cycle and sidecar and amend(self._folder, _add_times(sidecar, times, cycle))):
             return
         # Only a profile shows where the wait falls: in the slow step, or late in the one before it.
         yield from self._repeat((cycle.slow_steps.start - 1 - self._number) % cycle.steps, nullcontext)
@@ -183,8 +172,7 @@ class Phases:
             with self._draft:
                 yield from self._profile(count)
                 if self._profiled == count:
-                    notes = _time_notes(times, cycle, is_profiled=True)
-                    amend(self._folder, self._draft.rank, notes, self._draft.kineto)
+                    amend(self._folder, _add_times(sidecar, times, cycle, True), self._draft.kineto)
 
     def _watch(self) -> Generator[Step, None, Cycle | None]:
         yield from self._repeat(_LEAD_IN, nullcontext)
@@ -199,9 +187,12 @@ class Phases:
         return None
 
 
-def _time_notes(times: dict[int, float], cycle: Cycle | None, is_profiled: bool = False) -> dict[str, Any]:
-    if cycle is None:
-        return {"step_ms": list(times.values())}
-    usual_ms = [ms for number, ms in times.items() if not cycle.is_slow(number)]
-    notes = {"steps": cycle.steps, "extra_ms": cycle.extra_ms, "is_profiled": is_profiled}
-    return {"step_ms": usual_ms or list(times.values()), "cycle": notes}
+def _add_times(
+    sidecar: Sidecar, times: dict[int, float], cycle: Cycle | None, is_profiled: bool = False
+) -> Sidecar:
+    """The times are those of the usual steps, and the cycle says what the others add."""
+    assert sidecar.recording is not None
+    usual_ms = [ms for number, ms in times.items() if not (cycle and cycle.is_slow(number))]
+    sidecar.recording.step_ms = usual_ms or list(times.values())
+    sidecar.recording.cycle = cycle and RecordedCycle(cycle.steps, cycle.extra_ms, is_profiled)
+    return sidecar

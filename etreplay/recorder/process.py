@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from etreplay.core import switches
 from etreplay.core.host import cpu_name
+from etreplay.core.recorded import Group
 from etreplay.core.version import VERSION
 from etreplay.torch_private.recording import gpus_in_use, process_groups
 
@@ -38,14 +39,9 @@ def describe_environment() -> dict[str, Any]:
     return facts
 
 
-def describe_groups() -> list[dict[str, Any]]:
+def describe_groups() -> list[Group]:
     return [
-        {
-            "name": group.group_name,
-            "description": group.group_desc,
-            "ranks": dist.get_process_group_ranks(group),
-            "backend": _backend(group),
-        }
+        Group(group.group_name, group.group_desc, tuple(dist.get_process_group_ranks(group)), _backend(group))
         for group in (process_groups() if is_distributed() else ())
     ]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from etreplay.core.recorded import describe_site
 from etreplay.report.document import Document, Listing, Section, Table, Tone, clipped, first_lines, part_note
-from etreplay.report.replay.facts import describe_original
+from etreplay.report.replay.facts import describe_original, origin_words
 from etreplay.report.replay.kernels import kernel_table
 from etreplay.report.replay.memory import describe_peak
 from etreplay.report.replay.sections import cause_lines, place_of
@@ -55,13 +55,8 @@ def inspection_document(inspection: Inspection) -> Document:
         ),
         Listing("Problems", inspection.problems, "bad"),
     ]
-    parts = []
-    if inspection.schema == "kineto":
-        parts.append(
-            "a Kineto profile, dataflow inferred" if inspection.inferred_dataflow else "a Kineto profile"
-        )
-    elif inspection.schema:
-        parts.append(f"schema {inspection.schema}")
+    kind = "a Kineto profile" if inspection.schema == "kineto" else f"schema {inspection.schema}"
+    parts = [*([kind] if inspection.schema else []), *origin_words(inspection)]
     if inspection.world_size > 1:
         parts.append(f"{len(ranks):,} of {inspection.world_size:,} ranks")
     headline, tone = _headline(inspection)

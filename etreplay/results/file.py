@@ -114,14 +114,16 @@ def _writable(value: Any) -> Any:
 
 
 def _migrate(result: Result, data: dict[str, Any]) -> None:
-    """Earlier releases stored these facts only as warnings."""
+    """Fill in the keys that earlier releases lacked, so that no other code need know of those."""
     codes = {notice.code for notice in result.warnings}
-    if "salvaged" not in data["trace"]:
-        result.trace.salvaged = "salvaged" in codes
-        result.coverage.partial, result.coverage.hidden_work = (
-            "partial_selection" in codes,
-            "hidden_work" in codes,
-        )
+    if "shared" not in data["trace"]:  # These facts were only warnings.
+        result.trace.salvaged |= "salvaged" in codes
+        result.trace.shared = "shared_copy" in codes
+        result.coverage.partial |= "partial_selection" in codes
+        result.coverage.hidden_work |= "hidden_work" in codes
+    for op, saved in zip(result.ops, data.get("ops", ()), strict=True):
+        if "unknown_cost" not in saved:  # Only products' FLOPs were counted.
+            op.unknown_cost = op.kind == "compute" and bool(op.bytes) and op.flops is None
 
 
 def _is_benchmark(data: dict[str, Any]) -> bool:

@@ -85,3 +85,5 @@ class Inspection:
     problems: list[str] = field(default_factory=list)  # What would stop the job as a whole.
     warnings: list[Notice] = field(default_factory=list)
     inferred_dataflow: bool = False
+    shared: bool = False
+    resized_to: int | None = None

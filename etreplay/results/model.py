@@ -96,6 +96,8 @@ class TraceInfo:
     step: int | None = None
     inferred_dataflow: bool = False  # It is a profile alone, which does not say where a tensor came from.
     salvaged: bool = False  # A part of it was lost.
+    shared: bool = False  # It is a copy that `etreplay share` made.
+    resized_to: int | None = None  # The size, if `etreplay resize` made it.
 
 
 @dataclass

@@ -11,13 +11,13 @@ import torch
 
 from etreplay.core.errors import ReplayError
 from etreplay.core.text import first_line
+from etreplay.memory.peak import peak_beyond_inputs
 from etreplay.program.codegen import Code, failed_instruction, generate
 from etreplay.program.instructions import GRAPH, ISSUE, Instruction, Storage, Var
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program
 from etreplay.program.passes.frees import with_frees
 from etreplay.runtime.inputs import Inputs
-from etreplay.runtime.peak import peak_beyond_inputs
 
 # Libraries choose algorithms, allocate workspaces and connect to other ranks in their first calls.
 _WARM_UP_STEPS = 3
@@ -119,7 +119,8 @@ class Capturer:
         ]
         self._launches += [each.function for each in launches if isinstance(each.function, _Launch)]
         program = replace(program, instructions=launches)
-        self.peak_bytes = peak_beyond_inputs(program, self._inputs)
+        self._inputs.restore()
+        self.peak_bytes = peak_beyond_inputs(program, self._inputs.tensors)
         return program
 
     def close(self) -> None:

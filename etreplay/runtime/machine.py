@@ -8,16 +8,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import psutil
 import torch
 
-from etreplay.core.errors import DoesNotFitError, InputError
-from etreplay.core.host import cpu_name, free_main_memory
+from etreplay.core.errors import InputError
+from etreplay.core.host import cpu_name
 from etreplay.core.options import Options
 from etreplay.core.switches import set_to
 from etreplay.core.version import VERSION
-from etreplay.program.memory import plan_memory
-from etreplay.program.model import Program
 from etreplay.program.placement import CPU, Placement
 from etreplay.results.model import Environment
 from etreplay.torch_private.modes import outside_callers_modes
@@ -111,25 +108,3 @@ def environment(device: torch.device) -> Environment:
         name, cudnn = torch.cuda.get_device_name(device), torch.backends.cudnn.version()
         found |= Environment(device=name, cuda=torch.version.cuda, cudnn=cudnn)
     return found
-
-
-def check_fits(program: Program, sharers: int = 1) -> None:
-    """`sharers` is how many such processes share this machine's main memory."""
-    for device, peak in plan_memory(program).peak.items():
-        if device.type == "meta":
-            continue
-        needed = peak * (sharers if device == CPU else 1)
-        free = free_memory(device)
-        if needed > free:
-            raise DoesNotFitError(
-                f"{program.path}: the replay needs about {needed / 2**30:,.1f} GiB of memory on "
-                f"{device}, and {free / 2**30:,.1f} GiB is free. Replay a part with --subgraph or --skip, "
-                "or check the ops with --dry-run."
-            )
-
-
-def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return free_main_memory(psutil.Process().memory_info().rss)

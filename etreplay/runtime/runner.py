@@ -10,22 +10,18 @@ import torch
 from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
 from etreplay.core.options import Options
+from etreplay.memory.peak import peak_beyond_inputs
+from etreplay.memory.plan import counted_inputs
 from etreplay.program.codegen import generate
 from etreplay.program.instructions import ISSUE
-from etreplay.program.memory import counted_inputs
 from etreplay.program.model import Program
 from etreplay.program.passes import FOR_INDUCTOR, MODES, run_passes
 from etreplay.program.passes.simplify import bind_all_results
 from etreplay.results.model import Plan, Verification
 from etreplay.runtime.capture import Capturer, synchronising_ops
 from etreplay.runtime.inputs import Inputs
-from etreplay.runtime.peak import peak_beyond_inputs
 from etreplay.runtime.values import check_values, with_final_results
 
-_EXPERIMENTAL = Notice(
-    "experimental",
-    "Replay on CUDA is experimental: its tests have not yet run on real hardware. Check it with --verify.",
-)
 _RECOMPILED = Notice(
     "recompiled",
     "torch.compile compiled again after the set-up, so a step's time may include compiling. "
@@ -58,6 +54,11 @@ def make_runner(program: Program, inputs: Inputs, options: Options) -> Runner:
     return (Runner if options.mode == "eager" else BlockRunner)(program, inputs, options)
 
 
+def left_eager(plan: Plan) -> list[str]:
+    """Which of "compiled" and "captured" the mode wanted, and no op could be."""
+    return [what for what, key in (("compiled", "regions"), ("captured", "graphs")) if plan.get(key) == 0]
+
+
 def dry_plan(program: Program, mode: str) -> Plan:
     """A real run may find more breaks: ops that Inductor rejects, or that turn out to wait for the GPU."""
     return run_passes(program, [each for each in MODES[mode] if each not in FOR_INDUCTOR]).plan
@@ -68,7 +69,7 @@ class Runner:
 
     def __init__(self, lowered: Program, inputs: Inputs, options: Options) -> None:
         self.lowered, self.inputs, self._options = lowered, inputs, options
-        self.warnings = [_EXPERIMENTAL] if lowered.on_gpu else []
+        self.warnings: list[Notice] = []
         self.program = self._prepare()  # What runs: `lowered` after the mode's passes.
         self.plan = self.program.plan
         self._code = generate(self.program)
@@ -84,7 +85,8 @@ class Runner:
         return sum(storage.nbytes for storage in counted_inputs(self.lowered)) + self._peak_beyond_inputs()
 
     def _peak_beyond_inputs(self) -> int:
-        return peak_beyond_inputs(self.program, self.inputs)
+        self.inputs.restore()
+        return peak_beyond_inputs(self.program, self.inputs.tensors)
 
     def close(self) -> None:
         """Release its CUDA graphs, which must not outlive the process groups. It cannot step afterwards."""
@@ -106,16 +108,10 @@ class BlockRunner(Runner):
             self._compiler = Compiler(self.inputs)
         self._flat = with_final_results(program) if options.verify else program
         try:
-            program = self._link(self._flat)
+            return self._link(self._flat)
         except BaseException:
             self.close()
             raise
-        nothing = "No op could be {}, so the step ran eagerly. The breaks say why."
-        if program.plan.get("regions") == 0:
-            self.warnings.append(Notice("nothing_compiled", nothing.format("compiled")))
-        if program.plan.get("graphs") == 0:
-            self.warnings.append(Notice("nothing_captured", nothing.format("captured")))
-        return program
 
     def _link(self, program: Program) -> Program:
         """Run the mode's passes, and give each block the function that runs it."""

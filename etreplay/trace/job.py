@@ -51,6 +51,7 @@ class Job:
     groups: ChakraGroups
     inputs: list[Path]  # The files on disk that no output may replace.
     warnings: list[Notice]  # Of the files as a whole; a trace has its own.
+    unreadable: list[str]  # Why each file that looks like a part of the job could not be used.
     has_other_steps: bool = False  # In profiles that were not chosen.
     _latest: tuple[int, Trace] | None = None
     _step: int | None = None  # That which all ranks take by default, once it is known.
@@ -63,11 +64,6 @@ class Job:
     def is_folder_of_ranks(self) -> bool:
         """Whether it was meant to hold a whole job, however few files it has now."""
         return self.path.is_dir() and all(is_named_for_a_rank(f.source) for f in self.files.values())
-
-    @property
-    def unreadable(self) -> list[str]:
-        """Why each file that looks like a part of the job could not be used."""
-        return [notice.message for notice in self.warnings if notice.code == "unreadable_file"]
 
     @property
     def timed_mode(self) -> str | None:
@@ -93,8 +89,6 @@ class Job:
                 f"{printable(self.path)}: there is no trace of rank {rank}. Its ranks are: {have}."
             )
         trace = read_trace(self.name, self.files[rank])
-        # Every reader logs its losses under this code, and so does a sidecar.
-        trace.is_salvaged = any(each.code == "salvaged" for each in (*trace.warnings, *self.warnings))
         if self.files[rank].kind not in (Kind.ET, Kind.KINETO):
             self.groups.add_to(trace)
         if len(self.files) > 1 and len(sizes := labelled_steps(trace)) > 1:
@@ -114,7 +108,7 @@ def open_job(path: StrPath, kineto: StrPath | None = None, step: int | str | Non
     path = Path(path)
     inside = list_path(path)
     beside = list_beside(path, inside)
-    warnings = list(inside.warnings)
+    warnings = [Notice("salvaged", message) for message in inside.cut_off]
     entries = [*inside.entries, *beside.entries]
     profiles = profiles_among(entries)
     if not (traces := _traces(inside.entries)):
@@ -153,12 +147,14 @@ def open_job(path: StrPath, kineto: StrPath | None = None, step: int | str | Non
         files[rank].profiles = [profile.source for profile in own]
         files[rank].profiles_named = kineto is not None and bool(own)
         files[rank].unrelated_profiles = [profile.source for profile in unrelated_profiles[:1]]
+        files[rank].is_from_cut_archive = bool(inside.cut_off)
         for folder in resource_folders(source.path):
             files[rank].packed_resources |= packed.get(folder, {})
     lists = [entry.source for entry in entries if entry.kind is Kind.GROUPS]
     groups = ChakraGroups(lists, partial(_nodes_by_rank, by_rank, beside.entries))
     inputs = [path, *unusable, *_files_read(files, entries, profiles if kineto else [])]
-    return Job(_job_name(path), path, Path(kineto) if kineto else None, files, groups, inputs, warnings)
+    named = Path(kineto) if kineto else None
+    return Job(_job_name(path), path, named, files, groups, inputs, warnings, list(unusable.values()))
 
 
 def input_files(path: StrPath, kineto: StrPath | None = None) -> list[Path]:
@@ -274,6 +270,7 @@ def _job_of_profiles(
     for rank, profile in window.items():
         size = max(profile.world_size, max(window) + 1)
         files[rank] = RankFiles(profile.source, Kind.KINETO, profile.likely_rank, size)
+        files[rank].is_from_cut_archive = bool(inside.cut_off)
     if has_others := len(profiles) > len(window):
         message = (
             f"{label} holds {len(profiles):,} profiles. The job is taken to be that of "
@@ -284,7 +281,9 @@ def _job_of_profiles(
     warnings += [Notice("unreadable_file", message) for message in unusable.values()]
     inputs = [path, *unusable, *(each.source.on_disk.path for each in profiles)]
     groups = ChakraGroups([], lambda: iter(()))
-    return Job(_job_name(path), path, None, files, groups, inputs, warnings, has_others)
+    return Job(
+        _job_name(path), path, None, files, groups, inputs, warnings, list(unusable.values()), has_others
+    )
 
 
 def _what_it_is(path: Path, inside: Listing) -> str:

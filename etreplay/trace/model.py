@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from etreplay.core.errors import require
 from etreplay.core.notice import Notice
@@ -261,6 +261,23 @@ class ResizedFrom(NamedTuple):
 
 
 @dataclass
+class Knows:
+    """What a trace's files tell. Later stages ask this, and not which kind of file they were."""
+
+    # Which tensor is which. A profile does not say, and `open_trace` infers it if the profile has shapes.
+    dataflow: Literal["recorded", "inferred", "unknown"] = "recorded"
+    all_calls: bool = True  # False if a part of the files was lost, or the program failed during the step.
+    inner_calls: bool = True  # Every call that an op made is listed.
+    kernels: bool = True  # False for a profile of a GPU run that shows none.
+    own_run: bool = True  # Its times, scalars and inner calls are of this very step. False once resized.
+    names: bool = True  # False for a shared copy.
+
+    @property
+    def true_dataflow(self) -> bool:
+        return self.dataflow == "recorded"
+
+
+@dataclass
 class Trace:
     """One rank's recorded calls, as a tree, with the original's timings. Only `trace/` changes it."""
 
@@ -278,10 +295,8 @@ class Trace:
     # Arguments are decoded on first use, for speed. One that needs a repair adds its warning then.
     warnings: list[Notice] = field(default_factory=list)
     resource: Callable[[str], bytes | None] = lambda name: None  # A file of the resources folder, by name.
-    has_dataflow: bool = True  # False for a profile, until `infer` has told its tensors apart.
-    resized: ResizedFrom | None = None  # If set, nothing of this step was measured.
-    is_salvaged: bool = False  # A part of its files was lost, or the program failed during the step.
-    lacks_kernels: bool = False  # It is a profile of a GPU run, and shows none.
+    knows: Knows = field(default_factory=Knows)
+    resized: ResizedFrom | None = None
     job_step: int | None = None  # The one that every rank takes by default, or they might not meet.
 
     @cached_property
@@ -298,11 +313,6 @@ class Trace:
         """The type of device that a profile shows to have been used."""
         return self.baseline.accelerator if self.baseline else None
 
-    @property
-    def is_profile(self) -> bool:
-        """Whether it was read from a Kineto profile alone."""
-        return self.schema == PROFILE_SCHEMA
-
     def copy(self) -> "Trace":
         """A copy with nodes of its own, which the caller may change."""
         copies = {node: copy(node) for node in self.nodes}
@@ -317,7 +327,9 @@ class Trace:
             untraced=[each._replace(node=each.node and copies[each.node]) for each in self.baseline.untraced],
         )
         roots = [copies[root] for root in self.roots]
-        return replace(self, nodes=list(copies.values()), roots=roots, baseline=baseline)
+        return replace(
+            self, nodes=list(copies.values()), roots=roots, baseline=baseline, knows=copy(self.knows)
+        )
 
     def __str__(self) -> str:
         lines = [f"trace {excerpt(self.name)}, rank {self.rank or 0} of {self.world_size}"]
@@ -341,6 +353,11 @@ class Trace:
         require(set(reached) == set(self.nodes), self.name, "the tree and the list hold other nodes")
         require(all(root.parent is None for root in self.roots), self.name, "a root has a parent")
         require(len({node.id for node in self.nodes}) == len(self.nodes), self.name, "two nodes share an id")
+
+
+def lists_inner_calls(schema: str) -> bool:
+    """Only the observer lists every call, and its schemas are version numbers."""
+    return schema[:1].isdigit()
 
 
 def has_root(trace: Trace) -> bool:

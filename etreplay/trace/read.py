@@ -17,7 +17,7 @@ from etreplay.trace.find.listing import Kind
 from etreplay.trace.kineto.nodes import read_profile_as_trace
 from etreplay.trace.link.backward_sites import add_backward_sites
 from etreplay.trace.link.times import link_profiles, note_other_run, shows_profiled_work, use_own_timings
-from etreplay.trace.model import Node, Trace, is_marker
+from etreplay.trace.model import Knows, Node, Trace, is_marker, lists_inner_calls
 from etreplay.trace.nesting import renest
 from etreplay.trace.parsing.groups import groups_in
 from etreplay.trace.parsing.parsed import Damage, Parsed
@@ -46,6 +46,7 @@ class RankFiles:
     profiles_named: bool = False  # By the user.
     unrelated_profiles: list[Source] = field(default_factory=list)  # Beside it, but of no known process.
     packed_resources: dict[Path, Source] = field(default_factory=dict)
+    is_from_cut_archive: bool = False
 
 
 def read_trace(name: str, files: RankFiles) -> Trace:
@@ -55,6 +56,7 @@ def read_trace(name: str, files: RankFiles) -> Trace:
         else:
             trace = _read_with_companions(name, files)
         add_backward_sites(trace)
+    trace.knows.all_calls &= not files.is_from_cut_archive
     return checked(trace)
 
 
@@ -117,6 +119,7 @@ def _assemble(name: str, files: RankFiles, parsed: Parsed, damage: Damage) -> Tr
     world_size = max(files.world_size, (files.rank or 0) + 1)
     trace = Trace(name, files.source.path, parsed.schema, parsed.pid, nodes, roots, files.rank, world_size)
     trace.groups, trace.warnings = groups_in(nodes, damage), damage.notices
+    trace.knows = Knows(all_calls=not damage.has_losses, inner_calls=lists_inner_calls(parsed.schema))
     return trace
 
 

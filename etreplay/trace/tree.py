@@ -32,8 +32,7 @@ def build_tree(
     """Every node in start order, and the roots. A file's later traces follow its first."""
     traces = [trace for nodes in documents if nodes for trace in _separate(nodes, damage)]
     if len(traces) > 1:
-        damage.note(
-            "salvaged",
+        damage.lose(
             f"it holds nodes of {len(traces)} traces, as when processes share one file name; "
             "they were all kept, one trace after the other",
         )

@@ -44,8 +44,8 @@ loop.times_ms = noted_step
 if fault == "spin":
     threading.Thread(target=spin, daemon=True).start()
 if fault == "full":
-    from etreplay.runtime import machine
-    machine.free_memory = lambda device: 0
+    from etreplay.memory import peak
+    peak.free_memory = lambda device: 0
 if fault == "refuse":
     raise InputError("no luck")
 if fault == "loop":

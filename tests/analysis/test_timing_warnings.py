@@ -32,7 +32,7 @@ def test_warnings_about_samples(samples, expected):
         (Original(10, "unprofiled", device="cpu"), []),
         (Original(10, "kineto", device="NVIDIA A100", threads=8), ["other_hardware"]),
         (Original(10, "unprofiled", threads=8), ["other_threads"]),
-        (Original(10, "kineto+observer"), ["observer_overhead"]),
+        (Original(10, "kineto+observer"), []),
     ],
 )
 def test_warnings_about_the_original(original, expected):

@@ -12,6 +12,7 @@ import etreplay
 from benchmarks.zoo import WORKLOADS
 from etreplay.analysis.gate.comparability import other_shapes
 from etreplay.cli.main import main
+from etreplay.results.file import from_dict
 from etreplay.results.model import CollectiveRow
 from tests.observe import observe
 from tests.replaying import codes, recorded
@@ -272,8 +273,11 @@ def test_an_op_of_unknown_cost_that_is_added_or_grows_is_never_unchanged(before,
 def test_what_an_earlier_release_did_not_count_is_no_new_work(tmp_path):
     x = torch.eye(64)
     new = dry_run(lambda: torch.linalg.inv(x), tmp_path)
-    old = replace(new, ops=[replace(row, flops=None, unknown_cost=None) for row in new.ops])
-    assert etreplay.compare(old, new, by="work").verdict == "unchanged"
+    saved = new.to_dict()
+    for row in saved["ops"]:
+        row["flops"] = None
+        del row["unknown_cost"]
+    assert etreplay.compare(from_dict(saved), new, by="work").verdict == "unchanged"
 
 
 def test_the_same_ops_with_other_shapes_are_pointed_out():

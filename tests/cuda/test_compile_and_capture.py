@@ -10,9 +10,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import etreplay
 from benchmarks.zoo import WORKLOADS, record_plain
+from etreplay.report.replay.summary import subject
 from tests.cuda.steps import launches_of, replayed
 from tests.ops.benchmarking import named, ops
-from tests.replaying import codes, recorded
+from tests.replaying import recorded
 
 pytestmark = pytest.mark.gpu
 
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.gpu
 def test_a_training_step(tmp_path, mode):
     result = replayed(record_plain(WORKLOADS["tiny_ops"].build("cuda"), tmp_path), mode=mode)
     assert result.plan.get("compiled_share", 1) == result.plan.get("captured_share", 1) == 1
-    assert "experimental" in codes(result)
+    assert "experimental" in subject(result)
 
 
 def test_graphs_around_host_work_with_random_ops(tmp_path):

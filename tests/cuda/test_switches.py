@@ -83,4 +83,5 @@ def test_a_bare_traces_profile_gives_tf32_away(tmp_path, allowed):
     with switches.set_to({"tf32": allowed}):
         trace = record_plain(lambda: square @ square, tmp_path)
     result = replayed(trace)
-    assert ("tf32_in_profile" in codes(result), bool(result.settings["tf32"])) == (allowed, allowed)
+    assert bool(result.settings["tf32"]) == allowed and "tf32_in_profile" not in codes(result)
+    assert ("tf32_in_profile" in codes(etreplay.replay(trace, tf32=False, dry_run=True))) == allowed

@@ -43,13 +43,13 @@ def test_a_result_says_that_the_dataflow_was_inferred(three_steps, tmp_path, cap
     result, shown = etreplay.Result.load(tmp_path / "result.json"), capsys.readouterr()
     assert result.trace.name == "worker" and result.trace.inferred_dataflow
     assert "dataflow inferred" in shown.out and "lower bound" not in shown.out
-    assert "kineto_only" in codes(result) and "inferred_fusion" not in codes(result)
+    assert "kineto_only" not in codes(result)  # Nothing had to be assumed.
     assert result.whole_step.median_ms > 0 and result.original.step_ms > 0
 
 
-def test_pt2_says_that_its_figure_is_rougher(three_steps):
+def test_pt2_plans_regions_on_inferred_dataflow(three_steps):
     result = etreplay.replay(three_steps, mode="pt2", dry_run=True)
-    assert "inferred_fusion" in codes(result) and result.plan["regions"] == 3
+    assert result.plan["regions"] == 3
 
 
 def test_steps_and_labels_select(three_steps):

@@ -14,7 +14,7 @@ from tests.ops.benchmarking import named, ops, profile_alone
 def test_backward_calls_and_the_originals_times_are_found(tmp_path, one_thread):
     alone = profile_alone(record_plain(WORKLOADS["resnet"].build(), tmp_path))
     result = ops(alone, tmp_path, "--strict", "--timing", "separate")
-    assert "kineto_only" in {warning["code"] for warning in result["warnings"]}
+    assert result["trace"]["inferred_dataflow"]
     assert any(row["backward_us"] for row in result["ops"])
     assert all(row["original_us"] is not None for row in result["ops"])
 

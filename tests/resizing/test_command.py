@@ -37,16 +37,15 @@ def said(capsys):
     return " ".join("".join(capsys.readouterr()).split())
 
 
-def test_it_has_no_original_and_says_what_it_was_made_from(made, sources, capsys):
+def test_it_has_no_original_and_says_that_it_was_resized(made, capsys):
     result = etreplay.replay(made, iters=1, verify=True, strict=True)
     assert_whole(result)
     assert (result.original.source, result.original.step_ms) == ("resized", None)
     assert {op.original_us for op in result.ops} == {None}
-    [notice] = [each for each in result.warnings if each.code == "resized"]
-    assert f"to 64 from {sources[0]} and {sources[1]}, at sizes 2 and 4" in notice.message
+    assert result.trace.resized_to == 64
     assert command("inspect", made) == 0
     text = said(capsys)
-    assert "Original none, since" in text and "lower bound" not in text
+    assert "resized to 64" in text and "Original none, since" in text and "lower bound" not in text
 
 
 def test_it_keeps_the_hosts_time_between_ops(tmp_path):
@@ -67,7 +66,7 @@ def test_a_shared_copy_is_still_known_to_be_resized(made, sources, tmp_path):
     assert command("share", made, "-o", tmp_path / "copy") == 0
     result = etreplay.replay(tmp_path / "copy", iters=1, verify=True)
     assert_whole(result)
-    assert "resized" in codes(result) and result.original.step_ms is None
+    assert (result.trace.resized_to, result.trace.shared) == (64, True) and result.original.step_ms is None
     assert not any(str(sources[0]) in path.read_text() for path in (tmp_path / "copy").iterdir())
 
 

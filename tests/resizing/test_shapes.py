@@ -124,7 +124,7 @@ def test_profiles_alone(tmp_path):
     made = resized(mlp, (2, 4), 19, tmp_path, record=profiled)
     result = etreplay.replay(made, iters=1, verify=True)
     assert_whole(result)
-    assert "(19, 128)" in str(calls_of(made.path)) and "kineto_only" in codes(result)
+    assert "(19, 128)" in str(calls_of(made.path)) and result.trace.inferred_dataflow
 
 
 def test_checkpointing_that_stops_early(tmp_path):

@@ -10,8 +10,9 @@ import torch
 
 import etreplay
 from etreplay.cli.main import main
+from etreplay.report.replay.summary import subject
 from tests.record.scripts import TORCHRUN, run, script
-from tests.replaying import assert_whole, codes, recorded
+from tests.replaying import assert_whole, recorded
 
 
 @torch.library.custom_op("sharing_test::halve", mutates_args=())
@@ -62,7 +63,7 @@ def test_the_copy_keeps_the_originals_times_and_says_what_it_is(original, tmp_pa
         [op.original_us for op in before.ops], abs=0.01
     )
     assert after.original.peak_bytes == before.original.peak_bytes > 0
-    assert "shared_copy" in codes(after) - codes(before)
+    assert after.trace.shared and not before.trace.shared and "a shared copy" in subject(after)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ from torch.profiler import profile
 
 import etreplay
 from etreplay.cli.main import main
+from etreplay.report.replay.summary import subject
 from tests.observe import observe
-from tests.replaying import codes, replayed_calls
+from tests.replaying import replayed_calls
 from tests.sharing import planted
 
 HOST = "SECRET-host"
@@ -124,7 +125,7 @@ def test_the_copy_has_the_same_ops_and_keeps_the_times(pair):
     assert [op.original_us for op in copy.ops] == pytest.approx(
         [op.original_us for op in original.ops], abs=0.01
     )
-    assert "shared_copy" in codes(copy) - codes(original)
+    assert copy.trace.shared and not original.trace.shared and "a shared copy" in subject(copy)
 
 
 def test_a_profile_without_shapes_can_be_shared_too(step, tmp_path):

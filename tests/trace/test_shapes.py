@@ -1,9 +1,11 @@
 from itertools import cycle
 
+import pytest
 import torch
 
 import etreplay
 from etreplay.trace.job import open_job
+from tests.replaying import codes
 
 WEIGHT = torch.randn(256, 256)
 
@@ -35,3 +37,13 @@ def test_the_profiled_step_with_the_traced_shapes_is_preferred(tmp_path):
     _, [warning] = replayed([8, 4000, 8, 4000, 8, 8], tmp_path)
     assert "for those ops" not in warning
     assert open_job(tmp_path).read(0).baseline.steps == 1
+
+
+@pytest.mark.parametrize("in_all, warned", [(96, False), (97, False), (99, True)])
+def test_tokens_that_go_to_other_experts_are_the_same_work(tmp_path, in_all, warned):
+    with etreplay.record(tmp_path, warmup=0, iters=1, profiled=1) as recorder:
+        for loads in [(40, 56)] * 3 + [(70, in_all - 70)]:
+            for tokens in loads:
+                torch.ones(tokens, 256) @ WEIGHT
+            recorder.step()
+    assert ("shapes_vary" in codes(etreplay.replay(tmp_path, dry_run=True))) == warned

@@ -3,9 +3,11 @@
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from etreplay.analysis.breakdown.modules import folded_name, without_numbers
+from etreplay.analysis.diff.match import match
 from etreplay.analysis.stats import MIN_PROCESSES, Gate, independent_estimate, inlier_positions
 from etreplay.results.model import CollectiveRow, OpRow, Result
 
@@ -14,9 +16,8 @@ _MIN_SHARE = 0.005  # Of all op time. A smaller change is never significant.
 _MAX_CHANGES = 20
 
 _Rows = list[OpRow | CollectiveRow]
-_Work = frozenset[
-    tuple[tuple[str, str], int]
-]  # How often a module calls each operator on each set of shapes.
+# How often a module calls each operator on each set of shapes.
+_Work = frozenset[tuple[tuple[str, str], int]]
 
 
 class _Key(NamedTuple):
@@ -80,7 +81,7 @@ def attribute(base: Result, new: Result, step_delta_us: float | None, gate: Gate
         return _changes(_regrouped(before, renames), _regrouped(after, renames), ranks, step_delta_us, gate)
 
     return Attribution(
-        changes(before, after, _moved_ops(before, after) | _reshaped_ops(before, after)),
+        changes(before, after, _common_keys(before, after)),
         changes(before, after, {key: _Key(key.name, key.kind) for key in before | after}),
         changes(modules.groups(base), modules.groups(new), {}),
     )
@@ -102,9 +103,8 @@ class _Modules:
             for (_, *sides), paths in alike.items()
             if all(sides) and sides[0] != sides[1]
         }
-        self._shapes: dict[
-            tuple[int, str | None], str
-        ] = {}  # Of each one's largest forward op, on each side.
+        # Of each one's largest forward op, on each side.
+        self._shapes: dict[tuple[int, str | None], str] = {}
         for side, result in enumerate((base, new)):
             for op in sorted(result.ops, key=lambda op: (op.phase != "backward", op.bytes or 0)):
                 self._shapes[side, self._names.get(op.module or "")] = op.shapes
@@ -161,25 +161,19 @@ def _rank_count(result: Result) -> int:
     return len({op.rank for op in result.ops} | {row.rank for row in result.collectives})
 
 
-def _moved_ops(before: dict[_Key, _Rows], after: dict[_Key, _Rows]) -> dict[_Key, _Key]:
-    """Scopeless keys for ops that only changed scope, so that renaming an annotation still matches them."""
-    removed = {key._replace(scope="") for key in before.keys() - after.keys()}
-    added = {key._replace(scope="") for key in after.keys() - before.keys()}
-    moved = removed & added
-    unmatched = {key: key._replace(scope="") for key in before.keys() ^ after.keys()}
-    return {key: scopeless for key, scopeless in unmatched.items() if scopeless in moved}
-
-
-def _reshaped_ops(before: dict[_Key, _Rows], after: dict[_Key, _Rows]) -> dict[_Key, _Key]:
-    """One key for the calls of an operator whose shapes have changed within one module."""
-    removed, added = (
-        {key._replace(shapes=""): key.shapes for key in one if key.module and key not in other}
-        for one, other in ((before, after), (after, before))
-    )
+def _common_keys(before: dict[_Key, _Rows], after: dict[_Key, _Rows]) -> dict[_Key, _Key]:
+    """One key for calls that only moved to another scope, or got other shapes within one module."""
+    _, removed, added = match(before, after, lambda key: key)
+    scopeless, shapeless = partial(_Key._replace, scope=""), partial(_Key._replace, shapes="")
+    moved = {scopeless(old) for old, _ in match(removed, added, scopeless)[0]}
+    reshaped = {
+        shapeless(old): old._replace(shapes=f"{old.shapes} to {now.shapes}")
+        for old, now in match(removed[::-1], added[::-1], shapeless)[0][::-1]
+        if old.module
+    }
     return {
-        key: key._replace(shapes=f"{removed[bare]} to {added[bare]}")
-        for key in before.keys() ^ after.keys()
-        if (bare := key._replace(shapes="")) in removed and bare in added
+        key: reshaped.get(shapeless(key)) or (scopeless(key) if scopeless(key) in moved else key)
+        for key in (*removed, *added)
     }
 
 

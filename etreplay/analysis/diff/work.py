@@ -5,9 +5,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from etreplay.analysis.breakdown.modules import folded_name, without_numbers
+from etreplay.analysis.diff.match import match
 from etreplay.results.model import OpRow, Result
 
 # In this order, the first that rose is the likeliest cause of the others' rise.
@@ -66,9 +69,8 @@ def work_figures(base: Result, new: Result) -> dict[FigureName, Figure]:
     def add(name: FigureName, amount_of: Callable[[OpRow], int | None]) -> None:
         figures[name] = _figure(*(_calls(result, map(amount_of, result.ops)) for result in (base, new)))
 
-    # An earlier release counted fewer operators' FLOPs. Those must not pass for new work.
-    older = [each for each in (base, new) if all(op.unknown_cost is None for op in each.ops)]
-    uncounted = {op.name for each in older for op in each.ops if op.flops is None} if len(older) == 1 else ()
+    # What only one side has counted must not pass for a change.
+    uncounted = {op.name for op in (*base.ops, *new.ops) if op.unknown_cost and op.flops is None}
     add("flops", lambda op: None if op.name in uncounted else op.flops)
     if are_counted:
         add("host_syncs", lambda op: op.syncs)
@@ -83,7 +85,7 @@ def work_figures(base: Result, new: Result) -> dict[FigureName, Figure]:
 
 def grown_unknowns(base: Result, new: Result) -> list[str]:
     """The operators of unknown cost that some rank calls more often than before, or on more bytes."""
-    names = {op.name for op in new.ops if op.unknown_cost}
+    names = {op.name for op in (*base.ops, *new.ops) if op.unknown_cost}
     amounts: list[Counter[tuple[str, int, str]]] = [Counter(), Counter()]
     ranks = {op.rank for op in base.ops}
     for result, own in zip((base, new), amounts, strict=True):
@@ -95,9 +97,9 @@ def grown_unknowns(base: Result, new: Result) -> list[str]:
 
 def is_same_work(base: Result, new: Result, figures: dict[FigureName, Figure]) -> bool:
     """The same ops on the same shapes, in any order. How long their results are kept may differ."""
-    before, after = (Counter((op.rank, op.name, op.shapes) for op in each.ops) for each in (base, new))
+    pairs, removed, added = match(base.ops, new.ops, attrgetter("rank", "name", "shapes"))
     amounts_agree = all(each.base == each.new for name, each in figures.items() if name != "peak_bytes")
-    return bool(before) and before == after and amounts_agree
+    return bool(pairs) and not (removed or added) and amounts_agree
 
 
 def _both_have(base: Result, new: Result, amount_of: Callable[[OpRow], int | None]) -> bool:
@@ -212,26 +214,16 @@ def _without_partners(base: list[_Call], new: list[_Call]) -> tuple[list[_Call],
 
     Source lines and the numbers in module paths shift with any edit, so they need not agree.
     """
-    places: list[Callable[[_Call], Hashable]] = [
-        lambda call: (call.op.module, call.op.source, call.neighbours),
-        lambda call: (call.op.module, call.neighbours),
-        lambda call: call.op.module,
-        lambda call: None,
-    ]
-    for place in places:
-        keys = [[(c.op.name, c.op.shapes, c.amount, place(c)) for c in side] for side in (base, new)]
-        shared = Counter(keys[0]) & Counter(keys[1])
-        base, new = _without(base, keys[0], shared.copy()), _without(new, keys[1], shared)
-    return base, new
 
+    def key(parts: int, call: _Call) -> Hashable:
+        return (
+            call.op.name,
+            call.op.shapes,
+            call.amount,
+            (call.op.module, call.neighbours, call.op.source)[:parts],
+        )
 
-def _without(calls: list[_Call], keys: list[tuple], dropped: Counter[tuple]) -> list[_Call]:
-    left = []
-    for call, key in zip(calls, keys, strict=True):
-        dropped[key] -= 1
-        if dropped[key] < 0:
-            left.append(call)
-    return left
+    return match(base, new, *(partial(key, parts) for parts in (3, 2, 1, 0)))[1:]
 
 
 def _cause(name: str, removed: list[_Call], added: list[_Call], on_both: set[str | None]) -> Cause:

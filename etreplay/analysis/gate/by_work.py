@@ -33,7 +33,7 @@ _CHOOSES_THE_WORK = (
 )
 # Warnings that bear on what a trace holds. The others are about a replay's times.
 _ABOUT_THE_WORK = (
-    *("guessed_steps", "hidden_work", "kineto_only", "list_cut_short", "mended_tree", "partial_selection"),
+    *("guessed_steps", "hidden_work", "kineto_only", "list_cut_short", "mended_tree"),
     *("recording_other_run", "repaired", "shapes_vary", "short_recording", "unreadable_file"),
 )
 

@@ -54,9 +54,8 @@ def setup_differences(base: Result, new: Result) -> list[SetupDifference]:
 
 def replay_failures(base: Result, new: Result) -> list[Notice]:
     """Failures whatever the step time is: the new run did less work, or its work cannot be trusted."""
-    found = trace_failures(base, new)
-    lost = None if found and found[0].code == "lost_coverage" else _lost_time(base, new)
-    return [*filter(None, [lost, _lost_communication(base, new)]), *found]
+    lost = None if _lost_coverage(base, new) else _lost_time(base, new)
+    return [*filter(None, [lost, _lost_communication(base, new)]), *trace_failures(base, new)]
 
 
 def trace_failures(base: Result, new: Result) -> list[Notice]:

@@ -17,12 +17,13 @@ from etreplay.graph.collectives.agreement import agree
 from etreplay.graph.collectives.schedule import schedule_of
 from etreplay.measure.peers import Peers
 from etreplay.measure.settings import place
+from etreplay.memory.peak import free_memory
 from etreplay.pipeline import replay
 from etreplay.program.placement import CPU, Placement
 from etreplay.results.model import Result
-from etreplay.runtime import machine, plugins
+from etreplay.runtime import plugins
 from etreplay.trace.job import Job
-from etreplay.transforms.infer.trace import with_dataflow
+from etreplay.transforms.infer.trace import open_trace
 
 _OTHER_WAYS = "replay one rank with --rank N, check all with --dry-run, or use more machines with torchrun"
 _PROCESS_BYTES = 100 << 20  # Less than any rank needs for itself, before it has a tensor.
@@ -34,7 +35,7 @@ def check_ranks(job: Job, options: Options) -> Agreement:
     require_ranks(job, max(job.ranks) + 1)
     schedules, has_ops = {}, False
     for rank in progress(job.ranks, "Checking ranks", unit="rank"):
-        graph = build_graph(with_dataflow(job.read(rank)), options)
+        graph = build_graph(open_trace(job, rank), options)
         require_ranks(job, graph.world_size)
         if not options.dry_run and not rank:
             require_gpus(job, place(graph, options), options, len(job.ranks))
@@ -64,7 +65,7 @@ def require_gpus(job: Job, placement: Placement, options: Options, ranks: int) -
 
 def require_room(job: Job) -> None:
     """Before starting a process for each rank."""
-    free = min(machine.free_memory(CPU), psutil.virtual_memory().available)
+    free = min(free_memory(CPU), psutil.virtual_memory().available)
     if len(job.ranks) * _PROCESS_BYTES > free:
         raise InputError(
             f"{job.path}: {len(job.ranks):,} processes, one for each rank, do not fit in the "

@@ -114,7 +114,8 @@ class WholeStepTimer:
             own.append(page_faults() - before)
         if not (applies and recorded):
             return 0
-        return recorded if trace.resized else max(recorded - min(own), 0)  # Resizing counts only the heap's.
+        # Resizing counts only the heap's faults, and the ops here take none of those.
+        return max(recorded - min(own), 0) if trace.knows.own_run else recorded
 
 
 class FreshPages:

@@ -52,5 +52,5 @@ def measure_host_work(
         kinds = [without_python_tracing(each, eager.on_gpu) for each in original_steps(trace, graph).kinds]
         paused = spend_host_time(eager, rough_host_work([op.id for op in graph.ops], kinds[0]))
         own, costs = own_gaps(paused, run, prepare, int(steps), waiting_ops(graph), trace.baseline.has_shapes)
-        small, nodes = small_ops(eager, is_resized=bool(trace.resized)), autograd_nodes(graph)
+        small, nodes = small_ops(eager, is_resized=not trace.knows.own_run), autograd_nodes(graph)
         return [host_work(small, nodes, ops_with_hooks(graph), each, own, costs) for each in kinds]

@@ -37,15 +37,11 @@ from etreplay.results.model import (
 from etreplay.runtime import machine
 from etreplay.runtime.failures import is_fatal
 from etreplay.runtime.profiling import attached_notices, lost_notices, profile_program
-from etreplay.runtime.runner import make_runner
+from etreplay.runtime.runner import left_eager, make_runner
 from etreplay.torch_private.profiler import is_profiling
 from etreplay.trace.model import Trace
 
 _NEEDS_RANKS = "it needs the other ranks; `etreplay TRACE --ops comms` times collectives"
-_RAN_EAGERLY = {
-    "nothing_compiled": "it could not be compiled",
-    "nothing_captured": "it could not be captured",
-}
 
 
 @dataclass
@@ -164,11 +160,9 @@ class Benchmark:
         row.clock = "device" if program.on_gpu else "host"
         if not is_profiling():
             found.peak_bytes = runner.peak_bytes()
-        found.warnings = [*program.warnings, *(n for n in runner.warnings if n.code not in _RAN_EAGERLY)]
-        if not op.only_aliases:
-            found.fallback = next(
-                (_RAN_EAGERLY[n.code] for n in runner.warnings if n.code in _RAN_EAGERLY), None
-            )
+        found.warnings = [*program.warnings, *runner.warnings]
+        if (undone := left_eager(runner.plan)) and not op.only_aliases:
+            found.fallback = f"it could not be {undone[0]}"
         return found
 
     def _result(self, calls: list[Distinct]) -> Result:

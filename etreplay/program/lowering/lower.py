@@ -10,7 +10,7 @@ from etreplay.core.collector import long_lived
 from etreplay.core.errors import checked
 from etreplay.core.notice import Notice
 from etreplay.graph import model as graphs
-from etreplay.graph.memory import kinds_of_buffers
+from etreplay.graph.allocations import kinds_of_buffers
 from etreplay.graph.model import Graph, Op, Value
 from etreplay.operators.enums import TORCH_DTYPES
 from etreplay.program import library

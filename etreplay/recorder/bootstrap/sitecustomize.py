@@ -64,5 +64,8 @@ def _run_hidden_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     if "ETREPLAY_RECORD" in os.environ:
-        sys.meta_path.insert(0, _TorchFinder())
+        if "torch" in sys.modules:  # A .pth file runs before this one, and may have imported it.
+            _install()
+        else:
+            sys.meta_path.insert(0, _TorchFinder())
     _run_hidden_sitecustomize()

@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from etreplay.core.recorded import MemoryKind
-from etreplay.recorder.observe import kineto_events
-from etreplay.recorder.observe.kineto_events import MemoryEvent
+from etreplay.core.recorded import Allocation, DeviceMemory, MemoryKind
+from etreplay.trace.kineto.raw import MemoryEvent, memory_events, start_times
 
 ALIVE_MARK = "etreplay|alive"  # Its arguments are the storages that were watched from the start, in order.
 WATCHED_MARK = "etreplay|watched|"
@@ -64,13 +63,10 @@ class _Device:
             self.live_bytes -= block.nbytes
 
 
-def memory_notes(
+def memory_by_device(
     kineto: Path, marks: Marks, watched: Sequence[Watched], start_bytes: Mapping[str, int]
-) -> dict[str, dict[str, Any]]:
-    """The sidecar's `memory`, by device.
-
-    `start_bytes` is what each GPU's allocator had handed out when the step began.
-    """
+) -> dict[str, DeviceMemory]:
+    """`start_bytes` is what each GPU's allocator had handed out when the step began."""
     devices: dict[str, _Device] = defaultdict(_Device)
     blocks: dict[int, _Block] = {}  # By the number of their marks.
     for number, (each, storage) in enumerate(zip(watched, marks.storage_ids, strict=False)):
@@ -90,15 +86,13 @@ def memory_notes(
             elif number in blocks:
                 device.free(blocks[number], place)
 
-    notes = {}
+    found = {}
     for name, device in devices.items():
         known_bytes = sum(block.nbytes for block in device.blocks if block.made_at is None)
-        notes[name] = {
-            "peak_bytes": totals.get(name, device.peak_bytes),
-            "unknown_bytes": max(start_bytes.get(name, 0) - known_bytes, 0),
-            "allocations": [list(vars(block).values()) for block in device.blocks],
-        }
-    return notes
+        unknown_bytes = max(start_bytes.get(name, 0) - known_bytes, 0)
+        allocations = tuple(Allocation(**vars(block)) for block in device.blocks)
+        found[name] = DeviceMemory(totals.get(name, device.peak_bytes), unknown_bytes, allocations)
+    return found
 
 
 def _apply(device: _Device, event: MemoryEvent, place: int) -> None:
@@ -114,12 +108,12 @@ def _in_order(kineto: Path, marks: Marks) -> list[tuple[int, MemoryEvent | str]]
     """The allocator's events and the marks, each with the id of the latest node that had begun."""
     starts = sorted(
         (start_us, marks.node_ids[record_id])
-        for record_id, start_us in kineto_events.start_times(kineto).items()
+        for record_id, start_us in start_times(kineto).items()
         if record_id in marks.node_ids
     )
     places = list(accumulate((node for _, node in starts), max, initial=0))
     events: list[tuple[int, MemoryEvent | str]] = [
         (places[bisect_right(starts, event.at_us, key=lambda start: start[0])], event)
-        for event in sorted(kineto_events.memory_events(kineto), key=lambda event: event.at_us)
+        for event in sorted(memory_events(kineto), key=lambda event: event.at_us)
     ]
     return sorted([*marks.names.items(), *events], key=lambda pair: pair[0])

@@ -1,22 +1,21 @@
 """Turn the observer's raw file into the final trace, and the notes into the sidecar's `nodes`."""
 
-import json
-import math
-import mmap
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from etreplay.core.files import raise_write_error
+from etreplay.core.files import mapped, raise_write_error
+from etreplay.core.recorded import TensorRef, leaves
 from etreplay.operators import traits
 from etreplay.recorder.folder import Draft
-from etreplay.recorder.observe import kineto_events
 from etreplay.recorder.observe.allocations import ALIVE_MARK, MEMORY_MARKS, Marks
+from etreplay.trace.et.raw import RawNode, RawTrace
+from etreplay.trace.kineto.raw import concrete_inputs
+from etreplay.trace.recording.notes import json_number
 
 NOTE_MARK = "etreplay|note|"
 END_MARK = "etreplay|end"
@@ -25,14 +24,9 @@ OWN_OPS_MARK = "etreplay|aside"  # From here to the next note, the ops on this t
 
 _OPERATOR = re.compile(r"\w+::\w+")
 _ROUNDING = 1e-6  # The observer keeps six decimals.
-_STORAGE_ID = 1  # Its place among the numbers that stand for a tensor.
+_IDENTITY = slice(6)  # Of a TensorRef: its ids, its place and size, and its device.
 
 Entries = defaultdict[int, dict[str, Any]]
-_NODE = re.compile(
-    rb'\n *\{\n *"id": (\d+), "name": "(.*?)", "ctrl_deps": (\d+),\n *"inputs": ([^\n]*),\n'
-    rb'.*?"rf_id", "type": "uint64", "value": (\d+).*?"tid", "type": "uint64", "value": (\d+)',
-    re.DOTALL,
-)
 
 
 @dataclass
@@ -57,94 +51,15 @@ class Finished(NamedTuple):
     site_numbers: dict[int, int]  # By node id.
 
 
-class RawNode(NamedTuple):
-    id: int
-    name: str
-    parent: int
-    record_id: int
-    thread: int
-    start: int  # This and the spans are byte offsets in the file.
-    parent_span: tuple[int, int]
-    inputs_span: tuple[int, int]
-
-
-class RawTrace:
-    """The observer's file as it wrote it, of which only the few nodes that matter are parsed.
-
-    A trace can be larger than the memory that is left, and one quote in a label makes it invalid JSON.
-    """
-
-    def __init__(self, text: mmap.mmap) -> None:
-        self._text = text
-        self._in_file_order = [_node(found) for found in _NODE.finditer(text)]
-        self._inputs: dict[int, tuple[list[Any], list[str]]] = {}
-        self.nodes = {node.id: node for node in sorted(self._in_file_order)}  # In start order.
-        self._step = next(
-            (node for node in self.nodes.values() if node.name.startswith("ProfilerStep#")), None
-        )
-        if self._step and self._step.parent not in self.nodes:  # Its parent is the recorder's stack padding.
-            threads = (node for node in self.nodes.values() if node.name.endswith("|thread]"))
-            top = next((node.id for node in threads if node.thread == self._step.thread), self._step.parent)
-            self.nodes[self._step.id] = self._step._replace(parent=top)
-        self.is_finished = bool(self.nodes) and b'"finish_ts"' in text[-100:]
-
-    def mentions(self, node: RawNode, word: bytes) -> bool:
-        return self._text.find(word, *node.inputs_span) >= 0
-
-    def inputs(self, node: RawNode) -> tuple[list[Any], list[str]]:
-        """Values and types; empty if the observer garbled them."""
-        if node.id not in self._inputs:
-            try:
-                inputs = json.loads(self._text[slice(*node.inputs_span)])
-                self._inputs[node.id] = inputs["values"], inputs["types"]
-            except ValueError:
-                self._inputs[node.id] = [], []
-        return self._inputs[node.id]
-
-    def ancestors(self, node: RawNode) -> Iterator[RawNode]:
-        while node.parent < node.id and node.parent in self.nodes:
-            node = self.nodes[node.parent]
-            yield node
-
-    def write(self, path: Path, without: list[RawNode]) -> None:
-        """Copy the file without the given nodes, and give every node a parent that is in the copy."""
-        dropped = {node.id for node in without}
-        ends = [node.start for node in self._in_file_order[1:]] + [len(self._text)]
-        with path.open("wb") as file:
-            file.write(self._text[: self._in_file_order[0].start])
-            for node, end in zip(self._in_file_order, ends, strict=True):
-                if node.id not in dropped:
-                    before, after = node.parent_span
-                    parent = self._surviving_parent(self.nodes[node.id], dropped)
-                    file.write(b"%b%d%b" % (self._text[node.start : before], parent, self._text[after:end]))
-
-    def _surviving_parent(self, node: RawNode, dropped: set[int]) -> int:
-        parent, step = node.parent, self._step
-        for _ in dropped:
-            if parent not in dropped:
-                break
-            parent = self.nodes[parent].parent
-        # A label that was still open when the step ended, or an op that raised, never got its node.
-        if parent and parent not in self.nodes and step and step.thread == node.thread and step.id < node.id:
-            return step.id
-        return parent
-
-
-def _node(found: re.Match[bytes]) -> RawNode:
-    name = found[2].decode(errors="replace")
-    numbers = int(found[3]), int(found[5]), int(found[6])
-    return RawNode(int(found[1]), name, *numbers, found.start(), found.span(3), found.span(4))
-
-
 def finish(draft: Draft, notes: dict[int, Note]) -> Finished:
     """Write `draft.trace`, which is the raw trace without the recorder's marks."""
     entries: Entries = defaultdict(dict)
-    with kineto_events.mapped(draft.raw_trace) as text:
+    with mapped(draft.raw_trace) as text:
         trace = RawTrace(text)
         if not trace.is_finished:
             raise_write_error(draft.raw_trace)
         if draft.traced_kineto.exists():
-            _add_exact_floats(entries, trace, kineto_events.concrete_inputs(draft.traced_kineto))
+            _add_exact_floats(entries, trace, concrete_inputs(draft.traced_kineto))
         ours = list(_own_nodes(trace))
         for node, note in _noted_nodes(trace, notes):
             _add_note(entries, trace, node, note)
@@ -174,12 +89,7 @@ def _memory_marks(trace: RawTrace) -> Marks:
     marks = [node for node in trace.nodes.values() if node.name.startswith(MEMORY_MARKS)]
     return Marks(
         {node.record_id: node.id for node in trace.nodes.values()},
-        [
-            tensor[_STORAGE_ID]
-            for node in marks
-            if node.name == ALIVE_MARK
-            for tensor in trace.inputs(node)[0]
-        ],
+        [tensor.storage for node in marks if node.name == ALIVE_MARK for tensor in trace.inputs(node)],
         {node.id: node.name for node in marks},
     )
 
@@ -217,30 +127,35 @@ def _add_note(entries: Entries, trace: RawTrace, node: RawNode, note: Note) -> N
         entries[node.id].update(note.collective)
     if note.packed:
         entries[node.id]["packed"] = note.packed
-    values, _ = trace.inputs(node)
+    values = trace.inputs(node)
     if not values:
         return
     for position, items in note.lists.items():
         if not any(isinstance(item, complex) for item in items):
             kept = items[: len(values[position])]  # The observer cuts long lists.
-            entries[node.id].setdefault("scalars", {})[position] = [_json_number(item) for item in kept]
-    numbers = [(values[position], _json_number(number)) for position, number in note.numbers.items()]
+            entries[node.id].setdefault("scalars", {})[position] = [json_number(item) for item in kept]
+    numbers = [(values[position], json_number(number)) for position, number in note.numbers.items()]
     files = [
         (values[at] if item is None else values[at][item], name) for (at, item), name in note.data.items()
     ]
-    pinned = {values[position][_STORAGE_ID] for position in note.pinned}
+    pinned = {values[position].storage for position in note.pinned}
     if not (numbers or files or pinned):
         return
     # The ops around this one were given the very same tensors, and a replay may run one of those instead.
     for op in (node, *takewhile(_is_compute, trace.ancestors(node))):
-        for index, (slot, tensor) in enumerate(_tensors(*trace.inputs(op))):
-            if tensor[_STORAGE_ID] in pinned:
-                entries[op.id].setdefault("pinned", []).append(tensor[_STORAGE_ID])
+        tensors = (
+            (position if tensor is given else None, tensor)
+            for position, given in enumerate(trace.inputs(op))
+            for tensor in leaves([given], TensorRef)
+        )
+        for index, (slot, tensor) in enumerate(tensors):
+            if tensor.storage in pinned:
+                entries[op.id].setdefault("pinned", []).append(tensor.storage)
             for noted, number in numbers:
-                if tensor == noted and slot is not None:
+                if tensor[_IDENTITY] == noted[_IDENTITY] and slot is not None:
                     entries[op.id].setdefault("numbers", {}).setdefault(slot, number)
             for noted, name in files:
-                if tensor == noted:
+                if tensor[_IDENTITY] == noted[_IDENTITY]:
                     entries[op.id].setdefault("data", {}).setdefault(index, name)
 
 
@@ -249,30 +164,13 @@ def _is_compute(node: RawNode) -> bool:
     return node.name.count("::") == 1 and not node.name.startswith(traits.C10D)
 
 
-def _tensors(values: list[Any], types: list[str]) -> Iterator[tuple[int | None, list[Any]]]:
-    """Every tensor among the inputs, with its position unless it lies in a list."""
-    for position, (value, kind) in enumerate(zip(values, types, strict=False)):
-        if kind.startswith("Tensor("):
-            yield position, value
-        elif "Tensor(" in kind:
-            yield from ((None, tensor) for tensor in _listed_tensors(value))
-
-
-def _listed_tensors(value: Any) -> Iterator[list[Any]]:
-    for item in value:
-        if isinstance(item, list) and item and isinstance(item[0], int) and isinstance(item[-1], str):
-            yield item
-        elif isinstance(item, list):
-            yield from _listed_tensors(item)
-
-
 def _add_exact_floats(entries: Entries, trace: RawTrace, concrete: dict[int, list[str]]) -> None:
     for node in trace.nodes.values():
-        if node.record_id not in concrete or not trace.mentions(node, b"Double"):
+        if node.record_id not in concrete or not trace.has_floats(node):
             continue
-        inputs = zip(*trace.inputs(node), concrete[node.record_id], strict=False)
-        for position, (rounded, kind, text) in enumerate(inputs):
-            if "Double" in kind and (exact := _exact(text, rounded)) is not None:
+        inputs = zip(trace.inputs(node), concrete[node.record_id], strict=False)
+        for position, (rounded, text) in enumerate(inputs):
+            if leaves([rounded], float) and (exact := _exact(text, rounded)) is not None:
                 entries[node.id].setdefault("scalars", {})[position] = exact
 
 
@@ -284,10 +182,3 @@ def _exact(text: str, rounded: Any) -> float | list[float] | None:
         if all(abs(a - b) <= _ROUNDING for a, b in zip(exact, rounded if many else [rounded], strict=True)):
             return exact if many else exact[0]
     return None
-
-
-def _json_number(number: complex) -> Any:
-    """A number in a form that JSON allows, which has neither complex numbers nor infinities."""
-    if isinstance(number, complex):
-        return [_json_number(number.real), _json_number(number.imag)]
-    return number if math.isfinite(number) else str(number)

@@ -10,19 +10,20 @@ from pathlib import Path
 
 import torch
 
+from etreplay.core.files import mapped
+from etreplay.core.recorded import Library
 from etreplay.operators.traits import is_custom
-from etreplay.recorder.observe.kineto_events import mapped
 from etreplay.torch_private.recording import registration_of
 
 _NEVER_DEFINE_ANY = {*sys.stdlib_module_names, "torch", "etreplay"}
 
 
-def libraries_of(operators: Iterable[str]) -> dict[str, dict[str, str | None]]:
-    """By operator, its `module` and `file`. A shared library that was loaded by path has no module."""
+def libraries_of(operators: Iterable[str]) -> dict[str, Library]:
+    """By operator. A shared library that was loaded by path has no module."""
     custom = sorted(filter(is_custom, operators))
     files = _module_files() if custom else {}
     found = {name: _library_of(name, files) for name in custom}
-    return {name: {"module": each[0], "file": _relative(each[1])} for name, each in found.items() if each}
+    return {name: Library(each[0], _relative(each[1])) for name, each in found.items() if each}
 
 
 def _relative(file: str | None) -> str | None:

@@ -1,5 +1,6 @@
 """The step that runs under the observer, and what the sidecar keeps of it."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,10 +10,9 @@ from typing import Any
 
 import torch
 
-from etreplay.core.recorded import site_tables
 from etreplay.recorder.folder import Draft
-from etreplay.recorder.observe import annotate, kineto_events
-from etreplay.recorder.observe.allocations import memory_notes
+from etreplay.recorder.observe import annotate
+from etreplay.recorder.observe.allocations import memory_by_device
 from etreplay.recorder.observe.libraries import libraries_of
 from etreplay.recorder.observe.notes import CallNotes
 from etreplay.recorder.observe.observers import step_label, tracing
@@ -20,6 +20,9 @@ from etreplay.recorder.observe.packed_weights import describe_packed
 from etreplay.recorder.observe.sites import SiteTracker, Switches
 from etreplay.torch_private.compiling import before_compiling
 from etreplay.torch_private.recording import has_backward_threads, mark
+from etreplay.trace.kineto.raw import input_types
+from etreplay.trace.model import Recording
+from etreplay.trace.recording.notes import Sidecar
 
 
 class StepFailed(Exception):
@@ -34,7 +37,7 @@ class Tracer:
     """Each good trace replaces the one before it, in the draft and in these attributes."""
 
     def __init__(self, draft: Draft, save_data: bool) -> None:
-        self.notes: dict[str, Any] | None = None  # Its part of the sidecar.
+        self.sidecar: Sidecar | None = None  # Without the times, the machine and the groups.
         self.step: int | None = None
         self.switches: dict[str, Any] = {}  # Those under which most of its calls ran.
         self.is_early, self.has_ops = True, False
@@ -44,7 +47,7 @@ class Tracer:
 
     def learn_from(self, kineto: Path) -> None:
         """A profile of earlier steps tells which ops to expect."""
-        self._input_types = kineto_events.input_types(kineto)
+        self._input_types = input_types(kineto)
 
     @contextmanager
     def tracing(self, number: int, is_early: bool) -> Iterator[None]:
@@ -78,30 +81,26 @@ class Tracer:
             return
         self.is_early, self.has_ops = is_early, bool(trace.operators)
         if not complete and not trace.operators:
-            self.notes = None
+            self.sidecar = None
             return
         found, states = sites.sites(), sites.switches()
         self.switches = _note_switches(
             {node: states[site] for node, site in trace.site_numbers.items()}, trace.nodes
         )
-        self.step, self.notes = (
-            number,
-            {
-                "complete": complete,
-                "ranges": self._ranges,
-                "orphans": trace.had_orphans,
-                "nodes": trace.nodes,
-                "magnitudes": calls.tensors.magnitudes(trace.memory_marks.storage_ids),
-                "packed": list(map(describe_packed, calls.packed)),
-                "libraries": libraries_of(trace.operators),
-                **site_tables({node: found[site] for node, site in trace.site_numbers.items()}),
-            },
-        )
+        tensors, marks = calls.tensors, trace.memory_marks
+        recording = Recording(may_have_raised=trace.had_orphans, libraries=libraries_of(trace.operators))
+        recording.magnitudes = tensors.magnitudes(marks.storage_ids)
         if complete and with_kineto:
-            tensors = calls.tensors
-            self.notes["memory"] = memory_notes(
-                draft.traced_kineto, trace.memory_marks, tensors.watched, tensors.start_bytes
+            recording.memory = memory_by_device(
+                draft.traced_kineto, marks, tensors.watched, tensors.start_bytes
             )
+        process = draft.rank, draft.world_size, os.getpid()
+        packed = list(map(describe_packed, calls.packed))
+        by_node = {node: found[site] for node, site in trace.site_numbers.items()}
+        self.sidecar = Sidecar(
+            "record", *process, [], recording, trace.nodes, packed, by_node, complete, is_early
+        )
+        self.sidecar.scrubbed, self.sidecar.ranges, self.step = not self._save_data, self._ranges, number
         draft.keep_trace(sites.files())
 
 

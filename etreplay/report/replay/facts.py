@@ -5,7 +5,8 @@ from etreplay.analysis.stats import all_samples, quartiles
 from etreplay.report.replay.breakdown import describe_bounds
 from etreplay.report.replay.memory import describe_parts, describe_peak
 from etreplay.report.units import counted, duration, percent, step_time
-from etreplay.results.model import Original, Result, StepTime, WholeStep
+from etreplay.results.inspection import Inspection
+from etreplay.results.model import Original, Result, StepTime, TraceInfo, WholeStep
 from etreplay.timeline.bounds import StepParts
 from etreplay.timeline.layout import critical_path, slowest_rank
 
@@ -45,6 +46,16 @@ def all_facts(result: Result, parts: StepParts | None) -> Facts:
         ("Overlap", _overlap(result, parts) if parts else ""),
         ("Critical path", _critical_path(result)),
     ]
+
+
+def origin_words(trace: TraceInfo | Inspection) -> list[str]:
+    """What is true of every trace of its kind, and so is no warning."""
+    words = {
+        "dataflow inferred": trace.inferred_dataflow,
+        "a shared copy": trace.shared,
+        f"resized to {trace.resized_to}": trace.resized_to,
+    }
+    return [text for text, holds in words.items() if holds]
 
 
 def describe_original(original: Original) -> str:

@@ -9,7 +9,7 @@ from etreplay.report.calls import calls_document
 from etreplay.report.document import Document, Listing, Section, Table, Tone, tidied
 from etreplay.report.replay import sections
 from etreplay.report.replay.breakdown import time_table
-from etreplay.report.replay.facts import Facts, all_facts, main_facts
+from etreplay.report.replay.facts import Facts, all_facts, main_facts, origin_words
 from etreplay.report.replay.kernels import kernel_table
 from etreplay.report.replay.memory import largest_table
 from etreplay.report.replay.modules import model_calls_table, module_table
@@ -116,18 +116,21 @@ def subject(result: Result) -> str:
         parts.append(counted(environment["threads"], "thread"))
     if environment.get("torch"):
         parts.append(f"torch {environment['torch']}")
+    if settings.get("device") == "cuda" and not settings.get("dry_run"):
+        parts.append("experimental")  # No test has run on a real GPU.
     if trace.world_size > 1:
         parts.append(f"job of {trace.world_size:,} ranks")
     if trace.step is not None:
         parts.append(f"step {trace.step}")
-    if trace.inferred_dataflow:
-        parts.append("dataflow inferred")
+    parts += origin_words(trace)
     if settings.get("subgraph"):
         parts.append(f"only {settings['subgraph']}")
     if settings.get("rank") is not None:
         parts.append(f"rank {settings['rank']} alone")
     if settings.get("ops", "all") != "all":
         parts.append(f"only {settings['ops']} ops")
+    if settings.get("skip"):
+        parts.append(f"without {' or '.join(settings['skip'])}")
     return ", ".join(part for part in parts if part)
 
 

@@ -173,7 +173,7 @@ def _nodes_without_arguments(records: list[Record], damage: Damage) -> list[Node
     records = [record for record in records if record.type != NodeType.METADATA_NODE]
     known = {record.id for record in records}
     if len(known) < len(records):
-        damage.note("salvaged", "several nodes share an id, so their dependencies are uncertain")
+        damage.lose("several nodes share an id, so their dependencies are uncertain")
     for record in records:
         record.data_deps = sorted((known & {*record.data_deps, *record.ctrl_deps}) - {record.id})
     records = _topological_order(records, damage)

@@ -37,9 +37,9 @@ def read_protobuf(source: Source, damage: Damage) -> Parsed:
                 elif body:
                     records.append(_from_message(classes.Node.FromString(body)))
             except (DecodeError, *_FAULTS):
-                damage.note("salvaged", UNREADABLE_NODE)
+                damage.lose(UNREADABLE_NODE)
     except BrokenFrame:
-        damage.note("salvaged", "the file is cut off or damaged; every whole node before that was kept")
+        damage.lose("the file is cut off or damaged; every whole node before that was kept")
     return assemble(header or {}, records, damage)
 
 
@@ -67,7 +67,7 @@ def read_jsonizer(source: Source, damage: Damage) -> Parsed:
             elif item:
                 records.append(_from_jsonizer(item))
         except _FAULTS:
-            damage.note("salvaged", UNREADABLE_NODE)
+            damage.lose(UNREADABLE_NODE)
     return assemble(header, records, damage)
 
 
@@ -112,7 +112,7 @@ def read_feeder(source: Source, damage: Damage) -> Parsed:
             if item:
                 records.append(_from_feeder(item))
         except _FAULTS:
-            damage.note("salvaged", UNREADABLE_NODE)
+            damage.lose(UNREADABLE_NODE)
     return assemble({}, records, damage)
 
 

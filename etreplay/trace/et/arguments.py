@@ -300,11 +300,6 @@ def encode(arguments: list[Argument]) -> Encoded:
     return Encoded(*([item[column] for item in items] for column in range(len(Encoded._fields))))
 
 
-def json_float(value: float) -> float | str:
-    """JSON has no infinity and no NaN."""
-    return float(value) if math.isfinite(value) else str(float(value))
-
-
 def _encode_one(item: Argument) -> Encoded:
     if type(item) is list:
         inner = encode(item)
@@ -320,7 +315,7 @@ def _encode_one(item: Argument) -> Encoded:
 
 def _scalar(item: Argument) -> tuple[Any, str]:
     if isinstance(item, float):
-        return json_float(item), "Double"
+        return float(item) if math.isfinite(item) else str(float(item)), "Double"
     if type(item) in (bool, int, str):
         return item, {bool: "Bool", int: "Int", str: "String"}[type(item)]
     if item is None:

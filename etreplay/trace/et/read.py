@@ -110,7 +110,7 @@ class _Reader:
     def _readable(self, nodes: list[Node], is_readable: Callable[[Node], bool]) -> list[Node]:
         kept = list(filter(is_readable, nodes))
         if len(kept) < len(nodes):
-            self._damage.note("salvaged", UNREADABLE_NODE, len(nodes) - len(kept))
+            self._damage.lose(UNREADABLE_NODE, len(nodes) - len(kept))
         return kept
 
     def _decodes(self, node: Node) -> bool:
@@ -213,7 +213,7 @@ class _Reader:
             try:
                 self._add(item)
             except (TypeError, KeyError, ValueError, AttributeError, IndexError):
-                self._damage.note("salvaged", UNREADABLE_NODE)
+                self._damage.lose(UNREADABLE_NODE)
 
     def _add(self, item: Item) -> None:
         if "attrs" in item:

@@ -12,7 +12,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from etreplay.core.errors import InputError
-from etreplay.core.notice import Notice
 from etreplay.core.text import excerpt, printable
 from etreplay.trace import limits
 from etreplay.trace.chakra.proto import BrokenFrame, attributes, frames, messages
@@ -69,7 +68,7 @@ class Entry:
 class Listing:
     entries: list[Entry] = field(default_factory=list)
     packed_resources: dict[Path, Source] = field(default_factory=dict)
-    warnings: list[Notice] = field(default_factory=list)
+    cut_off: list[str] = field(default_factory=list)  # A message for each archive that lost its end.
     unreadable: dict[Path, str] = field(default_factory=dict)  # Why each could not be looked into.
 
     def add(self, source: Source, depth: int = 0) -> None:
@@ -103,8 +102,7 @@ class Listing:
         except UNPACK_ERRORS as error:
             if not members:
                 raise archive.unreadable(error) from None
-            message = f"{archive.label}: the archive is cut off or damaged ({excerpt(error)})."
-            self.warnings.append(Notice("salvaged", message))
+            self.cut_off.append(f"{archive.label}: the archive is cut off or damaged ({excerpt(error)}).")
         return list({member.path: member for member in members}.values())
 
     def _tar_members(self, archive: Source) -> Iterator[Source]:

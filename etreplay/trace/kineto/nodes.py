@@ -25,6 +25,7 @@ from etreplay.trace.model import (
     SCOPE_USER,
     Baseline,
     Block,
+    Knows,
     Launch,
     Node,
     Trace,
@@ -60,14 +61,15 @@ def read_profile_as_trace(name: str, source: Source, rank: int | None, world_siz
     describe_collectives(by_call, timeline)
     nodes = list(by_call.values())
     roots = [node for node in nodes if node.parent is None]
-    trace = Trace(name, source.path, PROFILE_SCHEMA, None, nodes, roots, rank, world_size, has_dataflow=False)
+    trace = Trace(name, source.path, PROFILE_SCHEMA, None, nodes, roots, rank, world_size)
     info = file.header("distributedInfo")
     if type(info) is dict and type(table := info.get("pg_config")) is list:
         trace.groups = parse_groups(table, source.label)
     trace.baseline = _baseline(by_call, timeline, source)
     trace.warnings = file.damage.notices
-    trace.lacks_kernels = on_gpu and not timeline.launches
-    if trace.lacks_kernels:
+    has_kernels = bool(timeline.launches) or not on_gpu
+    trace.knows = Knows("unknown", not file.damage.has_losses, inner_calls=False, kernels=has_kernels)
+    if not has_kernels:
         trace.warnings.append(no_kernels(source.label, timeline.accelerator))
     return trace
 

@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from functools import reduce
+from math import prod
 from operator import and_, attrgetter
 from typing import Any
 
@@ -16,6 +17,7 @@ from etreplay.trace.model import Baseline, Launch, Node, Untraced, walk
 from etreplay.trace.profiled_step import ProfiledStep
 
 _WARNING_SHARE = 0.05  # Shapes that differ in less of a step's time than this are ignored.
+_SAME_SIZE = 0.02  # So are tensors that add up to within this, as when tokens go to other experts.
 
 _Linked = list[tuple[Node, Call]]
 
@@ -103,6 +105,8 @@ def windows_with_traced_shapes(windows: list[Pairs], label: str) -> tuple[list[P
     )
     if share < _WARNING_SHARE:
         return windows, None
+    if _size_change(worst) < _SAME_SIZE:
+        return alike or windows, None
     node, call = max(worst, key=lambda pair: pair[1].duration_us)
     traced, profiled = next(pair for pair in _shapes(node, call) if pair[0] != pair[1])
     affected = "step time is" if alike else "times, for the step and for those ops, are"
@@ -148,6 +152,15 @@ def _shapes(node: Node, call: Call) -> list[tuple[list[int], Any]]:
         for given, dims in zip(inputs, call.dims or (), strict=False)
         if type(dims) is list and dims and type(given) is TensorRef
     ]
+
+
+def _size_change(found: _Linked) -> float:
+    """By how much the elements differ, summed over the tensors whose shapes do."""
+    shapes = [pair for linked in found for pair in _shapes(*linked) if pair[0] != pair[1]]
+    traced, profiled = (
+        sum(prod(size or 0 for size in shape) for shape in side) for side in zip(*shapes, strict=True)
+    )
+    return abs(traced - profiled) / max(traced, profiled, 1)
 
 
 def _share_of_time(found: _Linked, pairs: Pairs) -> float:

@@ -235,6 +235,7 @@ def _apply(trace: Trace, link: _Link) -> None:
     baseline.has_shapes = any(call.dims for thread in timeline.threads for call in thread)
     trace.baseline = baseline
     trace.warnings += link.file.damage.notices
+    trace.knows.all_calls &= not link.file.damage.has_losses
     _check_kernels(trace, source.label)
     if not link.same_run:
         message = (

@@ -31,7 +31,7 @@ def _rows(text: str, damage: Damage) -> list[Any]:
     try:
         table = orjson.loads(text)
     except orjson.JSONDecodeError:  # Old observers cut long strings.
-        damage.note("salvaged", "the table of process groups is cut off or damaged; its whole rows were kept")
+        damage.lose("the table of process groups is cut off or damaged; its whole rows were kept")
         table = []
         for row in re.findall(r"\{[^{}]*\}", text):
             with suppress(orjson.JSONDecodeError):

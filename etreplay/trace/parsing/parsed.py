@@ -15,7 +15,12 @@ class Damage:
     def __init__(self, label: str) -> None:
         self.label = label
         self.notices: list[Notice] = []
+        self.has_losses = False
         self._seen: dict[tuple[str, str], tuple[Notice, int]] = {}
+
+    def lose(self, fault: str, count: int = 1) -> None:
+        self.has_losses = True
+        self.note("salvaged", fault, count)
 
     def note(self, code: Code, fault: str, count: int = 1) -> None:
         earlier, total = self._seen.get((code, fault), (None, 0))

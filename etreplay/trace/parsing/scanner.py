@@ -107,8 +107,7 @@ class Scanner:
             self._note_cut()
 
     def _note_cut(self) -> None:
-        self.damage.note(
-            "salvaged",
+        self.damage.lose(
             "the file is cut off, as when a process dies or its observer is never unregistered; "
             f"every whole {self.layout.noun} was kept",
         )
@@ -203,13 +202,13 @@ class Scanner:
             self.damage.note("repaired", "repaired an extra closing brace")
         elif not at_end or self.layout.bare:
             self.lost_items = True
-            self.damage.note("salvaged", f"left out a half-written or unreadable {self.layout.noun}")
+            self.damage.lose(f"left out a half-written or unreadable {self.layout.noun}")
         elif (
             re.search(rb"\]\s*(,\s*\"\w+\"\s*:[^][{}]*)\}\s*\Z", body[-1024:])
             and b"finish_ts" in body[-1024:]
         ):
             self.is_open = False
-            self.damage.note("salvaged", f"left out a half-written or unreadable {self.layout.noun}")
+            self.damage.lose(f"left out a half-written or unreadable {self.layout.noun}")
 
 
 def header_value(header: bytes | bytearray, key: str) -> Any:

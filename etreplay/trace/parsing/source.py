@@ -124,7 +124,7 @@ class Source:
             except UNPACK_ERRORS as error:
                 if not total:
                     raise self.unreadable(error) from None
-                damage.note("salvaged", f"its compressed data is cut off or damaged ({excerpt(error)})")
+                damage.lose(f"its compressed data is cut off or damaged ({excerpt(error)})")
         yield b"".join(parts)
 
     def text_chunks(self, damage: Damage) -> Iterator[bytes]:

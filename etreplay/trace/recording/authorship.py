@@ -5,17 +5,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Literal
 
 from etreplay.core.errors import InputError
 from etreplay.core.files import DECOMPRESSION_ERRORS, decompressor_for, uncompressed_name
-
-Author = Literal["record", "share", "resize"]
+from etreplay.trace.recording.notes import Author, Head, read_head
 
 _PART = re.compile(r"(?P<stem>rank\d+|trace)\.(?:(?:et|kineto|recording)\.json|et_resources)")
-_SIDECAR = re.compile(rb'\s*\{\s*"format":\s*\d+,\s*"rank":.*?"pid":\s*(\d+),\s*"complete"', re.DOTALL)
-_FIRST_WARNING = re.compile(rb'"warnings":\s*\[\s*\[\s*"(\w+)"')
-_AUTHORS: dict[bytes, Author] = {b"shared_copy": "share", b"resized": "resize"}
 _PAGE = rb"<!doctype html>.*?<style>\s*\.etreplay "
 _VERDICT = re.compile(
     rb'\s*\{\s*"verdict":|<\?xml[^>]*>\s*<testsuites name="etreplay"|%b'
@@ -36,11 +31,12 @@ def author_of(path: Path) -> Author | None:
         return None
     name = f"{part['stem']}.recording.json"
     sidecars = [path] if part[0] == name else sorted(path.parent.glob(f"{name}*"))
-    for head in (head for sidecar in sidecars for head in islice(_blocks(sidecar), 1)):
-        if (found := _SIDECAR.match(head)) and _is_of_process(path, found[1]):
-            warning = _FIRST_WARNING.search(head)
-            return _AUTHORS.get(warning[1]) if warning else "record"
-    return None
+    heads = filter(None, map(head_of, sidecars))
+    return next((head.author for head in heads if _is_of_process(path, head.pid)), None)
+
+
+def head_of(sidecar: Path) -> Head | None:
+    return read_head(next(_blocks(sidecar), b""))
 
 
 def is_verdict(path: Path) -> bool:
@@ -60,10 +56,10 @@ def tagged(path: Path, tag: str) -> Path:
     return own
 
 
-def _is_of_process(path: Path, pid: bytes) -> bool:
+def _is_of_process(path: Path, pid: int) -> bool:
     if path.name.endswith("_resources"):
         return path.is_dir() and all(each.suffix in _RESOURCE_SUFFIXES for each in path.iterdir())
-    return any(re.search(rb'"pid":\s*%b\b' % pid, block) for block in _blocks(path))
+    return any(re.search(rb'"pid":\s*%d\b' % pid, block) for block in _blocks(path))
 
 
 def _blocks(path: Path) -> Iterator[bytes]:

@@ -59,7 +59,7 @@ def restore_times(trace: Trace, saved: dict[str, Any]) -> None:
 
     def timing(start: Any, host: Any, device: Any, own: list[int], other_shapes: Any) -> Timing:
         device_us = None if device is None else _time(device)
-        flags = other_shapes is True, trace.resized is not None
+        flags = other_shapes is True, not trace.knows.own_run
         return Timing(_time(start), _time(host), device_us, tuple(kernels[at] for at in own), *flags)
 
     source = _SOURCES[_SOURCES.index(saved["source"])]

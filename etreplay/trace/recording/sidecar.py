@@ -26,13 +26,14 @@ from etreplay.core.text import printable
 from etreplay.trace import limits
 from etreplay.trace.et.input_patches import set_data, set_numbers, set_packed, set_scalars
 from etreplay.trace.et.resources import Resources
-from etreplay.trace.model import Cycle, Node, Recording, ResizedFrom, Trace
+from etreplay.trace.model import PROFILE_SCHEMA, Cycle, Node, Recording, ResizedFrom, Trace, lists_inner_calls
 from etreplay.trace.parsing.groups import checked_world_size, parse_groups
 from etreplay.trace.parsing.parsed import Damage
 from etreplay.trace.parsing.source import Source
+from etreplay.trace.recording.notes import FORMAT
 from etreplay.trace.recording.saved_times import restore_times
 
-FORMAT = 1
+_ONCE_WARNINGS = ("shared_copy", "resized")  # Earlier releases kept these facts so.
 _LONGEST_CYCLE = 10_000
 _FIELD_TYPES = {
     "rank": int,
@@ -107,8 +108,13 @@ def apply_sidecar(trace: Trace, source: Source, resources: Resources) -> None:
             f"{source.label}: the program failed during the recorded step, so the trace holds a part of it."
         )
         trace.warnings.append(Notice("salvaged", message))
-    origin = notes.get("origin", {})  # Of a recording that was written from another trace.
-    trace.schema = str(origin.get("schema", trace.schema))
+    origin = _origin(source, notes)
+    knows, schema = trace.knows, origin.get("schema")
+    trace.schema = trace.schema if schema is None else str(schema)
+    knows.dataflow = "inferred" if trace.schema == PROFILE_SCHEMA else "recorded"
+    knows.all_calls &= notes.get("complete") is not False and origin.get("salvaged") is not True
+    knows.inner_calls, knows.own_run = lists_inner_calls(trace.schema), not notes.get("resized")
+    knows.names = origin.get("shared") is not True
     if origin.get("recorder") is not False:
         trace.recording = _recording(source, notes)
     if notes.get("short") is True:
@@ -123,7 +129,10 @@ def apply_sidecar(trace: Trace, source: Source, resources: Resources) -> None:
     trace.groups = list({group.name: group for group in groups}.values())
     with _reading(source, "warnings"):
         for code, text in notes.get("warnings", ()):
-            trace.warnings.append(Notice(cast(Code, printable(code)), f"{source.label}: {printable(text)}"))
+            if code not in _ONCE_WARNINGS:
+                trace.warnings.append(
+                    Notice(cast(Code, printable(code)), f"{source.label}: {printable(text)}")
+                )
     with _reading(source, "nodes"):
         by_id = _by_number(notes.get("nodes", {}))
         packed = {id: _packed(id, entry) for id, entry in enumerate(notes.get("packed", ())) if entry}
@@ -140,6 +149,13 @@ def apply_sidecar(trace: Trace, source: Source, resources: Resources) -> None:
     if "times" in notes:
         with _reading(source, "times"):
             restore_times(trace, notes["times"])
+
+
+def _origin(source: Source, notes: Notes) -> Notes:
+    """How the recording came about. What earlier releases lacked of that is told from their warnings."""
+    with _reading(source, "warnings"):
+        codes = {code for code, _ in notes.get("warnings", ())}
+    return {"shared": "shared_copy" in codes, "salvaged": "salvaged" in codes} | notes.get("origin", {})
 
 
 @contextmanager

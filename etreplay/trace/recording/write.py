@@ -1,18 +1,18 @@
 """Writing a Trace as a recording: an Execution Trace, and a sidecar with all that it has no place for."""
 
 from collections.abc import Iterator
-from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
 import orjson
 
 from etreplay.core.files import write_output, writing
-from etreplay.core.recorded import Exact, Packed, TensorRef, leaves, map_leaves, site_tables
-from etreplay.trace.et.arguments import encode, json_float
+from etreplay.core.recorded import Exact, Packed, TensorRef, leaves, map_leaves
+from etreplay.trace.et.arguments import encode
 from etreplay.trace.model import MARKER_PREFIX, Node, Trace, has_root
+from etreplay.trace.recording.notes import Author, Sidecar, json_number
 from etreplay.trace.recording.saved_times import saved_times
-from etreplay.trace.recording.sidecar import FORMAT, NODE_ATTRS
+from etreplay.trace.recording.sidecar import NODE_ATTRS
 
 _SCHEMA = "1.1.1-chakra.0.0.4"
 # The observer's own lines, for which the reader has a fast path.
@@ -28,21 +28,23 @@ _ATTRIBUTE = b'{"name": %b, "type": "%b", "value": %b}'
 _ATTRIBUTE_TYPES = {bool: b"bool", int: b"int64", str: b"string"}
 
 
-def write_recording(trace: Trace, stem: Path) -> None:
+def write_recording(trace: Trace, stem: Path, author: Author) -> None:
     """STEM.et.json and STEM.recording.json. Saved contents and kernel sources are not written."""
     with writing(f"{stem}.et.json") as stream:
         stream.write(b'{\n  "schema": "%b", "pid": %d,\n  "nodes": [' % (_SCHEMA.encode(), trace.pid or 0))
         for position, text in enumerate(_node_texts(trace)):
             stream.write(b"," + text if position else text)
         stream.write(b"\n  ]\n}\n")
-    write_output(f"{stem}.recording.json", orjson.dumps(_sidecar(trace), default=list) + b"\n")
+    write_output(
+        f"{stem}.recording.json", orjson.dumps(_sidecar(trace, author).to_dict(), default=list) + b"\n"
+    )
 
 
 def _node_texts(trace: Trace) -> Iterator[bytes]:
     """The nodes as JSON, with their recorded parents and order, which both show ops that raised."""
     root = None
     # Chakra traces and profiles have no root. In a salvaged trace, its absence shows that the end was lost.
-    if not has_root(trace) and not trace.is_salvaged:
+    if not has_root(trace) and trace.knows.all_calls:
         root = Node(
             trace.nodes[-1].id + 1 if trace.nodes else 1, f"{MARKER_PREFIX}execution_trace|process]", thread=0
         )
@@ -72,41 +74,25 @@ def _attribute_type(key: str, value: Any) -> bytes:
     return b"uint64" if is_unsigned else _ATTRIBUTE_TYPES.get(type(value), b"string")
 
 
-def _sidecar(trace: Trace) -> dict[str, Any]:
-    recording, packed = trace.recording, dict[Packed, int]()
-    nodes = {str(node.id): notes for node in trace.nodes if (notes := _node_notes(node, packed))}
-    sidecar: dict[str, Any] = {
-        "format": FORMAT,
-        "rank": trace.rank or 0,
-        "world_size": trace.world_size,
-        "pid": trace.pid or 0,
-        "complete": True,
-        "origin": {"schema": trace.schema, "recorder": recording is not None},
-        "warnings": [astuple(notice) for notice in trace.warnings],
-        **({"resized": trace.resized._asdict()} if trace.resized else {}),
-        "groups": trace.groups,
-        "nodes": nodes,
-        "packed": [{key: value for key, value in each._asdict().items() if key != "id"} for each in packed],
-        **site_tables({node.id: node.site for node in trace.nodes}),
-        "times": trace.baseline and saved_times(trace, trace.baseline),
-    }
-    if recording is None:
-        return sidecar
-    return sidecar | {
-        "step_ms": recording.step_ms,
-        "waited": recording.waited,
-        "cycle": recording.cycle and recording.cycle._asdict(),
-        "magnitudes": {str(id): value for id, value in recording.magnitudes.items()},
-        "page_faults": recording.page_faults,
-        "environment": recording.environment,
-        "orphans": recording.may_have_raised,
-        "timed_mode": recording.timed_mode,
-        "libraries": {name: library._asdict() for name, library in recording.libraries.items()},
-        "memory": {
-            device: vars(memory) | {"allocations": list(map(astuple, memory.allocations))}
-            for device, memory in recording.memory.items()
-        },
-    }
+def _sidecar(trace: Trace, author: Author) -> Sidecar:
+    packed: dict[Packed, int] = {}
+    nodes = {node.id: notes for node in trace.nodes if (notes := _node_notes(node, packed))}
+    return Sidecar(
+        author,
+        trace.rank or 0,
+        trace.world_size,
+        trace.pid or 0,
+        trace.groups,
+        trace.recording,
+        nodes,
+        [{key: value for key, value in each._asdict().items() if key != "id"} for each in packed],
+        {node.id: node.site for node in trace.nodes},
+        schema=trace.schema,
+        knows=trace.knows,
+        resized=trace.resized,
+        warnings=trace.warnings,
+        times=saved_times(trace, trace.baseline) if trace.baseline else None,
+    )
 
 
 def _node_notes(node: Node, packed: dict[Packed, int]) -> dict[str, Any]:
@@ -114,9 +100,9 @@ def _node_notes(node: Node, packed: dict[Packed, int]) -> dict[str, Any]:
     notes: dict[str, Any] = {key: node.attr(key) for key in NODE_ATTRS if node.attr(key) is not None}
     for position, argument in enumerate(node.inputs):
         if type(argument) is TensorRef and argument.number is not None:
-            key, value = "numbers", _json_number(argument.number)
+            key, value = "numbers", json_number(argument.number)
         elif leaves([argument], Exact):
-            key, value = "scalars", map_leaves([argument], Exact, json_float)[0]
+            key, value = "scalars", map_leaves([argument], Exact, json_number)[0]
         elif leaves([argument], Packed):
             key, value = (
                 "packed",
@@ -126,9 +112,3 @@ def _node_notes(node: Node, packed: dict[Packed, int]) -> dict[str, Any]:
             continue
         notes.setdefault(key, {})[str(position)] = value
     return notes
-
-
-def _json_number(number: complex) -> Any:
-    if isinstance(number, complex):
-        return [json_float(number.real), json_float(number.imag)]
-    return json_float(number) if isinstance(number, float) else number

@@ -67,7 +67,7 @@ class Dataflow:
     def __init__(self, trace: Trace, overloads: Overloads) -> None:
         assert trace.baseline is not None
         self._trace, self._overloads = trace, overloads
-        self.device = GPU if trace.baseline.launches or trace.lacks_kernels else "cpu"
+        self.device = GPU if trace.baseline.launches or not trace.knows.kernels else "cpu"
         self.arguments = Arguments(trace.rank or 0, trace.world_size)
         self._inputs, self._buckets, self._opening = Inputs(), Buckets(), Opening(trace.nodes)
         self._has_strides = any(each.strides for node in trace.nodes[:1000] for each in shown_tensors(node))

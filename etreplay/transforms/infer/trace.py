@@ -1,6 +1,7 @@
 """From the trace of a Kineto profile to one that has all that an Execution Trace has."""
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,9 @@ from etreplay.core.dtypes import is_inexact
 from etreplay.core.errors import InputError, checked
 from etreplay.core.notice import Notice
 from etreplay.core.recorded import TensorRef, leaves, map_leaves
-from etreplay.core.text import printable
+from etreplay.core.text import first_few, printable
 from etreplay.operators import traits
+from etreplay.trace.job import Job
 from etreplay.trace.kineto.arguments import Layout
 from etreplay.trace.model import PARAM_COMMS, Node, Trace, walk
 from etreplay.transforms.infer.dataflow import Call, Dataflow
@@ -26,9 +28,22 @@ _HOW_TO_PROFILE = (
 )
 
 
+def open_trace(job: Job, rank: int | None = None, needs_shapes: bool = True) -> Trace:
+    """A rank's finished trace, from files of any kind. Load the user's libraries first.
+
+    Without `needs_shapes`, a profile that lacks them gives ops that can be ranked, but not called.
+    """
+    trace = job.read(rank)
+    if reason := why_not_replayable(trace):
+        if needs_shapes:
+            raise InputError(reason)
+        return _without_arguments(trace)
+    return _with_dataflow(trace) if trace.knows.dataflow == "unknown" else trace
+
+
 def why_not_replayable(trace: Trace) -> str | None:
     """Why a profile cannot be replayed, if it does not show its calls' arguments."""
-    if not trace.is_profile or (trace.baseline and trace.baseline.has_shapes):
+    if trace.knows.true_dataflow or (trace.baseline and trace.baseline.has_shapes):
         return None
     fault = "was recorded without shapes" if trace.nodes else "shows only the GPU, and no operator calls"
     return (
@@ -37,12 +52,7 @@ def why_not_replayable(trace: Trace) -> str | None:
     )
 
 
-def with_dataflow(trace: Trace) -> Trace:
-    """The trace itself, unless it was read from a profile alone. Load the user's libraries first."""
-    if reason := why_not_replayable(trace):
-        raise InputError(reason)
-    if trace.has_dataflow:
-        return trace
+def _with_dataflow(trace: Trace) -> Trace:
     with long_lived():
         digest, trace, overloads = trace.digest, trace.copy(), Overloads()
         flow = Dataflow(trace, overloads)
@@ -55,13 +65,12 @@ def with_dataflow(trace: Trace) -> Trace:
                 _write(call, numbering)
         _write_inner_calls(trace, flow.calls, overloads, numbering)
         _remove(trace, flow.dropped)
-    trace.digest, trace.has_dataflow = digest, True
-    trace.warnings = [*trace.warnings, _notice(flow.arguments.assumed, flow.opened, overloads)]
+    trace.digest, trace.knows.dataflow = digest, "inferred"
+    trace.warnings = [*trace.warnings, *_guesses(flow.arguments.assumed, flow.opened, overloads)]
     return checked(trace)
 
 
-def without_arguments(trace: Trace) -> Trace:
-    """A profile without shapes, as a trace whose ops can be counted and ranked, but not called."""
+def _without_arguments(trace: Trace) -> Trace:
     trace = trace.copy()
     for node in trace.nodes:
         if node.schema:
@@ -136,15 +145,12 @@ def _remove(trace: Trace, nodes: list[Node]) -> None:
     trace.nodes = [node for node in trace.nodes if node not in gone] if gone else trace.nodes
 
 
-def _notice(assumed: Counter[str], opened: list[Node], overloads: Overloads) -> Notice:
-    message = (
-        "The trace is a Kineto profile, so its dataflow was inferred from shapes and order, and peak memory "
-        "is an estimate. A profile has no strings, no Python numbers and no ranges of indices."
-    )
+def _guesses(assumed: Counter[str], opened: list[Node], overloads: Overloads) -> Iterator[Notice]:
     if assumed:
-        message += f" These were assumed: {'; '.join(name for name, _ in assumed.most_common(_LISTED))}."
+        listed = first_few([what for what, _ in assumed.most_common()], _LISTED, "; ")
+        yield Notice("kineto_only", f"The profile lacks some arguments, so these were assumed: {listed}.")
     if unknown := list(dict.fromkeys(node.name for node in opened if not overloads.of(node).is_known)):
-        message += (
-            f" These are not registered, and ran as the calls inside them: {', '.join(unknown[:_LISTED])}."
+        message = (
+            f"These are not registered, and ran as the calls inside them: {first_few(unknown, _LISTED)}."
         )
-    return Notice("kineto_only", message)
+        yield Notice("ran_as_children", message)

@@ -141,7 +141,7 @@ def _other_ops(aligned: Alignment, ops: Sequence[Op | None]) -> InputError:
         for size, op in zip(aligned.sizes, ops, strict=True)
     )
     text = f"their ops differ. After {len(aligned.calls):,} that match, {found}"
-    if cut := [trace for trace in aligned.traces if trace.is_salvaged]:
+    if cut := [trace for trace in aligned.traces if not trace.knows.all_calls]:
         return aligned.difference(text, f"{printable(cut[0].path)} is cut short: record it again")
     if any(op and op.context.phase == "data" for op in ops):
         return aligned.difference(text, "The DataLoader reads each sample in the step: give it num_workers=1")

@@ -10,7 +10,7 @@ from itertools import count
 from math import inf
 
 from etreplay.core.recorded import Allocation, DeviceMemory, rounded_up
-from etreplay.graph.memory import BLOCK_BYTES
+from etreplay.graph.allocations import BLOCK_BYTES
 from etreplay.graph.model import Graph
 from etreplay.trace.model import Trace
 

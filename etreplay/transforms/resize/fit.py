@@ -8,8 +8,8 @@ from etreplay.core.errors import InputError
 from etreplay.core.options import Options
 from etreplay.core.progress import progress
 from etreplay.graph.model import Graph
-from etreplay.measure.memory import estimate_memory
 from etreplay.measure.settings import place
+from etreplay.memory.parts import estimate_memory
 from etreplay.program.lowering.lower import for_planning, lower
 from etreplay.transforms.resize.cuda_allocator import reserved_bytes
 from etreplay.transforms.resize.integers import spacing

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from etreplay.core.errors import InputError
 from etreplay.core.files import filling
-from etreplay.core.notice import Notice
+from etreplay.core.notice import Notice, once_each
 from etreplay.core.progress import progress
 from etreplay.core.text import name_ranks, printable
 from etreplay.graph.collectives.agreement import agree
@@ -16,7 +16,7 @@ from etreplay.results.transformed import Resized
 from etreplay.trace.job import Job
 from etreplay.trace.new_folder import earlier_output, file_stem
 from etreplay.trace.recording.write import write_recording
-from etreplay.transforms.infer.trace import with_dataflow
+from etreplay.transforms.infer.trace import open_trace
 from etreplay.transforms.resize.fit import Fit, Peak, estimated_peak
 from etreplay.transforms.resize.trace import Resizer
 
@@ -26,8 +26,7 @@ class JobResizer:
         """`jobs` has a recording for each size."""
         self._sizes = tuple(sorted(jobs))
         self._jobs = [jobs[size] for size in self._sizes]
-        self._names = [printable(job.path) for job in self._jobs]
-        self._paths = ", ".join(self._names)
+        self._paths = ", ".join(printable(job.path) for job in self._jobs)
         self._ranks = self._jobs[0].ranks
         self._latest: tuple[int, Resizer] | None = None  # All ranks together may not fit in memory.
         if other := next((job for job in self._jobs if job.ranks != self._ranks), None):
@@ -46,12 +45,12 @@ class JobResizer:
                 trace, graph = self._resizer(rank).at(size)
                 peaks.append(estimated_peak(graph))
                 schedules[rank] = schedule_of(graph)
-                warnings += [notice for notice in trace.warnings if notice.code != "resized"]
+                warnings += trace.warnings
                 if scratch:
-                    write_recording(trace, scratch / file_stem(self._jobs[-1], rank, trace))
+                    write_recording(trace, scratch / file_stem(self._jobs[-1], rank, trace), "resize")
             if len(schedules) == trace.world_size > 1:
                 agree(schedules, f"{self._paths}, at size {size:,}")
-        return Resized(size, *max(peaks), folder, warnings=list(dict.fromkeys(warnings)))
+        return Resized(size, *max(peaks), folder, warnings=once_each(warnings))
 
     def fitting(self, limit_bytes: int, folder: Path | None) -> Resized:
         """At the largest size that needs no more than the limit on any rank."""
@@ -75,6 +74,6 @@ class JobResizer:
     def _resizer(self, rank: int) -> Resizer:
         if self._latest is None or self._latest[0] != rank:
             self._latest = None
-            traces = [with_dataflow(job.read(rank)) for job in self._jobs]
-            self._latest = rank, Resizer(traces, self._sizes, self._names)
+            traces = [open_trace(job, rank) for job in self._jobs]
+            self._latest = rank, Resizer(traces, self._sizes)
         return self._latest[1]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from etreplay.core.recorded import Allocation, DeviceMemory, extent, rounded_up
-from etreplay.graph.memory import BLOCK_BYTES
+from etreplay.graph.allocations import BLOCK_BYTES
 from etreplay.graph.model import Graph, Value
 from etreplay.trace.model import Recording
 from etreplay.transforms.resize.alignment import Alignment

@@ -6,7 +6,7 @@ from typing import Any
 from etreplay.core.dtypes import is_inexact
 from etreplay.core.recorded import layout_text, leaves
 from etreplay.core.text import excerpt
-from etreplay.graph.memory import kinds_of_buffers
+from etreplay.graph.allocations import kinds_of_buffers
 from etreplay.graph.model import Buffer, Graph, Number, Op, Value
 from etreplay.operators import traits
 from etreplay.operators.domains import Between

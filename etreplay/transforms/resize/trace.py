@@ -12,8 +12,8 @@ from etreplay.core.notice import Notice
 from etreplay.core.options import Options
 from etreplay.core.recorded import TensorRef, leaves
 from etreplay.core.text import printable
+from etreplay.graph.allocations import link_allocations
 from etreplay.graph.build import build_graph
-from etreplay.graph.memory import link_allocations
 from etreplay.graph.model import Graph, Op
 from etreplay.operators.resolve import Operator, Operators
 from etreplay.trace.model import Baseline, Node, ResizedFrom, Trace, is_marker, walk
@@ -21,13 +21,13 @@ from etreplay.transforms.infer.fake_results import FakeResults
 from etreplay.transforms.resize.alignment import AlignedCall, align
 from etreplay.transforms.resize.calls import Calls, ResizedCall
 from etreplay.transforms.resize.data_dependent import integers_from_data
-from etreplay.transforms.resize.integers import Integers, NoFitError, listed
+from etreplay.transforms.resize.integers import Integers, NoFitError
 from etreplay.transforms.resize.memory import heap_faults, resized_memory
 from etreplay.transforms.resize.polynomials import Series
 from etreplay.transforms.resize.refusals import check_one_size, first_limit
 
 # They are still true of the new trace, which would not give them by itself.
-_INHERITED = ("kineto_only", "no_kernels", "salvaged", "shared_copy", "short_recording")
+_INHERITED = ("kineto_only", "no_kernels", "salvaged", "short_recording")
 
 
 class SizeError(InputError):
@@ -37,9 +37,7 @@ class SizeError(InputError):
 class Resizer:
     """Making one raises InputError unless the traces are of one program at the given sizes, which rise."""
 
-    def __init__(self, traces: list[Trace], sizes: Series, names: list[str]) -> None:
-        """`names` are what the new trace calls the recordings."""
-        self._names = names
+    def __init__(self, traces: list[Trace], sizes: Series) -> None:
         self._aligned = align(traces, sizes)
         self._from_data = integers_from_data(self._aligned)
         check_one_size(self._aligned, self._from_data)
@@ -52,8 +50,8 @@ class Resizer:
         integers = Integers(aligned.sizes, size, self._from_data)
         calls, estimated = self._calls(integers)
         trace = with_calls(recorded, aligned.graph, calls)
-        trace.resized = ResizedFrom(size, aligned.sizes)
-        trace.warnings = self._warnings(size, estimated)
+        trace.resized, trace.knows = ResizedFrom(size, aligned.sizes), replace(trace.knows, own_run=False)
+        trace.warnings = self._warnings(estimated)
         graph = build_graph(trace, Options(), aligned.opened)
         for old, new in zip_longest(aligned.graph.ops, graph.ops):
             if not (old and new and old.name == new.name):
@@ -108,21 +106,17 @@ class Resizer:
         paths = ", ".join(printable(trace.path) for trace in self._aligned.traces)
         return SizeError(f"{paths}: at size {size:,}, {op.describe()} {problem}.")
 
-    def _warnings(self, size: int, estimated: list[Op]) -> list[Notice]:
-        traces, sizes = self._aligned.traces, self._aligned.sizes
-        message = (
-            f"this is no measurement, but was resized to {size:,} from {listed(self._names)}, "
-            f"at sizes {listed(sizes)}. It has no original time, and assumes that the program takes the "
-            "same branches at this size."
-        )
-        warnings = [Notice("resized", message)]
+    def _warnings(self, estimated: list[Op]) -> list[Notice]:
+        warnings = []
         if estimated:
             message = (
                 f"{len(estimated):,} op(s) have shapes that depend on data or on a library, first "
                 f"{estimated[0].describe()}. Those were scaled, so they and all that follows are estimates."
             )
             warnings.append(Notice("estimated_shapes", message))
-        return warnings + [notice for notice in traces[-1].warnings if notice.code in _INHERITED]
+        return warnings + [
+            notice for notice in self._aligned.traces[-1].warnings if notice.code in _INHERITED
+        ]
 
 
 def with_calls(trace: Trace, graph: Graph, calls: Mapping[int, ResizedCall]) -> Trace:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from etreplay.core import switches
@@ -25,19 +26,13 @@ _NUMERIC_ATTRS = ("pinned", "data_deps", "comm_size", "comm_src", "comm_dst", "c
 _ROLES = ("compute", "collective", "send", "recv")
 _COMPILED = CallSite(compiled=True)
 
-SHARED = Notice(
-    "shared_copy",
-    "this is a shared copy, with stand-ins for the numbers that came from data. "
-    "Work that depends on those can differ.",
-)
 # The warnings that a copy would not give by itself. Their own messages name files and ops.
 _INHERITED: dict[Code, str] = {
     "salvaged": "a part of the original trace was lost.",
-    "kineto_only": "the original is a Kineto profile, so its dataflow and its memory were inferred.",
+    "kineto_only": "the original is a profile that lacks some arguments, which were assumed.",
     "short_recording": "the script ended early, so the trace is of a step in its warm-up.",
     "shapes_vary": "the original's profiled steps had other shapes than its traced one.",
     "impossible_times": "some of the original's times could not be true, and were left out.",
-    "resized": "the original is no measurement, but was resized from other recordings.",
     "estimated_shapes": "some of the original's shapes were scaled from other recordings, and are estimates.",
     "no_kernels": "the ops ran on a GPU, but the original's profile has no kernels.",
 }
@@ -57,15 +52,15 @@ def shareable(trace: Trace, rank: int, names: Names, disclosure: Disclosure) -> 
         )
         arguments.fill(copy, node)
     found = _SCHEMA.fullmatch(trace.schema)
-    schema = found[0] if found else "1" if trace.schema[:1].isdigit() else ""
+    schema = found[0] if found else "1" if trace.knows.inner_calls else ""
     roots = [copies[root] for root in trace.roots]
     shared = Trace("", trace.path, schema, rank + 1, list(copies.values()), roots, rank, trace.world_size)
-    shared.resized, shared.is_salvaged = trace.resized, trace.is_salvaged
+    shared.resized, shared.knows = trace.resized, replace(trace.knows, names=False)
     shared.groups = list(map(names.group, trace.groups))
     shared.baseline = trace.baseline and copy_times(trace, trace.baseline, copies, names)
     shared.recording = trace.recording and _recording(trace.recording)
     codes = {notice.code for notice in trace.warnings}
-    shared.warnings = [SHARED, *(Notice(code, text) for code, text in _INHERITED.items() if code in codes)]
+    shared.warnings = [Notice(code, text) for code, text in _INHERITED.items() if code in codes]
     scrub(shared.nodes)
     _disclose(shared, arguments, disclosure)
     return checked(shared)

@@ -6,10 +6,9 @@ from dataclasses import replace
 from typing import get_args
 
 from etreplay.core.recorded import MemoryKind, layout_text
+from etreplay.memory.plan import counted_inputs, hold_memory, plan_memory
 from etreplay.program.instructions import OpInfo, Var
-from etreplay.program.memory import counted_inputs, plan_memory
 from etreplay.program.model import Program
-from etreplay.program.passes.frees import hold_memory
 from etreplay.results.model import LiveTensor, Memory, OpRow, PeakParts
 
 _MOST_TENSORS = 20

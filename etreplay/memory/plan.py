@@ -2,12 +2,18 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from etreplay.program.instructions import OpInfo, Storage, Var
+from etreplay.core.recorded import MemoryKind, TensorRef
+from etreplay.operators.resolve import Operator
+from etreplay.program.instructions import Instruction, OpInfo, Storage, Var, helper
 from etreplay.program.model import Program
+from etreplay.program.passes.frees import positions_in
+
+BEFORE_THE_STEP = OpInfo(0, "what came before the step", Operator("", "", ()))
 
 
 class MemoryPlan(NamedTuple):
@@ -29,6 +35,47 @@ def counted_inputs(program: Program) -> list[Storage]:
         return inputs
     by_allocation = {each.allocation: each for each in sorted(inputs, key=lambda each: each.nbytes)}
     return [each for allocation, each in by_allocation.items() if allocation and allocation.is_permanent]
+
+
+def hold_memory(program: Program) -> Program:
+    """Allocate, for as long as it lived, each block of the original's that no tensor here stands for.
+
+    That is what the step never touched, and what the trace shows as an input although it came or went.
+    """
+    if program.allocations is None:
+        return program
+    in_inputs = {each.allocation: each.nbytes for each in counted_inputs(program)}
+    results = (var.storage for each in program.walk() for var in each.defines)
+    own = {storage.allocation for storage in results if not storage.is_input}
+    kinds = {storage.allocation: storage.kind for storage in program.input_storages}
+    position_of, last = positions_in(program.instructions), len(program.instructions) - 1
+    after: dict[int, list[Instruction]] = defaultdict(list)
+    frees: dict[int, list[Var]] = defaultdict(list)
+    for number, allocation in enumerate(program.allocations):
+        nbytes = allocation.nbytes - in_inputs.get(allocation, 0)
+        made = -1 if allocation.made_at is None else position_of(allocation.made_at)
+        freed = last if allocation.freed_at is None else position_of(allocation.freed_at)
+        if allocation in own or nbytes <= 0 or freed <= made:
+            continue
+        op = BEFORE_THE_STEP if made < 0 else program.instructions[made].op
+        kind = allocation.kind or kinds.get(allocation) or _kind_made_by(op)
+        storage = Storage(program.placement.target, "uint8", nbytes=nbytes, allocation=allocation, kind=kind)
+        var = Var(f"held{number}", storage, TensorRef(0, 0, 0, nbytes, 1, "", "uint8", (nbytes,), (1,)))
+        after[made].append(
+            helper(op, torch.empty, nbytes, result=var, dtype=torch.uint8, device=storage.device)
+        )
+        frees[freed].append(var)
+    instructions = after[-1]
+    for position, each in enumerate(program.instructions):
+        instructions.append(
+            replace(each, frees=[*each.frees, *frees[position]]) if position in frees else each
+        )
+        instructions += after.get(position, ())
+    return replace(program, instructions=instructions)
+
+
+def _kind_made_by(op: OpInfo) -> MemoryKind:
+    return "activations" if op is not BEFORE_THE_STEP and op.phase in ("forward", "backward") else "other"
 
 
 def plan_memory(program: Program, inputs: Iterable[Storage] | None = None) -> MemoryPlan:

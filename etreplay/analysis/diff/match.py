@@ -1,0 +1,23 @@
+"""Matching the ops of one result with those of another, by keys that get ever looser."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+def match(
+    base: Iterable[Item], new: Iterable[Item], *keys: Callable[[Item], Hashable]
+) -> tuple[list[tuple[Item, Item]], list[Item], list[Item]]:
+    """The pairs, and what is left of each side. Items with one key pair up in order, and the rest go on."""
+    pairs, removed, added = [], list(base), list(new)
+    for key in keys:
+        waiting: dict[Hashable, deque[int]] = defaultdict(deque)
+        for position, item in enumerate(added):
+            waiting[key(item)].append(position)
+        partners = [(item, own.popleft() if (own := waiting[key(item)]) else None) for item in removed]
+        pairs += [(item, added[position]) for item, position in partners if position is not None]
+        removed = [item for item, position in partners if position is None]
+        added = [added[position] for position in sorted(at for own in waiting.values() for at in own)]
+    return pairs, removed, added

@@ -1,0 +1,160 @@
+"""The observer's file as this process wrote it, searched and patched in place of being parsed.
+
+A trace can be larger than the memory that is left, and one quote in a label makes it invalid JSON. The
+recorder uses this where only torch is installed.
+"""
+
+import json
+import mmap
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from itertools import count, zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from etreplay.core.files import Patch
+from etreplay.core.recorded import TensorRef, leaves, map_leaves
+from etreplay.trace.model import STEP_LABEL, Node
+
+_NODE = re.compile(
+    rb'\n *\{\n *"id": (?P<id>\d+), "name": "(?P<name>.*?)", "ctrl_deps": (?P<parent>\d+),\n'
+    rb' *"inputs": (?P<inputs>[^\n]*),\n *"outputs": (?P<outputs>[^\n]*),'
+    rb'.*?"rf_id", "type": "uint64", "value": (?P<record>\d+)'
+    rb'.*?"tid", "type": "uint64", "value": (?P<thread>\d+)',
+    re.DOTALL,
+)
+_REST_OF_NODE = re.compile(
+    rb'.*?"op_schema", "type": "string", "value": "(?P<schema>[^\n]*?)"}(?P<more>)'
+    rb'(?:,[^\n]*?"tensor_range", "type": "string", "value": "(?P<ranges>(?:\{[^}]*\})?)")?',
+    re.DOTALL,
+)
+_FLAG = b',{"name": "%b", "type": "bool", "value": true}'
+
+
+class RawNode(NamedTuple):
+    id: int
+    name: str
+    parent: int
+    record_id: int
+    thread: int
+    text: re.Match[bytes]
+
+
+class RawTrace:
+    def __init__(self, text: mmap.mmap | bytes) -> None:
+        self._text = text
+        self._in_file_order = [_raw_node(found) for found in _NODE.finditer(text)]
+        self._inputs: dict[int, list[Any]] = {}
+        self.nodes = {node.id: node for node in sorted(self._in_file_order)}  # In start order.
+        self._step = next((node for node in self.nodes.values() if node.name.startswith(STEP_LABEL)), None)
+        if self._step and self._step.parent not in self.nodes:  # Its parent is the recorder's stack padding.
+            threads = (node for node in self.nodes.values() if node.name.endswith("|thread]"))
+            top = next((node.id for node in threads if node.thread == self._step.thread), self._step.parent)
+            self.nodes[self._step.id] = self._step._replace(parent=top)
+        self.is_finished = bool(self.nodes) and b'"finish_ts"' in text[-100:]
+
+    def has_floats(self, node: RawNode) -> bool:
+        return self._text.find(b"Double", *node.text.span("inputs")) >= 0
+
+    def inputs(self, node: RawNode) -> list[Any]:
+        if node.id not in self._inputs:
+            self._inputs[node.id] = _arguments(node.text["inputs"])
+        return self._inputs[node.id]
+
+    def ancestors(self, node: RawNode) -> Iterator[RawNode]:
+        while node.parent < node.id and node.parent in self.nodes:
+            node = self.nodes[node.parent]
+            yield node
+
+    def write(self, path: Path, without: list[RawNode]) -> None:
+        """Copy the file without the given nodes. Each other gets a valid name, and a parent in the copy."""
+        dropped, text = {node.id for node in without}, self._text
+        starts = [node.text.start() for node in self._in_file_order] + [len(text)]
+        with path.open("wb") as file:
+            file.write(text[: starts[0]])
+            for node, start, end in zip(self._in_file_order, starts, starts[1:], strict=False):
+                if node.id not in dropped:
+                    before, after = text[start : node.text.start("name")], text[node.text.end("parent") : end]
+                    parent = self._surviving_parent(self.nodes[node.id], dropped)
+                    file.write(
+                        b'%b%b", "ctrl_deps": %d%b' % (before, _escaped(node.text["name"]), parent, after)
+                    )
+
+    def _surviving_parent(self, node: RawNode, dropped: set[int]) -> int:
+        parent, step = node.parent, self._step
+        for _ in dropped:
+            if parent not in dropped:
+                break
+            parent = self.nodes[parent].parent
+        # A label that was still open when the step ended, or an op that raised, never got its node.
+        if parent and parent not in self.nodes and step and step.thread == node.thread and step.id < node.id:
+            return step.id
+        return parent
+
+
+class EditedNode:
+    """A node with its arguments. Change `node`, and `patches` gives the same change to the file."""
+
+    def __init__(self, raw: RawNode) -> None:
+        rest = _REST_OF_NODE.match(raw.text.string, raw.text.end())
+        assert rest is not None
+        self._text, self._rest = raw.text, rest
+        self.node = node = Node(raw.id, raw.name, raw.parent, thread=raw.thread)
+        ranges, index = json.loads((rest["ranges"] or b"{}").replace(b"\\", b"")), count()
+
+        def with_range(ref: TensorRef) -> TensorRef:
+            bounds = ranges.get(str(next(index)))
+            return ref._replace(range=tuple(bounds)) if bounds and bounds[0] <= bounds[1] else ref
+
+        node.schema, node.outputs = rest["schema"].decode(errors="replace"), _arguments(raw.text["outputs"])
+        node.inputs = map_leaves(_arguments(raw.text["inputs"]), TensorRef, with_range)
+        self._before = {"inputs": node.inputs, "outputs": node.outputs}
+
+    def patches(self) -> Iterator[Patch]:
+        node, text = self.node, self._text
+        for side, old in self._before.items():
+            if (new := getattr(node, side)) != old:
+                values = _compact(map_leaves(new, TensorRef, lambda ref: ref[:6]))
+                end = text.start(side) + text[side].rindex(b', "shapes": ')
+                yield (text.start(side), end), b'{"values": %b' % values.encode()
+        if self._rest["ranges"]:
+            ranges = {at: ref.range for at, ref in enumerate(leaves(node.inputs, TensorRef)) if ref.range}
+            yield self._rest.span("ranges"), json.dumps(_compact(ranges))[1:-1].encode()
+        yield from ((self._rest.span("more"), _FLAG % name.encode()) for name in node.attrs)
+
+
+def _raw_node(found: re.Match[bytes]) -> RawNode:
+    id, parent, record_id, thread = map(int, found.group("id", "parent", "record", "thread"))
+    return RawNode(id, found["name"].decode(errors="replace"), parent, record_id, thread, found)
+
+
+@lru_cache(maxsize=4096)
+def _escaped(name: bytes) -> bytes:
+    """The observer writes a label as it is, quotes and all."""
+    with suppress(ValueError):
+        json.loads(b'"%b"' % name)
+        return name
+    return json.dumps(name.decode(errors="replace"))[1:-1].encode()
+
+
+def _arguments(text: bytes) -> list[Any]:
+    """A node's inputs or outputs, or nothing if the observer garbled them."""
+
+    def decoded(value: Any, shape: Any, strides: Any, kind: str | None = None) -> Any:
+        if type(value) is not list:
+            return value
+        if list(map(type, value)) == [int] * 5 + [str]:
+            return TensorRef(*value, kind or "", tuple(shape or ()), tuple(strides) if strides else None)  # type: ignore[call-arg]
+        return [decoded(*each) for each in zip_longest(value, shape or (), strides or ())][: len(value)]
+
+    with suppress(ValueError):
+        side = json.loads(text)
+        columns = (side.get(key, ()) for key in ("values", "shapes", "strides", "types"))
+        return [decoded(*each) for each in zip_longest(*columns)][: len(side["values"])]
+    return []
+
+
+def _compact(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))

@@ -1,0 +1,153 @@
+"""The profiler's file as this process wrote it, searched and patched in place of being parsed.
+
+It can be huge, and one quote in a label makes it invalid JSON. The recorder uses this where only torch is
+installed.
+"""
+
+import json
+import mmap
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from etreplay.core.files import Patch, mapped
+from etreplay.core.recorded import TensorRef, leaves
+from etreplay.operators import traits
+from etreplay.trace.model import Node
+
+_STRINGS = rb'\[(?:\s*"[^"\n]*",?)*\s*\]'
+_OPERATOR = re.compile(rb'"cat": "cpu_op",\s*"name": "([^"\n]*)",[^{}]*\{([^{}]*)\}')
+_RECORD_ID = re.compile(rb'"Record function id": (\d+)')
+_CONCRETE_INPUTS = re.compile(rb'"Concrete Inputs": (' + _STRINGS + rb")")
+_KERNEL_FILE = re.compile(rb'"kernel_file": "([^"\n]+\.py)"')
+_INPUT_TYPES = re.compile(rb'"Input type": (' + _STRINGS + rb")")
+_START = re.compile(rb'"ts": ([\d.]+)[^{}]*\{[^{}]*"Record function id": (\d+)')
+_MEMORY_EVENT = re.compile(rb'"name": "\[memory\]",[^{}]*"ts": ([\d.]+)[^{}]*(\{[^{}]*\})')
+_HOST = re.compile(rb'\s*"(?:host_name|traceName)": "[^\n]*?"\s*,|,\s*"(?:host_name|traceName)": "[^\n]*"')
+_EVENT = re.compile(
+    rb'"name": "(?P<name>[^"\n]*)",\s*"pid": \d+,\s*"tid": (?P<thread>\d+),\s*"ts": (?P<start>[\d.]+),'
+    rb'\s*"dur": (?P<length>[\d.]+)\s*,\s*"args": (?P<args>\{[^{}]*\})'
+)
+_CPU, _CUDA = 0, 1  # Device types.
+
+
+class MemoryEvent(NamedTuple):
+    at_us: float
+    device: str
+    address: int
+    nbytes: int  # Negative for a free.
+    total_bytes: int  # Afterwards. On a CPU it counts only what a profiler saw being allocated.
+
+
+def input_types(path: Path) -> dict[str, set[str]]:
+    """For each operator name, every type that its inputs had."""
+    with mapped(path) as text:
+        calls = {(name, found[1]) for name, args in _operators(text) if (found := _INPUT_TYPES.search(args))}
+    types: dict[str, set[str]] = {}
+    for name, listed in calls:
+        types.setdefault(name.decode(errors="replace"), set()).update(json.loads(listed))
+    return types
+
+
+def concrete_inputs(path: Path) -> dict[int, list[str]]:
+    """The scalar inputs of each call as text, at full precision, by record function id."""
+    inputs = {}
+    with mapped(path) as text:
+        for _, args in _operators(text):
+            record_id, listed = _RECORD_ID.search(args), _CONCRETE_INPUTS.search(args)
+            if record_id and listed:
+                inputs[int(record_id[1])] = json.loads(listed[1])
+    return inputs
+
+
+def kernel_files(path: Path) -> set[Path]:
+    """The source files of the Triton kernels that ran. None are known without a profile."""
+    if not path.exists():
+        return set()
+    with mapped(path) as text:
+        return {Path(os.fsdecode(name)) for name in _KERNEL_FILE.findall(text)}
+
+
+def start_times(path: Path) -> dict[int, float]:
+    """When each call began, by its record function id."""
+    with mapped(path) as text:
+        return {int(record_id): float(start) for start, record_id in _START.findall(text)}
+
+
+def memory_events(path: Path) -> list[MemoryEvent]:
+    with mapped(path) as text:
+        found = [(float(time), json.loads(args)) for time, args in _MEMORY_EVENT.findall(text)]
+    return [
+        MemoryEvent(
+            at_us,
+            "cpu" if args["Device Type"] == _CPU else f"cuda:{args['Device Id']}",
+            args["Addr"],
+            args["Bytes"],
+            args["Total Allocated"],
+        )
+        for at_us, args in found
+        if args["Device Type"] in (_CPU, _CUDA)
+    ]
+
+
+def without_host_names(text: bytes) -> list[Patch]:
+    return [(found.span(), b"") for found in _HOST.finditer(text)]
+
+
+class EditedCall:
+    """A profiled call. After `read_inputs`, change `node`, and `patch` gives the same change to the file."""
+
+    def __init__(self, node: Node, event: re.Match[bytes]) -> None:
+        self.node, self._event = node, event
+        self._concrete = _CONCRETE_INPUTS.search(event.string, *event.span("args"))
+        self.numbers_text = self._concrete[1] if self._concrete else b""
+
+    def read_inputs(self) -> None:
+        """Raises ValueError if a label's own text breaks them."""
+        self._before = self.node.inputs = _shown_arguments(json.loads(self._event["args"]))
+
+    def patch(self) -> Patch:
+        assert self._concrete is not None
+        texts = zip(json.loads(self.numbers_text), self._before, self.node.inputs, strict=False)
+        changed = [text if new == old else str(new) for text, old, new in texts]
+        return self._concrete.span(1), json.dumps(changed).encode()
+
+
+def edited_calls(text: bytes) -> list[EditedCall]:
+    """In start order, each with its parent."""
+    events = sorted(_EVENT.finditer(text), key=lambda each: (float(each["start"]), -float(each["length"])))
+    calls: list[EditedCall] = []
+    open_calls: dict[int, list[tuple[float, Node]]] = {}
+    for event in events:
+        name, start_us = event["name"].decode(errors="replace"), float(event["start"])
+        node = Node(len(calls), name, thread=int(event["thread"]), schema=name * name.startswith(traits.ATEN))
+        stack = open_calls.setdefault(node.thread, [])
+        while stack and stack[-1][0] <= start_us:
+            stack.pop()
+        node.parent = stack[-1][1] if stack else None
+        stack.append((start_us + float(event["length"]), node))
+        calls.append(EditedCall(node, event))
+    return calls
+
+
+def _shown_arguments(args: dict[str, Any]) -> list[Any]:
+    """A profile does not tell tensors apart, so those of one layout count as one storage."""
+
+    def decoded(text: str, shape: Any, strides: Any, kind: str | None) -> Any:
+        if kind and not text and not kind.startswith(("Scalar", "TensorList")):
+            layout = tuple(leaves(shape or [], int)), tuple(leaves(strides, int)) if strides else None
+            return TensorRef(0, hash(layout), 0, 0, 1, "cpu", kind, *layout)
+        with suppress(TypeError, ValueError):
+            return json.loads(text + "0" * text.endswith("."))
+        return None
+
+    columns = (args.get(key, ()) for key in ("Concrete Inputs", "Input Dims", "Input Strides", "Input type"))
+    return [decoded(*each) for each in zip_longest(*columns)]
+
+
+def _operators(text: mmap.mmap) -> Iterator[tuple[bytes, bytes]]:
+    return ((found[1], found[2]) for found in _OPERATOR.finditer(text))
