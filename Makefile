@@ -11,27 +11,20 @@ NULL_GPU := NULL_GPU_COUNT=8 tests/null_gpu/run $(CUDA_VENV)/bin/python
 
 OUT ?= out/gpu-check
 
-.PHONY: proto demo test test-cuda test-slow lint bench bench-cuda gpu-check install install-cuda
+.PHONY: proto demo test test-cuda lint bench bench-cuda gpu-check install install-cuda
 
 demo: install
 	$(BIN)/etreplay record -o out/demo --iters 20 -- $(BIN)/python examples/small_gpt.py
 	$(BIN)/etreplay out/demo
 
 test: install
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not slow'
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 # The CUDA tests on the null GPU, then a part of gpu-check. bench-cuda has the other models.
 test-cuda: install-cuda
-	$(NULL_GPU) -m pytest -n 2 --dist loadfile -m 'not real_values and not slow' tests/cuda tests/null_gpu
+	$(NULL_GPU) -m pytest -n 2 --dist loadfile -m 'not real_values' tests/cuda tests/null_gpu
 	$(NULL_GPU) -m benchmarks.gpu_check --out out/null-gpu-check --seconds 1500 \
 		--part first/sample values/packed eager/pinned_loader eager/ddp
-
-# What does not fit into CI: mostly variants that each start several processes. Run it before a release.
-test-slow: install install-cuda
-	$(BIN)/python -m pytest -n 2 -m slow
-	$(NULL_GPU) -m pytest -n 2 -m 'slow and not real_values' tests/cuda
-	$(NULL_GPU) -m benchmarks.gpu_check --out out/null-gpu-check --seconds 1500 \
-		--part modes/bf16_flash eager/fsdp eager/compiled tests/layers
 
 lint: install
 	$(BIN)/ruff check .

@@ -44,15 +44,21 @@ RESIZINGS = [
 ]
 
 
-def calls_of(recording: Path) -> list[tuple]:
-    """Each op of each rank, with all that decides its work: no address, no value and no float."""
+def calls_of(recording: Path, opened: str = "") -> list[tuple]:
+    """Each op of each rank, with all that decides its work: no address, no value and no float.
+
+    Ops of the name `opened` are given as the calls inside them.
+    """
 
     def plain(values: list) -> list:
         values = map_leaves(values, TensorRef, lambda ref: (ref.dtype, ref.shape, ref.strides, ref.offset))
         return _without_floats(map_leaves(values, Packed, lambda packed: tuple(packed[1:])))
 
     job = open_job(recording)
-    graphs = (build_graph(job.read(rank), Options()) for rank in job.ranks)
+    graphs = (
+        build_graph(trace, Options(), [node.id for node in trace.nodes if node.name == opened])
+        for trace in map(job.read, job.ranks)
+    )
     return [
         (op.name, plain(op.node.inputs), [] if op.operator.reads_on_host else plain(op.node.outputs))
         for graph in graphs

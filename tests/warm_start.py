@@ -27,7 +27,18 @@ from pathlib import Path
 
 COLD = "TEST_COLD_START"  # While this variable is set, nothing is forked.
 # Python, torch or the C library reads these as it loads, so a process that changes one must start cold.
-_READ_AT_START = ("PYTHON", "TORCH", "PYTORCH", "MALLOC", "LD_", "OMP_", "MKL_", "CUDA", "NULL_GPU_COUNT")
+_READ_AT_START = (
+    "PYTHON",
+    "TORCH",
+    "PYTORCH",
+    "MALLOC",
+    "LD_",
+    "OMP_",
+    "MKL_",
+    "CUDA",
+    "CXX",
+    "NULL_GPU_COUNT",
+)
 _READ_LATER = ("PYTHONPATH", "TORCHELASTIC", "TORCH_NCCL", "TORCHINDUCTOR_CACHE_DIR", "OMP_NUM_THREADS")
 _SET_CHILD_SUBREAPER = 36
 _execute_child = subprocess.Popen._execute_child

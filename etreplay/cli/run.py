@@ -81,8 +81,7 @@ def _save(result: Result, json_path: Path | None, html_path: Path | None) -> Non
 
 
 def _show(results: list[Result], trace: str, verbose: bool) -> None:
-    from etreplay.report.replay.modes import modes_document
-    from etreplay.report.replay.summary import brief_document, full_document
+    from etreplay.report.replay.summary import brief_document, full_document, modes_document
     from etreplay.report.terminal import print_documents, print_warnings
 
     side_by_side = len(results) > 1 and not results[0].settings["dry_run"]

@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     from etreplay.report.terminal import print_document, print_warnings
     from etreplay.report.transformed import disclosure_document
     from etreplay.runtime import plugins
-    from etreplay.transforms.share.job import share_job
+    from etreplay.transforms.share.trace import share_job
 
     plugins.load_modules(args.imports or ())
     disclosure, warnings = share_job(job, args.output)

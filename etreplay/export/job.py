@@ -22,8 +22,8 @@ from etreplay.graph.build import build_graph, require_ops
 from etreplay.graph.model import Graph
 from etreplay.jobs.ranks.whole_job import check_ranks
 from etreplay.jobs.replay import communicates_alone
+from etreplay.measure.describe import op_rows
 from etreplay.measure.peers import Alone, Peers
-from etreplay.measure.rows import op_rows
 from etreplay.results.file import to_json
 from etreplay.runtime import machine, plugins
 from etreplay.trace.find.chakra_groups import group_file_for

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from etreplay.core.errors import InputError
 from etreplay.graph.model import Graph
-from etreplay.measure.rows import collective_rows
+from etreplay.measure.describe import collective_rows
 from etreplay.results.file import load_result
 from etreplay.results.model import OpRow, is_operator_benchmark
 from etreplay.trace.model import Trace

@@ -10,9 +10,8 @@ from etreplay.graph.build import build_graph, require_ops
 from etreplay.graph.collectives.agreement import agree
 from etreplay.graph.collectives.schedule import schedule_of
 from etreplay.graph.model import Graph
-from etreplay.measure.describe import coverage
+from etreplay.measure.describe import coverage, original
 from etreplay.measure.host_time.original import gap_notices
-from etreplay.measure.rows import original
 from etreplay.measure.settings import place
 from etreplay.memory.parts import estimate_memory
 from etreplay.memory.peak import check_fits

@@ -1,35 +1,44 @@
 """The parts of a result that need no timing."""
 
 from dataclasses import replace
+from statistics import median
 from typing import cast
 
 import torch
 
 from etreplay.core.notice import Notice
 from etreplay.core.options import Options
-from etreplay.graph.model import Graph
-from etreplay.measure import rows
+from etreplay.core.recorded import CallSite, Group, with_ancestors
+from etreplay.graph.collectives.schedule import sides
+from etreplay.graph.model import Graph, Op, total_bytes
+from etreplay.graph.work import bytes_moved, op_flops, synchronised
 from etreplay.measure.peers import Peers
 from etreplay.measure.settings import setting_notices
 from etreplay.measure.trial import Trial
 from etreplay.memory.parts import estimate_memory
 from etreplay.operators.domains import Saved
+from etreplay.operators.flops import has_known_cost
 from etreplay.program.lowering.lower import for_planning, lower
 from etreplay.program.model import Program
 from etreplay.program.placement import Placement
 from etreplay.results.model import (
+    CollectiveRow,
     Coverage,
     InputCounts,
+    ModuleRow,
+    OpRow,
+    Original,
     Result,
     Settings,
     Skip,
     Substitution,
+    TraceInfo,
     Verification,
     describe_row,
 )
 from etreplay.runtime.machine import environment
 from etreplay.runtime.runner import dry_plan
-from etreplay.timeline.activity import kernel_rows
+from etreplay.timeline.activity import kernel_rows, step_intervals
 from etreplay.trace.model import Trace
 
 
@@ -42,16 +51,16 @@ def describe(trace: Trace, trial: Trial, options: Options, peers: Peers) -> Resu
     }
     as_run = [op.with_number() if op.id in program.took_number else op for op in graph.ops]
     result = Result(
-        rows.trace_info(trace, graph),
+        trace_info(trace, graph),
         environment(target),
         cast(Settings, settings),
         coverage(graph, program),
-        original=rows.original(trace, graph),
+        original=original(trace, graph),
         inputs=_input_counts(program),
-        ops=rows.op_rows(replace(graph, ops=as_run)),
-        collectives=rows.collective_rows(graph, peers.groups),
+        ops=op_rows(replace(graph, ops=as_run)),
+        collectives=collective_rows(graph, peers.groups),
         verification=_verification(trace, trial, options) if options.verify else None,
-        modules=rows.module_rows(graph),
+        modules=module_rows(graph),
     )
     for row in result.ops:
         if row.node in program.skipped:
@@ -59,7 +68,7 @@ def describe(trace: Trace, trial: Trial, options: Options, peers: Peers) -> Resu
         elif row.node in program.substituted:
             row.status = "substituted"
     _add_memory_estimate(result, program)
-    result.ops += rows.missing_rows(graph)
+    result.ops += missing_rows(graph)
     result.warnings += [*trace.warnings, *graph.warnings, *program.warnings, *peers.notices(graph)]
     result.warnings += setting_notices(trace, options, program.placement)
     if (differing := trial.fixes.mismatches) and not options.verify:
@@ -123,3 +132,126 @@ def _verification(trace: Trace, trial: Trial, options: Options) -> Verification:
             checks.append("strides")
         checks += ["scalars"] if trace.knows.own_run else []
     return Verification(mismatches, trial.findings.scalars if trace.knows.own_run else [], checks)
+
+
+def trace_info(trace: Trace, graph: Graph) -> TraceInfo:
+    info = TraceInfo(trace.name, trace.digest, trace.world_size, graph.step, graph.inferred_dataflow)
+    info.salvaged, info.shared = not trace.knows.all_calls, not trace.knows.names
+    info.resized_to = trace.resized.size if trace.resized else None
+    return info
+
+
+def op_rows(graph: Graph) -> list[OpRow]:
+    timed = [node.timing.start_us for node in (*graph.spans, *(op.node for op in graph.ops)) if node.timing]
+    origin_us = min(timed, default=0.0) if graph.has_timeline else None
+    return [op_row(op, graph.rank, origin_us) for op in graph.ops]
+
+
+def op_row(op: Op, rank: int, origin_us: float | None = None) -> OpRow:
+    """`origin_us` is when the original's step began."""
+    row = OpRow(
+        rank,
+        op.id,
+        op.name,
+        kind=op.reported_kind,
+        shapes=op.shapes,
+        phase=op.context.phase,
+        scope=list(op.context.scope),
+        stream=op.stream,
+        after=[earlier.id for earlier in op.after],
+    )
+    _add_site(row, op.node.site)
+    row.flops, row.bytes, row.syncs = op_flops(op), bytes_moved(op), synchronised(op)
+    is_known = op.operator.live is not None and has_known_cost(op.name)
+    row.unknown_cost = row.kind == "compute" and bool(row.bytes) and not is_known
+    if timing := op.timing:
+        row.original_start_us = None if origin_us is None else timing.start_us - origin_us
+        row.original_host_us = timing.host_us
+        row.original_us, row.original_clock = op.original_time
+    return row
+
+
+def missing_rows(graph: Graph) -> list[OpRow]:
+    rows = []
+    for each in graph.missing:
+        row = OpRow(graph.rank, each.node, each.name, status="skipped", phase=each.context.phase)
+        row.original_us, row.original_clock = each.original_time
+        row.scope, row.unknown_cost = list(each.context.scope), True
+        row.original_host_us = each.timing.host_us if each.timing else None
+        _add_site(row, each.site)
+        rows.append(row)
+    return rows
+
+
+def _add_site(row: OpRow, site: CallSite) -> None:
+    row.source = site.source
+    if site.module:
+        row.module, row.module_class = site.module.path, site.module.type
+
+
+def module_rows(graph: Graph) -> list[ModuleRow]:
+    """The modules that the ops ran in, each after its parent."""
+    sites = [*(op.node.site for op in graph.ops), *(each.site for each in graph.missing)]
+    modules = with_ancestors(site.module for site in sites)
+    return [ModuleRow(each.path, each.type, each.parent.path if each.parent else None) for each in modules]
+
+
+def collective_rows(graph: Graph, groups: dict[int, Group] | None) -> list[CollectiveRow]:
+    """`groups` has the group of each node, where the ranks have agreed on them."""
+    return [
+        _collective_row(op, graph.rank, (groups[op.id] if groups else op.collective.groups[0]).ranks)
+        for op in graph.ops
+        if op.collective
+    ]
+
+
+def original(trace: Trace, graph: Graph) -> Original:
+    """The original's time for the selected step, and where that comes from."""
+    if not trace.knows.own_run:
+        return Original(source="resized")
+    found = Original(peak_bytes=graph.memory.peak_bytes if graph.memory else None)
+    timings = [op.node.timing for op in graph.ops if op.node.timing]
+    if trace.baseline and (timings or not trace.knows.true_dataflow):
+        found.source = found.op_source = trace.baseline.source
+        found.linked = len(timings) / len(graph.ops) if graph.ops else None
+        found.device, found.steps = trace.baseline.device, trace.baseline.steps
+        if trace.baseline.has_timeline and (intervals := step_intervals(trace, graph)):
+            found.step_ms = found.profiled_step_ms = sum(end - start for start, end in intervals) / 1e3
+    if trace.recording:
+        saved = trace.recording.environment
+        found.device = saved["device"] if isinstance(saved.get("device"), str) else found.device
+        found.threads = saved["threads"] if type(saved.get("threads")) is int else None
+        if trace.recording.step_ms and graph.subgraph is None:
+            found.step_ms, found.steps = median(trace.recording.step_ms), len(trace.recording.step_ms)
+            if cycle := trace.recording.cycle:
+                found.step_ms, found.cycle_steps = found.step_ms + cycle.extra_ms, cycle.steps
+            found.waited = trace.recording.waited
+            found.source, found.page_faults = "unprofiled", trace.recording.page_faults
+            found.mode = trace.recording.timed_mode
+    return found
+
+
+def _collective_row(op: Op, rank: int, members: tuple[int, ...]) -> CollectiveRow:
+    assert op.collective is not None
+    inputs, outputs = sides(op)
+    kind = op.collective.kind
+    size = total_bytes(inputs if kind == "all_to_all" else max(inputs, outputs, key=total_bytes))
+    if kind in ("gather", "scatter") and not (inputs and outputs):
+        size *= len(members)
+    dtype = next((value.dtype for value in inputs + outputs), None)
+    row = CollectiveRow(rank, op.id, kind, list(members), size, dtype=dtype)
+    if kind == "all_to_all" and rank in members:
+        row.sent_bytes = size - _own_share(op, members.index(rank), len(members))
+    if timing := op.timing:
+        row.original_us = sum(kernel.duration_us for kernel in timing.kernels) or None
+    return row
+
+
+def _own_share(op: Op, position: int, members: int) -> int:
+    assert op.collective is not None
+    inputs, splits = op.args[0], op.collective.input_splits
+    if op.collective.form == "all_to_all":
+        return total_bytes(inputs[position : position + 1])
+    if not splits:
+        return total_bytes(inputs) // members
+    return total_bytes(inputs) * sum(splits[position : position + 1]) // max(sum(splits), 1)

@@ -14,7 +14,7 @@ from etreplay.recorder.observe.traced_step import Tracer
 from etreplay.recorder.plan import Plan, Saved
 from etreplay.recorder.process import describe_environment, describe_groups, rank_and_world_size
 from etreplay.recorder.step_times import Cycle, StepTimes, find_cycle, is_steady
-from etreplay.torch_private.compiling import compilations, compiled_mode
+from etreplay.torch_private.frames import compilations, compiled_mode
 from etreplay.torch_private.profiler import is_profiling
 from etreplay.trace.model import Cycle as RecordedCycle
 from etreplay.trace.recording.notes import Sidecar

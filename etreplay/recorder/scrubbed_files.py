@@ -12,7 +12,7 @@ from etreplay.core.collector import collector_paused
 from etreplay.core.files import Patch
 from etreplay.core.recorded import TensorRef
 from etreplay.trace.et.raw import EditedNode, RawTrace
-from etreplay.trace.kineto.raw import edited_calls, without_host_names
+from etreplay.trace.kineto.raw import edited_calls, with_valid_names, without_host_names
 from etreplay.transforms.scrub import places_views, scrub
 from etreplay.transforms.scrub.magnitudes import value_positions
 
@@ -33,7 +33,8 @@ def scrub_trace(path: Path, notes: dict[int, dict[str, Any]], keeps_data: bool) 
 
 
 def scrub_profile(path: Path, keeps_data: bool) -> None:
-    _rewrite(path, lambda text: without_host_names(text) + ([] if keeps_data else _profile_patches(text)))
+    patchers = [without_host_names, with_valid_names, *([] if keeps_data else [_profile_patches])]
+    _rewrite(path, lambda text: [patch for patcher in patchers for patch in patcher(text)])
 
 
 @collector_paused()

@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from etreplay.core.recorded import describe_site
 from etreplay.report.document import Document, Listing, Section, Table, Tone, clipped, first_lines, part_note
 from etreplay.report.replay.facts import describe_original, origin_words
-from etreplay.report.replay.kernels import kernel_table
 from etreplay.report.replay.memory import describe_peak
-from etreplay.report.replay.sections import cause_lines, place_of
+from etreplay.report.replay.sections import cause_lines, kernel_table, place_of
 from etreplay.report.units import counted, duration, durations, percent, rate, size, step_time
 from etreplay.results.inspection import Activity, Inspection, OpCost, RankInspection
 from etreplay.results.model import KernelRow, Memory, Original

@@ -13,7 +13,6 @@ from etreplay.core.files import FINISHED_DRAFT, StrPath, uncompressed_name, why_
 from etreplay.core.notice import Notice
 from etreplay.core.text import printable
 from etreplay.trace.et.resources import Resources, resource_folders
-from etreplay.trace.find import companions
 from etreplay.trace.find.chakra_groups import ChakraGroups
 from etreplay.trace.find.listing import TRACE_KINDS, Entry, Kind, Listing, list_beside, list_path
 from etreplay.trace.find.profile_windows import choose_window
@@ -21,10 +20,16 @@ from etreplay.trace.find.ranks import (
     Profile,
     TraceFile,
     assign_ranks,
+    attach_profiles,
+    attach_sidecars,
+    is_named_as_profile,
     is_named_for_a_rank,
     named_rank,
     profiles_among,
+    seems_to_go_with,
     trace_pid,
+    unusable_files,
+    unused_sidecars,
 )
 from etreplay.trace.model import Node, Trace
 from etreplay.trace.parsing.source import Source
@@ -119,8 +124,8 @@ def open_job(path: StrPath, kineto: StrPath | None = None, step: int | str | Non
     if kineto is not None:
         profiles = _named_profiles(Path(kineto))
     all_traces = _traces(entries)
-    companions.attach_profiles(traces, profiles)
-    companions.attach_sidecars(traces, all_traces, entries)
+    attach_profiles(traces, profiles)
+    attach_sidecars(traces, all_traces, entries)
     unusable = _unusable(traces, inside, beside)
     warnings += [Notice("unreadable_file", message) for message in unusable.values()]
     if path.is_dir() and any(path.glob(f"{FINISHED_DRAFT}*")):
@@ -165,7 +170,7 @@ def input_files(path: StrPath, kineto: StrPath | None = None) -> list[Path]:
     for named in tuple(found):
         with suppress(InputError):
             listing = list_path(named)
-            found += companions.unusable_files(listing)
+            found += unusable_files(listing)
             found += [entry.source.on_disk.path for entry in listing.entries if entry.kind is not Kind.OTHER]
     return found
 
@@ -183,11 +188,9 @@ def _files_read(files: dict[int, RankFiles], entries: list[Entry], named: list[P
 
 def _unusable(traces: list[TraceFile], inside: Listing, beside: Listing) -> dict[Path, str]:
     near = {
-        path: message
-        for path, message in companions.unusable_files(beside).items()
-        if companions.seems_to_go_with(path, traces[0])
+        path: message for path, message in unusable_files(beside).items() if seems_to_go_with(path, traces[0])
     }
-    return companions.unused_sidecars(traces, inside) | companions.unusable_files(inside) | near
+    return unused_sidecars(traces, inside) | unusable_files(inside) | near
 
 
 def _nodes_by_rank(by_rank: dict[int, TraceFile], beside: list[Entry]) -> Iterator[tuple[int, list[Node]]]:
@@ -216,8 +219,8 @@ def _traces_of_profile(
     """The traces beside `path`, if any, where it is a Kineto profile. Otherwise raises, saying what it is."""
     label = printable(path)
     profiles = profiles_among(inside.entries)
-    unusable = companions.unusable_files(inside)
-    lacks_only_profiles = profiles and all(map(companions.is_named_as_profile, unusable))
+    unusable = unusable_files(inside)
+    lacks_only_profiles = profiles and all(map(is_named_as_profile, unusable))
     if unusable and path not in unusable and not lacks_only_profiles:
         listed = " ".join(list(unusable.values())[:3])
         raise InputError(
@@ -230,10 +233,10 @@ def _traces_of_profile(
     if not profiles:
         raise InputError(f"{label}: {_what_it_is(path, inside)}")
     nearby = _traces(beside.entries)
-    companions.attach_sidecars(nearby, nearby, beside.entries)
+    attach_sidecars(nearby, nearby, beside.entries)
     traces = [found for found in nearby if any(_is_one_run(found, profile) for profile in profiles)]
     if not traces:
-        for other, message in companions.unusable_files(beside).items():
+        for other, message in unusable_files(beside).items():
             if other.name.partition(".")[0] == path.name.partition(".")[0]:
                 raise InputError(f"{label}: the trace beside this Kineto profile cannot be read. {message}")
         return []
@@ -277,7 +280,7 @@ def _job_of_profiles(
             f"{window[min(window)].source.label}; name a file or give --step for another."
         )
         warnings.append(Notice("several_profiles", message))
-    unusable = companions.unusable_files(inside)
+    unusable = unusable_files(inside)
     warnings += [Notice("unreadable_file", message) for message in unusable.values()]
     inputs = [path, *unusable, *(each.source.on_disk.path for each in profiles)]
     groups = ChakraGroups([], lambda: iter(()))
@@ -306,7 +309,7 @@ def _what_it_is(path: Path, inside: Listing) -> str:
 def _named_profiles(path: Path) -> list[Profile]:
     listing = list_path(path)
     profiles = profiles_among(listing.entries)
-    if not profiles and (unusable := companions.unusable_files(listing)):
+    if not profiles and (unusable := unusable_files(listing)):
         raise InputError(next(iter(unusable.values())))
     if not profiles:
         raise InputError(

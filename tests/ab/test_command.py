@@ -116,7 +116,6 @@ def test_a_slower_trace_fails_the_gate_and_names_its_op(traces, watch, tmp_path)
     assert not watch.left_running()
 
 
-@pytest.mark.slow
 def test_without_room_for_two_they_run_one_at_a_time_until_the_budget_ends(
     traces, watch, monkeypatch, capsys
 ):
@@ -146,7 +145,6 @@ def test_an_interpreter_that_dies_at_once_is_exit_3(traces, capsys):
 
 
 @pytest.mark.parametrize(("fault", "reason"), [("spin", "kept the CPU busy"), ("full", "do not fit")])
-@pytest.mark.slow
 def test_workers_that_cannot_share_the_machine_are_noticed(traces, watch, monkeypatch, fault, reason):
     monkeypatch.setattr(rounds, "_HELPER_START_SECONDS", 0.1)
     monkeypatch.setattr(rounds, "_BUSY_SECONDS", 0.0)
@@ -187,7 +185,6 @@ def test_bad_usage_is_exit_2_before_any_worker_starts(traces, capsys, monkeypatc
 
 
 @pytest.mark.parametrize(("fault", "state"), [("hang", "did nothing"), ("loop", "did not answer")])
-@pytest.mark.slow
 def test_the_budget_ends_a_hung_worker(fault, state, traces, watch, capsys, monkeypatch):
     monkeypatch.setattr(usage, "_IDLE_SECONDS", 2)
     monkeypatch.setattr(usage, "_FIRST_CALL_SECONDS", 60 if fault == "hang" else 10)

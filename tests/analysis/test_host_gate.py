@@ -55,7 +55,7 @@ def test_without_a_profile_the_recorded_steps_tell():
     assert etreplay.compare(base, slightly).passed and not etreplay.compare(base, far).passed
 
 
-@pytest.mark.parametrize("gate", ["compare", pytest.param("ab", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("gate", ["compare", "ab"])
 def test_a_slow_loader_fails_the_gate(gate, tmp_path):
     x = torch.ones(64, 64)
     sides = [recorded(lambda s=s: (time.sleep(s), x @ x), tmp_path / f"{s}") for s in (0, 0.05)]

@@ -63,9 +63,7 @@ def base(tmp_path_factory):
     return dry_run(training(), tmp_path_factory.mktemp("base"))
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name == "lstm" else pytest.mark.slow) for name in WORKLOADS]
-)
+@pytest.mark.parametrize("name", WORKLOADS)
 def test_a_second_recording_is_the_same_work(name, tmp_path):
     sides = [dry_run(WORKLOADS[name].build(), tmp_path / side) for side in "ab"]
     found = etreplay.compare(*sides, by="work", threshold=0, memory_threshold="1%")

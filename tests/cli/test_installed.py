@@ -40,7 +40,7 @@ def source(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_replays_a_trace_outside_the_checkout(source, origin, tmp_path):
     # Without isolation the build needs no package index, so this test also runs offline.
     pip, flags = (sys.executable, "-m", "pip"), ("-q", "--no-deps", "--no-build-isolation")

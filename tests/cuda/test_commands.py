@@ -20,7 +20,6 @@ TRACES = ROOT / "traces"
 
 
 @pytest.mark.parametrize(("name", "repeats"), [("gpt2", 1), ("resnet", 2)])
-@pytest.mark.slow
 def test_a_cpu_trace_moves_to_the_gpu(name, repeats):
     result = etreplay.replay(TRACES / name, device="cuda", iters=2, repeats=repeats, verify=True)
     assert_whole(result)
@@ -43,7 +42,6 @@ def test_a_script_with_two_streams(tmp_path):
     assert calls == ["fork", "record", "switch", "wait", "hold", "join"] and len(run_alone(script)) == 2
 
 
-@pytest.mark.slow
 def test_a_script_for_a_transformer(tmp_path):
     trace = record_plain(WORKLOADS["gpt2"].build("cuda"), tmp_path)
     script = export(trace, "python", tmp_path / "step.py")
@@ -74,7 +72,6 @@ def test_an_unmodified_script_is_recorded_and_each_mode_gets_a_process_that_neve
         assert result.settings["device"] == "cuda" and "profiler_attached" not in codes(result)
 
 
-@pytest.mark.slow
 def test_ab_of_eager_mode_against_a_cuda_graph(tmp_path):
     square = torch.randn(256, 256, device="cuda")
     trace = record_plain(lambda: [square @ square for _ in range(20)], tmp_path / "trace")

@@ -114,7 +114,6 @@ def convolutions(profile):
 
 
 @pytest.mark.parametrize(("width", "channels_last"), [(128, True), (8, False)])
-@pytest.mark.slow
 def test_convolutions_get_the_layout_that_a_compiled_model_has(tmp_path, width, channels_last):
     model = nn.Sequential(
         nn.Conv2d(3, width, 3, bias=False), nn.ReLU(), nn.Conv2d(width, width, 3, bias=False)

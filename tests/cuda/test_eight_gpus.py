@@ -6,7 +6,6 @@ from tests.distributed.test_launch import replay_public
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 8, reason="needs eight GPUs")]
 
 
-@pytest.mark.slow
 def test_the_public_dlrm_lacks_only_fbgemm(corpus):
     result = replay_public(corpus / "dlrm-8-ranks", "cuda")
     assert {skip.name.partition("::")[0] for skip in result.coverage.skipped} == {"fbgemm"}

@@ -66,7 +66,6 @@ def test_a_profile_of_the_gpu_alone_is_described(tmp_path):
     assert len(inspection.ranks[0].kernels) == 3 and inspection.ranks[0].activity.on_gpu
 
 
-@pytest.mark.slow
 def test_a_profile_from_an_h100_launches_the_same_kinds_of_kernel(corpus, tmp_path):
     path = corpus / "profiles-with-shapes/h100-qwen1.5-0.5b.json.gz"
     result = etreplay.replay(path, iters=1, warmup=0, strict=True, profile=tmp_path / "replay.json")

@@ -53,7 +53,6 @@ def test_an_input_that_was_pinned_already_is_not_pinned_again(tmp_path):
 
 @pytest.mark.parametrize("mode", ["eager", "cuda-graph", "pt2"])
 @pytest.mark.parametrize("download", [True, False])
-@pytest.mark.slow
 def test_the_host_waits_for_a_copy_before_it_uses_the_memory(tmp_path, monkeypatch, mode, download):
     monkeypatch.setenv("NULL_GPU_KERNEL_US", "20000")  # About what the product takes on a real GPU.
     large, on_host = torch.randn(8192, 8192, device="cuda"), torch.zeros(8192).pin_memory()

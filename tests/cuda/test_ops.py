@@ -26,7 +26,6 @@ def test_every_call_runs_in_cuda_graph_mode(trace, tmp_path):
     assert all(row["reason"] is None and row["call_us"] > 0 for row in named(result, "mm"))
 
 
-@pytest.mark.slow
 def test_all_four_modes_side_by_side(trace, tmp_path):
     modes = ["eager", "pt2", "cuda-graph", "pt2-cuda-graph"]
     ops(
@@ -57,7 +56,6 @@ def test_flushed_calls_in_nvtx_ranges(trace, tmp_path, monkeypatch, mode):
     assert sorted(pushed) == sorted(2 * [row["nvtx"] for row in rows])
 
 
-@pytest.mark.slow
 def test_a_profile_alone(trace, tmp_path):
     result = ops(profile_alone(trace), tmp_path)
     assert result["settings"]["device"] == "cuda"

@@ -8,7 +8,7 @@ import torch
 import etreplay
 from etreplay.analysis.breakdown.original import coverage_by_time
 from etreplay.cli.main import main
-from etreplay.measure.ops import timer
+from etreplay.measure.ops import calls
 from etreplay.runtime import profiling
 from tests.cuda.steps import replayed, rewrite
 from tests.ops.benchmarking import ops
@@ -120,7 +120,7 @@ def test_batches_of_other_shapes_are_no_mismatch(tmp_path):
 
 def test_no_op_is_timed_after_the_profiler_has_attached(trace, tmp_path, monkeypatch):
     order = []
-    for module, name in ((profiling, "activities"), (timer, "time_once")):
+    for module, name in ((profiling, "activities"), (calls, "time_once")):
         original = getattr(module, name)
         monkeypatch.setattr(
             module, name, lambda *args, call=original: order.append(call.__name__) or call(*args)

@@ -20,7 +20,7 @@ def replay_whole(path, mode):
     [
         "simple-add",
         "linear",
-        pytest.param("gpt2-large", marks=[pytest.mark.slow, pytest.mark.takes_minutes]),
+        pytest.param("gpt2-large", marks=pytest.mark.takes_minutes),
         *RESNETS,
     ],
 )
@@ -31,12 +31,10 @@ def test_eagerly(corpus, name):
 
 
 @pytest.mark.parametrize("name", RESNETS)
-@pytest.mark.slow
 def test_as_cuda_graphs(corpus, name):
     assert replay_whole(corpus / name, "cuda-graph").plan["captured_share"] > 0.95
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["pt2", "pt2-cuda-graph"])
 @pytest.mark.parametrize("name", RESNETS)
 @pytest.mark.takes_minutes

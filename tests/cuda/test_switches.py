@@ -71,7 +71,6 @@ def test_a_fresh_process_gets_the_switches_that_its_caller_has_set(tmp_path):
     assert "profiler_attached" not in codes(result) and "tf32" in last_step(profile)[-1]["name"]
 
 
-@pytest.mark.slow
 def test_a_caller_that_set_fp32_precision(tmp_path):
     command = Command("-c", NEW_STYLE, tmp_path).finish()
     assert command.stdout.split() == ["0", "tf32", "1", "tf32"], command.stderr

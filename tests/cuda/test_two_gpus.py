@@ -27,7 +27,6 @@ def test_the_recorder_times_the_busiest_gpu(tmp_path):
     assert recorded_step_ms(step, tmp_path) == pytest.approx(20, rel=0.2)
 
 
-@pytest.mark.slow
 def test_nccl_replays_every_kind_of_collective(tmp_path):
     job = tmp_path / "job"
     recording = Command(

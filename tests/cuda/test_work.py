@@ -56,7 +56,6 @@ def test_a_runner_without_a_gpu_fails_an_added_item(tmp_path):
     assert (found.ops[0].name, found.ops[0].module) == ("aten::item", "0.1")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(WORKLOADS.keys() - {"expert_routing", "kv_sampling"}))
 def test_a_second_recording_is_the_same_work(name, tmp_path):
     sides = [dry_run(WORKLOADS[name].build("cuda"), tmp_path / side) for side in "ab"]
@@ -64,7 +63,6 @@ def test_a_second_recording_is_the_same_work(name, tmp_path):
     assert found.passed and found.same_work
 
 
-@pytest.mark.slow
 def test_repeats_time_a_reference_on_the_gpu(tmp_path):
     result = etreplay.replay(recorded(training(device="cuda"), tmp_path), repeats=2, iters=2)
     assert [sum(turn.steps for turn in turns) for turns in result.step.reference] == [2, 2]

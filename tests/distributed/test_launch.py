@@ -62,7 +62,6 @@ def test_one_command_replays_a_folder_in_fresh_processes(tmp_path):
     assert all(len(row.repeats_us) == 2 for row in result.collectives)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("job", ["traces/ddp", "tests/trace/profiles/rank-steps"])
 def test_two_torchrun_agents_give_one_result(tmp_path, job):
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -91,7 +90,6 @@ def test_two_torchrun_agents_give_one_result(tmp_path, job):
     assert len(load_result(tmp_path / "result0.json").step.rank_median_ms) == 2
 
 
-@pytest.mark.slow
 def test_a_killed_rank_is_named(tmp_path):
     plugin, _, collective = troubled_job(tmp_path, "time.sleep(0.5); os.kill(os.getpid(), signal.SIGKILL)")
     command = replay_troubled(tmp_path, plugin).finish()
@@ -110,7 +108,6 @@ def test_a_killed_rank_is_named(tmp_path):
     ],
     ids=["stalls", "freezes", "raises"],
 )
-@pytest.mark.slow
 def test_a_rank_in_trouble_ends_the_job(tmp_path, trouble, expected):
     plugin, node, collective = troubled_job(tmp_path, trouble)
     pattern = expected.format(node=node, collective=collective).replace("(", r"\(").replace(")", r"\)")
@@ -139,7 +136,6 @@ def replay_public(folder, device="cpu"):
         return worker.result()
 
 
-@pytest.mark.slow
 def test_the_public_dlrm_replays_on_eight_ranks(corpus):
     result = replay_public(corpus / "dlrm-8-ranks")
     assert {skip.name.partition("::")[0] for skip in result.coverage.skipped} == {"fbgemm"}
@@ -149,7 +145,6 @@ def test_the_public_dlrm_replays_on_eight_ranks(corpus):
         assert all(row.replay_us and row.original_us for row in rows)
 
 
-@pytest.mark.slow
 def test_the_public_ring_replays(corpus):
     result = replay_public(corpus / "chakra-synthetic/ring")
     assert len(result.collectives) == 8 * 28 and all(row.replay_us for row in result.collectives)

@@ -1,7 +1,5 @@
 """The memory of collectives' buffers."""
 
-import pytest
-
 import etreplay
 from benchmarks.generated_job import RankTrace
 from etreplay.cli.main import main
@@ -18,7 +16,6 @@ def test_the_estimate_holds_them(tmp_path, capsys):
     assert main(["inspect", str(tmp_path)]) == 0 and "1.00 GiB" in capsys.readouterr().out
 
 
-@pytest.mark.slow
 def test_they_do_not_outlive_their_calls(tmp_path):
     for rank in range(2):
         trace = RankTrace(rank, {"0": [0, 1]})

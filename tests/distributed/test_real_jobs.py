@@ -107,7 +107,6 @@ def test_ddp_replays_compiled(two_ranks):
         assert calls_in(two_ranks / f"pt2.profile.rank{rank}.json") == recorded
 
 
-@pytest.mark.slow
 def test_four_ranks_find_their_subgroups(tmp_path):
     plan = [["record", "subgroups", tmp_path / recorder, recorder] for recorder in ("plain", "etreplay")]
     plan += [replay_step(tmp_path / name, tmp_path, name) for name in ("plain", "etreplay")]

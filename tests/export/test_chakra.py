@@ -144,7 +144,6 @@ def test_it_reads_back_and_replays_whole(tmp_path, name):
     assert rows[0] == rows[1]
 
 
-@pytest.mark.slow
 def test_a_job_has_a_file_per_rank_and_replays(tmp_path, request):
     trace = request.config.rootpath / "traces/ddp"
     export(trace, "chakra", tmp_path / "job.et")

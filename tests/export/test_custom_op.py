@@ -46,7 +46,6 @@ def test_it_is_benchmarked_alone(trace, tmp_path):
     assert (row["name"], row["status"]) == (OP, "replayed")
 
 
-@pytest.mark.slow
 def test_its_script_needs_the_operator_but_not_the_rules(trace, tmp_path):
     script = export(trace, "python", tmp_path / "step.py", "--import", EXAMPLE)
     lines = Path(EXAMPLE).read_text().partition("@ragged_sum.register_fake")[0].splitlines(keepends=True)

@@ -69,7 +69,6 @@ def test_the_script_needs_only_torch_and_times_itself(tmp_path, request):
     assert len(run_alone(script)) == 2
 
 
-@pytest.mark.slow
 def test_ddp_runs_on_two_ranks(tmp_path, request):
     script = export(request.config.rootpath / "traces/ddp", "python", tmp_path / "step.py", "--threads", 1)
     assert "= all_reduce_" in script.read_text()
@@ -126,7 +125,6 @@ def test_every_built_in_substitute_loads_from_its_copy(tmp_path):
     subprocess.run([sys.executable, "-c", WITHOUT_ETREPLAY, tmp_path / "all.py"], check=True)
 
 
-@pytest.mark.slow
 def test_a_gpu_trace_becomes_a_script_with_substitutes(corpus, tmp_path):
     trace = corpus / "resnet-1.1.1"
     flags = ["--device", "cpu", "--dry-run"]
@@ -236,7 +234,6 @@ def step(x):
 
 
 @pytest.mark.parametrize("name", SUBSTITUTES)
-@pytest.mark.slow
 def test_a_users_substitute_runs_in_the_script(tmp_path, name):
     script = with_plugin(tmp_path, name, SUBSTITUTES[name])
     command = [sys.executable, "-c", WITHOUT_ETREPLAY, script, "--iters", "2", "--warmup", "0"]
@@ -258,7 +255,6 @@ rules.substitute("lib::sociable")(lambda x: x * TWO + neighbour.ONE)
     assert len(run_alone(script)) == 2
 
 
-@pytest.mark.slow
 def test_the_script_imports_a_file_by_its_path(tmp_path):
     script = export(observe(torch.randn(4).sin, tmp_path), "python", tmp_path / "step.py")
     (tmp_path / "lib").mkdir()

@@ -168,7 +168,6 @@ def test_ops_that_ran_while_compiling_are_left_out(tmp_path, dynamic):
 
 
 @pytest.mark.parametrize("profiled", [True, False])
-@pytest.mark.slow
 def test_inductors_fused_kernels_lower_coverage(tmp_path, profiled):
     square = torch.randn(512, 512)
     function = torch.compile(lambda: (square @ square[:, :64]).sin().cos().sum() + square.tan().exp().sum())

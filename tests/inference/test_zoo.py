@@ -8,7 +8,6 @@ from benchmarks.zoo import WORKLOADS
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-@pytest.mark.slow
 def test_a_profile_gives_the_ops_and_the_memory_of_the_trace(tmp_path, name, one_thread):
     traced, inferred = map(etreplay.load, record_both(WORKLOADS[name].build(), tmp_path))
     assert computing_ops(inferred.graph()._graph) == computing_ops(traced.graph()._graph)

@@ -11,8 +11,8 @@ from etreplay import rules
 from etreplay.cli.main import main
 from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
-from etreplay.measure.ops import timer
-from etreplay.measure.ops.single import SingleOps
+from etreplay.measure.ops import calls
+from etreplay.measure.ops.distinct import SingleOps
 from etreplay.measure.settings import place
 from etreplay.trace.job import open_job
 from tests.observe import observe
@@ -119,15 +119,15 @@ def test_bad_usage(training, tmp_path, capsys, flags, advice):
 
 
 def test_the_cache_is_flushed_before_each_separate_call(training, tmp_path, monkeypatch):
-    events, flusher, time_once = [], timer._flusher, timer.time_once
+    events, flusher, time_once = [], calls._flusher, calls.time_once
 
     def watched_flusher(device):
         flush = flusher(device)
-        assert flush.__self__.nbytes > timer.cpu_cache_bytes()
+        assert flush.__self__.nbytes > calls.cpu_cache_bytes()
         return lambda: (events.append("flush"), flush())
 
-    monkeypatch.setattr(timer, "_flusher", watched_flusher)
-    monkeypatch.setattr(timer, "time_once", lambda *args: (events.append("call"), time_once(*args))[1])
+    monkeypatch.setattr(calls, "_flusher", watched_flusher)
+    monkeypatch.setattr(calls, "time_once", lambda *args: (events.append("call"), time_once(*args))[1])
     [row] = ops(training, tmp_path, "--name", "tanh", "--cache", "flushed")["ops"]
     assert events == ["flush", "call"] * 2
     assert row["calls_per_sample"] == 1
@@ -137,10 +137,10 @@ def test_the_cache_is_flushed_before_each_separate_call(training, tmp_path, monk
 def test_in_place_calls_in_a_row_stay_normal(tmp_path, monkeypatch, factor):
     x = torch.randn(16)
     trace = observe(lambda: (torch.ops.aten.mul_.Scalar(x, factor), x.neg_()), tmp_path)
-    monkeypatch.setattr(timer, "_SAMPLE_MS", 1e9)  # So that only the values limit the calls.
+    monkeypatch.setattr(calls, "_SAMPLE_MS", 1e9)  # So that only the values limit the calls.
     result = ops(trace, tmp_path)
     assert 1 < named(result, "mul_")[0]["calls_per_sample"] <= 7
-    assert named(result, "neg_")[0]["calls_per_sample"] == timer._MOST_CALLS
+    assert named(result, "neg_")[0]["calls_per_sample"] == calls._MOST_CALLS
 
 
 def test_indices_made_by_earlier_ops_are_valid_alone(tmp_path):
@@ -194,7 +194,6 @@ def test_collectives_are_listed_but_not_timed(tmp_path, request):
     assert len(reasons) == 1 and "--ops comms" in reasons.pop()
 
 
-@pytest.mark.slow
 def test_repeats_run_apart_and_can_be_compared(training, tmp_path, capsys):
     result = ops(training, tmp_path, "--name", "addmm", "--repeats", 3)
     assert len(result["step"]["samples_ms"]) == len(result["ops"][0]["repeats_us"]) == 3
@@ -211,12 +210,8 @@ def test_repeats_run_apart_and_can_be_compared(training, tmp_path, capsys):
 
 
 def test_modes_side_by_side(training, tmp_path, capsys, monkeypatch):
-    from etreplay.measure.ops import calls as measure
-
-    runners, make_runner = [], measure.make_runner
-    monkeypatch.setattr(
-        measure, "make_runner", lambda *args: runners.append(make_runner(*args)) or runners[-1]
-    )
+    runners, make_runner = [], calls.make_runner
+    monkeypatch.setattr(calls, "make_runner", lambda *args: runners.append(make_runner(*args)) or runners[-1])
     ops(training, tmp_path, "--name", "addmm", "--name", "t", "--top", 1, "--mode", "eager,pt2")
     eager, compiled = (json.loads((tmp_path / f"ops.{mode}.json").read_text()) for mode in ("eager", "pt2"))
     assert eager["ops"][0]["node"] == compiled["ops"][0]["node"]

@@ -78,7 +78,6 @@ def test_a_short_script_gets_a_trace_and_the_timings_that_there_was_room_for(tmp
     assert result.labels("Optimizer.step") == ["Optimizer.step#Adam.step"]
 
 
-@pytest.mark.slow
 def test_a_single_step_of_training_is_explained(tmp_path):
     with pytest.raises(InputError, match="ended after 1 step, of which none could be traced"):
         run(*script("train()"))

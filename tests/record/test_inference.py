@@ -9,7 +9,7 @@ import torch
 import etreplay
 from etreplay.cli.main import main
 from etreplay.core.errors import InputError
-from etreplay.recorder.steps import stopping
+from etreplay.recorder.steps import script as recording
 from tests.record.files import Recorded, files_of, listing
 from tests.record.scripts import SHORT, TORCHRUN, run, script
 from tests.replaying import assert_whole, codes, names
@@ -49,7 +49,6 @@ def test_a_call_of_the_outermost_module_is_a_step(capfd):
     assert len(Recorded(Path("out")).sidecar["step_ms"]) == 2 and "short_recording" not in codes(result)
 
 
-@pytest.mark.slow
 def test_a_step_is_a_round_of_all_the_models_that_take_turns(capfd):
     loop = """
         head, warm_up = nn.Bilinear(4, 4, 1), nn.LazyConv1d(2, 1)
@@ -64,7 +63,6 @@ def test_a_step_is_a_round_of_all_the_models_that_take_turns(capfd):
     assert names(replayed()) == ["linear", "gelu", "linear", "bilinear"]
 
 
-@pytest.mark.slow
 def test_a_step_with_an_update_by_hand_includes_its_backward_pass():
     loop = """
         for _ in range(10):
@@ -77,7 +75,6 @@ def test_a_step_with_an_update_by_hand_includes_its_backward_pass():
     assert {"gelu", "gelu_backward", "sub_"} <= set(names(replayed()))
 
 
-@pytest.mark.slow
 def test_evaluation_before_training_is_not_taken_for_the_steps():
     loop = """
         with torch.no_grad():
@@ -92,7 +89,6 @@ def test_evaluation_before_training_is_not_taken_for_the_steps():
 
 
 @pytest.mark.parametrize("steps, timed, profiled", [(1, 0, False), (3, 1, False), (5, 2, True)])
-@pytest.mark.slow
 def test_too_few_steps_give_a_trace_and_the_times_that_there_was_room_for(steps, timed, profiled, capfd):
     assert run(*script(f"with torch.no_grad():\n  for _ in range({steps}): model(x)", MODEL)) == 0
     assert f"{timed} could be timed" in capfd.readouterr().err
@@ -103,7 +99,6 @@ def test_too_few_steps_give_a_trace_and_the_times_that_there_was_room_for(steps,
 
 
 @pytest.mark.parametrize("convert", ["script(model)", "trace(model, x)"])
-@pytest.mark.slow
 def test_a_torchscript_model_is_converted_undisturbed_and_recorded(convert, capfd):
     loop = f"model = torch.jit.{convert}\nwith torch.no_grad():\n  for _ in range(12): model(x)"
     assert run(*script(loop, MODEL), options=("--warmup", "5", *SHORT[2:])) == 0
@@ -128,13 +123,11 @@ def test_a_serving_thread_takes_over_from_the_one_that_warmed_up():
     assert "short_recording" not in codes(result) and all(op.original_us for op in result.ops)
 
 
-@pytest.mark.slow
 def test_calls_on_threads_that_are_not_followed_are_counted(capfd):
     assert run(*script(SERVING.format([1] * 20), MODEL)) == 0
     assert "20 more calls on other threads" in capfd.readouterr().err
 
 
-@pytest.mark.slow
 def test_generate_without_options_gives_a_call_of_the_model():
     assert run(*script("", GENERATE)) == 0
     assert {"transformer.h.1.mlp.c_fc", "lm_head"} <= {op.module for op in replayed().ops}
@@ -157,7 +150,6 @@ def test_generate_as_the_step_tells_the_prefill_from_each_decode(capsys):
 
 
 @pytest.mark.parametrize("name", ["predict", "Engine.run", "serving.Engine.run", "__main__.predict"])
-@pytest.mark.slow
 def test_any_function_or_method_can_be_the_step(name):
     Path("serving.py").write_text(
         "class Engine:\n  @staticmethod\n  def run(model, x): return model(x).argmax(1)"
@@ -173,7 +165,6 @@ def test_any_function_or_method_can_be_the_step(name):
     assert names(replayed())[-1] == "argmax"
 
 
-@pytest.mark.slow
 def test_a_coroutine_is_a_step_until_it_returns():
     loop = """
         import asyncio, inspect
@@ -202,7 +193,6 @@ def test_a_name_that_makes_no_steps_is_explained(name, message):
         run(*script(body, MODEL), options=("--step-on", name))
 
 
-@pytest.mark.slow
 def test_stop_ends_an_endless_script_and_lets_it_clean_up(capfd):
     loop = "try:\n  while True: train()\nfinally:\n  print('cleaned up')"
     assert run(*script(loop), options=(*SHORT, "--stop")) == 0
@@ -226,7 +216,6 @@ def test_stop_ends_all_ranks_after_the_same_step(capfd):
     assert first == second and listing(Path("out")) == files_of(0, 1)
 
 
-@pytest.mark.slow
 def test_an_optimizers_closure_is_part_of_its_step():
     loop = """
         def loss():
@@ -241,7 +230,6 @@ def test_an_optimizers_closure_is_part_of_its_step():
     assert [name for name in names(replayed()) if name in ("linear", "sum")] == ["linear", "sum", "sum"]
 
 
-@pytest.mark.slow
 def test_uncompiled_times_the_compiled_step_and_traces_every_op():
     loop = """
         compiled = torch.compile(lambda: model(x).sin().cos())
@@ -266,11 +254,11 @@ def test_uncompiled_times_the_compiled_step_and_traces_every_op():
 
 def test_a_rank_stops_no_sooner_than_one_whose_host_is_ahead(monkeypatch):
     store, rank = torch.distributed.HashStore(), [0]
-    monkeypatch.setattr(stopping, "is_distributed", lambda: True)
-    monkeypatch.setattr(stopping, "default_store", lambda: store)
-    monkeypatch.setattr(stopping.dist, "get_rank", lambda: rank[0])
-    monkeypatch.setattr(stopping.dist, "get_world_size", lambda: 2)
-    ahead, behind = stopping.Stopper(), stopping.Stopper()
+    monkeypatch.setattr(recording, "is_distributed", lambda: True)
+    monkeypatch.setattr(recording, "default_store", lambda: store)
+    monkeypatch.setattr(recording.dist, "get_rank", lambda: rank[0])
+    monkeypatch.setattr(recording.dist, "get_world_size", lambda: 2)
+    ahead, behind = recording.Stopper(), recording.Stopper()
     for is_ready in (False, False, True):
         ahead.end_step(is_ready)
     rank[0] = 1

@@ -33,7 +33,6 @@ def replay(*flags):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-@pytest.mark.slow
 def test_the_hint_gives_the_exact_import_and_nothing_is_imported_unasked():
     Path("acme").mkdir()
     for name, source in LIBRARIES.items():

@@ -54,7 +54,6 @@ def test_tensors_of_every_layout_leave_the_script_alive_and_the_rest_replays(fir
 
 
 @pytest.mark.parametrize("step", [0, 4])
-@pytest.mark.slow
 def test_death_by_a_signal_is_reported_as_that(step, capfd):
     body = f"[train() for _ in range({step})]\nos.kill(os.getpid(), {signal.SIGSEGV:d})"
     limits = resource.getrlimit(resource.RLIMIT_CORE)
@@ -89,7 +88,6 @@ def test_an_interrupted_recording_leaves_a_complete_one_alone(tmp_path):
 
 
 @pytest.mark.parametrize("old_ranks", [1, 2, 3])
-@pytest.mark.slow
 def test_a_recording_gives_way_only_once_every_rank_has_a_new_one(old_ranks, tmp_path, monkeypatch):
     def record_as(rank, world_size, **options):
         monkeypatch.setenv("RANK", str(rank))
@@ -123,7 +121,6 @@ def test_a_pipe_in_the_folder_is_not_replaced(tmp_path):
         record(tmp_path)
 
 
-@pytest.mark.slow
 def test_a_failed_write_keeps_the_old_recording_and_the_script_runs_on(tmp_path, capfd):
     record(out := tmp_path / "out")
     before = contents(out)

@@ -75,7 +75,6 @@ def test_an_exported_script_packs_their_weights_itself(tmp_path, capsys):
     assert "ms median" in subprocess.check_output([sys.executable, tmp_path / "step.py"], text=True)
 
 
-@pytest.mark.slow
 def test_their_values_can_be_checked_in_a_compiled_mode(tmp_path):
     model, x = LAYERS["linear"]()
     folder = recorded(lambda: model(x).relu(), tmp_path)

@@ -71,7 +71,6 @@ def test_settings_are_saved(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("save_data", [False, True])
 @pytest.mark.parametrize("name", ["gpt2", "expert_routing", "embedding_bags", "autocast_bf16"])
-@pytest.mark.slow
 def test_trace_and_results_equal_those_without_the_recorder(name, save_data, tmp_path, one_thread):
     step, losses = WORKLOADS[name].build(), []
     ours = recorded(lambda: losses.append(step()), tmp_path / "ours", save_data=save_data)

@@ -1,7 +1,9 @@
 """A recording holds the work and not the data: one program on other data gives the same files."""
 
 import getpass
+import itertools
 import json
+import math
 import re
 import socket
 from collections import Counter
@@ -15,9 +17,11 @@ from torch.nn import functional
 
 import etreplay
 from etreplay.cli.main import main
-from etreplay.core.recorded import TensorRef, leaves, map_leaves
+from etreplay.core.recorded import TensorRef, leaves, map_leaves, strides_of
 from etreplay.recorder.scrubbed_files import scrub_source
 from etreplay.trace.job import open_job
+from etreplay.trace.model import Node
+from etreplay.transforms.scrub import scrub
 from tests.replaying import assert_whole, recorded, replayed_calls
 
 VOCABULARY, WIDTH = 70_001, 3
@@ -275,3 +279,28 @@ def test_a_rounded_result_is_verified_by_its_magnitude(tmp_path, recorded_as, mi
     assert '"values": [91]' not in trace.read_text()
     trace.write_text(trace.read_text().replace('"values": [64]', f'"values": [{recorded_as}]'))
     assert len(etreplay.replay(tmp_path, iters=1, verify=True).verification.mismatches) == mismatches
+
+
+def test_a_flat_buffer_keeps_its_offsets_whatever_had_its_address_before():
+    """FSDP gathers weights into a buffer, frees it, and may get the same memory for the gradients."""
+    ids = itertools.count(1)
+
+    def view(offset, *shape):
+        ref = TensorRef(next(ids), 7, offset, math.prod(shape), 4, "cpu", "float32", shape, None)
+        return ref._replace(strides=strides_of(ref))
+
+    def call(name, inputs, outputs):
+        node = Node(next(ids), name, schema=f"{name}(Tensor(a) self) -> Tensor(a)")
+        node.inputs, node.outputs = inputs, outputs
+        return node
+
+    first, second = view(0, 1064), view(0, 1064)
+    weights = [view(0, 512), view(512, 32), view(544, 512), view(1056, 8)]
+    gradients = [view(0, 32, 16), view(512, 32), view(544, 8, 64), view(1056, 8)]
+    placing = [
+        call("aten::as_strided", [second, list(each.shape), list(each.strides), each.offset], [each])
+        for each in gradients
+    ]
+    gathering = [call("aten::empty", [], [first]), call("aten::split_with_sizes", [first], [weights])]
+    scrub([*gathering, call("aten::empty", [], [second]), *placing])
+    assert [node.inputs[3] for node in placing] == [0, 512, 544, 1056]

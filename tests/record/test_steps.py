@@ -1,6 +1,6 @@
 import pytest
 
-from etreplay.recorder.steps.optimizers import Boundary, StepFinder
+from etreplay.recorder.steps.automatic import Boundary, StepFinder
 
 
 class Optimizer:

@@ -10,7 +10,6 @@ from benchmarks.prepared import tried
 from tests.replaying import assert_whole
 
 
-@pytest.mark.slow
 def test_linear_replays_on_the_cpu(corpus):
     result = etreplay.replay(
         corpus / "linear/linear_et.json.gz", device="cpu", iters=1, warmup=0, verify=True
@@ -36,7 +35,6 @@ def test_cudnn_ops_are_substituted_on_the_cpu(corpus):
         ("gpt2-large", "cpu"),
     ],
 )
-@pytest.mark.slow
 def test_dry_run(corpus, name, device):
     result = etreplay.replay(corpus / name, device=device, ops="compute", dry_run=True, verify=True)
     assert_whole(result)

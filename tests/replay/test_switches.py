@@ -23,7 +23,6 @@ def seen(monkeypatch):
 
 
 @pytest.mark.parametrize("name", [name for name, value in switches.current().items() if type(value) is bool])
-@pytest.mark.slow
 def test_each_is_saved_set_and_put_back(tmp_path, seen, name):
     before = switches.current()
     with switches.set_to({name: not before[name]}):

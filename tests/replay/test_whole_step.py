@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader
 
 import etreplay
 from etreplay.cli.main import main
-from etreplay.measure.host_time.corrections import host_work
 from etreplay.measure.host_time.gaps import END, Gap, Wait, measure_gaps
 from etreplay.measure.host_time.original import autograd_nodes, ops_with_hooks
 from etreplay.measure.host_time.own import Costs
+from etreplay.measure.host_time.work import host_work
 from etreplay.report.replay.summary import brief_document
 from etreplay.trace.profiled_step import ProfiledStep, Sync
 from tests.modes.preparing import graph_of

@@ -40,7 +40,6 @@ def test_replays_whole_with_the_originals_times(recorded):
     assert all(op.replay_us > 0 for op in result.ops)
 
 
-@pytest.mark.slow
 def test_inputs_stay_finite_and_the_same_for_200_steps(recorded):
     source = open_job(recorded[1])
     with prepared(source.path) as runner:

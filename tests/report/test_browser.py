@@ -167,7 +167,6 @@ def test_two_flame_graphs_in_a_notebook_zoom_apart(visit):
     assert [each.is_visible() for each in frame(page, "attention").all()] == [False, True]
 
 
-@pytest.mark.slow
 def test_100_000_ops_can_be_sorted_searched_and_paged(visit):
     result = training_result(100_000)
     result.ops[77_777].name, result.ops[88_888].replay_us = "lib::needle", 1e6

@@ -59,7 +59,6 @@ def test_an_op_inflated_in_the_kineto_file_heads_the_differences(tmp_path):
     assert first.name == "aten::sin" and first.original_us > extra_us
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("layout", [".", "src"])
 def test_the_documented_github_actions_recipe_catches_a_slower_model_that_is_installed(tmp_path, layout):
     recipe = re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / "gate.md").read_text(), re.S)[1]

@@ -11,10 +11,7 @@ FOLDER = Path(__file__).parents[2] / "notebooks"
 
 @pytest.mark.parametrize(
     "path",
-    [
-        pytest.param(path, id=path.stem, marks=[] if "original" in path.stem else pytest.mark.slow)
-        for path in sorted(FOLDER.glob("*.ipynb"))
-    ],
+    [pytest.param(path, id=path.stem) for path in sorted(FOLDER.glob("*.ipynb"))],
 )
 def test_the_notebook_runs_and_shows_tables_and_plots(path):
     text = path.read_text()

@@ -15,15 +15,12 @@ from tests.observe import observe
 from tests.replaying import assert_whole, codes, with_recycled_address
 from tests.resizing.programs import assert_exact, mlp, on_ones, resized
 
-IN_CI = ("resnet/batch", "lstm/batch", "gpt2/length")
+ZOO = [
+    pytest.param(name, each, id=f"{name}/{each.dimension}") for name, each in RESIZINGS if name in WORKLOADS
+]
 
 
-def zoo_case(name, resizing):
-    label = f"{name}/{resizing.dimension}"
-    return pytest.param(name, resizing, id=label, marks=() if label in IN_CI else pytest.mark.slow)
-
-
-@pytest.mark.parametrize("name, resizing", [zoo_case(*each) for each in RESIZINGS if each[0] in WORKLOADS])
+@pytest.mark.parametrize("name, resizing", ZOO)
 def test_the_zoo(name, resizing, tmp_path):
     def program(size):
         return WORKLOADS[name].build(**{resizing.dimension: size})
@@ -135,7 +132,6 @@ def test_checkpointing_that_stops_early(tmp_path):
     assert_exact(program, (2, 4), 19, tmp_path)
 
 
-@pytest.mark.slow
 def test_batches_from_a_loaders_worker(tmp_path):
     def program(batch):
         batches = iter(DataLoader(TensorDataset(torch.ones(400, 8)), batch, num_workers=1))

@@ -97,7 +97,7 @@ def test_a_trace_that_was_put_into_an_earlier_copy_is_not_replaced(original, tmp
 def test_sigterm_leaves_nothing_and_sigkill_nothing_in_the_way(original, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
         patch.setattr(
-            "etreplay.transforms.share.job.write_recording", lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+            "etreplay.transforms.share.trace.write_recording", lambda *_: os.kill(os.getpid(), signal.SIGTERM)
         )
         share(original, tmp_path / "copy")
     assert not (tmp_path / "copy").exists()
@@ -106,7 +106,6 @@ def test_sigterm_leaves_nothing_and_sigkill_nothing_in_the_way(original, tmp_pat
     assert sorted(os.listdir(tmp_path / "copy")) == ["rank0.et.json", "rank0.recording.json"]
 
 
-@pytest.mark.slow
 def test_the_copy_of_a_distributed_job_replays_its_collectives(workplace):
     script("""
         torch.distributed.init_process_group("gloo")
@@ -131,7 +130,6 @@ def test_the_copy_of_a_distributed_job_replays_its_collectives(workplace):
         *("chakra-from-1.1.1", "chakra-synthetic/all_to_all", "*/h100-bert-small*", "*/mi300-vit*"),
     ],
 )
-@pytest.mark.slow
 def test_the_copy_of_a_public_trace_has_its_ops_and_their_dependencies(pattern, corpus, tmp_path):
     (path,) = corpus.glob(pattern)
     assert share(path, tmp_path / "copy") == 0

@@ -47,7 +47,6 @@ def counts(trace):
         ),
     ],
 )
-@pytest.mark.slow
 def test_execution_traces_hold_what_plain_json_holds(pattern, corpus):
     (path,) = corpus.glob(pattern)
     job = open_job(path)

@@ -34,7 +34,7 @@ _NOT_A_SCOPE = (MARKER_PREFIX, STEP_LABEL, "gloo:", "nccl:")
 _BACKWARD_LABELS = (EVALUATE_LABEL, "torch.distributed.ddp.reducer::")
 _PHASE_LABELS = {OPTIMIZER_LABEL: "optimizer", "enumerate(DataLoader)": "data"}
 _COMPILER_LABELS = ("(dynamo_timed)", "_compile.compile_inner")
-# torch registers these only once FSDP or DTensor is imported. All their work is in the ops that they call.
+# All their work is in the ops that they call. torch registers them only once FSDP or DTensor is imported.
 _TORCH_WRAPPERS = ("fsdp::", "_dtensor::")
 _SIZES_ONLY = "the trace gives only its duration, not its operator or arguments"
 _COPIED_OUT_OF_SCRATCH = ("reduce_scatter_base", "reduce_scatter_coalesced")
@@ -80,10 +80,6 @@ def _does_work(node: Node) -> bool:
 def _lacks_schema(node: Node) -> bool:
     """An operator call that could pass for a label, and so vanish."""
     return node.name.startswith(traits.ATEN) and node.scope != SCOPE_USER and not node.children
-
-
-def _only_wraps(node: Node, operator: Operator) -> bool:
-    return operator.handle is None and bool(node.children) and node.name.startswith(_TORCH_WRAPPERS)
 
 
 def _within(label: Node, context: Context) -> Context:
@@ -151,7 +147,7 @@ class Selector:
         operator = self._operators[node.schema]
         if operator.handle is None and operator.name in self._declared:
             self._add_declared(node, operator, context)
-        elif node.name.startswith(traits.PROFILER) or _only_wraps(node, operator):
+        elif node.name.startswith(traits.PROFILER) or self._only_wraps(node, operator):
             return self._passed_over(node)
         elif (holds_collective and not operator.refused) or self._descent.opens(node, operator):
             if operator.handle is None or (node.id in self._failed and not node.name.startswith(traits.ATEN)):
@@ -162,6 +158,11 @@ class Selector:
         else:
             self.ops.append(Op(node, operator, context, COMPUTE, node.inputs, node.outputs))
         return None
+
+    def _only_wraps(self, node: Node, operator: Operator) -> bool:
+        """What torch has imported must not decide it, unless a profile has lost the inner dataflow."""
+        can_open = operator.handle is None or self._trace.knows.true_dataflow
+        return can_open and bool(node.children) and node.name.startswith(_TORCH_WRAPPERS)
 
     def _label(self, node: Node, context: Context) -> list[Node] | None:
         role = node.attr("chakra_type")

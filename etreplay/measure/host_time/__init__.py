@@ -3,8 +3,7 @@
 gaps         the gaps between the ops of any profiled step
 original     those of the original
 own          those of the replay, which hold the profiler's cost and no host work
-corrections  the difference between the two, which is the host's work
-work         the function that runs those stages
-spend, waits the pass that puts that work, and the waits for the GPU, into a program
+work         the difference between the two, which is the host's work. Corrections go here
+spend        the pass that puts that work, and the waits for the GPU, into a program
 whole_step   timing that program
 """

@@ -13,8 +13,7 @@ import torch
 from etreplay.core.host import page_faults
 from etreplay.graph.model import Graph
 from etreplay.measure.host_time.original import why_no_gaps
-from etreplay.measure.host_time.spend import host_time_us, spend_host_time
-from etreplay.measure.host_time.waits import Events, without_absent_waits
+from etreplay.measure.host_time.spend import Events, host_time_us, spend_host_time, without_absent_waits
 from etreplay.measure.host_time.work import StepsWork
 from etreplay.measure.loop import Loop
 from etreplay.measure.peers import Peers

@@ -1,21 +1,21 @@
-"""Working out the original's host work, which takes a profile of the replay."""
+"""The original's host work: what its profile shows between ops, less what the replay's profile shows there.
 
-from collections.abc import Callable
+That difference takes out the profiler's cost, and the calls and frees that a replay pays for anyway.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from statistics import median
 
 from etreplay.core.collector import collector_paused
 from etreplay.graph.model import Graph
-from etreplay.measure.host_time.corrections import (
-    host_work,
-    rough_host_work,
-    small_ops,
-    without_python_tracing,
-)
+from etreplay.measure.host_time.gaps import END, Gap, Wait
 from etreplay.measure.host_time.original import autograd_nodes, ops_with_hooks, original_steps, waiting_ops
-from etreplay.measure.host_time.own import own_gaps
+from etreplay.measure.host_time.own import Costs, own_gaps, python_call_us
 from etreplay.measure.host_time.spend import HostWork, spend_host_time
 from etreplay.measure.peers import Peers
 from etreplay.program.codegen import generate
+from etreplay.program.instructions import CALL, Instruction
 from etreplay.program.model import Program
 from etreplay.program.passes import MODES, run_passes
 from etreplay.runtime.inputs import Inputs
@@ -27,6 +27,14 @@ _MOST_PROFILED_STEPS, _PROFILED_MS, _PROFILED_OPS = 3, 2000.0, 6000
 
 # That of the usual step, and then that of the step which waits once in a cycle, if there is one.
 StepsWork = list[list[HostWork]]
+_NO_GAP = Gap(0.0, 0.0, 0.0)
+_LONG_US = 200.0  # A longer gap may be a sleep or a read, which a faster host would not shorten.
+_FEW_ELEMENTS = 32_768  # torch does not think so little work worth a second thread.
+_NEGLIGIBLE_ELEMENTS = 512  # An op on so few takes as long as it did at another size.
+_STRETCH = 32  # So many small ops in a row give the host's speed, which on a shared machine keeps changing.
+_MOST_SLOWDOWN = 4.0  # An op that differs by more was interrupted.
+
+Gaps = Mapping[int, Gap]
 
 
 def measure_host_work(
@@ -54,3 +62,99 @@ def measure_host_work(
         own, costs = own_gaps(paused, run, prepare, int(steps), waiting_ops(graph), trace.baseline.has_shapes)
         small, nodes = small_ops(eager, is_resized=not trace.knows.own_run), autograd_nodes(graph)
         return [host_work(small, nodes, ops_with_hooks(graph), each, own, costs) for each in kinds]
+
+
+def without_python_tracing(original: Sequence[Gaps], on_gpu: bool) -> Sequence[Gaps]:
+    """A profile taken with `with_stack` slowed every call in Python, which a replay has none of."""
+    if not any(gap.python_calls for step in original for gap in step.values()):
+        return original
+    call_us = python_call_us(on_gpu)
+
+    def corrected(gap: Gap) -> Gap:
+        left = max(1 - call_us * gap.python_calls / gap.before_us, 0.0) if gap.before_us > 0 else 0.0
+        times = {name: getattr(gap, name) * left for name in ("before_us", "loading_us", "optimizer_us")}
+        return gap._replace(waits=_scaled(gap.waits, left), **times)
+
+    return [{node: corrected(gap) for node, gap in step.items()} for step in original]
+
+
+def rough_host_work(ops: Sequence[int], original: Sequence[Gaps]) -> list[HostWork]:
+    """Pauses to profile the replay with. An op is slower after any pause, since its caches have gone cold."""
+    gaps = {node: [step[node].before_us for step in original if node in step] for node in ops}
+    return [HostWork(node, min(median(times) / 2, _LONG_US)) for node, times in gaps.items() if times]
+
+
+def small_ops(program: Program, is_resized: bool) -> set[int]:
+    """The ids of the ops with next to no work. Their time is the host's, so it shows the host's speed."""
+    most = _NEGLIGIBLE_ELEMENTS if is_resized else _FEW_ELEMENTS
+    calls = (each for each in program.instructions if each.role == CALL)
+    return {each.op.id for each in calls if _is_small(each, program, most)}
+
+
+def host_work(
+    small: set[int],
+    autograd_nodes: Mapping[int, int],
+    hooked: set[int],
+    original: Sequence[Gaps],
+    replay: Sequence[Gaps],
+    costs: Costs,
+) -> list[HostWork]:
+    """The host's work before each op, in the original's step with the median total.
+
+    `autograd_nodes` has a count for each op, in order.
+    """
+    autograd_us = {op: count * costs.autograd_us for op, count in autograd_nodes.items()} | {END: 0.0}
+    own = {node: _typical([step[node] for step in replay if node in step]) for node in replay[0]}
+    # A replay has no autograd, so its ops would otherwise suggest a faster host.
+    own = {node: gap._replace(op_us=gap.op_us + autograd_us.get(node, 0.0)) for node, gap in own.items()}
+    steps = []
+    for gaps in original:
+        nodes = [node for node in autograd_us if node in gaps]
+        slowdowns, inside_us = _slowdowns(nodes, gaps, own, small - hooked), dict(autograd_us)
+        for node in small & hooked & gaps.keys() & own.keys():  # What they took longer went to the hooks.
+            inside_us[node] += min(max(gaps[node].op_us / slowdowns[node] - own[node].op_us, 0.0), _LONG_US)
+        work = (_beyond(node, gaps[node], own.get(node), slowdowns[node], costs.label_us) for node in nodes)
+        steps.append([each._replace(us=each.us + inside_us[each.node]) for each in work])
+    return sorted(steps, key=lambda step: sum(each.us for each in step))[(len(steps) - 1) // 2]
+
+
+def _typical(gaps: list[Gap]) -> Gap:
+    before, labels, inside = zip(*((gap.before_us, gap.labels, gap.op_us) for gap in gaps), strict=True)
+    return Gap(median(before), median(labels), median(inside))
+
+
+def _beyond(node: int, theirs: Gap, ours: Gap | None, slowdown: float, label_us: float) -> HostWork:
+    ours, scale = ours or _NO_GAP, 1 / slowdown if theirs.before_us <= _LONG_US else 1.0
+    time_us = theirs.before_us * scale - ours.before_us - label_us * (theirs.labels - ours.labels)
+    return HostWork(node, time_us, theirs.loading_us, theirs.optimizer_us, _scaled(theirs.waits, scale))
+
+
+def _scaled(waits: tuple[Wait, ...], factor: float) -> tuple[Wait, ...]:
+    return tuple(wait._replace(after_us=wait.after_us * factor) for wait in waits)
+
+
+def _is_small(call: Instruction, program: Program, most_elements: int) -> bool:
+    """Whether the call's time is all the host's: it is a view, launches a kernel, or has next to no work."""
+    if call.has_no_effect or (call.returns_only_aliases and not call.writes):
+        return True
+    if not program.placement.as_recorded or call.op.id in program.substituted:
+        return False
+    return sum(var.ref.numel for var in (*call.reads, *call.defines) if not var.on_gpu) <= most_elements
+
+
+def _slowdowns(nodes: list[int], original: Gaps, replay: Gaps, small: set[int]) -> dict[int, float]:
+    """At each op, how many times slower the original's host ran than this one does."""
+    slowdowns: dict[int, float] = {}
+    stretch: list[int] = []
+    times: list[tuple[float, float]] = []
+    latest = 1.0
+    for node in nodes:
+        stretch.append(node)
+        theirs, ours = original[node].op_us, replay.get(node, _NO_GAP).op_us
+        if node in small and 0 < ours < _LONG_US and 1 / _MOST_SLOWDOWN < theirs / ours < _MOST_SLOWDOWN:
+            times.append((theirs, ours))
+        if len(times) == _STRETCH:
+            latest = sum(theirs for theirs, _ in times) / sum(ours for _, ours in times)
+            slowdowns |= dict.fromkeys(stretch, latest)
+            stretch, times = [], []
+    return slowdowns | dict.fromkeys(stretch, latest)

@@ -1,11 +1,17 @@
-"""Measuring the distinct calls of one trace in this process."""
+"""Timing a trace's distinct calls in this process: alone or in a row, with a warm or a flushed cache."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
+from itertools import repeat
+from pathlib import Path
 from statistics import median
 from typing import cast
 
+import torch
+
+from etreplay.core.collector import collector_paused
 from etreplay.core.errors import EtreplayError, InputError, ReplayError
 from etreplay.core.notice import Notice
 from etreplay.core.options import Options
@@ -13,11 +19,9 @@ from etreplay.core.progress import progress
 from etreplay.core.text import first_line
 from etreplay.graph.build import build_graph
 from etreplay.graph.model import Graph
-from etreplay.measure import rows as graph_rows
-from etreplay.measure.ops.distinct import Distinct, arguments_text, communicates, distinct_calls
-from etreplay.measure.ops.settings import OpsSettings
-from etreplay.measure.ops.single import SingleOps
-from etreplay.measure.ops.timer import Timer
+from etreplay.measure import describe
+from etreplay.measure.ops.distinct import Distinct, SingleOps, arguments_text, communicates, distinct_calls
+from etreplay.measure.ops.settings import BACK_TO_BACK, FLUSHED, OpsSettings
 from etreplay.measure.peers import Alone
 from etreplay.measure.settings import setting_notices, switches_for, with_recorded_settings
 from etreplay.measure.trial import Trial
@@ -37,11 +41,17 @@ from etreplay.results.model import (
 from etreplay.runtime import machine
 from etreplay.runtime.failures import is_fatal
 from etreplay.runtime.profiling import attached_notices, lost_notices, profile_program
-from etreplay.runtime.runner import left_eager, make_runner
+from etreplay.runtime.runner import Runner, left_eager, make_runner
+from etreplay.runtime.timing import time_once
 from etreplay.torch_private.profiler import is_profiling
 from etreplay.trace.model import Trace
 
 _NEEDS_RANKS = "it needs the other ranks; `etreplay TRACE --ops comms` times collectives"
+# A sample lasts at least this long, so that reading the clock and waking threads do not count.
+_SAMPLE_MS = 0.5
+_MOST_CALLS = 256
+_USUAL_CPU_CACHE = 64 << 20
+_CPU_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 
 
 @dataclass
@@ -56,6 +66,49 @@ class _Measured:
     peak_bytes: int | None = None
     nvtx: str | None = None
     warnings: list[Notice] = field(default_factory=list)
+
+
+class Timer:
+    def __init__(self, options: Options, settings: OpsSettings, device: torch.device) -> None:
+        self._options, self._settings = options, settings
+        self._flush = _flusher(device) if settings.cache == FLUSHED else lambda: None
+
+    def time(self, runner: Runner, nvtx: str | None) -> tuple[list[float], int]:
+        """Microseconds per call for each sample, and the calls in a sample."""
+        with collector_paused():
+            calls = self._calls_per_sample(runner) if self._settings.timing == BACK_TO_BACK else 1
+            for _ in range(self._options.warmup):
+                self._sample_ms(runner, calls)
+            samples = [self._sample_ms(runner, calls, nvtx) for _ in range(self._options.iters)]
+        return [sample * 1e3 / calls for sample in samples], calls
+
+    def _sample_ms(self, runner: Runner, calls: int, nvtx: str | None = None) -> float:
+        step = runner.step
+
+        def in_a_row() -> None:
+            for _ in repeat(None, calls):
+                step()
+
+        runner.inputs.restore()
+        self._flush()
+        # The range holds the call's own kernels, and not those that restore or flush.
+        with torch.cuda.nvtx.range(nvtx) if nvtx else nullcontext():
+            return time_once(step if calls == 1 else in_a_row, runner.lowered.placement.devices)
+
+    def _calls_per_sample(self, runner: Runner) -> int:
+        """Enough to fill a sample, unless so many would take what the op updates out of its range."""
+        inputs = runner.lowered.inputs
+        if any(var.reshaped or (var.storage.written and var.storage.need) for var in inputs):
+            return 1
+        once_ms = min(self._sample_ms(runner, 1) for _ in range(2))
+        calls = max(1, min(round(_SAMPLE_MS / max(once_ms, 1e-6)), _MOST_CALLS))
+        after_one = _abnormal(runner) if calls > 1 else 0
+        while calls > 1:
+            self._sample_ms(runner, calls)
+            if _abnormal(runner) <= after_one:
+                break
+            calls //= 2
+        return calls
 
 
 class Benchmark:
@@ -153,7 +206,7 @@ class Benchmark:
     def _measure(self, trial: Trial, timer: Timer) -> _Measured:
         [op], program = trial.graph.ops, trial.program
         runner = make_runner(program, trial.inputs, self._options)
-        row = graph_rows.op_row(op.with_number() if program.took_number else op, program.rank)
+        row = describe.op_row(op.with_number() if program.took_number else op, program.rank)
         found = _Measured(row, substitute=program.substituted.get(op.id))
         found.nvtx = re.sub(r"[^A-Za-z0-9]+", "_", f"{op.name}_{op.id}") if self._settings.nvtx else None
         found.samples_us, found.calls_per_sample = timer.time(runner, found.nvtx)
@@ -170,7 +223,7 @@ class Benchmark:
         trace, measured = self._trace, [self._measured[call.first.id] for call in calls]
         settings = self._options.settings() | {"device": target.type, "benchmark": BENCHMARK}
         settings |= asdict(self._settings) | {"names": list(self._settings.names)}
-        in_step = {row.node: row for row in graph_rows.op_rows(graph)}
+        in_step = {row.node: row for row in describe.op_rows(graph)}
         rows = [_row(call, found, in_step) for call, found in zip(calls, measured, strict=True)]
         # The n-th fastest samples add up to a step, so that the median step is the sum of the rows.
         ranked = [
@@ -179,14 +232,14 @@ class Benchmark:
         samples_ms = [sum(times) / 1e3 for times in zip(*filter(None, ranked), strict=True)]
         peaks = [found.peak_bytes for found in measured if found.peak_bytes is not None]
         result = Result(
-            graph_rows.trace_info(trace, graph),
+            describe.trace_info(trace, graph),
             machine.environment(target),
             cast(Settings, settings),
             _coverage(graph, calls, measured),
             StepTime(median(samples_ms), [samples_ms]) if samples_ms else StepTime(),
             Memory(max(peaks, default=None)),
             # A sum of calls has none of the time between them, so the original's step is no measure for it.
-            replace(graph_rows.original(trace, graph), step_ms=None, profiled_step_ms=None),
+            replace(describe.original(trace, graph), step_ms=None, profiled_step_ms=None),
             ops=list(rows),
         )
         by_code = {notice.code: notice for found in reversed(measured) for notice in found.warnings}
@@ -229,3 +282,30 @@ def _coverage(graph: Graph, calls: list[Distinct], measured: list[_Measured]) ->
     coverage = Coverage.of(sum(len(call.ops) for call in calls), skipped, substitutions)
     coverage.hidden_work = graph.has_hidden_work
     return coverage
+
+
+def _abnormal(runner: Runner) -> int:
+    """How many of the floats that the op updates are not finite, denormal, or have decayed to zero."""
+    found = 0
+    for var, tensor in zip(runner.lowered.inputs, runner.inputs.tensors, strict=True):
+        is_float = (tensor.is_floating_point() and tensor.itemsize > 1) or tensor.is_complex()
+        if var.storage.written and is_float and tensor.layout == torch.strided and not tensor.is_meta:
+            size = tensor.abs()
+            found += tensor.numel() - int((size.isfinite() & (size >= torch.finfo(size.dtype).tiny)).sum())
+    return found
+
+
+def _flusher(device: torch.device) -> Callable[[], object]:
+    """Reading twice the cache's size leaves nothing else in it, and no dirty lines for the call to evict."""
+    on_gpu = device.type == "cuda"
+    size = torch.cuda.get_device_properties(device).L2_cache_size if on_gpu else cpu_cache_bytes()
+    return torch.ones(2 * size // 4, dtype=torch.float32, device=device).sum
+
+
+def cpu_cache_bytes() -> int:
+    """The size of the CPU's last cache level."""
+    sizes = []
+    for path in _CPU_CACHES.glob("index*/size"):
+        if found := re.fullmatch(r"(\d+)([KM])\s*", path.read_text()):
+            sizes.append(int(found[1]) << (10 if found[2] == "K" else 20))
+    return max(sizes, default=0) or _USUAL_CPU_CACHE

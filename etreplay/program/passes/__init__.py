@@ -4,16 +4,7 @@ from collections.abc import Callable, Iterable
 
 from etreplay.core.errors import checked
 from etreplay.program.model import Program
-from etreplay.program.passes import (
-    async_copies,
-    captures,
-    channels_last,
-    frees,
-    inductor,
-    regions,
-    simplify,
-    streams,
-)
+from etreplay.program.passes import async_copies, captures, frees, inductor, regions, simplify, streams
 
 Pass = Callable[[Program], Program]
 
@@ -38,7 +29,7 @@ FOR_INDUCTOR: list[Pass] = [
     inductor.call_overloads,
     inductor.fuse_dropout,
     inductor.spell_out_scaled_adds,
-    channels_last.convolve_channels_last,
+    inductor.convolve_channels_last,
 ]
 
 MODES: dict[str, list[Pass]] = {

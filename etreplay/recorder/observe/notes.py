@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import itertools
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,14 +15,14 @@ import torch
 from etreplay.core.dtypes import dtype_name
 from etreplay.operators import traits
 from etreplay.recorder.observe import captures
+from etreplay.recorder.observe.allocations import LiveTensors
 from etreplay.recorder.observe.annotate import NOTE_MARK, OWN_OPS_MARK, Note
-from etreplay.recorder.observe.live_tensors import LiveTensors
 from etreplay.recorder.observe.observers import StackPadding
-from etreplay.recorder.observe.packed_weights import holds_packed_weights
 from etreplay.recorder.observe.threads import ThreadPauser
 from etreplay.torch_private import recording
 from etreplay.torch_private.recording import (
     Operator,
+    class_of,
     name_of,
     parameters_of,
     storages_of,
@@ -33,6 +34,8 @@ _INTEGER_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32
 _COPY = torch.ops.aten.copy_.default  # Every transfer ends in it.
 _GROUP, _REDUCE_OP = "c10d.ProcessGroup", "c10d.ReduceOp"
 _UNSIGNED = (torch.uint16, torch.uint32)  # No kernel reduces these.
+_TYPES = re.compile(r"classes\.(quantized\.\w+PackedParamsBase|rnn\.CellParamsBase)")
+_CONVOLUTION_SETTINGS = ("stride", "padding", "output_padding", "dilation", "groups", "transpose")
 
 
 class CallNotes:
@@ -211,3 +214,54 @@ def range_of(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             return torch.tensor(1, device="cpu"), torch.tensor(0, device="cpu")
         values = tensor.long() if tensor.dtype in _UNSIGNED else tensor
         return values.amin().cpu(), values.amax().cpu()
+
+
+def holds_packed_weights(parameter_type: str) -> bool:
+    return _TYPES.search(parameter_type) is not None
+
+
+def describe_packed(packed: Any) -> dict[str, Any] | None:
+    """Their layout, and none of their values. None for a kind that is not known."""
+    kind = class_of(packed).removesuffix("Base").removesuffix("Params").removesuffix("Packed")
+    try:
+        return _DESCRIBERS[kind](packed)
+    except (LookupError, RuntimeError, ValueError):
+        return None
+
+
+def _linear(packed: Any) -> dict[str, Any]:
+    weight, bias = packed.unpack()
+    return {"kind": "linear", **_weight(weight), "bias": bias is not None}
+
+
+def _convolution(packed: Any) -> dict[str, Any]:
+    settings = (getattr(packed, name)() for name in _CONVOLUTION_SETTINGS)
+    listed = [list(each) if isinstance(each, list | tuple) else [int(each)] for each in settings]
+    return _linear(packed) | {"kind": "convolution", "settings": listed}
+
+
+def _embedding(packed: Any) -> dict[str, Any]:
+    return {"kind": "embedding", **_weight(packed.unpack()), "bias": False}
+
+
+def _cell(packed: Any) -> dict[str, Any]:
+    """One layer and direction of an LSTM or a GRU, which is two linear layers."""
+    (_, _, _, flags, (on_input, on_hidden)), _ = packed.__getstate__()
+    first, second = _linear(on_input), _linear(on_hidden)
+    return first | {"kind": "cell", "shape": first["shape"] + second["shape"][1:], "settings": [list(flags)]}
+
+
+def _weight(weight: torch.Tensor) -> dict[str, Any]:
+    """The layout of a packed weight. One in float16 is unpacked to float32."""
+    dtype = str(weight.dtype).removeprefix("torch.") if weight.is_quantized else "float16"
+    per_channel = weight.is_quantized and "channel" in str(weight.qscheme())
+    return {"dtype": dtype, "shape": list(weight.shape), "per_channel": per_channel}
+
+
+_DESCRIBERS = {
+    "Linear": _linear,
+    "Conv2d": _convolution,
+    "Conv3d": _convolution,
+    "Embedding": _embedding,
+    "Cell": _cell,
+}

@@ -14,11 +14,10 @@ from etreplay.recorder.folder import Draft
 from etreplay.recorder.observe import annotate
 from etreplay.recorder.observe.allocations import memory_by_device
 from etreplay.recorder.observe.libraries import libraries_of
-from etreplay.recorder.observe.notes import CallNotes
+from etreplay.recorder.observe.notes import CallNotes, describe_packed
 from etreplay.recorder.observe.observers import step_label, tracing
-from etreplay.recorder.observe.packed_weights import describe_packed
 from etreplay.recorder.observe.sites import SiteTracker, Switches
-from etreplay.torch_private.compiling import before_compiling
+from etreplay.torch_private.frames import before_compiling
 from etreplay.torch_private.recording import has_backward_threads, mark
 from etreplay.trace.kineto.raw import input_types
 from etreplay.trace.model import Recording

@@ -5,20 +5,23 @@ Text from a trace cannot become markup: Jinja escapes every value, and the scrip
 
 import base64
 import hashlib
+import zlib
 from collections.abc import Iterable
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 from markupsafe import Markup
 
+from etreplay.analysis.breakdown.modules import Branch, Measure, measures, module_tree
 from etreplay.core.collector import collector_paused
 from etreplay.core.text import printable
 from etreplay.core.version import VERSION
+from etreplay.report import units
 from etreplay.report.document import Document, Table, clipped
-from etreplay.report.html.flame import flame_graph
 from etreplay.report.replay.breakdown import bound_shares
+from etreplay.report.replay.modules import describe_class
 from etreplay.report.replay.summary import (
     ANY_TRACE,
     brief_document,
@@ -34,6 +37,13 @@ from etreplay.timeline.layout import critical_path, lanes, slowest_rank
 _SCRIPTS = ("common.js", "plot.js", "timeline.js", "charts.js", "op_table.js", "navigation.js")
 _CHARTED_RANKS = 16
 _TEXT_LIMIT = 300
+_TITLES = {
+    "replay_us": "Replay's op time",
+    "original_us": "Original's op time",
+    "peak_bytes": "Memory at the peak",
+}
+_LEAST_SHARE = 0.0002  # Of the step. Narrower frames would only make the page large.
+_NAME_LIMIT = 200
 
 
 @collector_paused()
@@ -146,3 +156,52 @@ def _charted_ranks(result: Result) -> list[dict[str, Any]]:
 
 def _rounded(time_us: float | None) -> float | None:
     return None if time_us is None else round(time_us, 2)
+
+
+class Frame(NamedTuple):
+    name: str
+    module_class: str
+    figures: list[tuple[Measure, str]]
+    tooltip: str
+    style: str  # Its colour, and its share of its parent by each measure.
+    children: "list[Frame]"
+
+
+class Flame(NamedTuple):
+    measures: list[tuple[Measure, str]]
+    root: Frame
+
+
+def flame_graph(result: Result) -> Flame | None:
+    tree = module_tree(result)
+    if tree is None or not (known := measures(tree)):
+        return None
+
+    tree.name = "all ops"  # Their times come from a pass of their own, and are not the step's.
+
+    def frame(branch: Branch, parent: Branch) -> Frame:
+        own = branch.totals
+        figures = [
+            (each, (units.size if each == "peak_bytes" else units.duration)(own[each])) for each in known
+        ]
+        facts = [
+            f"{_TITLES[each]} {text} ({units.percent(own[each] / tree.totals[each])})"
+            for each, text in figures
+        ]
+        if own["backward_us"]:
+            facts.insert(1, f"{units.percent(own['backward_us'] / own['replay_us'])} of it backward")
+        texts = branch.path or branch.name, describe_class(branch), branch.source
+        tooltip = "; ".join([", ".join(clipped(text, _NAME_LIMIT) for text in texts if text), *facts])
+        style = [f"--{each}: {own[each] / (parent.totals[each] or 1):.3%}" for each in known]
+        hue = zlib.crc32(branch.module_class.encode(errors="replace")) % 360
+        style += [f"--hue: {hue}", f"--saturation: {55 if branch.path else 0}%"]
+        wide = [
+            c
+            for c in branch.children
+            if any(c.totals[each] >= _LEAST_SHARE * tree.totals[each] for each in known)
+        ]
+        kind = "" if branch.name == describe_class(branch) else describe_class(branch)
+        name, kind = (clipped(text, _NAME_LIMIT) for text in (branch.name, kind))
+        return Frame(name, kind, figures, tooltip, "; ".join(style), [frame(child, branch) for child in wide])
+
+    return Flame([(each, _TITLES[each]) for each in known], frame(tree, tree))

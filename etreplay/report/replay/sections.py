@@ -1,14 +1,15 @@
 """The tables and lists of a result's report."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from etreplay.analysis.breakdown.bandwidth import throughput
 from etreplay.analysis.breakdown.differences import OpGroup, costliest, differences
 from etreplay.analysis.stats import median_of_known
 from etreplay.report import units
-from etreplay.report.document import Listing, Table, first_lines, part_note
-from etreplay.results.model import CollectiveRow, Result, site_texts
+from etreplay.report.document import Listing, Table, clipped, first_lines, part_note
+from etreplay.results.model import CollectiveRow, KernelRow, Result, site_texts
 from etreplay.timeline.layout import critical_path, original_waiting, slowest_rank
 
 _PHASES = ("data", "forward", "backward", "optimizer")
@@ -23,6 +24,8 @@ _DIFFERENCE_TITLES = {
     "annotation": ("Differences by annotation", "Annotation"),
     "op": ("Differences by single op", "Op"),
 }
+_NAME_WIDTH = 70
+_BOILERPLATE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
 
 
 def costliest_table(result: Result, limit: int) -> Table:
@@ -300,3 +303,28 @@ def _mean_note(result: Result) -> str:
 
 def _rank_note(result: Result, rank: int) -> str:
     return f" Rank {rank}, the slowest." if result.step.rank_median_ms else ""
+
+
+def kernel_table(title: str, kernels: Sequence[KernelRow], limit: int, total_us: float) -> Table:
+    """The kernels of the rank where they took longest. Shares are of `total_us`."""
+    by_rank = {kernel.rank: 0.0 for kernel in kernels}
+    for kernel in kernels:
+        by_rank[kernel.rank] += kernel.original_us
+    rank = max(by_rank, key=by_rank.__getitem__, default=0)
+    own = [kernel for kernel in kernels if kernel.rank == rank]
+    time = units.durations(kernel.original_us for kernel in own)
+    rows = [
+        [
+            clipped(_BOILERPLATE.sub("", kernel.name), _NAME_WIDTH),
+            kernel.launched_by or "no operator",
+            f"{kernel.count:,}",
+            time(kernel.original_us),
+            units.percent(min(kernel.original_us / total_us, 1.0) if total_us else None),
+            units.rate(kernel.flops_per_s, "FLOP"),
+        ]
+        for kernel in own[:limit]
+    ]
+    note = part_note(limit, len(own)) + (f" Rank {rank}." if len(by_rank) > 1 else "")
+    return Table(
+        title, ["Kernel", "Launched by", "Calls", "Original", "Share", "Achieved"], rows, 2, note.strip()
+    )

@@ -1,20 +1,22 @@
-"""The report on a replay: one screen that answers first, and the full one, which begins the same way."""
+"""The reports on a replay: one screen that answers first, the full one, and several modes side by side."""
 
 import shlex
+from collections.abc import Sequence
 
 from etreplay.analysis.breakdown.original import hardware_difference, is_other_mode, replay_ms, share_that_ran
+from etreplay.analysis.stats import all_samples, quartiles
 from etreplay.core.collector import collector_paused
 from etreplay.core.options import MODES
-from etreplay.report.calls import calls_document
+from etreplay.report.calls import calls_document, mode_of
 from etreplay.report.document import Document, Listing, Section, Table, Tone, tidied
 from etreplay.report.replay import sections
 from etreplay.report.replay.breakdown import time_table
 from etreplay.report.replay.facts import Facts, all_facts, main_facts, origin_words
-from etreplay.report.replay.kernels import kernel_table
 from etreplay.report.replay.memory import largest_table
 from etreplay.report.replay.modules import model_calls_table, module_table
-from etreplay.report.units import counted, figure, percent, step_time
-from etreplay.results.model import Result, is_operator_benchmark
+from etreplay.report.replay.sections import kernel_table
+from etreplay.report.units import MISSING, counted, duration, figure, percent, size, step_time
+from etreplay.results.model import Result, StepTime, WholeStep, is_operator_benchmark
 from etreplay.timeline.bounds import StepParts, step_parts
 
 _ROWS, _WIDTH = 10, 70
@@ -191,3 +193,53 @@ def _saved_choice(result: Result) -> str:
     chosen = {name: result.settings.get(name) for name in ("step", "subgraph", "ops", "rank")}
     flags = [f"--{name}={value}" for name, value in chosen.items() if value is not None]
     return shlex.join([ANY_TRACE, *(flag for flag in flags if flag != "--ops=all")])
+
+
+def modes_document(results: Sequence[Result]) -> Document:
+    """Speed-ups are over eager if it ran, else over the first."""
+    reference = next((result for result in results if mode_of(result) == "eager"), results[0])
+    is_whole = all(result.whole_step for result in results)
+    headers = ["Mode", "Whole step" if is_whole else "Step", "Middle half", "Speed-up", "Step"]
+    headers += ["Peak memory", "Set-up", "Ops replayed"]
+    note = ""
+    if why := next(filter(None, (result.original.no_host_time for result in results)), None):
+        note = f"These are the operators alone, without the host time that a mode saves: {why}."
+    table = Table("Modes", headers, [_cells(result, reference, is_whole) for result in results], 1, note)
+    facts = [("Original", step_time(reference.original.step_ms) if reference.original.step_ms else "")]
+    return Document(_headline(results, reference, is_whole), "", facts=facts, sections=[table])
+
+
+def _judged(result: Result, is_whole: bool) -> StepTime | WholeStep:
+    return result.whole_step if is_whole and result.whole_step else result.step
+
+
+def _headline(results: Sequence[Result], reference: Result, is_whole: bool) -> str:
+    name = reference.trace.name
+    timed = [result for result in results if result.step.median_ms]
+    if not timed:
+        return f"{name}: no mode was timed"
+    best = min(timed, key=lambda result: _judged(result, is_whole).median_ms or 0.0)
+    text = f"{name} is fastest in {mode_of(best)}, at {step_time(_judged(best, is_whole).median_ms)}"
+    if best is not reference and reference.step.median_ms:
+        text += f": {_speed_up(best, reference, is_whole)} the speed of {mode_of(reference)}"
+    return text + (", but it ran fewer ops" if best.coverage.replayed < reference.coverage.replayed else "")
+
+
+def _cells(result: Result, reference: Result, is_whole: bool) -> list[str]:
+    judged, setup_s = _judged(result, is_whole), result.step.setup_s
+    samples = all_samples(judged)
+    return [
+        mode_of(result),
+        step_time(judged.median_ms),
+        " to ".join(map(step_time, quartiles(samples))) if samples else MISSING,
+        _speed_up(result, reference, is_whole),
+        step_time(result.step.median_ms) if is_whole else MISSING,
+        size(result.memory.peak_bytes),
+        duration(None if setup_s is None else setup_s * 1e6),
+        f"{result.coverage.replayed:,} of {result.coverage.ops:,}",
+    ]
+
+
+def _speed_up(result: Result, reference: Result, is_whole: bool) -> str:
+    own_ms, reference_ms = (_judged(each, is_whole).median_ms for each in (result, reference))
+    return f"{reference_ms / own_ms:.2f}x" if own_ms and reference_ms else MISSING

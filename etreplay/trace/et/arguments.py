@@ -15,7 +15,7 @@ from etreplay.core.text import excerpt
 from etreplay.trace import limits
 from etreplay.trace.model import Argument, Decoder, Node
 from etreplay.trace.parsing.parsed import Damage
-from etreplay.trace.parsing.repair import mend_string, parse_repaired
+from etreplay.trace.parsing.scanner import mend_string, parse_repaired
 
 _SHAPES_KEY = b'shapes": '
 _CACHED_SIGNATURES = 50_000

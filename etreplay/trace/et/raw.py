@@ -9,13 +9,13 @@ import mmap
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
 from itertools import count, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from etreplay.core.files import Patch
 from etreplay.core.recorded import TensorRef, leaves, map_leaves
+from etreplay.trace.kineto.raw import escaped
 from etreplay.trace.model import STEP_LABEL, Node
 
 _NODE = re.compile(
@@ -79,7 +79,7 @@ class RawTrace:
                     before, after = text[start : node.text.start("name")], text[node.text.end("parent") : end]
                     parent = self._surviving_parent(self.nodes[node.id], dropped)
                     file.write(
-                        b'%b%b", "ctrl_deps": %d%b' % (before, _escaped(node.text["name"]), parent, after)
+                        b'%b%b", "ctrl_deps": %d%b' % (before, escaped(node.text["name"]), parent, after)
                     )
 
     def _surviving_parent(self, node: RawNode, dropped: set[int]) -> int:
@@ -128,15 +128,6 @@ class EditedNode:
 def _raw_node(found: re.Match[bytes]) -> RawNode:
     id, parent, record_id, thread = map(int, found.group("id", "parent", "record", "thread"))
     return RawNode(id, found["name"].decode(errors="replace"), parent, record_id, thread, found)
-
-
-@lru_cache(maxsize=4096)
-def _escaped(name: bytes) -> bytes:
-    """The observer writes a label as it is, quotes and all."""
-    with suppress(ValueError):
-        json.loads(b'"%b"' % name)
-        return name
-    return json.dumps(name.decode(errors="replace"))[1:-1].encode()
 
 
 def _arguments(text: bytes) -> list[Any]:

@@ -15,8 +15,7 @@ from etreplay.trace.et.arguments import JsonDecoder, pack
 from etreplay.trace.kineto.read import HOST_CATEGORIES, category_of
 from etreplay.trace.model import Node
 from etreplay.trace.parsing.parsed import UNREADABLE_NODE, Damage, Parsed
-from etreplay.trace.parsing.repair import parse_repaired
-from etreplay.trace.parsing.scanner import Item, Layout, Scanner, header_value, regions
+from etreplay.trace.parsing.scanner import Item, Layout, Scanner, header_value, parse_repaired, regions
 from etreplay.trace.parsing.source import Source
 
 _LAYOUT = Layout("node", re.compile(rb'"nodes"\s*:\s*\['), lambda item: "id" in item and "name" in item)

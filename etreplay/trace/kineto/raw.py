@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ _EVENT = re.compile(
     rb'"name": "(?P<name>[^"\n]*)",\s*"pid": \d+,\s*"tid": (?P<thread>\d+),\s*"ts": (?P<start>[\d.]+),'
     rb'\s*"dur": (?P<length>[\d.]+)\s*,\s*"args": (?P<args>\{[^{}]*\})'
 )
+_NAME_WITH_QUOTE = re.compile(rb'"name": "([^"\n]*"(?!,)[^\n]*?)",(?=\s*"pid")')
 _CPU, _CUDA = 0, 1  # Device types.
 
 
@@ -92,6 +94,19 @@ def memory_events(path: Path) -> list[MemoryEvent]:
         for at_us, args in found
         if args["Device Type"] in (_CPU, _CUDA)
     ]
+
+
+@lru_cache(maxsize=4096)
+def escaped(name: bytes) -> bytes:
+    """torch writes a label as it is, quotes and all."""
+    with suppress(ValueError):
+        json.loads(b'"%b"' % name)
+        return name
+    return json.dumps(name.decode(errors="replace"))[1:-1].encode()
+
+
+def with_valid_names(text: bytes) -> list[Patch]:
+    return [(found.span(1), escaped(found[1])) for found in _NAME_WITH_QUOTE.finditer(text)]
 
 
 def without_host_names(text: bytes) -> list[Patch]:

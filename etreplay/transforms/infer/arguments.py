@@ -12,9 +12,9 @@ from etreplay.operators.plausible_values import lost_number
 from etreplay.operators.resolve import Operator
 from etreplay.trace.kineto.arguments import Layout, shown_arguments, shown_tensors
 from etreplay.trace.model import OPTIMIZER_LABEL, Node, inner_ops
-from etreplay.transforms.infer.fake_results import PythonNumber
 from etreplay.transforms.infer.inner_calls import listed_tensors, numbers_at
 from etreplay.transforms.infer.overloads import Recovered
+from etreplay.transforms.infer.results import PythonNumber
 
 _SCALAR = Layout("float32", (), ())
 _FOR_EACH_GRADIENT = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")

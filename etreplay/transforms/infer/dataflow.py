@@ -30,13 +30,23 @@ from etreplay.transforms.infer.backward import (
     saved_tensors,
     size_saved_state,
 )
-from etreplay.transforms.infer.devices import GPU, ON_CPU, UNKNOWN, Devices, devices_in_gpu_profile
 from etreplay.transforms.infer.inner_calls import Opening, redispatches
 from etreplay.transforms.infer.matching import Matcher, Scope
 from etreplay.transforms.infer.optimizer import Updates
 from etreplay.transforms.infer.overloads import Overloads, Recovered
 from etreplay.transforms.infer.results import Results
-from etreplay.transforms.infer.tensors import UNREAD, Inputs, Pool, Tensor, Wanted
+from etreplay.transforms.infer.tensors import (
+    GPU,
+    ON_CPU,
+    UNKNOWN,
+    UNREAD,
+    Devices,
+    Inputs,
+    Pool,
+    Tensor,
+    Wanted,
+    devices_in_gpu_profile,
+)
 
 _MOST_DEPTH = 40  # Of ops within ops.
 _LAYER = re.compile("linear|embedding|conv|mm$|matmul|lstm|gru|(layer|batch|group)_norm")

@@ -13,10 +13,19 @@ from etreplay.operators.resolve import Operator
 from etreplay.trace.kineto.arguments import Layout
 from etreplay.trace.model import ACCUMULATES_GRADIENT, Node
 from etreplay.transforms.infer.backward import BackwardFunction
-from etreplay.transforms.infer.devices import Devices
 from etreplay.transforms.infer.inner_calls import dtypes_by_shape
 from etreplay.transforms.infer.optimizer import Updates
-from etreplay.transforms.infer.tensors import DONE, READ, UNREAD, Inputs, Pool, Storage, Tensor, Wanted
+from etreplay.transforms.infer.tensors import (
+    DONE,
+    READ,
+    UNREAD,
+    Devices,
+    Inputs,
+    Pool,
+    Storage,
+    Tensor,
+    Wanted,
+)
 
 # These are inputs, unless an op has just made them, as autocast does.
 _NOT_SHARED = ("weight", "bias", "running_mean", "running_var", "out")

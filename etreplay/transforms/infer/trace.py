@@ -16,10 +16,9 @@ from etreplay.trace.job import Job
 from etreplay.trace.kineto.arguments import Layout
 from etreplay.trace.model import PARAM_COMMS, Node, Trace, walk
 from etreplay.transforms.infer.dataflow import Call, Dataflow
-from etreplay.transforms.infer.fake_results import PythonNumber
 from etreplay.transforms.infer.inner_calls import true_elements
 from etreplay.transforms.infer.overloads import Overloads
-from etreplay.transforms.infer.results import device_positions
+from etreplay.transforms.infer.results import PythonNumber, device_positions
 from etreplay.transforms.infer.tensors import Numbering, Storage, Tensor
 
 _LISTED = 6

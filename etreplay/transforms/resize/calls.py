@@ -12,9 +12,9 @@ from etreplay.operators.resolve import Operator
 from etreplay.operators.workspaces import workspace_bytes
 from etreplay.trace.kineto.arguments import Layout
 from etreplay.trace.model import Node
-from etreplay.transforms.infer.fake_results import Argument, FakeResults, Returned
+from etreplay.transforms.infer.results import Argument, FakeResults, Returned
 from etreplay.transforms.resize.alignment import AlignedCall, Numbers, Tensors
-from etreplay.transforms.resize.arguments import resized_scalar, with_new_numbers
+from etreplay.transforms.resize.arguments import check_count, check_limits, resized_scalar, with_new_numbers
 from etreplay.transforms.resize.integers import Dimension, Integers, NoFitError, Shapes
 from etreplay.transforms.resize.polynomials import (
     LARGEST_OFFSET,
@@ -23,7 +23,6 @@ from etreplay.transforms.resize.polynomials import (
     offset_from,
     varies,
 )
-from etreplay.transforms.resize.slices import check_count, check_limits
 
 _FEWEST_POSITIONS = 8  # Below this, a few labels may well reach as high as the size by chance.
 _ANOTHER_PATH = "Record at sizes nearer to it, if the model can take it"

@@ -17,11 +17,10 @@ from etreplay.graph.build import build_graph
 from etreplay.graph.model import Graph, Op
 from etreplay.operators.resolve import Operator, Operators
 from etreplay.trace.model import Baseline, Node, ResizedFrom, Trace, is_marker, walk
-from etreplay.transforms.infer.fake_results import FakeResults
+from etreplay.transforms.infer.results import FakeResults
 from etreplay.transforms.resize.alignment import AlignedCall, align
 from etreplay.transforms.resize.calls import Calls, ResizedCall
-from etreplay.transforms.resize.data_dependent import integers_from_data
-from etreplay.transforms.resize.integers import Integers, NoFitError
+from etreplay.transforms.resize.integers import Integers, NoFitError, integers_from_data
 from etreplay.transforms.resize.memory import heap_faults, resized_memory
 from etreplay.transforms.resize.polynomials import Series
 from etreplay.transforms.resize.refusals import check_one_size, first_limit

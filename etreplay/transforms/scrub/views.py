@@ -1,6 +1,6 @@
 """Moving the views whose place may come from data. An offset shows it again in every view of such a view."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from math import gcd
@@ -124,16 +124,18 @@ class _Mover:
 
 def _in_flat_buffers(nodes: list[Node]) -> set[_Layout]:
     """The views that lie side by side, as parameters do, and not as rows of a table that data has picked."""
-    views: dict[int, dict[_Layout, TensorRef]] = defaultdict(dict)  # In order of first use.
-    derived: set[_Layout] = set()
+    # In order of first use, for each life of a storage. Its id is an address, which later ones reuse.
+    views: dict[tuple[int, int], dict[_Layout, TensorRef]] = defaultdict(dict)
+    derived: set[tuple[_Layout, int]] = set()
+    life = Counter[int]()
     for node in nodes:
+        given, results = leaves(node.inputs, TensorRef), leaves(node.outputs, TensorRef)
+        life.update({ref.storage for ref in results if not ref.offset} - {ref.storage for ref in given})
         is_placed = node.name in traits.OFFSET_AT and not (node.parent and node.parent.schema)
-        for ref in leaves([node.inputs, node.outputs if is_placed else []], TensorRef):
-            if _layout(ref) not in derived:
-                views[ref.storage].setdefault(_layout(ref), ref)
-        derived.update(
-            _layout(ref) for ref in leaves(node.outputs, TensorRef) if ref.offset and not is_placed
-        )
+        for ref in given + results * is_placed:
+            if (_layout(ref), life[ref.storage]) not in derived:
+                views[ref.storage, life[ref.storage]].setdefault(_layout(ref), ref)
+        derived.update((_layout(ref), life[ref.storage]) for ref in results if ref.offset and not is_placed)
     found: set[_Layout] = set()
     for own in views.values():
         order = {layout: position for position, layout in enumerate(own)}

@@ -1,19 +1,26 @@
-"""From a Trace to one that is fit to send. It is built anew, so whatever is not named here stays behind."""
+"""From a job to a copy that is fit to send. It is built anew, so whatever is not named here stays behind."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from etreplay.core import switches
 from etreplay.core.errors import checked
-from etreplay.core.notice import Code, Notice
+from etreplay.core.files import filling
+from etreplay.core.notice import Code, Notice, once_each
+from etreplay.core.progress import progress
 from etreplay.core.recorded import NO_SITE, CallSite, TensorRef, leaves
 from etreplay.graph.triton import is_kernel
 from etreplay.operators.traits import is_custom
 from etreplay.results.transformed import Disclosure
 from etreplay.trace.chakra.proto import COMM_TYPES
+from etreplay.trace.job import Job
 from etreplay.trace.model import PROFILE_SCHEMA, Node, Recording, Trace
+from etreplay.trace.new_folder import earlier_output, file_stem
+from etreplay.trace.recording.write import write_recording
+from etreplay.transforms.infer.trace import open_trace
 from etreplay.transforms.scrub import scrub
 from etreplay.transforms.share.arguments import Arguments
 from etreplay.transforms.share.names import Names, device_name, is_operator
@@ -139,3 +146,15 @@ def _integers(ops: list[Node]) -> Iterator[int]:
         yield from leaves(op.inputs, int)
         for ref in leaves([op.inputs, op.outputs], TensorRef):
             yield from (*ref.shape, ref.offset)
+
+
+def share_job(job: Job, folder: Path) -> tuple[Disclosure, list[Notice]]:
+    """Write the copy. Returns what it discloses, and the warnings about the original."""
+    names, disclosure, warnings = Names(), Disclosure(), list(job.warnings)
+    with filling(folder, earlier_output(folder, [job], "share")) as scratch:
+        for rank in progress(job.ranks, "Copying", unit="rank"):
+            trace = open_trace(job, rank, needs_shapes=False)
+            shared = shareable(trace, rank, names, disclosure)
+            write_recording(shared, scratch / file_stem(job, rank, trace), "share")
+            warnings += trace.warnings
+    return disclosure, once_each(warnings)
