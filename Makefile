@@ -11,7 +11,7 @@ NULL_GPU := NULL_GPU_COUNT=8 tests/null_gpu/run $(CUDA_VENV)/bin/python
 
 OUT ?= out/gpu-check
 
-.PHONY: proto demo test test-cuda lint bench bench-cuda gpu-check install install-cuda
+.PHONY: proto docs demo test test-cuda lint bench bench-cuda gpu-check install install-cuda
 
 demo: install
 	$(BIN)/etreplay record -o out/demo --iters 20 -- $(BIN)/python examples/small_gpt.py
@@ -31,6 +31,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python -m docs.generate
 
 proto: install
 	$(BIN)/python -m pip install grpcio-tools

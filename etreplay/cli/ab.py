@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "hangs (default: %(default)g)",
     )
     add("--repeats", metavar="N", type=int, help="the most rounds (default: as many as the budget allows)")
-    add("--iters", metavar="N", type=int, help="timed steps in a block (default: about 0.1 s of them)")
+    add("--iters", metavar="N", type=int, help="timed steps in each turn (default: about 0.1 s of them)")
     add("--one-at-a-time", action="store_true", help="never keep both sides' workers in memory at once")
     add_gate_arguments(parser)
 

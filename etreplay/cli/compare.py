@@ -19,7 +19,7 @@ _OUTPUTS = {
     "json": "the verdict as JSON",
     "markdown": "Markdown for a pull-request comment",
     "junit": "JUnit XML",
-    "html": "a self-contained page",
+    "html": "a self-contained report",
 }
 
 
@@ -70,7 +70,7 @@ def add_gate_arguments(parser: argparse.ArgumentParser) -> None:
         help="the rise in peak memory that is a regression (default: %(default)s)",
     )
     group.add_argument(
-        "--fail-inconclusive", action="store_true", help="exit 1 when the timings are too noisy to judge"
+        "--fail-inconclusive", action="store_true", help="exit 1 if the verdict is inconclusive, too"
     )
     for name, content in _OUTPUTS.items():
         group.add_argument(f"--{name}", metavar="FILE", type=Path, help=f"write {content}")

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         type=_output,
         required=True,
-        help="for chakra with several ranks, FILE becomes FILE.RANK.et; it may also be a folder",
+        help="the file to write; for chakra, NAME.et becomes NAME.RANK.et in a job, and a folder will do",
     )
     add("--result", metavar="FILE", type=Path, help="take the times of a saved replay, not the original's")
     add = parser.add_argument_group("for --to python").add_argument
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threads", metavar="N", type=int, help="its CPU threads (default: as recorded, else torch's)")
     add("--seed", metavar="N", type=int, help=f"for made-up inputs and random ops (default: {Options.seed})")
     add("--tf32", action=argparse.BooleanOptionalAction, help="TF32 matrix products (default: as recorded)")
-    add("--cudnn-benchmark", action=argparse.BooleanOptionalAction, help="(default: as recorded)")
+    add("--cudnn-benchmark", action=argparse.BooleanOptionalAction, help="tune cuDNN (default: as recorded)")
     add("--dry-run", action="store_true", default=None, help="check ops on fake tensors, for any --device")
 
 

@@ -43,7 +43,7 @@ def add_selection_arguments(parser: argparse.ArgumentParser, kernels: bool = Tru
     add(
         "--subgraph",
         metavar="NAME",
-        help="only the ops of this module path, or under this record_function label",
+        help="only the ops of this module path, or under this record_function label; it may be a glob",
     )
     add("--ops", choices=OP_KINDS, help="compute ops, collectives, or all (the default)")
     add(
@@ -52,7 +52,7 @@ def add_selection_arguments(parser: argparse.ArgumentParser, kernels: bool = Tru
         action="append",
         help="leave out ops by name, such as 'fbgemm::*'; repeatable",
     )
-    add("--rank", metavar="N", type=int, help="one rank alone, with stand-ins for its collectives")
+    add("--rank", metavar="N", type=int, help="one rank alone, without timing its collectives")
     add_import_argument(add)
     if kernels:
         add(
@@ -73,7 +73,7 @@ def add_timing_arguments(parser: argparse.ArgumentParser, collectives: bool = Tr
         help=f"{', '.join(MODES)}, or several with commas (default: {Options.mode}; `run` takes the "
         "original's after `record --uncompiled`)",
     )
-    add("--iters", metavar="N", type=int, help=f"timed steps (default: {Options.iters})")
+    add("--iters", metavar="N", type=int, help=f"timed steps, or samples in `ops` (default: {Options.iters})")
     add("--warmup", metavar="N", type=int, help=f"untimed steps first (default: {Options.warmup})")
     add(
         "--repeats", metavar="N", type=int, help=f"fresh processes to measure in (default: {Options.repeats})"

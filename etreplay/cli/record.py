@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--uncompiled", action="store_true", help="time the script as it is, but trace with torch.compile off"
     )
-    add("--save-data", action="store_true", help="also save the contents of integer and boolean tensors")
+    add("--save-data", action="store_true", help="save data too: exact indices, integer and boolean tensors")
     add("script", metavar="-- COMMAND...", nargs=argparse.REMAINDER, help="python train.py, or torchrun ...")
 
 

@@ -15,7 +15,7 @@ class Obstacle:
     count: int
     node: int  # The first of them.
     reason: str
-    module: str | None = None  # Those of the first.
+    module: str | None = None
     source: str | None = None
 
 
@@ -61,19 +61,18 @@ class RankInspection:
     steps: list[int] = field(default_factory=list)
     step: int | None = None  # The one that a replay would run.
     devices: list[str] = field(default_factory=list)
-    op_mix: dict[str, int] = field(default_factory=dict)
+    op_mix: dict[str, int] = field(default_factory=dict)  # Calls by operator.
     collective_mix: dict[str, int] = field(default_factory=dict)
     estimated_peak_bytes: int | None = None
     input_bytes: int | None = None
-    lower_bound: bool = True  # As in a result's memory.
+    lower_bound: bool = True
     original: Original = field(default_factory=Original)
     obstacles: list[Obstacle] = field(default_factory=list)
     substitutions: list[PlannedSubstitution] = field(default_factory=list)
     activity: Activity | None = None
-    # These three have the costliest first.
-    op_costs: list[OpCost] = field(default_factory=list)
-    kernels: list[KernelRow] = field(default_factory=list)
-    skipped_kernels: list[KernelRow] = field(default_factory=list)
+    op_costs: list[OpCost] = field(default_factory=list)  # By operator and shapes, the costliest first.
+    kernels: list[KernelRow] = field(default_factory=list)  # The costliest first.
+    skipped_kernels: list[KernelRow] = field(default_factory=list)  # Those that would not run.
 
 
 @dataclass

@@ -17,7 +17,7 @@ Status = Literal["replayed", "substituted", "skipped"]
 
 
 class Environment(TypedDict, total=False):
-    """The machine and the libraries that a result was measured with."""
+    """The replay's machine and libraries."""
 
     torch: str
     device: str
@@ -31,7 +31,7 @@ class Environment(TypedDict, total=False):
 
 
 class Settings(TypedDict, total=False):
-    """The options that a result was measured with."""
+    """The replay's options."""
 
     mode: str
     device: str | None
@@ -51,7 +51,7 @@ class Settings(TypedDict, total=False):
     rank: int | None
     verify: bool
     dry_run: bool
-    # An operator benchmark has these too.
+    # Only in a result of `ops`.
     benchmark: str
     names: list[str]
     with_backward: bool
@@ -63,7 +63,7 @@ class Settings(TypedDict, total=False):
 
 
 class Break(TypedDict):
-    """An op at which a compiled region or a CUDA graph ends."""
+    """An op that ends a compiled region or a CUDA graph."""
 
     node: int
     name: str
@@ -73,19 +73,19 @@ class Break(TypedDict):
 class Plan(TypedDict, total=False):
     """What the mode did with the program. Each pass adds the keys that are its own."""
 
-    summary: list[str]  # A line for people from each.
+    summary: list[str]  # Lines for people.
     breaks: list[Break]
     regions: int
-    compiled_share: float
+    compiled_share: float  # Of the ops. Views count as compiled.
     compile_s: float
-    cached_regions: int
+    cached_regions: int  # Those found in Inductor's cache.
     graphs: int
-    captured_share: float
+    captured_share: float  # Of the ops. Views count as captured.
     streams: int
     recorded_streams: int | None
     events: int
-    values_compared: int
-    distinct_calls: int  # In an operator benchmark.
+    values_compared: int  # How many tensors `--verify` compared.
+    distinct_calls: int  # In a result of `ops`.
 
 
 @dataclass
@@ -94,7 +94,7 @@ class TraceInfo:
     digest: str
     world_size: int = 1
     step: int | None = None
-    inferred_dataflow: bool = False  # It is a profile alone, which does not say where a tensor came from.
+    inferred_dataflow: bool = False  # The trace is a profile alone.
     salvaged: bool = False  # A part of it was lost.
     shared: bool = False  # It is a copy that `etreplay share` made.
     resized_to: int | None = None  # The size, if `etreplay resize` made it.
@@ -130,16 +130,16 @@ class KernelRow:
 
 @dataclass
 class Coverage:
-    """`ops` is `replayed` plus the skipped ones; substituted ops count as replayed."""
+    """Each of the step's `ops` is `replayed` or `skipped`. Substituted ops count as replayed."""
 
     ops: int = 0
     replayed: int = 0
     substituted: int = 0
     skipped: list[Skip] = field(default_factory=list)
     substitutions: list[Substitution] = field(default_factory=list)
-    outside: dict[str, int] = field(default_factory=dict)  # By cause: how many of the file's other ops.
-    skipped_kernels: list[KernelRow] = field(default_factory=list)  # Those of the skipped ops.
-    partial: bool = False  # --ops or --skip left out ops that the original's step time includes.
+    outside: dict[str, int] = field(default_factory=dict)  # How many other ops the file has, by cause.
+    skipped_kernels: list[KernelRow] = field(default_factory=list)  # The original's kernels that did not run.
+    partial: bool = False  # `--ops` or `--skip` left out a part of the step.
     hidden_work: bool = False  # The original did work that left no op.
 
     @staticmethod
@@ -154,7 +154,7 @@ class InputCounts:
     recorded: int = 0
     in_recorded_range: int = 0
     made_up: int = 0
-    lost_numbers: int = 0
+    lost_numbers: int = 0  # Python numbers that the trace lacks, which were made up.
 
 
 @dataclass
@@ -174,21 +174,21 @@ class StepTime:
     setup_s: float | None = None  # Compiling and capturing included.
     rank_median_ms: list[float] | None = None  # By rank, when several ran.
     page_faults: int | None = None  # In one timed step.
-    reference: list[list[ReferenceTurn]] | None = None  # One list per repeat, if there are several.
+    reference: list[list[ReferenceTurn]] | None = None  # For each repeat, timings of a fixed workload.
     restore_ms: float | None = None  # On a GPU, what each step spends on keeping its inputs valid.
 
 
 @dataclass
 class WholeStep:
-    """The step with the original's host work between its ops. The other fields say where its time goes."""
+    """The step with the original's host work between its ops."""
 
     median_ms: float
     samples_ms: list[list[float]]  # One list per repeat.
     rank_median_ms: list[float] | None = None
     host_ms: float | None = None  # What the host spent between the ops.
-    page_faults: int | None = None  # Those of the original's that were incurred again.
+    page_faults: int | None = None  # How many of the original's were incurred again.
     page_fault_ms: float | None = None
-    device_busy_ms: float | None = None  # For how long the GPU had work.
+    device_busy_ms: float | None = None  # How long the GPU had work.
 
 
 @dataclass
@@ -202,79 +202,71 @@ class PeakParts:
 
 @dataclass
 class LiveTensor:
-    """One that is alive at the peak."""
-
     rank: int
     bytes: int
-    kind: str  # parameters, gradients, optimizer state, activations or other
-    shape: str | None = None  # Such as "float32[8, 64]".
+    kind: str  # One of the `parts`, such as "optimizer state".
+    shape: str | None = None
     node: int | None = None  # With `name`, the op that made it. None if it is older than the step.
     name: str | None = None
-    module: str | None = None  # That of the op which made it, or the first to use a parameter.
+    module: str | None = None  # Where it was made, or for a parameter, first used.
 
 
 @dataclass
 class Memory:
-    peak_bytes: int | None = None
-    estimated_peak_bytes: int | None = None
+    peak_bytes: int | None = None  # The most tensor memory alive in a step, inputs included.
+    estimated_peak_bytes: int | None = None  # The same from the recorded shapes. A dry run has it too.
     input_bytes: int | None = None
     lower_bound: bool = True  # The trace does not say how long the original kept its tensors.
     parts: PeakParts | None = None
-    largest: list[LiveTensor] = field(default_factory=list)
+    largest: list[LiveTensor] = field(default_factory=list)  # The 20 largest tensors at the peak.
     by_module: dict[str, int] = field(default_factory=dict)  # Bytes at the peak, without those of submodules.
 
 
 @dataclass
 class Original:
     step_ms: float | None = None
-    source: str | None = None  # unprofiled, kineto or kineto+observer; or resized, which has no figures.
-    linked: float | None = None
-    op_source: str | None = None  # Where the times of single ops come from: kineto or kineto+observer.
-    profiled_step_ms: float | None = None  # The step in the profile that the ops' times come from.
+    source: str | None = None  # `unprofiled`, `kineto`, `kineto+observer` (too slow) or `resized`.
+    linked: float | None = None  # The share of the ops that were found in the profile.
+    op_source: str | None = None  # The same as `source`, for the times of single ops.
+    profiled_step_ms: float | None = None  # The step's time in that profile.
     steps: int | None = None  # How many steps `step_ms` is the median of.
     device: str | None = None
     threads: int | None = None
     page_faults: int | None = None  # In one unprofiled step.
-    no_host_time: str | None = None  # Why its host work is unknown, so that there is no whole step.
+    no_host_time: str | None = None  # Why there is no `whole_step`.
     peak_bytes: int | None = None
-    # After `record --uncompiled`, the mode that `step_ms` was timed in. The rest is of an uncompiled step.
-    mode: str | None = None
+    mode: str | None = None  # After `record --uncompiled`, the mode that `step_ms` was timed in.
     waited: bool = False  # The recorder waited for the GPU after each step, so `step_ms` may be too long.
     cycle_steps: int | None = None  # One in so many steps is slower, and `step_ms` is the mean over them.
 
 
 @dataclass
 class OpRow:
-    """One op of the step, in issue order.
-
-    `replay_us` and `original_us` are of one kind, named by `clock`: kernel time for ops that ran on a GPU,
-    else host time. Start times count from the start of the step.
-    """
+    """A row for each op of each rank, in issue order. Its time is that of its kernels if it ran on a GPU."""
 
     rank: int
-    node: int
+    node: int  # Its id in the trace.
     name: str
     replay_us: float | None = None
     original_us: float | None = None
     clock: Clock = "host"  # How `replay_us` was taken.
-    original_clock: Clock = "host"  # Differs from `clock` only when the hardware does.
-    replay_host_us: float | None = None
+    original_clock: Clock = "host"  # The same for `original_us`.
+    replay_host_us: float | None = None  # On a GPU, the time to launch it.
     original_host_us: float | None = None
-    replay_start_us: float | None = None
+    replay_start_us: float | None = None  # From the start of the step.
     original_start_us: float | None = None
     repeats_us: list[float] | None = None  # `replay_us` in each repeat.
     status: Status = "replayed"
-    kind: str = "compute"  # compute, collective or wait
-    shapes: str = ""  # The tensor inputs, such as "float32[8, 64], float32[64, 64]".
-    phase: str = "forward"  # data, forward, backward or optimizer
-    scope: list[str] = field(default_factory=list)  # User annotations around the op, outermost first.
+    kind: str = "compute"  # `compute`, `collective` or `wait`.
+    shapes: str = ""  # Those of its tensor inputs.
+    phase: str = "forward"  # `data`, `forward`, `backward` or `optimizer`.
+    scope: list[str] = field(default_factory=list)  # The labels around it, outermost first.
     stream: int | None = None
     after: list[int] = field(default_factory=list)  # Nodes of the same rank that it depends on.
     flops: int | None = None
     bytes: int | None = None  # Read and written; 0 for a view.
     live_bytes: int | None = None  # Tensor memory alive when it ends.
-    # An op of the backward pass has those of its forward op.
-    module: str | None = None  # The path of the innermost nn.Module that it ran in.
+    module: str | None = None  # The innermost nn.Module. A backward op has that of its forward op.
     module_class: str | None = None
     source: str | None = None  # The innermost line of the user's own code, such as "model.py:88".
     syncs: bool | None = None  # It made the original's host wait for the GPU.
@@ -297,25 +289,25 @@ class ModuleRow:
 class Backward:
     """Calls that autograd made for the calls of one forward row."""
 
-    node: int  # Names their row.
+    node: int
     name: str
     count: int
 
 
 @dataclass
 class CallRow(OpRow):
-    """A row of an operator benchmark: all calls that are alike, named by the node of the first.
+    """A row stands for all calls that are alike, and has the node of the first.
 
     `replay_us`, `repeats_us` and `original_us` are for all `count` of them, so that rows add up to a step.
     Everything else is for one.
     """
 
     count: int = 1
-    call_us: float | None = None
+    call_us: float | None = None  # The median time of one call.
     kernel_us: float | None = None  # The part of it that the GPU spent in kernels.
     calls_per_sample: int | None = None
     overload: str = ""
-    arguments: str = ""  # With strides and scalars.
+    arguments: str = ""  # With strides and scalars. A `?` is a number that the trace lost.
     peak_bytes: int | None = None  # Its inputs included.
     flops_per_s: float | None = None
     bytes_per_s: float | None = None
@@ -330,18 +322,18 @@ class CollectiveRow:
     rank: int
     node: int
     kind: str
-    group: list[int]
-    bytes: int
-    replay_us: float | None = None
+    group: list[int]  # Its members, as global ranks.
+    bytes: int  # As nccl-tests counts them, and likewise the algorithm and bus bandwidths.
+    replay_us: float | None = None  # The call by itself, with no compute beside it and no late rank.
     algbw_gbps: float | None = None
     busbw_gbps: float | None = None
-    original_us: float | None = None
+    original_us: float | None = None  # It includes waiting for late ranks.
     original_algbw_gbps: float | None = None
     original_busbw_gbps: float | None = None
-    exposed_us: float | None = None  # How long the step stood still for it; the rest overlapped compute.
+    exposed_us: float | None = None  # How long the step stood still for it, late ranks included.
     dtype: str | None = None
-    custom_us: float | None = None  # An implementation from --import, timed beside torch.distributed's.
-    custom_matches: bool | None = None
+    custom_us: float | None = None  # The time of an implementation from `--import`.
+    custom_matches: bool | None = None  # Whether that gave torch.distributed's values.
     sent_bytes: int | None = None  # For all_to_all: `bytes` without the rank's own chunk.
     repeats_us: list[float] | None = None  # `replay_us` in each repeat.
 
@@ -351,7 +343,7 @@ class Mismatch:
     rank: int
     node: int | None
     name: str
-    what: str  # shape, dtype, strides, leaf_ops, scalar or value
+    what: str  # `shape`, `dtype`, `strides` or another of the checks.
     recorded: str
     replayed: str
 
@@ -367,26 +359,26 @@ class ScalarRow:
 @dataclass
 class Verification:
     mismatches: list[Mismatch] = field(default_factory=list)
-    scalars: list[ScalarRow] = field(default_factory=list)
-    checks: list[str] = field(default_factory=list)  # What was checked, so that "no mismatch" has a meaning.
+    scalars: list[ScalarRow] = field(default_factory=list)  # What each `item()` returned.
+    checks: list[str] = field(default_factory=list)  # What was checked.
 
 
 @dataclass
 class Result:
-    """Everything that one replay measured."""
+    """Everything that one replay measured. Of a job, it has the slowest rank's time and the largest peak."""
 
     trace: TraceInfo
     environment: Environment
     settings: Settings
     coverage: Coverage = field(default_factory=Coverage)
-    step: StepTime = field(default_factory=StepTime)
+    step: StepTime = field(default_factory=StepTime)  # The ops alone, without the host's work.
     memory: Memory = field(default_factory=Memory)
-    original: Original = field(default_factory=Original)
+    original: Original = field(default_factory=Original)  # The recorded run.
     inputs: InputCounts = field(default_factory=InputCounts)
     ops: list[OpRow] = field(default_factory=list)
-    collectives: list[CollectiveRow] = field(default_factory=list)
-    verification: Verification | None = None
-    plan: Plan = field(default_factory=lambda: Plan())
+    collectives: list[CollectiveRow] = field(default_factory=list)  # A row for each rank and call.
+    verification: Verification | None = None  # What `--verify` found.
+    plan: Plan = field(default_factory=lambda: Plan())  # What the mode did. Its keys depend on the mode.
     warnings: list[Notice] = field(default_factory=list)
     whole_step: WholeStep | None = None
     modules: list[ModuleRow] = field(default_factory=list)  # Each after its parent.

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from docs import generate
 from etreplay.cli.main import main
 
 ROOT = Path(__file__).parents[2]
@@ -40,12 +41,16 @@ def test_the_readmes_commands(clone, capfd):
     assert (clone / "report.html").exists()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/replay.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
 def test_the_python_examples(clone, page):
     [code] = blocks(page, "python")
     names = {}
     exec(code, names)
     assert names["result"].original.source == "unprofiled"
+
+
+def test_the_reference_is_up_to_date():
+    assert generate.PAGE.read_text() == generate.page(), "Run `make docs`."
 
 
 def test_links_between_pages_lead_somewhere():

@@ -61,7 +61,7 @@ def test_an_op_inflated_in_the_kineto_file_heads_the_differences(tmp_path):
 
 @pytest.mark.parametrize("layout", [".", "src"])
 def test_the_documented_github_actions_recipe_catches_a_slower_model_that_is_installed(tmp_path, layout):
-    recipe = re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / "gate.md").read_text(), re.S)[1]
+    recipe = re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / "regressions.md").read_text(), re.S)[1]
     script = re.search(r"SCRIPT: (.*)", recipe)[1]
     for side, products in (("base", 1), ("new", 30)):
         for name, text in ((script, ENDLESS_TRAINING), (f"{layout}/the_model/__init__.py", MODEL)):

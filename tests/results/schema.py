@@ -23,7 +23,7 @@ def derived_schema():
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "etreplay result, format 1",
-        "description": "Explained in docs/results.md. Readers must allow keys that are not listed here.",
+        "description": "Explained in docs/reference.md. Readers must allow keys that are not listed here.",
         "type": "object",
         "required": ["format", *top["required"]],
         "properties": {"format": {"const": file.FORMAT}, **top["properties"]},

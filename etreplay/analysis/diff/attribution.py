@@ -38,17 +38,17 @@ class OpChange:
 
     name: str
     delta_us: float
-    kind: str  # compute, collective, or module for all of a module's own ops
+    kind: str  # `compute`, `collective`, or `module` for all of a module's own ops.
     shapes: str
     scope: str
-    status: str  # matched, added or removed; or changed, for a module that runs other ops or shapes
+    status: str  # `matched`, `added`, `removed`, or `changed` for a module with other ops or shapes.
     base_us: float
     new_us: float
     base_calls: int
     new_calls: int
-    significant: bool  # Past the threshold and the noise, allowing for how many ops were looked at.
+    significant: bool  # It is past the threshold and the noise, so the report names it.
     share: float | None  # Of the change in step time, if there was one.
-    module: str = ""  # That of its calls, folded as in "blocks.[0-11].mlp". Empty if they have several.
+    module: str = ""  # Empty if its calls have several.
     source: str = ""  # That of its costliest call.
 
 

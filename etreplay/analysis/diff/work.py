@@ -27,9 +27,9 @@ class Cause:
 
     name: str
     delta: int  # In its figure's unit.
-    status: str  # added, removed, changed, or kept for results that now outlive the step
+    status: str  # `added`, `removed`, `changed`, or `kept` for results that now outlive the step.
     shapes: str
-    module: str  # Folded as in "blocks.[0-11].mlp".
+    module: str
     source: str
     base_calls: int
     new_calls: int
@@ -43,7 +43,7 @@ class Figure:
     new: int
     change: float | None  # None for a rise from nothing.
     rank: int
-    ops: list[Cause] = field(default_factory=list)  # The likeliest cause first.
+    ops: list[Cause] = field(default_factory=list)  # Calls that one side lacks, the likeliest cause first.
     modules: list[Cause] = field(default_factory=list)
 
     def rose_past(self, threshold: float) -> bool:

@@ -42,7 +42,7 @@ class Run:
 
     trace: str
     step_ms: float
-    process_ms: list[float]
+    process_ms: list[float]  # One time for each process that counted.
     peak_bytes: int | None
     ops: int
     replayed: int
@@ -53,27 +53,27 @@ class Run:
 class Comparison:
     name: str
     verdict: Verdict  # `time_verdict`, or a regression if there are `failures`.
-    change: float
+    change: float  # In the time of the ops alone.
     interval: tuple[float, float]
     confidence: float
-    time_verdict: Verdict
-    failures: list[Notice]  # Other than the ops' time, such as host work, memory or lost coverage.
+    time_verdict: Verdict  # The verdict on `change` alone.
+    failures: list[Notice]  # Other reasons to fail.
     memory_change: float | None
     gate: Gate
     method: str
     base: Run
     new: Run
-    ops: list[OpChange]
-    operators: list[OpChange]
+    ops: list[OpChange]  # Up to 20 of the largest changes, by operator, shapes and labels.
+    operators: list[OpChange]  # The same, summed by operator.
     modules: list[OpChange]
-    differences: list[SetupDifference]
+    differences: list[SetupDifference]  # In the two set-ups.
     warnings: list[Notice]
-    machine: MachineChange | None
+    machine: MachineChange | None  # How the time of the fixed reference workload changed.
     adjusted: bool  # `change` and the ops' times allow for the machine's change.
     unexplained: float | None  # The share of a change that the significant ops do not account for.
-    work: dict[FigureName, Figure]  # Shown, and not gated.
-    same_work: bool
-    host: HostChange | None
+    work: dict[FigureName, Figure]  # By figure, such as `flops`. It is shown, and not gated.
+    same_work: bool  # Both sides ran the same ops on the same shapes.
+    host: HostChange | None  # The host's work between the ops.
     by: str = "time"
 
     @property

@@ -44,19 +44,19 @@ class WorkComparison:
 
     name: str
     verdict: Verdict
-    leading: FigureName | None  # The first that passed its threshold, or else that changed at all.
+    leading: FigureName | None  # The first figure that passed its threshold, or else that changed at all.
     change: float | None
     ops: list[Cause]
     modules: list[Cause]
     work: dict[FigureName, Figure]
     same_work: bool
-    risen: list[FigureName]  # Past their thresholds.
+    risen: list[FigureName]  # The figures that passed their thresholds.
     failures: list[Notice]
     unseen: list[str]  # What this verdict says nothing about.
     gate: Gate
     differences: list[SetupDifference]
     warnings: list[Notice]
-    interval: None = None  # Nothing was measured.
+    interval: None = None  # Always None.
     by: str = "work"
 
     @property

@@ -33,7 +33,7 @@ class MachineChange:
     """The reference's time in the new result over that in the base, minus one."""
 
     change: float  # Of its parts together, each weighed by its share of the step.
-    parts: dict[Bound, float]
+    parts: dict[Bound, float]  # For `compute`, `memory` and `host`.
     same_software: bool  # If not, the reference may show the very change that is being tested.
 
     @property

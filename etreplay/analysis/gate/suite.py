@@ -27,10 +27,10 @@ _WORST_FIRST = ("regression", "inconclusive", "improvement", "unchanged")
 class Suite:
     """The comparisons of two folders, paired by file name, with one verdict.
 
-    `name`, `change`, `interval` and `ops` are the worst result's, so a script can read it like a Comparison.
+    `name`, `change`, `interval` and `ops` are the worst pair's, so a script can read it like one verdict.
     """
 
-    results: Sequence[Pair]  # The worst first. There is at least one.
+    results: Sequence[Pair]  # The verdict on each pair, the worst first.
     failures: list[Notice]  # Results that the new folder lacks.
     warnings: list[Notice]
 
