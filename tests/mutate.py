@@ -67,6 +67,9 @@ def pytest_terminal_summary(exitstatus, config):
     survivors = 0
     _functions.extend(each for each in gc.get_objects() if type(each) is types.FunctionType)
     gc.freeze()  # Or each fork would copy the whole heap as it collects.
+    for path in config.option.mutate:  # Or else every change would seem to have been noticed.
+        nothing = Change(path, 0, "", ast.Pass(lineno=1, col_offset=0), {line for _, line in _seen})
+        assert _survives(nothing), f"the tests of {path} fail in a forked process, with nothing changed"
     for change in filter(_survives, changes):
         survivors += 1
         print(f"{os.path.relpath(change.path)}:{change.line}: {change.what}", flush=True)

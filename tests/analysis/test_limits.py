@@ -266,6 +266,18 @@ def test_a_benchmark_of_operators_has_no_work_to_compare():
     assert etreplay.compare(step, calls).work == etreplay.compare(calls, step).work == {}
 
 
+def test_a_rise_in_work_is_a_regression():
+    assert etreplay.compare(working(), working(200), by="work").verdict == "regression"
+
+
+def test_a_round_is_set_aside_from_three_deviations():
+    def kept(last):
+        ratios = [0.8, 0.9, 1.0, 1.0, 1.1, 1.25, last]
+        return len(paired.paired_evidence([paired.Pair(1, each) for each in ratios], Gate(), "", "").new_ms)
+
+    assert (kept(1.9), kept(2.3)) == (7, 6)
+
+
 def test_a_suite_takes_only_visible_json_files(tmp_path):
     for name in ("a.json", "notes.txt", ".hidden/b.json", "c.json/d.json"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
