@@ -333,7 +333,7 @@ def _replay(case: Case, rank: int, folder: Path, pipe: Connection) -> None:
     if case.ranks > 1:
         ranks = [RankEnv(rank, case.ranks, rank, case.ranks), dist.FileStore(str(folder / "replay"))]
     with helper_for(job, may_fork=False) as helper:
-        result = replay_here(job, options, run_steps, *ranks, elsewhere=helper)
+        result = replay_here(job, options, run_steps, *ranks, profile_host=helper)
     wrong_ops = len(result.coverage.skipped) + len(
         result.verification.mismatches if result.verification else ()
     )

@@ -28,8 +28,8 @@ from etreplay.trace.job import Job
 from etreplay.trace.model import Trace
 from etreplay.transforms.infer.trace import open_trace
 
-# Calls `host_work_alone` with a rank, the options and that rank's own GPU, as a rule in another process.
-Elsewhere = Callable[[int | None, Options, int | None], StepsWork]
+# Calls `host_work_alone` in another process, since a profile of the GPU slows all later launches in its own.
+HostProfiler = Callable[[int | None, Options, int | None], StepsWork]
 
 
 def replay(
@@ -38,11 +38,11 @@ def replay(
     options: Options,
     peers: Peers | None = None,
     run_steps: Callable[[StepTimer], None] = StepTimer.run_as_set,
-    elsewhere: Elsewhere | None = None,
+    profile_host: HostProfiler | None = None,
 ) -> Result:
     """Replay one rank in this process. `run_steps` decides when steps run, which `ab` needs to control.
 
-    `elsewhere` profiles a GPU replay for its whole step, so that this process is timed unprofiled.
+    `profile_host` profiles a GPU replay for its whole step, so that this process is timed unprofiled.
     """
     peers = peers or Alone()
     trace = peers.as_launched(open_trace(job, rank))
@@ -52,22 +52,22 @@ def replay(
     placement = peers.place(graph, options)
     is_timed_on_gpu = placement.target.type == "cuda" and not options.dry_run
     host_work = None
-    if elsewhere and is_timed_on_gpu and not why_no_gaps(trace, graph):
-        host_work = elsewhere(rank, options, peers.own_gpu)
+    if profile_host and is_timed_on_gpu and not why_no_gaps(trace, graph):
+        host_work = profile_host(rank, options, peers.own_gpu)
 
     with (
         configured(options, placement, switches_for(trace, options, placement)),
         converting_oom_errors(job.path),
     ):
         issuer = peers.connect(graph, placement)
-        # Lower the graph to a program and try it, again and again until no op fails.
+        # This calls `lower` on the graph and tries the program, again and again until no op fails.
         reopen = partial(build_graph, trace, options)
         trial = find_working_program(graph, placement, options, reopen, issuer, peers.on_this_machine)
-        trial = trial._replace(program=_cut_as_recorded(trial.program, trace, trial.graph, options))
+        trial = trial._replace(program=_with_originals_breaks(trial.program, trace, trial.graph, options))
         if options.dry_run:
             return with_dry_run(describe(trace, trial, options, peers), trial, options)
 
-        # The runner applies the mode's passes to the program, and generates its code.
+        # The runner calls `run_passes` with the mode's passes, and generates the program's code.
         with closing(make_runner(trial.program, trial.inputs, options)) as runner:
             timer = StepTimer(
                 trace, trial.graph, runner, options, peers, time.perf_counter() - started, host_work
@@ -77,7 +77,10 @@ def replay(
 
 
 def host_work_alone(job: Job, rank: int | None, options: Options, own_gpu: int | None) -> StepsWork:
-    """Work out one rank's host work from its files, with stand-ins for any collectives."""
+    """Work out one rank's host work from its files, with stand-ins for any collectives.
+
+    `options` are those that `replay` has completed. Unlike `Alone`, plain `Peers` accept a rank without ops.
+    """
     trace, peers = open_trace(job, rank), Peers()
     peers.own_gpu = own_gpu
     graph = build_graph(trace, options)
@@ -90,8 +93,8 @@ def host_work_alone(job: Job, rank: int | None, options: Options, own_gpu: int |
         return measure_host_work(trace, trial.graph, trial.program, trial.inputs, peers)
 
 
-def _cut_as_recorded(program: Program, trace: Trace, graph: Graph, options: Options) -> Program:
-    """Tell the mode where the original's host waited, and in its own mode what it left uncompiled."""
+def _with_originals_breaks(program: Program, trace: Trace, graph: Graph, options: Options) -> Program:
+    """Regions and graphs must end where the original's host waited, and where it ran without compiling."""
     if options.mode != "eager" and program.on_gpu:
         program = replace(program, host_waits=ops_after_waits(trace, graph))
     if not trace.recording or trace.recording.timed_mode != options.mode:

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,13 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 def pytest_sessionstart(session):
     if not session.config.pluginmanager.has_plugin("dsession"):  # That process only hands tests out.
         warm_start.install()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """Each recording scans every object of the process, and what earlier tests imported is most of them."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -69,7 +69,7 @@ Code = Literal[
     # Gates
     "inconclusive",  # Noise, a changed machine, low coverage or an op of unknown cost leaves no verdict.
     "outlier",  # A process or a round was set aside.
-    "machine_changed",  # The reference shows brief stops on one side, or moved along with the software.
+    "machine_changed",  # Other load or other software changed the machine's speed. `ab` is proof against it.
     "other_device",  # The two sides ran on different devices.
     "other_shapes",  # The two sides have the same ops on other shapes, as with another batch.
     "no_memory",  # Memory was not gated, since the two peaks cannot be compared.

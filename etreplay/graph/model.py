@@ -27,6 +27,7 @@ from etreplay.core.recorded import (
 )
 from etreplay.core.text import printable
 from etreplay.graph.triton import KernelSource
+from etreplay.operators import traits
 from etreplay.operators.resolve import Operator
 from etreplay.operators.rules import Call
 from etreplay.results.model import Clock
@@ -199,7 +200,7 @@ class Op:
     @property
     def shapes(self) -> str:
         texts = [repr(value) for value in self.reads[:8]]
-        if "quantized" in self.name:
+        if traits.QUANTISED in self.name:
             texts += [f"{each.dtype}{list(each.shape)}" for each in leaves(self.args, Packed)[:8]]
         if len(self.reads) > 3 and len(set(texts)) == 1 and len(set(map(repr, self.reads))) == 1:
             return f"{len(self.reads)} of {texts[0]}"

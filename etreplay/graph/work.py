@@ -57,7 +57,7 @@ def bytes_moved(op: Op) -> int:
     tensors = sum(
         elements * value.ref.itemsize for side in (read, written) for value, elements in side.items()
     )
-    return tensors + (sum(map(_packed_bytes, leaves(op.args, Packed))) if "quantized" in op.name else 0)
+    return tensors + (sum(map(_packed_bytes, leaves(op.args, Packed))) if traits.QUANTISED in op.name else 0)
 
 
 def _read(op: Op) -> list[Value]:
@@ -80,9 +80,9 @@ def _elements(value: Value) -> int:
 
 def _parts_touched(op: Op, made: list[Value]) -> dict[Value, int]:
     """The arguments of which the op needs only a part, and how many elements that is."""
-    if "embedding" in op.name and not op.name.startswith(traits.ATEN):
+    if traits.LOOKS_UP_ROWS in op.name and not op.name.startswith(traits.ATEN):
         # A library's lookup, such as fbgemm's. Of its tables it touches at least as much as it returns.
-        rows = op.reads[:1] if "backward" in op.name else made
+        rows = op.reads[:1] if traits.BACKWARD in op.name else made
         tables = (value for value in op.reads if value.dtype not in ("int32", "int64"))
         return dict.fromkeys(tables, sum(value.numel for value in rows)) if rows else {}
     if op.name in traits.ADDS_IN_PLACE and any(not v.numel and 0 not in v.shape for v in op.reads):
@@ -90,13 +90,17 @@ def _parts_touched(op: Op, made: list[Value]) -> dict[Value, int]:
         return {value: prod(value.shape[1:]) for value in op.writes}
     if op.name in traits.PICKS_FROM:
         whole, parts, width = op.call().get(traits.PICKS_FROM[op.name]), made[:1], 1
-        if "nll_loss" in op.name:
+        if traits.NLL_LOSS in op.name:
             parts = leaves([op.call().get("target")], Value)
     elif op.name in traits.SUMS_ROWS:
         whole, parts = op.call().get("weight"), leaves([op.call().get("indices")], Value)
         width = prod(whole.shape[1:]) if type(whole) is Value else 1
-    elif op.name in traits.PLACES:
-        whole, parts, width = op.call().get("self"), leaves([op.call().get(traits.PLACES[op.name])], Value), 1
+    elif op.name in traits.WRITES_A_PART:
+        whole, parts, width = (
+            op.call().get("self"),
+            leaves([op.call().get(traits.WRITES_A_PART[op.name])], Value),
+            1,
+        )
         if parts and not parts[0].shape:  # One value for all the places, of which there may be any number.
             return {}
     else:

@@ -13,13 +13,13 @@ from etreplay.core.options import Options
 from etreplay.jobs.serve import Parent
 from etreplay.jobs.worker import Worker
 from etreplay.measure.host_time.work import StepsWork
-from etreplay.pipeline import Elsewhere, host_work_alone
+from etreplay.pipeline import HostProfiler, host_work_alone
 from etreplay.runtime.plugins import set_up_process
 from etreplay.trace.job import Job, open_job
 
 
 @contextmanager
-def helper_for(job: Job, may_fork: bool) -> Iterator[Elsewhere]:
+def helper_for(job: Job, may_fork: bool) -> Iterator[HostProfiler]:
     """A function that asks a helper process, once.
 
     Forking saves the helper its imports, but must be done before this process uses CUDA.

@@ -24,7 +24,7 @@ from etreplay.jobs.ranks.rank import Ranks
 from etreplay.jobs.serve import Parent
 from etreplay.measure.step import StepTimer
 from etreplay.operators import traits
-from etreplay.pipeline import Elsewhere, replay
+from etreplay.pipeline import HostProfiler, replay
 from etreplay.results.model import Result
 from etreplay.runtime.machine import check_device
 from etreplay.runtime.plugins import set_up_process
@@ -54,7 +54,7 @@ def replay_here(
     run_steps: Callable[[StepTimer], None] = StepTimer.run_as_set,
     env: RankEnv | None = None,
     store: Any = None,
-    elsewhere: Elsewhere | None = None,
+    profile_host: HostProfiler | None = None,
 ) -> Result:
     """The whole job's result. Without `env`, this process has the rank that torchrun gave it, if any."""
     env = env or launch.env_in_job(options)
@@ -64,10 +64,10 @@ def replay_here(
             _check_size(job, env, is_local=store is not None)
             if options.step is None and env.local_size < env.world_size:
                 job, options = _on_one_step(job, options, env, ranks)
-            result = ranks.merged(replay(job, env.rank, options, ranks, run_steps, elsewhere))
+            result = ranks.merged(replay(job, env.rank, options, ranks, run_steps, profile_host))
     else:
         _set_up(options)
-        result = _replay_without_launcher(job, options, run_steps, elsewhere)
+        result = _replay_without_launcher(job, options, run_steps, profile_host)
     fill_bandwidth(result)
     result.warnings = once_each([*job.warnings, *result.warnings])
     return result
@@ -86,9 +86,9 @@ def serve_replay(
     job, run_steps = open_job(path, kineto, options.step), partial(_run_steps_as_asked, parent)
     if not env and launch.starts_local_ranks(job, options):
         return replay_on_local_ranks(parent, job, options, whole_step)
-    with helper_for(job, may_fork=options.device != "cpu") if whole_step else nullcontext() as elsewhere:
+    with helper_for(job, may_fork=options.device != "cpu") if whole_step else nullcontext() as profile_host:
         store = env and dist.TCPStore(launch.LOOPBACK, port, timeout=timedelta(seconds=60))
-        result = replay_here(job, options, run_steps, env, store, elsewhere)
+        result = replay_here(job, options, run_steps, env, store, profile_host)
     return None if env and env.rank else result
 
 
@@ -118,14 +118,14 @@ def _set_up(options: Options) -> None:
 
 
 def _replay_without_launcher(
-    job: Job, options: Options, run_steps: Callable[[StepTimer], None], elsewhere: Elsewhere | None
+    job: Job, options: Options, run_steps: Callable[[StepTimer], None], profile_host: HostProfiler | None
 ) -> Result:
     if options.dry_run and launch.is_whole_job(job, options):
         return whole_job.dry_run(job, options)
     if not communicates_alone(job.read(options.rank), options):
-        return replay(job, options.rank, options, None, run_steps, elsewhere)
+        return replay(job, options.rank, options, None, run_steps, profile_host)
     with _on_loopback(), _as_rank(job, options, RankEnv(), dist.HashStore()) as ranks:
-        return ranks.merged(replay(job, None, options, ranks, run_steps, elsewhere))
+        return ranks.merged(replay(job, None, options, ranks, run_steps, profile_host))
 
 
 @contextmanager

@@ -53,8 +53,8 @@ def run_job(job: Job, options: Options, is_fresh: bool = False) -> Result:
     if _fits_here(job, options) and (is_fresh or not _needs_fresh_process(job, options)):
         with helper_for(job, may_fork=False) as helper:
             # A helper would lack whatever keeps the replay in a process that is not fresh.
-            elsewhere = helper if is_fresh else partial(host_work_alone, job)
-            result = replay_here(job, options, elsewhere=None if is_profiling() else elsewhere)
+            profile_host = helper if is_fresh else partial(host_work_alone, job)
+            result = replay_here(job, options, profile_host=None if is_profiling() else profile_host)
     else:
         result = _in_workers(job, options)
     result.warnings = list(dict.fromkeys([*result.warnings, *timing_warnings(result)]))

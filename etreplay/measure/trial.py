@@ -23,7 +23,7 @@ _MOST_TRIALS = 50
 
 
 class Trial(NamedTuple):
-    """The last one, in which nothing failed."""
+    """The last trial run. Nothing failed in it, unless `fixes.opened` is left to the caller."""
 
     graph: Graph
     fixes: Fixes

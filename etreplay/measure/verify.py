@@ -71,7 +71,7 @@ class Verifier:
             if traits.LOCAL_SCALAR in recorded and len(recorded) > 1 and not instruction.exact:
                 continue  # It looks at its made-up data to decide what to call.
             # Inside a kernel, how often an inner op runs can depend on the data and on the thread count.
-            counts_are_fixed = "_foreach_" in op.name
+            counts_are_fixed = traits.ON_LISTS in op.name
             if recorded.keys() != replayed.keys() or (counts_are_fixed and recorded != replayed):
                 mismatches.append(self._mismatch(op, "leaf_ops", _list_ops(recorded), _list_ops(replayed)))
         return mismatches
@@ -180,7 +180,7 @@ def _may_differ(op: Op, has_made_up_data: bool) -> bool:
         return True
     if op.collective:
         return op.collective.kind in POINT_TO_POINT  # A batch of these is one kernel.
-    if torch.backends.cudnn.benchmark and "conv" in op.name:
+    if torch.backends.cudnn.benchmark and traits.CONVOLVES in op.name:
         return True  # cuDNN takes whichever kernel wins its race.
     # An op that reads a value back, and then launches more, may choose its work by that value.
     reads_back = any("DtoH" in kernel.name for kernel in op.kernels[:-1])

@@ -38,7 +38,7 @@ def counted_inputs(program: Program) -> list[Storage]:
 
 
 def hold_memory(program: Program) -> Program:
-    """Allocate, for as long as it lived, each block of the original's that no tensor here stands for.
+    """A program that also holds each of the original's allocations which no tensor here stands for.
 
     That is what the step never touched, and what the trace shows as an input although it came or went.
     """
@@ -60,6 +60,7 @@ def hold_memory(program: Program) -> Program:
         op = BEFORE_THE_STEP if made < 0 else program.instructions[made].op
         kind = allocation.kind or kinds.get(allocation) or _kind_made_by(op)
         storage = Storage(program.placement.target, "uint8", nbytes=nbytes, allocation=allocation, kind=kind)
+        # No op shows this tensor, so it has no id and no recorded device.
         var = Var(f"held{number}", storage, TensorRef(0, 0, 0, nbytes, 1, "", "uint8", (nbytes,), (1,)))
         after[made].append(
             helper(op, torch.empty, nbytes, result=var, dtype=torch.uint8, device=storage.device)

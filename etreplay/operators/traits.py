@@ -3,6 +3,7 @@
 It needs no torch. What torch does know of an op is in `resolve.Operator`.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,28 @@ _TORCHS_NAMESPACES = (
     *("aten", "c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "fsdp", "inductor"),
     *("mkl", "mkldnn", "prims", "profiler", "quantized", "_quantized"),
 )
+
+# Parts of names, each of which marks a family in any library.
+QUANTISED = "quantized"
+ON_LISTS = "_foreach_"
+FUSED = "_fused_"
+BACKWARD = "backward"
+LOOKS_UP_ROWS = "embedding"
+NLL_LOSS = "nll_loss"
+EFFICIENT_ATTENTION = "efficient_attention"
+REDUCE_SCATTER = "reduce_scatter"
+SLICES = "::slice"
+TO_SPARSE = "to_sparse"
+CONVOLVES = "conv"
+MAKES_CELL = "make_"
+# All but their first result is state for their backward, in a form that is each kernel's own.
+SAVES_STATE = re.compile("embedding_bag|attention|rnn|lstm|gru|batch_norm|ctc_loss|log_sigmoid|nll_loss")
+# They take pointers to float32 on trust, or choose their precision themselves.
+FIXED_PRECISION = re.compile("_fused_|_amp_|mkldnn_|cudnn_|miopen_")
+# Their lists may hold one tensor for each of the step's gradients.
+TAKES_EVERY_GRADIENT = re.compile("_foreach_|_fused_(adam|sgd|adagrad)")
+# Their kernels choose the strides of their results.
+CHOOSES_STRIDES = re.compile("conv|attention|rnn|(layer_norm|softmax)_backward")
 
 # Ops that some code treats apart from all others.
 ALL_REDUCE = "c10d::allreduce_"
@@ -246,7 +269,7 @@ PICKS_FROM = {
 }
 SUMS_ROWS = aten("embedding_bag _embedding_bag _embedding_bag_forward_only")
 # They change only as much of `self` as this argument has, as in a write to a key-value cache.
-PLACES = {
+WRITES_A_PART = {
     **dict.fromkeys(aten("index_copy_ index_add_ put_"), "source"),
     **dict.fromkeys(aten("scatter_ scatter_add_ scatter_reduce_"), "index"),
     **dict.fromkeys(aten("index_put_ _index_put_impl_"), "values"),

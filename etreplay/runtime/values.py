@@ -1,6 +1,5 @@
 """Checking a mode's values against eager mode's, with a run in float64 as the yardstick."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -26,14 +25,10 @@ _TIMES_EAGERS_ERROR = 4
 _ROUNDINGS_ALLOWED, _MOST_ALLOWED = 256, 0.02
 # Near a tie, rounding decides an index or a comparison.
 _SHARE_OF_TIES = 1e-3
-# All but the first result of these is state for their backward, in a form that is each kernel's own.
-_SAVES_STATE = re.compile(r"embedding_bag|attention|rnn|lstm|gru|batch_norm|ctc_loss|log_sigmoid|nll_loss")
 _WIDER = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64),
     torch.complex64: torch.complex128,
 }
-# They take pointers to float32 on trust, or choose their precision themselves.
-_FIXED_PRECISION = ("_fused_", "_amp_", "mkldnn_", "cudnn_", "miopen_")
 
 
 def with_final_results(program: Program) -> Program:
@@ -85,8 +80,8 @@ def check_values(
 
 def _is_saved_state(var: Var, writer: Instruction) -> bool:
     name = writer.op.name
-    is_forward = not writer.writes and "backward" not in name
-    return is_forward and bool(_SAVES_STATE.search(name)) and var not in writer.defines[:1]
+    is_forward = not writer.writes and traits.BACKWARD not in name
+    return is_forward and bool(traits.SAVES_STATE.search(name)) and var not in writer.defines[:1]
 
 
 def _reference(program: Program, interpreter: Interpreter, updated: list[Var]) -> dict[Var, torch.Tensor]:
@@ -202,7 +197,7 @@ def _needs_recorded_dtypes(instruction: Instruction) -> bool:
     if instruction.role != CALL:
         return instruction.role == ISSUE
     name = instruction.op.name
-    if not name.startswith(traits.ATEN) or any(part in name for part in _FIXED_PRECISION):
+    if not name.startswith(traits.ATEN) or traits.FIXED_PRECISION.search(name):
         return True
     return instruction.draws_random_numbers or instruction.overload is torch.ops.aten.view.dtype
 

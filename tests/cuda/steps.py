@@ -20,7 +20,7 @@ def replay_in_process(trace, **options):
     """Unlike `etreplay.replay`, which starts a process that has never profiled. A test can watch this one."""
     job = open_job(trace)
     options = Options(**{"mode": default_mode(job, options.get("device"))} | options)
-    return etreplay.Result(**vars(replay_here(job, options, elsewhere=partial(host_work_alone, job))))
+    return etreplay.Result(**vars(replay_here(job, options, profile_host=partial(host_work_alone, job))))
 
 
 def replayed(trace, **options):

@@ -16,7 +16,7 @@ _SHORTEST_WAIT_US = 200.0
 
 
 class Wait(NamedTuple):
-    """The same, in terms of the step's ops."""
+    """A call in which the host waits for the GPU, placed among the step's ops."""
 
     scope: Scope
     after_us: float  # The host's work between it and the next op.

@@ -14,7 +14,7 @@ from etreplay.program.instructions import CALL, GRAPH, HELPER, VIEW, WAIT, Instr
 from etreplay.program.model import Program
 
 _SHORTEST_US = 20.0  # Less is put off to a later op, since each call of `spin` has a cost of its own.
-_MOST_CREDIT_US = 200.0
+_MOST_CREDIT_US = 200.0  # Negative host work is set against later gaps, but no more than this.
 _MODEL_CALL_US = 1000.0  # Python takes up to this long to enter or leave a model. No label marks that time.
 
 
@@ -23,8 +23,9 @@ class HostWork(NamedTuple):
 
     node: int  # The op that it comes before, or END.
     us: float  # Negative where the replay's own call costs more, as when C++ made the original's.
-    loading_us: float = 0.0  # The part inside a DataLoader.
-    optimizer_us: float = 0.0  # The part inside an optimizer's `step` or `zero_grad`.
+    # These two are as profiled, with no correction. A region or a graph keeps the first in place of `us`.
+    loading_us: float = 0.0  # Inside a DataLoader.
+    optimizer_us: float = 0.0  # Inside an optimizer's `step` or `zero_grad`.
     waits: tuple[Wait, ...] = ()
 
 
@@ -99,7 +100,7 @@ def _kept(program: Program, work: Sequence[HostWork]) -> Iterator[tuple[Instruct
             blocks.append(range(min(ids), max(ids) + 1))
 
     def is_the_models(node: int) -> bool:
-        """Around a forward op that stayed outside there may be other work, such as logging."""
+        """Whether the gaps around the op are the model's own Python, and not such work as logging."""
         return bool(places[node].body) or places[node].op.phase in ("backward", "optimizer")
 
     previous, pending = END, []

@@ -25,7 +25,7 @@ from etreplay.trace.model import Trace
 # The replay is profiled for as many steps as these allow, and at least for one.
 _MOST_PROFILED_STEPS, _PROFILED_MS, _PROFILED_OPS = 3, 2000.0, 6000
 
-# That of the usual step, and then that of the step which waits once in a cycle, if there is one.
+# The host's work for each kind of step: the usual one, and the one that waits every few steps, if any does.
 StepsWork = list[list[HostWork]]
 _NO_GAP = Gap(0.0, 0.0, 0.0)
 _LONG_US = 200.0  # A longer gap may be a sleep or a read, which a faster host would not shorten.
@@ -93,7 +93,7 @@ def small_ops(program: Program, is_resized: bool) -> set[int]:
 
 def host_work(
     small: set[int],
-    autograd_nodes: Mapping[int, int],
+    autograd_counts: Mapping[int, int],
     hooked: set[int],
     original: Sequence[Gaps],
     replay: Sequence[Gaps],
@@ -101,9 +101,10 @@ def host_work(
 ) -> list[HostWork]:
     """The host's work before each op, in the original's step with the median total.
 
-    `autograd_nodes` has a count for each op, in order.
+    `autograd_counts` lists the ops in order, each with the nodes that it adds to autograd's graph. `small`
+    and `hooked` are from `small_ops` and `ops_with_hooks`. The two sides have each profiled step's gaps.
     """
-    autograd_us = {op: count * costs.autograd_us for op, count in autograd_nodes.items()} | {END: 0.0}
+    autograd_us = {op: count * costs.autograd_us for op, count in autograd_counts.items()} | {END: 0.0}
     own = {node: _typical([step[node] for step in replay if node in step]) for node in replay[0]}
     # A replay has no autograd, so its ops would otherwise suggest a faster host.
     own = {node: gap._replace(op_us=gap.op_us + autograd_us.get(node, 0.0)) for node, gap in own.items()}

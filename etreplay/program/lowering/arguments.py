@@ -133,14 +133,14 @@ class Arguments:
         if self._lenient or parameter.type.startswith("Optional"):
             return None
         reason = f"the trace keeps nothing of its argument '{parameter.name}' ({value.type})"
-        is_packed = "quantized" in self._op.name
+        is_packed = traits.QUANTISED in self._op.name
         raise UnusableError(
             reason + ("; `etreplay record` saves the layout of packed weights" if is_packed else "")
         )
 
 
 def check_dtypes(op: Op) -> None:
-    for value in (*op.tensors, *(leaves(op.args, Packed) if "quantized" in op.name else ())):
+    for value in (*op.tensors, *(leaves(op.args, Packed) if traits.QUANTISED in op.name else ())):
         if value.dtype not in TORCH_DTYPES:
             raise UnusableError(f"it uses a dtype that this torch does not have: {value.dtype}")
 

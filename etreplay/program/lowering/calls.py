@@ -59,7 +59,9 @@ class Calls:
         args = _with_vars(args, variables)
         kwargs = {name: _with_vars(value, variables) for name, value in kwargs.items()}
         packed = (
-            [self._builder.packed(each) for each in leaves(args, Packed)] if "quantized" in op.name else []
+            [self._builder.packed(each) for each in leaves(args, Packed)]
+            if traits.QUANTISED in op.name
+            else []
         )
         args = map_leaves(args, Packed, self._builder.packed) if packed else args
         function, overload, args = self._function(op, substitute, args, kwargs)

@@ -145,7 +145,7 @@ def covers_storage(var: Var) -> bool:
 
 def _operands(call: Call, names: tuple[str, ...], position: int) -> list[Value]:
     arguments = [call.get(name) for name in names]
-    if "_foreach_" in call.name:
+    if traits.ON_LISTS in call.name:
         arguments = [a[position : position + 1] if type(a) is list else a for a in arguments]
     return leaves(arguments, Value)
 

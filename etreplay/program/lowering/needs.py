@@ -32,7 +32,7 @@ def needs_of(op: Op, operators: Operators) -> list[tuple[Value, Domain]]:
             ]
         if (discrete := _unsettled(op, found)) and not op.operator.reads_on_host:
             found += _inherited(op, discrete, operators)
-        if "to_sparse" in op.name:
+        if traits.TO_SPARSE in op.name:
             found += _recorded_non_zeros(op)
         return found + list(_paired(call, preferences(call), Value))
     except UnusableError:

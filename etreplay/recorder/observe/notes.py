@@ -166,7 +166,9 @@ def _lossy_operators() -> Iterator[Operator]:
 
 
 def _quantised_operators() -> Iterator[Operator]:
-    for operator in recording.operators_named(lambda name: "quantized" in name and "make_" not in name):
+    for operator in recording.operators_named(
+        lambda name: traits.QUANTISED in name and traits.MAKES_CELL not in name
+    ):
         if any(map(holds_packed_weights, _parameter_types(operator))):
             yield operator
 

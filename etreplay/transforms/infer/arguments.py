@@ -17,7 +17,6 @@ from etreplay.transforms.infer.overloads import Recovered
 from etreplay.transforms.infer.results import PythonNumber
 
 _SCALAR = Layout("float32", (), ())
-_FOR_EACH_GRADIENT = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
 _Calls = Mapping[str, list[Node]]  # By name, without the namespace.
 
 
@@ -50,7 +49,7 @@ class Arguments:
             named = dict(zip(names, arguments, strict=False))
             for parameter in missing:
                 arguments[names.index(parameter.name)] = _list_for(parameter, layouts, node.name, named)
-        elif "_foreach_" in node.name and arguments and type(arguments[0]) is list:
+        elif traits.ON_LISTS in node.name and arguments and type(arguments[0]) is list:
             self._latest_list = arguments[0]
         assumed = () if found.is_composite and inner_ops(node) else found.assumed
         self.assumed.update(f"{what} of {excerpt(node.name)}" for what in assumed)
@@ -58,7 +57,7 @@ class Arguments:
 
     def _long_list(self, node: Node, gradients: list[Layout]) -> list[Layout]:
         layouts = listed_tensors(node)
-        if not any(part in node.name for part in _FOR_EACH_GRADIENT):
+        if not traits.TAKES_EVERY_GRADIENT.search(node.name):
             return layouts
         if not layouts:
             self.assumed[f"that {excerpt(node.name)} takes the step's gradients, or a group of them"] += 1

@@ -282,7 +282,7 @@ class Dataflow:
         """Autograd clones what an op overwrites, if backward needs it. gloo scatters from a clone."""
         if call.node.name.startswith(traits.C10D):
             clones, source = (
-                inner_ops(call.node) if "reduce_scatter" in call.node.name else [],
+                inner_ops(call.node) if traits.REDUCE_SCATTER in call.node.name else [],
                 call.arguments,
             )
         else:

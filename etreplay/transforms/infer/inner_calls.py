@@ -27,7 +27,7 @@ def listed_tensors(node: Node) -> list[Layout]:
         return _parts_for_cat(node.parent)
     for name in (node.name.replace("_foreach_", ""), *traits.CALLED_ON_EACH):
         found = [each for child in node.children if child.name == name for each in shown_tensors(child)[:1]]
-        if found and (name != traits.RESULT_TYPE or "_foreach_" in node.name):
+        if found and (name != traits.RESULT_TYPE or traits.ON_LISTS in node.name):
             return found
     return []
 

@@ -8,6 +8,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass
 from itertools import pairwise
 
+from etreplay.operators import traits
 from etreplay.operators.traits import base_name
 from etreplay.trace.kineto.arguments import TENSOR, TENSORS, shown_arguments
 from etreplay.trace.model import Node, inner_ops
@@ -47,7 +48,7 @@ class Updates:
         """The argument, if the op decides it. `nth` counts the earlier tensors of its shape in its list."""
         if (update := self._update(wanted, nth)) is None:
             return None
-        if "_fused_" in node.name:
+        if traits.FUSED in node.name:
             return {"self": update.parameter, "grads": update.gradient}.get(name) or self._new(
                 update.gradient
             )
@@ -75,7 +76,7 @@ class Updates:
                 parameters.add(update.parameter)
                 update.decayed = update.decayed if node in self._decays else None
             self._open[shape] = [
-                each for each in self._open[shape] if not (each.is_done or "_fused_" in node.name)
+                each for each in self._open[shape] if not (each.is_done or traits.FUSED in node.name)
             ]
         return parameters
 

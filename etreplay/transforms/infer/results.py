@@ -1,7 +1,6 @@
 """The tensors that a call returns: new ones, views of its arguments, or those arguments themselves."""
 
 import math
-import re
 import warnings
 from bisect import bisect_left, bisect_right
 from collections import Counter
@@ -24,7 +23,6 @@ from etreplay.trace.model import Block, Node
 from etreplay.transforms.infer.inner_calls import true_elements
 from etreplay.transforms.infer.tensors import Storage, Tensor
 
-_CHOOSES_STRIDES = re.compile("conv|attention|rnn|(layer_norm|softmax)_backward")
 _MASKS = ("bool", "uint8")
 
 
@@ -140,7 +138,7 @@ class Results:
                 new.is_sparse = returned.is_sparse
                 new.storage.nbytes = 0 if new.is_sparse else new.extent_bytes
                 new.is_read_once = node.name == traits.POW
-                new.guessed_strides = not operator.view and bool(_CHOOSES_STRIDES.search(node.name))
+                new.guessed_strides = not operator.view and bool(traits.CHOOSES_STRIDES.search(node.name))
                 return new
             base = given[returned.base]
             base.guessed_strides = False

@@ -98,7 +98,7 @@ def _misaligned_mask(old: Op, op: Op) -> str | None:
             each % _MASK_ALIGNMENT for each in (mask.strides or ())[:-1]
         )
 
-    if "efficient_attention" in op.name and is_aligned(old) and not is_aligned(op):
+    if traits.EFFICIENT_ATTENTION in op.name and is_aligned(old) and not is_aligned(op):
         return (
             "would have a mask that torch pads with other ops. Choose a size that leaves the same remainder "
             f"as the recorded ones when divided by {_MASK_ALIGNMENT}"

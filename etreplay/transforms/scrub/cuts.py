@@ -46,7 +46,7 @@ def cut_of(node: Node) -> Cut | None:
     if type(start) not in (int, type(None)) or type(bound) not in (int, type(None)):
         return None
     size = whole.shape[dim]
-    if "::slice" in node.name:
+    if traits.SLICES in node.name:
         start, end, _ = slice(start, bound).indices(size)
     else:
         start = (start or 0) + size * ((start or 0) < 0)
@@ -57,7 +57,7 @@ def cut_of(node: Node) -> Cut | None:
 
 def moved_to(node: Node, cut: Cut, start: int) -> list[Any]:
     """The node's arguments."""
-    bounds = [start, start + cut.length] if "::slice" in node.name else [start]
+    bounds = [start, start + cut.length] if traits.SLICES in node.name else [start]
     return [*node.inputs[: cut.position], *bounds, *node.inputs[cut.position + len(bounds) :]]
 
 
