@@ -25,6 +25,7 @@ BENCHMARKS = (
     "resize step",
     "scrubbing",
     "distributed",
+    "timeline.late_ranks",
     "pt2",
     "ops",
     "export",

@@ -20,6 +20,7 @@ from etreplay.analysis.gate.by_work import WorkComparison
 from etreplay.analysis.gate.suite import Suite
 from etreplay.cli.main import _COMMANDS
 from etreplay.core import notice
+from etreplay.results.explanation import JobFindings
 from etreplay.results.inspection import Inspection
 from etreplay.results.model import CallRow, Result
 
@@ -131,7 +132,8 @@ def keys(cls: type, described: dict[type, str], path: tuple[str, ...] = ()):
 
 def commented_fields(cls: type) -> list[tuple[list[str], str]]:
     source = inspect.getsource(cls)
-    lines, rows, is_open = source.splitlines(), [], False
+    lines, is_open = source.splitlines(), False
+    rows = commented_fields(JobFindings) if JobFindings in cls.__bases__ else []
     for node in ast.parse(source).body[0].body:
         if not isinstance(node, ast.AnnAssign):
             continue

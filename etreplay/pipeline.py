@@ -1,4 +1,4 @@
-"""The whole pipeline: files -> Trace -> Graph -> Program -> Result."""
+"""The whole pipeline: files -> Trace -> Graph -> Program -> Result, to which the Trace's Timeline adds."""
 
 import time
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from etreplay.measure.host_time.original import (
     why_no_gaps,
 )
 from etreplay.measure.host_time.work import StepsWork, measure_host_work
+from etreplay.measure.original import profile_of
 from etreplay.measure.peers import Alone, Peers
 from etreplay.measure.settings import switches_for, with_recorded_settings
 from etreplay.measure.step import StepTimer, with_measurements
@@ -65,15 +66,16 @@ def replay(
         trial = find_working_program(graph, placement, options, reopen, issuer, peers.on_this_machine)
         trial = trial._replace(program=_with_originals_breaks(trial.program, trace, trial.graph, options))
         if options.dry_run:
-            return with_dry_run(describe(trace, trial, options, peers), trial, options)
-
-        # The runner calls `run_passes` with the mode's passes, and generates the program's code.
-        with closing(make_runner(trial.program, trial.inputs, options)) as runner:
-            timer = StepTimer(
-                trace, trial.graph, runner, options, peers, time.perf_counter() - started, host_work
-            )
-            run_steps(timer)
-            return with_measurements(describe(trace, trial, options, peers), timer)
+            result = with_dry_run(describe(trace, trial, options, peers), trial, options)
+        else:
+            # The runner calls `run_passes` with the mode's passes, and generates the program's code.
+            with closing(make_runner(trial.program, trial.inputs, options)) as runner:
+                setup_s = time.perf_counter() - started
+                timer = StepTimer(trace, trial.graph, runner, options, peers, setup_s, host_work)
+                run_steps(timer)
+                result = with_measurements(describe(trace, trial, options, peers), timer)
+    # This builds the original's timeline from all ranks' profiles, and adds what it tells.
+    return peers.finish(result, profile_of(trace, trial.graph, options))
 
 
 def host_work_alone(job: Job, rank: int | None, options: Options, own_gpu: int | None) -> StepsWork:

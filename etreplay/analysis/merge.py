@@ -130,8 +130,10 @@ def _slowest_whole_step(results: Sequence[Result]) -> WholeStep | None:
     if len(ranks) < len(results):
         return None
     slowest = [max(samples) for samples in zip(*(rank.samples_ms[0] for rank in ranks), strict=True)]
+    busiest = max(range(len(ranks)), key=lambda rank: ranks[rank].host_ms or 0.0)
     return replace(
-        max(ranks, key=lambda rank: rank.host_ms or 0.0),
+        ranks[busiest],
+        rank=busiest,
         median_ms=median(slowest),
         samples_ms=[slowest],
         rank_median_ms=[rank.median_ms for rank in ranks],
@@ -152,6 +154,7 @@ def _pooled_whole_step(results: Sequence[Result]) -> WholeStep | None:
         _reduce_known(median_low, (repeat.page_faults for repeat in repeats)),
         median_of_known(repeat.page_fault_ms for repeat in repeats),
         median_of_known(repeat.device_busy_ms for repeat in repeats),
+        repeats[0].rank,
     )
 
 

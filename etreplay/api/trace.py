@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from etreplay.core.files import StrPath
 from etreplay.core.options import Options
+from etreplay.results import explanation
+from etreplay.results.explanation import JobFindings, WhatIf
 from etreplay.trace.job import Job, open_job
 
 if TYPE_CHECKING:
@@ -15,6 +19,7 @@ if TYPE_CHECKING:
 
     from etreplay.graph import model as graphs
     from etreplay.results.inspection import Inspection
+    from etreplay.timeline.what_if import Predictor
 
 
 def load(path: StrPath, *, kineto: StrPath | None = None) -> Trace:
@@ -54,6 +59,32 @@ class Trace:
         options = Options(rank=rank, step=step, subgraph=subgraph, ops=ops, skip=skip)  # type: ignore[arg-type]
         return Graph(build_graph(open_trace(self._job.with_step(options.step), rank), options))
 
+    def explain(self) -> Explanation:
+        """Where the original's step went on each rank, what bounds it, the late rank, and what would help."""
+        from etreplay.timeline.explain import no_timeline
+
+        found = self._inspect()
+        if not (activities := [rank.activity for rank in found.ranks if rank.activity]):
+            raise no_timeline(str(self._job.path))
+        return Explanation(
+            activities, **{each.name: getattr(found, each.name) for each in fields(JobFindings)}
+        )
+
+    def what_if(self, factors: Mapping[str, float] | None = None, /, **named: float) -> WhatIf:
+        """The step if parts of it were so many times as fast: `what_if(gpu=2)`, `what_if({"*attn*": 3})`.
+
+        A part is `host`, `gpu`, `network`, `loading`, or a glob of ops, kernels or modules.
+        """
+        return self._predictor.what_if({**(factors or {}), **named})
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        from etreplay.jobs.timeline import job_accounts
+        from etreplay.timeline.explain import required
+        from etreplay.timeline.what_if import Predictor
+
+        return Predictor(required(job_accounts(self._job), str(self._job.path)))
+
     def to_pandas(self) -> pandas.DataFrame:
         """The calls of each operator on each rank."""
         from etreplay.report.notebook.tables import inspection_table
@@ -73,6 +104,28 @@ class Trace:
 
     def __repr__(self) -> str:
         return f"<Trace {self.name!r}: {len(self.ranks)} rank(s)>"
+
+
+class Explanation(explanation.Explanation):
+    """Made by `Trace.explain`. It has the keys of a result's `timeline` as attributes."""
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """A row for each rank."""
+        from etreplay.report.notebook.tables import activity_table
+
+        return activity_table(self.activities)
+
+    def _repr_html_(self) -> str:
+        from etreplay.report.explanation import explanation_document
+        from etreplay.report.html import document_fragment
+
+        return document_fragment(explanation_document(self))
+
+    def __str__(self) -> str:
+        from etreplay.report.explanation import explanation_document
+        from etreplay.report.terminal import document_text
+
+        return document_text(explanation_document(self))
 
 
 class Graph:

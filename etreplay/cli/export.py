@@ -7,20 +7,25 @@ from pathlib import Path
 from etreplay.cli.options import add_trace_arguments, options_from
 from etreplay.cli.signals import cleaning_up_on_sigterm
 from etreplay.core.errors import InputError
-from etreplay.core.files import check_outputs
+from etreplay.core.files import check_outputs, write_output
 from etreplay.core.notice import once_each
 from etreplay.core.options import Options
 from etreplay.core.text import printable
 from etreplay.report.units import counted
 
-_FORMATS = ("python", "chakra", "graphml", "dot")
+_FORMATS = ("python", "chakra", "perfetto", "graphml", "dot")
 _SCRIPT_ONLY = ("iters", "warmup", "threads", "seed", "tf32", "cudnn_benchmark", "dry_run", "device")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_trace_arguments(parser, kernels=False)  # A trace's own Python never goes into an export.
     add = parser.add_argument_group("output").add_argument
-    add("--to", choices=_FORMATS, required=True, help="a standalone benchmark, a Chakra trace, or the DAG")
+    add(
+        "--to",
+        choices=_FORMATS,
+        required=True,
+        help="a standalone benchmark, a Chakra trace, the timeline, or the DAG",
+    )
     add(
         "-o",
         "--output",
@@ -44,6 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _check_flags(args)
     options = options_from(args)
+    if args.to == "perfetto":
+        return _export_timeline(args, options)
 
     from etreplay.export.job import Export
     from etreplay.export.timings import Timings
@@ -69,6 +76,24 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _export_timeline(args: argparse.Namespace, options: Options) -> int:
+    """It needs no torch."""
+    from etreplay.export.perfetto import perfetto_trace
+    from etreplay.jobs.timeline import job_accounts
+    from etreplay.report.terminal import print_warnings
+    from etreplay.timeline.explain import required
+    from etreplay.trace.job import open_job
+
+    job = open_job(args.trace, args.kineto, options.step)
+    check_outputs([args.output], job.inputs)
+    accounts = required(job_accounts(job, None if options.rank is None else [options.rank]), str(job.path))
+    write_output(args.output, perfetto_trace(accounts))
+    print_warnings(once_each([*job.warnings, *job.read(accounts[-1].profile.rank).warnings]))
+    ranks = counted(len(accounts), "rank")
+    print(f"Wrote the timeline of {ranks}: {printable(args.output)}", file=sys.stderr)
+    return 0
+
+
 def _output(text: str) -> Path:
     """Parse -o. A trailing slash must name an existing folder, since Path would drop the slash."""
     if text.endswith("/") and not Path(text).is_dir():
@@ -77,6 +102,9 @@ def _output(text: str) -> Path:
 
 
 def _check_flags(args: argparse.Namespace) -> None:
+    chosen = (name for name in ("result", "subgraph", "ops", "skip") if getattr(args, name) is not None)
+    if args.to == "perfetto" and (given := next(chosen, None)):
+        raise InputError(f"--to perfetto writes all that the original's profile shows. Drop --{given}.")
     if args.to != "python":
         if given := next((name for name in _SCRIPT_ONLY if getattr(args, name) is not None), None):
             raise InputError(f"--{given.replace('_', '-')} is only for --to python. Drop it.")

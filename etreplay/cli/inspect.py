@@ -1,15 +1,25 @@
 """`etreplay inspect`: describe a trace without running it."""
 
 import argparse
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
 from etreplay.cli.options import add_trace_arguments, options_from
 from etreplay.core.files import check_outputs, write_output
+from etreplay.core.options import check_factors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_trace_arguments(parser)
+    parser.add_argument(
+        "--what-if",
+        metavar="NAME=FACTOR",
+        type=_factor,
+        action="append",
+        help="the step if that part were FACTOR times as fast: host, gpu, network, loading, or a glob of "
+        "ops, kernels or modules; repeatable",
+    )
     parser.add_argument("--json", metavar="FILE", type=Path, help="save what was found")
     parser.add_argument("--html", metavar="FILE", type=Path, help="write a self-contained report")
 
@@ -17,7 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from etreplay.trace.job import open_job
 
-    options = options_from(args)
+    options, factors = options_from(args), dict[str, float]()
+    for name, factor in args.what_if or ():
+        check_factors({name: factor})
+        factors[name] = factors.get(name, 1.0) * factor
     job = open_job(args.trace, args.kineto, options.step)
     check_outputs([args.json, args.html], [*job.inputs, *options.imported_files()])
 
@@ -26,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     from etreplay.report.terminal import print_document, print_warnings
     from etreplay.results.file import to_json
 
-    inspection = inspect_job(job, options)
+    inspection = inspect_job(job, options, factors)
     if args.json:
         write_output(args.json, to_json(asdict(inspection)))
     document = inspection_document(inspection)
@@ -37,3 +50,11 @@ def run(args: argparse.Namespace) -> int:
     print_document(document)
     print_warnings(inspection.warnings)
     return 0
+
+
+def _factor(text: str) -> tuple[str, float]:
+    name, _, factor = text.rpartition("=")
+    with suppress(ValueError):
+        if name:
+            return name, float(factor.removesuffix("x"))
+    raise argparse.ArgumentTypeError("use NAME=FACTOR, such as gpu=2 or '*attention*=3'")

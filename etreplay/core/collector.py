@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _FROZEN_BY_PYTHON = 1000  # More means that the program froze objects of its own, which must stay so.
+_program_froze = False
 
 
 @contextmanager
@@ -27,7 +28,10 @@ def long_lived() -> Iterator[None]:
     gc.collect(1)  # Young garbage may hold tensors, and must not be promoted with them.
     with collector_paused():
         yield
-        if gc.get_freeze_count() < _FROZEN_BY_PYTHON:
+        global _program_froze
+        # Counting walks every frozen object, so once is enough.
+        _program_froze = _program_froze or gc.get_freeze_count() >= _FROZEN_BY_PYTHON
+        if not _program_froze:
             gc.freeze()
             gc.unfreeze()
 

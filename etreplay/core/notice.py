@@ -63,6 +63,7 @@ Code = Literal[
     "profiler_attached",  # The replay had to stay in a process that had profiled the GPU.
     "uneven_steps",  # Some of the original's steps take longer, and the replay is of its usual one.
     "kernels_lost",  # The profiler lost kernels, so some ops have no GPU time.
+    "profiler_stalled",  # The profiler's own work took over 5% of the original's step.
     "python_traced",  # The profile was taken `with_stack`, which lengthens the step.
     "faster_than_original",  # On like hardware, a costly op replayed over five times faster.
     "slower_than_original",  # The same, but slower.
@@ -89,6 +90,7 @@ Code = Literal[
     "needs_files",  # An exported script carries a module of yours that may read files beside itself.
     "skipped",  # An exported script leaves ops out.
     "no_durations",  # An export has no times.
+    "durations_hold_waiting",  # An export lacks some ranks' profiles, so collectives keep their waiting.
 ]
 
 

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -112,3 +112,17 @@ def _normalised(name: str, value: Any) -> Any:
 def _require(holds: bool, name: str, value: Any, expected: str) -> None:
     if not holds:
         raise InputError(f"--{name} cannot be {value!r}. Use {expected}.")
+
+
+def check_factors(factors: Mapping[str, float]) -> None:
+    """Those of a what-if."""
+    for name, factor in factors.items():
+        if (
+            type(factor) is bool
+            or not isinstance(factor, Real)
+            or not factor > 0
+            or not isinstance(name, str)
+        ):
+            raise InputError(
+                f"the what-if {name}={factor!r} needs a factor above 0, such as gpu=2 for twice as fast."
+            )

@@ -58,6 +58,9 @@ class Exact(float):
 
 
 JITTER_US = 5.0  # A kernel's timestamps are rounded, and converted from another clock.
+LATENCY_US = 20.0  # Once nothing holds it back, a kernel starts within this time.
+# The kernels of NCCL and its ports, and the all-reduces that LLM servers bring along.
+COMMUNICATION = re.compile(r"[nr]ccl|mscclpp|all_?reduce|cross_device_reduce|^gloo:", re.IGNORECASE)
 KernelKey = tuple[int | None, float]  # The stream and the start, which no two kernels share.
 
 
@@ -72,6 +75,10 @@ class Kernel(NamedTuple):
     grid: tuple[int, ...] = ()  # Three numbers for the grid, then three for the block.
     nbytes: int | None = None  # For a copy or a memset.
     held_by: tuple[KernelKey, ...] = ()  # It was kept from starting until one of these had ended.
+
+    @property
+    def end_us(self) -> float:
+        return self.start_us + self.duration_us
 
     @property
     def key(self) -> KernelKey:

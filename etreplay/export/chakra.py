@@ -1,7 +1,8 @@
 """One rank's step as a Chakra protobuf trace.
 
 As in the output of Chakra's own converter, a call is a CPU node, and its kernels or its transfer are a
-second node that depends on it. Unlike there, `data_deps` follow the tensors, and not the order of issue.
+second node that depends on it. Unlike there, `data_deps` follow the tensors and the host's waits, and the
+order of issue is in `ctrl_deps`, after the parent.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,12 +13,23 @@ from typing import Any
 
 import orjson
 
-from etreplay.core.collectives import POINT_TO_POINT
+from etreplay.core.collectives import POINT_TO_POINT, Terms
 from etreplay.core.dtypes import DTYPES, is_inexact
 from etreplay.core.recorded import Group, Opaque, TensorRef, leaves
 from etreplay.export.timings import Times
 from etreplay.graph.collectives.schedule import sides
-from etreplay.graph.model import COLLECTIVE, COMPUTE, WAIT, Buffer, Graph, Number, Op, StorageOf, Value
+from etreplay.graph.model import (
+    COLLECTIVE,
+    COMPUTE,
+    WAIT,
+    Buffer,
+    Graph,
+    Number,
+    Op,
+    StorageOf,
+    Value,
+    total_bytes,
+)
 from etreplay.operators import traits
 from etreplay.operators.resolve import Operators
 from etreplay.program.lowering.arguments import UnusableError
@@ -39,6 +51,15 @@ _FIELDS = {
     "tensor_size": "uint64_val",
 }
 _FIELD_OF_TYPE = {bool: "bool_val", int: "int64_val", str: "string_val"}
+# ASTRA-sim throws on these, so they get the type whose traffic is nearest. `kind` keeps their own.
+_SIMULATED_AS = {
+    "barrier": "all_reduce",
+    "reduce": "reduce_scatter",
+    "gather": "all_gather",
+    "scatter": "reduce_scatter",
+}
+_LEAST_BYTES = 4  # It never finishes a collective of no bytes.
+_LEAST_PAUSE_US = 50.0  # Less of the host's work is put off to a later node.
 _LARGEST = 2**63 - 1
 _FIRST_NUMBER_ID = 1 << 48  # Past any id that the observer gives out.
 
@@ -58,6 +79,15 @@ def numbered_groups(groups: Sequence[Group], world_size: int) -> tuple[Group, li
     ]
 
 
+def transfer_bytes(op: Op, members: int) -> int:
+    assert op.collective is not None
+    inputs, outputs = map(total_bytes, sides(op))
+    if op.collective.kind in POINT_TO_POINT:
+        return inputs or outputs
+    # Off the root, a scatter has no input.
+    return max(outputs * members if op.collective.kind == "scatter" else inputs or outputs, _LEAST_BYTES)
+
+
 class ChakraWriter:
     def __init__(
         self,
@@ -66,8 +96,11 @@ class ChakraWriter:
         rows: dict[int, OpRow],
         times: dict[int, Times],
         groups: Mapping[int, Group],
+        sizes: Mapping[int, int],
+        terms: Mapping[int, Terms],
     ) -> None:
-        """`groups` has each collective's, by node id."""
+        """`groups` and `sizes` have each collective's, by node id. Node 0 of `times` is the step's end."""
+        self._sizes, self._terms = sizes, terms
         self._graph, self._rows, self._times, self._groups = graph, rows, times, groups
         self._arguments, self._operators = ArgumentWriter(), Operators()
         nodes = trace.nodes
@@ -76,6 +109,9 @@ class ChakraWriter:
         # A trace of sizes alone stays one: readers tell it by there being no arguments anywhere.
         self._has_calls = any(op.node.schema for op in graph.ops)
         self._done: dict[Op, int] = {}  # The node after which each op's results exist.
+        self._finished: dict[int, int] = {}  # The same, by the op's id.
+        self._latest: int | None = None  # The host's last node.
+        self._owed_us = 0.0
 
     def frames(self, world: Group, source: str) -> Iterator[bytes]:
         metadata = messages().GlobalMetadata(version=_VERSION)
@@ -87,7 +123,30 @@ class ChakraWriter:
         if self._has_calls and (len(world.ranks) > 1 or self._groups):
             yield frame(self._table(world))
         for op in self._graph.ops:
-            yield from map(frame, self._nodes_of(op))
+            pauses, awaited = self._pauses(self._times[op.id])
+            yield from map(frame, [*pauses, *self._nodes_of(op, awaited)])
+            self._finished[op.id] = self._done[op]
+        yield from map(frame, self._pauses(self._times.get(0, Times()))[0])
+
+    def _pauses(self, times: Times) -> tuple[list[Any], list[int]]:
+        """Nodes for the host's work before an op, and the nodes that the op must still wait for."""
+        nodes, awaited = [], list[int]()
+        for pause in times.before if self._has_calls else ():
+            awaited += sorted(self._finished[id] for id in pause.awaited if id in self._finished)
+            self._owed_us += pause.work_us
+            if self._owed_us >= _LEAST_PAUSE_US:
+                nodes.append(
+                    self._in_order(self._node(next(self._spare_ids), "host work", _ROOT, None, None))
+                )
+                nodes[-1].data_deps.extend(dict.fromkeys([*nodes[-1].ctrl_deps[1:], *awaited]))
+                _time(nodes[-1], None, self._owed_us)
+                awaited, self._owed_us = [], 0.0
+        return nodes, awaited
+
+    def _in_order(self, node: Any) -> Any:
+        node.ctrl_deps.extend([self._latest] if self._latest and self._has_calls else [])
+        self._latest = node.id
+        return node
 
     def _table(self, world: Group) -> Any:
         groups = dict.fromkeys((world, *self._groups.values()))
@@ -99,7 +158,7 @@ class ChakraWriter:
         node.type = NodeType.METADATA_NODE
         return node
 
-    def _nodes_of(self, op: Op) -> list[Any]:
+    def _nodes_of(self, op: Op, awaited: list[int]) -> list[Any]:
         self._arguments.start(op)
         times, row, id = self._times[op.id], self._rows[op.id], op.id + self._shift
         earlier = list(dict.fromkeys((*op.after, *op.waits)))
@@ -107,10 +166,9 @@ class ChakraWriter:
         if op.kind == COLLECTIVE and not op.node.name.startswith(traits.C10D):
             self._done[op] = id
             return [self._transfer(op, id, _ROOT if self._has_calls else None, finished, None)]
-        call = self._call(op, id)
-        _time(
-            call, times.start_us, 0.0 if op.kind == WAIT else times.host_us
-        )  # A simulator does the waiting.
+        call = self._in_order(self._call(op, id))
+        # A simulator does the waiting.
+        _time(call, times.start_us, 0.0 if op.kind == WAIT else times.host_us)
         nodes = [call, *self._inner_calls(op, id)]
         if op.kind == COLLECTIVE:
             work = self._transfer(op, next(self._spare_ids), id, [id, *finished], sides(op))
@@ -125,9 +183,10 @@ class ChakraWriter:
         only_launches = work is not call or op.only_aliases or op.name in traits.ALLOCATES
         is_ahead = only_launches and op.uses_gpu and not op.operator.reads_on_host
         launched = sorted({each.id + self._shift for each in earlier if each in self._done})
-        call.data_deps.extend(launched if is_ahead else finished)
+        call.data_deps.extend(dict.fromkeys([*(launched if is_ahead else finished), *awaited]))
         if op.kind not in (COLLECTIVE, WAIT):
-            _set(work, {"num_ops": row.flops, "tensor_size": row.bytes})
+            # Its roofline model needs both of every kernel.
+            _set(work, {"num_ops": row.flops or 0, "tensor_size": row.bytes or 0})
         self._done[op] = work.id
         return nodes if work is call else [*nodes, work]
 
@@ -185,16 +244,19 @@ class ChakraWriter:
         node = self._node(id, collective.kind, parent, *(tensors or (None, None)))
         node.type = _TYPES.get(collective.kind, NodeType.COMM_COLL_NODE)
         node.data_deps.extend(deps)
-        inputs, outputs = ([value.numel * value.ref.itemsize for value in side] for side in sides(op))
-        # Off the root, a scatter has no input, but every member must state the same size.
-        size = sum(outputs) * len(group.ranks) if collective.kind == "scatter" else sum(inputs or outputs)
-        attrs: dict[str, Any] = {"is_cpu_op": False, "comm_size": size, "pg_name": group.name}
+        attrs: dict[str, Any] = {"is_cpu_op": False, "comm_size": self._sizes[op.id], "pg_name": group.name}
         if collective.kind in POINT_TO_POINT:
-            peer = dict[Any, int](enumerate(group.ranks)).get(collective.peer)  # None for any source.
+            peer = dict[Any, int](enumerate(group.ranks)).get(collective.peer)
+            if peer is None and op.id in self._terms:  # It took any source, and a simulator needs one.
+                peer = self._terms[op.id].source
             ends = (rank, peer) if collective.kind == "send" else (peer, rank)
             attrs |= {"comm_src": ends[0], "comm_dst": ends[1], "comm_tag": collective.tag % 2**31}
         else:
-            attrs["comm_type"] = COMM_TYPES.index(collective.kind)
+            kind = _SIMULATED_AS.get(collective.kind, collective.kind)
+            # It lets a broadcast take its duration, and cannot simulate any other call of one rank.
+            kind = "broadcast" if len(group.ranks) == 1 else kind
+            attrs["comm_type"] = COMM_TYPES.index(kind)
+            attrs["kind"] = collective.kind if kind != collective.kind else None
         _set(node, attrs | {"stream": op.stream or 0})
         _time(node, self._times[op.id].start_us, self._times[op.id].device_us)
         return node

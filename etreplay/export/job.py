@@ -1,31 +1,34 @@
 """Exporting a job in each format."""
 
 import os
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from etreplay.core import switches
-from etreplay.core.collectives import Agreement
+from etreplay.core.collectives import POINT_TO_POINT, Agreement
 from etreplay.core.errors import InputError
 from etreplay.core.files import StrPath, write_output, writing
 from etreplay.core.notice import Notice
 from etreplay.core.options import Options
 from etreplay.core.progress import progress
 from etreplay.core.recorded import Group
-from etreplay.export.chakra import ChakraWriter, is_export, numbered_groups
+from etreplay.export.chakra import ChakraWriter, is_export, numbered_groups, transfer_bytes
 from etreplay.export.graphs import Dag
 from etreplay.export.script import Script
-from etreplay.export.timings import Timings
+from etreplay.export.timings import Timings, without_waiting
 from etreplay.graph.build import build_graph, require_ops
 from etreplay.graph.model import Graph
 from etreplay.jobs.ranks.whole_job import check_ranks
 from etreplay.jobs.replay import communicates_alone
+from etreplay.jobs.timeline import job_accounts
 from etreplay.measure.describe import op_rows
 from etreplay.measure.peers import Alone, Peers
 from etreplay.results.file import to_json
 from etreplay.runtime import machine, plugins
+from etreplay.timeline.model import Timeline
 from etreplay.trace.find.chakra_groups import group_file_for
 from etreplay.trace.job import Job
 from etreplay.trace.model import Trace
@@ -77,18 +80,29 @@ class Export:
     def chakra(self, paths: list[Path], timings: Timings, inputs: list[StrPath | None]) -> None:
         agreement = self._agreement() if self._is_whole() else None
         members: dict[str, tuple[int, ...]] = {}
-        replaces_export = is_export(paths[0])
+        replaces_export, timeline = (
+            is_export(paths[0]),
+            self._timeline() if timings.source == "original" else None,
+        )
+        sizes = self._largest_sizes(agreement) if agreement else {}
         with ExitStack() as stack:  # No rank's file appears unless all do.
             for path, (trace, graph) in zip(paths, self._graphs(), strict=True):
                 rows = {row.node: row for row in op_rows(graph)}
                 times = timings.of(trace, graph, rows)
                 if all(each.cost_us is None for each in times.values()):
                     self.warnings.append(_NO_DURATIONS)
+                if timeline and graph.rank in timeline.ranks:
+                    times = without_waiting(times, graph, timeline.ranks[graph.rank])
                 world, groups = self._groups(graph, agreement)
+                own = {
+                    op.id: transfer_bytes(op, len(groups[op.id].ranks)) for op in graph.ops if op.collective
+                }
+                own |= sizes.get(graph.rank, {})
+                terms = agreement.terms[graph.rank] if agreement else {}
                 members |= {group.name: group.ranks for group in groups.values()}
                 stream = stack.enter_context(writing(path))
                 stream.writelines(
-                    ChakraWriter(trace, graph, rows, times, groups).frames(world, timings.source)
+                    ChakraWriter(trace, graph, rows, times, groups, own, terms).frames(world, timings.source)
                 )
                 stream.flush()
             if members and (paths[0].is_file() or not paths[0].exists()):  # A pipe has nothing beside it.
@@ -111,6 +125,29 @@ class Export:
             yield trace, graph
         if graph and not self.op_count:
             require_ops(graph)
+
+    def _timeline(self) -> Timeline | None:
+        timeline = next((each.timeline for each in job_accounts(self._job)), None)
+        if timeline and any(span.kind == "collective" for span in timeline.spans if not span.is_leftover):
+            self.warnings.append(_WITH_WAITING)
+        return timeline
+
+    def _largest_sizes(self, agreement: Agreement) -> dict[int, dict[int, int]]:
+        """By rank and node, for uneven calls. A simulator hangs unless all members state one size."""
+        if not any(terms.uneven for rank in self.ranks for terms in agreement.terms[rank].values()):
+            return {}
+        calls: dict[tuple[Group, int], list[tuple[int, int, int]]] = defaultdict(list)
+        for rank in self.ranks:
+            groups, seen = agreement.groups_of(rank), Counter[Group]()
+            for op in build_graph(open_trace(self._job, rank), self._options).ops:
+                if op.collective and op.collective.kind not in POINT_TO_POINT:
+                    seen[group := groups[op.id]] += 1
+                    calls[group, seen[group]].append((rank, op.id, transfer_bytes(op, len(group.ranks))))
+        sizes: dict[int, dict[int, int]] = defaultdict(dict)
+        for members in calls.values():
+            for rank, node, _ in members:
+                sizes[rank][node] = max(size for _, _, size in members)
+        return sizes
 
     def _note(self, trace: Trace, graph: Graph) -> None:
         self.op_count += len(graph.ops)
@@ -137,6 +174,10 @@ class Export:
         return world, {node: renamed[group] for node, group in own.items()}
 
 
+_WITH_WAITING = Notice(
+    "durations_hold_waiting",
+    "The collectives' durations include waiting for other ranks, which only all ranks' profiles can tell.",
+)
 _NO_DURATIONS = Notice(
     "no_durations",
     "Every duration is 0, since no profile of the original was found. Pass --kineto FILE, or save a replay "

@@ -1,5 +1,6 @@
 """The times that an export carries: the original's, or those of a saved replay."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +9,8 @@ from etreplay.graph.model import Graph
 from etreplay.measure.describe import collective_rows
 from etreplay.results.file import load_result
 from etreplay.results.model import OpRow, is_operator_benchmark
+from etreplay.timeline.model import Rank
+from etreplay.timeline.work_times import Pause, op_work
 from etreplay.trace.model import Trace
 
 _MAKE_ONE = "Save one with `etreplay TRACE --json FILE`, for the same trace and step."
@@ -19,6 +22,7 @@ class Times(NamedTuple):
     host_us: float | None = None
     device_us: float | None = None  # In kernels, or for a collective until it was done.
     start_us: float | None = None
+    before: Sequence[Pause] = ()
 
     @property
     def cost_us(self) -> float | None:
@@ -60,6 +64,26 @@ class Timings:
                 host_us = row.replay_host_us if on_gpu else row.replay_us
                 times[op.id] = Times(host_us, row.replay_us if on_gpu else None, row.replay_start_us)
         return times
+
+
+def without_waiting(times: dict[int, Times], graph: Graph, rank: Rank) -> dict[int, Times]:
+    """The original's times as work, with the host's between the ops. Node 0 has that after the last."""
+    timings = {op.id: op.timing for op in graph.ops if op.timing}
+    if not timings:
+        return times
+    bounds = [*timings.values(), *(label.timing for label in graph.spans if label.timing)]
+    start_us, end_us = (
+        min(each.start_us for each in bounds),
+        max(each.start_us + each.host_us for each in bounds),
+    )
+    transfers, found = {op.id for op in graph.ops if op.collective}, dict(times)
+    for node, work in op_work(rank, timings, start_us, end_us).items():
+        # Between the parts of a selection lies what was left out.
+        before = work.before if graph.subgraph is None and not graph.left_out else ()
+        found[node] = found.get(node, Times())._replace(host_us=work.host_us, before=before)
+        if node in transfers and work.transfer_us is not None:
+            found[node] = found[node]._replace(device_us=work.transfer_us)
+    return found
 
 
 def _original_times(row: OpRow) -> Times:

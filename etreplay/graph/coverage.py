@@ -15,6 +15,8 @@ from etreplay.graph.triton import is_kernel
 from etreplay.operators import traits
 from etreplay.torch_private import dispatcher
 from etreplay.trace.model import (
+    COMPILED_LABELS,
+    INDUCTOR_LABEL,
     PARAM_COMMS,
     SCOPE_BACKWARD,
     SCOPE_USER,
@@ -38,8 +40,6 @@ _REASONS = {
 }
 _NO_OPERATOR = "no operator launched its kernels; register such code with torch.library, and record again"
 _NO_NODE = "the profile shows this op, but the trace has no node for it"
-_INDUCTOR_CALL = "## Call CompiledFxGraph"
-_COMPILED = ("Torch-Compiled Region", "CompiledFunction")
 
 _InStep = Callable[[Node | None, float], bool]
 
@@ -203,11 +203,13 @@ def _does_work(name: str) -> bool:
 
 def _fused_code(labels: list[Node]) -> list[Missing]:
     """Inductor's C++ kernels are no nodes, nor are its Triton kernels unless a profiler ran."""
-    regions = [label for label in labels if label.name.startswith(_INDUCTOR_CALL)]
+    regions = [label for label in labels if label.name.startswith(INDUCTOR_LABEL)]
     if not regions:  # Only a profiler adds that label. Without it, the ops tell the backend.
-        compiled = [label for label in labels if label.name.startswith(_COMPILED)]
+        compiled = [label for label in labels if label.name.startswith(COMPILED_LABELS)]
         innermost = (
-            each for each in compiled if sum(node.name.startswith(_COMPILED) for node in walk([each])) == 1
+            each
+            for each in compiled
+            if sum(node.name.startswith(COMPILED_LABELS) for node in walk([each])) == 1
         )
         regions = [label for label in innermost if _is_inductors(label)]
     return [

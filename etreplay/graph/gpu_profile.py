@@ -41,7 +41,7 @@ def early_streams(trace: Trace, graph: Graph) -> frozenset[int]:
     timings = [node.timing for node in (*graph.spans, *(op.node for op in graph.ops)) if node.timing]
     if not (trace.baseline and timings and len(graph.streams) > 1):
         return frozenset()
-    busy_until = trace.baseline.busy_until(min(timing.start_us for timing in timings)) or 0.0
+    busy_until = trace.baseline.events.busy_until(min(timing.start_us for timing in timings))
     early = (op for op in graph.ops if op.kernels and op.kernels[0].start_us < busy_until - JITTER_US)
     return frozenset(op.compute_stream for op in early if op.compute_stream is not None)
 

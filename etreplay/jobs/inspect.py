@@ -1,6 +1,8 @@
 """Describing a job, and finding what stands in the way of replaying it, without running an op."""
 
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import fields
 
 from etreplay.core.errors import InputError
 from etreplay.core.notice import once_each
@@ -10,31 +12,37 @@ from etreplay.graph.build import build_graph, require_ops
 from etreplay.graph.collectives.agreement import agree
 from etreplay.graph.collectives.schedule import schedule_of
 from etreplay.graph.model import Graph
-from etreplay.measure.describe import coverage, original
+from etreplay.graph.original_costs import kernel_rows, op_costs
+from etreplay.measure.describe import coverage
 from etreplay.measure.host_time.original import gap_notices
+from etreplay.measure.original import original, profile_of, set_period
 from etreplay.measure.settings import place
 from etreplay.memory.parts import estimate_memory
 from etreplay.memory.peak import check_fits
 from etreplay.operators import traits
 from etreplay.program.lowering.lower import for_planning, lower
+from etreplay.results.explanation import JobFindings
 from etreplay.results.inspection import Inspection, Obstacle, PlannedSubstitution, RankInspection
 from etreplay.runtime import machine, plugins
-from etreplay.timeline.activity import activity, kernel_rows, op_costs
+from etreplay.timeline.explain import Explained, explain
+from etreplay.timeline.model import RankProfile
 from etreplay.trace.job import Job
 from etreplay.trace.model import Trace
 from etreplay.transforms.infer.trace import open_trace, why_not_replayable
 
 
-def inspect_job(job: Job, options: Options) -> Inspection:
+def inspect_job(job: Job, options: Options, factors: Mapping[str, float] | None = None) -> Inspection:
+    """`factors` are those of a what-if."""
     plugins.load_modules(options.imports)
     inspection = Inspection(job.name, "", warnings=list(job.warnings))
-    schedules = {}
+    schedules, profiles = {}, list[RankProfile]()
     for rank in progress(job.ranks if options.rank is None else [options.rank], "Inspecting", unit="rank"):
         trace = open_trace(job, rank, needs_shapes=False)
         graph = build_graph(trace, options)
         inspection.schema, inspection.world_size = trace.schema, max(inspection.world_size, trace.world_size)
         inspection.warnings += [*trace.warnings, *graph.warnings, *gap_notices(trace, graph)]
         inspection.ranks.append(_described(rank, trace, graph))
+        profiles += filter(None, [profile_of(trace, graph, options, rank)])
         inspection.shared, inspection.resized_to = not trace.knows.names, trace.resized and trace.resized.size
         if problem := why_not_replayable(trace):
             inspection.problems.append(problem)
@@ -47,8 +55,20 @@ def inspect_job(job: Job, options: Options) -> Inspection:
             inspection.warnings += agree(schedules, str(job.path)).warnings
         except InputError as problem:
             inspection.problems.append(str(problem))
+    _add_timeline(inspection, explain(profiles, factors, str(job.path)))
     inspection.warnings = once_each(inspection.warnings)
     return inspection
+
+
+def _add_timeline(inspection: Inspection, explained: Explained) -> None:
+    explanation, chosen, warnings = explained
+    activities = {each.rank: each for each in explanation.activities} if explanation else {}
+    for rank in inspection.ranks:
+        rank.activity = activities.get(rank.rank)
+        set_period(rank.original, chosen.get(rank.rank))
+    for each in fields(JobFindings) if explanation else ():
+        setattr(inspection, each.name, getattr(explanation, each.name))
+    inspection.warnings += warnings
 
 
 def _described(rank: int, trace: Trace, graph: Graph) -> RankInspection:
@@ -66,7 +86,6 @@ def _described(rank: int, trace: Trace, graph: Graph) -> RankInspection:
         op_mix=dict(Counter(op.name for op in graph.ops).most_common()),
         collective_mix=dict(collectives.most_common()),
         original=original(trace, graph),
-        activity=activity(trace, graph),
         op_costs=op_costs(graph),
         kernels=kernel_rows(graph),
     )

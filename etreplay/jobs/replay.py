@@ -64,7 +64,7 @@ def replay_here(
             _check_size(job, env, is_local=store is not None)
             if options.step is None and env.local_size < env.world_size:
                 job, options = _on_one_step(job, options, env, ranks)
-            result = ranks.merged(replay(job, env.rank, options, ranks, run_steps, profile_host))
+            result = replay(job, env.rank, options, ranks, run_steps, profile_host)
     else:
         _set_up(options)
         result = _replay_without_launcher(job, options, run_steps, profile_host)
@@ -105,7 +105,7 @@ def _run_steps_as_asked(parent: Parent, timer: StepTimer) -> None:
 def _on_one_step(job: Job, options: Options, env: RankEnv, ranks: Ranks) -> tuple[Job, Options]:
     trace = job.read(env.rank)
     sizes = labelled_steps(trace)
-    own = trace.job_step if trace.job_step in sizes else usual_step(sizes) if sizes else None
+    own = trace.job_step if trace.job_step in sizes else usual_step(sizes, trace) if sizes else None
     step = ranks.leading_step(own)
     if step in (own, None) or not (step in sizes or job.has_other_steps):
         return job, options
@@ -125,7 +125,7 @@ def _replay_without_launcher(
     if not communicates_alone(job.read(options.rank), options):
         return replay(job, options.rank, options, None, run_steps, profile_host)
     with _on_loopback(), _as_rank(job, options, RankEnv(), dist.HashStore()) as ranks:
-        return ranks.merged(replay(job, None, options, ranks, run_steps, profile_host))
+        return replay(job, None, options, ranks, run_steps, profile_host)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from etreplay.runtime.machine import may_use_gpu
 from etreplay.runtime.plugins import has_local_definitions
 from etreplay.torch_private.profiler import gpu_was_profiled, is_profiling
 from etreplay.trace.job import Job
-from etreplay.trace.link.times import uses_gpu
+from etreplay.trace.model import uses_gpu
 
 _rounds = count()
 

@@ -1,7 +1,6 @@
 """The parts of a result that need no timing."""
 
 from dataclasses import replace
-from statistics import median
 from typing import cast
 
 import torch
@@ -11,7 +10,9 @@ from etreplay.core.options import Options
 from etreplay.core.recorded import CallSite, Group, with_ancestors
 from etreplay.graph.collectives.schedule import sides
 from etreplay.graph.model import Graph, Op, total_bytes
+from etreplay.graph.original_costs import kernel_rows
 from etreplay.graph.work import bytes_moved, op_flops, synchronised
+from etreplay.measure.original import original
 from etreplay.measure.peers import Peers
 from etreplay.measure.settings import setting_notices
 from etreplay.measure.trial import Trial
@@ -27,7 +28,6 @@ from etreplay.results.model import (
     InputCounts,
     ModuleRow,
     OpRow,
-    Original,
     Result,
     Settings,
     Skip,
@@ -38,7 +38,6 @@ from etreplay.results.model import (
 )
 from etreplay.runtime.machine import environment
 from etreplay.runtime.runner import dry_plan
-from etreplay.timeline.activity import kernel_rows, step_intervals
 from etreplay.trace.model import Trace
 
 
@@ -203,32 +202,6 @@ def collective_rows(graph: Graph, groups: dict[int, Group] | None) -> list[Colle
         for op in graph.ops
         if op.collective
     ]
-
-
-def original(trace: Trace, graph: Graph) -> Original:
-    """The original's time for the selected step, and where that comes from."""
-    if not trace.knows.own_run:
-        return Original(source="resized")
-    found = Original(peak_bytes=graph.memory.peak_bytes if graph.memory else None)
-    timings = [op.node.timing for op in graph.ops if op.node.timing]
-    if trace.baseline and (timings or not trace.knows.true_dataflow):
-        found.source = found.op_source = trace.baseline.source
-        found.linked = len(timings) / len(graph.ops) if graph.ops else None
-        found.device, found.steps = trace.baseline.device, trace.baseline.steps
-        if trace.baseline.has_timeline and (intervals := step_intervals(trace, graph)):
-            found.step_ms = found.profiled_step_ms = sum(end - start for start, end in intervals) / 1e3
-    if trace.recording:
-        saved = trace.recording.environment
-        found.device = saved["device"] if isinstance(saved.get("device"), str) else found.device
-        found.threads = saved["threads"] if type(saved.get("threads")) is int else None
-        if trace.recording.step_ms and graph.subgraph is None:
-            found.step_ms, found.steps = median(trace.recording.step_ms), len(trace.recording.step_ms)
-            if cycle := trace.recording.cycle:
-                found.step_ms, found.cycle_steps = found.step_ms + cycle.extra_ms, cycle.steps
-            found.waited = trace.recording.waited
-            found.source, found.page_faults = "unprofiled", trace.recording.page_faults
-            found.mode = trace.recording.timed_mode
-    return found
 
 
 def _collective_row(op: Op, rank: int, members: tuple[int, ...]) -> CollectiveRow:

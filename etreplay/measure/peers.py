@@ -5,11 +5,13 @@ from etreplay.core.options import Options
 from etreplay.core.recorded import Group
 from etreplay.graph.build import refuse_outside_access, require_ops
 from etreplay.graph.model import COLLECTIVE, Graph
+from etreplay.measure.original import add_timeline
 from etreplay.measure.settings import place
 from etreplay.program.lowering.lower import Issuer
 from etreplay.program.placement import Placement
 from etreplay.results.model import Result
 from etreplay.runtime.runner import Runner
+from etreplay.timeline.model import RankProfile
 from etreplay.trace.model import Trace
 
 
@@ -54,6 +56,10 @@ class Peers:
 
     def notices(self, graph: Graph) -> list[Notice]:
         return []
+
+    def finish(self, result: Result, profile: RankProfile | None) -> Result:
+        """The job's result, from this rank's and the profile of its original."""
+        return add_timeline(result, [profile])
 
 
 class Alone(Peers):

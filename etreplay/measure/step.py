@@ -1,14 +1,10 @@
 """Timing a prepared step, and then its ops, its collectives and its memory, each in steps of their own."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median, median_low
 
-from torch.profiler import record_function
-
 from etreplay.core.errors import EtreplayError, ReplayError
-from etreplay.core.files import writing
 from etreplay.core.notice import Notice
 from etreplay.core.options import Options
 from etreplay.core.text import first_line
@@ -19,16 +15,17 @@ from etreplay.measure.host_time.whole_step import WholeStepTimer, why_no_whole_s
 from etreplay.measure.host_time.work import StepsWork, measure_host_work
 from etreplay.measure.loop import Loop
 from etreplay.measure.peers import Peers
+from etreplay.measure.profile import write_profile
 from etreplay.measure.verify import Verifier
 from etreplay.memory.parts import with_measured_peak
 from etreplay.memory.plan import plan_memory
 from etreplay.program.codegen import failed_instruction
 from etreplay.program.model import Program
 from etreplay.results.model import ReferenceTurn, Result, StepTime
-from etreplay.runtime.profiling import attached_notices, lost_notices, profile_program, profiling_for_users
+from etreplay.runtime.profiling import attached_notices, lost_notices, profile_program
 from etreplay.runtime.runner import BlockRunner, Runner, left_eager
 from etreplay.runtime.timing import host_times, synchronize
-from etreplay.torch_private.profiler import exported, is_profiling
+from etreplay.torch_private.profiler import is_profiling
 from etreplay.trace.model import Trace
 
 _OP_TIMING_MS, _MOST_OP_TIMING_STEPS = 2000.0, 9
@@ -132,11 +129,10 @@ def with_measurements(result: Result, timer: StepTimer) -> Result:
         if options.mode == "eager":
             _add_host_times(result, graph, timer)
         peers.time_collectives(result, runner)
-        if timer.whole_steps:
-            _add_whole_step(result, timer)
+        whole = _add_whole_step(result, timer) if timer.whole_steps else None
         # Whatever profiles comes last: CUPTI stays attached, and would slow what is timed after it.
         if options.profile:
-            _write_profile(peers.own_file(options.profile), timer)
+            _write_profile(peers.own_file(options.profile), timer, whole or runner.program)
         if not is_profiling():
             result.memory = with_measured_peak(result.memory, peers.peak_bytes(runner), options.compiles)
             if result.verification and isinstance(runner, BlockRunner):
@@ -157,15 +153,18 @@ def with_measurements(result: Result, timer: StepTimer) -> Result:
     return result
 
 
-def _add_whole_step(result: Result, timer: StepTimer) -> None:
+def _add_whole_step(result: Result, timer: StepTimer) -> Program | None:
+    """Returns its program, if it can be timed."""
     result.original.no_host_time = why_no_whole_step(timer.trace, timer.graph, timer.peers)
-    if result.original.no_host_time is None:
-        whole = timer.whole_step_timer()
-        if timer.options.warmup:
-            whole.warm_up()
-        whole.time(timer.whole_steps)
-        result.whole_step = whole.result()
-        result.warnings += gap_notices(timer.trace, timer.graph)
+    if result.original.no_host_time is not None:
+        return None
+    whole = timer.whole_step_timer()
+    if timer.options.warmup:
+        whole.warm_up()
+    whole.time(timer.whole_steps)
+    result.whole_step = whole.result()
+    result.warnings += gap_notices(timer.trace, timer.graph)
+    return whole.program
 
 
 def _add_host_times(result: Result, graph: Graph, timer: StepTimer) -> None:
@@ -214,7 +213,7 @@ def _not_finite(runner: Runner) -> list[Notice]:
     return [Notice("not_finite", message)]
 
 
-def _write_profile(path: str, timer: StepTimer) -> None:
+def _write_profile(path: str, timer: StepTimer, program: Program) -> None:
     runner, devices = timer.runner, timer.runner.lowered.placement.devices
 
     def warm_up() -> None:
@@ -224,11 +223,7 @@ def _write_profile(path: str, timer: StepTimer) -> None:
         timer.peers.start_together()
         synchronize(devices)
 
-    with profiling_for_users(runner.lowered.on_gpu, warm_up) as profiler, record_function("ProfilerStep#0"):
-        runner.step()
-        synchronize(devices)
-    with writing(path) as stream, exported(profiler) as profile, profile.open("rb") as content:
-        shutil.copyfileobj(content, stream)
+    write_profile(path, timer.graph, program, runner.inputs, warm_up)
 
 
 @contextmanager

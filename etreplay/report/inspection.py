@@ -5,23 +5,26 @@ from collections.abc import Iterable
 
 from etreplay.core.recorded import describe_site
 from etreplay.report.document import Document, Listing, Section, Table, Tone, clipped, first_lines, part_note
+from etreplay.report.explanation import (
+    activity_facts,
+    describe_bound,
+    describe_host_work,
+    describe_late_rank,
+    describe_what_if,
+    ranks_table,
+    savings_table,
+)
 from etreplay.report.replay.facts import describe_original, origin_words
 from etreplay.report.replay.memory import describe_peak
 from etreplay.report.replay.sections import cause_lines, kernel_table, place_of
-from etreplay.report.units import counted, duration, durations, percent, rate, size, step_time
-from etreplay.results.inspection import Activity, Inspection, OpCost, RankInspection
-from etreplay.results.model import KernelRow, Memory, Original
+from etreplay.report.units import counted, durations, percent, rate, size, step_time
+from etreplay.results.inspection import Inspection, OpCost, RankInspection
+from etreplay.results.model import KernelRow, Memory
 
 _MIX_ROWS = 12
 _COST_ROWS = 8
-_DOMINANT_SHARE = 0.25
 _RANK_ROWS = 16
 _TEXT_WIDTH = 60
-_BOUNDS = {
-    "compute": "compute-bound: most of the step is the operators' own work",
-    "communication": "communication-bound: the step mostly waits for collectives",
-    "host": "host-bound: more time goes to the host than to the operators' own work",
-}
 
 
 def inspection_document(inspection: Inspection) -> Document:
@@ -41,6 +44,8 @@ def inspection_document(inspection: Inspection) -> Document:
         for o in rank.obstacles
     )
     sections: list[Section] = [
+        *([] if inspection.what_if else [savings_table(inspection)]),
+        ranks_table([rank.activity for rank in ranks if rank.activity], _RANK_ROWS),
         _rank_table(ranks),
         _cost_table(slowest, with_rank=len(ranks) > 1)
         if slowest.op_costs
@@ -101,30 +106,25 @@ def _facts(inspection: Inspection, slowest: RankInspection) -> list[tuple[str, s
         ("Devices", ", ".join(first_lines(devices, _RANK_ROWS))),
         ("Peak memory", describe_peak(memory, fullest.original, len(ranks) > 1)),
         ("Original", describe_original(slowest.original)),
-        *(_activity_facts(slowest.activity, slowest.original) if slowest.activity else ()),
+        *_timeline_facts(inspection, slowest),
     ]
 
 
-def _activity_facts(activity: Activity, original: Original) -> list[tuple[str, str]]:
-    def part(label: str, time_ms: float) -> str:
-        return f"{label} {duration(time_ms * 1e3)} ({percent(min(time_ms / activity.step_ms, 1))})"
-
-    busy, idle = ("busy", "idle") if activity.on_gpu else ("in operators", "between them")
-    parts = [part(busy, activity.compute_ms), part(idle, activity.idle_ms)]
-    if activity.communication_ms or activity.overlapped_ms:
-        parts.append(part("communicating", activity.communication_ms))
-    text = ", ".join(parts)
-    if original.source == "unprofiled":
-        text += f", of the profiled step's {step_time(activity.step_ms)}"
-    if activity.overlapped_ms:
-        text += f"; {duration(activity.overlapped_ms * 1e3)} more of communication is hidden behind compute"
-    bound = _BOUNDS[activity.bound]
-    if activity.bound == "host" and activity.longest_host_ms > _DOMINANT_SHARE * activity.step_ms:
-        bound += f"; {step_time(activity.longest_host_ms)} pass {activity.longest_host_work}"
+def _timeline_facts(inspection: Inspection, rank: RankInspection) -> list[tuple[str, str]]:
+    if not (activity := rank.activity):
+        return []
+    bound = describe_bound(activity).replace(":", "-bound:", bool(activity.bound))
+    if longest := describe_host_work(activity):
+        bound += f"; {longest}"
     elif activity.bound == "host":
-        observed = original.op_source == "kineto+observer"
+        observed = rank.original.op_source == "kineto+observer"
         bound += f"; the {'trace observer' if observed else 'profiler'} adds to that"
-    return [("GPU" if activity.on_gpu else "CPU", text), ("Bound", bound)]
+    return [
+        *activity_facts(activity, inspection, f"Rank {rank.rank}'s" if len(inspection.ranks) > 1 else ""),
+        ("Bound", bound),
+        ("Late rank", describe_late_rank(inspection)),
+        ("What if", describe_what_if(inspection.what_if) if inspection.what_if else ""),
+    ]
 
 
 def _total_us(rows: Iterable[KernelRow | OpCost]) -> float:
@@ -142,13 +142,14 @@ def _cost_table(rank: RankInspection, with_rank: bool) -> Table:
             time(cost.original_us),
             percent(cost.original_us / total_us),
             rate(cost.flops_per_s, "FLOP"),
+            rate(cost.bytes_per_s, "B"),
         ]
         for cost in shown
     ]
     note = part_note(len(shown), len(rank.op_costs)) + (
         f" Rank {rank.rank}, the slowest." if with_rank else ""
     )
-    headers = ["Operator", "Shapes", "Calls", "Original", "Share", "Achieved"]
+    headers = ["Operator", "Shapes", "Calls", "Original", "Share", "Achieved", "Traffic"]
     return Table("Costliest operators", headers, rows, 2, note.strip())
 
 

@@ -1,9 +1,9 @@
 """What `etreplay inspect` finds without running an op. `dataclasses.asdict` gives its JSON."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 from etreplay.core.notice import Notice
+from etreplay.results.explanation import Activity, JobFindings
 from etreplay.results.model import KernelRow, Original
 
 
@@ -27,21 +27,6 @@ class PlannedSubstitution:
 
 
 @dataclass
-class Activity:
-    """What the original's GPU, or else its CPU, did in the profiled step. The three parts add up to it."""
-
-    on_gpu: bool
-    step_ms: float
-    compute_ms: float
-    communication_ms: float  # Without what overlapped compute.
-    idle_ms: float  # On a CPU, the time between ops.
-    overlapped_ms: float  # Communication during compute.
-    bound: Literal["compute", "communication", "host"]
-    longest_host_work: str = ""  # The op, or the gap between two, that kept the host longest.
-    longest_host_ms: float = 0.0
-
-
-@dataclass
 class OpCost:
     """The original's calls of one operator on one set of shapes. On a GPU the time is their kernels'."""
 
@@ -50,6 +35,7 @@ class OpCost:
     count: int
     original_us: float
     flops_per_s: float | None
+    bytes_per_s: float | None = None
 
 
 @dataclass
@@ -76,7 +62,7 @@ class RankInspection:
 
 
 @dataclass
-class Inspection:
+class Inspection(JobFindings):
     name: str
     schema: str
     world_size: int = 1

@@ -8,6 +8,7 @@ from typing import Literal, TypedDict
 
 from etreplay.core.notice import Notice
 from etreplay.core.recorded import describe_site
+from etreplay.results.explanation import Explanation
 
 BENCHMARK = "ops"  # What `settings["benchmark"]` is in the result of `etreplay ops`.
 
@@ -125,7 +126,9 @@ class KernelRow:
     launched_by: str  # The op in which it took longest. Empty if the kernel is all that is known.
     count: int
     original_us: float
-    flops_per_s: float | None = None  # Only if it takes most of the time of each op that launches it.
+    # Only if it takes most of the time of each op that launches it.
+    flops_per_s: float | None = None
+    bytes_per_s: float | None = None
 
 
 @dataclass
@@ -189,6 +192,7 @@ class WholeStep:
     page_faults: int | None = None  # How many of the original's were incurred again.
     page_fault_ms: float | None = None
     device_busy_ms: float | None = None  # How long the GPU had work.
+    rank: int | None = None  # In a job, the one with the most host work, which these parts describe.
 
 
 @dataclass
@@ -274,6 +278,7 @@ class OpRow:
     at_peak_bytes: int | None = None
     kept_bytes: int | None = None
     unknown_cost: bool | None = None  # `flops` and `bytes` may miss most of its work.
+    critical: bool | None = None  # It lay on the original's critical path.
 
 
 @dataclass
@@ -382,6 +387,7 @@ class Result:
     warnings: list[Notice] = field(default_factory=list)
     whole_step: WholeStep | None = None
     modules: list[ModuleRow] = field(default_factory=list)  # Each after its parent.
+    timeline: Explanation | None = None  # Where the original's step went.
 
 
 def is_operator_benchmark(result: Result) -> bool:

@@ -23,7 +23,7 @@ from etreplay.program.model import Program
 from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.timing import synchronize
 from etreplay.torch_private.profiler import activities, exported, gpu_was_profiled
-from etreplay.trace.kineto.threads import Call, Timeline, read_profile
+from etreplay.trace.kineto.threads import Call, KinetoProfile, read_profile
 
 # Otherwise Kineto writes a line to stderr whenever it starts or stops.
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
@@ -84,7 +84,7 @@ def profiling_for_users(on_gpu: bool, warm_up: Callable[[], None]) -> Iterator[t
         profiler.stop_trace()
 
 
-def timeline_of(profiler: profile) -> Timeline:
+def calls_of(profiler: profile) -> KinetoProfile:
     """Read from its file, which names kernels as the original's does. torch's events count some twice."""
     try:
         with exported(profiler) as path:
@@ -102,9 +102,9 @@ def device_busy_us(run: Callable[[], object], prepare: Callable[[], None]) -> fl
             prepare()
             with record_function(_LABEL):
                 run()
-    timeline = timeline_of(profiler)
-    start_us = max(call.start_us for calls in timeline.threads for call in calls if call.name == _LABEL)
-    kernels = [each for launch in timeline.launches if launch.at_us >= start_us for each in launch.kernels]
+    seen = calls_of(profiler)
+    start_us = max(call.start_us for calls in seen.threads for call in calls if call.name == _LABEL)
+    kernels = [each for launch in seen.launches if launch.at_us >= start_us for each in launch.kernels]
     return union_us((each.start_us, each.start_us + each.duration_us) for each in kernels) or None
 
 
@@ -120,8 +120,8 @@ def profile_program(program: Program, inputs: Inputs) -> Profile:
                     interpreter.run(instruction)
             synchronize(program.placement.devices)
 
-    timeline = timeline_of(profiler)
-    for call in (call for thread in timeline.threads for call in thread):
+    seen = calls_of(profiler)
+    for call in (call for thread in seen.threads for call in thread):
         if call.name.startswith(_LABEL):
             step, index = divmod(int(call.name.removeprefix(_LABEL)), len(instructions))
             found.steps[step][instructions[index]] = call

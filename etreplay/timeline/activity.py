@@ -1,160 +1,195 @@
-"""Where the original's time went in the selected step, from its profile alone."""
+"""Where one rank's step went, and what bounds it."""
 
-import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
-from math import inf
-from typing import NamedTuple
+from collections.abc import Iterator
+from functools import cached_property
+from operator import attrgetter
 
-from etreplay.core.intervals import Interval, union_us
-from etreplay.core.recorded import Kernel, Timing, describe_site
-from etreplay.core.text import excerpt
-from etreplay.graph.model import Graph, Op
-from etreplay.graph.work import op_flops
-from etreplay.results.inspection import Activity, OpCost
-from etreplay.results.model import KernelRow
-from etreplay.trace.model import Trace
+from etreplay.core.intervals import Intervals
+from etreplay.core.recorded import LATENCY_US, describe_site
+from etreplay.results.explanation import Activity, Bound, PathParts
+from etreplay.timeline.model import Kind, Rank, Span, Step, Timeline
+from etreplay.timeline.schedule import Piece, critical_path
+from etreplay.timeline.steps import find_loop
 
-# Those of NCCL and its ports, and the all-reduces that LLM servers bring along.
-COMMUNICATION = re.compile(r"[nr]ccl|mscclpp|all_?reduce|cross_device_reduce|^gloo:", re.IGNORECASE)
-_DISPATCH_US = 25.0  # A CPU op that is shorter spends most of its time on being called.
+# The part of a step that each kind of span counts for. Where a GPU has several at once, the first counts.
+PARTS: dict[Kind, str] = {
+    "kernel": "compute",
+    "transfer": "transfer",
+    "collective": "collective",
+    "waiting": "waiting",
+    "unseen": "unknown",
+    "unknown": "unknown",
+    "op": "compute",
+    "call": "compute",
+    "host": "host",
+    "loading": "loading",
+    "profiler": "profiler",
+}
+COMMUNICATION_PARTS = ("transfer", "collective", "waiting")
+_ON_GPU: tuple[Kind, ...] = ("kernel", "transfer", "collective", "waiting", "unseen", "unknown")
+_UNTOLD_SHARE = 0.05  # If more of the communication is with ranks that have no file, it cannot be divided.
 
-
-class _Work(NamedTuple):
-    """An op, or work that has none."""
-
-    name: str
-    timing: Timing
-    op: Op | None = None
-
-
-def step_intervals(trace: Trace, graph: Graph) -> list[Interval]:
-    """The selection's spans, from the start of its labels or ops to the end of their last kernel."""
-    if graph.stretches:
-        timed = ([node.timing for node in stretch if node.timing] for stretch in graph.stretches)
-        return [_interval(trace, timings) for timings in timed if timings]
-    labels = [label.timing for label in graph.spans if label.timing]
-    if len(graph.spans) > 1 and labels:
-        return [_interval(trace, [label]) for label in labels]
-    timings = labels + [work.timing for work in _work(graph)]
-    return [_interval(trace, timings)] if timings else []
+Parts = dict[str, float]  # Microseconds, by the names in PARTS and "latency". One that is absent reads as 0.
 
 
-def _interval(trace: Trace, timings: list[Timing]) -> Interval:
-    """A host that runs ahead begins a step while the GPU is on the one before. That time does not count."""
-    kernels = [_span(kernel) for timing in timings for kernel in timing.kernels]
-    start = min(timing.start_us for timing in timings)
-    end = max([*(timing.start_us + timing.host_us for timing in timings), *(end for _, end in kernels)])
-    if kernels and trace.baseline and (busy_until := trace.baseline.busy_until(start)):
-        start = max(start, min(busy_until, min(kernels)[0]))
-    return start, end
+class Account:
+    """One rank's steps, each divided into parts."""
 
-
-def activity(trace: Trace, graph: Graph) -> Activity | None:
-    """Where the original's step went, or None if no profile shows when its work ran."""
-    intervals, work = step_intervals(trace, graph), _work(graph)
-    step_us = union_us(intervals)
-    if not (graph.has_timeline and step_us and work):
-        return None
-    kernels = {kernel: each for each in work for kernel in each.timing.kernels}
-    transfers = {kernel for kernel, each in kernels.items() if _communicates(kernel, each)}
-    on_gpu = any(kernel.stream is not None for kernel in kernels)
-    if on_gpu:
-        computing, calling_us = [_span(kernel) for kernel in kernels.keys() - transfers], 0.0
-    elif any(op.uses_gpu for op in graph.ops) or trace.accelerator:
-        return None
-    else:
-        computing = [(each.timing.start_us, each.timing.start_us + each.timing.host_us) for each in work]
-        calling_us = sum(end - start for start, end in computing if end - start < _DISPATCH_US)
-
-    def within_step_us(spans: list[Interval]) -> float:
-        return union_us(spans) + step_us - union_us([*spans, *intervals])
-
-    communicating = list(map(_span, transfers))
-    compute_us, busy_us = within_step_us(computing), within_step_us(computing + communicating)
-    exposed_us, idle_us = busy_us - compute_us, step_us - busy_us
-    parts_us = compute_us, exposed_us, idle_us, within_step_us(communicating) - exposed_us
-    compute_ms, exposed_ms, idle_ms, overlapped_ms = (max(round(us, 3), 0.0) / 1e3 for us in parts_us)
-    found = Activity(on_gpu, step_us / 1e3, compute_ms, exposed_ms, idle_ms, overlapped_ms, "compute")
-    longest_us, found.longest_host_work = _longest_host_work(work, intervals, with_ops=on_gpu)
-    found.longest_host_ms = longest_us / 1e3
-    if idle_us + calling_us > max(compute_us - calling_us, exposed_us):
-        found.bound = "host"
-    elif exposed_us > compute_us:
-        found.bound = "communication"
-    return found
-
-
-def _longest_host_work(work: list[_Work], intervals: list[Interval], with_ops: bool) -> tuple[float, str]:
-    found, reached = [(0.0, "")], intervals[0][0]
-    for name, timing, op in sorted(work, key=lambda each: each.timing.start_us):
-        where = (
-            f"{name}, node {op.id}{describe_site(op.node.site.module_path, op.node.site.source)}"
-            if op
-            else ""
+    def __init__(self, timeline: Timeline, rank: Rank) -> None:
+        self.timeline, self.rank, self.profile, self.loop = (
+            timeline,
+            rank,
+            rank.profile,
+            find_loop(rank.profile),
         )
-        if op and len(intervals) == 1:
-            found.append((timing.start_us - reached, f"before {where}"))
-        if op and with_ops:
-            found.append((timing.host_us, f"inside {where}"))
-        reached = max(reached, timing.start_us + timing.host_us) if op else reached
-    return max(found)
+        self.periods_us = [step.period_us for step in rank.steps]
+        self.typical = [(rank.steps[at], weight) for at, weight in self.loop.typical(self.periods_us)]
+        self._on_gpu = [span for span in rank.spans if span.lane[:1] == "s" and span.kind in _ON_GPU]
+        self._paths: dict[tuple[Step, bool], list[Piece]] = {}
+
+    def path(self, step: Step, across_ranks: bool) -> list[Piece]:
+        key = step, across_ranks and len(self.timeline.ranks) > 1
+        if key not in self._paths:
+            self._paths[key] = list(critical_path(self.timeline, *key))
+        return self._paths[key]
+
+    @cached_property
+    def _layers(self) -> list[Intervals]:
+        """When the GPU had work of the first kind, of the first two, and so on."""
+        layers: list[Intervals] = []
+        times: list[tuple[float, float]] = []
+        for kind in _ON_GPU:
+            own = [(span.start_us, span.end_us) for span in self._on_gpu if span.kind == kind]
+            times += own
+            layers.append(Intervals(times) if own or not layers else layers[-1])
+        return layers
+
+    def parts_us(self, step: Step) -> Parts:
+        """What the GPU did, and whenever it did nothing, what this rank's critical path shows."""
+        parts: Parts = defaultdict(float)
+        covered_us = 0.0
+        for kind, layer in zip(_ON_GPU, self._layers, strict=True):
+            time_us = layer.overlap_us(step.start.end_us, step.end.end_us)
+            parts[PARTS[kind]] += time_us - covered_us
+            covered_us = time_us
+        for piece, time_us in self._idle(step):
+            parts[_part(piece)] += time_us
+        return parts
+
+    def own_work(self, step: Step) -> Iterator[tuple[Span, float]]:
+        """The rank's kernels, and the host's work that they did not hide, each with its time in the step."""
+        start_us, end_us = step.start.end_us, step.end.end_us
+        for span in self._on_gpu:
+            if span.kind == "kernel" and start_us <= span.start_us < end_us:
+                yield span, span.length_us
+        for piece, time_us in self._idle(step):
+            if _part(piece) in ("compute", "host", "loading"):
+                yield piece.span, time_us
+
+    def _idle(self, step: Step) -> Iterator[tuple[Piece, float]]:
+        busy = self._layers[-1]
+        for piece in self.path(step, across_ranks=False):
+            if piece.is_gap or piece.span.lane[:1] != "s":
+                yield piece, piece.end_us - piece.start_us - busy.overlap_us(piece.start_us, piece.end_us)
+
+    def activity(self) -> Activity:
+        parts: Parts = defaultdict(float)
+        for step, weight in self.typical:
+            for name, time_us in self.parts_us(step).items():
+                parts[name] += weight * time_us
+        found = Activity(self.profile.events.on_gpu, self.loop.period(self.periods_us) / 1e3)
+        found.rank, found.periods_ms = self.profile.rank, [_ms(self.periods_us[at]) for at in self.loop.steps]
+        for name in ("compute", "unknown", "host", "loading", "latency", "profiler"):
+            setattr(found, f"{name}_ms", _ms(parts[name]))
+        found.idle_ms = found.host_ms + found.loading_ms + found.latency_ms + found.profiler_ms
+        found.communication_ms = _ms(sum(parts[name] for name in COMMUNICATION_PARTS))
+        if parts["collective"] <= _UNTOLD_SHARE * found.communication_ms * 1e3:
+            found.transfer_ms, found.waiting_ms = (
+                _ms(parts["transfer"] + parts["collective"]),
+                _ms(parts["waiting"]),
+            )
+        found.overlapped_ms = _ms(self._overlapped_us())
+        if len(self.loop.places) > 1:
+            found.cycle_steps, found.cycle_updates = (
+                len(self.loop.places),
+                sum(bool(each.updates) for each in self.loop.contents),
+            )
+        found.critical = self._path_parts()
+        found.bound = _bound(found.critical)
+        if longest := self._longest_host_work():
+            found.longest_host_work = self._describe(longest.span)
+            found.longest_host_ms = _ms(longest.end_us - longest.start_us)
+        return found
+
+    def _overlapped_us(self) -> float:
+        spans = self.rank.spans
+        sending = [
+            (each.start_us, each.end_us) for each in spans if PARTS.get(each.kind) in COMMUNICATION_PARTS
+        ]
+        if not sending:
+            return 0.0
+        computing = [(each.start_us, each.end_us) for each in spans if PARTS.get(each.kind) == "compute"]
+        signed = (1, Intervals(sending)), (1, Intervals(computing)), (-1, Intervals(sending + computing))
+        return sum(
+            sign * weight * times.overlap_us(step.start.end_us, step.end.end_us)
+            for step, weight in self.typical
+            for sign, times in signed
+        )
+
+    def _path_parts(self) -> PathParts:
+        parts = PathParts()
+        for step, weight in self.typical:
+            for piece in self.path(step, across_ranks=True):
+                name = f"{self._path_part(piece)}_ms"
+                setattr(parts, name, getattr(parts, name) + weight * (piece.end_us - piece.start_us) / 1e3)
+        return parts
+
+    def _path_part(self, piece: Piece) -> str:
+        span, part = piece.span, _part(piece)
+        if part == "latency" or (span.kind == "unseen" and not piece.is_gap):
+            return "other_kernels"
+        if part != "compute" or span.kind == "call":
+            return "communication" if part in COMMUNICATION_PARTS else _ON_PATH[part]
+        known = self.timeline.ranks[span.rank].profile.is_memory_bound
+        names = [span.name] if span.kind == "kernel" else span.place.within
+        is_memory_bound = next((known[name] for name in names if name in known), None)
+        return "other_kernels" if is_memory_bound is None else "memory" if is_memory_bound else "compute"
+
+    def _longest_host_work(self) -> Piece | None:
+        pieces = (piece for step, _ in self.typical for piece in self.path(step, across_ranks=False))
+        on_host = (piece for piece in pieces if _part(piece) in ("host", "loading") and piece.span.place.op)
+        return max(on_host, key=attrgetter("length_us"), default=None)
+
+    def _describe(self, span: Span) -> str:
+        place, site = span.place, self.profile.site(span.place)
+        node = f", node {place.node}" if place.node else ""
+        return f"{place.relation} {place.op}{node}{describe_site(site.module_path, site.source)}"
 
 
-def op_costs(graph: Graph) -> list[OpCost]:
-    """The costliest first. Beside a GPU's kernels the host's times are left out, since the two overlap."""
-    timed = [(op.name, op.shapes, *op.original_time, _flops(op)) for op in graph.ops]
-    timed += [(each.name, "", *each.original_time, None) for each in graph.missing]
-    clock = "device" if any(time_us and clock == "device" for _, _, time_us, clock, _ in timed) else "host"
-    calls: dict[tuple[str, str], list[tuple[float, int | None]]] = defaultdict(list)
-    for name, shapes, time_us, own_clock, count in timed:
-        if time_us and own_clock == clock:
-            calls[name, shapes].append((time_us, count))
-    costs = [OpCost(*key, len(own), sum(us for us, _ in own), _rate(own)) for key, own in calls.items()]
-    return sorted(costs, key=lambda cost: -cost.original_us)
+_ON_PATH = {
+    "compute": "host",
+    "host": "host",
+    "loading": "host",
+    "unknown": "unknown",
+    "profiler": "profiler",
+}
 
 
-def kernel_rows(graph: Graph, skipped: Collection[int] | None = None) -> list[KernelRow]:
-    """The costliest first. With `skipped`, only the kernels of those ops and of the work that has no op."""
-    launches: dict[str, dict[Kernel, _Work]] = defaultdict(dict)
-    for work in _work(graph):
-        if skipped is None or work.op is None or work.op.id in skipped:
-            for kernel in work.timing.kernels:
-                if kernel.stream is not None:
-                    launches[kernel.name][kernel] = work
-    rows = [_kernel_row(graph.rank, name, own) for name, own in launches.items()]
-    return sorted(rows, key=lambda row: -row.original_us)
+def _part(piece: Piece) -> str:
+    if not piece.is_gap:
+        return PARTS[piece.span.kind]
+    return "latency" if piece.length_us <= LATENCY_US else "unknown"
 
 
-def _kernel_row(rank: int, name: str, launches: dict[Kernel, _Work]) -> KernelRow:
-    launched_by = launches[max(launches, key=lambda kernel: kernel.duration_us)].name
-    row = KernelRow(rank, name, launched_by, len(launches), sum(kernel.duration_us for kernel in launches))
-    if launched_by in (name, excerpt(name)):
-        row.launched_by = ""
-    # A kernel that transposes an op's input, or reduces its result, has no share in its FLOPs.
-    if all(2 * kernel.duration_us > (work.timing.device_us or inf) for kernel, work in launches.items()):
-        row.flops_per_s = _rate((k.duration_us, _flops(work.op)) for k, work in launches.items())
-    return row
+def _bound(path: PathParts) -> Bound | None:
+    """The profiler's stalls are not the job's, so they bound nothing."""
+    kernels_ms = path.compute_ms + path.memory_ms + path.other_kernels_ms
+    kernels: Bound = "memory" if path.memory_ms > path.compute_ms + path.other_kernels_ms else "compute"
+    times: dict[Bound | None, float] = {kernels: kernels_ms, "communication": path.communication_ms}
+    times |= {"host": path.host_ms, None: path.unknown_ms}
+    return max(times, key=times.__getitem__)
 
 
-def _work(graph: Graph) -> list[_Work]:
-    found = [_Work(op.name, op.timing, op) for op in graph.ops if op.timing]
-    return found + [_Work(each.name, each.timing) for each in graph.missing if each.timing]
-
-
-def _span(kernel: Kernel) -> Interval:
-    return kernel.start_us, kernel.start_us + kernel.duration_us
-
-
-def _communicates(kernel: Kernel, work: _Work) -> bool:
-    return bool((work.op and work.op.collective) or COMMUNICATION.search(kernel.name))
-
-
-def _flops(op: Op | None) -> int | None:
-    return op_flops(op) if op else None
-
-
-def _rate(calls: Iterable[tuple[float, int | None]]) -> float | None:
-    """FLOP/s, from the microseconds and FLOPs of those calls that have both."""
-    known = [(time_us, count) for time_us, count in calls if time_us and count]
-    return sum(count for _, count in known) / sum(us for us, _ in known) * 1e6 if known else None
+def _ms(time_us: float) -> float:
+    return max(round(time_us, 3), 0.0) / 1e3

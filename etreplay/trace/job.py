@@ -15,7 +15,7 @@ from etreplay.core.text import printable
 from etreplay.trace.et.resources import Resources, resource_folders
 from etreplay.trace.find.chakra_groups import ChakraGroups
 from etreplay.trace.find.listing import TRACE_KINDS, Entry, Kind, Listing, list_beside, list_path
-from etreplay.trace.find.profile_windows import choose_window
+from etreplay.trace.find.profile_windows import choose_window, without_captures
 from etreplay.trace.find.ranks import (
     Profile,
     TraceFile,
@@ -99,8 +99,8 @@ class Job:
         if len(self.files) > 1 and len(sizes := labelled_steps(trace)) > 1:
             first = self.ranks[0]
             if self._step is None:
-                leading = sizes if rank == first else labelled_steps(read_trace(self.name, self.files[first]))
-                self._step = usual_step(leading or sizes)
+                leading = trace if rank == first else read_trace(self.name, self.files[first])
+                self._step = usual_step(labelled_steps(leading) or sizes, leading)
             trace.job_step = self._step
         return trace
 
@@ -269,6 +269,7 @@ def _job_of_profiles(
             f"{label}: this is a Kineto profile, which has its own times. --kineto goes with an Execution "
             "Trace; leave it out."
         )
+    on_disk, profiles = [each.source.on_disk.path for each in profiles], without_captures(profiles)
     window, files = choose_window(profiles, step), {}
     for rank, profile in window.items():
         size = max(profile.world_size, max(window) + 1)
@@ -282,7 +283,7 @@ def _job_of_profiles(
         warnings.append(Notice("several_profiles", message))
     unusable = unusable_files(inside)
     warnings += [Notice("unreadable_file", message) for message in unusable.values()]
-    inputs = [path, *unusable, *(each.source.on_disk.path for each in profiles)]
+    inputs = [path, *unusable, *on_disk]
     groups = ChakraGroups([], lambda: iter(()))
     return Job(
         _job_name(path), path, None, files, groups, inputs, warnings, list(unusable.values()), has_others

@@ -1,7 +1,7 @@
 """One rank's trace, whatever file format it came from."""
 
 import hashlib
-from bisect import bisect_left
+import re
 from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ from etreplay.core.recorded import (
     layout_text,
 )
 from etreplay.core.text import excerpt
-from etreplay.trace.profiled_step import ProfiledStep
+from etreplay.trace.events import Events, ProfiledStep
 
 SCOPE_BACKWARD = 1
 SCOPE_USER = 7
@@ -31,11 +31,17 @@ STEP_LABEL = "ProfilerStep#"
 PARAM_COMMS = "record_param_comms"  # The node in which NCCL describes a collective.
 EVALUATE_LABEL = "autograd::engine::evaluate_function"  # Around each backward function.
 OPTIMIZER_LABEL = "Optimizer.step#"
+LOADING_LABEL = "enumerate(DataLoader)"
+# DDP copies the reduced gradients back when backward ends, outside the engine's own labels.
+BACKWARD_LABELS = (EVALUATE_LABEL, "torch.distributed.ddp.reducer::")
+INDUCTOR_LABEL = "## Call CompiledFxGraph"
+COMPILED_LABELS = ("Torch-Compiled Region", "CompiledFunction")
 ACCUMULATES_GRADIENT = "torch::autograd::AccumulateGrad"
 PYTHON_LAYERS = ("PythonSubclass", "PythonDispatchMode")  # The labels around a `__torch_dispatch__`.
 PROFILE_SCHEMA = "kineto"  # The `schema` of a trace that was read from a Kineto profile alone.
 MARKER_PREFIX = "[pytorch|profiler|"  # The observer's own nodes, for the process and for each thread.
 
+_GPU_TENSOR = re.compile(rb'"(?:cuda|xpu|hpu|mtia|mps|npu)(?::\d+)?"\]')  # A tensor ends with its device.
 
 # A TensorRef, Packed, Opaque, None (an undefined tensor too), a number, a str, or a list of these.
 Argument = Any
@@ -220,15 +226,9 @@ class Baseline:
     # For each step of the trace, the profiled steps that ran its ops. Empty if the observer slowed them.
     profiled_steps: list[list[ProfiledStep]] = field(default_factory=list)
     has_shapes: bool = False
-    # For each launch, its time, and the time at which the GPU had finished it and all before it.
-    backlog: list[tuple[float, float]] = field(default_factory=list)
+    events: Events = field(default_factory=Events)
     blocks: list[Block] = field(default_factory=list)  # Only where the profile is the trace.
     accelerator: str | None = None  # The same. Its type, such as cuda or mps.
-
-    def busy_until(self, time_us: float) -> float | None:
-        """When the GPU had finished all that was launched before this time."""
-        earlier = bisect_left(self.backlog, (time_us,))
-        return self.backlog[earlier - 1][1] if earlier else None
 
 
 class Cycle(NamedTuple):
@@ -358,6 +358,11 @@ class Trace:
 def lists_inner_calls(schema: str) -> bool:
     """Only the observer lists every call, and its schemas are version numbers."""
     return schema[:1].isdigit()
+
+
+def uses_gpu(trace: Trace) -> bool:
+    has_launches = trace.baseline is not None and bool(trace.baseline.launches)
+    return has_launches or any(_GPU_TENSOR.search(node.raw_inputs) for node in trace.nodes)
 
 
 def has_root(trace: Trace) -> bool:

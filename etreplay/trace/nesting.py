@@ -77,6 +77,27 @@ def ops_by_sequence(trace: Trace) -> dict[int, list[Node]]:
     return found
 
 
+def end_of_step(label: Node, trace: Trace) -> float:
+    """The same for a step's label, which can end inside another: in an optimizer's closure, for one.
+
+    That other label is then no child of the step's, although its first calls belong to the step.
+    """
+    end, timing, is_ordered = end_of(label, trace), label.timing, has_end_order(trace)
+    for node in islice(trace.nodes, bisect_left(trace.nodes, end, key=attrgetter("id")), None):
+        first = node
+        while first.children:
+            first = first.children[0]
+        if label.end_order:
+            is_inside = is_ordered and first.end_order < label.end_order
+        else:
+            is_inside = bool(
+                timing and first.timing and first.timing.start_us < timing.start_us + timing.host_us
+            )
+        if node.thread == label.thread and not (is_inside or node.name.startswith(_GLOO)):
+            return node.id
+    return float("inf")
+
+
 def end_of(node: Node, trace: Trace) -> float:
     """The id at which `node` is over: where the next node of its thread starts."""
     last = node

@@ -1,22 +1,39 @@
-"""Which of a trace's steps stands for the others."""
+"""Where a trace's steps lie, and which of them stands for the others."""
 
 from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+from math import inf
+from statistics import median
 
-from etreplay.trace.model import STEP_LABEL, Node, Trace
+from etreplay.core.intervals import Interval
+from etreplay.trace.events import Events, HostCall, StepBounds
+from etreplay.trace.model import OPTIMIZER_LABEL, STEP_LABEL, Node, Trace
+
+_MOST_OPTIMIZERS = 4
+_SLOWER, _LEAST_COMPARED = 1.25, 4
 
 
-def step_number(label: Node) -> int | None:
+def step_number(label: Node | HostCall) -> int | None:
     number = label.name.removeprefix(STEP_LABEL)
     return (
         int(number) if label.name.startswith(STEP_LABEL) and number.isdecimal() and len(number) < 19 else None
     )
 
 
-def usual_step(sizes: dict[int, int]) -> int:
-    """A first step does one-off work and a last one may be cut short: prefer a size that recurs."""
+def usual_step(sizes: dict[int, int], trace: Trace) -> int:
+    """A first step does one-off work and a last one may be cut short: prefer a size that recurs.
+
+    The last label may also hold the profiler's own stopping, so one that is far slower does not count.
+    """
     largest, frequency = max(sizes.values()), Counter(sizes.values())
     whole = [number for number, size in sizes.items() if 2 * size >= largest or frequency[size] > 1]
-    return max(whole, key=lambda number: (frequency[sizes[number]], number))
+    best = max(whole, key=lambda number: (frequency[sizes[number]], number))
+    labels = trace.baseline.events.steps if trace.baseline else []
+    alike = {n: end - start for n, start, end in labels if n is not None and sizes.get(n) == sizes[best]}
+    if len(alike) < _LEAST_COMPARED or best not in alike:
+        return best
+    return max(number for number, time_us in alike.items() if time_us <= _SLOWER * median(alike.values()))
 
 
 def labelled_steps(trace: Trace) -> dict[int, int]:
@@ -30,3 +47,44 @@ def labelled_steps(trace: Trace) -> dict[int, int]:
                 sizes[number] += bool(node.schema)
                 pending += [] if node.schema else node.children
     return +sizes
+
+
+def cuts_at_updates(updates: Sequence[Interval], ops: Sequence[tuple[float, str]]) -> list[Interval]:
+    """Steps that end with an optimizer's update, if that yields the same ops twice in a row.
+
+    `ops` has the place and the name of each outermost op. Places are times, or node ids.
+    """
+    for optimizers in range(1, min(len(updates) // 2, _MOST_OPTIMIZERS) + 1):
+        steps = list(pairwise([-inf, *(end for _, end in updates[optimizers - 1 :: optimizers])]))
+        previous, last = ([op for op in ops if start <= op[0] < end] for start, end in steps[-2:])
+        # Optimizers that follow one another are parts of one step, however alike they are.
+        does_more = any(all(not start <= at < end for start, end in updates) for at, _ in last)
+        if does_more and [name for _, name in previous] == [name for _, name in last]:
+            return steps
+    return []
+
+
+def step_bounds(events: Events, runs: Sequence[Interval] = ()) -> list[StepBounds]:
+    """By the labels, or else the `runs` of the traced step, or else the updates. Or all is one step."""
+    labels = {n: each for each in reversed(events.calls) if (n := step_number(each)) is not None}
+    if labels:
+        return sorted((StepBounds(n, *each[1:3]) for n, each in labels.items()), key=lambda step: step[1:])
+    calls = events.calls or events.runtime
+    times = [call[1:3] for call in calls] or [(each.start_us, each.end_us) for each in events.unlaunched]
+    if not times:
+        return []
+    first_us = times[0][0]
+    if len(runs) < 2:
+        updates = [call[1:3] for call in events.calls if call.name.startswith(OPTIMIZER_LABEL)]
+        runs = (updates and cuts_at_updates(updates, outermost_ops(events.calls))) or runs
+    runs = sorted(runs) or [(first_us, max(end for _, end in times))]
+    return [StepBounds(None, max(start, first_us), end) for start, end in runs]
+
+
+def outermost_ops(calls: list[HostCall]) -> list[tuple[float, str]]:
+    found, busy_until = [], dict[int, float]()
+    for call in calls:
+        if call.is_op and call.start_us >= busy_until.get(call.thread, -inf):
+            found.append((call.start_us, call.name))
+            busy_until[call.thread] = call.end_us
+    return found

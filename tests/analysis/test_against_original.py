@@ -1,14 +1,11 @@
-import random
-
-import networkx as nx
 import pytest
 
 from etreplay.analysis.breakdown.bandwidth import throughput
 from etreplay.analysis.breakdown.differences import costliest, differences
 from etreplay.analysis.breakdown.original import coverage_by_time, outside_ops_us
+from etreplay.analysis.breakdown.parts import slowest_rank
 from etreplay.report.replay.summary import full_document
-from etreplay.results.model import CollectiveRow, Original
-from etreplay.timeline.layout import critical_path, slowest_rank
+from etreplay.results.model import Original
 from tests.results.build import op, result_of, training_result
 
 GPU = {"clock": "device", "original_clock": "device"}
@@ -67,45 +64,6 @@ def test_time_outside_ops_is_host_time_of_the_profiled_step():
     assert outside_ops_us(result_of(ops, original=Original(1.0, "kineto", 0.5))) is None
 
 
-def test_the_critical_path_of_a_diamond_differs_by_side():
-    ops = [
-        op(1, "a", 1, 1),
-        op(2, "b", 5, 1, after=[1]),
-        op(3, "c", 2, 7, after=[1]),
-        op(4, "d", 1, 1, after=[2, 3]),
-    ]
-    replay, original = (critical_path(result_of(ops), 0, side) for side in ("replay", "original"))
-    assert ([row.node for row in replay.ops], replay.length_us, replay.work_us) == ([1, 2, 4], 7, 9)
-    assert ([row.node for row in original.ops], original.length_us) == ([1, 3, 4], 9)
-
-
-def test_the_critical_path_counts_a_collectives_latency_once():
-    ops = [
-        op(1, "allreduce", 1, kind="collective"),
-        op(2, "mm", 30),
-        op(3, "wait", 20, kind="wait", after=[1]),
-        op(4, "add", 2, after=[2, 3]),
-    ]
-    path = critical_path(result_of(ops, collectives=[CollectiveRow(0, 1, "all_reduce", [0, 1], 8, 50)]), 0)
-    assert ([row.node for row in path.ops], path.length_us) == ([1, 3, 4], 52)
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_the_critical_path_is_networkxs_longest_path(seed):
-    draw = random.Random(seed)
-    ops = [
-        op(n, "a", draw.randint(1, 99), after=draw.sample(range(n), min(n, draw.randint(0, 3))))
-        for n in range(50)
-    ]
-    graph = nx.DiGraph()
-    graph.add_weighted_edges_from(
-        (before, row.node, row.replay_us) for row in ops for before in [-1, *row.after]
-    )
-    path = critical_path(result_of(ops), 0)
-    assert path.length_us == nx.dag_longest_path_length(graph)
-    assert nx.is_path(graph, [row.node for row in path.ops])
-
-
 def test_the_slowest_rank():
     assert slowest_rank(training_result(ranks=3)) == 2
     assert slowest_rank(result_of([op(1, rank=5)])) == 5
@@ -119,15 +77,14 @@ def test_throughput_is_work_over_time():
     assert (row.flops_per_s, row.bytes_per_s, row.original_flops_per_s) == pytest.approx((1e11, 1e8, 5e10))
 
 
-def test_a_compiled_step_has_no_path_made_of_its_collectives_alone():
-    result = training_result(ranks=2)
-    for row in result.ops:
-        row.replay_us = None
-    assert (critical_path(result, 0), differences(result)) == (None, [])
-    assert critical_path(result, 0, "original").length_us > 0
-
-
 def test_ops_that_agree_are_no_differences():
     result = result_of([op(1, "same", 500, 500.2), op(2, "slower", 50, 20)])
     [table] = [each for each in full_document(result).sections if each.title.startswith("Largest diff")]
     assert [row[0] for row in table.rows] == ["slower"]
+
+
+def test_a_skipped_gpu_op_counts_with_its_phase_on_the_cpu():
+    ran = op(1, "aten::mm", 50.0, 5.0, original_clock="device")
+    skipped = op(2, "lib::op", None, 7.0, original_clock="device", status="skipped")
+    (group,) = differences(result_of([ran, skipped], settings={"device": "cpu"}), "phase")
+    assert (group.clock, group.replay_us, group.original_us) == ("host against device", 50.0, 12.0)

@@ -1,7 +1,7 @@
 import pytest
 
+from etreplay.analysis.breakdown.parts import step_parts
 from etreplay.results.model import CollectiveRow, WholeStep
-from etreplay.timeline.bounds import step_parts
 from tests.results.build import op, result_of
 
 MATRIX, ELEMENTWISE = {"flops": 10**9, "bytes": 10**6}, {"bytes": 10**6}

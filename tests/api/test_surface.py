@@ -28,7 +28,7 @@ GATE = "--threshold --memory-threshold --fail-inconclusive --json --markdown --j
 SIDES = " ".join(f"--base-{name} --new-{name}" for name in ("python", "env", "mode", "device"))
 FLAGS = {
     "run": f"--kineto {SELECTION} {TIMING} --verify --dry-run --strict --json --html --profile -v --verbose",
-    "inspect": f"--kineto {SELECTION} --json --html",
+    "inspect": f"--kineto {SELECTION} --what-if --json --html",
     "record": "-o --output --warmup --iters --profiled --calls-per-step --save-data --step-on "
     "--stop --uncompiled",
     "share": "--kineto -o --output --import",
@@ -92,15 +92,15 @@ def test_keywords():
 
 def test_traces_graphs_results_and_recorders(tmp_path):
     trace = etreplay.load(ROOT / "traces/resnet")
-    assert_offers(dir(trace), "name ranks graph to_pandas")
+    assert_offers(dir(trace), "name ranks graph explain what_if to_pandas")
     assert_offers(dir(trace.graph()), "to_networkx to_pandas draw")
     assert_offers(dir(etreplay.record(tmp_path)), "step done")
     assert_offers(dir(Resized(2, 0, [])), "size estimated_peak_bytes left_out path limit warnings")
     result = etreplay.Result.load(ROOT / "tests/results/format1/mlp.json")
     keys = "trace environment settings coverage step memory original inputs ops collectives verification plan"
     keys += " modules"
-    assert_offers(dir(result), f"{keys} warnings whole_step load save to_dict to_pandas plot")
-    assert set(result.to_dict()) == {"format", "warnings", "whole_step", *keys.split()}
+    assert_offers(dir(result), f"{keys} warnings whole_step timeline load save to_dict to_pandas plot")
+    assert set(result.to_dict()) == {"format", "warnings", "whole_step", "timeline", *keys.split()}
 
 
 def test_a_gate_has_the_keys_of_its_json_as_attributes(tmp_path):

@@ -12,6 +12,7 @@ from etreplay.cli.main import main
 from tests.export.exporting import export
 from tests.observe import observe
 from tests.replaying import assert_whole
+from tests.timeline.made_up import profiles
 
 COMP, SEND, RECV, COLLECTIVE = 4, 5, 6, 7
 INT32, INT64, UINT64, BOOL, STRING = 7, 9, 13, 27, 29
@@ -199,3 +200,28 @@ def test_a_trace_of_sizes_alone_stays_one(corpus, tmp_path):
     export(trace, "chakra", tmp_path)
     before, after = (etreplay.replay(each, dry_run=True).collectives for each in (trace, tmp_path))
     assert [(c.rank, c.kind, c.bytes) for c in after] == [(c.rank, c.kind, c.bytes) for c in before] != []
+
+
+def simulated_us(nodes):
+    """As ASTRA-sim replays one rank: a node at a time on the host, and one on the GPU."""
+    ends, free = {}, {}
+    for node in nodes:
+        device = node.attrs["is_cpu_op"]
+        start = max([free.get(device, 0), *(ends[each] for each in (*node.ctrl_deps, *node.data_deps))])
+        ends[node.id] = free[device] = start + node.duration
+    return max(ends.values())
+
+
+@pytest.mark.parametrize("wait", [("copy", 10), ("sync",)])
+def test_a_wait_for_the_gpu_counts_once_and_the_hosts_work_is_kept(tmp_path, wait):
+    def with_shapes(events):
+        for each in (each for each in events if each["cat"] == "cpu_op"):
+            each["args"] = {"Input Dims": [[4, 4], [4, 4]], "Input type": ["float", "float"]}
+        return events
+
+    program = [("kernel", 300_000), wait, ("work", 8000), ("kernel", 200_000), ("sync",)]
+    nodes = nodes_of(export(profiles(tmp_path, program, with_shapes), "chakra", tmp_path / "step.et"))
+    assert simulated_us(nodes) == pytest.approx(508_000, rel=0.001)
+    assert all(
+        {"num_ops", "tensor_size"} <= node.attrs.keys() for node in nodes if not node.attrs["is_cpu_op"][1]
+    )

@@ -48,7 +48,7 @@ def test_deleting_any_stretch_of_the_selection_shows(sample, monkeypatch, seed):
 
 def test_a_step_that_is_taken_to_end_early_shows(monkeypatch):
     whole = etreplay.replay(TRACES / "resnet", dry_run=True)
-    monkeypatch.setattr(steps, "end_of", lambda label, trace: whole.ops[-20].node)
+    monkeypatch.setattr(steps, "end_of_step", lambda label, trace: whole.ops[-20].node)
     result = etreplay.replay(TRACES / "resnet", dry_run=True)
     assert [skip.node for skip in result.coverage.skipped] == [op.node for op in whole.ops[-20:]]
     assert result.coverage.ops == whole.coverage.ops

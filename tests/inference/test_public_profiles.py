@@ -51,7 +51,7 @@ def test_a_small_model_is_host_bound(corpus):
 
 def test_kernels_of_the_step_before_are_neither_work_nor_idle_time(corpus):
     found = inspected(path_of(corpus, "h100-qwen1.5-0.5b"))
-    assert found.activity.bound == "compute" and found.activity.idle_ms < 0.15 * found.activity.step_ms
+    assert found.activity.bound == "memory" and found.activity.idle_ms < 0.15 * found.activity.step_ms
     assert found.estimated_peak_bytes < 4e9 and not found.obstacles
 
 
@@ -67,6 +67,6 @@ def test_inspect_describes_every_profile(corpus, capsys):
         assert "Costliest kernels" in capsys.readouterr().out
 
 
-def test_a_call_that_blocks_the_host_is_named(corpus):
+def test_a_host_that_waits_in_a_copy_does_not_bound_the_step(corpus):
     activity = inspected(path_of(corpus, "mi300-sglang-decode")).activity
-    assert "inside aten::copy_" in activity.longest_host_work and activity.longest_host_ms > 460
+    assert activity.bound == "compute" and activity.host_ms < 1 < activity.step_ms < 11

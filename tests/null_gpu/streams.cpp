@@ -169,6 +169,7 @@ API cudaEventElapsedTime(float* ms, Event* start, Event* end) {
 }
 
 API cudaStreamWaitEvent(Stream* stream, Event* event, unsigned external) {
+  ProfiledCall profiled(ApiCall::STREAM_WAIT_EVENT);
   LOCKED;
   Graph* own = capture_of(stream);
   auto hold_back = [&] {

@@ -13,12 +13,13 @@ from torch.utils.data import DataLoader
 
 import etreplay
 from etreplay.cli.main import main
-from etreplay.measure.host_time.gaps import END, Gap, Wait, measure_gaps
+from etreplay.core.recorded import Kernel
+from etreplay.measure.host_time.gaps import END, Gap, HostWaits, Wait, measure_gaps
 from etreplay.measure.host_time.original import autograd_nodes, ops_with_hooks
 from etreplay.measure.host_time.own import Costs
 from etreplay.measure.host_time.work import host_work
 from etreplay.report.replay.summary import brief_document
-from etreplay.trace.profiled_step import ProfiledStep, Sync
+from etreplay.trace.events import Events, ProfiledStep, RuntimeCall
 from tests.modes.preparing import graph_of
 from tests.observe import observe
 from tests.replaying import codes, host_pauses, recorded
@@ -165,9 +166,12 @@ def test_time_in_hooks_is_host_work_and_no_sign_of_a_slower_host():
     assert [each.us for each in work] == [18, 8] * 32
 
 
-def gaps_of(calls, waiting=(), other_work=(), syncs=(), transfers=()):
-    step = ProfiledStep(*zip(*calls, strict=True), other_work, syncs, transfers)
-    return measure_gaps(step, [1, 2], (0.0, 5000.0), waiting)
+def gaps_of(calls, waiting=(), runtime=(), transfers=()):
+    on_gloo = [
+        RuntimeCall("c10d", at, at, 1, (Kernel("gloo:", at, end - at, None),)) for at, end in transfers
+    ]
+    step, host = ProfiledStep(*zip(*calls, strict=True)), HostWaits(Events(runtime=[*runtime, *on_gloo]))
+    return measure_gaps(step, host, host.syncs_within((0.0, 5000.0)), [1, 2], (0.0, 5000.0), waiting)
 
 
 CALLS = [(1, "a", 100.0, 200.0), (2, "b", 4200.0, 4300.0)]
@@ -178,15 +182,18 @@ def test_gaps_and_ops_make_up_the_step():
 
 
 def test_waiting_for_the_gpu_is_not_host_work():
-    gap = gaps_of(CALLS, other_work=[(500.0, 4000.0)], syncs=[Sync(4000.0, "stream")])[2]
+    gap = gaps_of(CALLS, runtime=[RuntimeCall("cudaStreamSynchronize", 500.0, 4000.0, 1)])[2]
     assert (gap.before_us, gap.waits) == (500, (Wait("stream", 200),))
 
 
 @pytest.mark.parametrize(("launch", "op", "steps_back"), [(3, 1, 0), (2, 2, 1), (1, 1, 1), (0, 2, 2)])
 def test_a_wait_for_an_event_names_the_op_before_it_and_the_step(launch, op, steps_back):
-    launches_us = [-5750.0, -4850.0, -750.0, 150.0, 4250.0]
-    step = ProfiledStep(*zip(*CALLS, strict=True), (), [Sync(4000.0, "event", launch)], (), (), launches_us)
-    assert measure_gaps(step, [1, 2], (0.0, 5000.0), ())[2].waits == (Wait("event", 200, op, steps_back),)
+    launches = [
+        RuntimeCall("launch", at, at, 1, (Kernel("k", 3990.0 + 100 * (position - launch), 5.0, 7),))
+        for position, at in enumerate([-5750.0, -4850.0, -750.0, 150.0, 4250.0])
+    ]
+    runtime = [*launches[:4], RuntimeCall("cudaEventSynchronize", 500.0, 4000.0, 1), launches[4]]
+    assert gaps_of(CALLS, runtime=runtime)[2].waits == (Wait("event", 200, op, steps_back),)
 
 
 def test_waiting_for_other_ranks_is_not_host_work():

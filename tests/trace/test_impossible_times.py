@@ -10,7 +10,7 @@ import etreplay
 from etreplay.cli.main import main
 from etreplay.trace.find.listing import Kind, list_path
 from etreplay.trace.kineto.read import KinetoFile
-from etreplay.trace.kineto.threads import read_timeline
+from etreplay.trace.kineto.threads import read_threads
 from tests.observe import observe
 from tests.replaying import codes
 
@@ -184,5 +184,5 @@ def test_real_profiles_lose_nothing(corpus):
     assert len(entries) > 15
     for entry in entries:
         file = KinetoFile(entry.source)
-        read_timeline(file, None)
+        read_threads(file, None)
         assert [notice for notice in file.damage.notices if notice.code == "impossible_times"] == []

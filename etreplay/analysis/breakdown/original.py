@@ -4,7 +4,6 @@ import re
 from statistics import fmean
 
 from etreplay.results.model import Result
-from etreplay.timeline.layout import profiled_step_ms
 
 _MIN_LINKED = 0.95  # If fewer ops are found in the profile, the others would look like time outside ops.
 _DEVICE_TYPE = re.compile(r"(cpu|cuda)(:\d+)?")
@@ -18,6 +17,14 @@ def replay_ms(result: Result) -> float | None:
 def is_other_mode(result: Result) -> bool:
     """Whether the original is known to have been timed in another mode than the replay."""
     return result.original.mode not in (None, result.settings.get("mode"))
+
+
+def profiled_step_ms(result: Result) -> float | None:
+    """The original step that the ops' original times are part of, if the replay covers all of it."""
+    original = result.original
+    if result.coverage.partial:
+        return None
+    return original.profiled_step_ms or (original.step_ms if original.source != "unprofiled" else None)
 
 
 def outside_ops_us(result: Result) -> float | None:

@@ -6,10 +6,10 @@ from itertools import accumulate, pairwise
 from operator import mul
 from statistics import fmean, median
 
+from etreplay.analysis.breakdown.parts import Bound, step_parts
 from etreplay.analysis.stats import Estimate, independent_estimate, inlier_positions, repeat_medians
 from etreplay.core.notice import Notice
 from etreplay.results.model import OpRow, ReferenceTurn, Result
-from etreplay.timeline.bounds import Bound, step_parts
 
 # The doubt that a change in the machine leaves, as a multiple of that change: after allowing for it, and
 # without doing so. A step can follow the machine more closely than the reference does, or less.

@@ -16,7 +16,8 @@ from etreplay.graph.triton import KernelSource, is_kernel, kernel_operator, kern
 from etreplay.operators import rules, traits
 from etreplay.operators.resolve import Operator, Operators
 from etreplay.trace.model import (
-    EVALUATE_LABEL,
+    BACKWARD_LABELS,
+    LOADING_LABEL,
     MARKER_PREFIX,
     OPTIMIZER_LABEL,
     PARAM_COMMS,
@@ -30,9 +31,7 @@ from etreplay.trace.model import (
 )
 
 _NOT_A_SCOPE = (MARKER_PREFIX, STEP_LABEL, "gloo:", "nccl:")
-# DDP copies the reduced gradients back when backward ends, outside the engine's own labels.
-_BACKWARD_LABELS = (EVALUATE_LABEL, "torch.distributed.ddp.reducer::")
-_PHASE_LABELS = {OPTIMIZER_LABEL: "optimizer", "enumerate(DataLoader)": "data"}
+_PHASE_LABELS = {OPTIMIZER_LABEL: "optimizer", LOADING_LABEL: "data"}
 _COMPILER_LABELS = ("(dynamo_timed)", "_compile.compile_inner")
 # All their work is in the ops that they call. torch registers them only once FSDP or DTensor is imported.
 _TORCH_WRAPPERS = ("fsdp::", "_dtensor::")
@@ -84,7 +83,7 @@ def _lacks_schema(node: Node) -> bool:
 
 def _within(label: Node, context: Context) -> Context:
     name = label.name
-    if label.scope == SCOPE_BACKWARD or name.startswith(_BACKWARD_LABELS):
+    if label.scope == SCOPE_BACKWARD or name.startswith(BACKWARD_LABELS):
         return context if context.phase == "backward" else Context("backward", context.scope)
     if label.scope != SCOPE_USER or name.startswith(_NOT_A_SCOPE):
         return context

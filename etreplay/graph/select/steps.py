@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import NamedTuple
 
 from etreplay.core.errors import InputError
@@ -13,10 +13,9 @@ from etreplay.core.recorded import Module, with_ancestors
 from etreplay.core.text import excerpt
 from etreplay.graph.model import Op
 from etreplay.trace.model import OPTIMIZER_LABEL, SCOPE_USER, Node, Trace, is_marker
-from etreplay.trace.nesting import end_of
-from etreplay.trace.steps import step_number, usual_step
+from etreplay.trace.nesting import end_of, end_of_step
+from etreplay.trace.steps import cuts_at_updates, step_number, usual_step
 
-_MOST_OPTIMIZERS = 4
 _LISTED = 12
 
 _Match = Callable[[str, str], bool]
@@ -40,24 +39,16 @@ def find_steps(trace: Trace, labels: list[Node], ops: list[Node]) -> dict[int, S
     steps: dict[int, Span] = {}
     for label in labels:
         if (number := step_number(label)) is not None:
-            span = Span(label.id, end_of(label, trace), label)
+            span = Span(label.id, end_of_step(label, trace), label)
             if _count(starts, span):
                 steps.setdefault(number, span)
     return steps or _steps_from_optimizer(trace, labels, ops)
 
 
 def _steps_from_optimizer(trace: Trace, labels: list[Node], ops: list[Node]) -> dict[int, Span]:
-    """Without step labels, cut after optimizer updates, if that yields the same ops twice in a row."""
-    ends = [end_of(label, trace) for label in labels if label.name.startswith(OPTIMIZER_LABEL)]
-    for optimizers in range(1, min(len(ends) // 2, _MOST_OPTIMIZERS) + 1):
-        cuts = [EVERYTHING.start, *ends[optimizers - 1 :: optimizers]]
-        spans = [Span(start, end) for start, end in pairwise(cuts)]
-        previous, last = (_ops_in(span, ops) for span in spans[-2:])
-        # Optimizers that follow one another are parts of one step, however alike they are.
-        does_more = any(not (node.parent and node.parent.name.startswith(OPTIMIZER_LABEL)) for node in last)
-        if does_more and _names(previous) == _names(last):
-            return dict(enumerate(spans))
-    return {}
+    updates = [(label.id, end_of(label, trace)) for label in labels if label.name.startswith(OPTIMIZER_LABEL)]
+    cuts = cuts_at_updates(updates, [(node.id, node.name) for node in ops]) if updates else []
+    return {number: Span(*cut) for number, cut in enumerate(cuts)}
 
 
 def guessed_steps(steps: dict[int, Span], step: int | None, ops: list[Node]) -> list[Notice]:
@@ -91,7 +82,7 @@ def choose_step(trace: Trace, steps: dict[int, Span], ops: list[Node], asked: in
         return trace.job_step
     if asked is None:
         starts = [node.id for node in ops]
-        return usual_step({number: _count(starts, span) for number, span in steps.items()})
+        return usual_step({number: _count(starts, span) for number, span in steps.items()}, trace)
     if not isinstance(asked, int) or asked not in steps:
         found = f"Its steps are {', '.join(map(str, steps))}" if steps else "It marks no steps; omit --step"
         raise InputError(f"{trace.path}: there is no step {asked} with ops in it. {found}.")

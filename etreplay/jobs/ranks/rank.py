@@ -36,6 +36,7 @@ from etreplay.results.model import Result
 from etreplay.runtime.network import Network, backend_for, gloo_message
 from etreplay.runtime.runner import Runner
 from etreplay.runtime.timing import synchronize
+from etreplay.timeline.model import RankProfile
 from etreplay.trace.job import Job
 from etreplay.trace.model import Trace
 
@@ -135,9 +136,9 @@ class Ranks(Peers):
         )
         return [*self._warnings, Notice("assumed_sum", message)]
 
-    def merged(self, own: Result) -> Result:
+    def finish(self, result: Result, profile: RankProfile | None) -> Result:
         """The whole job's result, on every rank."""
-        parts = self._gather(own, "for the results")
+        parts = self._gather((result, profile), "for the results")
         whole = [merge_job(parts) if parts else None]
         with self._together("for the results"):
             dist.broadcast_object_list(whole, 0)

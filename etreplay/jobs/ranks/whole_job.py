@@ -15,6 +15,7 @@ from etreplay.core.text import name_ranks
 from etreplay.graph.build import build_graph, require_ops
 from etreplay.graph.collectives.agreement import agree
 from etreplay.graph.collectives.schedule import schedule_of
+from etreplay.measure.original import add_timeline
 from etreplay.measure.peers import Peers
 from etreplay.measure.settings import place
 from etreplay.memory.peak import free_memory
@@ -22,6 +23,7 @@ from etreplay.pipeline import replay
 from etreplay.program.placement import CPU, Placement
 from etreplay.results.model import Result
 from etreplay.runtime import plugins
+from etreplay.timeline.model import RankProfile
 from etreplay.trace.job import Job
 from etreplay.transforms.infer.trace import open_trace
 
@@ -77,21 +79,31 @@ def first_gpu(options: Options) -> int:
     return torch.device(options.device or "cuda").index or 0
 
 
+class _InTurn(Peers):
+    """The ranks of a dry run, one after another in this process."""
+
+    def __init__(self) -> None:
+        self.finished: list[tuple[Result, RankProfile | None]] = []
+
+    def finish(self, result: Result, profile: RankProfile | None) -> Result:
+        self.finished.append((result, profile))
+        return result
+
+
 def dry_run(job: Job, options: Options) -> Result:
-    agreement = check_ranks(job, options)
-    results = []
+    agreement, peers = check_ranks(job, options), _InTurn()
     for rank in progress(job.ranks, "Checking ops", unit="rank"):
-        peers = Peers()
         peers.groups = agreement.groups_of(rank)
-        results.append(replay(job, rank, options, peers))
-    result = merge_job(results)
+        replay(job, rank, options, peers)
+    result = merge_job(peers.finished)
     result.warnings += agreement.warnings
     return result
 
 
-def merge_job(results: list[Result]) -> Result:
+def merge_job(ranks: list[tuple[Result, RankProfile | None]]) -> Result:
+    results = [result for result, _ in ranks]
     merged = merge_ranks(results)
     if len(results) > 1:
         digest = hashlib.sha256(" ".join(result.trace.digest for result in results).encode())
         merged.trace = replace(merged.trace, digest=digest.hexdigest()[: len(merged.trace.digest)])
-    return merged
+    return add_timeline(merged, [profile for _, profile in ranks])

@@ -2,15 +2,18 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Sequence
+from math import inf
 from operator import itemgetter
 from typing import NamedTuple
 
 from etreplay.core.intervals import Interval, Intervals
-from etreplay.trace.profiled_step import ProfiledStep, Scope, Sync
+from etreplay.timeline.waits import Scope, Sync, find_syncs
+from etreplay.trace.events import Events, ProfiledStep, last_end_us
+from etreplay.trace.model import LOADING_LABEL
 
 END = -1  # In place of an op's id, for the gap after the last one.
 
-_LOADING_LABEL, _OPTIMIZER_LABEL = "enumerate(DataLoader)", "Optimizer."
+_OPTIMIZER_LABEL = "Optimizer."
 _WAKE_UP_US = 1000.0  # A thread that waited for a transfer goes on within this time of its end.
 _SHORTEST_WAIT_US = 200.0
 
@@ -37,8 +40,39 @@ class Gap(NamedTuple):
     python_calls: int = 0  # How many the profiler noted in `before_us`.
 
 
+class HostWaits:
+    """What of a profile's host time is not the host's work, on the threads that ran the step's ops."""
+
+    def __init__(self, events: Events) -> None:
+        threads = {call.thread for call in events.calls if call.node}
+        runtime = [call for call in events.runtime if call.thread in threads] or events.runtime
+        threads = {call.thread for call in runtime}
+        self.syncs = [sync for sync in find_syncs(events) if sync.thread in threads]
+        self.launches_us = [call.start_us for call in events.launches]
+        on_gloo = [call for call in runtime if call.kernels and call.kernels[0].stream is None]
+        self.transfers = [(call.start_us, last_end_us(call.kernels)) for call in on_gloo]
+        self.in_runtime = [call[1:3] for call in runtime] + [sync[:2] for sync in self.syncs]
+        labelled = [step for step in events.steps if step.number is not None]
+        # A wait between two steps, as for an inference's result, holds the later one back just the same.
+        ends_before_us = [-inf, *(step.end_us for step in labelled)]
+        self._since_us = {
+            step.start_us: end_us for step, end_us in zip(labelled, ends_before_us, strict=False)
+        }
+
+    def syncs_within(self, bounds: Interval, without_recorders: bool = False) -> list[Sync]:
+        """An earlier release's recorder waited for the device before each step, and at its end."""
+        since_us = min(self._since_us.get(bounds[0], inf), bounds[0])
+        syncs = [each for each in self.syncs if since_us < each.start_us <= bounds[1]]
+        if without_recorders:
+            syncs = [each for each in syncs if each.scope != "device" or each.end_us > bounds[0]]
+            syncs = syncs[:-1] if syncs and syncs[-1].scope == "device" else syncs
+        return [each._replace(end_us=max(each.end_us, bounds[0])) for each in syncs]
+
+
 def measure_gaps(
     step: ProfiledStep,
+    host: HostWaits,
+    syncs: Sequence[Sync],
     ops: Sequence[int],
     bounds: Interval,
     waiting: Collection[int],
@@ -46,16 +80,16 @@ def measure_gaps(
 ) -> dict[int, Gap]:
     """A gap for each of `ops` that is in the step, and for END. Those in `waiting` wait for a collective."""
     edges = sorted([*step.starts_us, *step.ends_us])
-    labelled = [Intervals(step.calls_named(prefix)) for prefix in (_LOADING_LABEL, _OPTIMIZER_LABEL)]
-    not_host, transfers = Intervals([*step.other_work, *left_out]), Intervals(step.transfers)
-    transfer_ends = sorted(end for _, end in step.transfers)
-    sync_ends = [sync.end_us for sync in step.syncs]
+    labelled = [Intervals(step.calls_named(prefix)) for prefix in (LOADING_LABEL, _OPTIMIZER_LABEL)]
+    not_host, transfers = Intervals([*step.untraced, *host.in_runtime, *left_out]), Intervals(host.transfers)
+    transfer_ends = sorted(end for _, end in host.transfers)
+    sync_ends = [sync.end_us for sync in syncs]
 
     def host_us(start: float, end: float) -> float:
         return end - start - not_host.overlap_us(start, end)
 
     spans, gaps, reached = step.spans() | {END: (bounds[1], bounds[1])}, {}, bounds[0]
-    awaited, next_sync = _Awaited(step, ops, spans, bounds), bisect_left(sync_ends, bounds[0])
+    awaited, next_sync = _Awaited(host.launches_us, ops, spans, bounds), bisect_left(sync_ends, bounds[0])
     for op in (*ops, END):
         if op not in spans:
             continue
@@ -75,7 +109,7 @@ def measure_gaps(
                 *awaited.by(sync),
                 op if sync.end_us > start else None,
             )
-            for sync in step.syncs[first:next_sync]
+            for sync in syncs[first:next_sync]
         )
         python_calls = _count(step.python_calls, reached, start)
         gaps[op] = Gap(before_us, labels, host_us(start, end), loading_us, optimizer_us, waits, python_calls)
@@ -87,10 +121,10 @@ class _Awaited:
     """Finds the op that a sync waited for. Earlier steps are taken to have made this one's launches."""
 
     def __init__(
-        self, step: ProfiledStep, ops: Sequence[int], spans: dict[int, Interval], bounds: Interval
+        self, launches_us: list[float], ops: Sequence[int], spans: dict[int, Interval], bounds: Interval
     ) -> None:
-        self._first = bisect_left(step.launches_us, bounds[0])
-        self._launches_us = step.launches_us[self._first : bisect_right(step.launches_us, bounds[1])]
+        self._first = bisect_left(launches_us, bounds[0])
+        self._launches_us = launches_us[self._first : bisect_right(launches_us, bounds[1])]
         self._starts = sorted((spans[op][0], op) for op in ops if op in spans) if self._launches_us else []
 
     def by(self, sync: Sync) -> tuple[int | None, int]:

@@ -1,7 +1,6 @@
 """The original's gaps between the ops of a graph, or the reason why its profile cannot give them."""
 
 from collections import Counter
-from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean, median
 from typing import NamedTuple
@@ -11,9 +10,10 @@ from etreplay.core.notice import Notice
 from etreplay.graph.coverage import COMPILED_REGION
 from etreplay.graph.model import Graph
 from etreplay.graph.work import synchronised
-from etreplay.measure.host_time.gaps import END, Gap, measure_gaps
+from etreplay.measure.host_time.gaps import END, Gap, HostWaits, measure_gaps
+from etreplay.timeline.waits import Sync, find_syncs
+from etreplay.trace.events import ProfiledStep
 from etreplay.trace.model import STEP_LABEL, Node, Trace
-from etreplay.trace.profiled_step import ProfiledStep
 
 _LEAST_LINKED = 0.95  # An op that is not found in the profile would pass for the host's work.
 _UNEVEN = 1.03  # The mean step over the usual one, from which the difference matters.
@@ -138,31 +138,25 @@ def ops_after_waits(trace: Trace, graph: Graph) -> list[int]:
 
 
 def _has_syncs(trace: Trace) -> bool:
-    return any(
-        step.syncs for runs in (trace.baseline.profiled_steps if trace.baseline else []) for step in runs
-    )
+    return bool(trace.baseline and trace.baseline.profiled_steps and find_syncs(trace.baseline.events))
 
 
 def _original_gaps(trace: Trace, graph: Graph) -> list[dict[int, Gap]]:
     assert trace.baseline is not None
-    steps, waiting = trace.baseline.profiled_steps, waiting_ops(graph)
-    if trace.recording and trace.recording.waited:
-        steps = [list(map(_without_recorders_waits, runs)) for runs in steps]
+    steps, waiting, host = trace.baseline.profiled_steps, waiting_ops(graph), HostWaits(trace.baseline.events)
+    waited = bool(trace.recording and trace.recording.waited)
     samples: list[dict[int, Gap]] = [{} for _ in range(max(map(len, steps)))]
     for number, sample in enumerate(samples):
         for runs in steps:
-            sample.update(_gaps(runs[number % len(runs)], graph, waiting))
+            step = runs[number % len(runs)]
+            syncs = host.syncs_within((min(step.starts_us), max(step.ends_us)), waited) if step.nodes else []
+            sample.update(_gaps(step, host, syncs, graph, waiting))
     return samples
 
 
-def _without_recorders_waits(step: ProfiledStep) -> ProfiledStep:
-    """The step without the waits that an earlier release's recorder made before it and at its end."""
-    start_us = min(step.starts_us, default=0.0)
-    syncs = [each for each in step.syncs if each.scope != "device" or each.end_us > start_us]
-    return replace(step, syncs=syncs[:-1] if syncs and syncs[-1].scope == "device" else syncs)
-
-
-def _gaps(step: ProfiledStep, graph: Graph, waiting: set[int]) -> dict[int, Gap]:
+def _gaps(
+    step: ProfiledStep, host: HostWaits, syncs: list[Sync], graph: Graph, waiting: set[int]
+) -> dict[int, Gap]:
     spans, ops = step.spans(), [op.id for op in graph.ops]
     own = [spans[op] for op in ops if op in spans]
     if not own:
@@ -183,7 +177,7 @@ def _gaps(step: ProfiledStep, graph: Graph, waiting: set[int]) -> dict[int, Gap]
     fused = [
         spans[each.node] for each in graph.missing if each.name == COMPILED_REGION and each.node in spans
     ]
-    gaps = measure_gaps(step, ops, bounds, waiting, left_out + fused)
+    gaps = measure_gaps(step, host, syncs, ops, bounds, waiting, left_out + fused)
     for op, following in pairwise(graph.ops):
         if op.id in spans or following.id not in gaps:
             continue

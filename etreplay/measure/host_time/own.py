@@ -10,14 +10,15 @@ from typing import NamedTuple
 import torch
 from torch.profiler import record_function
 
-from etreplay.measure.host_time.gaps import END, Gap, measure_gaps
+from etreplay.measure.host_time.gaps import END, Gap, HostWaits, measure_gaps
 from etreplay.measure.host_time.spend import spin
 from etreplay.program.codegen import generate
 from etreplay.program.instructions import CALL, ISSUE, WAIT, Instruction
 from etreplay.program.model import Program
-from etreplay.runtime.profiling import Call, profiling, timeline_of
+from etreplay.runtime.profiling import Call, calls_of, profiling
 from etreplay.runtime.timing import synchronize
 from etreplay.torch_private.recording import mark, set_observed
+from etreplay.trace.kineto.events import events_of
 
 _STEP, _MARK = "etreplay#step", "etreplay#mark"
 _COST_SAMPLES = 8  # Before the steps that count, and again after them.
@@ -54,20 +55,22 @@ def own_gaps(
                     run(code.function)
                     synchronize(program.placement.devices)
             costs += [sample_costs() for _ in range(_COST_SAMPLES)]
-    timeline = timeline_of(profiler)
-    thread = next(calls for calls in timeline.threads if any(call.name == _STEP for call in calls))
+    profile = calls_of(profiler)
+    thread = next(calls for calls in profile.threads if any(call.name == _STEP for call in calls))
     first, *others = _by_step(thread)
     owners = _owners(_outermost(first), program)
     unmarked = [owner for owner in owners if owner is not None]
     alike = [(calls, unmarked) for calls in others if len(_outermost(calls)) == len(unmarked)]
 
     ops, found = list(dict.fromkeys(filter(None, owners))), []
-    pauses_us = _pauses_us(program, set(ops))
+    pauses_us, host = _pauses_us(program, set(ops)), HostWaits(events_of(profile, {first[0]: 1}))
     # A substitute may make other calls in each step. The marks then count as labels.
     for calls, ids in alike or [(first, [owner or 0 for owner in owners])]:
         nodes = dict.fromkeys(calls, 0) | dict(zip(_outermost(calls), ids, strict=True))
         bounds = calls[0].start_us, calls[0].end_us
-        gaps = measure_gaps(timeline.profiled_step(nodes, bounds), ops, bounds, waiting)
+        gaps = measure_gaps(
+            profile.profiled_step(nodes), host, host.syncs_within(bounds), ops, bounds, waiting
+        )
         found.append({op: gap._replace(before_us=gap.before_us - pauses_us[op]) for op, gap in gaps.items()})
     return found, typical_costs(costs)
 
@@ -148,7 +151,7 @@ def python_call_us(on_gpu: bool) -> float:
         # If a process first profiles without the GPU, Kineto may never see one afterwards.
         with profiling(on_gpu, with_stack=with_stack) as profiler:
             times_us.append(median(_time_us(model, batch) for _ in range(_MODEL_CALLS)))
-    calls = len(timeline_of(profiler).python_calls) / _MODEL_CALLS
+    calls = len(calls_of(profiler).python_calls) / _MODEL_CALLS
     return max(times_us[1] - times_us[0], 0.0) / max(calls, 1)
 
 

@@ -33,3 +33,8 @@ def flops(name: str, arguments: Arguments, outputs: Sequence[Any]) -> int | None
 def has_known_cost(name: str) -> bool:
     """Whether its bytes and its FLOPs tell. Any kernel may hide behind the name of another library's op."""
     return name.startswith("aten::") and name not in _SPARSE_PRODUCTS
+
+
+def is_memory_bound(flop_count: int | None, nbytes: int, on_gpu: bool) -> bool:
+    """Whether fetching the operands takes longer than the arithmetic, by a rule of thumb for each device."""
+    return not flop_count or flop_count < (64 if on_gpu else 8) * nbytes

@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 import jinja2
 from markupsafe import Markup
 
+from etreplay.analysis.breakdown.lanes import lanes
 from etreplay.analysis.breakdown.modules import Branch, Measure, measures, module_tree
+from etreplay.analysis.breakdown.parts import slowest_rank, step_parts
 from etreplay.core.collector import collector_paused
 from etreplay.core.text import printable
 from etreplay.core.version import VERSION
@@ -31,8 +33,6 @@ from etreplay.report.replay.summary import (
 )
 from etreplay.results.file import to_json
 from etreplay.results.model import Result, is_operator_benchmark
-from etreplay.timeline.bounds import step_parts
-from etreplay.timeline.layout import critical_path, lanes, slowest_rank
 
 _SCRIPTS = ("common.js", "plot.js", "timeline.js", "charts.js", "op_table.js", "navigation.js")
 _CHARTED_RANKS = 16
@@ -148,8 +148,7 @@ def _charted_ranks(result: Result) -> list[dict[str, Any]]:
         for (side, lane), spans in lanes(result, rank).items():
             bars = [(row_of[id(span.op)], round(span.start_us, 2), round(span.end_us, 2)) for span in spans]
             drawn.append({"side": side, "lane": lane, "bars": bars})
-        path = critical_path(result, rank) if any(op.after for op in result.ops) else None
-        critical = [row_of[id(op)] for op in path.ops] if path else []
+        critical = [row for row, op in enumerate(result.ops) if op.critical and op.rank == rank]
         charted.append({"rank": rank, "lanes": drawn, "critical": critical})
     return charted
 

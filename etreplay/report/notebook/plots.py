@@ -6,6 +6,8 @@ from statistics import mean, median
 from typing import TYPE_CHECKING, Any
 
 from etreplay.analysis.breakdown.differences import costliest, differences
+from etreplay.analysis.breakdown.lanes import lanes
+from etreplay.analysis.breakdown.parts import slowest_rank
 from etreplay.analysis.stats import median_of_known
 from etreplay.core.errors import InputError
 from etreplay.core.text import printable
@@ -13,7 +15,6 @@ from etreplay.report.document import clipped
 from etreplay.report.notebook import require
 from etreplay.report.units import duration, size
 from etreplay.results.model import OpRow, Result
-from etreplay.timeline.layout import lanes, slowest_rank
 
 if TYPE_CHECKING:
     import networkx as nx

@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from etreplay.analysis.breakdown.bandwidth import Throughput, throughput
 from etreplay.analysis.breakdown.differences import costliest, differences
+from etreplay.analysis.breakdown.lanes import critical_ops
 from etreplay.analysis.breakdown.modules import module_tree
+from etreplay.analysis.breakdown.parts import slowest_rank
 from etreplay.core.errors import InputError
 from etreplay.report.notebook import require
 from etreplay.report.spreadsheet import op_columns, op_values
+from etreplay.results.explanation import Activity
 from etreplay.results.inspection import Inspection
 from etreplay.results.model import CollectiveRow, LiveTensor, OpRow, Result
-from etreplay.timeline.layout import critical_path, slowest_rank
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -30,7 +32,7 @@ def result_table(result: Result, name: str = "ops", *, by: str = "operator") -> 
         "differences": lambda: _groups(differences(result, by), by, ["delta_us"]),
         "costliest": lambda: _costliest(result, by),
         "throughput": lambda: _records(throughput(result), [field.name for field in fields(Throughput)]),
-        "critical_path": lambda: _ops(_path_ops(result)),
+        "critical_path": lambda: _ops(critical_ops(result, slowest_rank(result))),
         "collectives": lambda: _records(result.collectives, [field.name for field in fields(CollectiveRow)]),
         "steps": lambda: _steps(result),
         "modules": lambda: _modules(result),
@@ -45,6 +47,11 @@ def inspection_table(inspection: Inspection) -> "pd.DataFrame":
     """The op mix: calls of each operator on each rank."""
     rows = [[rank.rank, name, calls] for rank in inspection.ranks for name, calls in rank.op_mix.items()]
     return _frame(sorted(rows, key=lambda row: row[2], reverse=True), ["rank", "name", "calls"])
+
+
+def activity_table(activities: list[Activity]) -> "pd.DataFrame":
+    names = [field.name for field in fields(Activity) if field.name not in ("rank", "critical", "periods_ms")]
+    return _records(activities, ["rank", *names])
 
 
 def graph_table(graph: "nx.DiGraph") -> "pd.DataFrame":
@@ -68,11 +75,6 @@ def _modules(result: Result) -> "pd.DataFrame":
         if tree and depth
     ]
     return _frame(rows, ["module", "module_class", "count", "depth", "source", *figures])
-
-
-def _path_ops(result: Result) -> list[OpRow]:
-    path = critical_path(result, slowest_rank(result))
-    return path.ops if path else []
 
 
 def _steps(result: Result) -> "pd.DataFrame":

@@ -5,10 +5,10 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from etreplay.analysis.breakdown.modules import Branch, folded_name, module_tree, without_numbers
+from etreplay.analysis.breakdown.parts import StepParts
 from etreplay.report import units
 from etreplay.report.document import Table
 from etreplay.results.model import OpRow, Result
-from etreplay.timeline.bounds import StepParts
 
 _NAMED_MODULES = 3
 _DIVIDED_SHARE = 0.5  # A module with more of the time says little, so its submodules are named instead.

@@ -1,14 +1,15 @@
 """The labelled lines under the headline of a replay's report."""
 
 from etreplay.analysis.breakdown.original import coverage_by_time, outside_ops_us
+from etreplay.analysis.breakdown.parts import StepParts, slowest_rank
 from etreplay.analysis.stats import all_samples, quartiles
+from etreplay.report.explanation import activity_facts, describe_bound, describe_late_rank
 from etreplay.report.replay.breakdown import describe_bounds
 from etreplay.report.replay.memory import describe_parts, describe_peak
 from etreplay.report.units import counted, duration, percent, step_time
+from etreplay.results.explanation import slowest
 from etreplay.results.inspection import Inspection
 from etreplay.results.model import Original, Result, StepTime, TraceInfo, WholeStep
-from etreplay.timeline.bounds import StepParts
-from etreplay.timeline.layout import critical_path, slowest_rank
 
 Facts = list[tuple[str, str]]
 
@@ -25,7 +26,10 @@ def main_facts(result: Result, parts: StepParts | None) -> Facts:
         ("Whole step", _whole_step(result)),
         ("Step", _step(result)),
         ("Original", "" if result.original.source == "unprofiled" else describe_original(result.original)),
-        ("Bound by", describe_bounds(parts) if parts else ""),
+        ("Bound by", _bound(result)),
+        ("Late rank", describe_late_rank(result.timeline) if result.timeline else ""),
+        # Without the original's timeline, the replay's own parts are the only guide.
+        ("Replay's time" if result.timeline else "Bound by", describe_bounds(parts) if parts else ""),
         ("Coverage", _coverage(result)),
         ("Peak memory", describe_peak(result.memory, result.original, bool(result.step.rank_median_ms))),
         ("Verified", _verified(result)),
@@ -34,7 +38,8 @@ def main_facts(result: Result, parts: StepParts | None) -> Facts:
 
 
 def all_facts(result: Result, parts: StepParts | None) -> Facts:
-    facts = main_facts(result, parts)
+    facts, timeline = main_facts(result, parts), result.timeline
+    activity = slowest(timeline.activities) if timeline else None
     labels = [label for label, _ in facts]
     facts[labels.index("Original")] = "Original", describe_original(result.original) + _outside_ops(result)
     facts.insert(labels.index("Peak memory") + 1, ("At the peak", describe_parts(result.memory)))
@@ -44,7 +49,7 @@ def all_facts(result: Result, parts: StepParts | None) -> Facts:
         ("Inputs", _inputs(result)),
         ("Ranks", _ranks(result)),
         ("Overlap", _overlap(result, parts) if parts else ""),
-        ("Critical path", _critical_path(result)),
+        *(activity_facts(activity, timeline, "Original's") if timeline and activity else ()),
     ]
 
 
@@ -81,6 +86,11 @@ def describe_original(original: Original) -> str:
             parts.append("no step time")
         parts.append(f"{percent(original.linked)} of ops linked")
     return ", ".join(parts) or "unknown; `etreplay record` takes its times, or pass --kineto FILE"
+
+
+def _bound(result: Result) -> str:
+    activity = slowest(result.timeline.activities) if result.timeline else None
+    return f"{describe_bound(activity)}, in the original" if activity else ""
 
 
 def _spread(step: StepTime | WholeStep) -> str:
@@ -158,16 +168,6 @@ def _ranks(result: Result) -> str:
     return (
         f"the slowest of {len(medians):,} is rank {slowest_rank(result)} at {step_time(max(medians))}; "
         f"the fastest takes {step_time(min(medians))}"
-    )
-
-
-def _critical_path(result: Result) -> str:
-    path = critical_path(result, slowest_rank(result))
-    if path is None or not any(op.after for op in result.ops):
-        return ""
-    return (
-        f"{duration(path.length_us)} through {counted(len(path.ops), 'op')}, "
-        f"{percent(min(path.length_us / path.work_us, 1))} of all op time"
     )
 
 

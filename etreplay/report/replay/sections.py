@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from etreplay.analysis.breakdown.bandwidth import throughput
 from etreplay.analysis.breakdown.differences import OpGroup, costliest, differences
+from etreplay.analysis.breakdown.parts import slowest_rank
 from etreplay.analysis.stats import median_of_known
 from etreplay.report import units
 from etreplay.report.document import Listing, Table, clipped, first_lines, part_note
 from etreplay.results.model import CollectiveRow, KernelRow, Result, site_texts
-from etreplay.timeline.layout import critical_path, original_waiting, slowest_rank
 
 _PHASES = ("data", "forward", "backward", "optimizer")
 _LEAST_DIFFERENCE, _LEAST_DIFFERENCE_US = 0.01, 1.0
@@ -79,17 +79,15 @@ def host_table(result: Result, limit: int) -> Table:
 
 def critical_path_table(result: Result, limit: int) -> Table:
     rank = slowest_rank(result)
-    path = critical_path(result, rank) if any(op.after for op in result.ops) else None
     times: dict[str, list[float]] = defaultdict(list)
-    if path:
-        for op, time_us in zip(path.ops, path.times_us, strict=True):
-            times[op.name].append(time_us)
+    for op in result.ops:
+        if op.critical and op.rank == rank and op.original_us:
+            times[op.name].append(op.original_us)
     ranked = sorted(times.items(), key=lambda item: -sum(item[1]))[:limit]
     time = units.durations(sum(calls) for _, calls in ranked)
-    length_us = path.length_us if path else 0.0
-    rows = [[name, f"{len(us):,}", time(sum(us)), units.percent(sum(us) / length_us)] for name, us in ranked]
-    note = "The longest chain of ops that depend on each other." + _rank_note(result, rank)
-    return Table("On the critical path", ["Operator", "Calls", "Replay", "Share"], rows, 1, note)
+    rows = [[name, f"{len(us):,}", time(sum(us))] for name, us in ranked]
+    note = "The ops that the end of the original's step waited for." + _rank_note(result, rank)
+    return Table("On the critical path", ["Operator", "Calls", "Original"], rows, 1, note)
 
 
 def throughput_table(result: Result, limit: int) -> Table:
@@ -149,19 +147,6 @@ def rank_table(result: Result, limit: int) -> Table:
     ]
     note = f"The rank that waits least is the one that the others wait for. {part_note(limit, len(medians))}"
     return Table("Ranks, slowest first", ["Rank", "Ops", "Step", "Exposed communication"], rows, 1, note)
-
-
-def waiting_table(result: Result, limit: int) -> Table:
-    ranks = original_waiting(result)
-    time = units.durations(own.total_us for own in ranks)
-    rows = [
-        [str(own.rank), f"{own.came_last:,} of {own.calls:,}", time(own.total_us), time(own.waited_us)]
-        for own in ranks[:limit]
-    ]
-    note = "Waiting is the time beyond a call's shortest on any rank. Who waits least holds the others up. "
-    headers = ["Rank", "Came last", "In collectives", "Waiting"]
-    note += part_note(limit, len(ranks))
-    return Table("Late ranks, in the original", headers, rows, 1, note.strip())
 
 
 def listings(result: Result, limit: int) -> list[Listing]:
@@ -321,10 +306,10 @@ def kernel_table(title: str, kernels: Sequence[KernelRow], limit: int, total_us:
             time(kernel.original_us),
             units.percent(min(kernel.original_us / total_us, 1.0) if total_us else None),
             units.rate(kernel.flops_per_s, "FLOP"),
+            units.rate(kernel.bytes_per_s, "B"),
         ]
         for kernel in own[:limit]
     ]
     note = part_note(limit, len(own)) + (f" Rank {rank}." if len(by_rank) > 1 else "")
-    return Table(
-        title, ["Kernel", "Launched by", "Calls", "Original", "Share", "Achieved"], rows, 2, note.strip()
-    )
+    headers = ["Kernel", "Launched by", "Calls", "Original", "Share", "Achieved", "Traffic"]
+    return Table(title, headers, rows, 2, note.strip())

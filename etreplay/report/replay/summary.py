@@ -4,11 +4,13 @@ import shlex
 from collections.abc import Sequence
 
 from etreplay.analysis.breakdown.original import hardware_difference, is_other_mode, replay_ms, share_that_ran
+from etreplay.analysis.breakdown.parts import StepParts, step_parts
 from etreplay.analysis.stats import all_samples, quartiles
 from etreplay.core.collector import collector_paused
 from etreplay.core.options import MODES
 from etreplay.report.calls import calls_document, mode_of
 from etreplay.report.document import Document, Listing, Section, Table, Tone, tidied
+from etreplay.report.explanation import ranks_table, savings_table
 from etreplay.report.replay import sections
 from etreplay.report.replay.breakdown import time_table
 from etreplay.report.replay.facts import Facts, all_facts, main_facts, origin_words
@@ -16,8 +18,8 @@ from etreplay.report.replay.memory import largest_table
 from etreplay.report.replay.modules import model_calls_table, module_table
 from etreplay.report.replay.sections import kernel_table
 from etreplay.report.units import MISSING, counted, duration, figure, percent, size, step_time
+from etreplay.results.explanation import slowest
 from etreplay.results.model import Result, StepTime, WholeStep, is_operator_benchmark
-from etreplay.timeline.bounds import StepParts, step_parts
 
 _ROWS, _WIDTH = 10, 70
 _BRIEF_PARTS, _BRIEF_LINES, _BRIEF_WIDTH = 6, 3, 36
@@ -63,6 +65,7 @@ def chapters(result: Result, parts: StepParts | None, trace: str) -> dict[str, l
         "Time": [
             *([time_table(result, parts, _ROWS + 2, _WIDTH)] if parts else []),
             *([] if has_op_times else [sections.costliest_table(result, _ROWS)]),
+            *([savings_table(result.timeline)] if result.timeline else []),
             module_table(result, 3 * _ROWS),
             model_calls_table(result, 4 * _ROWS),
         ],
@@ -79,7 +82,7 @@ def chapters(result: Result, parts: StepParts | None, trace: str) -> dict[str, l
         "Communication": [
             sections.collective_table(result, 4 * _ROWS),
             sections.rank_table(result, 4 * _ROWS),
-            sections.waiting_table(result, 2 * _ROWS),
+            *([ranks_table(result.timeline.activities, 4 * _ROWS)] if result.timeline else []),
         ],
         "Memory": [largest_table(result, _ROWS)],
     }
@@ -166,7 +169,9 @@ def next_command(result: Result, parts: StepParts | None, trace: str) -> str:
     """The command to try next, with a comment on why. `trace` is the trace and its selection as typed."""
     trace = _saved_choice(result) if trace == ANY_TRACE else trace
     mode = result.settings.get("mode", "eager")
-    bound = next(iter(parts.by_bound()), None) if parts else None
+    # Without the original's timeline, the replay's largest part is the best guide.
+    activity = slowest(result.timeline.activities) if result.timeline else None
+    bound = activity.bound if activity else next(iter(parts.by_bound()), None) if parts else None
     if result.coverage.skipped:
         command, why = f"inspect {trace}", "all that keeps ops from running"
     elif result.verification and result.verification.mismatches:

@@ -160,6 +160,8 @@ def _chakra_attrs(record: Record, kind: str, damage: Damage) -> dict[str, Any]:
 
 
 def _comm_type(record: Record) -> str | None:
+    if record.attrs.get("kind") in COMM_TYPES:  # An export keeps it where simulators need another type.
+        return record.attrs["kind"]
     if "comm_type" in record.attrs:
         number = record.number("comm_type", -1)
         return COMM_TYPES[number] if 0 <= number < len(COMM_TYPES) else None

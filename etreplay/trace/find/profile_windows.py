@@ -14,6 +14,7 @@ from etreplay.trace.kineto.read import GPU_CATEGORIES, HOST_CATEGORIES, KinetoFi
 from etreplay.trace.model import STEP_LABEL
 from etreplay.trace.parsing.parsed import Damage
 
+_CAPTURE_FOLDER = "capture_traces"
 _MOST_READ = 5
 _LABEL_BYTES = 64
 
@@ -23,6 +24,11 @@ class _Contents(NamedTuple):
     has_kernels: bool
     events: int
     span_us: float
+
+
+def without_captures(profiles: list[Profile]) -> list[Profile]:
+    """A server saves the profile of its graphs' capture beside that of its steps."""
+    return [each for each in profiles if each.source.path.parent.name != _CAPTURE_FOLDER] or profiles
 
 
 def choose_window(profiles: list[Profile], step: int | str | None) -> dict[int, Profile]:

@@ -99,8 +99,9 @@ def impossible_kernels(launches: Mapping[Event, Timed | None], syncs: Sequence[T
     `launches` maps each kernel to its launch call. `syncs` are the host's waits for the GPU, in start order.
     """
     found = set()
+    rounds_to_zero = any(kernel.duration_us == 1 for kernel in launches)  # In whole microseconds.
     for kernel, launch in launches.items():
-        if not kernel.duration_us and not kernel.name.startswith("Mem"):
+        if not (kernel.duration_us or rounds_to_zero or kernel.name.startswith("Mem")):
             found.add(kernel)
         elif launch:
             after = bisect_left(syncs, end_time(launch), key=attrgetter("start_us"))

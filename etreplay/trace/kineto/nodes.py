@@ -14,9 +14,10 @@ from etreplay.core.recorded import Timing
 from etreplay.operators import traits
 from etreplay.trace import limits
 from etreplay.trace.kineto.arguments import Layout
+from etreplay.trace.kineto.events import events_of, is_gloos
 from etreplay.trace.kineto.impossible_times import no_kernels
 from etreplay.trace.kineto.read import OPERATOR_NAME, Event, KinetoFile, integer
-from etreplay.trace.kineto.threads import ROUNDING_US, Call, Timeline, read_timeline
+from etreplay.trace.kineto.threads import ROUNDING_US, Call, KinetoProfile, read_threads
 from etreplay.trace.model import (
     EVALUATE_LABEL,
     PARAM_COMMS,
@@ -32,6 +33,7 @@ from etreplay.trace.model import (
 )
 from etreplay.trace.parsing.groups import parse_groups
 from etreplay.trace.parsing.source import Source
+from etreplay.trace.steps import step_bounds
 
 _NO_PARENT = -1  # A parent id of 0 would mean that the observer gave up on the node.
 _NEVER_AWAITED = ("init", "coalesced", "split", "send", "recv")
@@ -40,45 +42,43 @@ _SPLITS = re.compile(r"\[(\d{1,18}(, ?\d{1,18})*)?\]", re.ASCII)
 
 def read_profile_as_trace(name: str, source: Source, rank: int | None, world_size: int) -> Trace:
     file = KinetoFile(source)
-    timeline = read_timeline(file, None, with_arguments=True)
-    if not (timeline.threads or timeline.launches):
+    profile = read_threads(file, None, with_arguments=True)
+    if not (profile.threads or profile.launches):
         causes = "".join(f"\n{notice.message}" for notice in file.damage.notices)
         raise InputError(
             f"{source.label}: this Kineto profile has no operator calls and no kernels. Check that the model "
             f"ran while the profiler was active, or use `etreplay record`.{causes}"
         )
-    if timeline.is_merged:
+    if profile.is_merged:
         raise InputError(
-            f"{source.label}: this Kineto profile merges {len(timeline.pids)} processes. Give a folder with "
+            f"{source.label}: this Kineto profile merges {len(profile.pids)} processes. Give a folder with "
             "each rank's own file."
         )
-    on_gpu = bool(timeline.launches) or any(call.lost_kernels for call in chain(*timeline.threads))
-    if timeline.accelerator and not on_gpu:  # The profiler saw none of its kernels.
+    on_gpu = bool(profile.launches) or any(call.lost_kernels for call in chain(*profile.threads))
+    if profile.accelerator and not on_gpu:  # The profiler saw none of its kernels.
         on_gpu = True
-        for call in chain(*timeline.threads):
+        for call in chain(*profile.threads):
             call.lost_kernels = True
-    by_call = _nodes(_without_worker_threads(timeline.threads), on_gpu)
-    describe_collectives(by_call, timeline)
+    by_call = _nodes(_without_worker_threads(profile.threads), on_gpu)
+    describe_collectives(by_call, profile)
     nodes = list(by_call.values())
     roots = [node for node in nodes if node.parent is None]
     trace = Trace(name, source.path, PROFILE_SCHEMA, None, nodes, roots, rank, world_size)
     info = file.header("distributedInfo")
     if type(info) is dict and type(table := info.get("pg_config")) is list:
         trace.groups = parse_groups(table, source.label)
-    trace.baseline = _baseline(by_call, timeline, source)
+    trace.baseline = _baseline(by_call, profile, source)
     trace.warnings = file.damage.notices
-    has_kernels = bool(timeline.launches) or not on_gpu
+    has_kernels = bool(profile.launches) or not on_gpu
     trace.knows = Knows("unknown", not file.damage.has_losses, inner_calls=False, kernels=has_kernels)
     if not has_kernels:
-        trace.warnings.append(no_kernels(source.label, timeline.accelerator))
+        trace.warnings.append(no_kernels(source.label, profile.accelerator))
     return trace
 
 
 def _without_worker_threads(threads: list[list[Call]]) -> list[list[Call]]:
     """Drop what workers did for another thread's op: gloo's threads, and those of a parallel loop."""
-    threads = sorted(
-        (calls for calls in threads if not _is_gloos(calls)), key=lambda calls: calls[0].start_us
-    )
+    threads = sorted((calls for calls in threads if not is_gloos(calls)), key=lambda calls: calls[0].start_us)
     threads = [kept for calls in threads if (kept := [c for c in calls if not c.name.startswith("gloo:")])]
     if len(threads) < 2:
         return threads
@@ -99,12 +99,6 @@ def _without_worker_threads(threads: list[list[Call]]) -> list[list[Call]]:
         for calls, keep in zip(threads, is_own, strict=True)
         if keep or not all(map(is_inside_an_op, calls))
     ]
-
-
-def _is_gloos(thread: list[Call]) -> bool:
-    """The label of a send or a receive is on the thread that called it."""
-    prefixes = {call.name[:5] for call in thread}
-    return "gloo:" in prefixes and "c10d:" not in prefixes
 
 
 def _nodes(threads: list[list[Call]], on_gpu: bool) -> dict[Call, Node]:
@@ -143,10 +137,10 @@ def _timing(call: Call, on_gpu: bool) -> Timing:
     return timing
 
 
-def _baseline(nodes: dict[Call, Node], timeline: Timeline, source: Source) -> Baseline:
+def _baseline(nodes: dict[Call, Node], profile: KinetoProfile, source: Source) -> Baseline:
     observed = any(call.record_id for call in nodes)
-    baseline = Baseline("kineto+observer" if observed else "kineto", source.path, timeline.device)
-    baseline.accelerator = timeline.accelerator
+    baseline = Baseline("kineto+observer" if observed else "kineto", source.path, profile.device)
+    baseline.accelerator = profile.accelerator
     baseline.has_shapes = any(node.raw_inputs for node in nodes.values())
     baseline.launches = [
         Launch(
@@ -155,17 +149,14 @@ def _baseline(nodes: dict[Call, Node], timeline: Timeline, source: Source) -> Ba
             tuple(each.kernels),
             each.is_graph,
         )
-        for each in timeline.launches
-        if each.is_placed or not timeline.runtime_calls
+        for each in profile.launches
+        if each.is_placed or not profile.runtime_calls
     ]
+    ids = {call: node.id for call, node in nodes.items()}
     if nodes and not observed:
-        bounds = (
-            next(iter(nodes)).start_us,
-            max(call.end_us for call, node in nodes.items() if not node.parent),
-        )
-        ids = {call: node.id for call, node in nodes.items()}
-        baseline.profiled_steps = [[timeline.profiled_step(ids, bounds)]]
-    baseline.backlog, baseline.blocks = timeline.backlog(), _blocks(timeline.memory_events)
+        baseline.profiled_steps = [[profile.profiled_step(ids)]]
+    baseline.events, baseline.blocks = events_of(profile, ids), _blocks(profile.memory_events)
+    baseline.events.steps = step_bounds(baseline.events)
     return baseline
 
 
@@ -183,12 +174,12 @@ def _blocks(events: list[Event]) -> list[Block]:
     return sorted(blocks + [Block(*each, math.inf) for each in alive.values()])
 
 
-def describe_collectives(nodes: dict[Call, Node], timeline: Timeline) -> None:
+def describe_collectives(nodes: dict[Call, Node], profile: KinetoProfile) -> None:
     """Give NCCL's records their inputs, and each c10d call the attributes `dtype` and `group_size`.
 
     Only recent profiles say which work a wait is for. In others it is taken to be the group's oldest.
     """
-    gloo_calls = {c.start_us: c for calls in timeline.threads for c in calls if c.name.startswith("gloo:")}
+    gloo_calls = {c.start_us: c for calls in profile.threads for c in calls if c.name.startswith("gloo:")}
     in_flight: dict[str, deque[int]] = defaultdict(deque)
     is_transfer: dict[tuple[str, int], bool] = {}
     for call, node in nodes.items():

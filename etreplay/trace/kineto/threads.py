@@ -1,20 +1,21 @@
 """A Kineto profile as threads of host calls, each with the work that it launched."""
 
 from array import array
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
-from itertools import accumulate, chain
-from math import inf, isfinite
+from functools import lru_cache
+from itertools import chain
+from math import isfinite
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from etreplay.core.intervals import Interval
-from etreplay.core.recorded import JITTER_US, NO_SITE, CallSite, Kernel, KernelKey
+from etreplay.core.recorded import JITTER_US, LATENCY_US, NO_SITE, CallSite, Kernel, KernelKey
 from etreplay.operators import traits
+from etreplay.trace.events import ProfiledStep
 from etreplay.trace.kineto.arguments import packed
 from etreplay.trace.kineto.impossible_times import (
     end_time,
@@ -36,10 +37,8 @@ from etreplay.trace.kineto.read import (
     integer,
     launch_config,
 )
-from etreplay.trace.kineto.waits import LaunchOrder, find_syncs
-from etreplay.trace.model import PARAM_COMMS, STEP_LABEL
+from etreplay.trace.model import PARAM_COMMS
 from etreplay.trace.parsing.source import Source
-from etreplay.trace.profiled_step import ProfiledStep, Sync
 
 NO_HOST_ACTIVITY = (
     "it shows no operator calls, as when only the GPU was profiled. Add ProfilerActivity.CPU to the "
@@ -59,7 +58,8 @@ _GLOO_CALLS = {
     "recvAnySource": ("recv_any",),
 }
 _COLLECTIVES = (traits.C10D, "gloo:", PARAM_COMMS)
-_LATENCY_US = 20.0  # Once nothing holds it back, a kernel starts within this time.
+# CUPTI also calls a full launch queue and the loading of a module overhead, but those are the program's own.
+_STALLS = ("Activity Buffer Request", "Buffer Flush", "Instrumentation")
 
 
 @dataclass(slots=True, eq=False)
@@ -74,9 +74,10 @@ class Call:
     thread: int | None = None
     dims: list[Any] | None = None  # The shape of each input, if shapes were recorded.
     triton_config: dict[str, int] | None = None
-    # These three are kept only where the profile is the trace.
+    # These two are kept only where the profile is the trace.
     arguments: bytes = b""
     sequence: int | None = None
+
     args: dict[str, Any] | None = None  # All of its event's, if it describes a collective.
     outer: "Call | None" = None
     kernels: list[Kernel] | None = None  # Those of the calls inside it too.
@@ -97,13 +98,16 @@ class ProfiledLaunch:
     is_graph: bool
     is_placed: bool  # False if the profile shows only the kernels, whose launch may lie before its start.
     external_id: int  # That of the call that made it, or 0.
+    launcher: Event | None
 
 
 @dataclass
-class Timeline:
+class KinetoProfile:
     threads: list[list[Call]] = field(default_factory=list)  # Each in start order.
     launches: list[ProfiledLaunch] = field(default_factory=list)
     runtime_calls: list[Event] = field(default_factory=list)  # Into CUDA or its like, in start order.
+    lost_launches: list[Event] = field(default_factory=list)  # Those of them whose kernels are missing.
+    stalls: list[Interval] = field(default_factory=list)  # The profiler's own work.
     python_calls: list[float] = field(default_factory=list)  # When each began, in order. Needs `with_stack`.
     memory_events: list[Event] = field(default_factory=list)  # Kept only with the calls' arguments.
     pids: set[int | str] = field(default_factory=set)
@@ -112,80 +116,15 @@ class Timeline:
     accelerator: str | None = None  # torch's name for the type of device, if any was used.
     epoch_us: float = 0.0  # What to add to a time to count it from 1970.
 
-    def profiled_step(
-        self, nodes: Mapping[Call, int], bounds: Interval, untraced: Iterable[Call] = ()
-    ) -> ProfiledStep:
+    def profiled_step(self, nodes: Mapping[Call, int], untraced: Iterable[Call] = ()) -> ProfiledStep:
         """The step of these calls, which are given with their node ids."""
-        # A wait between two steps, as for an inference's result, holds the later one back just the same.
-        since = self._end_of_step_before(bounds[0])
-        first, last = (
-            bisect_right(self.runtime_calls, time, key=attrgetter("start_us")) for time in (since, bounds[1])
-        )
-        threads = {call.thread for call in nodes}
-        runtime = [event for event in self.runtime_calls[first:last] if event.tid in threads]
-        # Old releases number the threads of runtime calls in another way.
-        runtime = runtime or self.runtime_calls[first:last]
-        starts_us = array("d", [call.start_us for call in nodes])
-        waits = find_syncs(runtime, sorted(starts_us), self._launch_order) if runtime else []
-        syncs, launches_us = self._with_launches([sync for _, sync in waits], bounds)
-        other_work = [(event.start_us, end_time(event)) for event in runtime] + [span for span, _ in waits]
         return ProfiledStep(
             list(nodes.values()),
             [call.name for call in nodes],
-            starts_us,
+            array("d", [call.start_us for call in nodes]),
             array("d", [call.start_us + call.duration_us for call in nodes]),
-            other_work + [(call.start_us, call.end_us) for call in untraced],
-            syncs,
-            [(call.start_us, max(map(end_time, call.gloo_spans))) for call in nodes if call.gloo_spans],
+            [(call.start_us, call.end_us) for call in untraced],
             self.python_calls,
-            launches_us,
-        )
-
-    @cached_property
-    def _launch_order(self) -> LaunchOrder:
-        return LaunchOrder(
-            [(each.at_us, max(map(end_time, each.kernels))) for each in self.launches if each.is_placed]
-        )
-
-    @cached_property
-    def _step_labels(self) -> list[Call]:
-        return [call for calls in self.threads for call in calls if call.name.startswith(STEP_LABEL)]
-
-    def _end_of_step_before(self, start_us: float) -> float:
-        """If a labelled step starts there. Before the first, that is the profile's start."""
-        if all(label.start_us != start_us for label in self._step_labels):
-            return start_us
-        return min(
-            max((each.end_us for each in self._step_labels if each.start_us < start_us), default=-inf),
-            start_us,
-        )
-
-    def _with_launches(self, syncs: list[Sync], bounds: Interval) -> tuple[list[Sync], list[float]]:
-        """The syncs and the launches that they wait for, as a ProfiledStep holds them."""
-        syncs = sorted(
-            (each._replace(end_us=max(each.end_us, bounds[0])) for each in syncs), key=attrgetter("end_us")
-        )
-        if not (named := [each.launch for each in syncs if each.launch is not None]):
-            return syncs, []
-        starts_us = self._launch_order.starts_us
-        first = min(*named, bisect_left(starts_us, bounds[0]))
-        shifted = [
-            each if each.launch is None else each._replace(launch=each.launch - first) for each in syncs
-        ]
-        return shifted, starts_us[first : bisect_right(starts_us, bounds[1])]
-
-    def backlog(self) -> list[tuple[float, float]]:
-        """For each launch, its time, and the time at which the GPU had finished it and all before it."""
-        placed = [each for each in self.launches if each.is_placed]
-        first_us = min((kernel.start_us for each in placed for kernel in each.kernels), default=-inf)
-        launched = sorted(
-            # Without a launch, and ahead of all that have one, it was launched before the profile began.
-            (each.at_us if each.is_placed else -inf, max(map(end_time, each.kernels)))
-            for each in self.launches
-            if each.is_placed or each.at_us < first_us
-        )
-        return list(
-            zip((at for at, _ in launched), accumulate((end for _, end in launched), max), strict=True)
         )
 
     def unplace_launches(self, left_out: set[int]) -> None:
@@ -195,14 +134,14 @@ class Timeline:
                 launch.is_placed = False
 
 
-def read_profile(path: Path) -> Timeline:
+def read_profile(path: Path) -> KinetoProfile:
     """Read a profile that this process has just written."""
-    return read_timeline(KinetoFile(Source(path, path.stat().st_size)), None)
+    return read_threads(KinetoFile(Source(path, path.stat().st_size)), None)
 
 
-def read_timeline(file: KinetoFile, pid: int | None, with_arguments: bool = False) -> Timeline:
+def read_threads(file: KinetoFile, pid: int | None, with_arguments: bool = False) -> KinetoProfile:
     """Read a profile. If it merges several processes, only the calls of `pid` are kept."""
-    events = _Events(file, pid, with_arguments)
+    events = _ByKind(file, pid, with_arguments)
     events.leave_out_impossible()
     threads, launchers, kernels = events.threads, events.launchers, events.kernels()
     sites = FrameSites(file.frames)
@@ -210,25 +149,25 @@ def read_timeline(file: KinetoFile, pid: int | None, with_arguments: bool = Fals
         _nest(calls)
         for call in calls if sites else ():
             call.site = sites.at(thread, call.start_us)
-    timeline = Timeline(list(threads.values()), pids={process for process, _ in threads})
-    timeline.is_merged = len({key[0] for key, own in threads.items() if not all(c.is_label for c in own)}) > 1
-    timeline.runtime_calls = sorted(launchers.values(), key=attrgetter("start_us"))
-    timeline.python_calls = sorted(filter(isfinite, file.python_calls))
-    timeline.memory_events = events.memory_events
+    profile = KinetoProfile(list(threads.values()), pids={process for process, _ in threads})
+    profile.is_merged = len({key[0] for key, own in threads.items() if not all(c.is_label for c in own)}) > 1
+    profile.runtime_calls = sorted(launchers.values(), key=attrgetter("start_us"))
+    profile.python_calls = sorted(filter(isfinite, file.python_calls))
+    profile.memory_events = events.memory_events
     _add_waits(kernels, launchers)
-    timeline.launches = _attribute_kernels(kernels, events)
-    timeline.unplace_launches(events.calls_left_out)
-    _mark_lost_kernels(kernels, events)
-    _attach_gloo_spans(timeline.threads)
+    profile.launches = _attribute_kernels(kernels, events)
+    profile.unplace_launches(events.calls_left_out)
+    profile.lost_launches, profile.stalls = _mark_lost_kernels(kernels, events), sorted(events.stalls)
+    _attach_gloo_spans(profile.threads)
     properties = file.header("deviceProperties") or file.header("computeProperties")
     shown = accelerator_of(file.categories, events.names, events.allocated_on)
-    timeline.accelerator = shown or ("cuda" if kernels else None)
-    timeline.device = (_device_name(properties, events.device) if kernels else None) or NAMES.get(shown or "")
-    timeline.epoch_us = (integer(file.header("baseTimeNanoseconds")) or 0) / 1000
-    return timeline
+    profile.accelerator = shown or ("cuda" if kernels else None)
+    profile.device = (_device_name(properties, events.device) if kernels else None) or NAMES.get(shown or "")
+    profile.epoch_us = (integer(file.header("baseTimeNanoseconds")) or 0) / 1000
+    return profile
 
 
-class _Events:
+class _ByKind:
     """A profile's events, sorted by kind. Threads and streams are keyed by (pid, tid)."""
 
     def __init__(self, file: KinetoFile, pid: int | None, with_arguments: bool) -> None:
@@ -238,6 +177,7 @@ class _Events:
         self._streams: dict[tuple[Any, Any], list[tuple[Kernel, _Ids]]] = defaultdict(list)
         self.device: int | None = None
         self.memory_events: list[Event] = []
+        self.stalls: list[Interval] = []
         self.calls_left_out: set[int] = set()  # By external id.
         self.incomplete_launches: set[int | None] = set()  # Correlation ids with a kernel left out.
         self.allocated_on: set[int | None] = set()  # Device types.
@@ -256,6 +196,8 @@ class _Events:
             elif event.category == MEMORY_CATEGORY:
                 self.allocated_on.add(integer(args.get("Device Type")))
                 self.memory_events += [event] * with_arguments
+            elif name in _STALLS and isfinite(end_time(event)):
+                self.stalls.append((event.start_us, end_time(event)))
         if any(process == pid for process, _ in self.threads):
             self.threads = {key: calls for key, calls in self.threads.items() if key[0] == pid}
 
@@ -305,6 +247,7 @@ def _call(event: Event, name: str) -> Call:
         integer(event.tid),
         dims if type(dims) is list and any(dims) else None,
         launch_config(args) if "num_warps" in args else None,
+        args=args if name.startswith(_COLLECTIVES) else None,
     )
 
 
@@ -355,7 +298,7 @@ def _nest(calls: list[Call]) -> None:
         call.outer, open_call = open_call, call
 
 
-def _attribute_kernels(kernels: dict[_Ids, list[Kernel]], events: _Events) -> list[ProfiledLaunch]:
+def _attribute_kernels(kernels: dict[_Ids, list[Kernel]], events: _ByKind) -> list[ProfiledLaunch]:
     """Follow each kernel's correlation id to its launch, and give it to the calls around that."""
     launchers, threads = events.launchers, events.threads
     by_external_id = {
@@ -378,21 +321,29 @@ def _attribute_kernels(kernels: dict[_Ids, list[Kernel]], events: _Events) -> li
             call.kernels += launched
         is_graph = launcher is not None and "GraphLaunch" in launcher.name
         launches.append(
-            ProfiledLaunch(start, launched, calls, is_graph, bool(launcher or calls), external or 0)
+            ProfiledLaunch(start, launched, calls, is_graph, bool(launcher or calls), external or 0, launcher)
         )
     return launches
 
 
-def _mark_lost_kernels(kernels: dict[_Ids, list[Kernel]], events: _Events) -> None:
-    """Flag the calls whose kernels the profiler dropped, for a full buffer or a time outside the profile."""
+def _mark_lost_kernels(kernels: dict[_Ids, list[Kernel]], events: _ByKind) -> list[Event]:
+    """Flag the calls whose kernels the profiler dropped, and return those launches.
+
+    It drops them for a full buffer, or for a time outside the profile.
+    """
+    lost = []
     complete = {correlation for correlation, _ in kernels} - events.incomplete_launches
     for correlation in events.launchers.keys() - complete:
         launcher = events.launchers[correlation]
-        launches_kernel = "Launch" in launcher.name and "Kernel" in launcher.name
+        launches_kernel = "Launch" in launcher.name and (
+            "Kernel" in launcher.name or "Graph" in launcher.name
+        )
         if launches_kernel or correlation in events.incomplete_launches:
             inner = _latest_call(events.threads.get((launcher.pid, launcher.tid), []), launcher.start_us)
             for call in _calls_around(inner, end_time(launcher)):
                 call.lost_kernels = True
+            lost.append(launcher)
+    return lost
 
 
 def _latest_call(thread: list[Call], at_us: float) -> Call | None:
@@ -453,8 +404,8 @@ def find_waits(launched_at: dict[Kernel, float]) -> dict[Kernel, tuple[KernelKey
     for kernel in sorted(launched_at, key=lambda kernel: kernel.start_us):
         ready_us = max(launched_at[kernel], idle_since.get(kernel.stream, float("-inf")))
         idle_since[kernel.stream] = end_time(kernel)
-        if kernel.start_us - ready_us > _LATENCY_US:
-            first, last = (bisect_right(ends, kernel.start_us + by) for by in (-_LATENCY_US, JITTER_US))
+        if kernel.start_us - ready_us > LATENCY_US:
+            first, last = (bisect_right(ends, kernel.start_us + by) for by in (-LATENCY_US, JITTER_US))
             earlier = (other for other in by_end[first:last] if launched_at[other] < launched_at[kernel])
             waits[kernel] = tuple({other.stream: other.key for other in earlier}.values())
     return waits

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from etreplay.trace.kineto.threads import Call, Timeline
+from etreplay.trace.kineto.threads import Call, KinetoProfile
 from etreplay.trace.model import MARKER_PREFIX, STEP_LABEL, Node
 from etreplay.trace.parsing.groups import GROUP_TABLE
 
@@ -28,8 +28,8 @@ def _kineto_name(name: str) -> str:
     return name.replace("\\", "/").replace("\n", "").replace('"', "'")
 
 
-def pair_by_id(nodes: list[Node], timeline: Timeline) -> Pairs:
-    calls = {call.record_id: call for thread in timeline.threads for call in thread if call.record_id}
+def pair_by_id(nodes: list[Node], profile: KinetoProfile) -> Pairs:
+    calls = {call.record_id: call for thread in profile.threads for call in thread if call.record_id}
     pairs = {}
     for node in nodes:
         call = calls.get(node.record_id)
@@ -40,10 +40,10 @@ def pair_by_id(nodes: list[Node], timeline: Timeline) -> Pairs:
     return pairs
 
 
-def pair_by_name(nodes: list[Node], timeline: Timeline) -> list[list[Pairs]]:
+def pair_by_name(nodes: list[Node], profile: KinetoProfile) -> list[list[Pairs]]:
     """For each step of the trace, its pairs in each window of the profile that ran the same ops."""
     encoder = _NameEncoder()
-    threads = [_Thread(calls, encoder) for calls in timeline.threads]
+    threads = [_Thread(calls, encoder) for calls in profile.threads]
     return [list(_windows(label, members, threads, encoder)) for label, members in _steps(nodes)]
 
 

@@ -10,11 +10,11 @@ from typing import Any
 from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
 from etreplay.core.recorded import TensorRef, Timing
+from etreplay.trace.events import ProfiledStep
 from etreplay.trace.kineto.read import OPERATOR_NAME, integer
-from etreplay.trace.kineto.threads import Call, Timeline
+from etreplay.trace.kineto.threads import Call, KinetoProfile
 from etreplay.trace.link.align import Pairs
 from etreplay.trace.model import Baseline, Launch, Node, Untraced, walk
-from etreplay.trace.profiled_step import ProfiledStep
 
 _WARNING_SHARE = 0.05  # Shapes that differ in less of a step's time than this are ignored.
 _SAME_SIZE = 0.02  # So are tensors that add up to within this, as when tokens go to other experts.
@@ -26,23 +26,25 @@ def time_span(pairs: Pairs) -> tuple[float, float]:
     return min(call.start_us for call in pairs.values()), max(call.end_us for call in pairs.values())
 
 
-def add_profiled_work(baseline: Baseline, timeline: Timeline, typical: Pairs, windows: list[Pairs]) -> None:
+def add_profiled_work(
+    baseline: Baseline, profile: KinetoProfile, typical: Pairs, windows: list[Pairs]
+) -> None:
     """Add a step's GPU launches to `baseline`, and the op calls that the trace has no node for."""
     nodes = {call: node for node, call in typical.items()}
-    found = _untraced(timeline, typical)
+    found = _untraced(profile, typical)
     # What only some steps did, such as logging, says nothing about the traced one.
-    by_step = (found if pairs is typical else _untraced(timeline, pairs) for pairs in windows)
+    by_step = (found if pairs is typical else _untraced(profile, pairs) for pairs in windows)
     counts = (Counter(call.name for call in calls) for calls in by_step)
     always = reduce(and_, counts) if found else Counter()
     for call, inside in found.items():
         if always[call.name]:
             always[call.name] -= 1
             names = (call.name, *(each.name for each in inside if each not in nodes))
-            timing = _own_timing(call, [each for each in inside if each in nodes], bool(timeline.launches))
+            timing = _own_timing(call, [each for each in inside if each in nodes], bool(profile.launches))
             baseline.untraced.append(Untraced(_node_around(call, nodes), names, timing))
 
     start, end = time_span(typical)
-    for launch in timeline.launches:
+    for launch in profile.launches:
         if launch.is_placed and start <= launch.at_us <= end:
             inner = next((call for call in launch.calls if call in nodes or call in found), None)
             if inner not in found:
@@ -50,16 +52,16 @@ def add_profiled_work(baseline: Baseline, timeline: Timeline, typical: Pairs, wi
                 baseline.launches.append(Launch(node, launch.at_us, tuple(launch.kernels), launch.is_graph))
 
 
-def profiled_step(timeline: Timeline, pairs: Pairs) -> ProfiledStep:
+def profiled_step(profile: KinetoProfile, pairs: Pairs) -> ProfiledStep:
     nodes = {call: node.id for node, call in pairs.items()}
-    return timeline.profiled_step(nodes, time_span(pairs), _untraced(timeline, pairs))
+    return profile.profiled_step(nodes, _untraced(profile, pairs))
 
 
-def _untraced(timeline: Timeline, pairs: Pairs) -> dict[Call, list[Call]]:
+def _untraced(profile: KinetoProfile, pairs: Pairs) -> dict[Call, list[Call]]:
     """The outermost op calls without a node, each with its inner calls down to the first that have one."""
     nodes, (start, end) = {call: node for node, call in pairs.items()}, time_span(pairs)
     found: dict[Call, list[Call]] = {}
-    for thread in timeline.threads:
+    for thread in profile.threads:
         first = bisect_left(thread, start, key=attrgetter("start_us"))
         calls = thread[first : bisect_right(thread, end, key=attrgetter("start_us"))]
         if nodes.keys().isdisjoint(calls):

@@ -1,6 +1,5 @@
 """Giving nodes the original's times, from a Kineto profile or from the trace file itself."""
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
@@ -11,9 +10,10 @@ from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
 from etreplay.core.recorded import NO_SITE, Kernel, Timing
 from etreplay.trace.et.input_patches import set_concrete_inputs
+from etreplay.trace.kineto.events import events_of
 from etreplay.trace.kineto.impossible_times import contradicting_trace, no_kernels, note_left_out, time_check
 from etreplay.trace.kineto.read import KinetoFile
-from etreplay.trace.kineto.threads import NO_HOST_ACTIVITY, Call, Timeline, read_timeline
+from etreplay.trace.kineto.threads import NO_HOST_ACTIVITY, Call, KinetoProfile, read_threads
 from etreplay.trace.link.align import Pairs, pair_by_id, pair_by_name
 from etreplay.trace.link.differences import (
     add_profiled_work,
@@ -23,23 +23,24 @@ from etreplay.trace.link.differences import (
     windows_with_traced_shapes,
     with_other_shapes,
 )
-from etreplay.trace.model import STEP_LABEL, Baseline, Launch, Node, Trace, is_marker, walk
+from etreplay.trace.model import STEP_LABEL, Baseline, Launch, Node, Trace, is_marker, uses_gpu, walk
 from etreplay.trace.parsing.parsed import Damage, Parsed
 from etreplay.trace.parsing.source import Source
 from etreplay.trace.recording.sidecar import is_recorded_with
+from etreplay.trace.steps import step_bounds
+from etreplay.trace.timed_nodes import events_of_nodes
 
 _USABLE_SHARE = 0.5
 _FULL_SHARE = 0.9
 _ZONE_STEP_S = 15 * 60  # The trace's clock is local time in an unknown zone.
 _SAME_PROCESS_S = 2 * 24 * 3600
 _CLOCK_SLACK_S = 30
-_GPU_TENSOR = re.compile(rb'"(?:cuda|xpu|hpu|mtia|mps|npu)(?::\d+)?"\]')  # A tensor ends with its device.
 
 
 @dataclass
 class _Link:
     file: KinetoFile
-    timeline: Timeline
+    profile: KinetoProfile
     by_id: Pairs
     steps: list[list[Pairs]]  # For each step of the trace, the windows that ran it.
     observed: bool  # The observer ran meanwhile.
@@ -50,7 +51,7 @@ class _Link:
     def is_all_of_the_profile(self) -> bool:
         """Whether the trace can stand for it: the two were taken together, or it holds little else."""
         linked = {call for windows in self.steps for pairs in windows for call in pairs.values()}
-        calls = sum(map(len, self.timeline.threads))
+        calls = sum(map(len, self.profile.threads))
         return self.same_run and self.share >= _USABLE_SHARE and (bool(self.by_id) or 2 * len(linked) > calls)
 
 
@@ -92,14 +93,9 @@ def _why_unmatched(link: _Link) -> str:
     if damage.notices:
         faults = (notice.message.removeprefix(f"{damage.label}: ").rstrip(".") for notice in damage.notices)
         return f"too little of it is usable: {'; '.join(faults)}"
-    if not link.timeline.threads:
+    if not link.profile.threads:
         return NO_HOST_ACTIVITY
     return f"only {link.share:.0%} of the trace's ops are in this profile, so it shows other work"
-
-
-def uses_gpu(trace: Trace) -> bool:
-    has_launches = trace.baseline is not None and bool(trace.baseline.launches)
-    return has_launches or any(_GPU_TENSOR.search(node.raw_inputs) for node in trace.nodes)
 
 
 def _check_kernels(trace: Trace, label: str) -> None:
@@ -128,7 +124,7 @@ def _preference(link: _Link) -> tuple[bool, bool, float, int]:
 
 def _link(trace: Trace, parsed: Parsed, source: Source) -> _Link:
     file = KinetoFile(source)
-    timeline = read_timeline(file, trace.pid)
+    profile = read_threads(file, trace.pid)
     ops = {node for node in trace.nodes if node.schema}
     ops = ops or {node for node in trace.nodes if not is_marker(node)}
 
@@ -140,23 +136,23 @@ def _link(trace: Trace, parsed: Parsed, source: Source) -> _Link:
         steps, observed = option
         return share(steps) >= _FULL_SHARE and not observed, share(steps)
 
-    same_process = trace.pid is None or trace.pid in timeline.pids or not timeline.pids
-    by_id = pair_by_id(trace.nodes, timeline) if same_process else {}
+    same_process = trace.pid is None or trace.pid in profile.pids or not profile.pids
+    by_id = pair_by_id(trace.nodes, profile) if same_process else {}
     impossible = {by_id[node] for node in contradicting_trace(by_id)}
     note_left_out(file.damage, len(impossible))
-    timeline.unplace_launches({call.external_id for call in impossible})
+    profile.unplace_launches({call.external_id for call in impossible})
     options = [([[by_id]], True)] if by_id else []
-    unobserved = any(call.record_id == 0 for thread in timeline.threads for call in thread)
+    unobserved = any(call.record_id == 0 for thread in profile.threads for call in thread)
     if not by_id or unobserved or share([[by_id]]) < _FULL_SHARE:
         options.append(
-            _prefer_unobserved([windows for windows in pair_by_name(trace.nodes, timeline) if windows])
+            _prefer_unobserved([windows for windows in pair_by_name(trace.nodes, profile) if windows])
         )
     steps, observed = max(options, key=quality)
-    same_run = same_process and _clocks_agree(parsed, timeline, by_id)
+    same_run = same_process and _clocks_agree(parsed, profile, by_id)
     # One process may run several workloads. Only its own recorder vouches for a step of other shapes.
     if same_run and not (by_id or (trace.recording and is_recorded_with(source, trace.path))):
         same_run = all(map(has_traced_shapes, steps))
-    link = _Link(file, timeline, by_id, steps, observed, share(steps), same_run)
+    link = _Link(file, profile, by_id, steps, observed, share(steps), same_run)
     if impossible:
         for pairs in chain.from_iterable(steps):
             for node in [node for node, call in pairs.items() if call in impossible and len(pairs) > 1]:
@@ -177,12 +173,12 @@ def _record_ids(pairs: Pairs) -> set[int | None]:
     return {call.record_id for call in pairs.values()}
 
 
-def _clocks_agree(parsed: Parsed, timeline: Timeline, by_id: Pairs) -> bool:
+def _clocks_agree(parsed: Parsed, profile: KinetoProfile, by_id: Pairs) -> bool:
     """Whether the files are of one run by their dates. Pids repeat in containers, record ids in reruns."""
-    calls = list(by_id.values()) or [thread[0] for thread in timeline.threads]
+    calls = list(by_id.values()) or [thread[0] for thread in profile.threads]
     if parsed.local_time_s is None or not calls:
         return True
-    seconds = (timeline.epoch_us + calls[0].start_us) / 1e6
+    seconds = (profile.epoch_us + calls[0].start_us) / 1e6
     if seconds < 1e9:  # No date, as in files whose times were shifted to start at zero.
         return True
     later = seconds - parsed.local_time_s
@@ -206,8 +202,8 @@ def _typical(windows: list[Pairs], without_first: bool = False) -> Pairs:
 def _apply(trace: Trace, link: _Link) -> None:
     for node in trace.nodes:
         node.timing = None
-    timeline, source = link.timeline, link.file.source
-    baseline = Baseline("kineto+observer" if link.observed else "kineto", source.path, timeline.device)
+    profile, source = link.profile, link.file.source
+    baseline = Baseline("kineto+observer" if link.observed else "kineto", source.path, profile.device)
     checked_steps = [
         (windows, None) if windows[0] is link.by_id else windows_with_traced_shapes(windows, source.label)
         for windows in link.steps
@@ -216,23 +212,25 @@ def _apply(trace: Trace, link: _Link) -> None:
     baseline.steps = max(len(windows) for windows, _ in checked_steps)
     for windows, _ in checked_steps:
         # Starting a profiler takes so long that its first step finds the GPU idle, as no other need.
-        typical = _typical(windows, without_first=bool(timeline.launches))
+        typical = _typical(windows, without_first=bool(profile.launches))
         for node, call in typical.items():
             calls = [pairs[node] for pairs in windows if node in pairs]
-            node.timing = _timing(call, calls, on_gpu=bool(timeline.launches))
+            node.timing = _timing(call, calls, on_gpu=bool(profile.launches))
             if node.site is NO_SITE:
                 node.site = call.site
             if call.triton_config:
                 node.attrs["triton_config"] = call.triton_config
-        if timeline.launches:
+        if profile.launches:
             for node in with_other_shapes(typical):
                 if node.timing:
                     node.timing.other_shapes = True
-        add_profiled_work(baseline, timeline, typical, windows)
+        add_profiled_work(baseline, profile, typical, windows)
         if not link.observed:
-            baseline.profiled_steps.append([profiled_step(timeline, pairs) for pairs in windows])
-    baseline.backlog = timeline.backlog()
-    baseline.has_shapes = any(call.dims for thread in timeline.threads for call in thread)
+            baseline.profiled_steps.append([profiled_step(profile, pairs) for pairs in windows])
+    runs = [pairs for windows, _ in checked_steps for pairs in windows]
+    baseline.events = events_of(profile, {call: node.id for pairs in runs for node, call in pairs.items()})
+    baseline.events.steps = step_bounds(baseline.events, list(map(time_span, runs)))
+    baseline.has_shapes = any(call.dims for thread in profile.threads for call in thread)
     trace.baseline = baseline
     trace.warnings += link.file.damage.notices
     trace.knows.all_calls &= not link.file.damage.has_losses
@@ -288,6 +286,8 @@ def use_own_timings(trace: Trace, parsed: Parsed, damage: Damage) -> None:
     for node in trace.nodes:
         if not placed and node.name.startswith(STEP_LABEL):
             node.timing = None  # The sum of its ops leaves out every wait, so it is not the step's time.
+    if placed:
+        trace.baseline.events = events_of_nodes(trace.nodes, trace.baseline.launches)
     _check_kernels(trace, damage.label)
 
 

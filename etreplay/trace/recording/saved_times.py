@@ -1,16 +1,24 @@
 """The original's times in a sidecar, for a recording that has no profile beside it."""
 
-import math
 from collections.abc import Iterable
 from typing import Any, get_args
 
 from etreplay.core.intervals import Interval
 from etreplay.core.recorded import Kernel, Timing
+from etreplay.trace.events import (
+    Channel,
+    ChannelKind,
+    Events,
+    HostCall,
+    ProfiledStep,
+    RuntimeCall,
+    StepBounds,
+)
 from etreplay.trace.model import Baseline, Launch, Node, Trace, Untraced
-from etreplay.trace.profiled_step import ProfiledStep, Scope, Sync
+from etreplay.trace.recording.older_times import OlderStep, events_of_older
 
 _SOURCES = ("kineto", "kineto+observer")
-_SCOPES: tuple[Scope, ...] = get_args(Scope)
+_KINDS: dict[str, ChannelKind] = {kind: kind for kind in get_args(ChannelKind)}
 _LATEST_US = 1e17
 
 
@@ -26,10 +34,15 @@ def saved_times(trace: Trace, baseline: Baseline) -> dict[str, Any]:
         return [each.start_us, each.host_us, each.device_us, listed(kernels, each.kernels), each.other_shapes]
 
     def step(each: ProfiledStep) -> dict[str, Any]:
-        columns = {key: list(column) for key, column in vars(each).items()}
+        columns = {key: list(column) for key, column in each._asdict().items()}
         # A file that has the key "nodes" near its start is taken for a trace.
         return {"ids": columns.pop("nodes")} | columns | {"names": listed(names, each.names)}
 
+    def runtime_call(each: RuntimeCall) -> list[Any]:
+        placed = each.node, listed(names, each.within), each.channels, each.is_lost
+        return [*listed(names, [each.name]), *each[1:4], listed(kernels, each.kernels), *placed]
+
+    events = baseline.events
     saved = {
         **{
             key: getattr(baseline, key)
@@ -45,7 +58,13 @@ def saved_times(trace: Trace, baseline: Baseline) -> dict[str, Any]:
             for each in baseline.untraced
         ],
         "profiled_steps": [list(map(step, steps)) for steps in baseline.profiled_steps],
-        "backlog": baseline.backlog,
+        "events": {
+            "calls": [[*listed(names, [each.name]), *each[1:]] for each in events.calls],
+            "runtime": list(map(runtime_call, events.runtime)),
+            "unlaunched": listed(kernels, events.unlaunched),
+            "stalls": events.stalls,
+            "steps": events.steps,
+        },
     }
     saved["kernels"] = [[*listed(names, [each.name]), *each[1:]] for each in kernels]
     return saved | {"names": list(names)}
@@ -82,7 +101,12 @@ def restore_times(trace: Trace, saved: dict[str, Any]) -> None:
         for node, (first, *others), *rest in saved["untraced"]
     ]
     baseline.profiled_steps = [[_step(each, names) for each in steps] for steps in saved["profiled_steps"]]
-    baseline.backlog = [(-math.inf if at is None else _time(at), _time(end)) for at, end in saved["backlog"]]
+    if "events" in saved:
+        baseline.events = _events(saved["events"], names, kernels)
+    elif baseline.has_timeline:
+        backlog = [(None if at is None else _time(at), _time(end)) for at, end in saved["backlog"]]
+        older = [_older_step(each) for steps in saved["profiled_steps"] for each in steps]
+        baseline.events = events_of_older(trace.nodes, baseline, older, backlog)
     trace.baseline = baseline
 
 
@@ -97,9 +121,6 @@ def _kernel(
 
 
 def _step(saved: dict[str, Any], names: dict[int, str]) -> ProfiledStep:
-    def intervals(key: str) -> list[Interval]:
-        return [(_time(start), _time(end)) for start, end in saved[key]]
-
     if len({len(saved[key]) for key in ("ids", "names", "starts_us", "ends_us")}) > 1:
         raise ValueError
     return ProfiledStep(
@@ -107,16 +128,51 @@ def _step(saved: dict[str, Any], names: dict[int, str]) -> ProfiledStep:
         [names[each] for each in saved["names"]],
         list(map(_time, saved["starts_us"])),
         list(map(_time, saved["ends_us"])),
-        intervals("other_work"),
-        [_sync(*each) for each in saved["syncs"]],
-        intervals("transfers"),
+        _intervals(saved["untraced" if "untraced" in saved else "other_work"]),
         list(map(_time, saved["python_calls"])),
-        list(map(_time, saved.get("launches_us", ()))),
     )
 
 
-def _sync(end: Any, scope: Any, launch: Any = None) -> Sync:
-    return Sync(_time(end), _SCOPES[_SCOPES.index(scope)], _whole(launch))
+def _older_step(saved: dict[str, Any]) -> OlderStep:
+    syncs = [(_time(end), str(scope)) for end, scope, *_ in saved["syncs"]]
+    return OlderStep(syncs, _intervals(saved["transfers"]))
+
+
+def _events(saved: dict[str, Any], names: dict[int, str], kernels: dict[int, Kernel]) -> Events:
+    def runtime_call(name: int, start: Any, end: Any, thread: Any, own: Any, *rest: Any) -> RuntimeCall:
+        node, within, channels, is_lost = rest
+        return RuntimeCall(
+            names[name],
+            *_interval(start, end),
+            int(thread),
+            tuple(kernels[each] for each in own),
+            int(node),
+            tuple(names[each] for each in within),
+            tuple(
+                Channel(_KINDS[kind], str(group), _whole(size), _whole(peer))
+                for kind, group, size, peer in channels
+            ),
+            is_lost is True,
+        )
+
+    return Events(
+        [
+            HostCall(names[name], *_interval(start, end), int(thread), is_op is True, int(node))
+            for name, start, end, thread, is_op, node in saved["calls"]
+        ],
+        [runtime_call(*each) for each in saved["runtime"]],
+        [kernels[each] for each in saved["unlaunched"]],
+        _intervals(saved["stalls"]),
+        [StepBounds(_whole(number), *_interval(start, end)) for number, start, end in saved["steps"]],
+    )
+
+
+def _intervals(saved: list[Any]) -> list[Interval]:
+    return [_interval(*each) for each in saved]
+
+
+def _interval(start: Any, end: Any) -> Interval:
+    return _time(start), max(_time(end), _time(start))
 
 
 def _time(value: Any) -> float:

@@ -1,4 +1,4 @@
-"""What bounds a step: its time in parts that add up, for the host, compute, memory and communication.
+"""A replay's step in parts that add up, for the host, compute, memory and communication.
 
 Ops are timed in a pass of their own, so their times give only shares, of a total that the step gives.
 """
@@ -7,14 +7,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
+from etreplay.operators.flops import is_memory_bound
 from etreplay.results.model import OpRow, Result
-from etreplay.timeline.layout import slowest_rank
 
 # "operators" is compute and memory together, where no op has a time to tell them apart.
 Bound = Literal["host", "compute", "memory", "communication", "operators"]
 
-# FLOPs per byte from which arithmetic takes longer than fetching its operands. Rules of thumb.
-_CPU_BALANCE, _GPU_BALANCE = 8, 64
 _SMALL_BYTES = 64 << 10  # On a CPU, calling an op on less takes about as long as its work, or longer.
 
 
@@ -40,13 +38,22 @@ class StepParts:
         return {bound: times[bound] for bound in sorted(times, key=lambda each: -times[each]) if times[bound]}
 
 
+def slowest_rank(result: Result) -> int:
+    ranks = sorted({op.rank for op in result.ops} | {row.rank for row in result.collectives})
+    medians = result.step.rank_median_ms or []
+    if not medians:
+        return ranks[0] if ranks else 0
+    position = medians.index(max(medians))
+    return ranks[position] if len(ranks) == len(medians) else position
+
+
 def step_parts(result: Result, *, whole: bool = True) -> StepParts | None:
-    """The parts of the slowest rank's whole step, or of its ops alone if that is unknown or unwanted."""
+    """The parts of the whole step, or of the ops alone if that is unknown or unwanted."""
     whole_step = result.whole_step if whole else None
     total_us = ((whole_step or result.step).median_ms or 0.0) * 1e3
     if not total_us:
         return None
-    rank = slowest_rank(result)
+    rank = slowest_rank(result) if whole_step is None or whole_step.rank is None else whole_step.rank
     on_gpu = result.settings.get("device") == "cuda" or any(op.clock == "device" for op in result.ops)
     clock = "device" if on_gpu else "host"
     timed = [
@@ -75,5 +82,4 @@ def step_parts(result: Result, *, whole: bool = True) -> StepParts | None:
 def bound_of(op: OpRow, on_gpu: bool) -> Bound:
     if not on_gpu and (op.bytes or 0) < _SMALL_BYTES:
         return "host"
-    balance = _GPU_BALANCE if on_gpu else _CPU_BALANCE
-    return "compute" if op.flops and op.flops >= balance * (op.bytes or 0) else "memory"
+    return "memory" if is_memory_bound(op.flops, op.bytes or 0, on_gpu) else "compute"

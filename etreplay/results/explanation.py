@@ -1,0 +1,95 @@
+"""What the original's timeline shows, as it is saved with a result or an inspection."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Bound = Literal["compute", "memory", "communication", "host"]
+MOST_ERROR = 0.01  # A timeline that gives the recorded step back less exactly predicts nothing.
+
+
+@dataclass
+class PathParts:
+    """The critical path, which goes on at the last rank to come wherever this one waited."""
+
+    compute_ms: float = 0.0  # Kernels that do much arithmetic for their bytes.
+    memory_ms: float = 0.0  # Those that do little.
+    other_kernels_ms: float = 0.0  # Those of which that is not known, and the moments between kernels.
+    communication_ms: float = 0.0
+    host_ms: float = 0.0  # With loading, and on a CPU with the ops that only cost their call.
+    unknown_ms: float = 0.0
+    profiler_ms: float = 0.0
+
+
+@dataclass
+class Activity:
+    """Where one rank's profiled step went. Compute, communication, idle and unknown add up to it."""
+
+    on_gpu: bool
+    step_ms: float  # From one step's end to the next one's. It is the median, and over a cycle the mean.
+    compute_ms: float = 0.0
+    communication_ms: float = 0.0  # What no compute hid.
+    idle_ms: float = 0.0  # On a CPU, the time between ops.
+    unknown_ms: float = 0.0  # The profile lacks what ran then.
+    overlapped_ms: float = 0.0  # Communication during compute.
+    # The two parts of `communication_ms`. It takes all ranks' files to tell them apart.
+    transfer_ms: float | None = None
+    waiting_ms: float | None = None
+    host_ms: float = 0.0  # This and the next three make `idle_ms`.
+    loading_ms: float = 0.0  # Inside a DataLoader.
+    latency_ms: float = 0.0  # The microseconds that the GPU takes to start each kernel.
+    profiler_ms: float = 0.0  # The profiler stalled the host.
+    bound: Bound | None = None  # `compute`, `memory`, `communication` or `host`, by the critical path.
+    critical: PathParts = field(default_factory=PathParts)
+    longest_host_work: str = ""  # The op, or the gap between two, that kept the host longest.
+    longest_host_ms: float = 0.0
+    rank: int = 0
+    periods_ms: list[float] = field(default_factory=list)  # Of the steps that count, in order.
+    cycle_steps: int | None = None  # The steps differ, and repeat after so many.
+    cycle_updates: int | None = None  # How many steps of a cycle end in an optimizer's update.
+
+
+@dataclass
+class LateWork:
+    """What the late rank did in a step for longer than the others."""
+
+    what: str  # Such as "loading", "host work before aten::linear" or "aten::mm".
+    phase: str | None  # None for work that is spread over the step.
+    module: str | None
+    source: str | None
+    extra_ms: float
+
+
+@dataclass
+class Saving:
+    """What would be gained if one part took no time at all."""
+
+    name: str  # As `--what-if` takes it.
+    saves_ms: float
+
+
+@dataclass
+class WhatIf:
+    step_ms: float  # Without the profiler, if a recording tells.
+    predicted_ms: float | None  # None if the timeline is too far off.
+    factors: dict[str, float] = field(default_factory=dict)
+    caveats: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class JobFindings:
+    late_rank: int | None = None  # The one that the others wait for.
+    late_by_ms: float | None = None  # How much more work of its own it has in a step.
+    late_work: list[LateWork] = field(default_factory=list)
+    savings: list[Saving] = field(default_factory=list)  # The largest first.
+    what_if: WhatIf | None = None
+    # The step that the timeline gives with the recorded lengths, over the recorded step, minus one.
+    timeline_error: float | None = None
+
+
+@dataclass
+class Explanation(JobFindings):
+    activities: list[Activity] = field(default_factory=list)  # One for each rank.
+
+
+def slowest(activities: list[Activity]) -> Activity | None:
+    return max(activities, key=lambda each: each.step_ms, default=None)

@@ -1,0 +1,106 @@
+"""All that a timeline tells of a job, as plain data."""
+
+from collections.abc import Mapping, Sequence
+from statistics import median
+from typing import NamedTuple
+
+from etreplay.core.collector import collector_paused
+from etreplay.core.errors import InputError
+from etreplay.core.notice import Notice
+from etreplay.core.text import printable
+from etreplay.results.explanation import Explanation, slowest
+from etreplay.timeline.activity import Account
+from etreplay.timeline.build import build_timeline
+from etreplay.timeline.late import find_late_rank
+from etreplay.timeline.model import RankProfile
+from etreplay.timeline.steps import chosen_step
+from etreplay.timeline.what_if import Predictor
+
+_STALLED_SHARE = 0.05
+
+
+class ChosenStep(NamedTuple):
+    """The step that a replay runs, on one rank."""
+
+    period_ms: float  # The median of the steps like it.
+    critical_nodes: set[int]
+
+
+class Explained(NamedTuple):
+    explanation: Explanation | None
+    chosen: dict[int, ChosenStep]  # By rank.
+    warnings: list[Notice]
+
+
+def accounts_of(profiles: Sequence[RankProfile]) -> list[Account]:
+    if not profiles:
+        return []
+    timeline = build_timeline(profiles)
+    return [Account(timeline, rank) for rank in timeline.ranks.values()]
+
+
+@collector_paused()
+def explain(
+    profiles: Sequence[RankProfile], factors: Mapping[str, float] | None = None, job_name: str = ""
+) -> Explained:
+    """`factors` are those of a what-if."""
+    accounts = accounts_of(profiles)
+    chosen = {each.profile.rank: step for each in accounts if (step := _chosen(each))}
+    if not (factors or _can_explain(accounts)):
+        return Explained(None, chosen, [])
+    predictor = Predictor(required(accounts, job_name))
+    found = Explanation([each.activity() for each in accounts])
+    found.what_if = predictor.what_if(factors) if factors else None
+    found.timeline_error, found.savings = predictor.error, predictor.savings()
+    if late := find_late_rank(accounts):
+        found.late_rank, found.late_by_ms, found.late_work = late
+    return Explained(found, chosen, _warnings(found))
+
+
+def required(accounts: list[Account], job_name: str) -> list[Account]:
+    if not _can_explain(accounts):
+        raise no_timeline(job_name)
+    return accounts
+
+
+def no_timeline(job_name: str) -> InputError:
+    return InputError(
+        f"{printable(job_name)}: no profile shows when its work ran, kernels included, so it has no "
+        "timeline. Use `etreplay record`, or pass --kineto FILE. A resized recording has none."
+    )
+
+
+def _can_explain(accounts: Sequence[Account]) -> bool:
+    return bool(accounts) and all(
+        each.profile.shows_device and each.loop.period(each.periods_us) > 0 for each in accounts
+    )
+
+
+def _chosen(account: Account) -> ChosenStep | None:
+    if (step := chosen_step(account.profile)) is None:
+        return None
+    alike = sorted(account.loop.like(step), key=account.periods_us.__getitem__)
+    # In a recording every step has the trace's nodes, and its first may not count.
+    shown = step if account.profile.unprofiled_ms is None else alike[(len(alike) - 1) // 2]
+    path = account.path(account.rank.steps[shown], across_ranks=False)
+    nodes = {piece.span.place.node for piece in path if piece.span.place.relation == "inside"}
+    return ChosenStep(median(account.periods_us[at] for at in alike) / 1e3, nodes)
+
+
+def _warnings(found: Explanation) -> list[Notice]:
+    activity, warnings = slowest(found.activities), []
+    assert activity is not None
+    if activity.profiler_ms > _STALLED_SHARE * activity.step_ms:
+        message = (
+            f"The profiler's own overhead stalled the host for {activity.profiler_ms:.3g} ms of the step's "
+            f"{activity.step_ms:.3g}. Profile more steps, after some that warm the profiler up."
+        )
+        warnings.append(Notice("profiler_stalled", message))
+    if activity.cycle_steps:
+        updates = "one optimizer update" if activity.cycle_updates == 1 else "updates in several"
+        cycle = f"{activity.cycle_steps} of them make a cycle" + f", with {updates}" * (
+            0 < (activity.cycle_updates or 0) < activity.cycle_steps
+        )
+        message = f"The original's steps differ: {cycle}. A replay runs one of them, and --step picks which."
+        warnings.append(Notice("uneven_steps", message))
+    return warnings

@@ -1,0 +1,178 @@
+"""The step if some of its parts were faster or slower."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import translate
+from functools import cache, cached_property
+from glob import escape
+from math import inf
+
+from etreplay.core.errors import InputError
+from etreplay.core.options import check_factors
+from etreplay.core.text import excerpt, first_few
+from etreplay.results.explanation import MOST_ERROR, Saving, WhatIf
+from etreplay.timeline.activity import Account
+from etreplay.timeline.model import Kind, Place, Span
+from etreplay.timeline.schedule import Scheduler
+
+_NAMED: dict[str, tuple[Kind, ...]] = {
+    "gpu": ("kernel", "unseen"),
+    "host": ("host", "call"),
+    "network": ("transfer", "collective"),
+    "loading": ("loading",),
+}
+_WORK: tuple[Kind, ...] = ("kernel", "op", "call", "transfer", "collective")
+_RANKED_OPS, _MOST_SAVINGS, _LEAST_SAVING = 3, 5, 0.02
+_NOTABLE_SHARE = 0.05  # Of the step.
+_SLOWED = 1.02  # A profiled step that is longer than the unprofiled one by less may be so by chance.
+_SHORT_US = 200.0  # Longer work of the host's may be a sleep or a read, which no profiler lengthens.
+_LEAST_LEFT, _BISECTIONS = 0.25, 6
+
+
+class Predictor:
+    def __init__(self, accounts: Sequence[Account]) -> None:
+        self._accounts, self._timeline = accounts, accounts[0].timeline
+        self._scheduler = Scheduler(self._timeline)
+        self._slowest = max(accounts, key=lambda each: each.loop.period(each.periods_us))
+        self._profiled_us = self._slowest.loop.period(self._slowest.periods_us)
+        unprofiled_ms = None if self._slowest.profile.only_chosen else self._slowest.profile.unprofiled_ms
+        # A recording's time is that of its usual step, and a cycle has none.
+        self.step_us = (
+            unprofiled_ms * 1e3
+            if unprofiled_ms and len(self._slowest.loop.places) == 1
+            else self._profiled_us
+        )
+
+    @cached_property
+    def error(self) -> float:
+        """With the recorded lengths, on the rank that is furthest off."""
+        periods_us = self._periods_us(self._scheduler.ends_us(self._scheduler.recorded_us))
+        recorded_us = (each.loop.period(each.periods_us) for each in self._accounts)
+        return max(
+            (ours / theirs - 1 for ours, theirs in zip(periods_us, recorded_us, strict=True) if theirs),
+            key=abs,
+            default=0.0,
+        )
+
+    def what_if(self, factors: Mapping[str, float]) -> WhatIf:
+        """Raises InputError for a glob that matches nothing."""
+        check_factors(factors)
+        changed = {name: self._matching(name) for name in factors}
+        found = WhatIf(self.step_us / 1e3, None, dict(factors))
+        if abs(self.error) > MOST_ERROR:
+            return found
+        found.predicted_ms = (
+            self._predicted_us([(changed[name], factor) for name, factor in factors.items()]) / 1e3
+        )
+        found.caveats = [
+            f"The profile shows no time for `{name}`." for name, own in changed.items() if not own
+        ]
+        found.caveats += self._caveats()
+        return found
+
+    def savings(self) -> list[Saving]:
+        """Of the parts and the costliest ops on the critical path, those that would save most."""
+        if abs(self.error) > MOST_ERROR:
+            return []
+        kinds: Counter[str] = Counter()
+        ops: Counter[str] = Counter()
+        for step, weight in self._slowest.typical:
+            for span, start_us, end_us, is_gap in self._slowest.path(step, across_ranks=True):
+                time_us = 0 if is_gap else round(weight * (end_us - start_us) * 1e3)
+                kinds[span.kind] += time_us
+                if span.kind in ("kernel", "op"):
+                    ops[span.place.op or span.name] += time_us
+        least = _LEAST_SAVING * self._profiled_us * 1e3  # Nothing saves more than its time on the path.
+        names = [name for name, own in _NAMED.items() if sum(kinds[kind] for kind in own) >= least]
+        names += [escape(name) for name, time in ops.most_common(_RANKED_OPS) if name and time >= least]
+        saved_us = {name: self.step_us - self._predicted_us([(self._matching(name), inf)]) for name in names}
+        ranked = sorted(saved_us, key=lambda name: -saved_us[name])[:_MOST_SAVINGS]
+        return [
+            Saving(name, saved_us[name] / 1e3)
+            for name in ranked
+            if saved_us[name] >= _LEAST_SAVING * self.step_us
+        ]
+
+    def _predicted_us(self, changes: list[tuple[list[int], float]]) -> float:
+        lengths_us, unchanged_us = self._unprofiled
+        lengths_us = lengths_us.copy()
+        for positions, factor in changes:
+            for position in positions:
+                lengths_us[position] /= factor
+        return self.step_us * self._period_us(lengths_us) / unchanged_us if unchanged_us else 0.0
+
+    @cached_property
+    def _unprofiled(self) -> tuple[list[float], float]:
+        """The lengths without the profiler's cost, and the step that they give.
+
+        That cost lies in the host's short spans. It shows only if the host set the pace, as the difference
+        between the profiled step and the unprofiled one.
+        """
+        lengths_us = recorded_us = self._scheduler.recorded_us
+        if self._profiled_us > _SLOWED * self.step_us:
+            spans = self._timeline.spans
+            is_slowed = [span.kind in _NAMED["host"] and span.length_us < _SHORT_US for span in spans]
+            low, high = _LEAST_LEFT, 1.0
+            for _ in range(_BISECTIONS):
+                left = (low + high) / 2
+                tried_us = [
+                    us * left if slowed else us for us, slowed in zip(recorded_us, is_slowed, strict=True)
+                ]
+                if self._period_us(tried_us) > _SLOWED**0.25 * self.step_us:
+                    high = left
+                else:
+                    low, lengths_us = left, tried_us
+        return lengths_us, self._period_us(lengths_us)
+
+    def _period_us(self, lengths_us: Sequence[float]) -> float:
+        """A GPU with work in hand would take many steps to settle, so it starts with none."""
+        is_one_step = any(0 in each.loop.steps for each in self._accounts)
+        return max(self._periods_us(self._scheduler.ends_us(lengths_us, with_leftovers=is_one_step)))
+
+    def _periods_us(self, ends_us: list[float]) -> list[float]:
+        at = self._timeline.positions
+        return [
+            each.loop.period([ends_us[at[step.end]] - ends_us[at[step.start]] for step in each.rank.steps])
+            for each in self._accounts
+        ]
+
+    def _matching(self, name: str) -> list[int]:
+        """The positions of the spans that a what-if changes. A glob means the host only if no op fits."""
+        spans = self._timeline.spans
+        if name in _NAMED:
+            return [at for at, span in enumerate(spans) if span.kind in _NAMED[name] and span.length_us]
+        fits = self._test(name)
+        for kinds in (_WORK, ("host", "loading")):
+            if found := [at for at, span in enumerate(spans) if span.kind in kinds and fits(span)]:
+                return found
+        ops = Counter(span.place.op or span.name for span in spans if span.kind in _WORK)
+        some = first_few([excerpt(op) for op, _ in ops.most_common()], 6)
+        raise InputError(
+            f"the what-if {excerpt(name)} matches no op, kernel, label or module of the profile. Use "
+            f"{', '.join(_NAMED)}, or a glob for such as: {some}."
+        )
+
+    def _test(self, glob: str) -> Callable[[Span], bool]:
+        matches = cache(re.compile(translate(glob), re.IGNORECASE).match)
+
+        @cache
+        def is_within(rank: int, place: Place) -> bool:
+            module = self._timeline.ranks[rank].profile.site(place).module
+            modules = module.lineage() if module and place.relation == "inside" else []
+            return any(map(matches, (*place.within, *(name for each in modules for name in each[:2]))))
+
+        return lambda span: bool(matches(span.name)) or is_within(span.rank, span.place)
+
+    def _caveats(self) -> list[str]:
+        steps_us = [self._slowest.parts_us(step) for step, _ in self._slowest.typical]
+        least_us = _NOTABLE_SHARE * self._profiled_us
+        return [text for part, text in _CAVEATS.items() if any(parts[part] > least_us for parts in steps_us)]
+
+
+_CAVEATS = {
+    "collective": "Without the other ranks' files, a collective's time includes waiting for them, which is "
+    "taken to change only with `network`.",
+    "unknown": "The profile lacks some kernels. Only `gpu` changes their time, and only within a CUDA graph.",
+    "profiler": "The profiler stalled the host, and both figures include that.",
+}
