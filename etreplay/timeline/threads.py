@@ -77,7 +77,8 @@ class Thread:
                 kind = "profiler"
             span = Span(kind or _kind(call, place, events.on_gpu), name, rank, lane, now_us, end_us, place)
             span.name = name or (call.name if call else "")
-            span.after += [(each, "order") for each in self.spans[-1:]]
+            if self.spans:
+                span.after.append((self.spans[-1], "order"))
             self.spans.append(span)
             return span
 
@@ -95,15 +96,16 @@ class Thread:
                 now_us = self.spans[-1].end_us
 
     def _own_cuts_us(self, on_gpu: bool) -> Iterator[float]:
-        """Beside a GPU, short calls and the gaps between them are all the host's work, and make one span."""
+        """Short stretches of one kind of work make one span. Beside a GPU, ops are the host's work too."""
         yield from self.edges_us[:1] + self.edges_us[-1:]
-        was_loading = False
+        before = False, False
         for start_us, end_us, _, place in self.places.stretches():
-            if not on_gpu or end_us - start_us >= LONG_CALL_US:
+            work = place.phase == "data", not on_gpu and place.op != ""
+            if end_us - start_us >= LONG_CALL_US:
                 yield from (start_us, end_us)
-            elif was_loading != (place.phase == "data"):
+            elif work != before:
                 yield start_us
-            was_loading = place.phase == "data"
+            before = work
 
     def _stalls(self, stalls: list[Interval]) -> list[Interval]:
         """Those that held up one of this thread's calls. The profiler has a thread of its own too."""

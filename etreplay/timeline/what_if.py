@@ -27,7 +27,7 @@ _RANKED_OPS, _MOST_SAVINGS, _LEAST_SAVING = 3, 5, 0.02
 _NOTABLE_SHARE = 0.05  # Of the step.
 _SLOWED = 1.02  # A profiled step that is longer than the unprofiled one by less may be so by chance.
 _SHORT_US = 200.0  # Longer work of the host's may be a sleep or a read, which no profiler lengthens.
-_LEAST_LEFT, _BISECTIONS = 0.25, 6
+_FIRST_SHARE, _MOST_SHARE, _MOST_TRIES = 0.01, 0.75, 4  # Of that work, what may be the profiler's.
 
 
 class Predictor:
@@ -110,20 +110,23 @@ class Predictor:
         between the profiled step and the unprofiled one.
         """
         lengths_us = recorded_us = self._scheduler.recorded_us
+        period_us = self._period_us(lengths_us)
         if self._profiled_us > _SLOWED * self.step_us:
             spans = self._timeline.spans
-            is_slowed = [span.kind in _NAMED["host"] and span.length_us < _SHORT_US for span in spans]
-            low, high = _LEAST_LEFT, 1.0
-            for _ in range(_BISECTIONS):
-                left = (low + high) / 2
-                tried_us = [
-                    us * left if slowed else us for us, slowed in zip(recorded_us, is_slowed, strict=True)
-                ]
-                if self._period_us(tried_us) > _SLOWED**0.25 * self.step_us:
-                    high = left
-                else:
-                    low, lengths_us = left, tried_us
-        return lengths_us, self._period_us(lengths_us)
+            slowed_us = [
+                us * (span.kind in _NAMED["host"] and us < _SHORT_US)
+                for span, us in zip(spans, recorded_us, strict=True)
+            ]
+            # The secant method. The step falls ever less steeply, so this never takes out too much.
+            share, next_share = 0.0, _FIRST_SHARE
+            for _ in range(_MOST_TRIES):
+                lengths_us = [us - next_share * own for us, own in zip(recorded_us, slowed_us, strict=True)]
+                before_us, period_us = period_us, self._period_us(lengths_us)
+                if not self.step_us * 1.002 < period_us < before_us or next_share >= _MOST_SHARE:
+                    break
+                more = (next_share - share) * (period_us - self.step_us) / (before_us - period_us)
+                share, next_share = next_share, min(next_share + more, _MOST_SHARE)
+        return lengths_us, period_us
 
     def _period_us(self, lengths_us: Sequence[float]) -> float:
         """A GPU with work in hand would take many steps to settle, so it starts with none."""

@@ -52,7 +52,7 @@ def test_any_damage(tmp_path, seed):
         accounts = job_accounts(open_job(path))
         found = explain([each.profile for each in accounts], {"gpu": 2}).explanation
     except InputError:
-        return
+        pytest.skip("too little of it is left")
     accounts[0].timeline.check()
     assert perfetto_trace(accounts)
     assert (found.what_if.predicted_ms is None) == (abs(found.timeline_error) > 0.01)
