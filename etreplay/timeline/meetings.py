@@ -5,13 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from math import inf
-from statistics import median
+from statistics import fmean, median
 from typing import NamedTuple
 
 from etreplay.core.recorded import COMMUNICATION, Kernel
 from etreplay.timeline.model import RankProfile
 from etreplay.trace.events import Channel
 
+_GLOO_SEND = "gloo:send"
 _CLOCK_ERROR_US = 100.0  # What is left after aligning.
 
 
@@ -66,10 +67,7 @@ def meeting_times(meetings: list[Meeting], offsets_us: dict[int, float]) -> dict
         came_us = max(kernel.start_us + offsets_us[rank] for rank, kernel in members)
         left_us = min(kernel.end_us + offsets_us[rank] for rank, kernel in members)
         for rank, kernel in members:
-            # gloo shows a send or a receive until it is waited for, but it is over once either side has.
-            end_us = (
-                left_us - offsets_us[rank] if kernel.name[:9] in ("gloo:send", "gloo:recv") else kernel.end_us
-            )
+            end_us = left_us - offsets_us[rank] if _is_pending(kernel) else kernel.end_us
             others_us, _, were_whole = met[rank].get(kernel, (-inf, inf, True))
             met[rank][kernel] = Met(
                 max(came_us - offsets_us[rank], others_us), end_us, is_whole and were_whole
@@ -98,7 +96,7 @@ def _calls(profiles: Sequence[RankProfile]) -> list[_Call]:
 
 def _identity(channel: Channel, kernel: Kernel, profile: RankProfile) -> tuple:
     if channel.kind in ("all", "rooted"):
-        return (channel.group or kernel.name,)
+        return channel.group or kernel.name, profile.rank if channel.size == 1 else None
     peer = 1 - profile.rank if channel.peer is None and profile.world_size == 2 else channel.peer
     return (
         (channel.group, profile.rank, peer) if channel.kind == "send" else (channel.group, peer, profile.rank)
@@ -125,14 +123,18 @@ def _offsets_us(calls: list[_Call], profiles: Sequence[RankProfile]) -> dict[int
 
 
 def _difference_us(pairs: list[tuple[Kernel, Kernel]]) -> float:
-    """The first clock minus the second. gloo shows a send until it is waited for, so ends alone can mislead.
+    """The first clock minus the second."""
+    if ends_us := [first.end_us - second.end_us for first, second in pairs if not _is_pending(first)]:
+        return median(ends_us)
+    # The quickest message each way bounds it, as when computers set their clocks.
+    least_us = [first.start_us - second.end_us for first, second in pairs if first.name == _GLOO_SEND]
+    most_us = [first.end_us - second.start_us for first, second in pairs if first.name != _GLOO_SEND]
+    return fmean([*sorted(least_us)[-1:], *sorted(most_us)[:1]])
 
-    But neither side can end before the other has begun.
-    """
-    usual_us = median(first.end_us - second.end_us for first, second in pairs)
-    least_us = max(first.start_us - second.end_us for first, second in pairs)
-    most_us = min(first.end_us - second.start_us for first, second in pairs)
-    return min(max(usual_us, least_us), most_us) if least_us <= most_us else usual_us
+
+def _is_pending(kernel: Kernel) -> bool:
+    """gloo shows a send or a receive until it is waited for, although it is over once either side has."""
+    return kernel.name.startswith((_GLOO_SEND, "gloo:recv"))
 
 
 def _together(members: list[Member], offsets_us: dict[int, float]) -> Iterator[list[Member]]:

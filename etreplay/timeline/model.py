@@ -28,8 +28,9 @@ Kind = Literal[
 IDLE_KINDS = frozenset({"waiting", "blocked", "mark"})
 COMMUNICATION_KINDS = frozenset({"transfer", "collective", "waiting"})
 
-# `order` is that of a thread or a stream, and `graph` that within one launch of a CUDA graph.
-Reason = Literal["order", "graph", "launch", "event", "wait", "last rank"]
+# `order` is that of a thread or a stream. A GPU starts the next kernel sooner within one launch of a CUDA
+# `graph`, and later while a transfer keeps it `busy`.
+Reason = Literal["order", "graph", "busy order", "launch", "event", "wait", "last rank"]
 LatencyKey = tuple[int, str, Reason]  # With a rank and a lane.
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from math import inf
 from operator import attrgetter
 
+from etreplay.core.intervals import Intervals
 from etreplay.core.recorded import JITTER_US, LATENCY_US, Kernel, KernelKey
 from etreplay.timeline.meetings import Met, is_transfer
 from etreplay.timeline.model import NOWHERE, Kind, Place, Span
@@ -47,6 +48,8 @@ class Streams:
             queued[_lane(kernel, None)].append((kernel, None))
         for own in queued.values():
             own.sort(key=lambda pair: pair[0].start_us)
+        sending = [(k.start_us, k.end_us) for own in queued.values() for k, _ in own if is_transfer(k.name)]
+        self._transfers = Intervals(sending) if sending else None
         _add_lost(queued, events, syncs)
         for lane, own in queued.items():
             self.lanes[lane] = self._lay_out(lane, own, events)
@@ -104,7 +107,8 @@ class Streams:
         self.spans.append(first)
         if previous:
             is_graph = call is previous.launch and call is not None
-            first.after.append((previous.last, "graph" if is_graph else "order"))
+            is_busy = self._transfers and self._transfers.overlap_us(start_us - 1, start_us)
+            first.after.append((previous.last, "graph" if is_graph else "busy order" if is_busy else "order"))
         if kernel in self._met:
             met_us, end_us, is_whole = self._met[kernel]
             end_us = max(end_us, start_us)

@@ -176,16 +176,18 @@ def wait_for_gloo(thread: Thread, transfers: list[Work]) -> None:
     ends_us = [end_us for _, end_us in gaps]
     updates_us = [call.start_us for call in thread.calls if call.name.startswith(OPTIMIZER_LABEL)]
     for work in transfers:
-        ended_us, name = work.last.end_us, work.kernel.name
-        is_pending = work.kernel.thread in (thread.id, None)  # Its label ends as the wait for it does.
-        at = bisect_left(ends_us, ended_us - _WAKE_UP_US)
-        near = [
-            gap
-            for gap in gaps[at : bisect_left(ends_us, ended_us) + 1]
-            if work.launched_us < gap[0] < ended_us
-        ]
+        ended_us, name = work.kernel.end_us, work.kernel.name
+        holding = bisect_left(ends_us, ended_us)
+        if work.kernel.thread in (thread.id, None):  # The label of a send ends as the wait for it does.
+            since_us = min([ended_us, *(start_us for start_us, _ in gaps[holding : holding + 1])])
+            thread.wait(since_us, ended_us, name, [work])
+            continue
+        # A worker closes its label only after it has woken the caller.
+        near = gaps[bisect_left(ends_us, ended_us - _WAKE_UP_US) : holding + 1]
+        near = [gap for gap in near if work.launched_us < gap[0] < ended_us and gap[1] > work.last.start_us]
         start_us, end_us = max(near, key=lambda gap: gap[1] - gap[0], default=(inf, inf))
-        if near and (is_pending or end_us - ended_us < _WAKE_UP_US or _follows(thread, work, start_us)):
+        if near and (end_us - ended_us < _WAKE_UP_US or _follows(thread, work, start_us)):
+            work.last.end_us = min(work.last.end_us, end_us)
             thread.wait(start_us, end_us, name, [work])
         elif (later := bisect_left(updates_us, ended_us)) < len(updates_us):
             thread.wait(updates_us[later], updates_us[later], name, [work])

@@ -5,9 +5,11 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import pairwise, takewhile
 from operator import attrgetter
 from typing import Any
 
+from etreplay.core.collectives import POINT_TO_POINT
 from etreplay.core.recorded import COMMUNICATION, Kernel
 from etreplay.trace.events import LONG_CALL_US, Channel, Events, HostCall, RuntimeCall
 from etreplay.trace.kineto.read import OPERATOR_NAME, Event, integer
@@ -119,18 +121,21 @@ def _holds(thread: list[Call], event: Event) -> bool:
 
 
 def _channels(profile: KinetoProfile) -> dict[Kernel, tuple[Channel, ...]]:
-    """NCCL's records describe its kernels. A batch has a record for each call, and then one kernel."""
+    """NCCL's records describe its kernels. A batch has a record for each call, and then its kernels."""
     records = (call for thread in profile.threads for call in thread if call.name == PARAM_COMMS)
     described = [(call.start_us, found) for call in records if (found := _nccl_channel(call.args or {}))]
     described.sort(key=lambda pair: pair[0])
-    channels, taken = {}, 0
+    kernels: dict[int, list[Kernel]] = defaultdict(list)  # By how many records came before them.
     for launch in sorted(profile.launches, key=attrgetter("at_us")) if described else ():
         if launch.is_placed and not launch.is_graph and COMMUNICATION.search(launch.kernels[0].name):
-            begun = bisect_right(described, launch.at_us, key=lambda pair: pair[0])
-            batch, taken = [channel for _, channel in described[taken:begun]], begun
-            is_batch = bool(batch) and batch[-1].kind in ("send", "recv")
-            own = [each for each in batch if each.kind in ("send", "recv")] if is_batch else batch[-1:]
-            channels[launch.kernels[0]] = tuple(own)
+            kernels[bisect_right(described, launch.at_us, key=lambda pair: pair[0])].append(launch.kernels[0])
+    channels: dict[Kernel, tuple[Channel, ...]] = {}
+    for first, last in pairwise([0, *kernels]):
+        records_before = [channel for _, channel in described[first:last]]
+        batch = tuple(takewhile(lambda each: each.kind in POINT_TO_POINT, reversed(records_before)))[::-1]
+        # If a batch takes several kernels, the first does the waiting for all.
+        channels |= dict.fromkeys(kernels[last][1:] if batch else (), (Channel("all", "", 1),))
+        channels[kernels[last][0]] = batch or tuple(records_before[-1:])
     return channels
 
 
@@ -139,7 +144,7 @@ def _nccl_channel(args: dict[str, Any]) -> Channel | None:
     if name in (None, "wait", "init", "split", "coalesced"):
         return None
     group = f"{args.get('Process Group Name', '')} {listed}"
-    if name not in ("send", "recv"):
+    if name not in POINT_TO_POINT:
         return Channel("rooted" if name in _ROOTED else "all", group, integer(args.get("Group size")))
     peer, first, stride = (
         integer(args.get(key)) for key in ("Rank", "Global rank start", "Global rank stride")
