@@ -71,8 +71,12 @@ def _parts_ms(activity: Activity) -> dict[str, float]:
     }
 
 
+def _visible_parts_ms(activity: Activity) -> dict[str, float]:
+    return {name: ms for name, ms in _parts_ms(activity).items() if ms >= _LEAST_SHARE * activity.step_ms}
+
+
 def describe_parts(activity: Activity) -> str:
-    parts = {name: ms for name, ms in _parts_ms(activity).items() if ms >= _LEAST_SHARE * activity.step_ms}
+    parts = _visible_parts_ms(activity)
     text = ", ".join(
         f"{name} {duration(ms * 1e3)} ({percent(min(ms / activity.step_ms, 1))})"
         for name, ms in parts.items()
@@ -151,7 +155,10 @@ def ranks_table(activities: list[Activity], limit: int) -> Table:
     """Those that wait least come first, so that a late rank stands out among hundreds."""
     ranked = sorted(activities, key=lambda each: each.communication_ms) if len(activities) > 1 else []
     time = durations(each.step_ms * 1e3 for each in ranked)
-    names = list(dict.fromkeys(name for each in ranked for name in _parts_ms(each)))
+    shown = {name for each in ranked for name in _visible_parts_ms(each)}
+    names = [
+        name for name in dict.fromkeys(name for each in ranked for name in _parts_ms(each)) if name in shown
+    ]
     rows = [
         [
             str(each.rank),

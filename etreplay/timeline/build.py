@@ -119,32 +119,30 @@ class _RankBuilder:
         threads, streams = self._threads, self.streams
         for sync in (each for each in self._syncs if each.thread in threads):
             threads[sync.thread].wait(sync.start_us, sync.end_us, f"{sync.scope} sync", self._awaited(sync))
-        for call, since_us in full_queue_waits(self._events, streams.unseen_until_us):
-            if call.thread in threads and (
-                freed := streams.ended_last(call.end_us - JITTER_US, call.start_us)
-            ):
-                threads[call.thread].wait(since_us, call.end_us, "full launch queue", [freed])
+        self._add_queue_waits()
         for work in works:
             if (copying := work.launch) and is_blocking_copy(copying):
                 started_us = min(max(work.first.start_us, copying.start_us), copying.end_us)
                 ahead = [work.previous, streams.ended_last(started_us, copying.start_us)]
                 threads[copying.thread].wait(copying.start_us, started_us, "copy", list(filter(None, ahead)))
                 threads[copying.thread].wait(started_us, copying.end_us, "copy", [work])
-        for lane in streams.lanes.values():
-            # The queue may fill only once the GPU is slower, or the host faster.
-            for queued, work in zip(lane, lane[_QUEUE_DEPTH:], strict=False):
-                if (
-                    (call_at := work.launch)
-                    and queued.last.end_us <= call_at.start_us
-                    and len(call_at.kernels) == 1
-                ):
-                    threads[call_at.thread].wait(
-                        call_at.start_us, call_at.start_us, "full launch queue", [queued]
-                    )
         link_threads(self._main, [each for each in threads.values() if each is not self._main])
         for thread in threads.values():
             own = [w for w in works if w.kernel.stream is None and w.launch and w.launch.thread == thread.id]
             wait_for_gloo(thread, own)
+
+    def _add_queue_waits(self) -> None:
+        threads, streams, name = self._threads, self.streams, "full launch queue"
+        for call, since_us in full_queue_waits(self._events, streams.unseen_until_us):
+            freed = streams.ended_last(call.end_us - JITTER_US, call.start_us)
+            if freed and call.thread in threads:
+                threads[call.thread].wait(since_us, call.end_us, name, [freed])
+        # The queue may fill only once the GPU is slower, or the host faster.
+        for lane in streams.lanes.values():
+            for queued, work in zip(lane, lane[_QUEUE_DEPTH:], strict=False):
+                launch = work.launch
+                if launch and len(launch.kernels) == 1 and queued.last.end_us <= launch.start_us:
+                    threads[launch.thread].wait(launch.start_us, launch.start_us, name, [queued])
 
     def _awaited(self, sync: Sync) -> list[Work]:
         if sync.scope == "device":

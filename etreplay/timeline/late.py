@@ -66,7 +66,9 @@ def find_late_rank(accounts: Sequence[Account]) -> Lateness | None:
         what, spread_us = max(
             ("host work", on_host), ("kernels", extra_us - on_host), key=lambda each: each[1]
         )
-        work.insert(0, LateWork(f"{what} all through the step", None, None, None, spread_us / 1e3))
+        work.insert(
+            0, LateWork(f"{what} all through the step", None, None, None, min(spread_us, extra_us) / 1e3)
+        )
     return Lateness(late.profile.rank, extra_us / 1e3, work)
 
 
