@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 from itertools import groupby
+from math import inf
 from typing import Literal, NamedTuple
 
-from etreplay.core.recorded import JITTER_US
+from etreplay.core.recorded import JITTER_US, LATENCY_US
 from etreplay.trace.events import Events, RuntimeCall, last_end_us
 
 Scope = Literal["device", "stream", "event"]
@@ -106,8 +107,12 @@ def full_queue_waits(events: Events, unseen_until_us: float) -> Iterator[tuple[R
     for name, calls in by_name.items():
         if _scope_of(name) or name.endswith(_QUERIES):
             continue
-        usual_us = sorted(call.end_us - call.start_us for call in calls)[len(calls) // 10]
-        for call in (call for call in calls if call.end_us - call.start_us > 2 * usual_us + JITTER_US):
+        # Nearly every call of a loop that runs far ahead is blocked, so only the quickest tell their cost.
+        quick_us = 2 * min(call.end_us - call.start_us for call in calls)
+        for call in calls:
+            usual_us = min(quick_us, LATENCY_US * len(call.kernels) or inf)
+            if call.end_us - call.start_us <= 2 * usual_us + JITTER_US:
+                continue
             queued = bisect_left(launched_us, call.start_us) - bisect_right(ended_us, call.start_us)
             is_full = len(leftovers) + queued >= _FULL_QUEUE or call.end_us < unseen_until_us
             if is_full and not is_blocking_copy(call):

@@ -49,8 +49,9 @@ def test_any_program_comes_true(tmp_path, seed):
         assert trace.what_if(factors).predicted_ms == pytest.approx(real_ms, rel=0.01), factors
 
 
-def test_a_launch_that_blocks_on_a_full_queue_is_a_wait(tmp_path):
-    program, settings = [("kernel", 200)] * 300, {"depth": 200}
+@pytest.mark.parametrize("kernels", [300, 1500], ids=["most block", "nearly all block"])
+def test_a_launch_that_blocks_on_a_full_queue_is_a_wait(tmp_path, kernels):
+    program, settings = [("kernel", 200)] * kernels, {"depth": 200}
     path = profiles(tmp_path, program, **settings)
     assert predicted_ms(path, {"gpu": 4}) == pytest.approx(
         simulate(program, factors={"gpu": 4}, **settings)[1], rel=0.01
