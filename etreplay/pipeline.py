@@ -10,6 +10,7 @@ from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
 from etreplay.graph.model import Graph
 from etreplay.measure.describe import describe, with_dry_run
+from etreplay.measure.held.choice import check_request
 from etreplay.measure.host_time.original import (
     ops_after_waits,
     why_no_gaps,
@@ -45,7 +46,7 @@ def replay(
 
     `profile_host` profiles a GPU replay for its whole step, so that this process is timed unprofiled.
     """
-    peers = peers or Alone()
+    peers = peers or Alone(job)
     trace = peers.as_launched(open_trace(job, rank))
     started = time.perf_counter()
     options = with_recorded_settings(options, trace, peers.default_threads)
@@ -61,6 +62,8 @@ def replay(
         converting_oom_errors(job.path),
     ):
         issuer = peers.connect(graph, placement)
+        if check_request(trace, graph, options, partial(peers.combine, reduction="max")):
+            issuer = None
         # This calls `lower` on the graph and tries the program, again and again until no op fails.
         reopen = partial(build_graph, trace, options)
         trial = find_working_program(graph, placement, options, reopen, issuer, peers.on_this_machine)

@@ -134,6 +134,7 @@ def _slowest_whole_step(results: Sequence[Result]) -> WholeStep | None:
     return replace(
         ranks[busiest],
         rank=busiest,
+        held_ms=_reduce_known(max, (rank.held_ms for rank in ranks)),
         median_ms=median(slowest),
         samples_ms=[slowest],
         rank_median_ms=[rank.median_ms for rank in ranks],
@@ -155,6 +156,7 @@ def _pooled_whole_step(results: Sequence[Result]) -> WholeStep | None:
         median_of_known(repeat.page_fault_ms for repeat in repeats),
         median_of_known(repeat.device_busy_ms for repeat in repeats),
         repeats[0].rank,
+        median_of_known(repeat.held_ms for repeat in repeats),
     )
 
 

@@ -60,8 +60,8 @@ def replay(trace: Trace | StrPath, *, kineto: StrPath | None = None, **options: 
     """Replay one step and time it.
 
     The options are those of the command line: `mode`, `device`, `iters`, `warmup`, `repeats`, `threads`,
-    `seed`, `tf32`, `cudnn_benchmark`, `step`, `subgraph`, `ops`, `skip`, `imports`, `trust_kernels`,
-    `verify`, `dry_run`, `strict`, `rank`, `timeout` and `profile`.
+    `seed`, `tf32`, `cudnn_benchmark`, `step`, `subgraph`, `ops`, `skip`, `hold`, `network`, `imports`,
+    `trust_kernels`, `verify`, `dry_run`, `strict`, `rank`, `timeout` and `profile`.
 
     Raises InputError for bad input, and ReplayError if the replay fails or `strict` finds a skipped op.
     What `verify` finds is in `result.verification`.

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from etreplay.cli.options import add_trace_arguments, options_from
+from etreplay.cli.options import add_network_argument, add_trace_arguments, options_from
 from etreplay.core.files import check_outputs, write_output
 from etreplay.core.options import check_factors
 
@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the step if that part were FACTOR times as fast: host, gpu, network, loading, or a glob of "
         "ops, kernels or modules; repeatable",
     )
+    add_network_argument(parser.add_argument)
     parser.add_argument("--json", metavar="FILE", type=Path, help="save what was found")
     parser.add_argument("--html", metavar="FILE", type=Path, help="write a self-contained report")
 

@@ -52,7 +52,7 @@ def add_selection_arguments(parser: argparse.ArgumentParser, kernels: bool = Tru
         action="append",
         help="leave out ops by name, such as 'fbgemm::*'; repeatable",
     )
-    add("--rank", metavar="N", type=int, help="one rank alone, without timing its collectives")
+    add("--rank", metavar="N", type=int, help="one rank alone, with its collectives held")
     add_import_argument(add)
     if kernels:
         add(
@@ -62,6 +62,14 @@ def add_selection_arguments(parser: argparse.ArgumentParser, kernels: bool = Tru
         )
     add(
         "--device", help="cpu, cuda or cuda:N (default: a GPU for a CUDA trace if there is one, else the CPU)"
+    )
+
+
+def add_network_argument(add: Callable[..., object]) -> None:
+    add(
+        "--network",
+        metavar="FILE",
+        help="collectives' times: nccl-tests' output, a folder of such files, or a bandwidth as in 400GB/s",
     )
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from etreplay.cli.options import (
+    add_network_argument,
     add_timing_arguments,
     add_trace_arguments,
     file_of_mode,
@@ -22,6 +23,14 @@ from etreplay.results.model import Result
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_trace_arguments(parser)
+    add = parser.add_argument_group("what to hold, by keeping its stream busy").add_argument
+    add(
+        "--hold",
+        metavar="GLOB",
+        action="append",
+        help="these ops or kernels, for their recorded time; repeatable",
+    )
+    add_network_argument(add)
     add_timing_arguments(parser)
     parser.set_defaults(mode=None)
     add = parser.add_argument_group("checks").add_argument

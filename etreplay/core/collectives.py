@@ -9,6 +9,7 @@ from etreplay.core.recorded import Group, TensorRef
 IN_PLACE = ("all_reduce", "broadcast", "reduce")
 POINT_TO_POINT = ("send", "recv")
 REDUCING = ("all_reduce", "reduce", "reduce_scatter")
+_CHUNKED = ("all_gather", "reduce_scatter", "gather", "scatter", "all_to_all")
 
 
 @dataclass
@@ -39,6 +40,15 @@ class Collective:
 
 def kind_of(form: str) -> str:
     return form.removesuffix("_base").removesuffix("_coalesced").removesuffix("_lists")
+
+
+def bus_bytes(kind: str, nbytes: int, ranks: int, sent_bytes: int | None = None) -> float:
+    """What crosses each link, as nccl-tests counts it. An uneven all-to-all gives its `sent_bytes`."""
+    if sent_bytes is not None:
+        return sent_bytes
+    # Each rank already holds one of the chunks, so only the others travel.
+    others = nbytes * (ranks - 1) / max(ranks, 1)
+    return 2 * others if kind == "all_reduce" else others if kind in _CHUNKED else nbytes
 
 
 class Terms(NamedTuple):

@@ -8,12 +8,23 @@ from contextlib import suppress
 from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
+DEVICE_TYPE = re.compile(r"(cpu|cuda)(:\d+)?")  # Older recordings name no model.
 
 
 def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     found = re.search(r"^model name\s*: (.*)$", info.read_text(), re.MULTILINE) if info.exists() else None
     return found[1].strip() if found else platform.processor() or platform.machine()
+
+
+def are_different_devices(first: str, second: str) -> bool:
+    first, second = (" ".join(name.lower().split()) for name in (first, second))
+    kinds = [DEVICE_TYPE.fullmatch(name) for name in (first, second)]
+    if kinds[0] and kinds[1]:
+        return kinds[0][1] != kinds[1][1]
+    # One name may say more than the other, but only in whole words: an A10 is no A100.
+    shorter, longer = sorted((first, second), key=len)
+    return not any(kinds) and not re.search(rf"(?<!\w){re.escape(shorter)}(?!\w)", longer)
 
 
 def free_main_memory(held_bytes: int) -> int:

@@ -28,6 +28,10 @@ class Intervals:
     def overlap_us(self, start: float, end: float) -> float:
         return self._until(end) - self._until(start)
 
+    def holds(self, time: float) -> bool:
+        begun = bisect_right(self._starts, time)
+        return bool(begun) and time <= self._ends[begun - 1]
+
     def _until(self, time: float) -> float:
         begun = bisect_right(self._starts, time)
         return self._totals[begun] - max(self._ends[begun - 1] - time, 0.0) if begun else 0.0

@@ -49,7 +49,8 @@ Code = Literal[
     "nothing_captured",  # No op could be captured, so the step ran eagerly.
     "recompiled",  # torch.compile compiled again after the set-up.
     # Collectives
-    "communication_not_timed",  # One rank ran alone, with made-up results for its collectives.
+    "communication_not_timed",  # One rank ran alone, and nothing says how long its collectives take.
+    "network_extrapolated",  # The file for `--network` has no test like some of the collectives.
     "guessed_group",  # The trace does not name a call's group, and several fit.
     "assumed_sum",  # With `--verify`, a reduction that was not recorded ran as a sum.
     "custom_collective_differs",  # One from `--import` gives other values than torch.distributed's.

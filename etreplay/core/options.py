@@ -17,8 +17,9 @@ _LEAST = {"iters": 1, "warmup": 0, "repeats": 1, "threads": 1, "seed": 0, "rank"
 # What a result keeps for ever, so a new option is not among them by default.
 _SETTINGS = (
     *("mode", "device", "iters", "warmup", "repeats", "seed", "tf32", "cudnn_benchmark"),
-    *("step", "subgraph", "ops", "skip", "imports", "trust_kernels", "strict", "rank"),
+    *("step", "subgraph", "ops", "skip", "imports", "trust_kernels", "strict", "rank", "hold", "network"),
 )
+_LISTS = ("skip", "hold", "imports")
 _MOST = {"threads": 4096, "seed": 2**63 - 1}
 
 
@@ -39,6 +40,8 @@ class Options:
     subgraph: str | None = None
     ops: str = "all"
     skip: tuple[str, ...] = ()
+    hold: tuple[str, ...] = ()
+    network: str | None = None
     imports: tuple[str, ...] = ()
     trust_kernels: bool = False
     verify: bool = False
@@ -85,7 +88,7 @@ class Options:
     def settings(self) -> dict[str, Any]:
         """The options as a result file holds them."""
         chosen = {name: getattr(self, name) for name in _SETTINGS}
-        return chosen | {"skip": list(self.skip), "imports": list(self.imports)}
+        return chosen | {name: list(chosen[name]) for name in _LISTS}
 
     def imported_files(self) -> list[Path]:
         """Where each of `imports` may lie: it names a file, or a module here or on Python's path."""
@@ -95,13 +98,13 @@ class Options:
 
 def _normalised(name: str, value: Any) -> Any:
     """Python callers pass paths, devices, numpy's integers, and one name where a list is meant."""
-    if name in ("skip", "imports"):
+    if name in _LISTS:
         items = [] if value is None else value if isinstance(value, Iterable) else [value]
         names = tuple([value] if isinstance(value, str) else items)
         is_text = all(isinstance(each, str | os.PathLike) for each in names)
         _require(is_text, name.removesuffix("s"), value, "names or paths, as text")
         return tuple(map(os.fspath, names))
-    if name in ("device", "profile") and value is not None:
+    if name in ("device", "profile", "network") and value is not None:
         return str(value)
     is_numbered_step = name == "step" and isinstance(value, str) and value.isdecimal()
     return (

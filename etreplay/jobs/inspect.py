@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from etreplay.core.errors import InputError
 from etreplay.core.notice import once_each
@@ -13,21 +13,23 @@ from etreplay.graph.collectives.agreement import agree
 from etreplay.graph.collectives.schedule import schedule_of
 from etreplay.graph.model import Graph
 from etreplay.graph.original_costs import kernel_rows, op_costs
-from etreplay.measure.describe import coverage
+from etreplay.measure.describe import collective_rows, coverage
 from etreplay.measure.host_time.original import gap_notices
 from etreplay.measure.original import original, profile_of, set_period
 from etreplay.measure.settings import place
 from etreplay.memory.parts import estimate_memory
 from etreplay.memory.peak import check_fits
 from etreplay.operators import traits
-from etreplay.program.lowering.lower import for_planning, lower
+from etreplay.program.lowering.lower import lower
 from etreplay.results.explanation import JobFindings
 from etreplay.results.inspection import Inspection, Obstacle, PlannedSubstitution, RankInspection
 from etreplay.runtime import machine, plugins
 from etreplay.timeline.explain import Explained, explain
 from etreplay.timeline.model import RankProfile
+from etreplay.timeline.network import NetworkTimes
+from etreplay.timeline.what_if import CollectiveTimes
 from etreplay.trace.job import Job
-from etreplay.trace.model import Trace
+from etreplay.trace.model import Trace, walk
 from etreplay.transforms.infer.trace import open_trace, why_not_replayable
 
 
@@ -36,6 +38,10 @@ def inspect_job(job: Job, options: Options, factors: Mapping[str, float] | None 
     plugins.load_modules(options.imports)
     inspection = Inspection(job.name, "", warnings=list(job.warnings))
     schedules, profiles = {}, list[RankProfile]()
+    network, calls = (
+        options.network and NetworkTimes(options.network),
+        dict[tuple[int, int], tuple[int, float]](),
+    )
     for rank in progress(job.ranks if options.rank is None else [options.rank], "Inspecting", unit="rank"):
         trace = open_trace(job, rank, needs_shapes=False)
         graph = build_graph(trace, options)
@@ -50,14 +56,26 @@ def inspect_job(job: Job, options: Options, factors: Mapping[str, float] | None 
             inspection.inferred_dataflow = graph.inferred_dataflow
             _add_plan(inspection, graph, options)
             schedules[rank] = schedule_of(graph)
+            if network:
+                every_step = build_graph(trace, replace(options, step="all"))
+                inspection.warnings += network.notices(collective_rows(every_step, None))
+                calls |= _times_on(network, every_step, rank)
     if len(schedules) > 1:
         try:
             inspection.warnings += agree(schedules, str(job.path)).warnings
         except InputError as problem:
             inspection.problems.append(str(problem))
-    _add_timeline(inspection, explain(profiles, factors, str(job.path)))
+    times = CollectiveTimes(options.network, calls) if options.network else None
+    _add_timeline(inspection, explain(profiles, factors, str(job.path), times))
     inspection.warnings = once_each(inspection.warnings)
     return inspection
+
+
+def _times_on(network: NetworkTimes, graph: Graph, rank: int) -> dict[tuple[int, int], tuple[int, float]]:
+    """A kernel is launched by a node within its collective."""
+    times_us = {row.node: network.time_us(row) for row in collective_rows(graph, None)}
+    ops = (op for op in graph.ops if op.collective)
+    return {(rank, node.id): (op.id, times_us[op.id]) for op in ops for node in walk([op.node])}
 
 
 def _add_timeline(inspection: Inspection, explained: Explained) -> None:
@@ -93,7 +111,7 @@ def _described(rank: int, trace: Trace, graph: Graph) -> RankInspection:
 
 def _add_plan(inspection: Inspection, graph: Graph, options: Options) -> None:
     """Add what a replay of the latest rank would need, skip and substitute."""
-    program, found = lower(graph, place(graph, options), issuer=for_planning), inspection.ranks[-1]
+    program, found = lower(graph, place(graph, options)), inspection.ranks[-1]
     memory, covered = estimate_memory(program), coverage(graph, program)
     try:
         require_ops(graph)

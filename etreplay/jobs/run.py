@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from etreplay.analysis.merge import merge_repeats
 from etreplay.analysis.timing_warnings import timing_warnings
+from etreplay.core.errors import InputError
 from etreplay.core.options import Options
 from etreplay.core.progress import progress
 from etreplay.jobs.helper import helper_for
@@ -17,9 +18,10 @@ from etreplay.jobs.ranks.whole_job import check_ranks, require_ranks, require_ro
 from etreplay.jobs.replay import check_job, communicates_alone, replay_here
 from etreplay.jobs.worker import ReplayWorker
 from etreplay.pipeline import host_work_alone
-from etreplay.results.model import Result, describe_row
+from etreplay.results.model import Result, describe_row, lost_ops
 from etreplay.runtime.machine import may_use_gpu
 from etreplay.runtime.plugins import has_local_definitions
+from etreplay.timeline.network import NetworkTimes
 from etreplay.torch_private.profiler import gpu_was_profiled, is_profiling
 from etreplay.trace.job import Job
 from etreplay.trace.model import uses_gpu
@@ -44,6 +46,7 @@ def default_mode(job: Job, device: str | None) -> str:
 def run_job(job: Job, options: Options, is_fresh: bool = False) -> Result:
     """`is_fresh` vouches that this process has never profiled, and will time nothing after this replay."""
     check_job(options)
+    _check_network(job, options)
     if launch.starts_local_ranks(job, options):
         require_room(job)
         check_ranks(job, options)
@@ -64,7 +67,18 @@ def run_job(job: Job, options: Options, is_fresh: bool = False) -> Result:
 def _seems_whole(job: Job, options: Options) -> bool:
     """A job's folder with one file left is a job that lacks ranks, not a request to run one alone."""
     wants_all = options.rank is None and options.ops != "compute" and launch.torchrun_env() is None
-    return wants_all and len(job.ranks) == 1 and job.is_folder_of_ranks
+    return wants_all and len(job.ranks) == 1 and job.is_folder_of_ranks and not job.read().has_fake_ranks
+
+
+def _check_network(job: Job, options: Options) -> None:
+    if options.network is None:
+        return
+    NetworkTimes(options.network)
+    if launch.is_whole_job(job, options) or launch.env_in_job(options):
+        raise InputError(
+            f"{job.path}: --network times the collectives of one rank alone, and this would run all ranks. "
+            "Add --rank N."
+        )
 
 
 def _fits_here(job: Job, options: Options) -> bool:
@@ -107,7 +121,7 @@ def _in_workers(job: Job, options: Options) -> Result:
 
 
 def strict_failure(result: Result) -> str | None:
-    skipped = result.coverage.skipped
+    skipped = lost_ops(result)
     if not skipped:
         return None
     first = skipped[0]

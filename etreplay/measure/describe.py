@@ -19,7 +19,7 @@ from etreplay.measure.trial import Trial
 from etreplay.memory.parts import estimate_memory
 from etreplay.operators.domains import Saved
 from etreplay.operators.flops import has_known_cost
-from etreplay.program.lowering.lower import for_planning, lower
+from etreplay.program.lowering.lower import lower
 from etreplay.program.model import Program
 from etreplay.program.placement import Placement
 from etreplay.results.model import (
@@ -81,13 +81,10 @@ def describe(trace: Trace, trial: Trial, options: Options, peers: Peers) -> Resu
 
 
 def with_dry_run(result: Result, trial: Trial, options: Options) -> Result:
-    """Add the memory and the plan that a real run would have, in which collectives have their buffers."""
+    """Add the plan that a real run would have."""
     graph, program = trial.graph, trial.program
-    if any(op.collective for op in graph.ops):
-        program = lower(graph, program.placement, trial.fixes, for_planning)
-        _add_memory_estimate(result, program)
     if options.captures and not program.on_gpu:
-        program = lower(graph, Placement(graph.devices, torch.device("cuda", 0)), issuer=for_planning)
+        program = lower(graph, Placement(graph.devices, torch.device("cuda", 0)))
     result.plan = dry_plan(program, options.mode)
     return result
 

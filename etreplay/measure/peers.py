@@ -1,7 +1,11 @@
 """What the pipeline needs to know of a job's other ranks. `jobs/ranks` has the version for real ones."""
 
+from contextlib import suppress
+
+from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
 from etreplay.core.options import Options
+from etreplay.core.progress import progress
 from etreplay.core.recorded import Group
 from etreplay.graph.build import refuse_outside_access, require_ops
 from etreplay.graph.model import COLLECTIVE, Graph
@@ -12,6 +16,8 @@ from etreplay.program.placement import Placement
 from etreplay.results.model import Result
 from etreplay.runtime.runner import Runner
 from etreplay.timeline.model import RankProfile
+from etreplay.timeline.profiles import rank_profile
+from etreplay.trace.job import Job
 from etreplay.trace.model import Trace
 
 
@@ -65,6 +71,19 @@ class Peers:
 class Alone(Peers):
     """A single process, or one rank of a larger job with stand-ins for its collectives."""
 
+    def __init__(self, job: Job | None = None) -> None:
+        """The other ranks' files in `job` tell how much of its collectives was waiting."""
+        self._job = job
+
+    def finish(self, result: Result, profile: RankProfile | None) -> Result:
+        profiles, job = [profile], self._job
+        if job and profile and any(op.held_us and op.kind == "collective" for op in result.ops):
+            others = progress([rank for rank in job.ranks if rank != profile.rank], "Reading", unit="rank")
+            for rank in others:
+                with suppress(InputError):  # The replay itself did not need that file.
+                    profiles.append(rank_profile(job.read(rank), rank))
+        return add_timeline(result, sorted((each for each in profiles if each), key=lambda each: each.rank))
+
     def place(self, graph: Graph, options: Options) -> Placement:
         require_ops(graph)
         return super().place(graph, options)
@@ -73,6 +92,7 @@ class Alone(Peers):
         count = sum(op.kind == COLLECTIVE for op in graph.ops)
         who = f"rank {graph.rank} of {graph.world_size}" if graph.world_size > 1 else f"rank {graph.rank}"
         message = (
-            f"Communication was not timed: {who} ran alone, with stand-ins for its {count} collective(s)."
+            f"Communication was not timed: {who} ran alone, with stand-ins for its {count} collective(s). "
+            "A replay with --network gives them a time, if the trace has a profile."
         )
         return [Notice("communication_not_timed", message)] if count else []

@@ -8,8 +8,8 @@ from torch.profiler import record_function
 
 from etreplay.core.files import writing
 from etreplay.graph.model import Graph
-from etreplay.measure.host_time.spend import spin
 from etreplay.program.codegen import generate
+from etreplay.program.holds import spin
 from etreplay.program.instructions import HELPER, helper
 from etreplay.program.model import Program
 from etreplay.runtime.inputs import Inputs

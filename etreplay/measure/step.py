@@ -10,6 +10,8 @@ from etreplay.core.options import Options
 from etreplay.core.text import first_line
 from etreplay.graph.model import Graph, Op
 from etreplay.measure import reference
+from etreplay.measure.held.plan import plan_holds
+from etreplay.measure.held.rows import add_held
 from etreplay.measure.host_time.original import gap_notices
 from etreplay.measure.host_time.whole_step import WholeStepTimer, why_no_whole_step
 from etreplay.measure.host_time.work import StepsWork, measure_host_work
@@ -20,11 +22,13 @@ from etreplay.measure.verify import Verifier
 from etreplay.memory.parts import with_measured_peak
 from etreplay.memory.plan import plan_memory
 from etreplay.program.codegen import failed_instruction
+from etreplay.program.holds import Holds
 from etreplay.program.model import Program
 from etreplay.results.model import ReferenceTurn, Result, StepTime
 from etreplay.runtime.profiling import attached_notices, lost_notices, profile_program
 from etreplay.runtime.runner import BlockRunner, Runner, left_eager
 from etreplay.runtime.timing import host_times, synchronize
+from etreplay.timeline.network import NetworkTimes
 from etreplay.torch_private.profiler import is_profiling
 from etreplay.trace.model import Trace
 
@@ -101,10 +105,10 @@ class StepTimer:
             # So short a step would show that the reference has filled the caches.
             self._run(1, "Warming up", lead_in=0)
 
-    def whole_step_timer(self) -> WholeStepTimer:
+    def whole_step_timer(self, holds: Holds | None = None) -> WholeStepTimer:
         trace, graph, runner, peers = self.trace, self.graph, self.runner, self.peers
         work = self._host_work or measure_host_work(trace, graph, runner.lowered, runner.inputs, peers)
-        return WholeStepTimer(trace, graph, runner, peers, self.loop, work)
+        return WholeStepTimer(trace, graph, runner, peers, self.loop, work, holds or Holds())
 
     def estimated_peak_bytes(self) -> int:
         """Summed over the ranks."""
@@ -158,13 +162,25 @@ def _add_whole_step(result: Result, timer: StepTimer) -> Program | None:
     result.original.no_host_time = why_no_whole_step(timer.trace, timer.graph, timer.peers)
     if result.original.no_host_time is not None:
         return None
-    whole = timer.whole_step_timer()
+    held = plan_holds(
+        timer.trace, timer.graph, timer.runner.lowered, timer.options, _network_us(result, timer)
+    )
+    whole = timer.whole_step_timer(held.holds)
     if timer.options.warmup:
         whole.warm_up()
     whole.time(timer.whole_steps)
     result.whole_step = whole.result()
+    add_held(result, timer.graph, held)
     result.warnings += gap_notices(timer.trace, timer.graph)
     return whole.program
+
+
+def _network_us(result: Result, timer: StepTimer) -> dict[int, float] | None:
+    if timer.options.network is None:
+        return None
+    network = NetworkTimes(timer.options.network)
+    result.warnings += network.notices(result.collectives)
+    return {row.node: network.time_us(row) for row in result.collectives}
 
 
 def _add_host_times(result: Result, graph: Graph, timer: StepTimer) -> None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import NamedTuple
 
 from etreplay.core.errors import ReplayError
 from etreplay.core.options import Options
 from etreplay.graph.model import Graph
 from etreplay.graph.select.descent import children_compute
+from etreplay.measure.held.choice import asked_for
 from etreplay.memory.peak import check_fits
 from etreplay.operators.resolve import Operators
 from etreplay.program.lowering.builder import Fixes
@@ -48,6 +50,7 @@ def find_working_program(
     """
     fixes = Fixes()
     for _ in range(_MOST_TRIALS):
+        fixes = replace(fixes, failed={**fixes.failed, **asked_for(graph, options)})
         program = lower(graph, placement, fixes)
         if not options.dry_run:
             check_fits(program, processes)

@@ -22,7 +22,7 @@ import torch
 
 from etreplay.core.collector import long_lived
 from etreplay.core.recorded import leaves
-from etreplay.program.instructions import CALL, HELPER, ISSUE, WAIT, Block, Instruction, Var
+from etreplay.program.instructions import CALL, HELPER, HOLD, ISSUE, WAIT, Block, Instruction, Var
 from etreplay.program.library import Streams
 from etreplay.torch_private import dispatcher
 
@@ -197,7 +197,7 @@ def _note(instruction: Instruction, defined: list[Var]) -> str:
         return ""
     if instruction.role == WAIT:
         return f"for node {', '.join(str(op.id) for op in instruction.awaited)}"
-    if instruction.role == HELPER:
+    if instruction.role in (HELPER, HOLD):
         return f"for node {node:d}"
     parts = [f"node {node:d}"]
     if module := instruction.op.site.module_path:

@@ -33,6 +33,7 @@ VIEW = "view"  # A recorded op that only makes a view, and that may therefore be
 HELPER = "helper"  # What the replay adds around an op, such as a stream switch or a copy of an argument.
 ISSUE = "issue"  # It starts a collective, and returns a handle.
 WAIT = "wait"  # It waits for handles.
+HOLD = "hold"  # It takes the recorded time of work that does not run.
 REGION = "region"  # A block that torch.compile compiles.
 GRAPH = "graph"  # A block that is captured as a CUDA graph.
 
@@ -126,6 +127,19 @@ class OpInfo:
         return describe_op(self.id, self.name, self.site.module_path, self.site.source)
 
 
+@dataclass(eq=False)
+class Hold:
+    """Kernels in a row on one stream, with the host's time around their launch. On a CPU, only the latter."""
+
+    op: OpInfo  # Work without an op has an id below zero.
+    after: int  # The id of the last op that began no later.
+    before_us: float
+    stream: int | None = None
+    busy_us: float = 0.0
+    blocks: bool = False  # The host waited for it.
+    after_us: float = 0.0
+
+
 @dataclass(eq=False, slots=True)
 class Instruction:
     """`results = function(*args, **kwargs)`, and then `del frees`. Vars may lie within lists of arguments.
@@ -147,6 +161,7 @@ class Instruction:
     body: Block | None = None  # For a region or a graph.
     needs_valid_data: bool = False  # It fails or crashes unless its inputs hold the right contents.
     exact: bool = False  # It depends on nothing that the trace lost, so it computes what the original did.
+    hold: Hold | None = None
 
     @property
     def defines(self) -> list[Var]:

@@ -3,7 +3,9 @@
 An exported script gets a copy of each one that it needs, so they use only torch and one another.
 """
 
+import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -30,6 +32,52 @@ def set_storage(tensor: torch.Tensor, source: torch.Tensor, *layout: Any) -> tor
 def wait_for(*works: Any) -> None:
     for work in works:
         work.wait()
+
+
+def stand_in(inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> "Pending":
+    """A collective without other ranks. It makes up what they would send, beside the caller's stream."""
+    fresh = [out for out in outputs if type(out) is torch.Tensor and not any(out is x for x in inputs)]
+    if not (fresh and fresh[0].is_cuda):
+        make_up(fresh)
+        return Pending()
+    current = torch.cuda.current_stream(fresh[0].device)
+    side = stream_beside(current)
+    side.wait_stream(current)
+    with torch.cuda.stream(side):
+        make_up(fresh)
+    return Pending(side.record_event())
+
+
+class Pending:
+    def __init__(self, *events: torch.cuda.Event) -> None:
+        self.events = events
+
+    def wait(self) -> None:
+        for event in self.events:
+            event.wait()
+
+
+@cache
+def stream_beside(stream: torch.cuda.Stream) -> torch.cuda.Stream:
+    return torch.cuda.Stream(stream.device)
+
+
+def make_up(tensors: list[torch.Tensor]) -> None:
+    """One copy fills each, from overlapping stretches of noise."""
+    for tensor in tensors:
+        if tensor.is_floating_point() and tensor.is_contiguous() and tensor.numel():
+            values, length = noise(tensor.dtype, tensor.device), math.gcd(tensor.numel(), 4096)
+            rows = tensor.numel() // length
+            shifted = values.as_strided((rows, length), (int(rows + length <= len(values)), 1))
+            tensor.view(rows, length).copy_(shifted)
+        else:
+            tensor.zero_()
+
+
+@cache
+def noise(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    values = torch.randn(1 << 18, generator=torch.Generator().manual_seed(0), device="cpu") * 0.02
+    return values.to(dtype).to(device)
 
 
 def mark_copy(on_gpu: torch.Tensor, on_host: torch.Tensor) -> torch.cuda.Event | None:

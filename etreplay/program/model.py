@@ -11,6 +11,7 @@ from etreplay.core.errors import require
 from etreplay.core.notice import Notice
 from etreplay.core.recorded import Allocation
 from etreplay.program.codegen import listing
+from etreplay.program.holds import Holds
 from etreplay.program.instructions import CALL, ISSUE, Block, Instruction, OpInfo, Storage
 from etreplay.program.placement import Placement
 from etreplay.results.model import Break, Plan
@@ -35,6 +36,7 @@ class Program(Block):
     not_captured: Mapping[int, str] = field(default_factory=dict)  # Ops that a run showed to synchronise.
     left_eager: frozenset[int] = frozenset()  # Ops that the original did not compile, so that no mode should.
     host_waits: Sequence[int] = ()  # The ops before which the original's host waited for its GPU, in order.
+    holds: Holds = field(default_factory=Holds)  # Only a whole step has any.
     plan: Plan = field(default_factory=lambda: Plan())  # What the passes have done so far.
     warnings: Sequence[Notice] = ()
 

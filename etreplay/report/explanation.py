@@ -132,7 +132,8 @@ def _describe_late_work(work: LateWork) -> str:
 
 
 def describe_what_if(what_if: WhatIf) -> str:
-    asked = " and ".join(f"{name}={factor:g}" for name, factor in what_if.factors.items())
+    changes = [f"{name}={factor:g}" for name, factor in what_if.factors.items()]
+    asked = " and ".join([*changes, *([f"network {what_if.network}"] if what_if.network else [])])
     if what_if.predicted_ms is None:
         return f"{asked}: withheld, since the timeline does not give the recorded step back"
     change = f"{what_if.predicted_ms / what_if.step_ms - 1:+.1%}"

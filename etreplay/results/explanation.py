@@ -73,6 +73,7 @@ class WhatIf:
     predicted_ms: float | None  # None if the timeline is too far off.
     factors: dict[str, float] = field(default_factory=dict)
     caveats: list[str] = field(default_factory=list)
+    network: str | None = None  # What `--network` was given.
 
 
 @dataclass(kw_only=True)

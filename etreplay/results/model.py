@@ -11,6 +11,8 @@ from etreplay.core.recorded import describe_site
 from etreplay.results.explanation import Explanation
 
 BENCHMARK = "ops"  # What `settings["benchmark"]` is in the result of `etreplay ops`.
+HELD_BY_REQUEST = "--hold names it"
+HELD_ALONE = "the other ranks are not replayed"  # Why a lone rank's collectives count as skipped.
 
 Scalar = bool | int | float | str | None
 Clock = Literal["host", "device"]
@@ -46,6 +48,8 @@ class Settings(TypedDict, total=False):
     subgraph: str | None
     ops: str
     skip: list[str]
+    hold: list[str]
+    network: str | None
     imports: list[str]
     trust_kernels: bool
     strict: bool
@@ -193,6 +197,7 @@ class WholeStep:
     page_fault_ms: float | None = None
     device_busy_ms: float | None = None  # How long the GPU had work.
     rank: int | None = None  # In a job, the one with the most host work, which these parts describe.
+    held_ms: float | None = None  # The part of it that is held work, and so no measurement.
 
 
 @dataclass
@@ -279,6 +284,7 @@ class OpRow:
     kept_bytes: int | None = None
     unknown_cost: bool | None = None  # `flops` and `bytes` may miss most of its work.
     critical: bool | None = None  # It lay on the original's critical path.
+    held_us: float | None = None  # It was skipped, and the whole step kept its stream busy for this long.
 
 
 @dataclass
@@ -393,6 +399,15 @@ class Result:
 def is_operator_benchmark(result: Result) -> bool:
     """The other kind of Result is a replay of a step. The rows of this kind are CallRows."""
     return result.settings.get("benchmark") == BENCHMARK
+
+
+def lost_ops(result: Result) -> list[Skip]:
+    """The skipped ops but a lone rank's collectives, which it could never run."""
+    return [skip for skip in result.coverage.skipped if skip.reason != HELD_ALONE]
+
+
+def held_ms(result: Result) -> float:
+    return (result.whole_step and result.whole_step.held_ms) or 0.0
 
 
 def site_texts(result: Result) -> dict[tuple[int, int | None], str]:

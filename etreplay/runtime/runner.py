@@ -13,6 +13,7 @@ from etreplay.core.options import Options
 from etreplay.memory.peak import peak_beyond_inputs
 from etreplay.memory.plan import counted_inputs
 from etreplay.program.codegen import generate
+from etreplay.program.holds import Holds
 from etreplay.program.instructions import ISSUE
 from etreplay.program.model import Program
 from etreplay.program.passes import FOR_INDUCTOR, MODES, run_passes
@@ -77,6 +78,10 @@ class Runner:
     def _prepare(self) -> Program:
         return run_passes(self.lowered, MODES["eager"])
 
+    def with_holds(self, holds: Holds) -> Program:
+        """Like `program`, for the whole step."""
+        return run_passes(replace(self.lowered, holds=holds), MODES["eager"])
+
     def step(self) -> None:
         self._code.function(self.inputs.tensors)
 
@@ -108,10 +113,16 @@ class BlockRunner(Runner):
             self._compiler = Compiler(self.inputs)
         self._flat = with_final_results(program) if options.verify else program
         try:
-            return self._link(self._flat)
+            program = self._link(self._flat)
         except BaseException:
             self.close()
             raise
+        self._captured_bytes = self._capturer.peak_bytes if self._capturer else None
+        return program
+
+    def with_holds(self, holds: Holds) -> Program:
+        """It has the same regions, and graphs of its own."""
+        return self._link(replace(self._flat, holds=holds, not_compiled=self.program.not_compiled))
 
     def _link(self, program: Program) -> Program:
         """Run the mode's passes, and give each block the function that runs it."""
@@ -126,7 +137,7 @@ class BlockRunner(Runner):
             self.warnings.append(_RECOMPILED)
 
     def _peak_beyond_inputs(self) -> int:
-        return self._capturer.peak_bytes if self._capturer else super()._peak_beyond_inputs()
+        return super()._peak_beyond_inputs() if self._captured_bytes is None else self._captured_bytes
 
     def verify(self, verification: Verification) -> None:
         """Compare this mode's values with eager mode's."""

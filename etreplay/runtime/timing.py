@@ -10,9 +10,13 @@ import torch
 
 from etreplay.core.collector import collector_paused
 from etreplay.program.codegen import generate
+from etreplay.program.holds import Pace
 from etreplay.program.instructions import WAIT, Instruction
 from etreplay.program.model import Program
 from etreplay.runtime.inputs import Inputs
+from etreplay.torch_private.spinning import keep_stream_busy
+
+_PACE_CYCLES = 4_000_000  # About two milliseconds.
 
 
 def time_once(run: Callable[[], object], devices: list[torch.device]) -> float:
@@ -32,6 +36,29 @@ def time_once(run: Callable[[], object], devices: list[torch.device]) -> float:
     end.record(stream)
     synchronize(gpus)
     return start.elapsed_time(end)
+
+
+def measure_pace(device: torch.device, load: Callable[[], object]) -> Pace:
+    """A GPU's clock changes with its load, so this is taken beside a step."""
+    load()
+    if device.type != "cuda":
+        return Pace()
+
+    def timed(cycles: int, count: int) -> tuple[float, float]:
+        """The GPU's and the host's microseconds for each of `count` launches that wait in a queue."""
+        keep_stream_busy(_PACE_CYCLES)
+        start, start_ns = side.record_event(torch.cuda.Event(enable_timing=True)), time.perf_counter_ns()
+        for _ in range(count):
+            keep_stream_busy(cycles)
+        host_us = (time.perf_counter_ns() - start_ns) / 1e3
+        (end := side.record_event(torch.cuda.Event(enable_timing=True))).synchronize()
+        return start.elapsed_time(end) * 1e3 / count, host_us / count
+
+    with torch.cuda.stream(side := torch.cuda.Stream(device)):
+        long_us = median(timed(_PACE_CYCLES, 1)[0] for _ in range(3))
+        synchronize([device])
+        short_us, launch_us = map(min, zip(*(timed(1, 50) for _ in range(3)), strict=True))
+    return Pace(_PACE_CYCLES / (long_us - short_us), short_us, launch_us)
 
 
 def synchronize(devices: list[torch.device]) -> None:

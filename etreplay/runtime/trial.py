@@ -19,6 +19,7 @@ from etreplay.program.codegen import Writer
 from etreplay.program.inputs import placeholder
 from etreplay.program.instructions import CALL, ISSUE, Expected, Instruction, OpInfo, Storage, Var
 from etreplay.program.interpreter import Interpreter
+from etreplay.program.library import stand_in
 from etreplay.program.model import Program
 from etreplay.results.model import Mismatch, ScalarRow
 from etreplay.runtime.failures import is_fatal
@@ -71,7 +72,9 @@ class _Trial:
         self._program, self._fake = program, fake
         self._interpreter = Interpreter(program.inputs, inputs.tensors)
         # A GPU reports an op's error only when the host waits. That could deadlock with calls in flight.
-        communicates = any(each.role == ISSUE for each in program.instructions)
+        communicates = any(
+            each.role == ISSUE and each.function is not stand_in for each in program.instructions
+        )
         self._awaited_devices = (
             program.placement.devices if program.on_gpu and not (fake or communicates) else []
         )

@@ -14,7 +14,7 @@ from etreplay.timeline.build import build_timeline
 from etreplay.timeline.late import find_late_rank
 from etreplay.timeline.model import RankProfile
 from etreplay.timeline.steps import chosen_step
-from etreplay.timeline.what_if import Predictor
+from etreplay.timeline.what_if import CollectiveTimes, Predictor
 
 _STALLED_SHARE = 0.05
 
@@ -41,16 +41,19 @@ def accounts_of(profiles: Sequence[RankProfile]) -> list[Account]:
 
 @collector_paused()
 def explain(
-    profiles: Sequence[RankProfile], factors: Mapping[str, float] | None = None, job_name: str = ""
+    profiles: Sequence[RankProfile],
+    factors: Mapping[str, float] | None = None,
+    job_name: str = "",
+    network: CollectiveTimes | None = None,
 ) -> Explained:
-    """`factors` are those of a what-if."""
+    """`factors` and `network` are those of a what-if."""
     accounts = accounts_of(profiles)
     chosen = {each.profile.rank: step for each in accounts if (step := _chosen(each))}
-    if not (factors or _can_explain(accounts)):
+    if not (factors or network or _can_explain(accounts)):
         return Explained(None, chosen, [])
     predictor = Predictor(required(accounts, job_name))
     found = Explanation([each.activity() for each in accounts])
-    found.what_if = predictor.what_if(factors) if factors else None
+    found.what_if = predictor.what_if(factors or {}, network) if factors or network else None
     found.timeline_error, found.savings = predictor.error, predictor.savings()
     if late := find_late_rank(accounts):
         found.late_rank, found.late_by_ms, found.late_work = late

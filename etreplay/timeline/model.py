@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from etreplay.core.errors import require
 from etreplay.core.recorded import NO_SITE, CallSite, KernelKey
 from etreplay.core.text import excerpt
-from etreplay.trace.events import Events
+from etreplay.trace.events import Events, RuntimeCall
 
 Kind = Literal[
     "host",  # Python, and beside a GPU the ops and their launches.
@@ -58,6 +58,7 @@ class Span:
     place: Place = NOWHERE
     after: "list[tuple[Span, Reason]]" = field(default_factory=list)
     is_leftover: bool = False  # It was launched before the profile began.
+    launch: RuntimeCall | None = None
 
     @property
     def length_us(self) -> float:

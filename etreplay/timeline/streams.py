@@ -122,6 +122,7 @@ class Streams:
             self.spans += [waiting, last]
         elif is_transfer(kernel.name):
             first.kind = "collective"
+        first.launch = last.launch = call
         return Work(kernel, call, launched_us, first, last, previous)
 
 

@@ -1,12 +1,14 @@
 """The step if some of its parts were faster or slower."""
 
 import re
-from collections import Counter
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import translate
 from functools import cache, cached_property
 from glob import escape
 from math import inf
+from typing import NamedTuple
 
 from etreplay.core.errors import InputError
 from etreplay.core.options import check_factors
@@ -28,6 +30,13 @@ _NOTABLE_SHARE = 0.05  # Of the step.
 _SLOWED = 1.02  # A profiled step that is longer than the unprofiled one by less may be so by chance.
 _SHORT_US = 200.0  # Longer work of the host's may be a sleep or a read, which no profiler lengthens.
 _FIRST_SHARE, _MOST_SHARE, _MOST_TRIES = 0.01, 0.75, 4  # Of that work, what may be the profiler's.
+
+
+class CollectiveTimes(NamedTuple):
+    """Those on another network."""
+
+    name: str
+    calls: Mapping[tuple[int, int], tuple[int, float]]  # By rank and node: the id and the time of its op.
 
 
 class Predictor:
@@ -55,20 +64,22 @@ class Predictor:
             default=0.0,
         )
 
-    def what_if(self, factors: Mapping[str, float]) -> WhatIf:
+    def what_if(self, factors: Mapping[str, float], network: CollectiveTimes | None = None) -> WhatIf:
         """Raises InputError for a glob that matches nothing."""
         check_factors(factors)
         changed = {name: self._matching(name) for name in factors}
-        found = WhatIf(self.step_us / 1e3, None, dict(factors))
+        found = WhatIf(self.step_us / 1e3, None, dict(factors), network=network and network.name)
         if abs(self.error) > MOST_ERROR:
             return found
-        found.predicted_ms = (
-            self._predicted_us([(changed[name], factor) for name, factor in factors.items()]) / 1e3
-        )
+        given_us = self._given_us(network) if network else {}
+        changes = [(changed[name], factor) for name, factor in factors.items()]
+        found.predicted_ms = self._predicted_us(changes, given_us) / 1e3
         found.caveats = [
             f"The profile shows no time for `{name}`." for name, own in changed.items() if not own
         ]
-        found.caveats += self._caveats()
+        found.caveats += self._caveats(has_network=bool(given_us))
+        if network and (kept := len(self._matching("network")) - len(given_us)) > 0:
+            found.caveats.append(f"{kept:,} transfer(s) of unknown size keep their recorded time.")
         return found
 
     def savings(self) -> list[Saving]:
@@ -94,9 +105,28 @@ class Predictor:
             if saved_us[name] >= _LEAST_SAVING * self.step_us
         ]
 
-    def _predicted_us(self, changes: list[tuple[list[int], float]]) -> float:
+    def _given_us(self, network: CollectiveTimes) -> dict[int, float]:
+        """By position. A call's kernels share its time."""
+        spans, calls = self._timeline.spans, defaultdict(list)
+        for at in self._matching("network"):
+            if (launch := spans[at].launch) and (call := network.calls.get((spans[at].rank, launch.node))):
+                steps = self._timeline.ranks[spans[at].rank].steps
+                step = bisect_right(steps, launch.start_us, key=lambda each: each.host_start_us)
+                calls[spans[at].rank, step, call].append(at)
+        if not calls:
+            raise InputError(
+                "--network: the profile shows no transfer of known size whose time could change. For a "
+                "recording under the fake process group, pass --network to a replay."
+            )
+        return {at: call[1] / len(own) for (_, _, call), own in calls.items() for at in own}
+
+    def _predicted_us(
+        self, changes: list[tuple[list[int], float]], given_us: Mapping[int, float] = {}
+    ) -> float:
         lengths_us, unchanged_us = self._unprofiled
-        lengths_us = lengths_us.copy()
+        lengths_us = (
+            [given_us.get(at, us) for at, us in enumerate(lengths_us)] if given_us else lengths_us.copy()
+        )
         for positions, factor in changes:
             for position in positions:
                 lengths_us[position] /= factor
@@ -167,12 +197,16 @@ class Predictor:
 
         return lambda span: bool(matches(span.name)) or is_within(span.rank, span.place)
 
-    def _caveats(self) -> list[str]:
+    def _caveats(self, has_network: bool) -> list[str]:
         steps_us = [self._slowest.parts_us(step) for step, _ in self._slowest.typical]
         least_us = _NOTABLE_SHARE * self._profiled_us
-        return [text for part, text in _CAVEATS.items() if any(parts[part] > least_us for parts in steps_us)]
+        notable = [part for part in _CAVEATS if any(parts[part] > least_us for parts in steps_us)]
+        if has_network and "collective" in notable:
+            return [_NO_WAITING, *(_CAVEATS[part] for part in notable if part != "collective")]
+        return [_CAVEATS[part] for part in notable]
 
 
+_NO_WAITING = "Without the other ranks' files, no time is left for waiting for them."
 _CAVEATS = {
     "collective": "Without the other ranks' files, a collective's time includes waiting for them, which is "
     "taken to change only with `network`.",

@@ -313,6 +313,11 @@ class Trace:
         """The type of device that a profile shows to have been used."""
         return self.baseline.accelerator if self.baseline else None
 
+    @property
+    def has_fake_ranks(self) -> bool:
+        """It was recorded alone, under torch's fake process group."""
+        return bool(self.groups) and all("fake" in group.backend for group in self.groups)
+
     def copy(self) -> "Trace":
         """A copy with nodes of its own, which the caller may change."""
         copies = {node: copy(node) for node in self.nodes}

@@ -12,7 +12,7 @@ import torch
 
 from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
-from etreplay.program.lowering.lower import for_planning, lower
+from etreplay.program.lowering.lower import lower
 from etreplay.program.passes import MODES, run_passes
 from etreplay.program.placement import Placement
 from etreplay.trace.job import open_job
@@ -31,9 +31,7 @@ def printed(path):
     parts = [f"{graph}\n"]
     for mode, device in runs:
         with torch.no_grad():
-            program = run_passes(
-                lower(graph, Placement(graph.devices, device), issuer=for_planning), MODES[mode]
-            )
+            program = run_passes(lower(graph, Placement(graph.devices, device)), MODES[mode])
         notes = [*program.plan.get("summary", ())]
         notes += [
             f"Break at node {each['node']}: {each['reason']}" for each in program.plan.get("breaks", ())

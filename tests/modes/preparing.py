@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from benchmarks.prepared import tried
 from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
-from etreplay.program.lowering.lower import for_planning, lower
+from etreplay.program.lowering.lower import lower
 from etreplay.program.placement import Placement
 from etreplay.results.model import Verification
 from etreplay.runtime.runner import BlockRunner
@@ -22,7 +22,7 @@ def graph_of(path, **options):
 
 def on_cuda(graph):
     """A program that can be planned on any machine, with its collectives."""
-    return lower(graph, Placement(graph.devices, torch.device("cuda", 0)), issuer=for_planning)
+    return lower(graph, Placement(graph.devices, torch.device("cuda", 0)))
 
 
 def cuda_program(path, **options):

@@ -6,10 +6,8 @@ Bandwidths are defined as in nccl-tests. Matrix, convolution, attention and recu
 from collections import defaultdict
 from dataclasses import dataclass
 
+from etreplay.core.collectives import bus_bytes
 from etreplay.results.model import CollectiveRow, OpRow, Result
-
-# Each rank already holds one of the n chunks, so only the others cross a link.
-_CHUNKED = frozenset({"all_gather", "reduce_scatter", "gather", "scatter", "all_to_all"})
 
 
 def fill_bandwidth(result: Result) -> None:
@@ -23,16 +21,8 @@ def _bandwidths(row: CollectiveRow, time_us: float | None) -> tuple[float | None
     if not time_us or not row.bytes or row.kind == "barrier":
         return None, None
     bytes_per_gbps = time_us * 1e3
-    return row.bytes / bytes_per_gbps, _bus_bytes(row) / bytes_per_gbps
-
-
-def _bus_bytes(row: CollectiveRow) -> float:
-    ranks = max(len(row.group), 1)
-    if row.kind == "all_to_all" and row.sent_bytes is not None:
-        return row.sent_bytes
-    if row.kind == "all_reduce":
-        return row.bytes * 2 * (ranks - 1) / ranks
-    return row.bytes * (ranks - 1) / ranks if row.kind in _CHUNKED else row.bytes
+    on_bus = bus_bytes(row.kind, row.bytes, max(len(row.group), 1), row.sent_bytes)
+    return row.bytes / bytes_per_gbps, on_bus / bytes_per_gbps
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,11 @@
 """A replay beside the original run: how much of it was replayed, and whether on the same hardware."""
 
-import re
 from statistics import fmean
 
-from etreplay.results.model import Result
+from etreplay.core.host import DEVICE_TYPE, are_different_devices
+from etreplay.results.model import HELD_ALONE, Result, lost_ops
 
 _MIN_LINKED = 0.95  # If fewer ops are found in the profile, the others would look like time outside ops.
-_DEVICE_TYPE = re.compile(r"(cpu|cuda)(:\d+)?")
 
 
 def replay_ms(result: Result) -> float | None:
@@ -45,40 +44,43 @@ def outside_ops_us(result: Result) -> float | None:
     return max(step_ms * 1e3 - fmean(inside_us.values()), 0.0)
 
 
-def coverage_by_time(result: Result) -> float | None:
-    """The share of the original's op time that belongs to ops which replayed."""
-    total_us = sum(op.original_us or 0.0 for op in result.ops)
-    skipped_us = [
-        op.original_us for op in result.ops if op.status == "skipped" and op.original_us is not None
-    ]
-    if not total_us or (result.coverage.skipped and not skipped_us):
+def coverage_by_time(result: Result, with_held: bool = False) -> float | None:
+    """The share of the original's op time that belongs to ops which replayed, or were held if that counts.
+
+    A lone rank's collectives are no part of it.
+    """
+    alone = {skip.node for skip in result.coverage.skipped if skip.reason == HELD_ALONE}
+    ops = [op for op in result.ops if not (op.kind == "collective" and op.node in alone)]
+    total_us = sum(op.original_us or 0.0 for op in ops)
+    skipped = [op for op in ops if op.status == "skipped" and op.original_us is not None]
+    if not total_us or (lost_ops(result) and not skipped):
         return None
-    return 1 - sum(skipped_us) / total_us
+    return 1 - sum(op.original_us or 0.0 for op in skipped if not (with_held and op.held_us)) / total_us
 
 
-def share_that_ran(result: Result) -> float | None:
+def share_that_ran(result: Result, with_held: bool = False) -> float | None:
     """The share of the original's work that replayed: by time if there is a profile, else by op count.
 
     None if the trace lacks work of unknown size.
     """
-    by_time, coverage = coverage_by_time(result), result.coverage
+    by_time, coverage = coverage_by_time(result, with_held), result.coverage
     if by_time is not None:
         return by_time
     if coverage.hidden_work or result.trace.salvaged:
         return None
-    return coverage.replayed / coverage.ops if coverage.ops else 1.0
+    return 1 - len(lost_ops(result)) / coverage.ops if coverage.ops else 1.0
 
 
 def hardware_difference(result: Result) -> str | None:
     """How the devices differ, or None if they are not known to."""
     original, replay = result.original.device, result.environment.get("device")
-    if original and replay and _are_different_devices(original, replay):
+    if original and replay and are_different_devices(original, replay):
         return f"The original ran on {original} and the replay on {replay}"
     # One op can lack kernel time on the same hardware, so look for a side that has none at all.
     timed = [op for op in result.ops if op.replay_us is not None and op.original_us is not None]
     was_gpu = any(op.original_clock == "device" for op in timed)
     is_gpu = any(op.clock == "device" for op in timed)
-    if was_gpu != is_gpu and (not original or _DEVICE_TYPE.fullmatch(original)):
+    if was_gpu != is_gpu and (not original or DEVICE_TYPE.fullmatch(original)):
         original, replay = ("a GPU", "the CPU") if was_gpu else ("the CPU", "a GPU")
         return f"The original ran on {original} and the replay on {replay}"
     return None
@@ -90,13 +92,3 @@ def thread_difference(result: Result) -> str | None:
         return None
     threads = "thread" if original == 1 else "threads"
     return f"The original used {original} CPU {threads} and the replay {replay}"
-
-
-def _are_different_devices(first: str, second: str) -> bool:
-    first, second = (" ".join(name.lower().split()) for name in (first, second))
-    kinds = [_DEVICE_TYPE.fullmatch(name) for name in (first, second)]
-    if kinds[0] and kinds[1]:
-        return kinds[0][1] != kinds[1][1]
-    # One name may say more than the other, but only in whole words: an A10 is no A100.
-    shorter, longer = sorted((first, second), key=len)
-    return not any(kinds) and not re.search(rf"(?<!\w){re.escape(shorter)}(?!\w)", longer)

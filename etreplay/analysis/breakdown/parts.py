@@ -11,14 +11,14 @@ from etreplay.operators.flops import is_memory_bound
 from etreplay.results.model import OpRow, Result
 
 # "operators" is compute and memory together, where no op has a time to tell them apart.
-Bound = Literal["host", "compute", "memory", "communication", "operators"]
+Bound = Literal["host", "compute", "memory", "communication", "operators", "held"]
 
 _SMALL_BYTES = 64 << 10  # On a CPU, calling an op on less takes about as long as its work, or longer.
 
 
 @dataclass(frozen=True)
 class StepParts:
-    """One rank's step. `between_us`, `communication_us` and `ops_us` add up to `total_us`."""
+    """One rank's step. `between_us`, `communication_us`, `ops_us` and `held_us` add up to `total_us`."""
 
     rank: int
     on_gpu: bool
@@ -27,11 +27,13 @@ class StepParts:
     communication_us: float  # Only what the step stood still for.
     ops_us: float
     ops: list[tuple[OpRow, float]]  # Each op's part of `ops_us`. Empty if they were not timed.
+    held_us: float = 0.0
 
     def by_bound(self) -> dict[Bound, float]:
         """Microseconds, the most first."""
         times: dict[Bound, float] = defaultdict(float)
         times["host"], times["communication"] = self.between_us, self.communication_us
+        times["held"] = self.held_us
         times["operators"] = 0.0 if self.ops else self.ops_us
         for op, time_us in self.ops:
             times[bound_of(op, self.on_gpu)] += time_us
@@ -53,6 +55,8 @@ def step_parts(result: Result, *, whole: bool = True) -> StepParts | None:
     total_us = ((whole_step or result.step).median_ms or 0.0) * 1e3
     if not total_us:
         return None
+    held_us = (whole_step.held_ms or 0.0) * 1e3 if whole_step else 0.0
+    own_us = total_us - held_us
     rank = slowest_rank(result) if whole_step is None or whole_step.rank is None else whole_step.rank
     on_gpu = result.settings.get("device") == "cuda" or any(op.clock == "device" for op in result.ops)
     clock = "device" if on_gpu else "host"
@@ -63,11 +67,11 @@ def step_parts(result: Result, *, whole: bool = True) -> StepParts | None:
     ]
     timed_us = sum(time_us for _, time_us in timed)
     collectives = [row for row in result.collectives if row.rank == rank]
-    exposed_us = min(sum(row.exposed_us or 0.0 for row in collectives), total_us)
+    exposed_us = min(sum(row.exposed_us or 0.0 for row in collectives), own_us)
     if timed_us and all(row.exposed_us is None for row in collectives):
         # Within a CUDA graph nothing can time a wait, so they get what the ops leave, up to their latency.
-        exposed_us = min(sum(row.replay_us or 0.0 for row in collectives), max(total_us - timed_us, 0.0))
-    ops_us = total_us - exposed_us
+        exposed_us = min(sum(row.replay_us or 0.0 for row in collectives), max(own_us - timed_us, 0.0))
+    ops_us = own_us - exposed_us
     if on_gpu:
         busy_ms = result.whole_step.device_busy_ms if result.whole_step else None
         # The GPU is busy while it communicates too, and less than its kernels add up to if they overlap.
@@ -76,7 +80,9 @@ def step_parts(result: Result, *, whole: bool = True) -> StepParts | None:
     elif whole_step:
         ops_us = max(ops_us - ((whole_step.host_ms or 0.0) + (whole_step.page_fault_ms or 0.0)) * 1e3, 0.0)
     shares = [(op, time_us / timed_us * ops_us) for op, time_us in timed]
-    return StepParts(rank, on_gpu, total_us, total_us - exposed_us - ops_us, exposed_us, ops_us, shares)
+    return StepParts(
+        rank, on_gpu, total_us, own_us - exposed_us - ops_us, exposed_us, ops_us, shares, held_us
+    )
 
 
 def bound_of(op: OpRow, on_gpu: bool) -> Bound:

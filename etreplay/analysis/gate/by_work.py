@@ -16,7 +16,7 @@ from etreplay.analysis.stats import Gate, Verdict, threshold_text
 from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
 from etreplay.core.text import first_few
-from etreplay.results.model import Result, is_operator_benchmark
+from etreplay.results.model import Result, is_operator_benchmark, lost_ops
 
 FIGURE_TITLES: dict[FigureName, str] = {
     "flops": "FLOPs",
@@ -162,6 +162,6 @@ def _unseen(base: Result, new: Result) -> list[str]:
     ]
     if any(each.memory.lower_bound or each.trace.inferred_dataflow for each in (base, new)):
         unseen.append("A tensor that is kept longer than it is needed. `etreplay record` would save that.")
-    if skipped := len(new.coverage.skipped):
+    if skipped := len(lost_ops(new)):
         unseen.append(f"The FLOPs within {skipped:,} op(s) that cannot run here, whose bytes are a guess.")
     return unseen

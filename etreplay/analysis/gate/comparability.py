@@ -10,7 +10,7 @@ from etreplay.analysis.stats import ADVISED_PROCESSES, MIN_PROCESSES, repeat_med
 from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
 from etreplay.core.text import first_few
-from etreplay.results.model import Result, site_texts
+from etreplay.results.model import Result, lost_ops, site_texts
 
 _NAMED_OPS = 5
 _MIN_COVERAGE = 0.8  # The share of the work that must replay for a verdict of `unchanged`.
@@ -118,12 +118,13 @@ def _setup(result: Result) -> dict[str, Any]:
     trace = {name: getattr(result.trace, name) for name in ("name", "digest", "world_size", "step")}
     environment: dict[str, Any] = dict(result.environment)
     variables = environment.pop("variables", {})
-    parts = {"trace": trace, "environment": environment, "env": variables, "settings": result.settings}
+    settings = {"hold": [], **result.settings}
+    parts = {"trace": trace, "environment": environment, "env": variables, "settings": settings}
     return {f"{part}.{name}": value for part, values in parts.items() for name, value in values.items()}
 
 
 def _lost_coverage(base: Result, new: Result) -> Notice | None:
-    before, after = (Counter(skip.name for skip in result.coverage.skipped) for result in (base, new))
+    before, after = (Counter(skip.name for skip in lost_ops(result)) for result in (base, new))
     if lost := after - before:
         sites = site_texts(new)
         first = {skip.name: sites.get((skip.rank, skip.node), "") for skip in reversed(new.coverage.skipped)}
@@ -135,12 +136,12 @@ def _lost_coverage(base: Result, new: Result) -> Notice | None:
         )
 
     # A different trace may rightly have fewer ops, so there the selection flags are compared too.
-    fewer = new.coverage.replayed < base.coverage.replayed
+    fewer = new.coverage.ops - after.total() < base.coverage.ops - before.total()
     same_trace = base.trace.digest == new.trace.digest
     narrowed = not same_trace and _is_narrower(new, base) and (fewer or new.coverage.partial)
     if narrowed or (same_trace and fewer):
         counts = f"{new.coverage.replayed:,} ops where the base replayed {base.coverage.replayed:,}"
-        advice = "Give both runs the same --ops, --subgraph, --skip, --step and --rank"
+        advice = "Give both runs the same --ops, --subgraph, --skip, --hold, --step and --rank"
         return Notice(
             "lost_coverage", f"Coverage fell: the new run left work out, replaying {counts}. {advice}."
         )

@@ -33,9 +33,8 @@ def host_change(base: Result, new: Result) -> HostChange | None:
     before, after = base.whole_step, new.whole_step
     if not (before and after and before.median_ms) or before.host_ms is None or after.host_ms is None:
         return None
-    exposed = [
-        whole.median_ms - (step.median_ms or 0) for whole, step in ((before, base.step), (after, new.step))
-    ]
+    sides = (before, base.step), (after, new.step)
+    exposed = [whole.median_ms - (whole.held_ms or 0) - (step.median_ms or 0) for whole, step in sides]
     rises_ms = [after.host_ms - before.host_ms, exposed[1] - exposed[0]]
     stopped_ms = 0.0
     if (recorded := _recorded_ms(base, new)) and recorded[0] != recorded[1]:  # They are two recordings.

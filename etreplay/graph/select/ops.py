@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from operator import attrgetter
 
 from etreplay.core.collectives import POINT_TO_POINT, Collective
@@ -92,13 +93,18 @@ def _within(label: Node, context: Context) -> Context:
     return Context(phase, (*context.scope[-15:], name))
 
 
+def _narrow(globs: tuple[str, ...]) -> tuple[str, ...]:
+    """Those that pick some ops out of a composite. One that fits all of torch's need open none."""
+    return tuple(glob for glob in globs if not fnmatchcase(traits.ATEN, glob))
+
+
 class Selector:
     """Turns outermost nodes into ops, whose arguments are still as recorded."""
 
     def __init__(self, trace: Trace, options: Options, opened: Iterable[int]) -> None:
         self._trace, self._options, self._failed = trace, options, frozenset(opened)
         self._operators = Operators(trace.recording.libraries if trace.recording else None)
-        self._descent = Descent(self._operators, options.skip, self._failed)
+        self._descent = Descent(self._operators, options.skip + _narrow(options.hold), self._failed)
         self._declared = rules.declared_collectives()
         self._scratch: set[tuple[int, int]] = set()
         self.receives = SizedReceives()

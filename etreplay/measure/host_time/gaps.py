@@ -1,13 +1,13 @@
 """The gaps between a profiled step's ops, measured in one way for the original and for its replay."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import inf
 from operator import itemgetter
 from typing import NamedTuple
 
 from etreplay.core.intervals import Interval, Intervals
-from etreplay.timeline.waits import Scope, Sync, find_syncs
+from etreplay.timeline.waits import Scope, Sync, find_syncs, full_queue_waits, is_blocking_copy
 from etreplay.trace.events import Events, ProfiledStep, last_end_us
 from etreplay.trace.model import LOADING_LABEL
 
@@ -38,6 +38,7 @@ class Gap(NamedTuple):
     optimizer_us: float = 0.0  # The part inside an optimizer's `step` or `zero_grad`.
     waits: tuple[Wait, ...] = ()  # Those for the GPU, in the gap and in the op.
     python_calls: int = 0  # How many the profiler noted in `before_us`.
+    runtime_us: float = 0.0  # What else the host did: calls into CUDA that did not block, and tracing Python.
 
 
 class HostWaits:
@@ -52,6 +53,16 @@ class HostWaits:
         on_gloo = [call for call in runtime if call.kernels and call.kernels[0].stream is None]
         self.transfers = [(call.start_us, last_end_us(call.kernels)) for call in on_gloo]
         self.in_runtime = [call[1:3] for call in runtime] + [sync[:2] for sync in self.syncs]
+        blocked = [sync[:2] for sync in self.syncs] + [
+            call[1:3] for call in runtime if is_blocking_copy(call)
+        ]
+        blocked += [(since_us, call.end_us) for call, since_us in full_queue_waits(events, -inf)]
+        self.blocked = Intervals(blocked)
+        self.launching = [
+            call
+            for call in events.runtime
+            if call.is_lost or (call.kernels and call.kernels[0].stream is not None)
+        ]
         labelled = [step for step in events.steps if step.number is not None]
         # A wait between two steps, as for an inference's result, holds the later one back just the same.
         ends_before_us = [-inf, *(step.end_us for step in labelled)]
@@ -73,12 +84,12 @@ def measure_gaps(
     step: ProfiledStep,
     host: HostWaits,
     syncs: Sequence[Sync],
-    ops: Sequence[int],
+    ops: Mapping[int, Interval],
     bounds: Interval,
     waiting: Collection[int],
     left_out: Iterable[Interval] = (),
 ) -> dict[int, Gap]:
-    """A gap for each of `ops` that is in the step, and for END. Those in `waiting` wait for a collective."""
+    """A gap for each of `ops`, which are in order, and for END. Those in `waiting` wait for a collective."""
     edges = sorted([*step.starts_us, *step.ends_us])
     labelled = [Intervals(step.calls_named(prefix)) for prefix in (LOADING_LABEL, _OPTIMIZER_LABEL)]
     not_host, transfers = Intervals([*step.untraced, *host.in_runtime, *left_out]), Intervals(host.transfers)
@@ -88,12 +99,10 @@ def measure_gaps(
     def host_us(start: float, end: float) -> float:
         return end - start - not_host.overlap_us(start, end)
 
-    spans, gaps, reached = step.spans() | {END: (bounds[1], bounds[1])}, {}, bounds[0]
-    awaited, next_sync = _Awaited(host.launches_us, ops, spans, bounds), bisect_left(sync_ends, bounds[0])
-    for op in (*ops, END):
-        if op not in spans:
-            continue
-        start, end = (max(time, reached) for time in spans[op])  # Ops of two threads may overlap.
+    gaps, reached, in_runtime = {}, bounds[0], Intervals(host.in_runtime)
+    awaited, next_sync = _Awaited(host.launches_us, ops, bounds), bisect_left(sync_ends, bounds[0])
+    for op, interval in (*ops.items(), (END, (bounds[1], bounds[1]))):
+        start, end = (max(time, reached) for time in interval)  # Ops of two threads may overlap.
         before_us = host_us(reached, start)
         # No profile shows a wait for gloo, but the thread wakes up as the transfer ends.
         woke_up = _count(transfer_ends, start - _WAKE_UP_US, start + _WAKE_UP_US)
@@ -112,7 +121,9 @@ def measure_gaps(
             for sync in syncs[first:next_sync]
         )
         python_calls = _count(step.python_calls, reached, start)
-        gaps[op] = Gap(before_us, labels, host_us(start, end), loading_us, optimizer_us, waits, python_calls)
+        runtime_us = max(in_runtime.overlap_us(reached, start) - host.blocked.overlap_us(reached, start), 0.0)
+        times_us = host_us(start, end), loading_us, optimizer_us
+        gaps[op] = Gap(before_us, labels, *times_us, waits, python_calls, runtime_us)
         reached = end
     return gaps
 
@@ -120,12 +131,10 @@ def measure_gaps(
 class _Awaited:
     """Finds the op that a sync waited for. Earlier steps are taken to have made this one's launches."""
 
-    def __init__(
-        self, launches_us: list[float], ops: Sequence[int], spans: dict[int, Interval], bounds: Interval
-    ) -> None:
+    def __init__(self, launches_us: list[float], ops: Mapping[int, Interval], bounds: Interval) -> None:
         self._first = bisect_left(launches_us, bounds[0])
         self._launches_us = launches_us[self._first : bisect_right(launches_us, bounds[1])]
-        self._starts = sorted((spans[op][0], op) for op in ops if op in spans) if self._launches_us else []
+        self._starts = sorted((start, op) for op, (start, _) in ops.items()) if self._launches_us else []
 
     def by(self, sync: Sync) -> tuple[int | None, int]:
         """The op, and how many steps back it ran."""

@@ -1,11 +1,12 @@
 """The original's gaps between the ops of a graph, or the reason why its profile cannot give them."""
 
-from collections import Counter
-from itertools import pairwise
+from collections import Counter, deque
+from itertools import count, pairwise
+from math import inf
 from statistics import fmean, median
 from typing import NamedTuple
 
-from etreplay.core.intervals import Interval
+from etreplay.core.intervals import Interval, Intervals
 from etreplay.core.notice import Notice
 from etreplay.graph.coverage import COMPILED_REGION
 from etreplay.graph.model import Graph
@@ -17,6 +18,7 @@ from etreplay.trace.model import STEP_LABEL, Node, Trace
 
 _LEAST_LINKED = 0.95  # An op that is not found in the profile would pass for the host's work.
 _UNEVEN = 1.03  # The mean step over the usual one, from which the difference matters.
+_MOST_BARE_LAUNCHES = 1 << 24  # Between two ops.
 _MOST_AUTOGRAD_NODES = 8  # For one op. A larger jump in their numbers comes from ops that were not selected.
 
 
@@ -101,7 +103,7 @@ def ops_with_hooks(graph: Graph) -> set[int]:
     """The ids of the ops that may have run Python within, as a checkpoint does for each saved tensor."""
     counts = autograd_nodes(graph)
     is_recomputed = any(counts[op.id] for op in graph.ops if op.context.phase == "backward")
-    return {op for op, count in counts.items() if count} if is_recomputed else set()
+    return {op for op, nodes in counts.items() if nodes} if is_recomputed else set()
 
 
 class OriginalSteps(NamedTuple):
@@ -132,9 +134,8 @@ def ops_after_waits(trace: Trace, graph: Graph) -> list[int]:
     if why_no_gaps(trace, graph) or not _has_syncs(trace):
         return []
     gaps = original_steps(trace, graph).kinds[0][0]
-    return sorted(
-        op for op, gap in gaps.items() if op != END and any(wait.inside is None for wait in gap.waits)
-    )
+    waited = (op for op, gap in gaps.items() if op != END and any(wait.inside is None for wait in gap.waits))
+    return sorted(op if op > 0 else op_before(op) + 1 for op in waited)
 
 
 def _has_syncs(trace: Trace) -> bool:
@@ -154,13 +155,53 @@ def _original_gaps(trace: Trace, graph: Graph) -> list[dict[int, Gap]]:
     return samples
 
 
-def _gaps(
-    step: ProfiledStep, host: HostWaits, syncs: list[Sync], graph: Graph, waiting: set[int]
-) -> dict[int, Gap]:
-    spans, ops = step.spans(), [op.id for op in graph.ops]
-    own = [spans[op] for op in ops if op in spans]
-    if not own:
-        return {}
+def profiled_work(trace: Trace, graph: Graph) -> dict[int, Interval]:
+    """When the host was in each op and bare launch, in the profiled step whose kernels the nodes have."""
+    assert trace.baseline is not None
+    host, found = HostWaits(trace.baseline.events), dict[int, Interval]()
+    starts_us = {op.id: op.node.timing.start_us for op in graph.ops if op.node.timing}
+    for runs in trace.baseline.profiled_steps:
+        step = max(
+            runs,
+            key=lambda run: sum(
+                starts_us.get(n) == us for n, us in zip(run.nodes, run.starts_us, strict=True)
+            ),
+        )
+        spans = step.spans()
+        if own := {op.id: spans[op.id] for op in graph.ops if op.id in spans}:
+            found |= _with_bare_launches(own, host, *_selection(step, spans, graph))
+    return found
+
+
+def op_before(bare_launch: int) -> int:
+    """The id of the op that it follows, or 0."""
+    return (END - 1 - bare_launch) // _MOST_BARE_LAUNCHES
+
+
+def _with_bare_launches(
+    ops: dict[int, Interval], host: HostWaits, bounds: Interval, left_out: list[Interval]
+) -> dict[int, Interval]:
+    """A launch outside all ops, as of a graph, gets an id below END that is the same in every step."""
+    covered = Intervals([*ops.values(), *left_out])
+    bare = deque(
+        call[1:3]
+        for call in host.launching
+        if bounds[0] <= call.start_us <= bounds[1] and not covered.holds(call.start_us)
+    )
+    found, previous = {}, 0
+    for op, interval in (*ops.items(), (END, (inf, inf))):
+        ids = count(END - 1 - previous * _MOST_BARE_LAUNCHES, -1)
+        while bare and bare[0] < interval:
+            found[next(ids)] = bare.popleft()
+        found[previous := op] = interval
+    del found[END]
+    return found
+
+
+def _selection(
+    step: ProfiledStep, spans: dict[int, Interval], graph: Graph
+) -> tuple[Interval, list[Interval]]:
+    """Its bounds, and the stretches within them that are no part of it."""
     labels = [label.id for label in graph.spans]
     if graph.step is None and graph.subgraph is None:
         labels = [
@@ -170,9 +211,21 @@ def _gaps(
     for stretch in graph.stretches:
         if linked := [spans[node.id] for node in stretch if node.id in spans]:
             selected.append((linked[0][0], linked[-1][1]))
-    bounds = min(start for start, _ in own + selected), max(end for _, end in own + selected)
+    every = [*selected, *(spans[op.id] for op in graph.ops if op.id in spans)]
+    if graph.step is None and graph.subgraph is None:  # Its launches may lie outside all its ops.
+        every += [(min(step.starts_us), max(step.ends_us))] * bool(graph.missing)
+    bounds = min(start for start, _ in every), max(end for _, end in every)
+    return bounds, [(end, start) for (_, end), (start, _) in pairwise(selected) if end < start]
 
-    left_out: list[Interval] = [(end, start) for (_, end), (start, _) in pairwise(selected) if end < start]
+
+def _gaps(
+    step: ProfiledStep, host: HostWaits, syncs: list[Sync], graph: Graph, waiting: set[int]
+) -> dict[int, Gap]:
+    spans = step.spans()
+    if not (ops := {op.id: spans[op.id] for op in graph.ops if op.id in spans}):
+        return {}
+    bounds, left_out = _selection(step, spans, graph)
+    ops = _with_bare_launches(ops, host, bounds, left_out)
     # Fused kernels leave no node, but they are no work of the host's.
     fused = [
         spans[each.node] for each in graph.missing if each.name == COMPILED_REGION and each.node in spans

@@ -11,8 +11,8 @@ import torch
 from torch.profiler import record_function
 
 from etreplay.measure.host_time.gaps import END, Gap, HostWaits, measure_gaps
-from etreplay.measure.host_time.spend import spin
 from etreplay.program.codegen import generate
+from etreplay.program.holds import spin
 from etreplay.program.instructions import CALL, ISSUE, WAIT, Instruction
 from etreplay.program.model import Program
 from etreplay.runtime.profiling import Call, calls_of, profiling
@@ -68,9 +68,9 @@ def own_gaps(
     for calls, ids in alike or [(first, [owner or 0 for owner in owners])]:
         nodes = dict.fromkeys(calls, 0) | dict(zip(_outermost(calls), ids, strict=True))
         bounds = calls[0].start_us, calls[0].end_us
-        gaps = measure_gaps(
-            profile.profiled_step(nodes), host, host.syncs_within(bounds), ops, bounds, waiting
-        )
+        spans = (step := profile.profiled_step(nodes)).spans()
+        timed = {op: spans[op] for op in ops if op in spans}
+        gaps = measure_gaps(step, host, host.syncs_within(bounds), timed, bounds, waiting)
         found.append({op: gap._replace(before_us=gap.before_us - pauses_us[op]) for op, gap in gaps.items()})
     return found, typical_costs(costs)
 

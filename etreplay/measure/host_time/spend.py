@@ -3,16 +3,19 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from time import perf_counter_ns
 from typing import NamedTuple
 
 import torch
 
 from etreplay.measure.host_time.gaps import END, Wait
+from etreplay.measure.host_time.original import op_before
+from etreplay.operators.resolve import Operator
+from etreplay.program.holds import spin
 from etreplay.program.inputs import placeholder
 from etreplay.program.instructions import CALL, GRAPH, HELPER, VIEW, WAIT, Instruction, OpInfo, helper
 from etreplay.program.model import Program
 
+_NO_OP = OpInfo(0, "", Operator("", "", ()))
 _SHORTEST_US = 20.0  # Less is put off to a later op, since each call of `spin` has a cost of its own.
 _MOST_CREDIT_US = 200.0  # Negative host work is set against later gaps, but no more than this.
 _MODEL_CALL_US = 1000.0  # Python takes up to this long to enter or leave a model. No label marks that time.
@@ -27,6 +30,7 @@ class HostWork(NamedTuple):
     loading_us: float = 0.0  # Inside a DataLoader.
     optimizer_us: float = 0.0  # Inside an optimizer's `step` or `zero_grad`.
     waits: tuple[Wait, ...] = ()
+    profiled_us: float = 0.0  # In place of `us` before held work, which is all as the original had it.
 
 
 class Events:
@@ -55,7 +59,7 @@ def spend_host_time(program: Program, work: Sequence[HostWork], events: Events |
         placed[place].append(each)
     instructions, owed_us, waits = [], 0.0, Waits(program, events or Events())
     for place in (*program.instructions, None):
-        op = (place or program.instructions[-1]).op
+        op = place.op if place else next((each.op for each in program.instructions[-1:]), _NO_OP)
         for each in placed.get(place, ()):
             owed_us += each.us
             for wait in each.waits:
@@ -81,19 +85,13 @@ def _spin(op: OpInfo, time_us: float) -> Instruction:
     return helper(op, spin, round(time_us, 1))
 
 
-def spin(time_us: float) -> None:
-    """Keeps the host busy, as the original's own code did. A sleep would be far too coarse."""
-    end = perf_counter_ns() + int(time_us * 1e3)
-    while perf_counter_ns() < end:
-        pass
-
-
 def _kept(program: Program, work: Sequence[HostWork]) -> Iterator[tuple[Instruction | None, HostWork]]:
     """The work that the mode keeps, each with the instruction that it comes before; None for the end."""
     places: dict[int, Instruction] = {}
     blocks: list[range] = []  # The node ids from each block's first op to its last.
     for outer in program.instructions:
-        inner = [each for each in (outer.body.walk() if outer.body else [outer]) if _has_gap_before(each)]
+        inner = [each for each in outer.body.walk() if not each.hold] if outer.body else [outer]
+        inner = list(filter(_has_gap_before, inner))
         for each in inner:
             places.setdefault(each.op.id, outer)
         if outer.body and (ids := [each.op.id for each in inner]):
@@ -103,9 +101,11 @@ def _kept(program: Program, work: Sequence[HostWork]) -> Iterator[tuple[Instruct
         """Whether the gaps around the op are the model's own Python, and not such work as logging."""
         return bool(places[node].body) or places[node].op.phase in ("backward", "optimizer")
 
+    held = {each.op.id for each in program.instructions if each.hold}
+    held |= {END} if work[1:] and work[-2].node in held else set()
     previous, pending = END, []
     for item in work:
-        pending.append(item)
+        pending.append(item._replace(us=item.profiled_us) if item.node in held else item)
         if (node := item.node) not in places and node != END:  # A view, or an op that does not run.
             continue
         is_inside = any(previous in block and node in block for block in blocks)
@@ -141,11 +141,14 @@ class Waits:
     def __init__(self, program: Program, events: Events) -> None:
         self._program, self._events = program, events
         self._passed: set[int] = set()
+        # An op makes its own waits if it runs, or if its kernels are held.
+        self._absent = program.skipped.keys() - {each.op.id for each in program.holds.items if each.blocks}
         self._followed: dict[Instruction, list[int]] = defaultdict(list)
         last = _last_instructions(program) if events.ops and program.on_gpu else {}
         for op in sorted(events.ops):
             # An op that does not run here launches nothing, so the one before it stands in.
-            if earlier := [node for node in last if node <= op]:
+            latest = op if op > 0 or op in last else op_before(op)
+            if earlier := [node for node in last if node == latest or 0 < node < latest]:
                 self._followed[last[max(earlier)]].append(op)
 
     def after(self, instruction: Instruction) -> Iterator[Instruction]:
@@ -156,7 +159,7 @@ class Waits:
 
     def making(self, wait: Wait, place: OpInfo) -> Instruction | None:
         program = self._program
-        if not program.on_gpu or (wait.inside is not None and wait.inside not in program.skipped):
+        if not program.on_gpu or (wait.inside is not None and wait.inside not in self._absent):
             return None
         if wait.scope == "device":
             return helper(place, wait_for_device)

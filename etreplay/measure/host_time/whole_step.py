@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from statistics import median
 
@@ -18,11 +19,12 @@ from etreplay.measure.host_time.work import StepsWork
 from etreplay.measure.loop import Loop
 from etreplay.measure.peers import Peers
 from etreplay.program.codegen import generate
+from etreplay.program.holds import Holds
 from etreplay.program.passes import MODES, run_passes
 from etreplay.results.model import WholeStep
 from etreplay.runtime.profiling import device_busy_us
 from etreplay.runtime.runner import Runner
-from etreplay.runtime.timing import synchronize
+from etreplay.runtime.timing import measure_pace, synchronize
 from etreplay.torch_private.profiler import is_profiling
 from etreplay.trace.model import Trace
 
@@ -42,8 +44,20 @@ class WholeStepTimer:
     """Every rank must make one, and call it as the others do."""
 
     def __init__(
-        self, trace: Trace, graph: Graph, runner: Runner, peers: Peers, loop: Loop, work: StepsWork
+        self,
+        trace: Trace,
+        graph: Graph,
+        runner: Runner,
+        peers: Peers,
+        loop: Loop,
+        work: StepsWork,
+        holds: Holds,
     ) -> None:
+        program = runner.program
+        if peers.combine([bool(holds)], "max")[0]:
+            pace = measure_pace(runner.lowered.placement.target, runner.step)
+            program = runner.with_holds(replace(holds, pace=pace))
+            loop = Loop(program, runner.inputs, peers)
         self._runner, self._peers, self._loop = runner, peers, loop
         self._samples_ms: list[float] = []
         self._fault_samples_ms: list[float] = []
@@ -52,7 +66,7 @@ class WholeStepTimer:
 
         events = Events([wait for kind in work for each in kind for wait in each.waits])
         programs = [
-            spend_host_time(without_absent_waits(runner.program, {each.node for each in kind}), kind, events)
+            spend_host_time(without_absent_waits(program, {each.node for each in kind}), kind, events)
             for kind in work
         ]
         self.program = programs[0]

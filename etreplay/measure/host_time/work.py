@@ -3,6 +3,7 @@
 That difference takes out the profiler's cost, and the calls and frees that a replay pays for anyway.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from statistics import median
@@ -73,7 +74,8 @@ def without_python_tracing(original: Sequence[Gaps], on_gpu: bool) -> Sequence[G
     def corrected(gap: Gap) -> Gap:
         left = max(1 - call_us * gap.python_calls / gap.before_us, 0.0) if gap.before_us > 0 else 0.0
         times = {name: getattr(gap, name) * left for name in ("before_us", "loading_us", "optimizer_us")}
-        return gap._replace(waits=_scaled(gap.waits, left), **times)
+        tracing_us = gap.before_us - times["before_us"]
+        return gap._replace(waits=_scaled(gap.waits, left), runtime_us=gap.runtime_us + tracing_us, **times)
 
     return [{node: corrected(gap) for node, gap in step.items()} for step in original]
 
@@ -101,7 +103,7 @@ def host_work(
 ) -> list[HostWork]:
     """The host's work before each op, in the original's step with the median total.
 
-    `autograd_counts` lists the ops in order, each with the nodes that it adds to autograd's graph. `small`
+    `autograd_counts` has the nodes that each op adds to autograd's graph. `small`
     and `hooked` are from `small_ops` and `ops_with_hooks`. The two sides have each profiled step's gaps.
     """
     autograd_us = {op: count * costs.autograd_us for op, count in autograd_counts.items()} | {END: 0.0}
@@ -110,8 +112,8 @@ def host_work(
     own = {node: gap._replace(op_us=gap.op_us + autograd_us.get(node, 0.0)) for node, gap in own.items()}
     steps = []
     for gaps in original:
-        nodes = [node for node in autograd_us if node in gaps]
-        slowdowns, inside_us = _slowdowns(nodes, gaps, own, small - hooked), dict(autograd_us)
+        nodes = sorted(gaps, key=lambda node: node == END)
+        slowdowns, inside_us = _slowdowns(nodes, gaps, own, small - hooked), defaultdict(float, autograd_us)
         for node in small & hooked & gaps.keys() & own.keys():  # What they took longer went to the hooks.
             inside_us[node] += min(max(gaps[node].op_us / slowdowns[node] - own[node].op_us, 0.0), _LONG_US)
         work = (_beyond(node, gaps[node], own.get(node), slowdowns[node], costs.label_us) for node in nodes)
@@ -127,7 +129,8 @@ def _typical(gaps: list[Gap]) -> Gap:
 def _beyond(node: int, theirs: Gap, ours: Gap | None, slowdown: float, label_us: float) -> HostWork:
     ours, scale = ours or _NO_GAP, 1 / slowdown if theirs.before_us <= _LONG_US else 1.0
     time_us = theirs.before_us * scale - ours.before_us - label_us * (theirs.labels - ours.labels)
-    return HostWork(node, time_us, theirs.loading_us, theirs.optimizer_us, _scaled(theirs.waits, scale))
+    waits, profiled_us = _scaled(theirs.waits, scale), theirs.before_us + theirs.runtime_us
+    return HostWork(node, time_us, theirs.loading_us, theirs.optimizer_us, waits, profiled_us)
 
 
 def _scaled(waits: tuple[Wait, ...], factor: float) -> tuple[Wait, ...]:

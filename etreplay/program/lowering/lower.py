@@ -37,19 +37,14 @@ Issuer = Callable[[Collective, bool], tuple[Callable[..., Any], str | None]]
 def lower(
     graph: Graph, placement: Placement, fixes: Fixes | None = None, issuer: Issuer | None = None
 ) -> Program:
-    """Without an issuer, collectives do nothing and made-up tensors take the place of their results."""
+    """Without an issuer, collectives have stand-ins that make up their results."""
     program = _Lowering(graph, placement, fixes or Fixes(), issuer).program()
     return run_passes(checked(program), AFTER_LOWERING)
 
 
-def for_planning(collective: Collective, ends_batch: bool) -> tuple[Callable[..., Any], None]:
-    """An Issuer for a program that has its collectives and their buffers, but is never run."""
-    return lambda inputs, outputs: None, None
-
-
 class _Lowering:
     def __init__(self, graph: Graph, placement: Placement, fixes: Fixes, issuer: Issuer | None) -> None:
-        self._graph, self._issuer = graph, issuer
+        self._graph, self._issuer = graph, issuer or _stand_in
         self._builder = Builder(placement, kinds_of_buffers(graph))
         self._calls = Calls(self._builder, fixes, graph.inferred_dataflow)
         self._triton = TritonCalls(self._builder, self._calls.contents, fixes, graph.device)
@@ -102,16 +97,12 @@ class _Lowering:
 
     def _runs(self, op: Op) -> bool:
         if op.collective:
-            return self._issuer is not None
+            return True
         return (self._triton if op.kind == graphs.KERNEL else self._calls).can_run(op)
 
     def _collective(self, op: Op, collective: Collective, following: Op | None) -> None:
         builder = self._builder
         check_dtypes(op)
-        if self._issuer is None:
-            builder.substituted[op.id] = STAND_IN_COLLECTIVE
-            self._calls.leave_undone(op)
-            return
         inputs, outputs = ([builder.get(value, op) for value in side] for side in op.args)
         outputs += [self._allocate(op, value) for value in op.results]
         function, substitute = self._issuer(collective, not _continues_batch(op, following))
@@ -148,6 +139,10 @@ class _Lowering:
                 awaited=[issue.op for issue in issues],
             )
             self._builder.instructions.append(wait)
+
+
+def _stand_in(collective: Collective, ends_batch: bool) -> tuple[Callable[..., Any], str | None]:
+    return library.stand_in, STAND_IN_COLLECTIVE
 
 
 def _continues_batch(op: Op, following: Op | None) -> bool:

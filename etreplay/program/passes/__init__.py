@@ -4,7 +4,16 @@ from collections.abc import Callable, Iterable
 
 from etreplay.core.errors import checked
 from etreplay.program.model import Program
-from etreplay.program.passes import async_copies, captures, frees, inductor, regions, simplify, streams
+from etreplay.program.passes import (
+    async_copies,
+    captures,
+    frees,
+    holding,
+    inductor,
+    regions,
+    simplify,
+    streams,
+)
 
 Pass = Callable[[Program], Program]
 
@@ -33,11 +42,12 @@ FOR_INDUCTOR: list[Pass] = [
 ]
 
 MODES: dict[str, list[Pass]] = {
-    "eager": [streams.assign_streams],
+    "eager": [holding.insert_holds, streams.assign_streams],
     "pt2": [
         *SIMPLIFY,
         regions.form_regions,
         *FOR_INDUCTOR,
+        holding.insert_holds,
         streams.keep_one_stream,
         *FREE,
     ],
@@ -46,6 +56,7 @@ MODES: dict[str, list[Pass]] = {
         captures.hoist_uncapturable,
         captures.move_attention_seeds,
         captures.form_graphs,
+        holding.insert_holds,
         streams.assign_streams_in_graphs,
         *FREE,
     ],
@@ -56,6 +67,7 @@ MODES: dict[str, list[Pass]] = {
         *FOR_INDUCTOR,
         captures.move_attention_seeds,
         captures.form_graphs,
+        holding.insert_holds,
         streams.keep_one_stream,
         *FREE,
     ],

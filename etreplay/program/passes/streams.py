@@ -12,7 +12,20 @@ import torch
 from etreplay.core.hazards import Hazards
 from etreplay.core.recorded import leaves
 from etreplay.operators import traits
-from etreplay.program.instructions import CALL, ISSUE, WAIT, Expected, Instruction, Storage, Var, helper
+from etreplay.program.holds import Holds
+from etreplay.program.instructions import (
+    CALL,
+    GRAPH,
+    HOLD,
+    ISSUE,
+    WAIT,
+    Expected,
+    Hold,
+    Instruction,
+    Storage,
+    Var,
+    helper,
+)
 from etreplay.program.library import Streams
 from etreplay.program.model import Program
 
@@ -28,19 +41,17 @@ def assign_streams_in_graphs(program: Program) -> Program:
     """Each graph forks and joins by itself, as a capture must."""
     if len(replayed_streams(program)) < 2:
         return keep_one_stream(program)
-    instructions = [
-        replace(each, body=replace(each.body, instructions=_on_streams(program, each.body.instructions)))
-        if each.body
-        else each
-        for each in program.instructions
-    ]
-    return _with_summary(replace(program, instructions=instructions))
+    return _with_summary(replace(program, instructions=_in_graphs(program)))
 
 
 def keep_one_stream(program: Program) -> Program:
-    """Changes no instruction, but says in the plan how that compares with the original."""
+    """The plan says how that compares with the original. Only held work keeps its streams."""
     if not program.on_gpu:
         return program
+    if program.holds.items and len(replayed_streams(program)) > 1:
+        if any(each.role == GRAPH for each in program.instructions):
+            return replace(program, instructions=_in_graphs(program, only_holds=True))
+        return replace(program, instructions=_on_streams(program, program.instructions, only_holds=True))
     recorded = len(program.streams)
     if not recorded:
         line = "The original's streams are unknown without its Kineto file, so one stream runs all ops"
@@ -72,13 +83,31 @@ def _with_summary(program: Program) -> Program:
     return program.with_plan(line, streams=count, recorded_streams=count, events=events)
 
 
+def _in_graphs(program: Program, only_holds: bool = False) -> list[Instruction]:
+    return [
+        replace(
+            each,
+            body=replace(
+                each.body, instructions=_on_streams(program, each.body.instructions, (), only_holds)
+            ),
+        )
+        if each.body
+        else each
+        for each in program.instructions
+    ]
+
+
 def _on_streams(
-    program: Program, instructions: Sequence[Instruction], early: Sequence[int] = ()
+    program: Program, instructions: Sequence[Instruction], early: Sequence[int] = (), only_holds: bool = False
 ) -> Sequence[Instruction]:
     if not instructions:
         return instructions
     numbers = _stream_numbers(instructions, program.streams)
-    waits = _event_waits(instructions, numbers, len(program.streams))
+    if only_holds:
+        numbers = [
+            number and number * bool(each.hold) for each, number in zip(instructions, numbers, strict=True)
+        ]
+    waits = _event_waits(instructions, numbers, len(program.streams), program.holds)
     events = {earlier for own in waits.values() for earlier in own}  # An event is named by its position.
     streams, current = Streams(program.placement.target, len(program.streams), early), 0
     users: dict[Storage, set[int]] = defaultdict(set)  # The streams that the allocator knows to use it.
@@ -103,7 +132,7 @@ def _on_streams(
 
 
 def _event_waits(
-    instructions: Sequence[Instruction], numbers: list[int | None], count: int
+    instructions: Sequence[Instruction], numbers: list[int | None], count: int, holds: Holds
 ) -> dict[int, list[int]]:
     """For each position, the earlier positions on other streams that it must wait for."""
     hazards: Hazards[tuple[int, int]] = Hazards()  # Its users are (position, stream).
@@ -112,6 +141,7 @@ def _event_waits(
     clocks = [[-1] * count for _ in range(count)]
     clock_at: dict[int, list[int]] = {}
     launches: dict[int, tuple[int, int]] = {}  # By node id.
+    ends: dict[Hold | int, tuple[int, int]] = {}  # The same for the holds, and for all ops beside them.
 
     def follow(position: int, stream: int, earlier: int, other: int) -> None:
         if clocks[stream][other] < earlier:
@@ -132,9 +162,19 @@ def _event_waits(
             if holders and all(holder and clocks[stream][holder[1]] < holder[0] for holder in holders):
                 follow(position, stream, *min(filter(None, holders)))
             launches[each.op.id] = position, stream
+        for own in _work_of(each) if holds.follows else ():
+            for earlier in filter(None, map(ends.get, holds.follows.get(own, ()))):
+                follow(position, stream, *earlier)
+            ends[own] = position, stream
+        ends.update(dict.fromkeys((op.id for op in each.awaited), (position, stream)))
         clocks[stream][stream] = position
         clock_at[position] = clocks[stream].copy()
     return waits
+
+
+def _work_of(instruction: Instruction) -> list[Hold | int]:
+    inner = instruction.body.walk() if instruction.body else [instruction]
+    return [each.hold or each.op.id for each in inner if each.role in (CALL, ISSUE, HOLD)]
 
 
 def _stream_numbers(instructions: Sequence[Instruction], recorded: Sequence[int]) -> list[int | None]:
@@ -143,7 +183,7 @@ def _stream_numbers(instructions: Sequence[Instruction], recorded: Sequence[int]
     numbers: list[int | None] = []
     last_writer: dict[Storage, int] = {}
     for each in instructions:
-        number = by_recorded.get(each.op.stream, 0) if each.role != WAIT else 0
+        number = by_recorded.get((each.hold or each.op).stream, 0) if each.role != WAIT else 0
         if each.role == ISSUE and each.op.stream is None:  # It starts after what the current stream holds.
             number = next((last_writer[var.storage] for var in each.reads if var.storage in last_writer), 0)
         elif _ends_blocking_call(each):
@@ -173,6 +213,8 @@ def _ends_blocking_call(instruction: Instruction) -> bool:
 
 def _needs_stream(instruction: Instruction) -> bool:
     op = instruction.op
+    if instruction.hold:
+        return instruction.hold.stream is not None
     if instruction.role == ISSUE and op.stream is not None:
         return True  # A barrier too, which has no tensors.
     if instruction.role == CALL and op.name == traits.RECORD_STREAM:

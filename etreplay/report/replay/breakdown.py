@@ -35,6 +35,7 @@ def time_table(result: Result, parts: StepParts, limit: int, width: int) -> Tabl
     between = "GPU idle, waiting for the host" if parts.on_gpu else "host, between the ops"
     fixed = [
         _Part(between, parts.between_us),
+        _Part("held, not measured", parts.held_us),
         _Part("exposed communication", parts.communication_us),
         _Part("ops, not timed one by one", 0.0 if parts.ops else parts.ops_us),
     ]

@@ -9,7 +9,7 @@ from etreplay.report.replay.memory import describe_parts, describe_peak
 from etreplay.report.units import counted, duration, percent, step_time
 from etreplay.results.explanation import slowest
 from etreplay.results.inspection import Inspection
-from etreplay.results.model import Original, Result, StepTime, TraceInfo, WholeStep
+from etreplay.results.model import Original, Result, StepTime, TraceInfo, WholeStep, held_ms
 
 Facts = list[tuple[str, str]]
 
@@ -25,6 +25,7 @@ def main_facts(result: Result, parts: StepParts | None) -> Facts:
     return [
         ("Whole step", _whole_step(result)),
         ("Step", _step(result)),
+        ("Held", _held(result)),
         ("Original", "" if result.original.source == "unprofiled" else describe_original(result.original)),
         ("Bound by", _bound(result)),
         ("Late rank", describe_late_rank(result.timeline) if result.timeline else ""),
@@ -101,7 +102,7 @@ def _spread(step: StepTime | WholeStep) -> str:
 
 def _whole_step(result: Result) -> str:
     if result.whole_step:
-        return f"{_spread(result.whole_step)}: ops and host work"
+        return f"{_spread(result.whole_step)}: ops{', held work' * bool(held_ms(result))} and host work"
     return f"not timed: {result.original.no_host_time}" if result.original.no_host_time else ""
 
 
@@ -109,6 +110,36 @@ def _step(result: Result) -> str:
     restore_ms = result.step.restore_ms
     restoring = f", of which up to {step_time(restore_ms)} keeps inputs valid" if restore_ms else ""
     return f"{_spread(result.step)}: ops alone{restoring}" if all_samples(result.step) else ""
+
+
+def _held(result: Result) -> str:
+    if not held_ms(result):
+        return ""
+    rows = [op for op in result.ops if op.held_us]
+    calls = [op for op in rows if op.kind == "collective"]
+    kinds = (("op", [op for op in rows if op.kind != "collective"]), ("collective", calls))
+    parts = [
+        f"{counted(len(own), what)} for {duration(sum(op.held_us or 0.0 for op in own))}"
+        for what, own in kinds
+        if own
+    ]
+    text = f"{step_time(held_ms(result))} of the step, not measured" + f": {' and '.join(parts)}" * bool(
+        parts
+    )
+    if not calls:
+        return text
+    if not result.settings.get("network"):
+        own = (
+            (each for each in result.timeline.activities if each.rank == calls[0].rank)
+            if result.timeline
+            else ()
+        )
+        waiting_ms = next((each.waiting_ms for each in own), None)
+        waited = "some time" if waiting_ms is None else step_time(waiting_ms)
+        text += f", in which the step waited {waited} for other ranks"
+    return text + "; kernels may run 5 to 8% slower beside real collectives" * (
+        calls[0].original_clock == "device"
+    )
 
 
 def _method(result: Result) -> str:

@@ -10,7 +10,7 @@ from etreplay.analysis.breakdown.parts import slowest_rank
 from etreplay.analysis.stats import median_of_known
 from etreplay.report import units
 from etreplay.report.document import Listing, Table, clipped, first_lines, part_note
-from etreplay.results.model import CollectiveRow, KernelRow, Result, site_texts
+from etreplay.results.model import CollectiveRow, KernelRow, Result, lost_ops, site_texts
 
 _PHASES = ("data", "forward", "backward", "optimizer")
 _LEAST_DIFFERENCE, _LEAST_DIFFERENCE_US = 0.01, 1.0
@@ -157,7 +157,7 @@ def listings(result: Result, limit: int) -> list[Listing]:
     def place(rank: int, node: int | None) -> str:
         return place_of(rank, node, with_rank) + sites.get((rank, node), "")
 
-    skipped = cause_lines((s.name, s.reason, 1, place(s.rank, s.node)) for s in coverage.skipped)
+    skipped = cause_lines((s.name, s.reason, 1, place(s.rank, s.node)) for s in lost_ops(result))
     substituted = cause_lines((s.name, f"ran as {s.by}", 1, "") for s in coverage.substitutions)
     broken = cause_lines(
         (b["name"], b["reason"], 1, f"node {b['node']}{sites.get((first_rank, b['node']), '')}")

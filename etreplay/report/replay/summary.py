@@ -19,11 +19,20 @@ from etreplay.report.replay.modules import model_calls_table, module_table
 from etreplay.report.replay.sections import kernel_table
 from etreplay.report.units import MISSING, counted, duration, figure, percent, size, step_time
 from etreplay.results.explanation import slowest
-from etreplay.results.model import Result, StepTime, WholeStep, is_operator_benchmark
+from etreplay.results.model import (
+    HELD_BY_REQUEST,
+    Result,
+    StepTime,
+    WholeStep,
+    held_ms,
+    is_operator_benchmark,
+    lost_ops,
+)
 
 _ROWS, _WIDTH = 10, 70
 _BRIEF_PARTS, _BRIEF_LINES, _BRIEF_WIDTH = 6, 3, 36
 _MIN_COVERAGE = 0.95  # If less of the work replays, its time cannot be compared with the original's.
+_LEAST_COMPARED = 0.1  # Of the step. In a smaller rest, the errors of holding would show as its own.
 _TOLERANCE = 0.05  # Times this close count as the same.
 ANY_TRACE = "TRACE"  # A saved result does not say where its trace lies.
 
@@ -107,8 +116,11 @@ def headline(result: Result) -> str:
     else:
         text = f"{name} replays in {step_time(replay_ms(result))}"
         text += " without host time" if result.original.no_host_time and not result.coverage.partial else ""
+        text += f", {_held_share(result)} of it held" if held_ms(result) else ""
         text += _against_original(result)
-        text += f", with {counted(len(coverage.skipped), 'op')} skipped" if coverage.skipped else ""
+        dropped = sum(op.status == "skipped" and op.held_us is None for op in result.ops)
+        skipped = min(dropped, len(lost_ops(result))) if held_ms(result) else len(lost_ops(result))
+        text += f", with {counted(skipped, 'op')} skipped" if skipped else ""
     if result.verification and result.verification.mismatches:
         text += "; verification FAILED"
     return text
@@ -136,15 +148,17 @@ def subject(result: Result) -> str:
         parts.append(f"only {settings['ops']} ops")
     if settings.get("skip"):
         parts.append(f"without {' or '.join(settings['skip'])}")
+    if settings.get("network"):
+        parts.append(f"network {settings['network']}")
     return ", ".join(part for part in parts if part)
 
 
 def tone(result: Result) -> Tone:
     if result.verification and result.verification.mismatches:
         return "bad"
-    if result.coverage.skipped:
+    if lost_ops(result):
         return "warning"
-    own_ms, original_ms = replay_ms(result), None if is_other_mode(result) else result.original.step_ms
+    own_ms, original_ms = _parts_that_ran(result)
     return "good" if own_ms and original_ms and abs(own_ms / original_ms - 1) <= _TOLERANCE else "neutral"
 
 
@@ -156,13 +170,32 @@ def _against_original(result: Result) -> str:
         return f" for the selected ops; the original took {step_time(original_ms)}"
     if is_other_mode(result):
         return f"; the original took {step_time(original_ms)} in {result.original.mode} mode"
-    if (share := share_that_ran(result)) is None or share < _MIN_COVERAGE:
+    if result.settings.get("network") and held_ms(result):
+        return f"; the original took {step_time(original_ms)}, not on that network"
+    if (share := share_that_ran(result, with_held=True)) is None or share < _MIN_COVERAGE:
         amount = "an unknown part" if share is None else percent(share)
         return f" for {amount} of the work of the original, which took {step_time(original_ms)}"
     observed = " under the observer" if result.original.source == "kineto+observer" else ""
     observed = " with a wait" if result.original.waited else observed
     caveat = " on other hardware" if hardware_difference(result) else observed
-    return f", {figure(own_ms / original_ms)} times the original's {step_time(original_ms)}{caveat}"
+    ours_ms, theirs_ms = _parts_that_ran(result)
+    if not (ours_ms and theirs_ms):
+        return f"; the original took {step_time(original_ms)}{caveat}"
+    subject = "; the rest takes" if held_ms(result) else ","
+    return f"{subject} {figure(ours_ms / theirs_ms)} times the original's {step_time(theirs_ms)}{caveat}"
+
+
+def _parts_that_ran(result: Result) -> tuple[float | None, float | None]:
+    """Of the replay and of the original. Held time is the same in both by construction."""
+    own_ms, original_ms, held = replay_ms(result), result.original.step_ms, held_ms(result)
+    if not (own_ms and original_ms) or is_other_mode(result) or result.settings.get("network"):
+        return own_ms, None
+    is_telling = result.coverage.replayed and original_ms - held > _LEAST_COMPARED * original_ms
+    return own_ms - held, original_ms - held if is_telling else None
+
+
+def _held_share(result: Result) -> str:
+    return percent(held_ms(result) / (replay_ms(result) or 1.0))
 
 
 def next_command(result: Result, parts: StepParts | None, trace: str) -> str:
@@ -172,7 +205,7 @@ def next_command(result: Result, parts: StepParts | None, trace: str) -> str:
     # Without the original's timeline, the replay's largest part is the best guide.
     activity = slowest(result.timeline.activities) if result.timeline else None
     bound = activity.bound if activity else next(iter(parts.by_bound()), None) if parts else None
-    if result.coverage.skipped:
+    if any(skip.reason != HELD_BY_REQUEST for skip in lost_ops(result)):
         command, why = f"inspect {trace}", "all that keeps ops from running"
     elif result.verification and result.verification.mismatches:
         command, why = f"{trace} --verify --html report.html", "find the ops that differ"
@@ -247,4 +280,5 @@ def _cells(result: Result, reference: Result, is_whole: bool) -> list[str]:
 
 def _speed_up(result: Result, reference: Result, is_whole: bool) -> str:
     own_ms, reference_ms = (_judged(each, is_whole).median_ms for each in (result, reference))
-    return f"{reference_ms / own_ms:.2f}x" if own_ms and reference_ms else MISSING
+    held = f" ({_held_share(result)} held)" if is_whole and held_ms(result) else ""
+    return f"{reference_ms / own_ms:.2f}x{held}" if own_ms and reference_ms else MISSING

@@ -10,7 +10,7 @@ from etreplay.core.progress import progress
 from etreplay.graph.model import Graph
 from etreplay.measure.settings import place
 from etreplay.memory.parts import estimate_memory
-from etreplay.program.lowering.lower import for_planning, lower
+from etreplay.program.lowering.lower import lower
 from etreplay.transforms.resize.cuda_allocator import reserved_bytes
 from etreplay.transforms.resize.integers import spacing
 from etreplay.transforms.resize.polynomials import Series
@@ -155,5 +155,5 @@ def estimated_peak(graph: Graph) -> Peak:
     around = _ON_A_GPU if any(op.uses_gpu for op in graph.ops) else _ON_A_CPU
     if graph.memory:
         return Peak(graph.memory.peak_bytes, [around, _OTHER_KERNELS, _OTHER_STEPS])
-    program = lower(graph, place(graph, Options()), issuer=for_planning)
+    program = lower(graph, place(graph, Options()))
     return Peak(estimate_memory(program).estimated_peak_bytes or 0, [_NOT_RECORDED, around, _OTHER_STEPS])
