@@ -12,7 +12,8 @@ import torch
 
 from etreplay.core.recorded import Library, Parameter
 from etreplay.core.text import excerpt
-from etreplay.operators import traits
+from etreplay.operators import equivalents, rules, traits  # noqa: F401 - importing fills their table.
+from etreplay.operators.equivalents.table import CONTEXT_LENGTHS, EQUIVALENTS, Equivalent
 from etreplay.torch_private import dispatcher
 from etreplay.torch_private.dispatcher import Overload, Signature
 
@@ -21,6 +22,7 @@ _IO_OPS = {"aten::save", "aten::from_file", "aten::_print", "debugprims::load_te
 _PATH_OR_ADDRESS = re.compile(
     r"file|path|dir(?!ect)|directory|folder|url|uri|host|addr|socket|^src$", re.IGNORECASE
 )
+_ATTENDS_TO_A_CACHE = re.compile("(paged|unified)_attention|with_kvcache")
 _PACKAGES = {"fbgemm": "fbgemm_gpu", "torchvision": "torchvision", "xformers": "xformers.ops"}
 
 
@@ -44,6 +46,7 @@ class Operator:
     reads_on_host: bool = False  # It returns a Python value that depends on a tensor's contents.
     written: tuple[int, ...] = ()  # Positions in `recorded`.
     has_out: bool = False
+    equivalent: Equivalent | None = None  # It runs instead. The parameters are then those of its row.
     names: list[str] = field(init=False)  # Of `recorded`.
 
     def __post_init__(self) -> None:
@@ -73,6 +76,8 @@ def _resolve(schema: str, libraries: Mapping[str, Library]) -> Operator:
     if _does_io(name, parameters + (live.parameters if live else ())):
         problem = "it touches files or the terminal, which a trace is never allowed to do"
         return Operator(name, overload, parameters, problem=problem, refused=True, written=written)
+    if not candidates and (stand_in := _with_equivalent(name, recorded)):
+        return stand_in
     if handle is None or live is None:
         problem = _why_unknown(name, overload, bool(candidates), libraries.get(name))
         return Operator(name, overload, parameters, problem=problem, written=written, has_out=has_out)
@@ -92,6 +97,48 @@ def _resolve(schema: str, libraries: Mapping[str, Library]) -> Operator:
         reads_on_host=torch.Tag.data_dependent_output in handle.tags or name == "aten::is_nonzero",
         written=written,
         has_out=has_out,
+    )
+
+
+def equivalent_for(name: str) -> Equivalent | None:
+    """None if the user has a rule of their own for the op."""
+    found = EQUIVALENTS.get(name)
+    return (
+        found
+        if found and name not in {each.partition(".")[0] for each in rules.names_in_user_rules()}
+        else None
+    )
+
+
+def _with_equivalent(name: str, recorded: Signature | None) -> Operator | None:
+    """None if the recorded schema is of a release with other arguments."""
+    if not (
+        (equivalent := equivalent_for(name))
+        and recorded
+        and (own := dispatcher.parse_signature(equivalent.schema))
+    ):
+        return None
+    pairs = [
+        pair for pair in zip(own.parameters, recorded.parameters, strict=False) if pair[0].name[0] != "_"
+    ]
+    absent = [each for each in own.parameters[len(recorded.parameters) :] if each.name[0] != "_"]
+    if any(("Tensor" in ours.type) != ("Tensor" in theirs.type) for ours, theirs in pairs) or not all(
+        each.has_default for each in absent
+    ):
+        return None
+    parameters = tuple(
+        each._replace(has_default=each.has_default or each.name[0] == "_") for each in own.parameters
+    )
+    written = tuple(at for at, each in enumerate(parameters) if each.written)
+    problem = _why_unknown(name, "", False, None)
+    return Operator(
+        name,
+        "",
+        parameters,
+        own._replace(parameters=parameters),
+        problem=problem,
+        written=written,
+        equivalent=equivalent,
     )
 
 
@@ -118,6 +165,8 @@ def _why_unknown(name: str, overload: str, has_other_overloads: bool, library: L
     namespace = name.partition("::")[0]
     if has_other_overloads:
         return f"it has no overload '{overload or 'default'}' here; use the version that recorded the trace"
+    if library is None and _ATTENDS_TO_A_CACHE.search(name):
+        return f"its library is absent, and {CONTEXT_LENGTHS}"
     if namespace == "aten":
         return (
             f"torch {torch.__version__} has no such operator; use the version that recorded the trace, "

@@ -97,8 +97,7 @@ def substitute(
 
     def register(function: Function) -> Function:
         rule = Substitute(function, by or function.__name__, on, when)
-        what = f"{rule.by} for {names[0]}"
-        _by_origin[module, what, sum(key[:2] == (module, what) for key in _by_origin)] = function
+        note_origin(function, module, f"{rule.by} for {names[0]}")
         for name in names:
             _substitutes.setdefault(name, []).insert(0, rule)
         return function
@@ -176,6 +175,10 @@ def substitutes_for(name: str, overload: str, has_out: bool) -> list[Substitute]
     own = _substitutes.get(f"{name}.{overload or 'default'}", [])
     shared = [] if has_out else _substitutes.get(name, [])
     return sorted(own + shared, key=lambda rule: -rule.turn) if own and shared else own or shared
+
+
+def note_origin(function: Callable[..., Any], module: str, what: str) -> None:
+    _by_origin[module, what, sum(key[:2] == (module, what) for key in _by_origin)] = function
 
 
 def origin_of(function: Callable[..., Any]) -> tuple[str, str, int]:

@@ -176,7 +176,10 @@ class _Trial:
         if any(not var.ref.storage for var in instruction.reads):
             return None  # How many elements a sparse tensor holds depends on data.
         # Later results are what a kernel saves for its backward, which is its own affair on each device.
-        if position and (self._fake or op.id in program.substituted or not program.placement.as_recorded):
+        is_absent = actual is None and op.operator.equivalent is not None
+        if (position or is_absent) and (
+            self._fake or op.id in program.substituted or not program.placement.as_recorded
+        ):
             return None
         shape = list(actual.shape) if isinstance(actual, torch.Tensor) else None
         if shape == list(ref.shape):

@@ -113,7 +113,9 @@ class Descent:
             return False
         if operator.handle is None:
             has_substitute = rules.substitutes_for(operator.name, operator.overload_name, operator.has_out)
-            return not has_substitute and children_compute(node, operator, self._operators)
+            return not (has_substitute or operator.equivalent) and children_compute(
+                node, operator, self._operators
+            )
         return node.id in self.forced and any(child.schema or child.children for child in node.children)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from etreplay.operators.rules import Call, substitute
-from etreplay.operators.substitutes.tensors import HALF_NAMES, cast, laid_out_like, wide_dtype
+from etreplay.operators.substitutes.tensors import HALF_NAMES, WITHOUT_MIOPEN, cast, laid_out_like, wide_dtype
 
 aten = torch.ops.aten
 
@@ -30,17 +30,13 @@ def cudnn(*arguments: Any, **_: Any) -> tuple:
     return *_forward(*arguments), None
 
 
-@substitute("aten::miopen_batch_norm", on="cpu", by="aten::native_batch_norm")
+@substitute("aten::miopen_batch_norm", on=WITHOUT_MIOPEN, by="aten::native_batch_norm")
 def miopen(*arguments: Any, **_: Any) -> tuple:
     return _forward(*arguments)
 
 
-@substitute(
-    "aten::cudnn_batch_norm_backward",
-    "aten::miopen_batch_norm_backward",
-    on="cpu",
-    by="aten::native_batch_norm_backward",
-)
+@substitute("aten::cudnn_batch_norm_backward", on="cpu", by="aten::native_batch_norm_backward")
+@substitute("aten::miopen_batch_norm_backward", on=WITHOUT_MIOPEN, by="aten::native_batch_norm_backward")
 def cudnn_backward(input: Tensor, grad: Tensor, weight: Tensor, *rest: Any, **_: Any) -> tuple:
     *statistics, eps = rest[:5]  # What cuDNN calls save_var is the inverse standard deviation too.
     return native_backward(grad, input, weight, *statistics, True, eps, [True, True, True])

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from etreplay.operators.rules import substitute
+from etreplay.operators.substitutes.tensors import WITHOUT_MIOPEN
 
 BY = "aten::convolution"
 
@@ -41,29 +42,26 @@ def cudnn_transposed(input: Tensor, weight: Tensor, *rest: Any, **_: Any) -> Ten
 
 
 @substitute("aten::mkldnn_convolution", on="cuda", by=BY)
-@substitute("aten::miopen_convolution", "aten::miopen_depthwise_convolution", on="cpu", by=BY)
+@substitute("aten::miopen_convolution", "aten::miopen_depthwise_convolution", on=WITHOUT_MIOPEN, by=BY)
 def with_bias(input: Tensor, weight: Tensor, bias: Any, *rest: Any, **_: Any) -> Tensor:
     padding, stride, dilation, groups = rest[:4]
     return _convolve(input, weight, bias, stride, padding, dilation, groups)
 
 
-@substitute("aten::miopen_convolution_transpose", on="cpu", by=BY)
+@substitute("aten::miopen_convolution_transpose", on=WITHOUT_MIOPEN, by=BY)
 def miopen_transposed(input: Tensor, weight: Tensor, bias: Any, *rest: Any, **_: Any) -> Tensor:
     padding, output_padding, stride, dilation, groups = rest[:5]
     return _convolve(input, weight, bias, stride, padding, dilation, groups, output_padding)
 
 
-@substitute("aten::cudnn_convolution_relu", "aten::miopen_convolution_relu", on="cpu", by=f"{BY} and relu")
+@substitute("aten::cudnn_convolution_relu", on="cpu", by=f"{BY} and relu")
+@substitute("aten::miopen_convolution_relu", on=WITHOUT_MIOPEN, by=f"{BY} and relu")
 def then_relu(*arguments: Any, **_: Any) -> Tensor:
     return _convolve(*arguments[:7]).relu_()
 
 
-@substitute(
-    "aten::cudnn_convolution_add_relu",
-    "aten::miopen_convolution_add_relu",
-    on="cpu",
-    by=f"{BY}, add and relu",
-)
+@substitute("aten::cudnn_convolution_add_relu", on="cpu", by=f"{BY}, add and relu")
+@substitute("aten::miopen_convolution_add_relu", on=WITHOUT_MIOPEN, by=f"{BY}, add and relu")
 def then_add_relu(input: Tensor, weight: Tensor, other: Tensor, alpha: Any, *rest: Any, **_: Any) -> Tensor:
     return _convolve(input, weight, *rest[:5]).add_(other, alpha=1 if alpha is None else alpha).relu_()
 

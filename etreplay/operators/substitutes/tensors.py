@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 HALF_NAMES = ("float16", "bfloat16")
+WITHOUT_MIOPEN = "cpu" if torch.version.hip else None  # The devices that lack AMD's kernels; None is all.
 
 
 def ordered(tensor: Tensor, order: Sequence[int]) -> Tensor:

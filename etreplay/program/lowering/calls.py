@@ -92,8 +92,8 @@ class Calls:
 
     def _substitute(self, op: Op) -> Substitute | None:
         operator = op.operator
-        if operator.refused:
-            return None
+        if operator.refused or operator.equivalent:
+            return operator.equivalent.substitute if operator.equivalent and not _refusal(op) else None
         for rule in rules.substitutes_for(operator.name, operator.overload_name, operator.has_out):
             if rule.on in (None, self._device_type(op)) and _applies(rule, op):
                 return rule
@@ -104,7 +104,7 @@ class Calls:
             raise UnusableError(self._fixes.failed[op.id])
         handle = op.operator.handle
         if substitute is None and handle is None:
-            raise UnusableError(op.operator.problem or "it is no operator")
+            raise UnusableError(_refusal(op) or op.operator.problem or "it is no operator")
         check_dtypes(op)
         if substitute is None and handle is not None and not self._builder.placement.as_recorded:
             device_type = self._device_type(op)
@@ -201,6 +201,15 @@ class Calls:
         results = bind(op.results)
         returns = operator.live.returns if operator.live else len(results)
         return (results + [None] * returns)[:returns], made
+
+
+def _refusal(op: Op) -> str | None:
+    equivalent, further = op.operator.equivalent, op.args[len(op.operator.names) :]
+    return (
+        equivalent.refusal(op.call(), any(each.numel for each in leaves(further, Value)))
+        if equivalent
+        else None
+    )
 
 
 def _applies(rule: Substitute, op: Op) -> bool:

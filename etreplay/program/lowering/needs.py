@@ -20,7 +20,8 @@ def needs_of(op: Op, operators: Operators) -> list[tuple[Value, Domain]]:
     if not op.reads or op.operator.view:
         return []
     call = op.call()
-    rule = rules.input_rule(op.operator.name, op.operator.overload_name)
+    equivalent = op.operator.equivalent
+    rule = equivalent.needs if equivalent else rules.input_rule(op.operator.name, op.operator.overload_name)
     try:
         needs = rule(call) if rule else {}
         if rule and needs and not rules.is_built_in(rule) and (unknown := needs.keys() - set(call)):

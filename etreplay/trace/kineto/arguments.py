@@ -50,6 +50,11 @@ def shown_arguments(node: Node) -> tuple[Shown, ...]:
     return _unpacked(node.raw_inputs) if node.raw_inputs else ()
 
 
+def shows_numbers(node: Node) -> bool:
+    """Releases before 2.1 wrote only types and shapes."""
+    return not node.raw_inputs.endswith(b"null]")
+
+
 def shown_tensors(node: Node) -> list[Layout]:
     return [each.value for each in shown_arguments(node) if each.kind == TENSOR and each.value]
 

@@ -2,21 +2,24 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from math import prod
 from typing import Any
 
 from etreplay.core.dtypes import NUMBER_DTYPES
-from etreplay.core.recorded import Exact, Parameter
+from etreplay.core.recorded import Exact, Parameter, map_leaves
 from etreplay.core.text import excerpt
 from etreplay.operators import traits
 from etreplay.operators.plausible_values import lost_number
 from etreplay.operators.resolve import Operator
-from etreplay.trace.kineto.arguments import Layout, shown_arguments, shown_tensors
+from etreplay.trace.kineto.arguments import Layout, shown_arguments, shown_tensors, shows_numbers
 from etreplay.trace.model import OPTIMIZER_LABEL, Node, inner_ops
 from etreplay.transforms.infer.inner_calls import listed_tensors, numbers_at
 from etreplay.transforms.infer.overloads import Recovered
 from etreplay.transforms.infer.results import PythonNumber
 
 _SCALAR = Layout("float32", (), ())
+_NEARBY = 200  # Calls.
 _Calls = Mapping[str, list[Node]]  # By name, without the namespace.
 
 
@@ -25,7 +28,8 @@ class LackingError(Exception):
 
 
 class Arguments:
-    def __init__(self, rank: int, world_size: int) -> None:
+    def __init__(self, rank: int, world_size: int, nodes: list[Node]) -> None:
+        self._nodes = nodes  # A node's id is its position, counted from 1.
         self._rank, self._world_size = rank, world_size
         self._latest_list: list[Layout] = []
         self.assumed: Counter[str] = Counter()
@@ -38,13 +42,25 @@ class Arguments:
         if node.name.startswith(traits.C10D):
             return self._of_collective(node, arguments, names)
         missing = [found.operator.recorded[names.index(name)] for name in found.missing]
-        if found.missing == ["indices"] and (indices := index_list(node)):
+        if found.operator.equivalent:
+            return self._of_equivalent(node, found, arguments)
+        if missing and (known := _implied(dict(zip(names, arguments, strict=False)))).keys() >= set(
+            found.missing
+        ):
+            arguments = [
+                known[name] if name in found.missing else value
+                for name, value in zip(names, arguments, strict=False)
+            ]
+        elif found.missing == ["indices"] and (indices := index_list(node)):
             arguments[names.index("indices")] = indices
         elif missing:
             is_list = all(each.type.startswith("List[") for each in missing)
             layouts = self._long_list(node, gradients) if is_list and "Tensor" in missing[0].type else []
             if not layouts:
                 cause = ", a list of more than 30 items" if is_list and found.missing[0] != "indices" else ""
+                cause = (
+                    cause if shows_numbers(node) else ", since its release of torch wrote no numbers or lists"
+                )
                 raise LackingError(f"the Kineto profile lacks its argument '{found.missing[0]}'{cause}")
             named = dict(zip(names, arguments, strict=False))
             for parameter in missing:
@@ -54,6 +70,29 @@ class Arguments:
         assumed = () if found.is_composite and inner_ops(node) else found.assumed
         self.assumed.update(f"{what} of {excerpt(node.name)}" for what in assumed)
         return arguments
+
+    def _of_equivalent(self, node: Node, found: Recovered, arguments: list[Any]) -> list[Any]:
+        assert found.operator and found.operator.equivalent
+        names, complete, known = found.operator.names, found.operator.equivalent.complete, dict[str, Any]()
+        if found.missing and complete:
+            tensors = {
+                name: each for name, each in zip(names, arguments, strict=False) if type(each) is Layout
+            }
+            nearby = (
+                layout[:2]
+                for each in self._nodes[node.id : node.id + _NEARBY]
+                for layout in shown_tensors(each)
+            )
+            with suppress(LookupError, ValueError, ZeroDivisionError):  # It has other shapes than are known.
+                known |= complete({name: each.shape for name, each in tensors.items()}, list(nearby))
+        for name in found.missing:
+            if name not in known:
+                raise LackingError(f"the Kineto profile lacks its '{name}'")
+            is_tensor = type(known[name]) is tuple
+            arguments[names.index(name)] = (
+                Layout(shown_tensors(node)[0].dtype, known[name], None) if is_tensor else known[name]
+            )
+        return map_leaves(arguments, Layout, _dense)
 
     def _long_list(self, node: Node, gradients: list[Layout]) -> list[Layout]:
         layouts = listed_tensors(node)
@@ -76,6 +115,20 @@ class Arguments:
         if lost := [name for name in needed if arguments[names.index(name)] is None]:
             raise LackingError(f"the Kineto profile lacks its argument '{lost[0]}'")
         return arguments
+
+
+def _dense(layout: Layout) -> Layout:
+    """A tensor without strides would pass for a sparse one."""
+    shape = layout.shape
+    return layout._replace(strides=layout.strides or tuple(prod(shape[at + 1 :]) for at in range(len(shape))))
+
+
+def _implied(named: dict[str, Any]) -> dict[str, Any]:
+    """What a norm's other arguments say of those that old profiles lack."""
+    weight = named.get("weight")
+    if "normalized_shape" not in named or type(weight) is not Layout:
+        return {}
+    return {"normalized_shape": list(weight.shape), "eps": Exact(1e-5), "output_mask": [True, True, True]}
 
 
 def with_numbers(operator: Operator, arguments: list[Any], is_tensor: Callable[[Layout], bool]) -> list[Any]:

@@ -30,7 +30,7 @@ from etreplay.transforms.infer.backward import (
     saved_tensors,
     size_saved_state,
 )
-from etreplay.transforms.infer.inner_calls import Opening, redispatches
+from etreplay.transforms.infer.inner_calls import Opening, is_foreign_kernel, redispatches
 from etreplay.transforms.infer.matching import Matcher, Scope
 from etreplay.transforms.infer.optimizer import Updates
 from etreplay.transforms.infer.overloads import Overloads, Recovered
@@ -78,7 +78,7 @@ class Dataflow:
         assert trace.baseline is not None
         self._trace, self._overloads = trace, overloads
         self.device = GPU if trace.baseline.launches or not trace.knows.kernels else "cpu"
-        self.arguments = Arguments(trace.rank or 0, trace.world_size)
+        self.arguments = Arguments(trace.rank or 0, trace.world_size, trace.nodes)
         self._inputs, self._buckets, self._opening = Inputs(), Buckets(), Opening(trace.nodes)
         self._has_strides = any(each.strides for node in trace.nodes[:1000] for each in shown_tensors(node))
         self._matcher = Matcher(self._inputs, self._has_strides)
@@ -109,7 +109,7 @@ class Dataflow:
                 self._outermost(node, scope)
             elif node.name == PARAM_COMMS:
                 self._record(node, scope)
-            elif _is_foreign_kernel(node):
+            elif is_foreign_kernel(node):
                 self._unknown(node, Recovered(node.name), scope).problem = _TRITON
             else:
                 inside = self._label(node, scope)
@@ -360,10 +360,3 @@ def _starts_model(node: Node) -> bool:
 def _binds_storage(node: Node) -> bool:
     """A profile shows nothing of a storage, so the tensor that gets one is taken for an input."""
     return node.name == traits.SET_IN_PLACE and shown_arguments(node)[1:2] == (Shown(BLANK),)
-
-
-def _is_foreign_kernel(node: Node) -> bool:
-    """Inductor marks each launch of a Triton kernel with a call of the kernel's name."""
-    has_kernels = node.timing is not None and bool(node.timing.kernels)
-    is_marked = node.scope == 0 and node.sequence < 0 and not node.children and bool(shown_tensors(node))
-    return has_kernels and is_marked

@@ -91,7 +91,17 @@ class Opening:
         if found.is_known:
             return found.is_composite and (found.operator is None or bool(found.missing or found.assumed))
         kernels = set(node.timing.kernels) if node.timing else set()
-        return bool(kernels) and kernels == {each for op in inner if op.timing for each in op.timing.kernels}
+        launching = [*inner, *filter(is_foreign_kernel, walk(node.children))]
+        return bool(kernels) and kernels == {
+            each for op in launching if op.timing for each in op.timing.kernels
+        }
+
+
+def is_foreign_kernel(node: Node) -> bool:
+    """Inductor marks each launch of a Triton kernel with a call of the kernel's name."""
+    has_kernels = node.timing is not None and bool(node.timing.kernels)
+    is_marked = node.scope == 0 and node.sequence < 0 and not node.children and bool(shown_tensors(node))
+    return has_kernels and is_marked and not node.schema
 
 
 def redispatches(node: Node) -> bool:

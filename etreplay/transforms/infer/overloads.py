@@ -5,9 +5,9 @@ from typing import Any
 
 from etreplay.core.recorded import Exact, Parameter
 from etreplay.operators import traits
-from etreplay.operators.resolve import Operator, Operators
+from etreplay.operators.resolve import Operator, Operators, equivalent_for
 from etreplay.torch_private import dispatcher
-from etreplay.trace.kineto.arguments import BLANK, NUMBERS, TENSOR, TENSORS, Shown, shown_arguments
+from etreplay.trace.kineto.arguments import BLANK, NUMBER, NUMBERS, TENSOR, TENSORS, Shown, shown_arguments
 from etreplay.trace.model import Node
 
 _INT_TYPES = ("int", "SymInt", "ScalarType", "Layout", "MemoryFormat", "DeviceIndex")
@@ -50,7 +50,8 @@ class Overloads:
 
     def _candidates(self, name: str) -> dict[str, Operator]:
         if name not in self._by_name:
-            schemas = map(dispatcher.schema_text, dispatcher.overloads_of(name).values())
+            schemas = list(map(dispatcher.schema_text, dispatcher.overloads_of(name).values()))
+            schemas += [equivalent.schema] if not schemas and (equivalent := equivalent_for(name)) else []
             self._by_name[name] = {schema: self._operators[schema] for schema in schemas}
         return self._by_name[name]
 
@@ -59,9 +60,10 @@ def _recover(name: str, candidates: dict[str, Operator], shown: tuple[Shown, ...
     if not candidates:
         return Recovered(name)
     schema, best = min(candidates.items(), key=lambda pair: _mismatch(pair[1].recorded, shown))
-    if name.startswith(
-        traits.C10D
-    ):  # Their arguments change between releases, but the tensors stay in front.
+    if best.equivalent:
+        return _for_equivalent(schema, best, shown)
+    # Their arguments change between releases, but the tensors stay in front.
+    if name.startswith(traits.C10D):
         values = [argument.value for argument in shown]
         return Recovered(schema, best, True, False, values)
     if _mismatch(best.recorded, shown) >= _NO_MATCH:
@@ -72,6 +74,24 @@ def _recover(name: str, candidates: dict[str, Operator], shown: tuple[Shown, ...
     for parameter, argument in zip(best.recorded, shown, strict=False):
         is_empty = has_shown_list and argument == Shown(TENSORS)
         found.arguments.append([] if is_empty else _value(parameter, argument, found))
+    return found
+
+
+def _for_equivalent(schema: str, operator: Operator, shown: tuple[Shown, ...]) -> Recovered:
+    """What the profile leaves out is `missing`, for the equivalent to complete."""
+    found = Recovered(schema, operator, True, False, [argument.value for argument in shown])
+    found.arguments += [parameter.default for parameter in operator.recorded[len(shown) :]]
+    for at, parameter in enumerate(operator.recorded):
+        if parameter.name[0] == "_":
+            found.arguments[at] = None
+        elif (
+            found.arguments[at] is not None
+            and at < len(shown)
+            and _argument_mismatch(parameter, shown[at]) >= _NO_MATCH
+        ):
+            return Recovered(operator.name)
+        elif found.arguments[at] is None and parameter.bare_type == parameter.type:
+            found.missing.append(parameter.name)
     return found
 
 
@@ -122,6 +142,9 @@ def _value(parameter: Parameter, argument: Shown, found: Recovered) -> Any:
     ):
         found.assumed.append(f"'{likely}' for the '{parameter.name}'")
         return likely
+    if wanted in ("number", "Scalar") and argument.kind == NUMBER and parameter.default is None:
+        found.assumed.append(f"1 for the '{parameter.name}'")  # An operand's value does not change the work.
+        return 1
     has_default = parameter.has_default or (is_optional and argument.kind == BLANK)
     if has_default:
         found.assumed.append(f"the default '{parameter.name}'")

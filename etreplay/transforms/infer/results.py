@@ -72,7 +72,7 @@ class FakeResults:
         return self._errors.get((operator, _hashable(arguments)))
 
     def _call(self, operator: Operator, arguments: list[Any], device: str | None) -> list[Any] | None:
-        if operator.handle is None or (device and operator.dynamic_shape and operator.name != traits.INDEX):
+        if operator.live is None or (device and operator.dynamic_shape and operator.name != traits.INDEX):
             return None
         try:
             with _quietly(), nullcontext() if device else self._mode:
@@ -257,8 +257,9 @@ def _results(operator: Operator, arguments: list[Any], device: str | None) -> li
             kwargs[parameter.name] = converted
         else:
             args.append(converted)
-    assert operator.handle is not None and operator.live is not None
-    returned = operator.handle(*args, **kwargs)
+    function = operator.equivalent.substitute.function if operator.equivalent else operator.handle
+    assert function is not None and operator.live is not None
+    returned = function(*args, **kwargs)
     return describe(returned if operator.live.returns > 1 else [returned])
 
 

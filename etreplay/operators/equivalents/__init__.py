@@ -1,0 +1,6 @@
+"""torch's equivalents of other libraries' ops, which run where the library is absent.
+
+Each family is one function, with a table of the ops that it stands for. `table.py` says how to read those.
+"""
+
+from etreplay.operators.equivalents import attention, embeddings, layers, products  # noqa: F401
