@@ -10,7 +10,7 @@ from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
 from etreplay.graph.model import Graph
 from etreplay.measure.describe import describe, with_dry_run
-from etreplay.measure.held.choice import check_request
+from etreplay.measure.held.choice import check_request, is_like_hardware
 from etreplay.measure.host_time.original import (
     ops_after_waits,
     why_no_gaps,
@@ -66,7 +66,10 @@ def replay(
             issuer = None
         # This calls `lower` on the graph and tries the program, again and again until no op fails.
         reopen = partial(build_graph, trace, options)
-        trial = find_working_program(graph, placement, options, reopen, issuer, peers.on_this_machine)
+        is_like, sharers = is_like_hardware(trace, placement), peers.on_this_machine
+        trial = find_working_program(
+            graph, placement, options, reopen, issuer, sharers, is_like_hardware=is_like
+        )
         trial = trial._replace(program=_with_originals_breaks(trial.program, trace, trial.graph, options))
         if options.dry_run:
             result = with_dry_run(describe(trace, trial, options, peers), trial, options)
@@ -99,12 +102,17 @@ def host_work_alone(job: Job, rank: int | None, options: Options, own_gpu: int |
 
 
 def _with_originals_breaks(program: Program, trace: Trace, graph: Graph, options: Options) -> Program:
-    """Regions and graphs must end where the original's host waited, and where it ran without compiling."""
+    """Regions and graphs must end where the original's host waited, and where its own did."""
     if options.mode != "eager" and program.on_gpu:
         program = replace(program, host_waits=ops_after_waits(trace, graph))
-    if not trace.recording or trace.recording.timed_mode != options.mode:
+    if trace.timed_mode != options.mode:
         return program
+    if trace.recording:
+        return replace(program, left_eager=frozenset(op.id for op in graph.ops if not op.node.site.compiled))
+    launches = {op.node.attr("graph"): op.id for op in reversed(graph.ops)}
     return replace(
         program,
-        left_eager=frozenset(each.op.id for each in program.instructions if not each.op.site.compiled),
+        left_eager=frozenset(op.id for op in graph.ops if not op.node.attr("graph")),
+        host_waits=sorted({*program.host_waits, *launches.values()}),
+        has_recorded_graphs=True,
     )

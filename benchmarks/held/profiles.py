@@ -70,7 +70,9 @@ def main() -> int:
             f"{profile.name:34} {share:6.1%} {substituted:11.1%} {gib:6.1f} {step_ms:8.1f} {errors[-1]:+8.1%}",
             flush=True,
         )
-    print(f"{fmean(ran or [0]):.1%} runs on average; the worst held step is {max(errors, key=abs):+.1%} off")
+    print(
+        f"{fmean(ran or [0]):.1%} runs on average, and at worst a held step is {max(errors, key=abs):+.1%} off"
+    )
     return int(max(map(abs, errors)) > HELD_ERROR or fmean(ran or [0]) < MEAN_SHARE)
 
 

@@ -32,6 +32,7 @@ Code = Literal[
     "estimated_shapes",  # In a resized trace, shapes that depend on data or on a library were only scaled.
     # The work
     "hidden_work",  # The original ran work that left no op, such as fused kernels or CUDA graphs.
+    "capture_unused",  # A graph's capture is damaged, or does not fit its launches for certain.
     "compile_time",  # torch.compile compiled during the recorded step. Its own ops are left out.
     "ran_as_children",  # An op that is unknown, or failed here, ran as the ops recorded inside it.
     "unused_rule",  # A rule names an operator that neither the trace nor torch has.

@@ -20,7 +20,12 @@ _SMALL = 1024  # Elements. torch's own C++ fills such tensors from lists without
 
 def hidden_work(trace: Trace, graph: Graph) -> list[Notice]:
     names = {each.name for each in graph.missing}
-    if GRAPH_LAUNCH in names:
+    if GRAPH_LAUNCH in names and not trace.knows.true_dataflow:
+        message = (
+            "The original launched CUDA graphs, whose ops are not in the profile. If a profile of their capture "
+            "lies in a folder capture_traces beside it, as vLLM and SGLang can save, they replay."
+        )
+    elif GRAPH_LAUNCH in names:
         message = (
             "The original launched CUDA graphs. The trace holds none of the work in them, so the replay does "
             f"less than the original did. If torch.compile made them, {_UNCOMPILED}. Otherwise record the "

@@ -27,6 +27,7 @@ def original(trace: Trace, graph: Graph) -> Original:
         found.device, found.steps = trace.baseline.device, trace.baseline.steps
         if trace.baseline.has_timeline and (intervals := step_intervals(trace, graph)):
             found.step_ms = found.profiled_step_ms = sum(end - start for start, end in intervals) / 1e3
+    found.mode = trace.timed_mode if graph.subgraph is None else None
     if trace.recording:
         saved = trace.recording.environment
         found.device = saved["device"] if isinstance(saved.get("device"), str) else found.device
@@ -37,7 +38,6 @@ def original(trace: Trace, graph: Graph) -> Original:
                 found.step_ms, found.cycle_steps = found.step_ms + cycle.extra_ms, cycle.steps
             found.waited = trace.recording.waited
             found.source, found.page_faults = "unprofiled", trace.recording.page_faults
-            found.mode = trace.recording.timed_mode
     return found
 
 

@@ -1,5 +1,6 @@
 """The one loop that lowers a graph, tries the program, and allows for what the trial found."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from etreplay.core.errors import ReplayError
 from etreplay.core.options import Options
-from etreplay.graph.model import Graph
+from etreplay.graph.model import Graph, Op
 from etreplay.graph.select.descent import children_compute
 from etreplay.measure.held.choice import asked_for
 from etreplay.memory.peak import check_fits
@@ -17,11 +18,13 @@ from etreplay.program.lowering.lower import Issuer, lower
 from etreplay.program.model import Program
 from etreplay.program.placement import Placement
 from etreplay.runtime.inputs import Inputs
-from etreplay.runtime.trial import Findings, try_program
+from etreplay.runtime.timing import times_alone_us
+from etreplay.runtime.trial import Failure, Findings, try_program
 from etreplay.torch_private.modes import fake_tensors
 from etreplay.trace.model import inner_ops
 
 _MOST_TRIALS = 50
+_MOST_SLOWDOWN = 1.5
 
 
 class Trial(NamedTuple):
@@ -42,13 +45,14 @@ def find_working_program(
     issuer: Issuer | None = None,
     processes: int = 1,
     adjust_inputs: Callable[[Program, Inputs], None] = lambda program, inputs: None,
+    is_like_hardware: bool = False,
 ) -> Trial:
     """`reopen` builds the graph with the given ops replaced by their inner calls. Without it, the loop ends
     as soon as that is needed. `processes` is how many such programs must fit in this machine's memory.
 
     Collectives have stand-ins until the end, so that no rank needs another and none can diverge.
     """
-    fixes = Fixes()
+    fixes, timed = Fixes(), set[int]()
     for _ in range(_MOST_TRIALS):
         fixes = replace(fixes, failed={**fixes.failed, **asked_for(graph, options)})
         program = lower(graph, placement, fixes)
@@ -58,6 +62,8 @@ def find_working_program(
             inputs = Inputs(program, options.seed, filled=not options.dry_run)
             adjust_inputs(program, inputs)
             findings = try_program(program, inputs, fake=options.dry_run)
+            if is_like_hardware and not (options.dry_run or findings.failures):
+                findings.failures += _slow_equivalents(graph, program, inputs, timed)
         before, fixes = fixes, _allowing_for(findings, fixes, graph, program)
         if (fixes == before and not issuer) or (fixes.opened and not reopen):
             return Trial(graph, fixes, program, inputs, findings)
@@ -74,6 +80,30 @@ def find_working_program(
         f"{graph.path}: ops kept failing, {len(fixes.failed)} so far. "
         "See them with --dry-run, and leave them out with --skip."
     )
+
+
+def _slow_equivalents(graph: Graph, program: Program, inputs: Inputs, timed: set[int]) -> list[Failure]:
+    """One that is far slower than the library's kernel would mislead. Calls that are alike go together."""
+    alike: dict[tuple[str, str], list[Op]] = defaultdict(list)
+    for op in graph.ops:
+        if (
+            op.operator.equivalent
+            and op.id in program.substituted
+            and op.original_time[0]
+            and not op.collective
+        ):
+            alike[op.name, op.shapes].append(op)
+    groups = [ops for ops in alike.values() if ops[0].id not in timed]
+    timed.update(ops[0].id for ops in groups)
+    times_us, failures = times_alone_us(program, inputs, {ops[0].id for ops in groups}), []
+    for ops in groups:
+        # Ops are grouped by their tensors alone, so the first is held against its own time.
+        if (ratio := times_us[ops[0].id] / (ops[0].original_time[0] or 1.0)) > _MOST_SLOWDOWN:
+            reason = (
+                f"its library is absent, and torch's equivalent takes {ratio:.1f} times as long as it did"
+            )
+            failures += [Failure(op.id, reason, False) for op in ops]
+    return failures
 
 
 def _allowing_for(findings: Findings, fixes: Fixes, graph: Graph, program: Program) -> Fixes:

@@ -76,7 +76,9 @@ def _resolve(schema: str, libraries: Mapping[str, Library]) -> Operator:
     if _does_io(name, parameters + (live.parameters if live else ())):
         problem = "it touches files or the terminal, which a trace is never allowed to do"
         return Operator(name, overload, parameters, problem=problem, refused=True, written=written)
-    if not candidates and (stand_in := _with_equivalent(name, recorded)):
+    # A collective's own kernel would need memory that the ranks have set up together.
+    is_collective = name in EQUIVALENTS and EQUIVALENTS[name].collective
+    if (is_collective or not candidates) and (stand_in := _with_equivalent(name, recorded)):
         return stand_in
     if handle is None or live is None:
         problem = _why_unknown(name, overload, bool(candidates), libraries.get(name))

@@ -11,6 +11,9 @@ from typing import Any
 ATEN, C10D, FUNCTIONAL, PROFILER = "aten::", "c10d::", "_c10d_functional", "profiler::"
 FOREACH = "aten::_foreach_"
 COMMUNICATION = (C10D, FUNCTIONAL)
+FBGEMM_LOOKUP = "fbgemm::split_embedding_codegen_lookup_"
+# No library has these names. They stand for work that a profile shows without an op.
+FBGEMM_BACKWARD, FUSED_ADAM = "fbgemm::split_embedding_backward", "apex::multi_tensor_adam"
 POINT_TO_POINT = ("c10d::send", "c10d::recv")
 IN_EVERY_TORCH = (ATEN, "prims::", C10D, f"{FUNCTIONAL}::", PROFILER, "quantized::")  # With no import.
 CALLED_BY_INDUCTOR = ("aten::convolution", "aten::_scaled_dot_product", "mkl", "inductor::")

@@ -11,11 +11,13 @@ import torch
 from etreplay.core.collector import collector_paused
 from etreplay.program.codegen import generate
 from etreplay.program.holds import Pace
-from etreplay.program.instructions import WAIT, Instruction
+from etreplay.program.instructions import CALL, WAIT, Instruction
+from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program
 from etreplay.runtime.inputs import Inputs
 from etreplay.torch_private.spinning import keep_stream_busy
 
+_TURNS = 3
 _PACE_CYCLES = 4_000_000  # About two milliseconds.
 
 
@@ -59,6 +61,24 @@ def measure_pace(device: torch.device, load: Callable[[], object]) -> Pace:
         synchronize([device])
         short_us, launch_us = map(min, zip(*(timed(1, 50) for _ in range(3)), strict=True))
     return Pace(_PACE_CYCLES / (long_us - short_us), short_us, launch_us)
+
+
+def times_alone_us(program: Program, inputs: Inputs, nodes: set[int]) -> dict[int, float]:
+    """The least time of these ops' calls, within a step. A GPU's is that of their kernels in a full queue."""
+    if not nodes:
+        return {}
+    inputs.restore()
+    interpreter, times_us = Interpreter(program.inputs, inputs.tensors), {}
+    for each in program.instructions:
+        if each.role == CALL and each.op.id in nodes:
+            stopwatch = Stopwatch(lambda _: program.on_gpu)
+            for turn in range(_TURNS):
+                if program.on_gpu:
+                    keep_stream_busy(_PACE_CYCLES)
+                stopwatch.time(turn, interpreter.call, each)
+            times_us[each.op.id] = min(stopwatch.totals_us().values())
+        interpreter.run(each)
+    return times_us
 
 
 def synchronize(devices: list[torch.device]) -> None:

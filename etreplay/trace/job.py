@@ -15,7 +15,7 @@ from etreplay.core.text import printable
 from etreplay.trace.et.resources import Resources, resource_folders
 from etreplay.trace.find.chakra_groups import ChakraGroups
 from etreplay.trace.find.listing import TRACE_KINDS, Entry, Kind, Listing, list_beside, list_path
-from etreplay.trace.find.profile_windows import choose_window, without_captures
+from etreplay.trace.find.profile_windows import captures_for, choose_window, without_captures
 from etreplay.trace.find.ranks import (
     Profile,
     TraceFile,
@@ -72,9 +72,11 @@ class Job:
 
     @property
     def timed_mode(self) -> str | None:
-        """The mode that the original was timed in, if it was traced without torch.compile."""
-        sidecar = self.files[self.ranks[0]].sidecar
-        return timed_mode(read_sidecar(sidecar)) if sidecar else None
+        """The mode that the original was timed in, if its ops were traced in another."""
+        files = self.files[self.ranks[0]]
+        if files.kind is Kind.KINETO:
+            return self.read().timed_mode
+        return timed_mode(read_sidecar(files.sidecar)) if files.sidecar else None
 
     def read(self, rank: int | None = None) -> Trace:
         """A rank's trace, by default the first. Only the latest is cached: all may not fit in memory."""
@@ -269,12 +271,14 @@ def _job_of_profiles(
             f"{label}: this is a Kineto profile, which has its own times. --kineto goes with an Execution "
             "Trace; leave it out."
         )
-    on_disk, profiles = [each.source.on_disk.path for each in profiles], without_captures(profiles)
+    found, profiles = profiles, without_captures(profiles)
     window, files = choose_window(profiles, step), {}
     for rank, profile in window.items():
         size = max(profile.world_size, max(window) + 1)
         files[rank] = RankFiles(profile.source, Kind.KINETO, profile.likely_rank, size)
         files[rank].is_from_cut_archive = bool(inside.cut_off)
+        files[rank].captures = captures_for(profile, found)
+    sources = [*(each.source for each in found), *(each for own in files.values() for each in own.captures)]
     if has_others := len(profiles) > len(window):
         message = (
             f"{label} holds {len(profiles):,} profiles. The job is taken to be that of "
@@ -283,7 +287,7 @@ def _job_of_profiles(
         warnings.append(Notice("several_profiles", message))
     unusable = unusable_files(inside)
     warnings += [Notice("unreadable_file", message) for message in unusable.values()]
-    inputs = [path, *unusable, *on_disk]
+    inputs = [path, *unusable, *(source.on_disk.path for source in sources)]
     groups = ChakraGroups([], lambda: iter(()))
     return Job(
         _job_name(path), path, None, files, groups, inputs, warnings, list(unusable.values()), has_others

@@ -43,6 +43,7 @@ class RankFiles:
     world_size: int = 1  # A lower bound.
     sidecar: Source | None = None
     profiles: list[Source] = field(default_factory=list)
+    captures: list[Source] = field(default_factory=list)  # Profiles of its CUDA graphs' capture.
     profiles_named: bool = False  # By the user.
     unrelated_profiles: list[Source] = field(default_factory=list)  # Beside it, but of no known process.
     packed_resources: dict[Path, Source] = field(default_factory=dict)
@@ -52,7 +53,7 @@ class RankFiles:
 def read_trace(name: str, files: RankFiles) -> Trace:
     with long_lived():
         if files.kind is Kind.KINETO:
-            trace = read_profile_as_trace(name, files.source, files.rank, files.world_size)
+            trace = read_profile_as_trace(name, files.source, files.rank, files.world_size, files.captures)
         else:
             trace = _read_with_companions(name, files)
         add_backward_sites(trace)

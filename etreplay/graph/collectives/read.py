@@ -201,7 +201,7 @@ def from_declared(node: Node, operator: Operator, declared: DeclaredCollective, 
     form = declared.kind if declared.kind == "all_reduce" else f"{declared.kind}_base"
     collective = Collective(node.id, node.name, form, inputs, outputs, groups, declared.reduce_op)
     collective.is_async, collective.replaces_custom_op = False, True
-    return collective
+    return _with_groups(collective, trace, None, None) if len(groups) > 1 else collective
 
 
 def _with_groups(collective: Collective, trace: Trace, record: Record | None, name: Any) -> Collective:

@@ -151,7 +151,9 @@ class Selector:
         """Like its siblings below, this returns the nodes to go on with."""
         operator = self._operators[node.schema]
         if operator.handle is None and operator.name in self._declared:
-            self._add_declared(node, operator, context)
+            self._add_declared(node, operator, context, self._declared[operator.name])
+        elif operator.equivalent and operator.equivalent.collective and not holds_collective:
+            self._add_declared(node, operator, context, operator.equivalent.collective)
         elif node.name.startswith(traits.PROFILER) or self._only_wraps(node, operator):
             return self._passed_over(node)
         elif (holds_collective and not operator.refused) or self._descent.opens(node, operator):
@@ -248,9 +250,11 @@ class Selector:
         operator = Operator(node.name, "", (), problem=problem)
         self.ops.append(Op(node, operator, context, COMPUTE, node.inputs, node.outputs))
 
-    def _add_declared(self, node: Node, operator: Operator, context: Context) -> None:
+    def _add_declared(
+        self, node: Node, operator: Operator, context: Context, declared: rules.DeclaredCollective
+    ) -> None:
         try:
-            found = read.from_declared(node, operator, self._declared[operator.name], self._trace)
+            found = read.from_declared(node, operator, declared, self._trace)
         except KeyError as error:
             raise InputError(
                 f"{self._trace.path}: {operator.name} is declared as a collective with the argument {error}, "

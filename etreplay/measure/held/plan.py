@@ -4,13 +4,13 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from math import inf
 from operator import attrgetter
 
 from etreplay.core.intervals import Interval, Intervals
 from etreplay.core.options import Options
 from etreplay.core.recorded import JITTER_US
-from etreplay.graph.coverage import GRAPH_LAUNCH
 from etreplay.graph.model import Graph, Op
 from etreplay.measure.held.choice import Globs, asked_for, is_like_hardware
 from etreplay.measure.host_time.original import op_before, profiled_work
@@ -84,6 +84,9 @@ class _Planner:
         spans = [span for rank in self._timeline.ranks.values() for span in rank.spans]
         launched = [span for span in spans if span.launch and span.lane.startswith("stream")]
         self._launched = sorted(launched, key=lambda span: (_launch_us(span), span.start_us))
+        self._keys = {
+            span: key for rank in self._timeline.ranks.values() for key, span in rank.kernels.items()
+        }
         self._awaited = {one for span in launched for one, reason in span.after if reason == "event"}
         blocked = [span for span in spans if span.kind == "blocked" and span.name != "another thread"]
         self._not_working = Intervals((span.start_us, span.end_us) for span in blocked)
@@ -94,10 +97,12 @@ class _Planner:
         bare: dict[int, list[int]] = defaultdict(list)
         for node in (node for node in intervals if node < 0):
             bare[op_before(node)].append(node)
+        captured = self._captured_spans()
         for node in bare[0]:
             self._add_bare(node, intervals[node], None)
         for op in graph.ops:
-            spans = self._launched_in(intervals[op.id]) if op.id in intervals else []
+            is_launched = op.id in intervals and not op.node.attr("graph")
+            spans = self._launched_in(intervals[op.id]) if is_launched else captured[op.id]
             if op.id in held_ops:
                 self._add_op(op, intervals.get(op.id), spans)
             else:
@@ -112,6 +117,19 @@ class _Planner:
         )
         self._add_up()
         return self._held
+
+    def _captured_spans(self) -> dict[int, list[Span]]:
+        """By op, those of the graphs that were opened. A pause within one goes with the kernel after it."""
+        found: dict[int, list[Span]] = defaultdict(list)
+        ops = {k.key: op.id for op in self._graph.ops if op.node.attr("graph") for k in op.kernels}
+        for before, span in pairwise([None, *self._launched]) if ops else ():
+            if span is not None and (node := ops.get(self._keys.get(span, (None, inf)))):
+                pause = (
+                    [before] if before and before.kind == "unseen" and before.launch is span.launch else []
+                )
+                found[node] += [*pause, span]
+                self._owners.update(dict.fromkeys(found[node], node))
+        return found
 
     def _launched_in(self, interval: Interval) -> list[Span]:
         first = bisect_left(self._launched, interval[0], key=_launch_us)
@@ -135,19 +153,22 @@ class _Planner:
         """A launch that no op made."""
         if not (spans := self._launched_in(interval)):
             return
-        call = spans[0].launch
-        assert call is not None
-        names = [GRAPH_LAUNCH] if "Graph" in call.name else [span.name for span in spans]
+        rows = [self._rows.get(self._keys.get(span, (None, inf))) for span in spans]
+        row = next((each for each in rows if each is not None), None)
+        names = [
+            *(self._graph.missing[at].name for at in set(rows) if at is not None),
+            *(s.name for s in spans),
+        ]
         info, after = OpInfo(node, names[0], Operator(names[0], "", ())), previous.id if previous else 0
-        row = next((self._rows[each.key] for each in call.kernels if each.key in self._rows), None)
         if row is None and is_transfer(names[0]) and previous and previous.collective:
             # A batch of sends and receives is launched after its ops have returned.
             if previous.id in self._alone and self._network_us is None:
                 self._held.op_us[previous.id] += self._add(info, after, interval, spans, None)
         elif self._is_like or self._globs.fit(names):
-            time_us = self._add(info, after, interval, spans, None)
-            if row is not None:
-                self._held.missing_us[row] += time_us
+            self._add(info, after, interval, spans, None)
+            for span, own in zip(spans, rows, strict=True):
+                if (at := row if own is None else own) is not None:
+                    self._held.missing_us[at] += span.length_us
 
     def _add_host_only_work(self) -> None:
         """Fused code on a CPU, and ops that only the profile shows."""

@@ -112,7 +112,7 @@ def _kept(program: Program, work: Sequence[HostWork]) -> Iterator[tuple[Instruct
         if is_inside and is_the_models(previous) and is_the_models(node):
             pending = [HostWork(node, sum(gap.loading_us for gap in pending))]
         elif (neighbour := places.get(previous if node == END else node)) and neighbour.role == GRAPH:
-            pending = list(map(_outside_a_graph, pending))
+            pending = pending if program.has_recorded_graphs else list(map(_outside_a_graph, pending))
         yield from ((places.get(node), gap) for gap in pending)
         previous, pending = node, []
     yield from ((None, gap) for gap in pending)

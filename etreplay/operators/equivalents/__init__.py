@@ -3,4 +3,4 @@
 Each family is one function, with a table of the ops that it stands for. `table.py` says how to read those.
 """
 
-from etreplay.operators.equivalents import attention, embeddings, layers, products  # noqa: F401
+from etreplay.operators.equivalents import attention, collectives, embeddings, layers, optimizers, products  # noqa: F401

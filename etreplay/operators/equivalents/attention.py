@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from etreplay.operators.domains import Between
-from etreplay.operators.equivalents.table import equivalent
+from etreplay.operators.equivalents.table import CONTEXT_LENGTHS, equivalent
 from etreplay.operators.rules import Call
 from etreplay.operators.substitutes.attention import flash, flash_backward
 
@@ -46,10 +46,11 @@ def _has_unknown_contexts(call: Call) -> bool:
             f"Tensor? block_table=None, Tensor? leftpad=None, Tensor? seqused_k=None) -> {_FOUR}"
         ),
         "flash_attn_3::fwd sgl_kernel::fwd _vllm_fa3_C::fwd": (
-            f"({_QKV}, Tensor? new_key, Tensor? new_value, Tensor? query_for_value, Tensor!? out, {_OFFSETS}, "
-            f"Tensor? cu_seqlens_new, Tensor? seqused_q, Tensor? seqused_k, {_LONGEST}, Tensor? block_table, "
-            "Tensor? batch_index, Tensor? leftpad, Tensor? cos, Tensor? sin, Any _rotary_lengths, Any _q_scale, "
-            f"Any _k_scale, Any _v_scale, {_MASK}, int chunk, float softcap, Any _rest) -> {_FOUR}"
+            f"({_QKV}, Tensor? new_key, Tensor? new_value, Tensor? query_for_value, Tensor!? out, "
+            f"{_OFFSETS}, Tensor? cu_seqlens_new, Tensor? seqused_q, Tensor? seqused_k, {_LONGEST}, "
+            "Tensor? block_table, Tensor? batch_index, Tensor? leftpad, Tensor? cos, Tensor? sin, "
+            "Any _rotary_lengths, Any _q_scale, Any _k_scale, Any _v_scale, "
+            f"{_MASK}, int chunk, float softcap, Any _rest) -> {_FOUR}"
         ),
         "aiter::mha_batch_prefill": (
             f"({_QKV}, Tensor cu_seqlens_q, Any _key_offsets, Tensor block_table, {_LONGEST}, float dropout, "
@@ -57,7 +58,7 @@ def _has_unknown_contexts(call: Call) -> bool:
         ),
     },
     needs=_pages,
-    unknown_work=_has_unknown_contexts,
+    objection=lambda call: CONTEXT_LENGTHS if _has_unknown_contexts(call) else None,
 )
 def attention(
     query: Tensor,

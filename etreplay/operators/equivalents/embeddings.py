@@ -10,10 +10,12 @@ from torch.nn import functional
 from etreplay.operators.domains import Between, Offsets
 from etreplay.operators.equivalents.table import Shape, equivalent
 from etreplay.operators.rules import Call
+from etreplay.operators.traits import FBGEMM_BACKWARD, FBGEMM_LOOKUP
 
 _OPTIMIZERS = "sgd adagrad rowwise_adagrad adam partial_rowwise_adam lamb partial_rowwise_lamb lars_sgd none"
-_LOOKUPS = " ".join(f"fbgemm::split_embedding_codegen_lookup_{name}_function" for name in _OPTIMIZERS.split())
+_LOOKUPS = " ".join(f"{FBGEMM_LOOKUP}{name}_function" for name in _OPTIMIZERS.split())
 _SUM, _MEAN = 0, 1
+LEARNING_RATE = 1e-4
 
 
 def _width(total_width: int, tables: int) -> int:
@@ -21,7 +23,8 @@ def _width(total_width: int, tables: int) -> int:
 
 
 def _bags(call: Call) -> dict[str, Any]:
-    rows = call["weights"].numel // _width(call["total_width"], call["table_starts"].numel)
+    total_width = call["grad"].shape[1] if "grad" in call else call["total_width"]
+    rows = call["weights"].numel // _width(total_width, call["table_starts"].numel)
     return {"indices": Between(0, rows - 1), "offsets": Offsets(call["indices"].numel, closed=True)}
 
 
@@ -40,9 +43,9 @@ def _result_width(
     "torch's embedding_bag, on one table of their mean width",
     {
         _LOOKUPS: (
-            "(Any _placeholder, Tensor weights, Any _host_weights, Any _cache, Any _places, Tensor table_starts, "
-            "Any _widths, int total_width, Any _largest_width, Any _sizes, Any _bits, Tensor indices, "
-            "Tensor offsets, int pooling, Tensor? shares, Any _rest) -> Tensor"
+            "(Any _placeholder, Tensor weights, Any _host_weights, Any _cache, Any _places, "
+            "Tensor table_starts, Any _widths, int total_width, Any _largest_width, Any _sizes, Any _bits, "
+            "Tensor indices, Tensor offsets, int pooling, Tensor? shares, Any _rest) -> Tensor"
         )
     },
     needs=_bags,
@@ -66,6 +69,44 @@ def embedding_bags(
     )
     by_sample = pooled.view(len(table_starts), -1, width).transpose(0, 1).flatten(1)
     return by_sample[:, :total_width].contiguous().float()
+
+
+def _has_large_tables(call: Call) -> str | None:
+    width = _width(call["grad"].shape[1], call["table_starts"].numel)
+    is_large = call["weights"].numel > call["indices"].numel * width
+    return (
+        "FBGEMM is absent, and torch's gradient for its whole tables would be far more work"
+        if is_large
+        else None
+    )
+
+
+@equivalent(
+    "torch's backward of embedding_bag, on one table of their mean width, and a step of SGD",
+    {
+        FBGEMM_BACKWARD: (
+            "(Tensor grad, Tensor! weights, Tensor table_starts, Tensor indices, Tensor offsets, "
+            "Tensor? shares) -> ()"
+        )
+    },
+    needs=_bags,
+    objection=_has_large_tables,
+)
+def update_bags(
+    grad: Tensor,
+    weights: Tensor,
+    table_starts: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    shares: Tensor | None = None,
+) -> None:
+    width, count = _width(grad.shape[1], len(table_starts)), len(table_starts)
+    table = weights[: len(weights) // width * width].view(-1, width)
+    by_sample = functional.pad(grad, (0, width * count - grad.shape[1])).view(len(grad), count, width)
+    by_bag, unused = by_sample.transpose(0, 1).flatten(0, 1).to(table.dtype), indices.new_empty(0)
+    bags = indices, offsets[:-1], unused, offsets.diff(), unused
+    gradient = torch.ops.aten._embedding_bag_backward(by_bag, *bags, len(table), False, _SUM, False, shares)
+    table.sub_(gradient, alpha=LEARNING_RATE)
 
 
 @equivalent("torch's cumsum", {"fbgemm::asynchronous_complete_cumsum": "(Tensor lengths) -> Tensor"})

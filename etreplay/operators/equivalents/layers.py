@@ -10,13 +10,14 @@ from torch.nn import functional
 from etreplay.operators.domains import Between
 from etreplay.operators.equivalents.table import equivalent
 
+_NORM = "Tensor weight, float eps"
 _SUMS = "(Tensor! out, Tensor input, Tensor addend, Tensor! total, Tensor weight, float eps) -> ()"
 
 
 @equivalent(
     "torch's rms_norm",
     {
-        "_C::rms_norm sgl_kernel::rmsnorm aiter::rmsnorm": "(Tensor! out, Tensor input, Tensor weight, float eps) -> ()",
+        "_C::rms_norm sgl_kernel::rmsnorm aiter::rmsnorm": f"(Tensor! out, Tensor input, {_NORM}) -> ()",
         "aiter::rms_norm aiter::rmsnorm2d_fwd_ck": "(Tensor input, Tensor weight, float eps) -> Tensor",
         "aiter::add_rmsnorm aiter::rmsnorm2d_fwd_with_add_ck": _SUMS,
     },
@@ -50,7 +51,8 @@ def rms_norm_in_place(input: Tensor, residual: Tensor, weight: Tensor, eps: floa
     "a rotation in torch",
     {
         "_C::rotary_embedding sgl_kernel::rotary_embedding": (
-            "(Tensor positions, Tensor! query, Tensor!? key, int head_size, Tensor cache, bool by_halves) -> ()"
+            "(Tensor positions, Tensor! query, Tensor!? key, int head_size, Tensor cache, "
+            "bool by_halves) -> ()"
         )
     },
     needs=lambda call: {"positions": Between(0, call["cache"].shape[0] - 1)},
@@ -63,7 +65,7 @@ def rotary_embedding(
     by_halves: bool,
     key: Tensor | None = None,
 ) -> None:
-    """A row of the cache has cosines and then sines. A head's elements pair up by halves, or as neighbours."""
+    """A row of the cache has cosines and then sines. Elements pair up by halves, or as neighbours."""
     cos, sin = cache[positions].to(query.dtype).unsqueeze(-2).chunk(2, -1)
     for tensor in (query,) if key is None else (query, key):
         turned = tensor.view(*positions.shape, -1, head_size)[..., : cache.shape[-1]]
@@ -92,7 +94,7 @@ _CACHES = "(Tensor key, Tensor value, Tensor! keys, Tensor! values, Tensor slots
 @equivalent(
     "torch's index_put_",
     {
-        "_C_cache_ops::reshape_and_cache_flash": f"{_CACHES}, Any _dtype, Any _key_scale, Any _value_scale) -> ()",
+        "_C_cache_ops::reshape_and_cache_flash": f"{_CACHES}, Any _rest) -> ()",
         "sglang::store_cache": f"{_CACHES}) -> ()",
     },
     needs=lambda call: {

@@ -18,7 +18,9 @@ _FACTORS = "Tensor left, Tensor right, Tensor left_scale, Tensor right_scale"
     "torch's scaled matrix product",
     {
         "_C::cutlass_scaled_mm": f"(Tensor! out, {_FACTORS}, Tensor? bias) -> ()",
-        "sgl_kernel::fp8_scaled_mm sgl_kernel::int8_scaled_mm": f"({_FACTORS}, ScalarType dtype, Tensor? bias) -> Tensor",
+        "sgl_kernel::fp8_scaled_mm sgl_kernel::int8_scaled_mm": (
+            f"({_FACTORS}, ScalarType dtype, Tensor? bias) -> Tensor"
+        ),
     },
 )
 def scaled_product(
@@ -61,7 +63,9 @@ def quantise(out: Tensor, input: Tensor, scale: Tensor) -> None:
     "a maximum, a division and a cast",
     {
         "_C::dynamic_scaled_fp8_quant": "(Tensor! out, Tensor input, Tensor! scale) -> ()",
-        "_C::dynamic_per_token_scaled_fp8_quant": "(Tensor! out, Tensor input, Tensor! scale, Tensor? limit) -> ()",
+        "_C::dynamic_per_token_scaled_fp8_quant": (
+            "(Tensor! out, Tensor input, Tensor! scale, Tensor? limit) -> ()"
+        ),
         "sgl_kernel::sgl_per_token_quant_fp8": "(Tensor input, Tensor! out, Tensor! scale) -> ()",
     },
 )
@@ -105,7 +109,7 @@ def expert_products_in_place(
 def _sizes_of_experts(
     given: Mapping[str, Shape], shown: Sequence[tuple[str | None, Shape]]
 ) -> dict[str, int | Shape]:
-    """The layer keeps its weights to itself, but Triton's matmul_ogs views them, two 4-bit values to a byte."""
+    """The layer keeps its weights to itself, but matmul_ogs views them, two 4-bit values to a byte."""
     (tokens, width), count = given["hidden"], given["logits"][1]
     packed = [shape for dtype, shape in shown if dtype == "uint8" and len(shape) == 3 and shape[0] == count]
     inner = next((shape[2] // 2 for shape in packed if 2 * shape[1] == width), None)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from etreplay.operators import rules
-from etreplay.operators.rules import Call, Function, InputRule, Substitute
+from etreplay.operators.rules import Call, DeclaredCollective, Function, InputRule, Substitute
 
 Shape = tuple[int, ...]
 # From the shapes of an op's arguments, and the dtypes and shapes that the calls inside and after it show,
@@ -26,8 +26,9 @@ class Equivalent:
     taken: frozenset[str]
     substitute: Substitute
     needs: InputRule | None
-    unknown_work: Callable[[Call], bool] | None
+    objection: Callable[[Call], str | None] | None
     complete: Completion | None
+    collective: DeclaredCollective | None
 
     def refusal(self, call: Call, further_tensors: bool) -> str | None:
         """Why this call has no equivalent, although the op does."""
@@ -35,7 +36,7 @@ class Equivalent:
         if used or (further_tensors and self.names[-1] != "_rest"):
             what = f"its argument '{used[0]}'" if used else "an argument"
             return f"its library is absent, and torch's equivalent lacks {what}; load it with --import"
-        return CONTEXT_LENGTHS if self.unknown_work and self.unknown_work(call) else None
+        return self.objection(call) if self.objection else None
 
 
 CONTEXT_LENGTHS = "its work depends on the lengths of its contexts, which the trace lacks"
@@ -46,10 +47,14 @@ def equivalent(
     by: str,
     rows: Mapping[str, str],
     needs: InputRule | None = None,
-    unknown_work: Callable[[Call], bool] | None = None,
+    objection: Callable[[Call], str | None] | None = None,
     complete: Completion | None = None,
+    is_collective: bool = False,
 ) -> Callable[[Function], Function]:
-    """`rows` has a signature for each op, or for several whose names are joined by spaces."""
+    """`rows` has a signature for each op, or for several whose names are joined by spaces.
+
+    For a collective, `by` is its kind.
+    """
 
     def register(family: Function) -> Function:
         taken = frozenset(inspect.signature(family).parameters)
@@ -58,14 +63,21 @@ def equivalent(
             names = [each.partition("=")[0].split()[-1] for each in arguments.split(",")]
             function = _by_position(family, names, taken, returns.strip() != "()")
             rules.note_origin(function, family.__module__, f"{by} for {ops.split()[0]}")
+            output = "out" if "out" in names else None
+            collective = DeclaredCollective(by, "input", output, _group, "sum") if is_collective else None
             for op in ops.split():
                 substitute = Substitute(function, by, None, None)
                 EQUIVALENTS[op] = Equivalent(
-                    op + signature, names, taken, substitute, needs, unknown_work, complete
+                    op + signature, names, taken, substitute, needs, objection, complete, collective
                 )
         return family
 
     return register
+
+
+def _group(call: Call) -> str:
+    """A profile shows no strings, so there any group may be meant."""
+    return name if type(name := call.get("_group")) is str else ""
 
 
 def _by_position(

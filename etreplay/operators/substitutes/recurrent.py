@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from etreplay.operators.rules import substitute
-from etreplay.operators.substitutes.tensors import gradients
+from etreplay.operators.substitutes.tensors import WITHOUT_MIOPEN, gradients
 
 aten = torch.ops.aten
 
@@ -112,12 +112,12 @@ def cudnn_backward(input: Tensor, weights: list[Tensor], per_layer: int, *rest: 
     return _swapped(grads[0], swap), grads[1], grad_cx, grads[first:] if wanted[3] else []
 
 
-@substitute("aten::miopen_rnn", on="cpu", by=FORWARD)
+@substitute("aten::miopen_rnn", on=WITHOUT_MIOPEN, by=FORWARD)
 def miopen(input: Tensor, weights: list[Tensor], per_layer: int, *rest: Any, **_: Any) -> tuple:
     return cudnn(input, weights, per_layer, None, *rest[:4], 0, *rest[4:])  # It has no projection size.
 
 
-@substitute("aten::miopen_rnn_backward", on="cpu", by=BACKWARD)
+@substitute("aten::miopen_rnn_backward", on=WITHOUT_MIOPEN, by=BACKWARD)
 def miopen_backward(*arguments: Any, **_: Any) -> tuple:
     return cudnn_backward(*arguments[:12], 0, *arguments[12:])
 

@@ -9,6 +9,7 @@ from etreplay.core.collectives import POINT_TO_POINT, Collective
 from etreplay.core.collector import long_lived
 from etreplay.core.errors import checked
 from etreplay.core.notice import Notice
+from etreplay.core.recorded import strides_of
 from etreplay.graph import model as graphs
 from etreplay.graph.allocations import kinds_of_buffers
 from etreplay.graph.model import Graph, Op, Value
@@ -89,6 +90,8 @@ class _Lowering:
             elif op.kind == graphs.KERNEL:
                 self._triton.add(op)
             elif op.kind != graphs.WAIT:
+                for value in op.writes if op.node.attr("allocates") and self._calls.can_run(op) else ():
+                    self._allocate(op, value)
                 self._calls.add(op)
         except UnusableError as reason:
             self._skipped[op.id] = str(reason)
@@ -122,8 +125,11 @@ class _Lowering:
     def _allocate(self, op: Op, value: Value) -> Var:
         var = self._builder.define(value, None)
         options = {"dtype": TORCH_DTYPES[value.dtype], "device": var.storage.device}
-        overload = torch.ops.aten.empty.memory_format
-        self._builder.add_helper(op, torch.empty, list(value.shape), result=var, overload=overload, **options)
+        layout, overload = (
+            (list(value.shape), list(strides_of(value.ref))),
+            torch.ops.aten.empty_strided.default,
+        )
+        self._builder.add_helper(op, torch.empty_strided, *layout, result=var, overload=overload, **options)
         return var
 
     def _wait(self, op: Op, collectives: Sequence[Op]) -> None:

@@ -22,6 +22,8 @@ def hoist_uncapturable(program: Program) -> Program:
 
     The end comes first: there host work overlaps the graph, and does not delay it.
     """
+    if program.has_recorded_graphs:
+        return program
     views = Views(program.instructions)
     movable = {each for each in uncapturable(program) if not each.communicates}
     follows = _dependencies(views, resized(program.instructions))
@@ -54,7 +56,12 @@ def form_graphs(program: Program) -> Program:
     if moved := count_ops(each for each in ends if not each.communicates):
         line += f", {moved:,} of them moved before or after"
     program = replace(program, instructions=views.form_blocks(pieces, GRAPH, program.outputs))
-    return program.with_plan(line, breaks_by_op(after_waits | reasons), graphs=graphs, captured_share=share)
+    return program.with_plan(
+        line,
+        breaks_by_op(reasons if program.has_recorded_graphs else after_waits | reasons),
+        graphs=graphs,
+        captured_share=share,
+    )
 
 
 def move_attention_seeds(program: Program) -> Program:

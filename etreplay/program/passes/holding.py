@@ -1,9 +1,9 @@
 """Putting a program's held work among its instructions. Only a whole step has any."""
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from math import inf
 
 from etreplay.program.holds import Lane, holding
 from etreplay.program.instructions import GRAPH, HOLD, ISSUE, VIEW, Hold, Instruction, replace_each
@@ -24,25 +24,30 @@ def insert_holds(program: Program) -> Program:
             else each
         )
 
-    def due(node: float) -> list[Instruction]:
+    def due(node: float, is_in_graph: bool = False) -> list[Instruction]:
         found = []
-        while pending and pending[0].after < node:
+        while pending and pending[0].after < node and not (is_in_graph and stays_outside(pending[0])):
             hold = pending.popleft()
             found.append(Instruction(hold.op, HOLD, holding(hold, holds.pace), [], hold=hold))
         return found
 
-    def among(instructions: Sequence[Instruction]) -> list[Instruction]:
-        return [one for each in instructions for one in (*due(_first_node(each)), each)]
+    def stays_outside(hold: Hold) -> bool:
+        return program.has_recorded_graphs and (hold.op.id <= 0 or hold.op.id in program.left_eager)
 
-    pending, instructions = deque[Hold](holds.items), replace_each(program.instructions, held)
-    graphs = [each for each in instructions if each.role == GRAPH]
-    if not graphs:
-        instructions = [*among(instructions), *due(float("inf"))]
-    # What runs outside the graphs may have been moved, so it gives no place.
-    for graph, following in zip(graphs, [*graphs[1:], None], strict=False):
-        assert graph.body is not None
-        inner = [*among(graph.body.instructions), *due(_first_node(following) if following else float("inf"))]
-        instructions[instructions.index(graph)] = replace(graph, body=replace(graph.body, instructions=inner))
+    pending, given = deque[Hold](holds.items), replace_each(program.instructions, held)
+    starts = deque([*(_first_node(each) for each in given if each.role == GRAPH), inf])
+    # What a mode's own graphs leave outside may have been moved, so it gives no place.
+    is_in_order, instructions = program.has_recorded_graphs or len(starts) == 1, []
+    for each in given:
+        instructions += due(_first_node(each)) if is_in_order else []
+        if each.role == GRAPH and each.body:
+            starts.popleft()
+            inner = [one for own in each.body.instructions for one in (*due(_first_node(own)), own)]
+            each = replace(
+                each, body=replace(each.body, instructions=inner + due(starts[0], is_in_graph=True))
+            )
+        instructions.append(each)
+    instructions += due(inf)
     streams = [*program.streams, *(hold.stream for hold in holds.items if hold.stream is not None)]
     return replace(
         program,

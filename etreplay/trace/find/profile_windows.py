@@ -9,10 +9,12 @@ from collections import defaultdict
 from statistics import median_high
 from typing import NamedTuple
 
-from etreplay.trace.find.ranks import Profile
+from etreplay.trace.find.listing import list_path
+from etreplay.trace.find.ranks import Profile, profiles_among, unusable_files
 from etreplay.trace.kineto.read import GPU_CATEGORIES, HOST_CATEGORIES, KinetoFile
 from etreplay.trace.model import STEP_LABEL
 from etreplay.trace.parsing.parsed import Damage
+from etreplay.trace.parsing.source import Source
 
 _CAPTURE_FOLDER = "capture_traces"
 _MOST_READ = 5
@@ -29,6 +31,19 @@ class _Contents(NamedTuple):
 def without_captures(profiles: list[Profile]) -> list[Profile]:
     """A server saves the profile of its graphs' capture beside that of its steps."""
     return [each for each in profiles if each.source.path.parent.name != _CAPTURE_FOLDER] or profiles
+
+
+def captures_for(profile: Profile, found: list[Profile]) -> list[Source]:
+    """Those of its rank. `found` lacks them if the profile's own file was named."""
+    folder = profile.source.path.parent / _CAPTURE_FOLDER
+    if folder.is_dir():
+        listing = list_path(folder)
+        found, unreadable = profiles_among(listing.entries), unusable_files(listing)
+        damaged = [entry.source for entry in listing.entries if entry.source.path in unreadable]
+    else:
+        found, damaged = [each for each in found if each.source.path.parent == folder], []
+    own = [each for each in found if (each.likely_rank or 0) == (profile.likely_rank or 0)]
+    return [*(each.source for each in own or found), *damaged]
 
 
 def choose_window(profiles: list[Profile], step: int | str | None) -> dict[int, Profile]:

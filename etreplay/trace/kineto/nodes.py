@@ -4,17 +4,23 @@ import math
 import re
 from bisect import bisect_right
 from collections import defaultdict, deque
+from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, chain, compress
 from operator import attrgetter
 from typing import Any
 
 from etreplay.core.dtypes import DTYPES, dtype_name
 from etreplay.core.errors import InputError
+from etreplay.core.notice import Notice
 from etreplay.core.recorded import Timing
+from etreplay.core.text import printable
 from etreplay.operators import traits
 from etreplay.trace import limits
-from etreplay.trace.kineto.arguments import Layout
+from etreplay.trace.kineto.arguments import Layout, shown_tensors
+from etreplay.trace.kineto.captures import Capture, OpenedGraphs, captures_in, open_graphs
 from etreplay.trace.kineto.events import events_of, is_gloos
+from etreplay.trace.kineto.implied_calls import with_implied_calls
 from etreplay.trace.kineto.impossible_times import no_kernels
 from etreplay.trace.kineto.read import OPERATOR_NAME, Event, KinetoFile, integer
 from etreplay.trace.kineto.threads import ROUNDING_US, Call, KinetoProfile, read_threads
@@ -40,7 +46,10 @@ _NEVER_AWAITED = ("init", "coalesced", "split", "send", "recv")
 _SPLITS = re.compile(r"\[(\d{1,18}(, ?\d{1,18})*)?\]", re.ASCII)
 
 
-def read_profile_as_trace(name: str, source: Source, rank: int | None, world_size: int) -> Trace:
+def read_profile_as_trace(
+    name: str, source: Source, rank: int | None, world_size: int, captures: Sequence[Source] = ()
+) -> Trace:
+    """`captures` may hold the profile of its graphs' capture."""
     file = KinetoFile(source)
     profile = read_threads(file, None, with_arguments=True)
     if not (profile.threads or profile.launches):
@@ -59,7 +68,10 @@ def read_profile_as_trace(name: str, source: Source, rank: int | None, world_siz
         on_gpu = True
         for call in chain(*profile.threads):
             call.lost_kernels = True
-    by_call = _nodes(_without_worker_threads(profile.threads), on_gpu)
+    notices: list[Notice] = []
+    threads = with_implied_calls(profile, _without_worker_threads(profile.threads))
+    opened = open_graphs(profile, threads, partial(_captures, captures, notices))
+    by_call = _nodes(opened, on_gpu)
     describe_collectives(by_call, profile)
     nodes = list(by_call.values())
     roots = [node for node in nodes if node.parent is None]
@@ -67,13 +79,38 @@ def read_profile_as_trace(name: str, source: Source, rank: int | None, world_siz
     info = file.header("distributedInfo")
     if type(info) is dict and type(table := info.get("pg_config")) is list:
         trace.groups = parse_groups(table, source.label)
-    trace.baseline = _baseline(by_call, profile, source)
-    trace.warnings = file.damage.notices
+    trace.baseline = _baseline(by_call, profile, opened, source)
+    trace.warnings = file.damage.notices + notices
+    for cause, count in opened.refusals.items():
+        where = printable(captures[0].path.parent) if captures else "the profile"
+        message = (
+            f"{source.label}: {count:,} launch(es) of CUDA graphs stay closed, since in {where} {cause}."
+        )
+        trace.warnings.append(Notice("capture_unused", message))
     has_kernels = bool(profile.launches) or not on_gpu
     trace.knows = Knows("unknown", not file.damage.has_losses, inner_calls=False, kernels=has_kernels)
     if not has_kernels:
         trace.warnings.append(no_kernels(source.label, profile.accelerator))
     return trace
+
+
+def _captures(sources: Sequence[Source], notices: list[Notice]) -> list[Capture]:
+    """A damaged file may have lost ops from any of its captures, so it gives none."""
+    found: list[Capture] = []
+    for source in sources:
+        file, own = KinetoFile(source), []
+        try:
+            own = list(captures_in(read_threads(file, None, with_arguments=True)))
+            cause = f"{source.label}: it shows no capture. Profile with the GPU's activity while graphs are captured"
+            if own and not any(call.arguments for each in own for call in each.calls):
+                own, cause = [], f"{source.label}: it was recorded without shapes"
+            if file.damage.has_losses:
+                own, cause = [], f"{source.label}: it is cut off or damaged. Copy it again"
+        except InputError as error:
+            cause = str(error).removesuffix(".")
+        notices += [] if own else [Notice("capture_unused", f"{cause}. Its graphs stay closed.")]
+        found += own
+    return found
 
 
 def _without_worker_threads(threads: list[list[Call]]) -> list[list[Call]]:
@@ -101,9 +138,10 @@ def _without_worker_threads(threads: list[list[Call]]) -> list[list[Call]]:
     ]
 
 
-def _nodes(threads: list[list[Call]], on_gpu: bool) -> dict[Call, Node]:
+def _nodes(opened: OpenedGraphs, on_gpu: bool) -> dict[Call, Node]:
     """A node for each call, in start order."""
-    thread_of = {call: thread for thread, own in enumerate(threads, start=1) for call in own}
+    graphs = opened.graphs
+    thread_of = {call: thread for thread, own in enumerate(opened.threads, start=1) for call in own}
     calls = sorted(thread_of, key=attrgetter("start_us"))
     schemas = {name: name if OPERATOR_NAME.fullmatch(name) else "" for name in {call.name for call in calls}}
     nodes: dict[Call, Node] = {}
@@ -112,10 +150,12 @@ def _nodes(threads: list[list[Call]], on_gpu: bool) -> dict[Call, Node]:
         scope, schema = (SCOPE_USER, "") if call.is_label else (0, schemas[name])
         node = Node(id, name, _NO_PARENT, 0, sequence, scope, thread_of[call], schema, None, call.arguments)
         nodes[call], node.timing, node.site = node, _timing(call, on_gpu), call.site
+        if is_captured := call in graphs:
+            node.attrs["graph"] = graphs[call]
         outer, end_us = call.outer, start_us + call.duration_us - ROUNDING_US
         while outer:
             outer_end_us = outer.start_us + outer.duration_us
-            if end_us <= outer_end_us and start_us < outer_end_us and outer in nodes:
+            if (is_captured or (end_us <= outer_end_us and start_us < outer_end_us)) and outer in nodes:
                 parent = node.parent = nodes[outer]
                 node.parent_id = parent.id
                 parent.children.append(node)
@@ -137,10 +177,12 @@ def _timing(call: Call, on_gpu: bool) -> Timing:
     return timing
 
 
-def _baseline(nodes: dict[Call, Node], profile: KinetoProfile, source: Source) -> Baseline:
+def _baseline(
+    nodes: dict[Call, Node], profile: KinetoProfile, opened: OpenedGraphs, source: Source
+) -> Baseline:
     observed = any(call.record_id for call in nodes)
     baseline = Baseline("kineto+observer" if observed else "kineto", source.path, profile.device)
-    baseline.accelerator = profile.accelerator
+    baseline.accelerator, baseline.has_open_graphs = profile.accelerator, bool(opened.graphs)
     baseline.has_shapes = any(node.raw_inputs for node in nodes.values())
     baseline.launches = [
         Launch(
@@ -149,7 +191,7 @@ def _baseline(nodes: dict[Call, Node], profile: KinetoProfile, source: Source) -
             tuple(each.kernels),
             each.is_graph,
         )
-        for each in profile.launches
+        for each in opened.launches
         if each.is_placed or not profile.runtime_calls
     ]
     ids = {call: node.id for call, node in nodes.items()}
@@ -188,7 +230,10 @@ def describe_collectives(nodes: dict[Call, Node], profile: KinetoProfile) -> Non
             node.attrs["dtype"] = _dtype(types[0]) if type(types) is list and types else None
         if node.name != PARAM_COMMS:
             continue
-        args, issuer = call.args or {}, node.parent if node.parent and node.parent.schema else None
+        args, issuer = (
+            _record_arguments(call, node),
+            node.parent if node.parent and node.parent.schema else None,
+        )
         name, group = str(args.get("Collective name", "")), str(args.get("Process Group Name", ""))
         sequence, number = node.id, integer(args.get("Seq"))
         if number is not None:
@@ -206,6 +251,23 @@ def describe_collectives(nodes: dict[Call, Node], profile: KinetoProfile) -> Non
         _describe(node, args, name, sequence, group)
         if issuer and name not in ("wait", "init"):
             issuer.attrs.update(dtype=_dtype(args.get("dtype")), group_size=_count(args, "Group size"))
+            issuer.attrs["elements"] = integer(args.get("In msg nelems"))
+
+
+def _record_arguments(call: Call, node: Node) -> dict[str, Any]:
+    """Before 2.2 a record had none. NCCL's label inside it shows the call and its input; a wait has no label."""
+    if "Collective name" in (call.args or {}):
+        return call.args or {}
+    label = next((child for child in node.children if child.name.startswith("nccl:")), None)
+    if label is None:
+        return {"Collective name": "wait"}
+    name, *peers = re.split(r" |->|<-", label.name.removeprefix("nccl:"))
+    args: dict[str, Any] = {"Collective name": name, "Rank": peers[-1] if peers else None}
+    for dtype, shape, _ in shown_tensors(label)[:1]:
+        args |= {"dtype": dtype, "In msg nelems": math.prod(shape)}
+        # The size of any other result is lost with the group's.
+        args |= {"Out msg nelems": math.prod(shape)} if name == "all_to_all" else {}
+    return args
 
 
 def _has_wait(record: Call) -> bool:

@@ -188,7 +188,11 @@ class _ByKind:
             if event.category in HOST_CATEGORIES:
                 self.threads[event.pid, event.tid].append(make_call(event, name))
             elif event.category == LAUNCH_CATEGORY and (key := integer(args.get("correlation"))) is not None:
-                self.launchers[key] = Event(event.category, name, *event[2:6], {})
+                # ROCm's launches name their kernels, by which a graph's capture is recognised.
+                named = (
+                    {each: args.get(each) for each in ("kernel", "grid", "block")} if "kernel" in args else {}
+                )
+                self.launchers[key] = Event(event.category, name, *event[2:6], named)
             elif event.category in GPU_CATEGORIES:
                 ids = integer(args.get("correlation")), integer(args.get("External id"))
                 self._streams[event.pid, event.tid].append((_kernel(event, name), ids))
@@ -344,6 +348,12 @@ def _mark_lost_kernels(kernels: dict[_Ids, list[Kernel]], events: _ByKind) -> li
                 call.lost_kernels = True
             lost.append(launcher)
     return lost
+
+
+def calls_at(profile: KinetoProfile, event: Event) -> list[Call]:
+    """Those around a runtime call, the innermost first."""
+    thread = next((calls for calls in profile.threads if calls[0].thread == event.tid), [])
+    return _calls_around(_latest_call(thread, event.start_us), end_time(event))
 
 
 def _latest_call(thread: list[Call], at_us: float) -> Call | None:

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from etreplay.core.dtypes import NUMBER_DTYPES
-from etreplay.core.recorded import Exact, Parameter, map_leaves
+from etreplay.core.recorded import Exact, Parameter
 from etreplay.core.text import excerpt
 from etreplay.operators import traits
 from etreplay.operators.plausible_values import lost_number
@@ -88,11 +88,11 @@ class Arguments:
         for name in found.missing:
             if name not in known:
                 raise LackingError(f"the Kineto profile lacks its '{name}'")
-            is_tensor = type(known[name]) is tuple
+            value = known[name]
             arguments[names.index(name)] = (
-                Layout(shown_tensors(node)[0].dtype, known[name], None) if is_tensor else known[name]
+                _dense(shown_tensors(node)[0].dtype, value) if type(value) is tuple else value
             )
-        return map_leaves(arguments, Layout, _dense)
+        return arguments
 
     def _long_list(self, node: Node, gradients: list[Layout]) -> list[Layout]:
         layouts = listed_tensors(node)
@@ -106,6 +106,17 @@ class Arguments:
         return layouts
 
     def _of_collective(self, node: Node, arguments: list[Any], names: list[str]) -> list[Any]:
+        if not shows_numbers(node):  # Nor lists. NCCL's label shows the input, and any splits are lost.
+            given = (
+                []
+                if node.attr("elements") is None
+                else [Layout(node.attr("dtype"), (node.attr("elements"),), (1,))]
+            )
+            lists = {"tensors": given or None, "input_split_sizes": [], "output_split_sizes": []}
+            arguments = [
+                lists.get(name) if value is None else value
+                for name, value in zip(names, arguments, strict=False)
+            ]
         named = dict(zip(names, arguments, strict=False))
         if (nested := traits.NESTED_LIST_AT.get(node.name)) is not None and len(arguments) > 1:
             size = min(node.attr("group_size") or self._world_size, self._world_size)
@@ -117,10 +128,8 @@ class Arguments:
         return arguments
 
 
-def _dense(layout: Layout) -> Layout:
-    """A tensor without strides would pass for a sparse one."""
-    shape = layout.shape
-    return layout._replace(strides=layout.strides or tuple(prod(shape[at + 1 :]) for at in range(len(shape))))
+def _dense(dtype: str | None, shape: tuple[int, ...]) -> Layout:
+    return Layout(dtype, shape, tuple(prod(shape[at + 1 :]) for at in range(len(shape))))
 
 
 def _implied(named: dict[str, Any]) -> dict[str, Any]:

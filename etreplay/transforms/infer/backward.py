@@ -105,6 +105,10 @@ def _are_alike(one: Node, other: Node) -> bool:
     return one.name == other.name and one.raw_inputs == other.raw_inputs
 
 
+def fills_bucket(node: Node) -> bool:
+    return node.parent is not None and node.parent.name in _FILLS_BUCKET
+
+
 class Buckets:
     def __init__(self) -> None:
         self._views: list[Tensor] = []
@@ -112,7 +116,7 @@ class Buckets:
     def visit(self, node: Node, arguments: list[Any]) -> None:
         """Once a bucket is reduced, the inputs that were written since the last one become its views."""
         tensors = leaves(arguments, Tensor)
-        if tensors and node.parent and node.parent.name in _FILLS_BUCKET:
+        if tensors and fills_bucket(node):
             self._views.append(tensors[0] if node.name == traits.COPY_IN_PLACE else tensors[-1])
         elif tensors and node.name == traits.ALL_REDUCE:
             bucket, views, offset = tensors[0], self._views, 0

@@ -25,6 +25,7 @@ from etreplay.transforms.infer.arguments import Arguments, LackingError, with_nu
 from etreplay.transforms.infer.backward import (
     BackwardFunction,
     Buckets,
+    fills_bucket,
     never_ran,
     recomputed_ops,
     saved_tensors,
@@ -32,6 +33,7 @@ from etreplay.transforms.infer.backward import (
 )
 from etreplay.transforms.infer.inner_calls import Opening, is_foreign_kernel, redispatches
 from etreplay.transforms.infer.matching import Matcher, Scope
+from etreplay.transforms.infer.offloading import reloads
 from etreplay.transforms.infer.optimizer import Updates
 from etreplay.transforms.infer.overloads import Overloads, Recovered
 from etreplay.transforms.infer.results import Results
@@ -43,6 +45,7 @@ from etreplay.transforms.infer.tensors import (
     Devices,
     Inputs,
     Pool,
+    Storage,
     Tensor,
     Wanted,
     devices_in_gpu_profile,
@@ -81,6 +84,8 @@ class Dataflow:
         self.arguments = Arguments(trace.rank or 0, trace.world_size, trace.nodes)
         self._inputs, self._buckets, self._opening = Inputs(), Buckets(), Opening(trace.nodes)
         self._has_strides = any(each.strides for node in trace.nodes[:1000] for each in shown_tensors(node))
+        # Compiled code allocates and reshapes its tensors without ops.
+        self._is_compiled = any(map(is_foreign_kernel, trace.nodes))
         self._matcher = Matcher(self._inputs, self._has_strides)
         self._results = Results(self.device, trace.baseline.blocks, self.arguments.assumed)
         self.calls: dict[Node, Call] = {}
@@ -98,6 +103,7 @@ class Dataflow:
         self._accumulated: list[Tensor] = []  # Those of the pass before, which the next adds to.
         self._pass_ended = False
         self._inputs.start_again()
+        self._matcher.reinterpreted.clear()
 
     def run(self) -> None:
         scopes: dict[Node | None, Scope | None] = {}
@@ -110,7 +116,7 @@ class Dataflow:
             elif node.name == PARAM_COMMS:
                 self._record(node, scope)
             elif is_foreign_kernel(node):
-                self._unknown(node, Recovered(node.name), scope).problem = _TRITON
+                self._compiled_kernel(node, scope)
             else:
                 inside = self._label(node, scope)
                 scopes[node] = None if inside is self._top else inside
@@ -147,7 +153,7 @@ class Dataflow:
         if node.name == ACCUMULATES_GRADIENT and gradients:
             self._gradients[node] = gradients[0]
         self._pass_ended = True
-        saved, touched = self._saved(node, maker) if maker else ([], [])
+        saved, touched = self._saved(node, maker) if maker and not reloads(node) else ([], [])
         if node.name == ACCUMULATES_GRADIENT:
             saved = [
                 self._sum_so_far(each)
@@ -254,6 +260,18 @@ class Dataflow:
         call = Call(node, found, self._matcher.match(node, None, shown, self._devices(node), scope))
         return self.calls.setdefault(node, call)
 
+    def _compiled_kernel(self, node: Node, scope: Scope) -> None:
+        """Inductor passes a kernel's results last, and no op has allocated them."""
+        given, made = shown_tensors(node), list[Tensor]()
+        while len(given) > 1 and not (made and self._matcher.knows(given[-1], scope)):
+            made.insert(0, Tensor(given[-1].dtype or "float32", *given.pop()[1:], Storage(self.device)))
+        arguments = self._matcher.match(node, None, given, self._devices(node), scope)
+        self.calls[node] = Call(node, Recovered(node.name), arguments, made, problem=_TRITON)
+        for tensor in made:
+            tensor.storage.nbytes = tensor.extent_bytes
+            scope.add(tensor)
+            self._matcher.reinterpreted.add(tensor)
+
     def _record(self, node: Node, scope: Scope) -> None:
         """NCCL's record of a wait, or of a collective that bypassed the dispatcher."""
         arguments = self._matcher.match(node, None, node.inputs, Devices(*[self.device] * 3), scope)
@@ -299,6 +317,11 @@ class Dataflow:
             scope.add(scratch)
         reshaped = {each.identity for each in results if each not in written} if written else ()
         parameters = scope.updates.finish(call.node, written) if scope.updates else ()
+        for tensor in (
+            written if operator.has_out and self._is_compiled and not fills_bucket(call.node) else ()
+        ):
+            call.node.attrs["allocates"] = self._inputs.disown(tensor)
+            self._matcher.reinterpreted.add(tensor)
         for tensor in (*written, *results):
             if tensor in parameters or (tensor.identity in reshaped and tensor in written):
                 for pool in scope.pools:

@@ -22,6 +22,7 @@ from etreplay.transforms.infer.tensors import (
     Devices,
     Inputs,
     Pool,
+    Reinterpreted,
     Storage,
     Tensor,
     Wanted,
@@ -54,6 +55,11 @@ class Matcher:
         self._dtypes: dict[tuple[int, ...], str] = {}  # The dtype last seen with each shape.
         self._normalised: dict[tuple[int, ...], Tensor] = {}  # The latest of each shape.
         self._batch: set[Storage] = set()  # Those of the latest sends and receives in a row.
+        self.reinterpreted = Reinterpreted()
+
+    def knows(self, layout: Layout, scope: Scope) -> bool:
+        """Whether an op has made such a tensor, and none has read it."""
+        return any(pool.find(Wanted(layout, None, 0.0), UNREAD) for pool in scope.pools)
 
     def match(
         self, node: Node, operator: Operator | None, arguments: list[Any], devices: Devices, scope: Scope
@@ -134,7 +140,7 @@ class Matcher:
         is_sparse = self._has_strides and layout.strides is None and bool(layout.shape)
         wanted = Wanted(layout, place, at_us, call.avoided, call.touched_us, is_written, is_sparse)
         tensor = next(filter(None, self._candidates(call, wanted, name, nth)), None)
-        if tensor is None:
+        if tensor is None or (name == "out" and tensor.storage.is_compiled):
             # In a list, a tensor without dimensions is a norm or a counter, and not the number seen last.
             dtype = (
                 layout.dtype or call.dtype or (layout.shape and self._dtypes.get(layout.shape)) or "float32"
@@ -182,6 +188,8 @@ class Matcher:
                 yield pool.find(wanted, READ)
         if is_shared:
             yield from (pool.find(wanted, DONE) for pool in scope.pools)
+        if is_shared and not (updates or wanted.is_written):
+            yield self.reinterpreted.find(wanted)
 
 
 @dataclass

@@ -51,7 +51,8 @@ class Overloads:
     def _candidates(self, name: str) -> dict[str, Operator]:
         if name not in self._by_name:
             schemas = list(map(dispatcher.schema_text, dispatcher.overloads_of(name).values()))
-            schemas += [equivalent.schema] if not schemas and (equivalent := equivalent_for(name)) else []
+            if (equivalent := equivalent_for(name)) and (equivalent.collective or not schemas):
+                schemas = [equivalent.schema]
             self._by_name[name] = {schema: self._operators[schema] for schema in schemas}
         return self._by_name[name]
 

@@ -29,6 +29,7 @@ class Storage:
     busy_until_us: float = -math.inf  # A collective has it until then.
     is_read_only: bool = False
     is_gradient: bool = False  # A backward function made it, and not by recomputing.
+    is_compiled: bool = False  # Compiled code made it.
 
     @property
     def is_input(self) -> bool:
@@ -156,10 +157,39 @@ class Inputs:
         self.made.append(Tensor(layout.dtype, layout.shape, layout.strides, Storage(device), 0, is_sparse))
         return self.made[-1]
 
+    def disown(self, tensor: Tensor) -> bool:
+        """Whether it was just taken for an input. It is then a result instead."""
+        if is_new := tensor.storage.is_input and tensor in self.made[-_MOST_CANDIDATES:]:
+            self.made.remove(tensor)
+            tensor.storage.nbytes = tensor.extent_bytes
+        return is_new
+
     def start_again(self) -> None:
         self._reusable = defaultdict(deque)
         for tensor in self.made:
             self._reusable[tensor.layout].append(tensor)
+
+
+class Reinterpreted:
+    """The latest results of compiled code, which it may pass on in any shape of their size."""
+
+    def __init__(self) -> None:
+        self._latest: dict[tuple[str | None, int], deque[Storage]] = defaultdict(lambda: deque(maxlen=8))
+
+    def add(self, tensor: Tensor) -> None:
+        tensor.storage.is_compiled = True
+        self._latest[tensor.dtype, math.prod(tensor.shape)].appendleft(tensor.storage)
+
+    def clear(self) -> None:
+        self._latest.clear()
+
+    def find(self, wanted: Wanted) -> Tensor | None:
+        dtype, shape, strides = wanted.layout
+        for storage in self._latest.get((dtype, math.prod(shape)), ()):
+            view = Tensor(dtype or "", shape, strides, storage)
+            if view.extent_bytes <= storage.nbytes and wanted.fits(view):
+                return view
+        return None
 
 
 class Numbering:

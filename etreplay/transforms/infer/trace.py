@@ -17,6 +17,7 @@ from etreplay.trace.kineto.arguments import Layout
 from etreplay.trace.model import PARAM_COMMS, Node, Trace, walk
 from etreplay.transforms.infer.dataflow import Call, Dataflow
 from etreplay.transforms.infer.inner_calls import true_elements
+from etreplay.transforms.infer.offloading import lift_offloads
 from etreplay.transforms.infer.overloads import Overloads
 from etreplay.transforms.infer.results import PythonNumber, device_positions
 from etreplay.transforms.infer.tensors import Numbering, Storage, Tensor
@@ -54,6 +55,7 @@ def why_not_replayable(trace: Trace) -> str | None:
 def _with_dataflow(trace: Trace) -> Trace:
     with long_lived():
         digest, trace, overloads = trace.digest, trace.copy(), Overloads()
+        lift_offloads(trace)
         flow = Dataflow(trace, overloads)
         flow.run()
         numbering = Numbering(flow.device.replace("cuda", trace.accelerator or "cuda"))
