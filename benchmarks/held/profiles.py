@@ -65,14 +65,9 @@ def main() -> int:
         (share, substituted), step_ms = shares(result), held["original"]["step_ms"]
         errors.append(held["whole_step"]["median_ms"] / step_ms - 1)
         ran += [] if profile.name.startswith(TOO_OLD) else [share]
-        gib = result["memory"]["peak_bytes"] / 2**30
-        print(
-            f"{profile.name:34} {share:6.1%} {substituted:11.1%} {gib:6.1f} {step_ms:8.1f} {errors[-1]:+8.1%}",
-            flush=True,
-        )
-    print(
-        f"{fmean(ran or [0]):.1%} runs on average, and at worst a held step is {max(errors, key=abs):+.1%} off"
-    )
+        cells = f"{share:6.1%} {substituted:11.1%} {result['memory']['peak_bytes'] / 2**30:6.1f}"
+        print(f"{profile.name:34} {cells} {step_ms:8.1f} {errors[-1]:+8.1%}", flush=True)
+    print(f"{fmean(ran or [0]):.1%} runs on average. The worst held step is {max(errors, key=abs):+.1%} off")
     return int(max(map(abs, errors)) > HELD_ERROR or fmean(ran or [0]) < MEAN_SHARE)
 
 

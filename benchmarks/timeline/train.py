@@ -13,6 +13,7 @@ from statistics import median
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 WIDTH, BLOCKS, MICROBATCHES = 256, 4, 4
 PLACES = ("loading", "forward", "optimizer")
@@ -22,6 +23,7 @@ parser.add_argument("kind", choices=["single", "ddp", "fsdp", "tensor", "pipelin
 parser.add_argument("--device", default="cuda")
 parser.add_argument("--reads-loss", action="store_true", help="wait for the GPU in every step")
 parser.add_argument("--late", nargs=3, metavar=("RANK", "PLACE", "MS"), default=["-1", "", "0"])
+parser.add_argument("--fake", type=int, metavar="RANKS", help="run alone, under the fake process group")
 parser.add_argument("--set", action="append", default=[])
 parser.add_argument("--steps", type=int, default=16)
 
@@ -60,9 +62,19 @@ class SGD(torch.optim.SGD):
                 parameter.add_(parameter.grad, alpha=-1e-4)
 
 
+def reduce_without_a_future(state, bucket):
+    """DDP needs a future with a result, which the fake process group does not give."""
+    dist.all_reduce(bucket.buffer(), async_op=True)
+    future = torch.futures.Future()
+    future.set_result(bucket.buffer())
+    return future
+
+
 def parallel(model: nn.Module) -> nn.Module:
     if args.kind == "ddp":
-        return nn.parallel.DistributedDataParallel(model, init_sync=False, bucket_cap_mb=0.6)
+        model = nn.parallel.DistributedDataParallel(model, init_sync=False, bucket_cap_mb=0.6)
+        if args.fake:
+            model.register_comm_hook(None, reduce_without_a_future)
     if args.kind in ("fsdp", "tensor"):
         from torch.distributed.fsdp import fully_shard
         from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -129,7 +141,9 @@ if __name__ == "__main__":
     args, rank = parser.parse_args(), int(os.environ.get("RANK", 0))
     if args.device == "cuda":
         torch.cuda.set_device(rank)
-    if args.kind != "single":
+    if args.fake:
+        dist.init_process_group("fake", rank=0, world_size=args.fake, store=FakeStore())
+    elif args.kind != "single":
         dist.init_process_group("nccl" if args.device == "cuda" else "gloo")
     model = parallel(nn.Sequential(*(Block(at == 2) for at in range(BLOCKS))).to(args.device))
     optimizer = SGD(model.parameters())

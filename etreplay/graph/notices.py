@@ -22,8 +22,8 @@ def hidden_work(trace: Trace, graph: Graph) -> list[Notice]:
     names = {each.name for each in graph.missing}
     if GRAPH_LAUNCH in names and not trace.knows.true_dataflow:
         message = (
-            "The original launched CUDA graphs, whose ops are not in the profile. If a profile of their capture "
-            "lies in a folder capture_traces beside it, as vLLM and SGLang can save, they replay."
+            "The original launched CUDA graphs, whose ops are not in the profile. They replay if a profile "
+            "of their capture, as vLLM and SGLang can save, lies in a folder capture_traces beside it."
         )
     elif GRAPH_LAUNCH in names:
         message = (

@@ -12,6 +12,9 @@ from etreplay.program.instructions import Hold
 from etreplay.torch_private.spinning import keep_stream_busy
 
 
+_CALL_US = 0.5  # What Python takes to call a hold and to leave it.
+
+
 def spin(time_us: float) -> None:
     """Keeps the host busy, as the original's own code did. A sleep would be far too coarse."""
     end = perf_counter_ns() + int(time_us * 1e3)
@@ -32,18 +35,21 @@ class Pace(NamedTuple):
 
 def holding(work: Hold, pace: Pace) -> Callable[[], None]:
     is_launch, cycles = work.stream is not None, pace.cycles(work.busy_us)
-    before_us = work.before_us - pace.launch_us * is_launch
-    after_us = work.after_us + min(before_us, 0.0)
+    total_us = work.before_us + work.after_us - _CALL_US
+    before_ns, total_ns = (int(us * 1e3) for us in (work.before_us - pace.launch_us * is_launch, total_us))
+    after_us = work.after_us
 
     def hold() -> None:
-        if before_us > 0:
-            spin(before_us)
+        start_ns = perf_counter_ns()
         if is_launch:
+            while perf_counter_ns() - start_ns < before_ns:
+                pass
             keep_stream_busy(cycles)
         if work.blocks:
             torch.cuda.current_stream().synchronize()
-        if after_us > 0:
             spin(after_us)
+        while perf_counter_ns() - start_ns < total_ns:
+            pass
 
     return hold
 

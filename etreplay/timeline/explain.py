@@ -87,7 +87,10 @@ def _chosen(account: Account) -> ChosenStep | None:
     shown = step if account.profile.unprofiled_ms is None else alike[(len(alike) - 1) // 2]
     path = account.path(account.rank.steps[shown], across_ranks=False)
     nodes = {piece.span.place.node for piece in path if piece.span.place.relation == "inside"}
-    return ChosenStep(median(account.periods_us[at] for at in alike) / 1e3, nodes)
+    periods_us = [account.periods_us[at] for at in alike]
+    if account.profile.events.on_gpu and len(alike) % 2 == 0:  # Of two middle steps, the one nearer to it.
+        periods_us.append(account.periods_us[step])
+    return ChosenStep(median(periods_us) / 1e3, nodes)
 
 
 def _warnings(found: Explanation) -> list[Notice]:

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
-from math import inf
-from statistics import median
+from math import inf, isclose
+from statistics import median, median_low
 
 from etreplay.core.intervals import Interval
 from etreplay.trace.events import Events, HostCall, StepBounds
@@ -12,6 +12,7 @@ from etreplay.trace.model import OPTIMIZER_LABEL, STEP_LABEL, Node, Trace
 
 _MOST_OPTIMIZERS = 4
 _SLOWER, _LEAST_COMPARED = 1.25, 4
+_ALIKE = 0.01
 
 
 def step_number(label: Node | HostCall) -> int | None:
@@ -24,13 +25,24 @@ def step_number(label: Node | HostCall) -> int | None:
 def usual_step(sizes: dict[int, int], trace: Trace) -> int:
     """A first step does one-off work and a last one may be cut short: prefer a size that recurs.
 
-    The last label may also hold the profiler's own stopping, so one that is far slower does not count.
+    The last label may also hold the profiler's own stopping, so one that is far slower does not count. On a
+    GPU, where held work keeps its step's times, only those with the usual period do.
     """
     largest, frequency = max(sizes.values()), Counter(sizes.values())
     whole = [number for number, size in sizes.items() if 2 * size >= largest or frequency[size] > 1]
     best = max(whole, key=lambda number: (frequency[sizes[number]], number))
     labels = trace.baseline.events.steps if trace.baseline else []
     alike = {n: end - start for n, start, end in labels if n is not None and sizes.get(n) == sizes[best]}
+    if trace.baseline and trace.baseline.events.on_gpu and best in alike:
+        ends_us = [max(end, trace.baseline.events.busy_until(end)) for _, _, end in labels]
+        # A first step has no period, since it finds the GPU idle.
+        periods_us = {
+            step.number: end - start for step, (start, end) in zip(labels[1:], pairwise(ends_us), strict=True)
+        }
+        if similar := [n for n in sizes if n in periods_us and isclose(sizes[n], sizes[best], rel_tol=_ALIKE)]:
+            usual_us = median_low(periods_us[number] for number in similar)
+            usual = (n for n in similar if isclose(periods_us[n], usual_us, rel_tol=_ALIKE))
+            return max(usual, key=lambda number: (frequency[sizes[number]], number))
     if len(alike) < _LEAST_COMPARED or best not in alike:
         return best
     return max(number for number, time_us in alike.items() if time_us <= _SLOWER * median(alike.values()))

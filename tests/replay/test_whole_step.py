@@ -171,7 +171,7 @@ def gaps_of(calls, waiting=(), runtime=(), transfers=()):
         RuntimeCall("c10d", at, at, 1, (Kernel("gloo:", at, end - at, None),)) for at, end in transfers
     ]
     step, host = ProfiledStep(*zip(*calls, strict=True)), HostWaits(Events(runtime=[*runtime, *on_gloo]))
-    return measure_gaps(step, host, host.syncs_within((0.0, 5000.0)), [1, 2], (0.0, 5000.0), waiting)
+    return measure_gaps(step, host, host.syncs_within((0.0, 5000.0)), step.spans(), (0.0, 5000.0), waiting)
 
 
 CALLS = [(1, "a", 100.0, 200.0), (2, "b", 4200.0, 4300.0)]

@@ -142,8 +142,10 @@ class _Planner:
 
     def _add_op(self, op: Op, interval: Interval | None, spans: list[Span]) -> None:
         held, given_us = self._held, (self._network_us or {}).get(op.id)
-        if op.id in self._alone and not (spans and self._program.on_gpu):
-            time_us = sum(kernel.duration_us for kernel in op.kernels) if given_us is None else given_us
+        is_fake = self._trace.has_fake_ranks  # Then its kernels only make up its results.
+        if op.id in self._alone and (is_fake or not (spans and self._program.on_gpu)):
+            recorded_us = 0.0 if is_fake else sum(kernel.duration_us for kernel in op.kernels)
+            time_us = recorded_us if given_us is None else given_us
             if time_us:
                 held.holds.transfers[op.id], held.op_us[op.id] = Transfer(_lane_of(op), time_us), time_us
         elif interval:
@@ -204,7 +206,12 @@ class _Planner:
             reached_us = launched_us
         holds[-1][1].after_us = self._working_us(reached_us, end_us)
         first, last = (bisect_left(self._syncs, time_us, key=_START) for time_us in interval)
-        for sync in self._syncs[first:last]:
+        # An allocator also asks for events, and does not wait for its own op's kernels.
+        for sync in (
+            each
+            for each in self._syncs[first:last]
+            if each.name != "event sync" or any(one in spans for one, _ in each.after)
+        ):
             begun = [hold for launched_us, hold in holds if launched_us <= sync.end_us + JITTER_US]
             (begun or [holds[0][1]])[-1].blocks = True
         self._items += [hold for _, hold in holds]

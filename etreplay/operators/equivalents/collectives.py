@@ -1,6 +1,6 @@
 """Collectives with kernels of their own: symmetric memory's, and those of LLM servers.
 
-torch.distributed's call of the same kind runs in their place. The functions here only give their results' shapes.
+torch.distributed's call of the same kind runs in their place. The function here only gives a result's shape.
 """
 
 import torch

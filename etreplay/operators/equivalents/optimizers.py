@@ -16,5 +16,5 @@ _SETTINGS = {"lr": 1e-4, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps
     needs=lambda call: {"squares": POSITIVE},
 )
 def adam(grad: Tensor, weight: Tensor, mean: Tensor, squares: Tensor) -> None:
-    state = [mean], [squares], [], [weight.new_ones(())]
+    state = [mean], [squares], list[Tensor](), [weight.new_ones(())]
     torch.ops.aten._fused_adamw_([weight], [grad], *state, **_SETTINGS, amsgrad=False, maximize=False)

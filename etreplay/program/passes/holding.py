@@ -58,6 +58,8 @@ def insert_holds(program: Program) -> Program:
 
 
 def _first_node(instruction: Instruction) -> int:
-    """A view is made wherever it is needed, so it has none."""
+    """A view is made wherever it is needed, so it has none. A collective is held before its own wait."""
+    if instruction.op in instruction.awaited:
+        return instruction.op.id + 1
     inner = instruction.body.walk() if instruction.body else [instruction]
     return min((each.op.id for each in inner if each.role != VIEW and not each.body), default=0)

@@ -101,7 +101,7 @@ def _captures(sources: Sequence[Source], notices: list[Notice]) -> list[Capture]
         file, own = KinetoFile(source), []
         try:
             own = list(captures_in(read_threads(file, None, with_arguments=True)))
-            cause = f"{source.label}: it shows no capture. Profile with the GPU's activity while graphs are captured"
+            cause = f"{source.label}: it shows no capture. Profile the GPU too, while graphs are captured"
             if own and not any(call.arguments for each in own for call in each.calls):
                 own, cause = [], f"{source.label}: it was recorded without shapes"
             if file.damage.has_losses:
@@ -255,7 +255,7 @@ def describe_collectives(nodes: dict[Call, Node], profile: KinetoProfile) -> Non
 
 
 def _record_arguments(call: Call, node: Node) -> dict[str, Any]:
-    """Before 2.2 a record had none. NCCL's label inside it shows the call and its input; a wait has no label."""
+    """An old record has none. NCCL's label inside it shows the call and its input; a wait has no label."""
     if "Collective name" in (call.args or {}):
         return call.args or {}
     label = next((child for child in node.children if child.name.startswith("nccl:")), None)
