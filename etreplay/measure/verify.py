@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from etreplay.core.collectives import POINT_TO_POINT
+from etreplay.core.collectives import POINT_TO_POINT, REDUCING
 from etreplay.core.dtypes import is_integral
 from etreplay.core.notice import Notice
 from etreplay.core.recorded import Kernel
@@ -179,7 +179,8 @@ def _may_differ(op: Op, has_made_up_data: bool) -> bool:
     if timing is None or timing.device_us is None or timing.other_shapes:
         return True
     if op.collective:
-        return op.collective.kind in POINT_TO_POINT  # A batch of these is one kernel.
+        is_guessed = op.collective.kind in REDUCING and not op.collective.reduce_op
+        return is_guessed or op.collective.kind in POINT_TO_POINT  # A batch of these is one kernel.
     if torch.backends.cudnn.benchmark and traits.CONVOLVES in op.name:
         return True  # cuDNN takes whichever kernel wins its race.
     # An op that reads a value back, and then launches more, may choose its work by that value.

@@ -58,7 +58,7 @@ def find_late_rank(accounts: Sequence[Account]) -> Lateness | None:
     on_host_us = median(_host_us(parts, usual.profile) for parts in parts_us[usual])
     places = sorted(extras, key=lambda extra: -extra[1])[:_MOST_PLACES]
     is_in_one_place = bool(places) and places[0][1] >= max(least_us, extra_us / 2)
-    if not (is_in_one_place or (is_alike and extra_us >= least_us + _HOST_NOISE * on_host_us)):
+    if not (is_in_one_place or (is_alike and median_low(in_step_us) >= least_us + _HOST_NOISE * on_host_us)):
         return None
     work = [LateWork(*where, us / 1e3) for where, us in places if us >= places[0][1] / 10]
     if not is_in_one_place:

@@ -1,6 +1,7 @@
 """Going through a profile's calls in order, to give each the tensors that it took and returned."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -53,6 +54,7 @@ from etreplay.transforms.infer.tensors import (
 
 _MOST_DEPTH = 40  # Of ops within ops.
 _LAYER = re.compile("linear|embedding|conv|mm$|matmul|lstm|gru|(layer|batch|group)_norm")
+_SHARDS_GRADIENTS = "FSDP::post_backward_reduce"
 _TRITON = "it is a kernel, such as Triton's, whose code a profile does not hold; profile the model uncompiled"
 
 
@@ -100,6 +102,7 @@ class Dataflow:
         self._recomputed: dict[Node, Node] = {}
         self._stand_ins: dict[Tensor, Tensor] = {}  # What a checkpoint recomputed in place of each tensor.
         self._gradients: dict[Node, Tensor] = {}  # By the node that accumulated each.
+        self._shards: dict[Node, list[Tensor]] = defaultdict(list)  # FSDP's, by the label of their reduction.
         self._accumulated: list[Tensor] = []  # Those of the pass before, which the next adds to.
         self._pass_ended = False
         self._inputs.start_again()
@@ -219,6 +222,7 @@ class Dataflow:
             for pool in scope.pools if self._accumulated else ():
                 pool.clear()  # Or a gradient would pass for the weight of its shape.
             self._gradients, self._pass_ended = {}, False
+            self._shards.clear()
         call = self._call(node, scope, 0)
         for tensor in leaves(call.results, Tensor) if scope.in_backward else ():
             given = (each.storage for each in leaves(call.arguments, Tensor))
@@ -229,9 +233,13 @@ class Dataflow:
             self._forward.append(node)
         if node.parent in self._gradients and node.parent and (made := leaves(call.results, Tensor)):
             self._gradients[node.parent] = made[0]
+        if node.name == traits.AS_STRIDED and node.parent and node.parent.name.startswith(_SHARDS_GRADIENTS):
+            self._shards[node.parent] += leaves(call.results, Tensor)
 
     def _gradient_list(self) -> list[Tensor]:
-        return list(self._gradients.values())[::-1]
+        """In the order of their parameters. Under FSDP the optimizer has only this rank's shards."""
+        shards = [tensor for own in reversed(self._shards.values()) for tensor in own]
+        return shards or list(self._gradients.values())[::-1]
 
     def _call(self, node: Node, scope: Scope, depth: int) -> Call:
         found = self._overloads.of(node)

@@ -1,15 +1,19 @@
 """What the calls inside an op give away of its arguments, and the ops that run as those calls."""
 
+import re
 from collections.abc import Iterable
 from itertools import islice
 from math import prod
 
+from etreplay.core.dtypes import DTYPES, dtype_name
 from etreplay.operators import traits
 from etreplay.trace.kineto.arguments import NUMBERS, Layout, shown_arguments, shown_tensors
 from etreplay.trace.model import PYTHON_LAYERS, Node, inner_ops, walk
 from etreplay.transforms.infer.overloads import Recovered
 
 _SEARCHED_CALLS = 200
+# A kernel for `char` moves bytes of any dtype.
+_TEMPLATE = re.compile(r"(\w*Functor|chunk_cat_cuda_kernel)<(?!char)([\w: ]+)(?:, ([\w: ]+))?")
 _TORCH_WRAPPERS = ("fsdp::", "_dtensor::")  # Only a process that has imported FSDP or DTensor knows them.
 
 
@@ -19,6 +23,17 @@ def dtypes_by_shape(node: Node) -> dict[tuple[int, ...], str | None]:
         each for inner in islice(walk(node.children), _SEARCHED_CALLS) for each in shown_tensors(inner)[:1]
     ]
     return {layout.shape: layout.dtype for layout in reversed(firsts)}
+
+
+def dtype_by_kernel(node: Node, is_first: bool) -> str | None:
+    """That of an op's first list, or of its others, if its kernel on a GPU is a template for them."""
+    found = (_TEMPLATE.search(kernel.name) for kernel in (node.timing.kernels if node.timing else ()))
+    if not (match := next(filter(None, found), None)):
+        return None
+    kernel, target, source = match[1], *(dtype_name(each or "") for each in match.groups()[1:])
+    takes_source = is_first if kernel.startswith("chunk_cat") else kernel == "CopyFunctor" and not is_first
+    dtype = source if takes_source else target
+    return dtype if dtype in DTYPES else None
 
 
 def listed_tensors(node: Node) -> list[Layout]:

@@ -13,7 +13,7 @@ from etreplay.operators.resolve import Operator
 from etreplay.trace.kineto.arguments import Layout
 from etreplay.trace.model import ACCUMULATES_GRADIENT, Node
 from etreplay.transforms.infer.backward import BackwardFunction
-from etreplay.transforms.infer.inner_calls import dtypes_by_shape
+from etreplay.transforms.infer.inner_calls import dtype_by_kernel, dtypes_by_shape
 from etreplay.transforms.infer.optimizer import Updates
 from etreplay.transforms.infer.tensors import (
     DONE,
@@ -81,6 +81,7 @@ class Matcher:
             call.takes_gradient = (
                 not position and node.name not in traits.NONLINEAR and not _accumulates(node)
             )
+            call.is_first = not position
             device = devices.others if position else devices.first
             if device is None and node.name not in traits.TRANSFERS:  # Its tensors are on one device.
                 device = next((each.storage.device for each in call.taken if each.shape), None)
@@ -200,13 +201,15 @@ class _Call:
     avoided: set[Storage]
     touched_us: float
     takes_gradient: bool = False  # In a derivative, the argument that is being matched would be one.
+    is_first: bool = False  # The argument that is being matched is the first.
     dtype: str | None = None  # That of the argument matched last.
     _inner_dtypes: dict[tuple[int, ...], str | None] | None = None
 
     def listed_dtype(self, layout: Layout) -> str | None:
         if self._inner_dtypes is None:
             self._inner_dtypes = dtypes_by_shape(self.node)
-        return self.node.attr("dtype") or self._inner_dtypes.get(layout.shape)
+        by_kernel = dtype_by_kernel(self.node, self.is_first)
+        return self.node.attr("dtype") or by_kernel or self._inner_dtypes.get(layout.shape)
 
 
 def _accumulates(node: Node) -> bool:
