@@ -7,7 +7,7 @@ from torch.profiler import profile
 import etreplay
 from etreplay.core.options import Options
 from etreplay.jobs.replay import replay_here
-from etreplay.measure.host_time.spend import spin
+from etreplay.program.holds import spin
 from etreplay.trace.job import open_job
 from tests.observe import observe
 

@@ -16,7 +16,10 @@ ALONE_ERROR, FAKE_ERROR = 0.03, 0.05
 KERNEL_US, LATENCY_US, US_PER_MILLION = 500, 1500, 8000
 # The null GPU's collectives go by their count of elements, which for these two is that of one rank.
 TESTS = {"all_reduce": False, "all_gather": True, "reduce_scatter": True, "sendrecv": False}
-LENGTHS = {"NULL_GPU_KERNEL_US": str(KERNEL_US), "NULL_GPU_KERNEL_RULES": f"nccl={LATENCY_US}+{US_PER_MILLION}"}
+LENGTHS = {
+    "NULL_GPU_KERNEL_US": str(KERNEL_US),
+    "NULL_GPU_KERNEL_RULES": f"nccl={LATENCY_US}+{US_PER_MILLION}",
+}
 
 
 def nccl_tests_output(ranks: int) -> str:

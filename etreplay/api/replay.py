@@ -75,7 +75,7 @@ def replay(trace: Trace | StrPath, *, kineto: StrPath | None = None, **options: 
     source = job_of(trace, kineto).with_step(settings.step)
     if "mode" not in options:
         settings = replace(settings, mode=default_mode(source, settings.device))
-    inputs = [path.absolute() for path in (*source.inputs, *settings.imported_files())]
+    inputs = [path.absolute() for path in (*source.inputs, *settings.named_files())]
     check_outputs(profile_paths(source, settings), inputs)
     result = Result(**vars(run_job(source, replace(settings, callers_switches=switches.current()))))
     result._inputs = inputs

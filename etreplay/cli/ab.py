@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     pythons = [
         Path(found) for name in (args.base_python, args.new_python) if (found := shutil.which(name or ""))
     ]
-    imported = Options(imports=args.imports).imported_files()
+    imported = Options(imports=args.imports).named_files()
     inputs = [*input_files(traces[0]), *input_files(traces[1]), *pythons, *imported]
     return run_gate(lambda: _judge(args), args, traces, inputs)
 

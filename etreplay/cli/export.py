@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     timings, job = Timings(args.result), open_job(args.trace, args.kineto, options.step)
     export = Export(job, options)
     paths = export.chakra_paths(args.output) if args.to == "chakra" else [args.output]
-    inputs = [*job.inputs, args.result, *options.imported_files()]
+    inputs = [*job.inputs, args.result, *options.named_files()]
     check_outputs(paths, inputs)
     if args.to == "python":
         export.python(args.output)

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         check_factors({name: factor})
         factors[name] = factors.get(name, 1.0) * factor
     job = open_job(args.trace, args.kineto, options.step)
-    check_outputs([args.json, args.html], [*job.inputs, *options.imported_files()])
+    check_outputs([args.json, args.html], [*job.inputs, *options.named_files()])
 
     from etreplay.jobs.inspect import inspect_job
     from etreplay.report.inspection import inspection_document

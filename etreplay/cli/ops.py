@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     runs = [options_from(args, mode=mode) for mode in modes]
     paths = [file_of_mode(args.json, mode, modes) for mode in modes]
     check_outputs(
-        [*paths, args.csv, args.html], [*input_files(args.trace, args.kineto), *runs[0].imported_files()]
+        [*paths, args.csv, args.html], [*input_files(args.trace, args.kineto), *runs[0].named_files()]
     )
 
     from etreplay.jobs.ops import benchmark_ops

@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     check_outputs([*outputs, *(options.profile for options in runs)], [args.trace, args.kineto])
     job = open_job(args.trace, args.kineto, runs[0].step)
     outputs += [path for options in runs for path in profile_paths(job, options)]
-    check_outputs(outputs, [*job.inputs, *runs[0].imported_files()])
+    check_outputs(outputs, [*job.inputs, *runs[0].named_files()])
 
     with long_lived():
         from etreplay.jobs.replay import check_job

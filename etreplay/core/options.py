@@ -90,10 +90,12 @@ class Options:
         chosen = {name: getattr(self, name) for name in _SETTINGS}
         return chosen | {name: list(chosen[name]) for name in _LISTS}
 
-    def imported_files(self) -> list[Path]:
-        """Where each of `imports` may lie: it names a file, or a module here or on Python's path."""
+    def named_files(self) -> list[Path]:
+        """Those for `network`, and where each of `imports` may lie: here, or on Python's path."""
+        network = [Path(self.network), *Path(self.network).glob("*")] if self.network else []
         modules = [f"{name.replace('.', '/')}.py" for name in self.imports]
-        return [*map(Path, self.imports), *(Path(at, name) for at in ("", *sys.path) for name in modules)]
+        on_path = (Path(at, name) for at in ("", *sys.path) for name in modules)
+        return [*network, *map(Path, self.imports), *on_path]
 
 
 def _normalised(name: str, value: Any) -> Any:

@@ -32,7 +32,7 @@ def hidden_work(trace: Trace, graph: Graph) -> list[Notice]:
             "model in eager mode, and replay that with --mode cuda-graph."
         )
     elif COMPILED_REGION in names:
-        on_gpu = any(op.uses_gpu for op in graph.ops)
+        on_gpu = any(op.uses_gpu for op in graph.ops) and not (trace.baseline and trace.baseline.launches)
         cause = (
             "it was traced without torch.profiler" if on_gpu else "its fused kernels leave no node in a trace"
         )

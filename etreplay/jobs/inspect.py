@@ -17,9 +17,10 @@ from etreplay.measure.describe import collective_rows, coverage
 from etreplay.measure.host_time.original import gap_notices
 from etreplay.measure.original import original, profile_of, set_period
 from etreplay.measure.settings import place
+from etreplay.measure.trial import made_to_fit
 from etreplay.memory.parts import estimate_memory
-from etreplay.memory.peak import check_fits
 from etreplay.operators import traits
+from etreplay.program.lowering.builder import Fixes
 from etreplay.program.lowering.lower import lower
 from etreplay.results.explanation import JobFindings
 from etreplay.results.inspection import Inspection, Obstacle, PlannedSubstitution, RankInspection
@@ -112,13 +113,13 @@ def _described(rank: int, trace: Trace, graph: Graph) -> RankInspection:
 def _add_plan(inspection: Inspection, graph: Graph, options: Options) -> None:
     """Add what a replay of the latest rank would need, skip and substitute."""
     program, found = lower(graph, place(graph, options)), inspection.ranks[-1]
-    memory, covered = estimate_memory(program), coverage(graph, program)
     try:
         require_ops(graph)
         machine.check_device(options)
-        check_fits(program)
+        program, _ = made_to_fit(graph, program, Fixes())
     except InputError as problem:
         inspection.problems.append(str(problem))
+    memory, covered = estimate_memory(program), coverage(graph, program)
     inspection.warnings += program.warnings
     found.estimated_peak_bytes, found.input_bytes = memory.estimated_peak_bytes or 0, memory.input_bytes or 0
     found.lower_bound = memory.lower_bound

@@ -134,6 +134,7 @@ def trace_info(trace: Trace, graph: Graph) -> TraceInfo:
     info = TraceInfo(trace.name, trace.digest, trace.world_size, graph.step, graph.inferred_dataflow)
     info.salvaged, info.shared = not trace.knows.all_calls, not trace.knows.names
     info.resized_to = trace.resized.size if trace.resized else None
+    info.fake_ranks = trace.has_fake_ranks
     return info
 
 

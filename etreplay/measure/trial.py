@@ -6,9 +6,9 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
-from etreplay.core.errors import ReplayError
+from etreplay.core.errors import DoesNotFitError, ReplayError
 from etreplay.core.options import Options
-from etreplay.graph.model import Graph, Op
+from etreplay.graph.model import Graph, Op, total_bytes
 from etreplay.graph.select.descent import children_compute
 from etreplay.measure.held.choice import asked_for
 from etreplay.memory.peak import check_fits
@@ -25,6 +25,7 @@ from etreplay.trace.model import inner_ops
 
 _MOST_TRIALS = 50
 _MOST_SLOWDOWN = 1.5
+_TOO_LARGE = "its library is absent, and the tensors for torch's equivalent do not fit in memory here"
 
 
 class Trial(NamedTuple):
@@ -57,7 +58,7 @@ def find_working_program(
         fixes = replace(fixes, failed={**fixes.failed, **asked_for(graph, options)})
         program = lower(graph, placement, fixes)
         if not options.dry_run:
-            check_fits(program, processes)
+            program, fixes = made_to_fit(graph, program, fixes, processes)
         with fake_tensors() if options.dry_run else nullcontext():
             inputs = Inputs(program, options.seed, filled=not options.dry_run)
             adjust_inputs(program, inputs)
@@ -82,16 +83,31 @@ def find_working_program(
     )
 
 
+def made_to_fit(graph: Graph, program: Program, fixes: Fixes, processes: int = 1) -> tuple[Program, Fixes]:
+    """Equivalents go, the largest first, if their tables or caches are too much. Raises DoesNotFitError."""
+    while True:
+        try:
+            check_fits(program, processes)
+            return program, fixes
+        except DoesNotFitError:
+            ops = [op for op in graph.ops if _runs_as_equivalent(op, program)]
+            if not ops:
+                raise
+        largest = max(ops, key=lambda op: total_bytes(op.reads)).name
+        left_out = {op.id: _TOO_LARGE for op in ops if op.name == largest}
+        fixes = replace(fixes, failed={**fixes.failed, **left_out})
+        program = lower(graph, program.placement, fixes)
+
+
+def _runs_as_equivalent(op: Op, program: Program) -> bool:
+    return bool(op.operator.equivalent) and op.id in program.substituted and not op.collective
+
+
 def _slow_equivalents(graph: Graph, program: Program, inputs: Inputs, timed: set[int]) -> list[Failure]:
     """One that is far slower than the library's kernel would mislead. Calls that are alike go together."""
     alike: dict[tuple[str, str], list[Op]] = defaultdict(list)
     for op in graph.ops:
-        if (
-            op.operator.equivalent
-            and op.id in program.substituted
-            and op.original_time[0]
-            and not op.collective
-        ):
+        if _runs_as_equivalent(op, program) and op.original_time[0]:
             alike[op.name, op.shapes].append(op)
     groups = [ops for ops in alike.values() if ops[0].id not in timed]
     timed.update(ops[0].id for ops in groups)

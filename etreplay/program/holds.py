@@ -1,7 +1,9 @@
 """Held work: it does not run but takes its recorded time, so the rest overlaps and waits as it did."""
 
+from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from time import perf_counter_ns, sleep
 from typing import NamedTuple
 
@@ -10,7 +12,6 @@ import torch
 from etreplay.program import library
 from etreplay.program.instructions import Hold
 from etreplay.torch_private.spinning import keep_stream_busy
-
 
 _CALL_US = 0.5  # What Python takes to call a hold and to leave it.
 
@@ -67,11 +68,23 @@ class Holds:
     transfers: dict[int, Transfer] = field(default_factory=dict)  # By node id.
     # What each hold or op, by its id, must wait for on other streams.
     follows: Mapping[Hold | int, Sequence[Hold | int]] = field(default_factory=dict)
+    main_stream: int | None = None  # The busiest.
     early_streams: frozenset[int] = frozenset()
     pace: Pace = field(default_factory=Pace)
 
     def __bool__(self) -> bool:
         return bool(self.items or self.transfers)
+
+    def lie_between(self, earlier: int, later: int) -> bool:
+        """Whether a wait between streams does, which one compiled region could not have."""
+        return bisect(self._crossings, earlier) < bisect(self._crossings, later)
+
+    @cached_property
+    def _crossings(self) -> list[int]:
+        sides = {hold for hold in self.items if hold.stream not in (None, self.main_stream)}
+        starts = {hold.after + 1 for hold in sides}
+        awaiting = (later for later, own in self.follows.items() if not sides.isdisjoint(own))
+        return sorted(starts | {each.after + 1 if isinstance(each, Hold) else each for each in awaiting})
 
 
 class Lane:

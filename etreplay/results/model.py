@@ -103,6 +103,7 @@ class TraceInfo:
     salvaged: bool = False  # A part of it was lost.
     shared: bool = False  # It is a copy that `etreplay share` made.
     resized_to: int | None = None  # The size, if `etreplay resize` made it.
+    fake_ranks: bool = False  # It was recorded under the fake process group, so its own time is no job's.
 
 
 @dataclass

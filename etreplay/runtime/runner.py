@@ -121,7 +121,7 @@ class BlockRunner(Runner):
         return program
 
     def with_holds(self, holds: Holds) -> Program:
-        """It has the same regions, and graphs of its own."""
+        """It reuses the regions that are the same, and has graphs of its own."""
         return self._link(replace(self._flat, holds=holds, not_compiled=self.program.not_compiled))
 
     def _link(self, program: Program) -> Program:

@@ -109,12 +109,14 @@ class _Trial:
         try:
             return self._interpreter.call(instruction)
         except RuntimeError as error:
-            if not lacks_cuda(error) or instruction.overload is None:
+            if not lacks_cuda(error) or not (instruction.overload or instruction.op.operator.equivalent):
                 raise
         # Meta tensors can still check the shapes.
         given = self._interpreter.lookup([instruction.args, list(instruction.kwargs.values())])
         args, values = _on_meta(given)
-        instruction.overload(*args, **dict(zip(instruction.kwargs, values, strict=True)))
+        (instruction.overload or instruction.function)(
+            *args, **dict(zip(instruction.kwargs, values, strict=True))
+        )
         return None
 
     def _failed(self, instruction: Instruction, error: Exception) -> None:

@@ -78,7 +78,8 @@ class Predictor:
             f"The profile shows no time for `{name}`." for name, own in changed.items() if not own
         ]
         found.caveats += self._caveats(has_network=bool(given_us))
-        if network and (kept := len(self._matching("network")) - len(given_us)) > 0:
+        launched = (at for at in self._matching("network") if self._timeline.spans[at].launch)
+        if network and (kept := sum(at not in given_us for at in launched)):
             found.caveats.append(f"{kept:,} transfer(s) of unknown size keep their recorded time.")
         return found
 

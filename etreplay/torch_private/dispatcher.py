@@ -1,6 +1,7 @@
 """Looking operators up in the dispatcher, the cheapest ways to call them, and their names in source code."""
 
 import keyword
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from etreplay.core.recorded import Parameter
 
 Overload = torch._ops.OpOverload
+_UNNAMED_WRITE = re.compile(r"\(\$(\d+)! -> \)")  # torch prints `Tensor!` so, but cannot read that back.
 # The public names first.
 _HOMES = {
     "torch": torch,
@@ -33,7 +35,7 @@ class Signature(NamedTuple):
 def parse_signature(text: str) -> Signature | None:
     """The parsed schema, or None if it is none or names a class that is not registered here."""
     try:
-        return _signature(torch._C.parse_schema(text))
+        return _signature(torch._C.parse_schema(_UNNAMED_WRITE.sub(r"(unnamed\1!)", text)))
     except (RuntimeError, ValueError, TypeError, IndexError):
         return None
 

@@ -39,7 +39,9 @@ def usual_step(sizes: dict[int, int], trace: Trace) -> int:
         periods_us = {
             step.number: end - start for step, (start, end) in zip(labels[1:], pairwise(ends_us), strict=True)
         }
-        if similar := [n for n in sizes if n in periods_us and isclose(sizes[n], sizes[best], rel_tol=_ALIKE)]:
+        if similar := [
+            n for n in sizes if n in periods_us and isclose(sizes[n], sizes[best], rel_tol=_ALIKE)
+        ]:
             usual_us = median_low(periods_us[number] for number in similar)
             usual = (n for n in similar if isclose(periods_us[n], usual_us, rel_tol=_ALIKE))
             return max(usual, key=lambda number: (frequency[sizes[number]], number))

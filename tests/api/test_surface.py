@@ -27,8 +27,9 @@ TIMING = f"{TORCH} --mode --repeats --timeout"
 GATE = "--threshold --memory-threshold --fail-inconclusive --json --markdown --junit --html"
 SIDES = " ".join(f"--base-{name} --new-{name}" for name in ("python", "env", "mode", "device"))
 FLAGS = {
-    "run": f"--kineto {SELECTION} {TIMING} --verify --dry-run --strict --json --html --profile -v --verbose",
-    "inspect": f"--kineto {SELECTION} --what-if --json --html",
+    "run": f"--kineto {SELECTION} {TIMING} --hold --network --verify --dry-run --strict --json --html "
+    "--profile -v --verbose",
+    "inspect": f"--kineto {SELECTION} --what-if --network --json --html",
     "record": "-o --output --warmup --iters --profiled --calls-per-step --save-data --step-on "
     "--stop --uncompiled",
     "share": "--kineto -o --output --import",
@@ -86,7 +87,7 @@ def test_keywords():
     options = [field.name for field in fields(Options) if field.name != "callers_switches"]
     running = "mode device iters warmup repeats threads seed tf32 cudnn_benchmark timeout"
     checks = "verify dry_run strict profile"
-    assert set(options) == set(f"{selection} imports trust_kernels {running} {checks}".split())
+    assert set(options) == set(f"{selection} hold network imports trust_kernels {running} {checks}".split())
     assert [name for name in options if f"`{name}`" not in etreplay.replay.__doc__] == []
 
 

@@ -85,7 +85,7 @@ def test_no_output_flag_is_left_out_here():
         import_module(f"etreplay.cli.{name}").add_arguments(parser)
         flags = {each.option_strings[0] for each in parser._actions if each.metavar == "FILE"}
         tested = {command.split()[-1] for command in OUTPUTS if command.split()[0] == name}
-        assert tested == flags - {"--kineto", "--result"}
+        assert tested == flags - {"--kineto", "--network", "--result"}
 
 
 @every_output

@@ -140,7 +140,8 @@ def test_one_rank_runs_alone_and_says_so(tmp_path):
     lone = shutil.copy(ROOT / "traces/ddp/rank1.et.json.gz", tmp_path)
     for path, options in ((lone, {}), (ROOT / "traces/ddp", {"rank": 1})):
         result = etreplay.replay(path, iters=1, warmup=0, threads=1, **options)
-        assert "communication_not_timed" in {notice.code for notice in result.warnings}
+        # The lone file has no profile beside it, so nothing says how long to hold its collectives.
+        assert ("communication_not_timed" in {notice.code for notice in result.warnings}) == (path == lone)
         assert {(row.rank, row.replay_us) for row in result.collectives} == {(1, None)}
 
 

@@ -176,7 +176,7 @@ def test_inductors_fused_kernels_lower_coverage(tmp_path, profiled):
     assert [skip.name for skip in result.coverage.skipped] == ["compiled region"]
     assert "hidden_work" in codes(result)
     if profiled:
-        assert result.ops[-1].original_us > 0 and "of the work of the original" in headline(result)
+        assert result.ops[-1].held_us == result.ops[-1].original_us > 0 and "of it held" in headline(result)
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])

@@ -114,8 +114,8 @@ void add_work(const Work& work, uint32_t correlation, uint64_t start, uint64_t e
 
 bool cupti_is_attached() { return attached; }
 
-ProfiledCall::ProfiledCall(ApiCall call, bool shown) : call(call) {
-  if (!enabled || !request || !shown) return;
+ProfiledCall::ProfiledCall(ApiCall call) : call(call) {
+  if (!enabled || !request) return;
   std::lock_guard<std::mutex> guard(lock);
   correlation = ++last_correlation, start = now();
   add_links(correlation);

@@ -37,6 +37,7 @@ int forbidden_in_capture(bool in_any_mode) {
 
 API cudaThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), 0; }
 API cudaStreamBeginCapture(Stream* stream, int mode) {
+  ProfiledCall profiled(ApiCall::BEGIN_CAPTURE);
   LOCKED;
   if (is_default(stream)) return fail(cudaErrorStreamCaptureUnsupported);
   if (stream->capture) return fail(cudaErrorIllegalState);
@@ -45,6 +46,7 @@ API cudaStreamBeginCapture(Stream* stream, int mode) {
   return 0;
 }
 API cudaStreamEndCapture(Stream* stream, Graph** out) {
+  ProfiledCall profiled(ApiCall::END_CAPTURE);
   LOCKED;
   Graph* graph = capture_of(stream);
   if (!graph) return fail(cudaErrorIllegalState);

@@ -40,7 +40,9 @@ enum class ApiCall {
   EVENT_QUERY = 138,
   DEVICE_SYNC = 165,
   LAUNCH = 211,
-  GRAPH_LAUNCH = 311
+  GRAPH_LAUNCH = 311,
+  BEGIN_CAPTURE = 315,
+  END_CAPTURE = 319
 };
 
 struct Task;
@@ -172,7 +174,7 @@ void profile_work(const Task& task);
 
 // A call into CUDA, which a profile shows for as long as this lives.
 struct ProfiledCall {
-  explicit ProfiledCall(ApiCall call, bool shown = true);
+  explicit ProfiledCall(ApiCall call);
   ~ProfiledCall();
   ApiCall call;
   uint32_t correlation = 0;

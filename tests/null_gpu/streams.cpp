@@ -85,7 +85,7 @@ void enqueue(Stream* stream, TaskRef task) {
 int submit(Stream* stream, Work work) {
   if (health == FAULT_SEEN) return fail(cudaErrorAssert);
   if (!is_default(stream) && stream->device != current_device()) return fail(cudaErrorInvalidResourceHandle);
-  ProfiledCall profiled(work.call, !capture_of(stream));
+  ProfiledCall profiled(work.call);
   pay_for_launch(stream);
   LOCKED;
   // The observer takes each integer input's minimum and maximum, also between DDP's upload and its use.

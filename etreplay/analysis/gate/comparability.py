@@ -136,7 +136,7 @@ def _lost_coverage(base: Result, new: Result) -> Notice | None:
         )
 
     # A different trace may rightly have fewer ops, so there the selection flags are compared too.
-    fewer = new.coverage.ops - after.total() < base.coverage.ops - before.total()
+    fewer = _not_lost(new) < _not_lost(base)
     same_trace = base.trace.digest == new.trace.digest
     narrowed = not same_trace and _is_narrower(new, base) and (fewer or new.coverage.partial)
     if narrowed or (same_trace and fewer):
@@ -146,6 +146,11 @@ def _lost_coverage(base: Result, new: Result) -> Notice | None:
             "lost_coverage", f"Coverage fell: the new run left work out, replaying {counts}. {advice}."
         )
     return None
+
+
+def _not_lost(result: Result) -> int:
+    """An earlier release counted a lone rank's collectives as replayed."""
+    return result.coverage.replayed + len(result.coverage.skipped) - len(lost_ops(result))
 
 
 def _lost_time(base: Result, new: Result) -> Notice | None:

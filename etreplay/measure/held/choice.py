@@ -11,6 +11,7 @@ from etreplay.core.text import excerpt, first_few
 from etreplay.graph.model import WAIT, Graph, Op
 from etreplay.graph.original_costs import op_costs
 from etreplay.measure.host_time.original import why_no_gaps
+from etreplay.operators.traits import C10D
 from etreplay.program.placement import Placement
 from etreplay.results.model import HELD_BY_REQUEST
 from etreplay.runtime.machine import environment
@@ -66,7 +67,7 @@ def check_request(
     if some_held and some_run and options.rank is None and graph.world_size > 1:
         raise InputError(
             f"{graph.path}: --hold matches only some of the job's collectives, which could hang it. "
-            "Hold all of them with --hold 'c10d::*', or replay one rank with --rank N."
+            f"Hold all of them with --hold '{C10D}*', or replay one rank with --rank N."
         )
     return bool(some_held)
 

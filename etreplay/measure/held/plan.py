@@ -271,6 +271,7 @@ class _Planner:
     def _add_up(self) -> None:
         held, streams = self._held, [*self._program.streams, *(hold.stream for hold in self._items)]
         main = next((each for each in streams if each is not None), None) if self._program.on_gpu else None
+        held.holds.main_stream = main
         for hold in self._items:
             time_us = hold.before_us if hold.stream is None else hold.busy_us
             is_main = hold.stream == main and (main is not None or not self._program.on_gpu)

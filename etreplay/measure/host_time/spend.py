@@ -90,7 +90,11 @@ def _kept(program: Program, work: Sequence[HostWork]) -> Iterator[tuple[Instruct
     places: dict[int, Instruction] = {}
     blocks: list[range] = []  # The node ids from each block's first op to its last.
     for outer in program.instructions:
-        inner = [each for each in outer.body.walk() if not each.hold] if outer.body else [outer]
+        inner = (
+            [each for each in outer.body.walk() if each.op.id > 0 and not each.hold]
+            if outer.body
+            else [outer]
+        )
         inner = list(filter(_has_gap_before, inner))
         for each in inner:
             places.setdefault(each.op.id, outer)

@@ -134,6 +134,8 @@ class _Region:
         """Why the instruction must start a new region, if it must."""
         if self._instructions and program.waits_between(self._instructions[0], instruction):
             return AFTER_A_WAIT
+        if self._instructions and program.holds.lie_between(self._instructions[0].op.id, instruction.op.id):
+            return "held work on another stream starts or ends here"
         if len(self._instructions) >= _MOST_OPS:
             return f"a region holds at most {_MOST_OPS:,} ops"
         for var in instruction.reads:

@@ -136,7 +136,10 @@ def subject(result: Result) -> str:
     if settings.get("device") == "cuda" and not settings.get("dry_run"):
         parts.append("experimental")  # No test has run on a real GPU.
     if trace.world_size > 1:
-        parts.append(f"job of {trace.world_size:,} ranks")
+        parts.append(
+            f"job of {trace.world_size:,} ranks"
+            + ", recorded under the fake process group" * trace.fake_ranks
+        )
     if trace.step is not None:
         parts.append(f"step {trace.step}")
     parts += origin_words(trace)
@@ -164,7 +167,7 @@ def tone(result: Result) -> Tone:
 
 def _against_original(result: Result) -> str:
     own_ms, original_ms = replay_ms(result), result.original.step_ms
-    if not own_ms or not original_ms:
+    if not own_ms or not original_ms or result.trace.fake_ranks:
         return ""
     if result.coverage.partial:
         return f" for the selected ops; the original took {step_time(original_ms)}"
@@ -188,9 +191,14 @@ def _against_original(result: Result) -> str:
 def _parts_that_ran(result: Result) -> tuple[float | None, float | None]:
     """Of the replay and of the original. Held time is the same in both by construction."""
     own_ms, original_ms, held = replay_ms(result), result.original.step_ms, held_ms(result)
-    if not (own_ms and original_ms) or is_other_mode(result) or result.settings.get("network"):
+    if (
+        not (own_ms and original_ms)
+        or is_other_mode(result)
+        or result.settings.get("network")
+        or result.trace.fake_ranks
+    ):
         return own_ms, None
-    is_telling = result.coverage.replayed and original_ms - held > _LEAST_COMPARED * original_ms
+    is_telling = not held or (result.coverage.replayed and original_ms - held > _LEAST_COMPARED * original_ms)
     return own_ms - held, original_ms - held if is_telling else None
 
 

@@ -16,6 +16,7 @@ from etreplay.trace.kineto.threads import ROUNDING_US, Call, KinetoProfile, Prof
 _START = attrgetter("start_us")
 _ADDS_WORK = re.compile(r"Launch.*Kernel|(Memcpy|Memset)\w*Async")
 _COPY = re.compile(r"mem(cpy|set)|rocclr_(copy|fill)", re.IGNORECASE)
+_POINTWISE = "elementwise"  # In the names of torch's kernels.
 _NUMBER = re.compile(r"(?<![#\d])\d+")
 
 
@@ -139,7 +140,7 @@ def _paired(launches: list[_Captured], kernels: list[Kernel]) -> list[Kernel] | 
     are_consistent = (
         usual.setdefault((call.name, call.arguments), own) == own
         for call, own in names.items()
-        if call.name.startswith(traits.ATEN) and call.arguments and "copy" not in call.name
+        if call.name.startswith(traits.ATEN) and call.arguments and call.name not in traits.TRANSFERS
     )
     return kernels if all(are_consistent) else None
 
@@ -156,7 +157,7 @@ def _may_have_launched(captured: _Captured, kernel: Kernel) -> bool:
     if captured.name is not None:
         return captured.name == kernel.name
     is_product = bool(captured.calls) and captured.calls[0].name in traits.MATRIX_PRODUCTS
-    return not (is_product and "elementwise" in kernel.name)
+    return not (is_product and _POINTWISE in kernel.name)
 
 
 def _copied(
