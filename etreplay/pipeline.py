@@ -107,7 +107,7 @@ def _with_originals_breaks(program: Program, trace: Trace, graph: Graph, options
         program = replace(program, host_waits=ops_after_waits(trace, graph))
     if trace.timed_mode != options.mode:
         return program
-    if trace.recording:
+    if trace.recording and trace.recording.timed_mode:
         return replace(program, left_eager=frozenset(op.id for op in graph.ops if not op.node.site.compiled))
     launches = {op.node.attr("graph"): op.id for op in reversed(graph.ops)}
     return replace(

@@ -59,8 +59,8 @@ class Exact(float):
 
 JITTER_US = 5.0  # A kernel's timestamps are rounded, and converted from another clock.
 LATENCY_US = 20.0  # Once nothing holds it back, a kernel starts within this time.
-# The kernels of NCCL and its ports, and the all-reduces that LLM servers bring along.
-COMMUNICATION = re.compile(r"[nr]ccl|mscclpp|all_?reduce|cross_device_reduce|^gloo:", re.IGNORECASE)
+# The kernels of NCCL and its ports, of symmetric memory, and the all-reduces that LLM servers bring along.
+COMMUNICATION = re.compile(r"[nr]ccl|mscclpp|all_?reduce|multimem_|cross_device_reduce|^gloo:", re.IGNORECASE)
 KernelKey = tuple[int | None, float]  # The stream and the start, which no two kernels share.
 
 

@@ -22,8 +22,8 @@ def hidden_work(trace: Trace, graph: Graph) -> list[Notice]:
     names = {each.name for each in graph.missing}
     if GRAPH_LAUNCH in names and not trace.knows.true_dataflow:
         message = (
-            "The original launched CUDA graphs, whose ops are not in the profile. They replay if a profile "
-            "of their capture, as vLLM and SGLang can save, lies in a folder capture_traces beside it."
+            "The original launched CUDA graphs, whose ops are not in the profile. They replay only with an "
+            "intact profile of their own capture, as vLLM and SGLang can save, in a folder capture_traces."
         )
     elif GRAPH_LAUNCH in names:
         message = (
@@ -63,7 +63,7 @@ def _kernels_outside_ops(trace: Trace, graph: Graph) -> list[Notice]:
     where = next((node.name for node in trace.nodes if node.id == largest), "no label")
     message = (
         f"{share:.0%} of the original's GPU time was in kernels that no operator launched, most of it under "
-        f"{excerpt(where)}. The replay lacks that work. Register such code with torch.library, and "
+        f"{excerpt(where)}. A replay cannot run those. Register such code with torch.library, and "
         "record again."
     )
     return [Notice("hidden_work", message)]

@@ -26,6 +26,7 @@ from etreplay.results.explanation import JobFindings
 from etreplay.results.inspection import Inspection, Obstacle, PlannedSubstitution, RankInspection
 from etreplay.runtime import machine, plugins
 from etreplay.timeline.explain import Explained, explain
+from etreplay.timeline.meetings import is_transfer
 from etreplay.timeline.model import RankProfile
 from etreplay.timeline.network import NetworkTimes
 from etreplay.timeline.what_if import CollectiveTimes
@@ -39,10 +40,8 @@ def inspect_job(job: Job, options: Options, factors: Mapping[str, float] | None 
     plugins.load_modules(options.imports)
     inspection = Inspection(job.name, "", warnings=list(job.warnings))
     schedules, profiles = {}, list[RankProfile]()
-    network, calls = (
-        options.network and NetworkTimes(options.network),
-        dict[tuple[int, int], tuple[int, float]](),
-    )
+    network = None if options.network is None else NetworkTimes(options.network)
+    calls: dict[tuple[int, int], tuple[int, float]] = {}
     for rank in progress(job.ranks if options.rank is None else [options.rank], "Inspecting", unit="rank"):
         trace = open_trace(job, rank, needs_shapes=False)
         graph = build_graph(trace, options)
@@ -60,7 +59,7 @@ def inspect_job(job: Job, options: Options, factors: Mapping[str, float] | None 
             if network:
                 every_step = build_graph(trace, replace(options, step="all"))
                 inspection.warnings += network.notices(collective_rows(every_step, None))
-                calls |= _times_on(network, every_step, rank)
+                calls |= _times_on(network, trace, every_step, rank)
     if len(schedules) > 1:
         try:
             inspection.warnings += agree(schedules, str(job.path)).warnings
@@ -72,11 +71,21 @@ def inspect_job(job: Job, options: Options, factors: Mapping[str, float] | None 
     return inspection
 
 
-def _times_on(network: NetworkTimes, graph: Graph, rank: int) -> dict[tuple[int, int], tuple[int, float]]:
-    """A kernel is launched by a node within its collective."""
+def _times_on(
+    network: NetworkTimes, trace: Trace, graph: Graph, rank: int
+) -> dict[tuple[int, int], tuple[int, float]]:
+    """By the node that launched a kernel: one within its collective, or the record that ends a batch."""
     times_us = {row.node: network.time_us(row) for row in collective_rows(graph, None)}
-    ops = (op for op in graph.ops if op.collective)
-    return {(rank, node.id): (op.id, times_us[op.id]) for op in ops for node in walk([op.node])}
+    ops = {node: op for op in graph.ops if op.collective for node in walk([op.node])}
+    found, batch_us = {}, 0.0
+    for node in trace.nodes:
+        if op := ops.get(node):
+            found[rank, node.id] = op.id, times_us[op.id]
+            batch_us = 0.0 if op.kernels else max(batch_us, times_us[op.id])
+        elif batch_us and node.timing and any(is_transfer(kernel.name) for kernel in node.timing.kernels):
+            found |= {(rank, each.id): (node.id, batch_us) for each in walk([node])}
+            batch_us = 0.0
+    return found
 
 
 def _add_timeline(inspection: Inspection, explained: Explained) -> None:

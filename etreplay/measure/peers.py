@@ -51,6 +51,10 @@ class Peers:
         """The "min", "max" or "sum" of each number over the ranks."""
         return numbers
 
+    def other_profiles(self, rank: int) -> list[RankProfile]:
+        """Those of the ranks that do not run. They tell how much of a held collective was waiting."""
+        return []
+
     def peak_bytes(self, runner: Runner) -> int:
         return runner.peak_bytes()
 
@@ -72,17 +76,22 @@ class Alone(Peers):
     """A single process, or one rank of a larger job with stand-ins for its collectives."""
 
     def __init__(self, job: Job | None = None) -> None:
-        """The other ranks' files in `job` tell how much of its collectives was waiting."""
         self._job = job
+        self._others: list[RankProfile] | None = None
+
+    def other_profiles(self, rank: int) -> list[RankProfile]:
+        if self._job and self._others is None:
+            self._others = []
+            for other in progress([each for each in self._job.ranks if each != rank], "Reading", unit="rank"):
+                with suppress(InputError):  # The replay itself does not need that file.
+                    self._others += filter(None, [rank_profile(self._job.read(other), other)])
+        return self._others or []
 
     def finish(self, result: Result, profile: RankProfile | None) -> Result:
-        profiles, job = [profile], self._job
-        if job and profile and any(op.held_us and op.kind == "collective" for op in result.ops):
-            others = progress([rank for rank in job.ranks if rank != profile.rank], "Reading", unit="rank")
-            for rank in others:
-                with suppress(InputError):  # The replay itself did not need that file.
-                    profiles.append(rank_profile(job.read(rank), rank))
-        return add_timeline(result, sorted((each for each in profiles if each), key=lambda each: each.rank))
+        profiles = [profile] if profile else []
+        if profile and any(op.held_us and op.kind == "collective" for op in result.ops):
+            profiles += self.other_profiles(profile.rank)
+        return add_timeline(result, sorted(profiles, key=lambda each: each.rank))
 
     def place(self, graph: Graph, options: Options) -> Placement:
         require_ops(graph)

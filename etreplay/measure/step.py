@@ -10,6 +10,7 @@ from etreplay.core.options import Options
 from etreplay.core.text import first_line
 from etreplay.graph.model import Graph, Op
 from etreplay.measure import reference
+from etreplay.measure.held.network import OnNetwork, on_network
 from etreplay.measure.held.plan import plan_holds
 from etreplay.measure.held.rows import add_held
 from etreplay.measure.host_time.original import gap_notices
@@ -142,7 +143,7 @@ def with_measurements(result: Result, timer: StepTimer) -> Result:
             if result.verification and isinstance(runner, BlockRunner):
                 runner.verify(result.verification)
             elif result.verification:
-                result.warnings += verifier.verify(result.verification, runner)
+                result.warnings += verifier.verify(result.verification, runner, result.ops)
             runner.close()  # An eager step may not fit beside the memory of the graphs.
             # A graph launches the kernels that eager mode does. A fused kernel belongs to no one op.
             if runner.lowered.on_gpu and not options.compiles:
@@ -162,9 +163,7 @@ def _add_whole_step(result: Result, timer: StepTimer) -> Program | None:
     result.original.no_host_time = why_no_whole_step(timer.trace, timer.graph, timer.peers)
     if result.original.no_host_time is not None:
         return None
-    held = plan_holds(
-        timer.trace, timer.graph, timer.runner.lowered, timer.options, _network_us(result, timer)
-    )
+    held = plan_holds(timer.trace, timer.graph, timer.runner.lowered, timer.options, _network(result, timer))
     whole = timer.whole_step_timer(held.holds)
     if timer.options.warmup:
         whole.warm_up()
@@ -175,12 +174,12 @@ def _add_whole_step(result: Result, timer: StepTimer) -> Program | None:
     return whole.program
 
 
-def _network_us(result: Result, timer: StepTimer) -> dict[int, float] | None:
+def _network(result: Result, timer: StepTimer) -> OnNetwork | None:
     if timer.options.network is None:
         return None
     network = NetworkTimes(timer.options.network)
     result.warnings += network.notices(result.collectives)
-    return {row.node: network.time_us(row) for row in result.collectives}
+    return on_network(network, result.collectives, timer.trace, timer.peers.other_profiles(timer.graph.rank))
 
 
 def _add_host_times(result: Result, graph: Graph, timer: StepTimer) -> None:

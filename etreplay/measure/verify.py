@@ -17,7 +17,7 @@ from etreplay.operators import traits
 from etreplay.program.instructions import CALL
 from etreplay.program.model import Program
 from etreplay.program.passes.streams import replayed_streams
-from etreplay.results.model import Mismatch, Verification
+from etreplay.results.model import Mismatch, OpRow, Verification
 from etreplay.runtime.profiling import Profile, profile_program
 from etreplay.runtime.runner import Runner
 from etreplay.torch_private import dispatcher
@@ -31,7 +31,7 @@ class Verifier:
         self._trace, self._graph, self._program = trace, graph, program
         self._ops = {op.id: op for op in graph.ops}
 
-    def verify(self, verification: Verification, runner: Runner) -> list[Notice]:
+    def verify(self, verification: Verification, runner: Runner, rows: Iterable[OpRow]) -> list[Notice]:
         """Add what a profiled step shows. Returns a warning if the kernels cannot be compared."""
         if not (self._program.placement.as_recorded and self._trace.knows.own_run):
             return []
@@ -44,7 +44,9 @@ class Verifier:
             message = f"--verify did not compare the GPU's kernels with the original's: {cause}."
             return [Notice("kernels_not_compared", message)]
         verification.checks += ["kernels", "streams"]
-        verification.mismatches += self._kernels(profile) + self._missing_kernels() + self._streams(profile)
+        held = {(row.node, row.name) for row in rows if row.held_us}
+        lost = [each for each in self._missing_kernels() if (each.node, each.name) not in held]
+        verification.mismatches += self._kernels(profile) + lost + self._streams(profile)
         return []
 
     def other_kernels(self, profile: Profile) -> list[Notice]:

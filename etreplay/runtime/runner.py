@@ -122,7 +122,10 @@ class BlockRunner(Runner):
 
     def with_holds(self, holds: Holds) -> Program:
         """It reuses the regions that are the same, and has graphs of its own."""
-        return self._link(replace(self._flat, holds=holds, not_compiled=self.program.not_compiled))
+        waits = sorted({*self._flat.host_waits, *(hold.after + 1 for hold in holds.items if hold.blocks)})
+        return self._link(
+            replace(self._flat, holds=holds, host_waits=waits, not_compiled=self.program.not_compiled)
+        )
 
     def _link(self, program: Program) -> Program:
         """Run the mode's passes, and give each block the function that runs it."""

@@ -3,8 +3,10 @@
 import math
 import re
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from etreplay.core.collectives import POINT_TO_POINT, bus_bytes
@@ -52,8 +54,11 @@ class NetworkTimes:
                 raise InputError(f"--network {given} moves nothing. {_ADVICE}")
             return
         path = Path(given)
+        if not (given.strip() and path.exists()):
+            raise InputError(f"--network {printable(given)!r} is neither a bandwidth nor a file. {_ADVICE}")
         for file in sorted(each for each in path.iterdir() if each.is_file()) if path.is_dir() else [path]:
             self._tables += _read(file)
+        self._tables = _joined(path, self._tables)
         if not self._tables:
             raise InputError(f"{printable(path)}: it holds no table of sizes and times. {_ADVICE}")
 
@@ -89,6 +94,23 @@ class NetworkTimes:
         if size < table.sizes[0] / _FAR and table.sizes[0] > 65536:
             return f"{call.kind} far below its smallest size"
         return f"{call.kind} far above its largest size" if size > _FAR * table.sizes[-1] else None
+
+
+def _joined(path: Path, tables: list[Table]) -> list[Table]:
+    """Runs of one test may cover other sizes, or repeat each other."""
+    runs: dict[tuple[str, int], dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for table in tables:
+        for size, time_us in zip(table.sizes, table.times_us, strict=True):
+            runs[table.kind, table.ranks][size].append(time_us)
+    for (kind, ranks), by_size in runs.items():
+        if median([max(own) / min(own) for own in by_size.values() if len(own) > 1] or [1]) > _FAR:
+            raise InputError(
+                f"{printable(path)}: its tests of {kind} on {ranks:,} ranks differ over twofold. Keep only "
+                "the one that ran on the job's network."
+            )
+    return [
+        Table(*key, sorted(own), [median(own[size]) for size in sorted(own)]) for key, own in runs.items()
+    ]
 
 
 def _tested_as(call: CollectiveRow) -> tuple[str, int]:

@@ -76,7 +76,8 @@ class Job:
         files = self.files[self.ranks[0]]
         if files.kind is Kind.KINETO:
             return self.read().timed_mode
-        return timed_mode(read_sidecar(files.sidecar)) if files.sidecar else None
+        notes = read_sidecar(files.sidecar) if files.sidecar else {}
+        return timed_mode(notes) or ("cuda-graph" if notes.get("graphs") is True else None)
 
     def read(self, rank: int | None = None) -> Trace:
         """A rank's trace, by default the first. Only the latest is cached: all may not fit in memory."""

@@ -229,7 +229,6 @@ class Baseline:
     events: Events = field(default_factory=Events)
     blocks: list[Block] = field(default_factory=list)  # Only where the profile is the trace.
     accelerator: str | None = None  # The same. Its type, such as cuda or mps.
-    has_open_graphs: bool = False  # Nodes with the attribute `graph` ran in that launch of a CUDA graph.
 
 
 class Cycle(NamedTuple):
@@ -314,12 +313,16 @@ class Trace:
         """The type of device that a profile shows to have been used."""
         return self.baseline.accelerator if self.baseline else None
 
+    @cached_property
+    def has_open_graphs(self) -> bool:
+        """Whether it has ops that ran in CUDA graphs. Their attribute `graph` numbers the launch."""
+        return any(node.attr("graph") for node in self.nodes)
+
     @property
     def timed_mode(self) -> str | None:
         """The mode that the original was timed in, if its ops were traced in another."""
-        if self.baseline and self.baseline.has_open_graphs:
-            return "cuda-graph"
-        return self.recording.timed_mode if self.recording else None
+        recorded = self.recording.timed_mode if self.recording else None
+        return recorded or ("cuda-graph" if self.has_open_graphs else None)
 
     @property
     def has_fake_ranks(self) -> bool:

@@ -83,8 +83,9 @@ def step_bounds(events: Events, runs: Sequence[Interval] = ()) -> list[StepBound
     labels = {n: each for each in reversed(events.calls) if (n := step_number(each)) is not None}
     if labels:
         return sorted((StepBounds(n, *each[1:3]) for n, each in labels.items()), key=lambda step: step[1:])
-    calls = events.calls or events.runtime
-    times = [call[1:3] for call in calls] or [(each.start_us, each.end_us) for each in events.unlaunched]
+    times = [call[1:3] for call in events.calls]
+    times += [call[1:3] for call in events.runtime if call.kernels or not events.calls]
+    times = sorted(times) or [(each.start_us, each.end_us) for each in events.unlaunched]
     if not times:
         return []
     first_us = times[0][0]

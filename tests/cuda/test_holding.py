@@ -109,6 +109,21 @@ def test_a_graph_that_two_captures_fit_stays_closed(tmp_path):
     assert any("several captures" in each.message for each in result.warnings)
 
 
+@pytest.mark.parametrize(("size", "rows"), [(8, 8), (9, 16), (3, None), (17, None)])
+def test_a_step_takes_the_capture_that_its_batch_is_padded_to(tmp_path, size, rows):
+    def labelled(function, batch):
+        return torch.profiler.record_function(f"decode bs={batch}")(function)
+
+    (tmp_path / "capture_traces").mkdir()
+    for batch in (8, 16):
+        capture, step = graphed(batch)
+        profiled(labelled(capture, batch), tmp_path / f"capture_traces/{batch}.json", steps=1)
+    result = etreplay.replay(profiled(labelled(step, size), tmp_path / "steps.json"), dry_run=True)
+    assert [f"[{rows}, 64]" in op.shapes for op in result.ops if op.name == "aten::gelu"] == [True] * bool(
+        rows
+    )
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_an_equivalent_runs_on_the_gpu_and_can_be_captured(name):
     op, arguments, _ = CASES[name]()

@@ -7,6 +7,9 @@ import pytest
 
 import etreplay
 from benchmarks.timeline.what_ifs import JOBS, errors_of
+from etreplay.core.options import Options
+from etreplay.jobs.inspect import inspect_job
+from etreplay.trace.job import open_job
 from tests.distributed.launching import Command
 
 pytestmark = [
@@ -55,3 +58,8 @@ def test_a_batch_of_sends_and_receives_waits_for_its_last_partner(tmp_path):
     assert found.late_rank == 2
     assert [each.transfer_ms for each in found.activities] == pytest.approx([10] * 3, abs=1)
     assert [each.waiting_ms > 40 for each in found.activities] == [True, True, False]
+    # On a network that takes no time, the step loses its transfers and keeps its waiting.
+    what_if = inspect_job(open_job(tmp_path / "t"), Options(network="1TB/s")).what_if
+    assert what_if.step_ms - what_if.predicted_ms == pytest.approx(10, abs=2)
+    alone = etreplay.replay(tmp_path / "t", rank=0, network="1TB/s", iters=3)
+    assert 45 < alone.whole_step.median_ms < what_if.step_ms - 5

@@ -94,3 +94,10 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, text, cause):
 def test_what_is_neither_a_file_nor_a_bandwidth(given):
     with pytest.raises(InputError, match="such as 400GB/s"):
         NetworkTimes(given)
+
+
+def test_runs_of_one_test_are_joined_unless_they_disagree(tmp_path):
+    small, large = output(rows=[(MB, 100.0)]), output(rows=[(16 * MB, 400.0)])
+    assert times(tmp_path, small + large).time_us(call(4 * MB)) == pytest.approx(200)
+    with pytest.raises(InputError, match="differ over twofold"):
+        times(tmp_path, small + output(rows=[(MB, 900.0)]))

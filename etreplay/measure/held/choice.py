@@ -52,6 +52,13 @@ def check_request(
     if (reason := why_no_gaps(trace, graph)) and not options.dry_run:
         flag = "--hold" if options.hold else "--network"
         raise InputError(f"{graph.path}: {flag} is for a whole step, which cannot be timed: {reason}.")
+    if options.network and not any(
+        len(op.collective.groups[0].ranks) > 1 for op in graph.ops if op.collective
+    ):
+        raise InputError(
+            f"{graph.path}: --network has nothing to time: the step has no collective, or the file does not "
+            "say which ranks took part. Leave it out."
+        )
     missing = [each.name for each in graph.missing]
     missing += [kernel.name for each in graph.missing if each.timing for kernel in each.timing.kernels]
     each_glob = [Globs([glob]) for glob in options.hold]

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from math import inf
@@ -10,9 +10,10 @@ from operator import attrgetter
 
 from etreplay.core.intervals import Interval, Intervals
 from etreplay.core.options import Options
-from etreplay.core.recorded import JITTER_US
+from etreplay.core.recorded import JITTER_US, Kernel
 from etreplay.graph.model import Graph, Op
 from etreplay.measure.held.choice import Globs, asked_for, is_like_hardware
+from etreplay.measure.held.network import OnNetwork
 from etreplay.measure.host_time.original import op_before, profiled_work
 from etreplay.operators.resolve import Operator
 from etreplay.program.holds import Holds, Transfer
@@ -45,16 +46,16 @@ class Held:
 
 
 def plan_holds(
-    trace: Trace, graph: Graph, program: Program, options: Options, network_us: Mapping[int, float] | None
+    trace: Trace, graph: Graph, program: Program, options: Options, network: OnNetwork | None
 ) -> Held:
-    """`network_us` has the collectives' times, if they are not to be the recorded ones."""
+    """`network` has the collectives' times, if they are not to be the recorded ones."""
     is_like = is_like_hardware(trace, program.placement)
     alone = {node for node, by in program.substituted.items() if by == STAND_IN_COLLECTIVE}
     ops = {*asked_for(graph, options), *alone, *(program.skipped if is_like else ())}
     has_lost = is_like and trace.baseline and any(call.is_lost for call in trace.baseline.events.runtime)
     if not (ops or options.hold or (is_like and graph.missing) or has_lost):
         return Held()
-    return _Planner(trace, graph, program, Globs(options.hold), is_like, alone, network_us).plan(ops)
+    return _Planner(trace, graph, program, Globs(options.hold), is_like, alone, network).plan(ops)
 
 
 class _Planner:
@@ -66,10 +67,10 @@ class _Planner:
         globs: Globs,
         is_like: bool,
         alone: set[int],
-        network_us: Mapping[int, float] | None,
+        network: OnNetwork | None,
     ) -> None:
         self._trace, self._graph, self._program = trace, graph, program
-        self._globs, self._is_like, self._alone, self._network_us = globs, is_like, alone, network_us
+        self._globs, self._is_like, self._alone, self._network = globs, is_like, alone, network
         self._held, self._items = Held(), list[Hold]()
         self._owners: dict[Span, _Work] = {}
         self._spans: dict[_Work, list[Span]] = defaultdict(list)
@@ -141,7 +142,9 @@ class _Planner:
         self._spans[work] += spans
 
     def _add_op(self, op: Op, interval: Interval | None, spans: list[Span]) -> None:
-        held, given_us = self._held, (self._network_us or {}).get(op.id)
+        held, network, given_us = self._held, self._network, None
+        if network and op.id in network.transfer_us:
+            given_us = network.transfer_us[op.id] + network.waiting_us(op.kernels)
         is_fake = self._trace.has_fake_ranks  # Then its kernels only make up its results.
         if op.id in self._alone and (is_fake or not (spans and self._program.on_gpu)):
             recorded_us = 0.0 if is_fake else sum(kernel.duration_us for kernel in op.kernels)
@@ -164,13 +167,22 @@ class _Planner:
         info, after = OpInfo(node, names[0], Operator(names[0], "", ())), previous.id if previous else 0
         if row is None and is_transfer(names[0]) and previous and previous.collective:
             # A batch of sends and receives is launched after its ops have returned.
-            if previous.id in self._alone and self._network_us is None:
+            if previous.id in self._alone and self._network is None:
                 self._held.op_us[previous.id] += self._add(info, after, interval, spans, None)
+            elif self._network and (last := self._held.holds.transfers.get(previous.id)):
+                waiting_us = self._network.waiting_us(self._kernels(spans))
+                self._held.holds.transfers[previous.id] = last._replace(time_us=last.time_us + waiting_us)
+                self._held.op_us[previous.id] += waiting_us
         elif self._is_like or self._globs.fit(names):
             self._add(info, after, interval, spans, None)
             for span, own in zip(spans, rows, strict=True):
                 if (at := row if own is None else own) is not None:
                     self._held.missing_us[at] += span.length_us
+
+    def _kernels(self, spans: list[Span]) -> Iterator[Kernel]:
+        for span in spans:
+            stream, start_us = self._keys.get(span, (None, inf))
+            yield Kernel(span.name, start_us, span.length_us, stream)
 
     def _add_host_only_work(self) -> None:
         """Fused code on a CPU, and ops that only the profile shows."""

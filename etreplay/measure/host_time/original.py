@@ -169,7 +169,7 @@ def profiled_work(trace: Trace, graph: Graph) -> dict[int, Interval]:
         )
         spans = step.spans()
         if own := {op.id: spans[op.id] for op in graph.ops if op.id in spans}:
-            found |= _with_bare_launches(own, host, *_selection(step, spans, graph))
+            found |= _with_bare_launches(own, host, *_selection(step, spans, host, graph))
     return found
 
 
@@ -199,7 +199,7 @@ def _with_bare_launches(
 
 
 def _selection(
-    step: ProfiledStep, spans: dict[int, Interval], graph: Graph
+    step: ProfiledStep, spans: dict[int, Interval], host: HostWaits, graph: Graph
 ) -> tuple[Interval, list[Interval]]:
     """Its bounds, and the stretches within them that are no part of it."""
     labels = [label.id for label in graph.spans]
@@ -214,6 +214,7 @@ def _selection(
     every = [*selected, *(spans[op.id] for op in graph.ops if op.id in spans)]
     if graph.step is None and graph.subgraph is None:  # Its launches may lie outside all its ops.
         every += [(min(step.starts_us), max(step.ends_us))] * bool(graph.missing)
+        every += [call[1:3] for call in host.launching if graph.missing and graph.inferred_dataflow]
     bounds = min(start for start, _ in every), max(end for _, end in every)
     return bounds, [(end, start) for (_, end), (start, _) in pairwise(selected) if end < start]
 
@@ -224,7 +225,7 @@ def _gaps(
     spans = step.spans()
     if not (ops := {op.id: spans[op.id] for op in graph.ops if op.id in spans}):
         return {}
-    bounds, left_out = _selection(step, spans, graph)
+    bounds, left_out = _selection(step, spans, host, graph)
     ops = _with_bare_launches(ops, host, bounds, left_out)
     # Fused kernels leave no node, but they are no work of the host's.
     fused = [

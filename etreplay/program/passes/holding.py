@@ -32,7 +32,8 @@ def insert_holds(program: Program) -> Program:
         return found
 
     def stays_outside(hold: Hold) -> bool:
-        return program.has_recorded_graphs and (hold.op.id <= 0 or hold.op.id in program.left_eager)
+        was_outside = program.has_recorded_graphs and (hold.op.id <= 0 or hold.op.id in program.left_eager)
+        return was_outside or hold.blocks
 
     pending, given = deque[Hold](holds.items), replace_each(program.instructions, held)
     starts = deque([*(_first_node(each) for each in given if each.role == GRAPH), inf])
@@ -47,6 +48,8 @@ def insert_holds(program: Program) -> Program:
                 each, body=replace(each.body, instructions=inner + due(starts[0], is_in_graph=True))
             )
         instructions.append(each)
+        if each.role == GRAPH and not is_in_order:
+            instructions += due(starts[0])
     instructions += due(inf)
     streams = [*program.streams, *(hold.stream for hold in holds.items if hold.stream is not None)]
     return replace(

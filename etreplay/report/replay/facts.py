@@ -128,15 +128,14 @@ def _held(result: Result) -> str:
     )
     if not calls:
         return text
-    if not result.settings.get("network"):
-        own = (
-            (each for each in result.timeline.activities if each.rank == calls[0].rank)
-            if result.timeline
-            else ()
-        )
-        waiting_ms = next((each.waiting_ms for each in own), None)
-        waited = "some time" if waiting_ms is None else step_time(waiting_ms)
-        text += f", in which the step waited {waited} for other ranks"
+    activities = result.timeline.activities if result.timeline else []
+    waiting_ms = next((each.waiting_ms for each in activities if each.rank == calls[0].rank), None)
+    if waiting_ms is not None:
+        text += f", in which the original waited {step_time(waiting_ms)} for other ranks"
+    elif result.settings.get("network"):
+        text += ", with no waiting for other ranks"
+    else:
+        text += ", in which the original waited some time for other ranks"
     return text + "; kernels may run 5 to 8% slower beside real collectives" * (
         calls[0].original_clock == "device"
     )

@@ -177,7 +177,8 @@ def _against_original(result: Result) -> str:
         return f"; the original took {step_time(original_ms)}, not on that network"
     if (share := share_that_ran(result, with_held=True)) is None or share < _MIN_COVERAGE:
         amount = "an unknown part" if share is None else percent(share)
-        return f" for {amount} of the work of the original, which took {step_time(original_ms)}"
+        comma = "," if held_ms(result) else ""
+        return f"{comma} for {amount} of the work of the original, which took {step_time(original_ms)}"
     observed = " under the observer" if result.original.source == "kineto+observer" else ""
     observed = " with a wait" if result.original.waited else observed
     caveat = " on other hardware" if hardware_difference(result) else observed
@@ -198,7 +199,9 @@ def _parts_that_ran(result: Result) -> tuple[float | None, float | None]:
         or result.trace.fake_ranks
     ):
         return own_ms, None
-    is_telling = not held or (result.coverage.replayed and original_ms - held > _LEAST_COMPARED * original_ms)
+    # Another mode changes how much of the held work the ops hide, so the original's share is not known.
+    is_alike = result.coverage.replayed and result.settings.get("mode") == (result.original.mode or "eager")
+    is_telling = not held or (is_alike and original_ms - held > _LEAST_COMPARED * original_ms)
     return own_ms - held, original_ms - held if is_telling else None
 
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from statistics import median_high
 from typing import NamedTuple
 
-from etreplay.trace.find.listing import list_path
+from etreplay.trace.find.listing import Kind, list_path
 from etreplay.trace.find.ranks import Profile, profiles_among, unusable_files
 from etreplay.trace.kineto.read import GPU_CATEGORIES, HOST_CATEGORIES, KinetoFile
 from etreplay.trace.model import STEP_LABEL
@@ -39,6 +39,11 @@ def captures_for(profile: Profile, found: list[Profile]) -> list[Source]:
     if folder.is_dir():
         listing = list_path(folder)
         found, unreadable = profiles_among(listing.entries), unusable_files(listing)
+        # A profile that is cut off within its header looks like any other JSON.
+        unknown = (
+            e.source.path for e in listing.entries if e.kind is Kind.OTHER and b"schemaVersion" in e.head
+        )
+        unreadable |= dict.fromkeys(unknown, "")
         damaged = [entry.source for entry in listing.entries if entry.source.path in unreadable]
     else:
         found, damaged = [each for each in found if each.source.path.parent == folder], []

@@ -17,7 +17,11 @@ _START = attrgetter("start_us")
 _ADDS_WORK = re.compile(r"Launch.*Kernel|(Memcpy|Memset)\w*Async")
 _COPY = re.compile(r"mem(cpy|set)|rocclr_(copy|fill)", re.IGNORECASE)
 _POINTWISE = "elementwise"  # In the names of torch's kernels.
-_NUMBER = re.compile(r"(?<![#\d])\d+")
+# How SGLang and vLLM label a capture or a step with its size. Older vLLM gives two sizes, which add up.
+_SIZE = re.compile(
+    r"\b(?:bs|batch_size)[=_ ]?(\d{1,9})|^(?:capture|execute)_(\d{1,9})"
+    r"|\((\d{1,9})\)_generation_\d+\((\d{1,9})\)"
+)
 
 
 class _Captured(NamedTuple):
@@ -39,7 +43,7 @@ class _Captured(NamedTuple):
 class Capture:
     calls: list[Call]  # In start order.
     launches: list[_Captured]
-    size: str | None  # Servers label a capture and a step with their batch size.
+    size: int | None
 
     @property
     def work(self) -> tuple:
@@ -103,20 +107,25 @@ def _capture(profile: KinetoProfile, runtime: list[Event], end_us: float) -> Cap
     return Capture(sorted(calls, key=_START), launches, _size(calls_at(profile, runtime[0])))
 
 
-def _size(around: list[Call]) -> str | None:
-    numbers = (_NUMBER.search(call.name) for call in reversed(around) if call.is_label)
-    return next((found[0] for found in numbers if found), None)
+def _size(around: list[Call]) -> int | None:
+    sizes = (_SIZE.search(call.name) for call in reversed(around) if call.is_label)
+    return next((sum(int(each or 0) for each in found.groups()) for found in sizes if found), None)
 
 
 def _match(launch: ProfiledLaunch, captures: Sequence[Capture]) -> tuple[Capture, list[Kernel]] | str:
     """The capture, with a kernel for each of its launches, or else the reason why none is certain."""
     kernels = sorted(launch.kernels, key=_START)
     fitting = [(each, paired) for each in captures if (paired := _paired(each.launches, kernels))]
-    if len({each.work for each, _ in fitting}) > 1:
-        fitting = [pair for pair in fitting if pair[0].size == _size(launch.calls)] or fitting
+    if not fitting:
+        return "no capture has their kernels"
+    if (size := _size(launch.calls)) and all(each.size for each, _ in fitting):
+        # A server pads a batch to the next size that it has captured, which is at most twice as large.
+        padded = min((own for each, _ in fitting if size <= (own := each.size or 0) <= 2 * size), default=0)
+        if not (fitting := [pair for pair in fitting if pair[0].size == padded]):
+            return "no capture with their kernels has their batch size"
     if len({each.work for each, _ in fitting}) > 1:
         return "several captures with other ops or shapes have their kernels"
-    return fitting[0] if fitting else "no capture has their kernels"
+    return fitting[0]
 
 
 def _paired(launches: list[_Captured], kernels: list[Kernel]) -> list[Kernel] | None:

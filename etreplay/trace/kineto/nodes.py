@@ -182,7 +182,7 @@ def _baseline(
 ) -> Baseline:
     observed = any(call.record_id for call in nodes)
     baseline = Baseline("kineto+observer" if observed else "kineto", source.path, profile.device)
-    baseline.accelerator, baseline.has_open_graphs = profile.accelerator, bool(opened.graphs)
+    baseline.accelerator = profile.accelerator
     baseline.has_shapes = any(node.raw_inputs for node in nodes.values())
     baseline.launches = [
         Launch(

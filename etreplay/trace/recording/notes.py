@@ -39,6 +39,7 @@ class Sidecar:
     packed: list[dict[str, Any] | None]  # The layouts of quantised weights, which `nodes` gives by position.
     sites: Mapping[int, CallSite]  # By node id.
     complete: bool = True  # False if the program failed during the step.
+    graphs: bool = False  # Some of its ops ran in CUDA graphs.
     short: bool = False  # The trace is of a step in the warm-up.
     scrubbed: bool | None = None  # The recorder left the program's data out.
     ranges: bool | None = (
@@ -58,7 +59,7 @@ class Sidecar:
             "format": FORMAT,
             **{key: getattr(self, key) for key in ("rank", "world_size", "pid", "complete")},
             "origin": origin | {"shared": not self.knows.names, "salvaged": not self.knows.all_calls},
-            **{key: getattr(self, key) for key in ("short", "scrubbed", "ranges", "packed")},
+            **{key: getattr(self, key) for key in ("graphs", "short", "scrubbed", "ranges", "packed")},
             "warnings": list(map(astuple, self.warnings)),
             "resized": self.resized and self.resized._asdict(),
             **(_recorders_keys(self.recording) if self.recording else {}),

@@ -87,6 +87,7 @@ def _sidecar(trace: Trace, author: Author) -> Sidecar:
         nodes,
         [{key: value for key, value in each._asdict().items() if key != "id"} for each in packed],
         {node.id: node.site for node in trace.nodes},
+        graphs=trace.has_open_graphs,
         schema=trace.schema,
         knows=trace.knows,
         resized=trace.resized,

@@ -29,7 +29,16 @@ from etreplay.transforms.share.times import copy_times, operators_kernels
 _SCHEMA = re.compile(rf"{PROFILE_SCHEMA}|\d\.\d\.\d(-chakra\.\d\.\d\.\d)?")
 # A private build may have any suffix.
 _RELEASE = re.compile(r"\d+\.\d+[\w.]*(\+(cpu|xpu|cu\d+|rocm[\d.]+)$)?")
-_NUMERIC_ATTRS = ("pinned", "data_deps", "comm_size", "comm_src", "comm_dst", "comm_tag", "stand_ins")
+_NUMERIC_ATTRS = (
+    "pinned",
+    "data_deps",
+    "comm_size",
+    "comm_src",
+    "comm_dst",
+    "comm_tag",
+    "stand_ins",
+    "graph",
+)
 _ROLES = ("compute", "collective", "send", "recv")
 _COMPILED = CallSite(compiled=True)
 
