@@ -11,6 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 import etreplay
+from benchmarks.held.profiles import shares
 from etreplay.trace.kineto.threads import read_profile
 
 WHOLE = ("h100-bert-small", "h100-qwen1.5-0.5b", "mi300-vit", "mi300-resnet-ddp-checkpointed")
@@ -46,9 +47,7 @@ def main() -> int:
             replayed = Path(folder, "replay.json")
             result = etreplay.replay(path, device="cuda", rank=etreplay.load(path).ranks[0], profile=replayed)
             original, replay = kernel_families(path, replayed)
-        coverage, on_gpu = result.coverage, [op for op in result.ops if op.original_clock == "device"]
-        skipped_us = sum(kernel.original_us for kernel in coverage.skipped_kernels)
-        by_time = 1 - skipped_us / sum(op.original_us or 0 for op in on_gpu)
+        coverage, by_time = result.coverage, shares(result.to_dict())[0]
         launched, is_nvidia = (original & replay).total(), name.startswith("h100")
         print(
             f"{name:<32}{f'{coverage.replayed:,} of {coverage.ops:,}':>16}{by_time:>13.1%}"
