@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,9 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 
 def pytest_sessionstart(session):
+    state = tempfile.TemporaryDirectory(prefix="etreplay-state-")  # For the key that signs kernels.
+    os.environ["ETREPLAY_STATE_DIR"] = state.name
+    session.config.add_cleanup(state.cleanup)
     if not session.config.pluginmanager.has_plugin("dsession"):  # That process only hands tests out.
         warm_start.install()
 

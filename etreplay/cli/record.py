@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from etreplay.core import trust
 from etreplay.core.errors import InputError
 from etreplay.core.host import describe_exit
 from etreplay.core.text import printable
@@ -67,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
 
     def announce(ranks: list[Status]) -> None:
         lines = [
-            *_remarks(ranks[0], plan),
+            *_remarks(ranks, plan),
             f"recorded. Replay it with: etreplay {shlex.quote(str(args.output))}",
         ]
         print("\n".join(f"etreplay: {printable(line)}" for line in lines), file=sys.stderr)
@@ -88,8 +89,9 @@ def run(args: argparse.Namespace) -> int:
     return status if status >= 0 else 128 - status  # As a shell gives it.
 
 
-def _remarks(status: Status, plan: Plan) -> Iterator[str]:
+def _remarks(ranks: list[Status], plan: Plan) -> Iterator[str]:
     """What the user may not expect of a whole recording."""
+    status, copied = ranks[0], sorted({name for each in ranks if each.saved for name in each.saved.copied})
     assert status.saved is not None
     if status.modules:
         yield f"the script has no optimizer, so a step is a call of {' and '.join(status.modules[:_LISTED])}."
@@ -112,6 +114,18 @@ def _remarks(status: Status, plan: Plan) -> Iterator[str]:
         yield "the traced step called no operator. Name the function that does the work with --step-on."
     if plan.uncompiled and status.saved.timed_mode is None:
         yield "torch.compile had no part in the traced step, so --uncompiled changed nothing."
+    if status.saved.timed_mode and not plan.uncompiled:
+        yield (
+            "on a CPU no trace shows torch.compile's kernels, so the profiled and traced steps ran without "
+            "it, as with --uncompiled. A replay compiles their ops again."
+        )
+    if copied:
+        yield f"the recording holds the source of these Triton functions: {', '.join(copied)}."
+    if status.saved.why_unsigned:
+        yield (
+            f"its Triton kernels are not signed, so a replay needs --trust-kernels: "
+            f"{status.saved.why_unsigned}. {trust.VARIABLE} can name another folder for the key."
+        )
 
 
 def _no_steps(outcome: Outcome, name: str | None) -> str:

@@ -38,8 +38,7 @@ from etreplay.results.model import OpRow
 from etreplay.trace.chakra.proto import COMM_TYPES, NodeType, frame, messages
 from etreplay.trace.et.arguments import Encoded, encode
 from etreplay.trace.find.listing import chakra_header, file_source
-from etreplay.trace.model import Node, Trace, inner_ops
-from etreplay.trace.parsing.groups import GROUP_TABLE
+from etreplay.trace.model import GROUP_TABLE, Node, Trace, inner_ops
 
 _VERSION = "1.0.0"
 _ROOT, _TABLE = 1, 2

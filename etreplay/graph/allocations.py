@@ -7,7 +7,7 @@ from math import inf
 
 from etreplay.core.recorded import Allocation, MemoryKind, extent
 from etreplay.graph.model import Buffer, Graph, Op, StepMemory, Value
-from etreplay.trace.model import ACCUMULATES_GRADIENT, Trace
+from etreplay.trace.model import ACCUMULATES_GRADIENT, INDUCTOR_LABEL, Node, Trace
 
 BLOCK_BYTES = 512  # CUDA's allocator rounds every size up to this.
 _WEIGHTS = ("weight", "bias")  # Names of arguments.
@@ -19,12 +19,22 @@ class _Use:
 
     storage: int
     first: int  # Node ids.
+    writer: Op | None  # The first op, if that is compiled code's and writes it.
     last: int = 0
     nbytes: int = 0
+    elements: int = 0
+
+    @property
+    def spare_bytes(self) -> int:
+        """How much larger its allocation may be."""
+        return self.nbytes + BLOCK_BYTES
 
 
 def link_allocations(trace: Trace, graph: Graph) -> StepMemory | None:
-    """Sets each buffer's `allocation`. None unless the recorder saw the very step that the graph holds."""
+    """Sets each buffer's `allocation`, and the producer of those that Inductor allocated.
+
+    None unless the recorder saw the very step that the graph holds.
+    """
     recorded = trace.recording.memory if trace.recording else None
     if not recorded or graph.left_out or graph.subgraph is not None or not graph.ops:
         return None
@@ -46,6 +56,8 @@ def link_allocations(trace: Trace, graph: Graph) -> StepMemory | None:
             buffer.allocation = _take(made[buffer.producer.id], use)
         elif (found := older.get(use.storage)) and _end(found) >= use.first:
             buffer.allocation = found
+        elif use.writer:
+            buffer.allocation = _take(made[op_at(use.first - 1)], use, most_spare=use.spare_bytes)
 
     def outlives_its_op(each: Allocation) -> bool:
         return each.made_at is None or each.freed_at is None or op_at(each.made_at) != op_at(each.freed_at)
@@ -58,10 +70,12 @@ def link_allocations(trace: Trace, graph: Graph) -> StepMemory | None:
     unseen = []
     for buffer, use in uses.items():
         if not (buffer.producer or buffer.allocation):
-            buffer.allocation = _take(left, use, made_by=use.first, most_spare=use.nbytes + BLOCK_BYTES)
+            buffer.allocation = _take(left, use, made_by=use.first, most_spare=use.spare_bytes)
             if buffer.allocation is None:
                 unseen.append(Allocation(use.nbytes, None, None))
                 buffer.allocation = unseen[-1]
+        if use.writer and not buffer.producer and buffer.allocation and buffer.allocation.made_at is not None:
+            buffer.producer, buffer.blank_elements = use.writer, use.elements
 
     linked = {buffer.allocation for buffer in uses}
     allocations = [each for each in memory.allocations if each in linked or outlives_its_op(each)] + unseen
@@ -78,9 +92,16 @@ def _uses(graph: Graph, device: str) -> dict[Buffer, _Use]:
     for op in graph.ops:
         for value in op.tensors:
             if (ref := value.ref).device == device and ref.numel and ref.storage:
-                use = uses.get(value.buffer) or uses.setdefault(value.buffer, _Use(ref.storage, op.id))
+                if (use := uses.get(value.buffer)) is None:
+                    writer = op if value in op.writes and _is_compiled(op.node) else None
+                    use = uses[value.buffer] = _Use(ref.storage, op.id, writer)
+                use.elements = max(use.elements, extent(ref))
                 use.last, use.nbytes = op.id, max(use.nbytes, extent(ref) * ref.itemsize)
     return uses
+
+
+def _is_compiled(node: Node) -> bool:
+    return bool(node.attr("graph") or (node.parent and node.parent.name.startswith(INDUCTOR_LABEL)))
 
 
 def _end(allocation: Allocation) -> float:

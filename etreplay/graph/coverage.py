@@ -11,7 +11,6 @@ from etreplay.core.collectives import POINT_TO_POINT
 from etreplay.core.recorded import Kernel, Timing
 from etreplay.core.text import excerpt
 from etreplay.graph.model import Graph, Missing
-from etreplay.graph.triton import is_kernel
 from etreplay.operators import traits
 from etreplay.torch_private import dispatcher
 from etreplay.trace.model import (
@@ -25,6 +24,7 @@ from etreplay.trace.model import (
     Trace,
     has_root,
     inner_ops,
+    is_kernel,
     is_marker,
     walk,
 )
@@ -35,8 +35,8 @@ LOST_ENDING = "the rest of the step"
 _UNACCOUNTED = "it ran in the step, but etreplay found no place for it; please report this"
 GRAPH_LAUNCH, COMPILED_REGION = "CUDA graph launch", "compiled region"
 _REASONS = {
-    GRAPH_LAUNCH: "a trace holds none of the work in a CUDA graph; record it --uncompiled, or without graphs",
-    COMPILED_REGION: "Inductor's fused kernels left no node in the trace; record the model with --uncompiled",
+    GRAPH_LAUNCH: "the trace lacks its capture; `etreplay record` keeps that",
+    COMPILED_REGION: "Inductor's fused kernels left no node in the trace; record it with `etreplay record`",
 }
 _NO_OPERATOR = "no operator launched its kernels; register such code with torch.library, and record again"
 _NO_NODE = "the profile shows this op, but the trace has no node for it"

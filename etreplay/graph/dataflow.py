@@ -42,7 +42,7 @@ class Dataflow:
             op.results = self._define(op, op.results, made)
         self._add_edges(op, made.values())
         for value in op.writes if op.node.attr("allocates") else ():  # Compiled code did, just before it.
-            value.buffer.producer = op
+            value.buffer.producer, value.buffer.blank_elements = op, extent(value.ref)
 
     def leave_out(self, op: Op) -> None:
         """What an op outside the selection allocates comes from outside, whoever had the address before."""

@@ -26,7 +26,7 @@ from etreplay.core.recorded import (
     leaves,
 )
 from etreplay.core.text import printable
-from etreplay.graph.triton import KernelSource
+from etreplay.graph.triton.source import KernelSource
 from etreplay.operators import traits
 from etreplay.operators.resolve import Operator
 from etreplay.operators.rules import Call
@@ -48,6 +48,7 @@ class Buffer:
     pinned: bool = False  # It is page-locked host memory.
     is_saved_state: bool = False  # A kernel left it for its backward, in a form of its own.
     allocation: Allocation | None = None  # The original's memory behind it, if the recorder saw that.
+    blank_elements: int = 0  # If compiled code allocated it, with no op, just before its producer wrote it.
     magnitude: float | None = None  # Of a lone float that is older than the step, if the recorder saw that.
 
 

@@ -13,7 +13,6 @@ from etreplay.operators import rules, traits
 from etreplay.torch_private import dispatcher
 from etreplay.trace.model import Trace
 
-_UNCOMPILED = "`etreplay record --uncompiled` traces a step with torch.compile off"
 _LEAST_SHARE = 0.02  # Of the GPU's time. Less is not worth a warning.
 _SMALL = 1024  # Elements. torch's own C++ fills such tensors from lists without an op.
 
@@ -27,9 +26,8 @@ def hidden_work(trace: Trace, graph: Graph) -> list[Notice]:
         )
     elif GRAPH_LAUNCH in names:
         message = (
-            "The original launched CUDA graphs. The trace holds none of the work in them, so the replay does "
-            f"less than the original did. If torch.compile made them, {_UNCOMPILED}. Otherwise record the "
-            "model in eager mode, and replay that with --mode cuda-graph."
+            "The original launched CUDA graphs, and the trace holds none of the work in them. The command "
+            "`etreplay record` keeps it, and so does `etreplay.record` if its block has the capture."
         )
     elif COMPILED_REGION in names:
         on_gpu = any(op.uses_gpu for op in graph.ops) and not (trace.baseline and trace.baseline.launches)
@@ -38,7 +36,7 @@ def hidden_work(trace: Trace, graph: Graph) -> list[Notice]:
         )
         message = (
             f"The step ran code from torch.compile, and {cause}, so the replay may do much less than the "
-            f"original did. {_UNCOMPILED}, which then replays whole with --mode pt2."
+            "original did. A recording by `etreplay record` replays whole."
         )
     else:
         has_gpu_profile = trace.baseline and trace.baseline.launches  # It shows every kernel.

@@ -6,19 +6,20 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
 
+from etreplay.core import trust
 from etreplay.core.errors import InputError
 from etreplay.core.files import (
     FINISHED_DRAFT,
     check_outputs,
     copy_permissions,
+    mapped,
     uncompressed_name,
     write_output,
 )
-from etreplay.recorder.scrubbed_files import scrub_profile, scrub_source, scrub_trace
-from etreplay.trace.kineto.raw import kernel_files
+from etreplay.recorder.scrubbed_files import scrub_profile, scrub_trace, scrubbed_source
+from etreplay.trace.et.raw import RawTrace
 from etreplay.trace.recording.authorship import author_of, head_of
 from etreplay.trace.recording.notes import Sidecar
 
@@ -63,8 +64,10 @@ class Draft:
         self.kineto, self.trace = scratch / "profile.draft", scratch / "trace.draft"
         self.raw_trace, self.traced_kineto = scratch / "raw.json", scratch / "traced-profile.draft"
         self.data = scratch / "data"
-        self._resources = scratch / "raw_resources"  # The name that the observer derives from `raw_trace`.
-        self._sources: set[str] = set()  # The names of those that ran in the kept trace.
+        self._resources = scratch / "resources"
+        self._kernel_files: dict[int, str] = {}  # For the Triton launches of the kept trace, by node id.
+        self._sources: dict[str, bytes] = {}  # By those names.
+        self.why_unsigned: str | None = None
 
     def __enter__(self) -> Draft:
         for stale in (self._scratch, _finished_folder(self.folder, self.rank)):
@@ -80,15 +83,10 @@ class Draft:
             cause = error.strerror or error
             raise InputError(f"cannot record into {self.folder}: {cause}. Choose another folder.") from error
 
-    def keep_trace(self, files_run: Iterable[str]) -> None:
+    def keep_trace(self, kernel_files: dict[int, str], sources: dict[str, bytes]) -> None:
         """Make the latest trace the one to publish, whatever becomes of a later one."""
         self.trace.replace(self._kept_trace)
-        self._resources.mkdir(exist_ok=True)
-        # The observer leaves out the kernels that were compiled in other processes, or came from a cache.
-        kernels = kernel_files(self.traced_kineto)
-        for source in filter(Path.is_file, kernels):
-            shutil.copyfile(source, self._resources / source.name)
-        self._sources = {file.name for file in (*map(Path, files_run), *kernels)}
+        self._kernel_files, self._sources = kernel_files, sources
 
     def finish(self, sidecar: Sidecar, with_profile: bool) -> None:
         """Publish the files. A complete older recording is replaced only once every rank has a new one.
@@ -113,14 +111,14 @@ class Draft:
 
     def _collect(self, sidecar: Sidecar, with_profile: bool) -> Path:
         """Gather the files, under their final names, in a folder, and return it."""
+        self._resources.mkdir()
         for name in {name for node in sidecar.nodes.values() for name in node.get("data", {}).values()}:
             (self.data / name).replace(self._resources / name)
-        for source in self._resources.glob("*.py"):
-            if source.name in self._sources:
-                scrub_source(source)
-            else:  # Code that was compiled for an earlier step may have that step's data built in.
-                source.unlink()
+        sources = {name: scrubbed_source(text) for name, text in self._sources.items()}
+        for name, text in sources.items():
+            (self._resources / name).write_bytes(text)
         scrub_trace(self._kept_trace, sidecar.nodes, keeps_data=not sidecar.scrubbed)
+        self._sign(sidecar, sources)
         stem = self._scratch / "files" / f"rank{self.rank}"
         stem.parent.mkdir()
         Path(f"{stem}.recording.json").write_text(_sidecar_text(sidecar))
@@ -131,6 +129,21 @@ class Draft:
             self.kineto.replace(f"{stem}.kineto.json")
         self._kept_trace.replace(f"{stem}.et.json")
         return stem.parent
+
+    def _sign(self, sidecar: Sidecar, sources: dict[str, bytes]) -> None:
+        """The launches as they have been written, so that a replay runs them unless they have changed."""
+        if not sources:
+            return
+        try:
+            key = trust.make_key()
+        except OSError as error:
+            self.why_unsigned = f"cannot use {trust.key_file()}: {error.strerror}"
+            return
+        with mapped(self._kept_trace) as text:
+            trace = RawTrace(text)
+            for node in (trace.nodes[id] for id, name in self._kernel_files.items() if name in sources):
+                notes, source = sidecar.nodes[node.id], sources[self._kernel_files[node.id]]
+                notes["signature"] = trust.signature(key, source, node.name, trace.inputs(node), notes)
 
 
 def publish(folder: Path, rank: int, world_size: int) -> None:

@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 
 from etreplay.recorder.folder import Draft, amend
+from etreplay.recorder.observe.graph_launches import labelled_launches
+from etreplay.recorder.observe.kernels import named_launches
 from etreplay.recorder.observe.observers import profiling, step_label
 from etreplay.recorder.observe.traced_step import Tracer
 from etreplay.recorder.plan import Plan, Saved
@@ -16,6 +18,7 @@ from etreplay.recorder.process import describe_environment, describe_groups, ran
 from etreplay.recorder.step_times import Cycle, StepTimes, find_cycle, is_steady
 from etreplay.torch_private.frames import compilations, compiled_mode
 from etreplay.torch_private.profiler import is_profiling
+from etreplay.torch_private.recording import gpus_in_use
 from etreplay.trace.model import Cycle as RecordedCycle
 from etreplay.trace.recording.notes import Sidecar
 
@@ -93,7 +96,7 @@ class Phases:
             if self._number >= warmup:
                 break
         # With torch.compile off, a step does not warm the compiled code up.
-        yield from self._repeat(warmup - (first if self._plan.uncompiled else self._number), self._warming)
+        yield from self._repeat(warmup - (first if self._is_uncompiled else self._number), self._warming)
 
     @contextmanager
     def _clocked(self) -> Iterator[None]:
@@ -115,9 +118,14 @@ class Phases:
             yield
         self._timed += 1
 
+    @property
+    def _is_uncompiled(self) -> bool:
+        """On a CPU, no trace shows Inductor's kernels."""
+        return self._plan.uncompiled or (not gpus_in_use() and compiled_mode() == "pt2")
+
     def _as_traced(self) -> Step:
         """A profile's times can be linked to the trace only if its steps ran the same ops."""
-        return torch.compiler.set_stance("force_eager") if self._plan.uncompiled else nullcontext()
+        return torch.compiler.set_stance("force_eager") if self._is_uncompiled else nullcontext()
 
     def _profile(self, count: int) -> Iterator[Step]:
         self._profiled = 0
@@ -128,7 +136,7 @@ class Phases:
 
     @contextmanager
     def _under_kineto(self) -> Iterator[None]:
-        with self._as_traced(), step_label(self._number):
+        with self._as_traced(), named_launches(), labelled_launches(), step_label(self._number):
             yield
         self._profiled += 1
 
@@ -146,13 +154,12 @@ class Phases:
         _add_times(sidecar, times, self._cycle_in(times))
         sidecar.groups = describe_groups()
         recording.environment = describe_environment() | self._tracer.switches
-        if self._plan.uncompiled and any(site.compiled for site in sidecar.sites.values()):
+        if self._is_uncompiled and any(site.compiled for site in sidecar.sites.values()):
             recording.timed_mode = compiled_mode()
         self._draft.finish(sidecar, with_profile=complete and bool(self._profiled))
         if complete:
-            self.saved = Saved(
-                len(times), self._profiled, sidecar.short, recording.timed_mode, self._tracer.has_ops
-            )
+            steps = len(times), self._profiled, sidecar.short, recording.timed_mode, self._tracer.has_ops
+            self.saved = Saved(*steps, self._tracer.copied, self._draft.why_unsigned)
         return times
 
     def _cycle_in(self, times: dict[int, float]) -> Cycle | None:

@@ -50,6 +50,8 @@ class Saved(NamedTuple):
     is_short: bool  # The program ended early, so the trace is one from the warm-up.
     timed_mode: str | None  # How the timed steps ran, if the traced one ran without torch.compile.
     has_ops: bool
+    copied: list[str]  # The names of the Triton functions whose source it holds, other than Inductor's.
+    why_unsigned: str | None
 
 
 @dataclass

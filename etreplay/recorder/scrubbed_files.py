@@ -23,8 +23,8 @@ _BENCHMARK = re.compile(rb"^def (?:get_args|benchmark_compiled_module)\(.*", re.
 _LARGE_NUMBER = re.compile(rb'"-?(?:9|\d\d)')
 
 
-def scrub_source(path: Path) -> None:
-    _rewrite(path, lambda text: [(found.span(), b"") for found in _BENCHMARK.finditer(text)])
+def scrubbed_source(text: bytes) -> bytes:
+    return _FOLDERS.sub(_without_folders, _BENCHMARK.sub(b"", text))
 
 
 def scrub_trace(path: Path, notes: dict[int, dict[str, Any]], keeps_data: bool) -> None:

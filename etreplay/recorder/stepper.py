@@ -11,6 +11,7 @@ from pathlib import Path
 from etreplay.core.errors import InputError
 from etreplay.recorder.folder import prepare
 from etreplay.recorder.observe import captures
+from etreplay.recorder.observe.preparation import watching_preparation
 from etreplay.recorder.observe.traced_step import StepDropped, StepFailed
 from etreplay.recorder.phases import Phases, Step
 from etreplay.recorder.plan import Plan, Saved
@@ -42,7 +43,7 @@ class Stepper:
         self._rest_first = self._other_profiler = self._is_busy = False
         self._hooks = ExitStack()
         self._hooks.enter_context(watching_profilers(self._before_profiler, self._after_profiler))
-        captures.watch()
+        self._hooks.enter_context(watching_preparation())
         captures.listeners.append(self._before_capture)
         self._hooks.callback(captures.listeners.remove, self._before_capture)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -12,12 +13,13 @@ import torch
 from etreplay.core.errors import ReplayError
 from etreplay.core.text import first_line
 from etreplay.memory.peak import peak_beyond_inputs
-from etreplay.program.codegen import Code, failed_instruction, generate
+from etreplay.program.codegen import failed_instruction, generate
 from etreplay.program.instructions import GRAPH, ISSUE, Instruction, Storage, Var
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program
-from etreplay.program.passes.frees import with_frees
+from etreplay.program.passes.frees import positions_in, with_frees
 from etreplay.runtime.inputs import Inputs
+from etreplay.torch_private.graphs import give_back
 
 # Libraries choose algorithms, allocate workspaces and connect to other ranks in their first calls.
 _WARM_UP_STEPS = 3
@@ -111,8 +113,9 @@ class Capturer:
                 warm_up.function(self._inputs.tensors)
 
         captured = {var.storage for graph in codes for var in graph.reads}
+        results = _Results(program)
         launches = [
-            replace(each, function=_Launch(self.gpu, codes[each], program))
+            replace(each, function=_Launch(self.gpu, each, program, results))
             if each in codes
             else _at_fixed_addresses(each, captured)
             for each in program.instructions
@@ -129,17 +132,60 @@ class Capturer:
         self.gpu.close()
 
 
+class _Results:
+    """What graphs leave for later ones. As in the original, a capture reuses what it has no more need of.
+
+    Only the order of one stream makes that safe.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self._owned: dict[Storage, torch.UntypedStorage] = {}
+        self._flat = [each for each in program.walk() if not each.body]
+        self._positions = {each: at for at, each in enumerate(self._flat)}
+        self._ends = {var.storage: at for at, each in enumerate(self._flat) for var in each.reads}
+        position_of, kept = positions_in(self._flat), {var.storage for var in program.outputs}
+        on_one_stream = len({each.op.stream for each in self._flat} - {None}) < 2
+        for storage, at in list(self._ends.items()):
+            place = storage.allocation.freed_at if storage.allocation else None
+            if place is None or storage in kept or not on_one_stream:
+                del self._ends[storage]
+            else:
+                self._ends[storage] = max(at, position_of(place))
+
+    def add(self, graph: Instruction, outputs: list[Any]) -> None:
+        assert graph.body is not None
+        given = {var.storage for var in graph.reads}
+        for var, tensor in zip(graph.body.outputs, outputs, strict=True):
+            if var.storage in self._ends and var.storage not in given and not var.storage.is_input:
+                self._owned[var.storage] = tensor.untyped_storage()
+
+    def releaser(self, graph: Instruction) -> Callable[[], None]:
+        """To call as its capture begins, and after each instruction."""
+        assert graph.body is not None
+        done = count(self._positions[next(each for each in graph.body.walk() if not each.body)] - 1)
+
+        def release() -> None:
+            position = next(done)
+            for storage in [each for each in self._owned if self._ends[each] <= position]:
+                give_back(self._owned.pop(storage))
+
+        return release
+
+
 class _Launch:
     """The first call captures the graph. Its inputs lie at the same addresses in every step."""
 
-    def __init__(self, gpu: Gpu, code: Code, program: Program) -> None:
-        self._gpu, self._code, self._program = gpu, code, program
+    def __init__(self, gpu: Gpu, graph: Instruction, program: Program, results: _Results) -> None:
+        assert graph.body is not None
+        self._gpu, self._graph, self._program, self._results = gpu, graph, program, results
+        self._code = generate(graph.body, results.releaser(graph))
         self._launch: Callable[[], None] | None = None
         self.outputs: list[Any] = []  # They keep the graphs' memory alive.
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         if self._launch is None:
             self._launch, self.outputs = self._capture(inputs)
+            self._results.add(self._graph, self.outputs)
         self._launch()
         return self.outputs
 

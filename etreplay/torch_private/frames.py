@@ -17,7 +17,7 @@ _SETTERS = {
     *("__set__", "__setattr__", "set_flags", "preferred_blas_library", "preferred_linalg_library"),
     *("set_default_dtype", "set_float32_matmul_precision", "use_deterministic_algorithms"),
 }
-NOTABLE_NAMES = {_CALL_MODULE.co_name, "forward", *_COMPILE_WRAPPERS, *_SETTERS}
+NOTABLE_NAMES = {_CALL_MODULE.co_name, "forward", "backward", *_COMPILE_WRAPPERS, *_SETTERS}
 
 
 def never_compiled(function: Function, nor_its_calls: bool = True) -> Function:

@@ -8,7 +8,6 @@ passing the call on from there adds no node.
 import ctypes
 import functools
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import product
@@ -279,35 +278,6 @@ def gpus_in_use() -> list[int]:
     """The GPUs that have a context. Synchronising any other would create one, and take memory there."""
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     return [index for index in range(count) if torch._C._cuda_hasPrimaryContext(index)]  # type: ignore[attr-defined]
-
-
-def around_graph_captures(before: Callable[[object], None], after: Callable[[object], None]) -> None:
-    """Call back with the graph. Each of torch's ways to capture one goes through these two methods."""
-    graph_class: Any = torch.cuda.CUDAGraph
-    begin, end = graph_class.capture_begin, graph_class.capture_end
-
-    @functools.wraps(begin)
-    def capture_begin(graph: object, *args: Any, **kwargs: Any) -> None:
-        before(graph)
-        try:
-            begin(graph, *args, **kwargs)
-        except BaseException:
-            after(graph)
-            raise
-
-    @functools.wraps(end)
-    def capture_end(graph: object, *args: Any, **kwargs: Any) -> None:
-        try:
-            end(graph, *args, **kwargs)
-        finally:
-            after(graph)
-
-    graph_class.capture_begin, graph_class.capture_end = map(never_compiled, (capture_begin, capture_end))
-
-
-def has_inductor_sources() -> bool:
-    """Whether Inductor may have generated kernels. This avoids importing it, which is slow."""
-    return "torch._inductor.codecache" in sys.modules
 
 
 @contextmanager

@@ -1,6 +1,9 @@
-"""Loading and launching a Triton kernel that Inductor generated."""
+"""Loading and launching a Triton kernel that Inductor generated, or that the recorder copied."""
 
 import copy
+import hashlib
+import linecache
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,23 +13,36 @@ from torch._subclasses.fake_tensor import FakeTensor
 class TritonKernel:
     """The first launch runs `source` as Python, compiles it and may tune it. Fake tensors launch nothing."""
 
-    def __init__(self, name: str, source: str, tuned: dict[str, dict[str, int]]) -> None:
-        """`tuned` has, by the name of a GPU, the configuration that tuning chose on it."""
+    def __init__(self, name: str, source: str, tuned: dict[str, dict[str, int]] | None) -> None:
+        """`tuned` has, by the name of a GPU, the configuration that tuning chose on it. A copy has none."""
         self.name, self.source, self._tuned = name, source, tuned
-        self._autotuner: Any = None
+        self._run: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any) -> None:
-        if self._autotuner is None:
+        if self._run is None:
             if any(isinstance(each, FakeTensor) for each in args):
                 return
-            self._autotuner = self._load()
-        self._autotuner.run(*args, stream=torch._C._cuda_getCurrentRawStream(torch.cuda.current_device()))
+            self._run = self._load_copy() if self._tuned is None else self._load(self._tuned).run
+        if self._tuned is None:
+            self._run(*args)
+        else:
+            self._run(*args, stream=torch._C._cuda_getCurrentRawStream(torch.cuda.current_device()))
 
-    def _load(self) -> Any:
+    def _load_copy(self) -> Callable[..., Any]:
+        """Triton reads a function's source through `linecache`, so no file can come between."""
+        file = f"<etreplay kernel {hashlib.sha256(self.source.encode()).hexdigest()[:16]}>"
+        linecache.cache[file] = len(self.source), None, self.source.splitlines(keepends=True), file
+        namespace: dict[str, Any] = {"__name__": "etreplay_kernel"}
+        exec(compile(self.source, file, "exec"), namespace)
+        # A kernel that makes tensor descriptors asks for scratch memory.
+        namespace["triton"].set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
+        return namespace["_launch"]
+
+    def _load(self, tuned: dict[str, dict[str, int]]) -> Any:
         from torch._inductor.codecache import PyCodeCache
         from torch._inductor.runtime.hints import DeviceProperties
 
-        config = self._tuned.get(torch.cuda.get_device_name())
+        config = tuned.get(torch.cuda.get_device_name())
         # Modules are cached by their text, and the recorded model may be using this one in the same process.
         autotuner = getattr(PyCodeCache.load(f"{self.source}\n# etreplay: {config}\n"), self.name)
         if autotuner.launchers:

@@ -35,6 +35,9 @@ LOADING_LABEL = "enumerate(DataLoader)"
 # DDP copies the reduced gradients back when backward ends, outside the engine's own labels.
 BACKWARD_LABELS = (EVALUATE_LABEL, "torch.distributed.ddp.reducer::")
 INDUCTOR_LABEL = "## Call CompiledFxGraph"
+GRAPH_LABEL = "CUDA graph "  # The recorder puts it around a launch, with the number of the capture.
+NOT_COPIED = "not-copied.py"  # The `kernel_file` of a launch whose source the recorder could not write.
+GROUP_TABLE = "## process_group:init ##"
 COMPILED_LABELS = ("Torch-Compiled Region", "CompiledFunction")
 ACCUMULATES_GRADIENT = "torch::autograd::AccumulateGrad"
 PYTHON_LAYERS = ("PythonSubclass", "PythonDispatchMode")  # The labels around a `__torch_dispatch__`.
@@ -185,6 +188,11 @@ def inner_ops(node: Node) -> list[Node]:
 
 def is_marker(node: Node) -> bool:
     return node.name.startswith(MARKER_PREFIX)
+
+
+def is_kernel(node: Node) -> bool:
+    """Whether it is a launch of a Triton kernel, and no operator's call."""
+    return node.attr("kernel_backend") == "triton" or node.name.startswith("triton_")
 
 
 class Launch(NamedTuple):

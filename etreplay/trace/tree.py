@@ -5,8 +5,7 @@ from operator import attrgetter
 
 from etreplay.core.text import excerpt
 from etreplay.trace.et.arguments import decode_shifted
-from etreplay.trace.model import Node, is_marker
-from etreplay.trace.parsing.groups import GROUP_TABLE
+from etreplay.trace.model import GROUP_TABLE, Node, is_marker
 from etreplay.trace.parsing.parsed import Damage
 
 _TENSOR_ID_SHIFT = 1 << 40

@@ -70,9 +70,9 @@ def test_a_lone_ranks_collectives_take_the_networks_time_and_pass_strict():
     result = etreplay.replay(DDP, rank=1, network="10MB/s", iters=2, threads=1, strict=True)
     expected_us = [row.bytes / 10 for row in result.collectives]
     rows = [op for op in result.ops if op.kind == "collective"]
-    assert [op.held_us for op in rows] == pytest.approx(expected_us) and {op.status for op in rows} == {
-        "skipped"
-    }
+    waiting_us = [op.held_us - us for op, us in zip(rows, expected_us, strict=True)]
+    assert all(-1 < us < op.original_us for op, us in zip(rows, waiting_us, strict=True))
+    assert {op.status for op in rows} == {"skipped"}
     assert result.whole_step.median_ms >= max(expected_us) / 1e3
 
 

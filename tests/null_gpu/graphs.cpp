@@ -72,9 +72,22 @@ API cudaStreamGetCaptureInfo(Stream* stream, int* status, uint64_t* id, Graph** 
   if (count) *count = 0;
   return cudaStreamIsCapturing(stream, status);
 }
-API cudaGraphGetNodes(Graph* graph, void*, size_t* count) {
-  auto is_work = [](const TaskRef& task) { return task->work.name; };
-  return give<size_t>(count, std::count_if(graph->tasks.begin(), graph->tasks.end(), is_work));
+API cudaGraphGetNodes(Graph* graph, Task** nodes, size_t* count) {
+  LOCKED;
+  size_t found = 0;
+  for (const TaskRef& task : graph->tasks) {
+    if (!task->work.name) continue;
+    if (nodes && found < *count) nodes[found] = task.get();
+    found++;
+  }
+  return give(count, found);
+}
+API cuStreamGetCaptureInfo_v2(Stream* stream, int* status, uint64_t* id, Graph** graph, void**, size_t* count) {
+  return cudaStreamGetCaptureInfo(stream, status, id, graph, nullptr, nullptr, count);
+}
+API cuGraphGetNodes(Graph* graph, Task** nodes, size_t* count) { return cudaGraphGetNodes(graph, nodes, count); }
+API cuGraphNodeGetType(Task* node, int* type) {
+  return give(type, node->work.call == ApiCall::LAUNCH ? 0 : node->work.call == ApiCall::MEMSET ? 2 : 1);
 }
 API cudaGraphInstantiateWithFlags(Graph** executable, Graph* graph, uint64_t) {
   graph->handles++;

@@ -13,7 +13,7 @@ from etreplay.graph.collectives import read
 from etreplay.graph.collectives.waits import SizedReceives
 from etreplay.graph.model import COLLECTIVE, COMPUTE, KERNEL, WAIT, Context, Op
 from etreplay.graph.select.descent import Descent, tensors
-from etreplay.graph.triton import KernelSource, is_kernel, kernel_operator, kernel_source
+from etreplay.graph.triton.source import Kernels
 from etreplay.operators import rules, traits
 from etreplay.operators.resolve import Operator, Operators
 from etreplay.trace.model import (
@@ -28,6 +28,7 @@ from etreplay.trace.model import (
     Node,
     Trace,
     inner_ops,
+    is_kernel,
     walk,
 )
 
@@ -102,9 +103,10 @@ class Selector:
     """Turns outermost nodes into ops, whose arguments are still as recorded."""
 
     def __init__(self, trace: Trace, options: Options, opened: Iterable[int]) -> None:
-        self._trace, self._options, self._failed = trace, options, frozenset(opened)
+        self._trace, self._failed = trace, frozenset(opened)
         self._operators = Operators(trace.recording.libraries if trace.recording else None)
         self._descent = Descent(self._operators, options.skip + _narrow(options.hold), self._failed)
+        self._kernels = Kernels(trace, options.trust_kernels)
         self._declared = rules.declared_collectives()
         self._scratch: set[tuple[int, int]] = set()
         self.receives = SizedReceives()
@@ -120,6 +122,9 @@ class Selector:
             pending = [outermost]
             while pending:
                 node = pending.pop()
+                if node.attr("starts_graph"):
+                    self.excluded[node.id] = "torch ran them to launch a CUDA graph, as it does in a replay"
+                    continue
                 if problem := node.attr("problem"):
                     self._add_unreplayable(node, context, problem)
                     continue
@@ -189,9 +194,7 @@ class Selector:
             else:
                 return self._passed_over(node)
         elif is_kernel(node):
-            source = kernel_source(node, self._trace)
-            operator = kernel_operator(node, source, self._options.trust_kernels)
-            triton = source if isinstance(source, KernelSource) else None
+            operator, triton = self._kernels.of(node)
             self.ops.append(Op(node, operator, context, KERNEL, node.inputs, triton=triton))
             return None
         elif _lacks_schema(node):

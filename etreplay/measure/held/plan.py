@@ -80,6 +80,9 @@ class _Planner:
             if each.timing
             for kernel in each.timing.kernels
         }
+        self._graph_starts = {
+            node.id for node in trace.nodes if node.attr("starts_graph")
+        }  # A replay has its own.
         profile = rank_profile(trace)
         self._timeline = build_timeline([profile] if profile else [])
         spans = [span for rank in self._timeline.ranks.values() for span in rank.spans]
@@ -156,7 +159,8 @@ class _Planner:
 
     def _add_bare(self, node: int, interval: Interval, previous: Op | None) -> None:
         """A launch that no op made."""
-        if not (spans := self._launched_in(interval)):
+        spans = self._launched_in(interval)
+        if not spans or (spans[0].launch and spans[0].launch.node in self._graph_starts):
             return
         rows = [self._rows.get(self._keys.get(span, (None, inf))) for span in spans]
         row = next((each for each in rows if each is not None), None)

@@ -9,7 +9,7 @@ from etreplay.core.collectives import POINT_TO_POINT, Collective
 from etreplay.core.collector import long_lived
 from etreplay.core.errors import checked
 from etreplay.core.notice import Notice
-from etreplay.core.recorded import strides_of
+from etreplay.core.recorded import extent, strides_of
 from etreplay.graph import model as graphs
 from etreplay.graph.allocations import kinds_of_buffers
 from etreplay.graph.model import Graph, Op, Value
@@ -88,10 +88,10 @@ class _Lowering:
             if op.collective:
                 self._collective(op, op.collective, following)
             elif op.kind == graphs.KERNEL:
+                self._allocate_blanks(op)
                 self._triton.add(op)
             elif op.kind != graphs.WAIT:
-                for value in op.writes if op.node.attr("allocates") and self._calls.can_run(op) else ():
-                    self._allocate(op, value)
+                self._allocate_blanks(op)
                 self._calls.add(op)
         except UnusableError as reason:
             self._skipped[op.id] = str(reason)
@@ -121,6 +121,19 @@ class _Lowering:
         builder.instructions.append(self._issued[op])
         if not collective.is_async:
             self._wait(op, [op])
+
+    def _allocate_blanks(self, op: Op) -> None:
+        """As compiled code did before the op. A buffer may be larger than the part that this op fills."""
+        blanks = {
+            each.buffer: each for each in op.writes if each.buffer.blank_elements and op.allocates(each)
+        }
+        for buffer, value in blanks.items() if blanks and self._runs(op) else ():
+            if value.ref.offset or extent(value.ref) < buffer.blank_elements:
+                size = buffer.blank_elements
+                value = Value(
+                    value.ref._replace(offset=0, numel=size, shape=(size,), strides=(1,)), buffer, op
+                )
+            self._allocate(op, value)
 
     def _allocate(self, op: Op, value: Value) -> Var:
         var = self._builder.define(value, None)

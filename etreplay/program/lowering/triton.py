@@ -5,8 +5,8 @@ from typing import Any
 from etreplay.core.dtypes import is_integral
 from etreplay.core.recorded import strides_of
 from etreplay.graph.model import Op, Value
-from etreplay.graph.triton import KernelSource
-from etreplay.graph.triton_flow import Change, IndexUse
+from etreplay.graph.triton.flow import Change, IndexUse
+from etreplay.graph.triton.source import KernelSource
 from etreplay.operators.domains import Between, Saved, intersect
 from etreplay.operators.plausible_values import POSITIVE
 from etreplay.operators.valid_inputs import below
@@ -21,7 +21,7 @@ class TritonCalls:
     def __init__(self, builder: Builder, contents: Contents, fixes: Fixes, gpu: str | None) -> None:
         """`gpu` is the one that the recorded configurations were tuned on."""
         self._builder, self._contents, self._fixes, self._gpu = builder, contents, fixes, gpu
-        self._loaded: dict[tuple[KernelSource, str], TritonKernel] = {}
+        self._loaded: dict[tuple[str, str], TritonKernel] = {}
 
     def can_run(self, op: Op) -> bool:
         return self._problem(op) is None
@@ -38,8 +38,12 @@ class TritonCalls:
             raise UnusableError("it is a Triton kernel with an argument that the trace did not keep")
         given = dict(zip(source.parameters, recorded, strict=False))
         domains = {name: _index_domain(op, given, name, uses) for name, uses in source.flow.indices.items()}
+        domains |= {name: Between(*own) for name, own in source.ranges.items()}
         named = {name: self._argument(op, value, domains.get(name)) for name, value in given.items()}
-        args = [*named.values(), *recorded[len(named) :]]
+        args = [
+            *named.values(),
+            *([op.node.attr("grid") or [1]] if source.by_hand else recorded[len(named) :]),
+        ]
         tensors = {name: var for name, var in named.items() if type(var) is Var}
         for name in source.flow.positive & tensors.keys():
             self._contents.satisfy(tensors[name], POSITIVE)
@@ -68,9 +72,8 @@ class TritonCalls:
     def _kernel(self, op: Op, source: KernelSource) -> TritonKernel:
         config = op.node.attr("triton_config")
         tuned = {self._gpu: config} if self._gpu and config else {}
-        return self._loaded.setdefault(
-            (source, str(config)), TritonKernel(source.function, source.text, tuned)
-        )
+        kernel = TritonKernel(source.function, source.text, None if source.by_hand else tuned)
+        return self._loaded.setdefault((source.text, str(config)), kernel)
 
     def _problem(self, op: Op) -> str | None:
         if problem := op.operator.problem or self._fixes.failed.get(op.id):

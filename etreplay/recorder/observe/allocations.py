@@ -16,14 +16,17 @@ from typing import Any, NamedTuple
 import torch
 
 from etreplay.core.recorded import Allocation, DeviceMemory, MemoryKind
-from etreplay.torch_private.recording import gpus_in_use, gradients_of, mark, storages_of
+from etreplay.torch_private.graphs import Block, storage_at
+from etreplay.torch_private.recording import gpus_in_use, gradients_of, mark, set_observed, storages_of
+from etreplay.trace.et.raw import RawTrace
 from etreplay.trace.kineto.raw import MemoryEvent, memory_events, start_times
 from etreplay.transforms.scrub.magnitudes import magnitude
 
 ALIVE_MARK = "etreplay|alive"  # Its arguments are the storages that were watched from the start, in order.
+BLOCKS_MARK = "etreplay|blocks"  # Likewise for blocks of the GPU's allocator.
 WATCHED_MARK = "etreplay|watched|"
 FREED_MARK = "etreplay|freed|"
-MEMORY_MARKS = ALIVE_MARK, WATCHED_MARK, FREED_MARK
+MEMORY_MARKS = ALIVE_MARK, BLOCKS_MARK, WATCHED_MARK, FREED_MARK
 _TENSORS_IN_A_MARK = 1000  # The observer cuts long argument lists short.
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -45,6 +48,13 @@ class Marks(NamedTuple):
     names: Mapping[int, str]  # Of the marks, by node id.
 
 
+class InGraphs(NamedTuple):
+    """A launch allocates nothing, but uses what its capture did. That counts as if it happened there."""
+
+    events: list[tuple[int, Block]]  # Each after the node that it follows.
+    left_over: list[Block]  # Their results of the step before, which the allocator counts all the time.
+
+
 @dataclass
 class _Block:
     nbytes: int
@@ -59,6 +69,18 @@ class _Device:
         self.blocks: list[_Block] = []
         self.latest: dict[int, _Block] = {}  # By address.
         self.live_bytes = self.peak_bytes = 0
+        self.correction = 0  # What graphs add to the allocator's count.
+        self._captured: dict[int, _Block] = {}  # Their living blocks, by address.
+
+    def apply_captured(self, event: Block, place: int) -> None:
+        """What was freed between two captures shows only when its memory is used again."""
+        start, end = event.address, event.address + abs(event.nbytes)
+        for address in [at for at, block in self._captured.items() if at < end and start < at + block.nbytes]:
+            block = self._captured.pop(address)
+            block.freed_at, self.correction = place, self.correction - block.nbytes
+        if event.nbytes > 0:
+            self.blocks.append(self._captured.setdefault(start, _Block(event.nbytes, place)))
+            self.correction += event.nbytes
 
     def add(self, address: int, block: _Block) -> None:
         if address in self.latest:  # A thread that is not profiled has freed it.
@@ -75,21 +97,35 @@ class _Device:
 
 
 def memory_by_device(
-    kineto: Path, marks: Marks, watched: Sequence[Watched], start_bytes: Mapping[str, int]
+    kineto: Path,
+    marks: Marks,
+    watched: Sequence[Watched],
+    start_bytes: Mapping[str, int],
+    in_graphs: InGraphs,
 ) -> dict[str, DeviceMemory]:
     """`start_bytes` is what each GPU's allocator had handed out when the step began."""
     devices: dict[str, _Device] = defaultdict(_Device)
     blocks: dict[int, _Block] = {}  # By the number of their marks.
+    made_in_graphs = {(_name(block), block.address) for _, block in in_graphs.events if block.nbytes > 0}
     for number, (each, storage) in enumerate(zip(watched, marks.storage_ids, strict=False)):
-        blocks[number] = _Block(each.nbytes, None, None, storage, each.kind)
-        devices[each.device].add(each.address, blocks[number])
+        if (each.device, each.address) not in made_in_graphs:
+            blocks[number] = _Block(each.nbytes, None, None, storage, each.kind)
+            devices[each.device].add(each.address, blocks[number])
+    for old in in_graphs.left_over:
+        devices[_name(old)].correction -= old.nbytes
+    start_bytes = {name: nbytes + devices[name].correction for name, nbytes in start_bytes.items()}
     totals = dict(start_bytes)
-    for place, event in _in_order(kineto, marks):
-        if isinstance(event, MemoryEvent):
-            _apply(devices[event.device], event, place)
-            if event.device in totals:
-                totals[event.device] = max(totals[event.device], event.total_bytes)
-        elif event != ALIVE_MARK:
+    counted = {name: nbytes - devices[name].correction for name, nbytes in start_bytes.items()}
+    for place, event in _in_order(kineto, marks, in_graphs.events):
+        if not isinstance(event, str):
+            if isinstance(event, Block):
+                devices[name := _name(event)].apply_captured(event, place)
+            else:
+                _apply(devices[name := event.device], event, place)
+                counted[name] = event.total_bytes
+            if name in totals:
+                totals[name] = max(totals[name], counted[name] + devices[name].correction)
+        elif event.startswith((WATCHED_MARK, FREED_MARK)):
             number = int(event.rpartition("|")[2])
             device = devices[watched[number].device]
             if event.startswith(WATCHED_MARK) and (block := device.latest.get(watched[number].address)):
@@ -106,6 +142,10 @@ def memory_by_device(
     return found
 
 
+def _name(block: Block) -> str:
+    return f"cuda:{block.device}"
+
+
 def _apply(device: _Device, event: MemoryEvent, place: int) -> None:
     if event.nbytes > 0:
         device.add(event.address, _Block(event.nbytes, place))
@@ -115,7 +155,9 @@ def _apply(device: _Device, event: MemoryEvent, place: int) -> None:
         device.blocks.append(_Block(-event.nbytes, None, place))
 
 
-def _in_order(kineto: Path, marks: Marks) -> list[tuple[int, MemoryEvent | str]]:
+def _in_order(
+    kineto: Path, marks: Marks, captured: list[tuple[int, Block]]
+) -> list[tuple[int, MemoryEvent | Block | str]]:
     """The allocator's events and the marks, each with the id of the latest node that had begun."""
     starts = sorted(
         (start_us, marks.node_ids[record_id])
@@ -123,11 +165,11 @@ def _in_order(kineto: Path, marks: Marks) -> list[tuple[int, MemoryEvent | str]]
         if record_id in marks.node_ids
     )
     places = list(accumulate((node for _, node in starts), max, initial=0))
-    events: list[tuple[int, MemoryEvent | str]] = [
+    events: list[tuple[int, MemoryEvent | Block | str]] = [
         (places[bisect_right(starts, event.at_us, key=lambda start: start[0])], event)
         for event in sorted(memory_events(kineto), key=lambda event: event.at_us)
     ]
-    return sorted([*marks.names.items(), *events], key=lambda pair: pair[0])
+    return sorted([*marks.names.items(), *events, *captured], key=lambda pair: pair[0])
 
 
 class LiveTensors:
@@ -139,18 +181,12 @@ class LiveTensors:
         self._references: list[weakref.ref] = []
         self._storages, floats = _live_storages()
         self._scalars = _scalar_values([storage for storage, _ in self._storages], floats)
-        # A mark that takes these gives each storage the id that the trace's ops show. Being empty and of
-        # floats, they have no range for the observer to take.
-        self._views = [
-            torch.empty(0, dtype=torch.float32, device=storage.device).set_(storage, 0, (0,), (1,))
-            for storage, _ in self._storages
-        ]
+        self._views = [_empty_view(storage) for storage, _ in self._storages]
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Enter it once the observer runs."""
-        for first in range(0, len(self._views), _TENSORS_IN_A_MARK):
-            mark(ALIVE_MARK, *self._views[first : first + _TENSORS_IN_A_MARK])
+        _show(ALIVE_MARK, self._views)
         self._views.clear()
         self._storages.reverse()
         while self._storages:
@@ -186,6 +222,33 @@ class LiveTensors:
         self.watched.append(Watched(str(storage.device), storage.data_ptr(), storage.nbytes(), kind))
         self._references.append(weakref.ref(storage, partial(_mark_free, number)))
         return number
+
+
+def show_blocks(blocks: list[Block]) -> list[torch.Tensor]:
+    """The observer keeps its ids for these addresses for as long as the result lives."""
+    set_observed(False)
+    try:
+        views = [_empty_view(storage_at(block)) for block in blocks]
+    finally:
+        set_observed(True)
+    _show(BLOCKS_MARK, views)
+    return views
+
+
+def shown_storages(trace: RawTrace, name: str) -> list[int]:
+    """The ids of the storages that the marks of that name were given, in order."""
+    return [ref.storage for node in trace.nodes.values() if node.name == name for ref in trace.inputs(node)]
+
+
+def _empty_view(storage: torch.UntypedStorage) -> torch.Tensor:
+    """Being empty and of floats, it has no range for the observer to take."""
+    return torch.empty(0, dtype=torch.float32, device=storage.device).set_(storage, 0, (0,), (1,))
+
+
+def _show(name: str, views: list[torch.Tensor]) -> None:
+    """A mark gives each storage the id that the trace's ops show."""
+    for first in range(0, len(views), _TENSORS_IN_A_MARK):
+        mark(name, *views[first : first + _TENSORS_IN_A_MARK])
 
 
 def _mark_free(number: int, reference: object) -> None:

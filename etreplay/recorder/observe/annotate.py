@@ -12,7 +12,8 @@ from etreplay.core.files import mapped, raise_write_error
 from etreplay.core.recorded import TensorRef, leaves
 from etreplay.operators import traits
 from etreplay.recorder.folder import Draft
-from etreplay.recorder.observe.allocations import ALIVE_MARK, MEMORY_MARKS, Marks
+from etreplay.recorder.observe.allocations import ALIVE_MARK, MEMORY_MARKS, Marks, shown_storages
+from etreplay.recorder.observe.kernels import Source, file_name
 from etreplay.trace.et.raw import RawNode, RawTrace
 from etreplay.trace.kineto.raw import concrete_inputs
 from etreplay.trace.recording.notes import json_number
@@ -38,7 +39,9 @@ class Note:
     lists: dict[int, list[float]] = field(default_factory=dict)
     data: dict[tuple[int, int | None], str] = field(default_factory=dict)
     pinned: list[int] = field(default_factory=list)
-    collective: dict[str, str] = field(default_factory=dict)
+    floats: dict[int, float] = field(default_factory=dict)
+    attrs: dict[str, Any] = field(default_factory=dict)  # Of a collective or a Triton launch.
+    source: Source | None = None
     packed: dict[int, int | list[int]] = field(default_factory=dict)
 
 
@@ -49,6 +52,7 @@ class Finished(NamedTuple):
     had_orphans: bool
     memory_marks: Marks
     site_numbers: dict[int, int]  # By node id.
+    sources: dict[int, Source]  # Of Triton launches, likewise.
 
 
 def finish(draft: Draft, notes: dict[int, Note]) -> Finished:
@@ -61,10 +65,15 @@ def finish(draft: Draft, notes: dict[int, Note]) -> Finished:
         if draft.traced_kineto.exists():
             _add_exact_floats(entries, trace, concrete_inputs(draft.traced_kineto))
         ours = list(_own_nodes(trace))
-        for node, note in _noted_nodes(trace, notes):
+        noted = list(_noted_nodes(trace, notes))
+        for node, note in noted:
             _add_note(entries, trace, node, note)
         memory_marks = _memory_marks(trace)
-        trace.write(draft.trace, without=ours)
+        sources = {node.id: note.source for node, note in noted if note.source}
+        kernels = {
+            id: {"kernel_backend": "triton", "kernel_file": file_name(own)} for id, own in sources.items()
+        }
+        trace.write(draft.trace, ours, kernels)
     return Finished(
         dict(sorted(entries.items())),
         operators={node.name for node in trace.nodes.values() if _OPERATOR.fullmatch(node.name)},
@@ -72,6 +81,7 @@ def finish(draft: Draft, notes: dict[int, Note]) -> Finished:
         had_orphans=any(node.parent not in trace.nodes for node in trace.nodes.values()),
         memory_marks=memory_marks,
         site_numbers=_site_numbers(trace, set(ours)),
+        sources=sources,
     )
 
 
@@ -88,8 +98,8 @@ def _site_numbers(trace: RawTrace, ours: set[RawNode]) -> dict[int, int]:
 def _memory_marks(trace: RawTrace) -> Marks:
     marks = [node for node in trace.nodes.values() if node.name.startswith(MEMORY_MARKS)]
     return Marks(
-        {node.record_id: node.id for node in trace.nodes.values()},
-        [tensor.storage for node in marks if node.name == ALIVE_MARK for tensor in trace.inputs(node)],
+        {node.record_id: node.id for node in trace.nodes.values() if node.record_id},
+        shown_storages(trace, ALIVE_MARK),
         {node.id: node.name for node in marks},
     )
 
@@ -123,8 +133,10 @@ def _noted_nodes(trace: RawTrace, notes: dict[int, Note]) -> Iterator[tuple[RawN
 
 
 def _add_note(entries: Entries, trace: RawTrace, node: RawNode, note: Note) -> None:
-    if note.collective:
-        entries[node.id].update(note.collective)
+    if note.attrs:
+        entries[node.id].update(note.attrs)
+    for position, number in note.floats.items():
+        entries[node.id].setdefault("scalars", {})[position] = json_number(number)
     if note.packed:
         entries[node.id]["packed"] = note.packed
     values = trace.inputs(node)

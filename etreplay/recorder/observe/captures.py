@@ -1,4 +1,4 @@
-"""Keeping the recorder away from CUDA while the program captures a graph.
+"""Noticing the program's CUDA graphs, and keeping the recorder away from CUDA while one is captured.
 
 During a capture, a wait or a question to the GPU fails and spoils the graph, whichever thread it comes from.
 A kernel or an event on a capturing stream would become part of the graph.
@@ -6,27 +6,39 @@ A kernel or an event on a capturing stream would become part of the graph.
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 
 import torch
 
-from etreplay.torch_private.recording import around_graph_captures
+from etreplay.torch_private.graphs import Context, around_graphs
 
 _LONGEST_WAIT_S = 10.0
+_NOTHING = nullcontext()
 
 listeners: list[Callable[[], None]] = []  # Each is called just before a capture begins, on its thread.
+observers: list[Callable[[object], Context]] = []  # Then the last gives a context for the capture's inside.
 begun = 0  # How many captures there have been.
 _holders: list[int] = []  # The threads that are within `held_off`.
-_open: set[int] = set()  # The graphs, by `id`.
+_open: dict[object, int] = {}  # The graphs, each with its thread.
+_around_launches: weakref.WeakKeyDictionary[object, list[Callable[[], Context]]] = weakref.WeakKeyDictionary()
 _changed = threading.Condition()
 
 
 @cache
 def watch() -> None:
     """Begin to notice captures. One that is under way already shows only on its own stream."""
-    around_graph_captures(_before, _after)
+    around_graphs(_capturing, _launching)
+
+
+def around_its_launches(context: Callable[[], Context], is_innermost: bool = False) -> bool:
+    """For the graph that this thread is capturing. False if there is none."""
+    graphs = [graph for graph, thread in _open.copy().items() if thread == threading.get_ident()]
+    for contexts in (_around_launches.setdefault(graph, []) for graph in graphs):
+        contexts.insert(len(contexts) if is_innermost else 0, context)
+    return bool(graphs)
 
 
 def any_is_open() -> bool:
@@ -51,20 +63,30 @@ def held_off(may_wait: bool = False) -> Iterator[bool]:
             _changed.notify_all()
 
 
-def _before(graph: object) -> None:
+@contextmanager
+def _capturing(graph: object) -> Iterator[Context]:
     global begun
     for listener in listeners.copy():
         listener()
+    _around_launches.pop(graph, None)  # It may have been reset, and be captured anew.
+    inside = observers[-1](graph) if observers and not _open else _NOTHING
     with _changed:
         _changed.wait_for(lambda: set(_holders) <= {threading.get_ident()})
-        _open.add(id(graph))
+        _open[graph] = threading.get_ident()
         begun += 1
+    try:
+        yield inside
+    finally:
+        with _changed:
+            _open.pop(graph, None)
+            _changed.notify_all()
 
 
-def _after(graph: object) -> None:
-    with _changed:
-        _open.discard(id(graph))
-        _changed.notify_all()
+def _launching(graph: object) -> Context:
+    with ExitStack() as contexts:
+        for context in _around_launches.get(graph, ()):
+            contexts.enter_context(context())
+        return contexts.pop_all()
 
 
 def _reset_in_forked_child() -> None:

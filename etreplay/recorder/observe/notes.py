@@ -5,8 +5,9 @@ import hashlib
 import itertools
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from etreplay.operators import traits
 from etreplay.recorder.observe import captures
 from etreplay.recorder.observe.allocations import LiveTensors
 from etreplay.recorder.observe.annotate import NOTE_MARK, OWN_OPS_MARK, Note
+from etreplay.recorder.observe.kernels import Source, noted_launches
 from etreplay.recorder.observe.observers import StackPadding
 from etreplay.recorder.observe.threads import ThreadPauser
 from etreplay.torch_private import recording
@@ -37,21 +39,30 @@ _UNSIGNED = (torch.uint16, torch.uint32)  # No kernel reduces these.
 _TYPES = re.compile(r"classes\.(quantized\.\w+PackedParamsBase|rnn\.CellParamsBase)")
 _CONVOLUTION_SETTINGS = ("stride", "padding", "output_padding", "dilation", "groups", "transpose")
 
+_numbers = itertools.count()  # A trace takes in the notes of the graphs that it launches.
+
 
 class CallNotes:
     """Watches op calls and takes notes. A numbered label under the op ties each note to its node."""
 
-    def __init__(self, input_types: dict[str, set[str]] | None, data_folder: Path | None) -> None:
-        """`input_types` has the ops of earlier steps. Contents are saved only with a `data_folder`."""
+    def __init__(
+        self,
+        tensors: LiveTensors | None = None,
+        input_types: dict[str, set[str]] | None = None,
+        data_folder: Path | None = None,
+    ) -> None:
+        """`input_types` has the ops of earlier steps. Contents are saved only with a `data_folder`.
+
+        Without `tensors` it is for a graph's capture, in which no tensor may be read.
+        """
         self.by_number: dict[int, Note] = {}
         self.packed: list[Any] = []  # Quantised weights.
         self._packed_numbers: dict[int, int] = {}  # By the hash of the C++ object.
         self.padding = StackPadding()
-        self.tensors = LiveTensors()
+        self._tensors = tensors
         self._accessors = set(recording.operators_named(traits.SPARSE_ACCESSORS.__contains__))
         self._failure: Exception | None = None
         self._pauser = ThreadPauser()
-        self._numbers = itertools.count()
         self._data_folder = data_folder
         self._in_own_ops: list[int] = []  # Threads that are running the recorder's own, which get no notes.
         self._integer_readers = set(_integer_readers(input_types)) if data_folder else set()
@@ -72,15 +83,22 @@ class CallNotes:
             return range_of(tensor)
 
     def _watch(self, operator: Operator, arguments: list[Any]) -> None:
-        """Runs inside the program's op, so a failure such as a full disk is raised only after the step."""
         self._pauser.wait_if_paused()
         if operator in self._accessors:
             self.padding.add()
+        self._guarded(self._note_call, operator, arguments)
+
+    def launches(self) -> AbstractContextManager[None]:
+        """Enter it once any profiler runs."""
+        return noted_launches(partial(self._guarded, self._note_launch))
+
+    def _guarded(self, note: Callable[..., None], *arguments: Any) -> None:
+        """Runs inside the program's op, so a failure such as a full disk is raised only after the step."""
         if self._failure is None and threading.get_ident() not in self._in_own_ops:
             try:
                 with captures.held_off() as may_use_cuda:
-                    if may_use_cuda:  # Or else the step will be dropped.
-                        self._note_call(operator, arguments)
+                    if may_use_cuda or self._tensors is None:  # Or else the step will be dropped.
+                        note(*arguments)
             except Exception as error:
                 self._failure = error
 
@@ -96,19 +114,30 @@ class CallNotes:
                 numbers = [self._number_of(each) for each in (value if type(value) is list else [value])]
                 note.packed[position] = numbers if type(value) is list else numbers[0]
             elif kind.endswith(_GROUP):
-                note.collective["pg_name"] = recording.group_name(value)
+                note.attrs["pg_name"] = recording.group_name(value)
             elif kind.endswith(_REDUCE_OP):
-                note.collective["reduce_op"] = recording.reduce_op_name(value)
+                note.attrs["reduce_op"] = recording.reduce_op_name(value)
             elif operator in self._integer_readers and not _is_written(parameter):
                 self._save_contents(note, position, value)
-        if note.collective:
-            self.tensors.watch_buffers(arguments)
+        if note.attrs and self._tensors:
+            self._tensors.watch_buffers(arguments)
         if operator is _COPY:
             note.pinned = _pinned_positions(*arguments[:2])
-        if note.numbers or note.lists or note.collective or note.data or note.pinned or note.packed:
-            number = next(self._numbers)
-            self.by_number[number] = note
-            recording.mark(f"{NOTE_MARK}{number}")
+        if note.numbers or note.lists or note.attrs or note.data or note.pinned or note.packed:
+            self._keep(note)
+
+    def _note_launch(self, name: str, arguments: list[Any], source: Source, attrs: dict[str, Any]) -> None:
+        note = Note(name, attrs=attrs, source=source)
+        for position, value in enumerate(arguments):
+            if isinstance(value, float):
+                note.floats[position] = value
+            elif self._data_folder and "grid" in attrs:  # Inductor's kernels check their indices.
+                self._save_contents(note, position, value)
+        self._keep(note)
+
+    def _keep(self, note: Note) -> None:
+        self.by_number[number := next(_numbers)] = note
+        recording.mark(f"{NOTE_MARK}{number}")
 
     def _number_of(self, weights: Any) -> int:
         """A number for these packed weights. They are unpacked only after the step, since that allocates."""

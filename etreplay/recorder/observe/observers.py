@@ -14,13 +14,11 @@ import torch
 from torch.profiler import ExecutionTraceObserver
 
 from etreplay.core.errors import InputError
-from etreplay.recorder.folder import Draft
 from etreplay.torch_private.profiler import activities, export_profile
 from etreplay.torch_private.recording import (
     close_label,
     custom_ops_observable,
     forget_registration,
-    has_inductor_sources,
     open_label,
     set_observed,
     without_cpp_warnings,
@@ -87,33 +85,29 @@ def profiling(path: Path, with_memory: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def tracing(draft: Draft, ranges: bool, padding: StackPadding, with_kineto: bool) -> Iterator[None]:
-    """Run the observer with Kineto, which adds Triton launches, exact floats and allocations."""
-    draft.raw_trace.unlink(missing_ok=True)
-    draft.traced_kineto.unlink(missing_ok=True)
+def tracing(path: Path, ranges: bool, padding: StackPadding, kineto: Path | None = None) -> Iterator[None]:
+    """Run the observer. Kineto beside it adds exact floats and allocations."""
+    path.unlink(missing_ok=True)
     with _environment_variable(_RANGES, "1" if ranges else None):
-        observer = ExecutionTraceObserver().register_callback(str(draft.raw_trace))
-    if not draft.raw_trace.exists():
+        observer = ExecutionTraceObserver().register_callback(str(path))
+    if not path.exists():
         forget_registration(observer)
         raise InputError(
             "cannot record: the program has registered an ExecutionTraceObserver of its own, and torch "
             "allows only one. Remove it, or replay the trace that it writes."
         )
     with ExitStack() as stack:
-        _open_traces.append(draft.raw_trace)
+        _open_traces.append(path)
         stack.callback(_open_traces.clear)
         stack.callback(set_observed, True)  # A failure inside the observer leaves the thread unobserved.
         stack.callback(padding.release)
         stack.callback(_unregister, observer)
-        observer.set_extra_resource_collection(has_inductor_sources())
         stack.enter_context(without_cpp_warnings())
         with _quietly():
             observer.start()
             padding.add()  # Before Kineto starts, which would record these labels.
             observer.stop()
-        stack.enter_context(
-            profiling(draft.traced_kineto, with_memory=True) if with_kineto else custom_ops_observable()
-        )
+        stack.enter_context(profiling(kineto, with_memory=True) if kineto else custom_ops_observable())
         with _quietly():
             observer.start()
         yield

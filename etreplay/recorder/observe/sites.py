@@ -3,28 +3,27 @@
 Module hooks would do for the first, but they make torch.compile compile again and turn fast paths off.
 """
 
-import gc
 import os
 import site
 import sys
 import sysconfig
 import threading
 import weakref
-from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from time import perf_counter_ns
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from etreplay.core import switches
-from etreplay.core.recorded import NO_SITE, CallSite, Module
+from etreplay.core.recorded import NO_SITE, CallSite
 from etreplay.recorder.observe.annotate import SITE_MARK
-from etreplay.torch_private import frames
+from etreplay.recorder.observe.module_names import innermost_modules
+from etreplay.torch_private import frames, origins
 from etreplay.torch_private.frames import never_compiled
 from etreplay.torch_private.recording import gpus_in_use, mark
 
@@ -43,10 +42,55 @@ Switches = tuple[tuple[str, Any], ...]
 
 
 class _Site(NamedTuple):
-    modules: tuple[int, ...] = ()  # Positions in `SiteTracker._called`, the outermost first.
+    modules: tuple[int, ...] = ()  # Positions in `called`, the outermost first.
     file: str | None = None
     line: int = 0
     compiled: bool = False
+    scope: origins.Scope | None = None  # Of the compiled function that is running.
+
+    def within(self, module: torch.nn.Module) -> "_Site":
+        position = called.position(module)
+        # A decorated `forward` looks like a second call.
+        return self if position in self.modules[-1:] else self._replace(modules=(*self.modules, position))
+
+
+class Called:
+    """The sites that marks stand for. A trace takes in the marks of the graphs that it launches."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[tuple[_Site, Switches], int] = {}
+        self._modules: list[tuple[weakref.ref, type]] = []  # Keeping them alive could keep tensors alive.
+        self._positions: dict[int, int] = {}  # By `id`.
+
+    def number(self, site: _Site, switches: Switches) -> int:
+        return self._numbers.setdefault((site._replace(scope=None), switches), len(self._numbers))
+
+    def position(self, module: torch.nn.Module) -> int:
+        position = self._positions.get(id(module))
+        if position is None or self._modules[position][0]() is not module:
+            position = self._positions[id(module)] = len(self._modules)
+            self._modules.append((weakref.ref(module), type(module)))
+        return position
+
+    def sites(self, numbers: Collection[int]) -> dict[int, CallSite]:
+        """Modules are named by the models that these sites used."""
+        modules = [kind if (module := ref()) is None else module for ref, kind in self._modules]
+        sites = {number: site for (site, _), number in self._numbers.items() if number in numbers}
+        innermost = innermost_modules([[modules[at] for at in site.modules] for site in sites.values()])
+        files = {file: _short_name(file) for file in {site.file for site in sites.values()} if file}
+        found = (
+            CallSite(module, site.file and f"{files[site.file]}:{site.line}", site.compiled)
+            for site, module in zip(sites.values(), innermost, strict=True)
+        )
+        return dict(zip(sites, (NO_SITE if each == NO_SITE else each for each in found), strict=True))
+
+    def switches(self) -> list[Switches]:
+        """By number."""
+        return [own for _, own in self._numbers]
+
+
+called = Called()
+_forward_sites: weakref.WeakKeyDictionary[Any, _Site] = weakref.WeakKeyDictionary()  # Of compiled functions.
 
 
 class _Thread(threading.local):
@@ -60,10 +104,7 @@ class SiteTracker:
 
     def __init__(self) -> None:
         self._thread, self._is_on, self._is_over = _Thread(), False, False
-        self._numbers: dict[tuple[_Site, Switches], int] = {}
         self._switches = _current_switches()
-        self._called: list[tuple[weakref.ref, type]] = []  # Keeping them alive could keep tensors alive.
-        self._positions: dict[int, int] = {}  # By `id`.
         self._is_users: dict[str, bool] = {}
 
     def follow_backward_threads(self) -> None:
@@ -99,26 +140,6 @@ class SiteTracker:
         """Stop following. Each other thread lets go at its next call."""
         self._is_on, self._is_over = False, True
 
-    def sites(self) -> list[CallSite]:
-        """The site that each mark's number stands for."""
-        called = [kind if (module := ref()) is None else module for ref, kind in self._called]
-        sites = [site for site, _ in self._numbers]
-        modules = innermost_modules([[called[at] for at in site.modules] for site in sites])
-        files = {file: _short_name(file) for file, is_users in self._is_users.items() if is_users}
-        found = [
-            CallSite(module, site.file and f"{files[site.file]}:{site.line}", site.compiled)
-            for site, module in zip(sites, modules, strict=True)
-        ]
-        return [NO_SITE if each == NO_SITE else each for each in found]
-
-    def files(self) -> list[str]:
-        """The files of all Python code that the step called."""
-        return list(self._is_users)
-
-    def switches(self) -> list[Switches]:
-        """The switches that each mark's number stands for."""
-        return [own for _, own in self._numbers]
-
     @never_compiled
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Callable[..., Any] | None:
         if not self._is_on:
@@ -129,20 +150,24 @@ class SiteTracker:
         is_users = self._is_users.get(code.co_filename)
         if is_users is None:
             is_users = self._is_users[code.co_filename] = _is_users_code(frame)
-        if not (is_users or code.co_name in frames.NOTABLE_NAMES):
-            return None
         site = self._thread.stack[-1]
+        is_rewritten = site.compiled and origins.calls_compiled_code(frame)
+        has_origins = code.co_name.startswith(origins.FUNCTIONS) and frames.is_generated(frame)
+        if not (is_users or is_rewritten or has_origins or code.co_name in frames.NOTABLE_NAMES):
+            return None
+        if is_rewritten:
+            site = site._replace(scope=origins.Scope(frame))
+        elif context := origins.autograd_context(frame):
+            site = _forward_sites.setdefault(context, site)
         if is_users:
             site = site._replace(file=code.co_filename, line=frame.f_lineno or code.co_firstlineno)
         if (module := frames.module_called(frame)) is not None:
-            position = self._position(module)
-            if position not in site.modules[-1:]:  # A decorated `forward` looks like a second call.
-                site = site._replace(modules=(*site.modules, position))
+            site = site.within(module)
         if (compiled := frames.turns_compiling(frame)) is not None:
             site = site._replace(compiled=compiled)
         self._leave_site()
         self._thread.stack.append(site)
-        frame.f_trace_lines = is_users
+        frame.f_trace_lines = is_users or has_origins
         return self._on_event
 
     @never_compiled
@@ -155,23 +180,26 @@ class SiteTracker:
             stack.pop()
             if frames.sets_switch(frame):
                 self._switches = _current_switches()
+        elif event == "line" and not self._is_users[frame.f_code.co_filename]:
+            stack[-1] = self._within_compiled(stack[max(len(stack) - 2, 0)], frame)
         elif event == "line" and frame.f_lineno:
-            stack[-1] = _Site(stack[-1].modules, stack[-1].file, frame.f_lineno, stack[-1].compiled)
+            stack[-1] = _Site(stack[-1].modules, stack[-1].file, frame.f_lineno, *stack[-1][3:])
         return self._on_event
 
     def _leave_site(self) -> None:
         thread = self._thread
         if perf_counter_ns() - thread.since_ns > _SHORTEST_OP_NS:
-            state = thread.stack[-1], self._switches
-            mark(f"{SITE_MARK}{self._numbers.setdefault(state, len(self._numbers))}")
+            mark(f"{SITE_MARK}{called.number(thread.stack[-1], self._switches)}")
         thread.since_ns = perf_counter_ns()
 
-    def _position(self, module: torch.nn.Module) -> int:
-        position = self._positions.get(id(module))
-        if position is None or self._called[position][0]() is not module:
-            position = self._positions[id(module)] = len(self._called)
-            self._called.append((weakref.ref(module), type(module)))
-        return position
+    def _within_compiled(self, site: _Site, frame: FrameType) -> _Site:
+        """The site for a line of Inductor's code, from that of the call."""
+        origin = origins.origins_in(frame.f_code.co_filename).get(frame.f_lineno or 0, origins.Origin())
+        for module in filter(None, map(site.scope.module_at, origin.modules)) if site.scope else ():
+            site = site.within(module)
+        for file, line in origin.frames:
+            site = site._replace(file=file, line=line) if _is_users_file(file) else site
+        return site._replace(compiled=True)
 
 
 def _current_switches() -> Switches:
@@ -183,8 +211,14 @@ def _is_users_code(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     if file.startswith("<"):  # Generated code, unless it is a notebook's cell or `python -c`.
         return frame.f_globals.get("__name__") == "__main__" and frame.f_code.co_name != "__init__"
-    is_installed = file.startswith(_LIBRARY_FOLDERS) or "site-packages" in file or "dist-packages" in file
-    return not (is_installed or frames.is_generated(frame))
+    return _is_users_file(file) and not frames.is_generated(frame)
+
+
+@cache
+def _is_users_file(file: str) -> bool:
+    return not (
+        file.startswith(("<", *_LIBRARY_FOLDERS)) or "site-packages" in file or "dist-packages" in file
+    )
 
 
 def _short_name(file: str) -> str:
@@ -204,79 +238,3 @@ def _stop_in_forked_child() -> None:
 _following: weakref.WeakSet[SiteTracker] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_stop_in_forked_child)
-
-
-def innermost_modules(stacks: list[list[nn.Module | type]]) -> list[Module | None]:
-    """The innermost module of each stack of calls. A class stands for a module that is gone again."""
-    alive = {id(each): each for stack in stacks for each in stack if not isinstance(each, type)}
-    gone = dict.fromkeys(stack[0] for stack in stacks if stack and isinstance(stack[0], type))
-    names = _name_modules(alive.values(), gone)
-    loose: dict[tuple[Module, str], dict[int, int]] = defaultdict(dict)
-
-    def innermost(stack: list[nn.Module | type]) -> Module | None:
-        found = None
-        for each in stack:
-            if isinstance(each, type):  # Made on the spot, as in `nn.ReLU()(x)`, so it counts as its caller.
-                found = found or names.get(each)
-            elif name := names.get(id(each)):
-                if found and name.parent is None and not list(each.children()):
-                    # A layer that no model holds, as one in a plain list, has no path but its caller's.
-                    alike = loose[found, name.type]
-                    own = _numbered(name.type, alike.setdefault(id(each), len(alike) + 1))
-                    name = Module(f"{found.path}.{own}", name.type, found)
-                found = name
-        return found
-
-    return list(map(innermost, stacks))
-
-
-def _name_modules(called: Collection[nn.Module], unheld: Collection[type]) -> dict[object, Module]:
-    """By `id`, and by class for the outermost modules that are gone again, which `unheld` lists."""
-    ids = set(map(id, called))
-    trees = sorted(
-        (list(root.named_modules()) for root in _roots(called)),
-        key=lambda tree: (-sum(id(module) in ids for _, module in tree), len(tree)),
-    )
-    used = []
-    for tree in trees:  # A module that two models share belongs to the one that the step used more.
-        if own := ids.intersection(id(module) for _, module in tree):
-            used.append(tree)
-            ids -= own
-    order = {id(module): position for position, module in enumerate(called)}
-    used.sort(key=lambda tree: min(order.get(id(module), len(order)) for _, module in tree))
-
-    several = sum(len(tree) > 1 for tree in used) > 1  # Their paths could clash.
-    names: dict[object, Module] = {}
-    classes: Counter[str] = Counter()
-
-    def outermost(kind: type) -> Module:
-        classes[kind.__name__] += 1
-        return Module(_numbered(kind.__name__, classes[kind.__name__]), kind.__name__)
-
-    for (_, root), *inner in used:
-        by_path = {"": names.setdefault(id(root), outermost(type(root)))}
-        prefix = f"{by_path[''].path}." if several else ""
-        for path, module in inner:
-            parent = by_path.get(path.rpartition(".")[0], by_path[""])
-            by_path[path] = Module(prefix + path, type(module).__name__, parent)
-            names.setdefault(id(module), by_path[path])
-    return names | {kind: outermost(kind) for kind in unheld}
-
-
-def _numbered(name: str, number: int) -> str:
-    return f"{name}_{number}" if number > 1 else name
-
-
-def _roots(called: Collection[nn.Module]) -> list[nn.Module]:
-    """The modules that no other holds. The outermost is often never called, as with `generate`."""
-    objects = gc.get_objects()
-    # By type, since `isinstance` would run the code of lazy proxies.
-    types = {each for each in set(map(type, objects)) if issubclass(each, nn.Module)}
-    modules = {id(each): each for each in (*called, *objects) if type(each) in types and _is_whole(each)}
-    held = {id(child) for module in modules.values() for child in module.children()}
-    return [module for key, module in modules.items() if key not in held]
-
-
-def _is_whole(module: nn.Module) -> bool:
-    """Whether the module's constructor has finished. It may have failed, or be running."""
-    return "training" in vars(module)

@@ -12,11 +12,13 @@ import torch
 
 from etreplay.recorder.folder import Draft
 from etreplay.recorder.observe import annotate
-from etreplay.recorder.observe.allocations import memory_by_device
+from etreplay.recorder.observe.allocations import LiveTensors, memory_by_device
+from etreplay.recorder.observe.graph_launches import GraphLaunches
+from etreplay.recorder.observe.kernels import file_name, read_sources
 from etreplay.recorder.observe.libraries import libraries_of
 from etreplay.recorder.observe.notes import CallNotes, describe_packed
 from etreplay.recorder.observe.observers import step_label, tracing
-from etreplay.recorder.observe.sites import SiteTracker, Switches
+from etreplay.recorder.observe.sites import SiteTracker, Switches, called
 from etreplay.torch_private.frames import before_compiling
 from etreplay.torch_private.recording import has_backward_threads, mark
 from etreplay.trace.kineto.raw import input_types
@@ -40,6 +42,7 @@ class Tracer:
         self.step: int | None = None
         self.switches: dict[str, Any] = {}  # Those under which most of its calls ran.
         self.is_early, self.has_ops = True, False
+        self.copied: list[str] = []  # The user's Triton functions whose source it holds.
         self._draft, self._save_data = draft, save_data
         self._input_types: dict[str, set[str]] | None = None
         self._ranges = True
@@ -54,14 +57,19 @@ class Tracer:
         # Kineto has started without the GPU, no later profile of the process shows kernels.
         with_kineto = not (is_early and torch.cuda.device_count())
         draft, sites, complete = self._draft, SiteTracker(), True
-        calls = CallNotes(self._input_types, draft.data if self._save_data else None)
+        tensors, launches = LiveTensors(), GraphLaunches()
+        calls = CallNotes(tensors, self._input_types, draft.data if self._save_data else None)
+        draft.traced_kineto.unlink(missing_ok=True)
         if has_backward_threads():
             sites.follow_backward_threads()
         with ExitStack() as observing:
             observing.callback(sites.stop)
             observing.enter_context(calls.open())
-            observing.enter_context(tracing(draft, self._ranges, calls.padding, with_kineto))
-            observing.enter_context(calls.tensors.watching())
+            kineto = draft.traced_kineto if with_kineto else None
+            observing.enter_context(tracing(draft.raw_trace, self._ranges, calls.padding, kineto))
+            observing.enter_context(launches.watching())
+            observing.enter_context(tensors.watching())
+            observing.enter_context(calls.launches())
             observing.enter_context(step_label(number))
             observing.enter_context(sites.following())
             try:
@@ -74,33 +82,39 @@ class Tracer:
             if dropped.is_set():
                 return
             mark(annotate.END_MARK)
-        trace = annotate.finish(draft, calls.by_number)
+        opened = launches.open_in(draft.raw_trace)
+        trace = annotate.finish(draft, calls.by_number | launches.notes)
+        trace.nodes.update(opened.entries)
         if self._ranges and complete and not trace.reached_end:
             self._ranges = False  # The observer failed on some tensor, so the next step gets no ranges.
             return
-        self.is_early, self.has_ops = is_early, bool(trace.operators)
+        self.is_early, self.has_ops = is_early, bool(trace.operators or trace.sources)
         if not complete and not trace.operators:
             self.sidecar = None
             return
-        found, states = sites.sites(), sites.switches()
+        found, states = called.sites(set(trace.site_numbers.values())), called.switches()
         self.switches = _note_switches(
             {node: states[site] for node, site in trace.site_numbers.items()}, trace.nodes
         )
-        tensors, marks = calls.tensors, trace.memory_marks
+        marks = trace.memory_marks
         recording = Recording(may_have_raised=trace.had_orphans, libraries=libraries_of(trace.operators))
         recording.magnitudes = tensors.magnitudes(marks.storage_ids)
         if complete and with_kineto:
             recording.memory = memory_by_device(
-                draft.traced_kineto, marks, tensors.watched, tensors.start_bytes
+                draft.traced_kineto, marks, tensors.watched, tensors.start_bytes, opened.memory
             )
         process = draft.rank, draft.world_size, os.getpid()
         packed = list(map(describe_packed, calls.packed))
         by_node = {node: found[site] for node, site in trace.site_numbers.items()}
-        self.sidecar = Sidecar(
-            "record", *process, [], recording, trace.nodes, packed, by_node, complete, is_early
-        )
+        self.sidecar = Sidecar("record", *process, [], recording, trace.nodes, packed, by_node, complete)
         self.sidecar.scrubbed, self.sidecar.ranges, self.step = not self._save_data, self._ranges, number
-        draft.keep_trace(sites.files())
+        self.sidecar.short, self.sidecar.graphs = is_early, bool(opened.entries)
+        self.copied = sorted(
+            {name for own in trace.sources.values() for name in getattr(own, "functions", ())}
+        )
+        draft.keep_trace(
+            {id: file_name(own) for id, own in trace.sources.items()}, read_sources(trace.sources.values())
+        )
 
 
 def _note_switches(by_node: dict[int, Switches], notes: dict[int, dict[str, Any]]) -> dict[str, Any]:

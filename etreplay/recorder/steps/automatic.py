@@ -3,7 +3,10 @@
 import enum
 import weakref
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -37,7 +40,7 @@ def install() -> None:
         modules.give_up()
 
     def after_call(optimizer: torch.optim.Optimizer) -> None:
-        if not recorder.listens():
+        if recorder.at_launches(partial(launching, optimizer)) or not recorder.listens():
             return
         boundary = finder.after_call(optimizer)
         if boundary is Boundary.STEP:
@@ -46,6 +49,11 @@ def install() -> None:
             recorder.start_over(finder.steps)
         if boundary in (Boundary.STEP, Boundary.FIRST):
             recorder.begin()
+
+    @contextmanager
+    def launching(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+        yield
+        after_call(optimizer)
 
     after_optimizer_steps(after_call, on_first_optimizer)
 

@@ -1,8 +1,10 @@
 """The calls of outermost modules: the steps of a script without an optimizer, or the parts of a step."""
 
+import weakref
 from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 import torch
 from torch import nn
@@ -40,7 +42,7 @@ class ModuleSteps:
         self._round: list[int] = []
         self._calls_in_step: int | None = None  # None between steps.
         self._idle_calls = 0
-        self._is_settled = self._has_given_up = False
+        self._is_settled = self._has_given_up = self._is_in_call = False
 
     def give_up(self) -> None:
         """The script trains, so its optimizer marks its steps."""
@@ -51,7 +53,10 @@ class ModuleSteps:
     @contextmanager
     def around_call(self, module: nn.Module) -> Iterator[None]:
         is_model = id(module) in self._models or not _is_helper(module)
-        if self._has_given_up or not is_model or not self._recorder.listens():
+        is_captured = is_model and self._recorder.at_launches(
+            partial(self._around_launch, weakref.ref(module))
+        )
+        if self._has_given_up or is_captured or not is_model or not self._recorder.listens():
             yield
             return
         is_first, differentiates = not self._recent, torch.is_grad_enabled()
@@ -60,14 +65,23 @@ class ModuleSteps:
         except Exception as error:  # A module's class may override anything that is asked of it here.
             self._has_given_up = True
             self._recorder.give_up(error)
+        self._is_in_call = True
         try:
             yield
         except BaseException:
             self._recorder.fail()
             self._calls_in_step = None
             raise
+        finally:
+            self._is_in_call = False
         if self._calls_in_step == len(self._round) and (is_first or not differentiates):
             self._end_step()
+
+    def _around_launch(self, captured: weakref.ref[nn.Module]) -> AbstractContextManager[None]:
+        """A launch stands for the call that was captured, unless it is a part of one."""
+        return (
+            nullcontext() if self._is_in_call or (module := captured()) is None else self.around_call(module)
+        )
 
     def _before_call(self, module: nn.Module) -> None:
         key = id(module)

@@ -119,7 +119,8 @@ class NamedSteps:
     @contextmanager
     def _around_call(self) -> Iterator[None]:
         self._stop_looking()
-        if self._labels.counts is not None or not self._recorder.listens():  # A call within a step is a part.
+        is_part = self._labels.counts is not None  # A call within a step.
+        if is_part or self._recorder.at_launches(self._around_call) or not self._recorder.listens():
             yield
             return
         self._recorder.begin()

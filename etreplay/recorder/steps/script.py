@@ -6,8 +6,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -15,9 +15,11 @@ import torch.distributed as dist
 
 from etreplay.core.errors import InputError
 from etreplay.recorder.observe import captures
+from etreplay.recorder.observe.preparation import watching_preparation
 from etreplay.recorder.plan import Session, Status
 from etreplay.recorder.process import is_distributed, rank_and_world_size
 from etreplay.recorder.stepper import Stepper
+from etreplay.torch_private.graphs import Context
 from etreplay.torch_private.recording import default_store
 
 _CALLS_TO_TAKE_OVER = 3
@@ -28,7 +30,8 @@ class ScriptRecorder:
     def __init__(self, session: Session) -> None:
         self.session = session
         self._pid: int | None = None
-        captures.watch()
+        self._has_launched = False
+        self._watching = ExitStack()  # From the script's start, until the recording is over.
         self._reset()
 
     def _reset(self) -> None:
@@ -37,6 +40,8 @@ class ScriptRecorder:
         self._stopper = Stopper() if self.session.stop else None
         self._thread = FollowedThread()
         self._is_over = False
+        self._watching.close()
+        self._watching.enter_context(watching_preparation())
 
     def listens(self) -> bool:
         """Whether the caller's steps count."""
@@ -49,6 +54,21 @@ class ScriptRecorder:
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)  # Its forks skip `atexit`.
         is_needed = not self._is_over or self._stopper is not None
         return is_needed and not captures.any_is_open() and self._thread.claim()
+
+    def at_launches(self, around: Callable[[], Context]) -> bool:
+        """If the caller is capturing a graph, what it does now happens at each launch, and marks steps there.
+
+        Any steps before the first such launch were the capture's warm-up.
+        """
+
+        def launching() -> Context:
+            if not self._has_launched:
+                self._has_launched = True
+                if self.listens() and not self.status.done:
+                    self.start_over(steps_made=0)
+            return around()
+
+        return captures.around_its_launches(launching)
 
     def begin(self) -> None:
         self._thread.claim()
@@ -63,6 +83,7 @@ class ScriptRecorder:
                 stepper.end()
                 self._is_over = stepper.saved is not None and not stepper.is_open
                 if stepper.saved and not self.status.done:
+                    self._watching.close()
                     self._report()
         if self._stopper:
             self._stopper.end_step(is_ready=self._is_over)

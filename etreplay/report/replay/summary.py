@@ -8,6 +8,7 @@ from etreplay.analysis.breakdown.parts import StepParts, step_parts
 from etreplay.analysis.stats import all_samples, quartiles
 from etreplay.core.collector import collector_paused
 from etreplay.core.options import MODES
+from etreplay.core.trust import UNTRUSTED
 from etreplay.report.calls import calls_document, mode_of
 from etreplay.report.document import Document, Listing, Section, Table, Tone, tidied
 from etreplay.report.explanation import ranks_table, savings_table
@@ -121,6 +122,8 @@ def headline(result: Result) -> str:
         dropped = sum(op.status == "skipped" and op.held_us is None for op in result.ops)
         skipped = min(dropped, len(lost_ops(result))) if held_ms(result) else len(lost_ops(result))
         text += f", with {counted(skipped, 'op')} skipped" if skipped else ""
+    if untrusted := sum(skip.reason.startswith(UNTRUSTED) for skip in coverage.skipped):
+        text += f"; {counted(untrusted, 'Triton kernel')} would need --trust-kernels"
     if result.verification and result.verification.mismatches:
         text += "; verification FAILED"
     return text

@@ -7,7 +7,7 @@ recorder uses this where only torch is installed.
 import json
 import mmap
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import count, zip_longest
 from pathlib import Path
@@ -30,7 +30,13 @@ _REST_OF_NODE = re.compile(
     rb'(?:,[^\n]*?"tensor_range", "type": "string", "value": "(?P<ranges>(?:\{[^}]*\})?)")?',
     re.DOTALL,
 )
-_FLAG = b',{"name": "%b", "type": "bool", "value": true}'
+_TENSOR = re.compile(rb'\[(\d+),(\d+)(?=,\d+,\d+,\d+,"[^"]*"\])')  # Its own id, and its storage's.
+_ATTR = b',{"name": "%b", "type": "%b", "value": %b}'
+_ATTR_TYPES = {bool: b"bool", int: b"int64", str: b"string"}
+_KERNEL = b'"kernel_backend", "type": "string", "value": "triton"'
+
+Attrs = Mapping[str, bool | int | str]
+NewIds = Callable[[int, int], tuple[int, int]]  # For a tensor and its storage.
 
 
 class RawNode(NamedTuple):
@@ -45,9 +51,12 @@ class RawNode(NamedTuple):
 class RawTrace:
     def __init__(self, text: mmap.mmap | bytes) -> None:
         self._text = text
-        self._in_file_order = [_raw_node(found) for found in _NODE.finditer(text)]
+        self.in_end_order = [_raw_node(found) for found in _NODE.finditer(text)]
+        starts = [node.text.start() for node in self.in_end_order] + [len(text)]
+        self.header = text[: starts[0]]
+        self._ends = {node.id: end for node, end in zip(self.in_end_order, starts[1:], strict=True)}
         self._inputs: dict[int, list[Any]] = {}
-        self.nodes = {node.id: node for node in sorted(self._in_file_order)}  # In start order.
+        self.nodes = {node.id: node for node in sorted(self.in_end_order)}  # In start order.
         self._step = next((node for node in self.nodes.values() if node.name.startswith(STEP_LABEL)), None)
         if self._step and self._step.parent not in self.nodes:  # Its parent is the recorder's stack padding.
             threads = (node for node in self.nodes.values() if node.name.endswith("|thread]"))
@@ -68,19 +77,28 @@ class RawTrace:
             node = self.nodes[node.parent]
             yield node
 
-    def write(self, path: Path, without: list[RawNode]) -> None:
-        """Copy the file without the given nodes. Each other gets a valid name, and a parent in the copy."""
-        dropped, text = {node.id for node in without}, self._text
-        starts = [node.text.start() for node in self._in_file_order] + [len(text)]
+    def tensors(self, node: RawNode) -> list[TensorRef]:
+        return leaves([self.inputs(node), _arguments(node.text["outputs"])], TensorRef)
+
+    def text_of(
+        self, node: RawNode, id: int, parent: int, attrs: Attrs, new_ids: NewIds | None = None
+    ) -> bytes:
+        """The node as the observer would have written it with these changes, and with a valid name."""
+        found = node.text
+        rest = self._text[found.end("parent") : self._ends[node.id]]
+        if new_ids:
+            rest = _TENSOR.sub(lambda ids: b"[%d,%d" % new_ids(int(ids[1]), int(ids[2])), rest)
+        start, name = self._text[found.start() : found.start("id")], escaped(found["name"])
+        return b'%b%d, "name": "%b", "ctrl_deps": %d%b' % (start, id, name, parent, _with_attrs(rest, attrs))
+
+    def write(self, path: Path, without: list[RawNode], attrs: Mapping[int, Attrs]) -> None:
+        """Copy the file without the given nodes. Each other gets a parent in the copy, and its `attrs`."""
+        dropped = {node.id for node in without}
         with path.open("wb") as file:
-            file.write(text[: starts[0]])
-            for node, start, end in zip(self._in_file_order, starts, starts[1:], strict=False):
-                if node.id not in dropped:
-                    before, after = text[start : node.text.start("name")], text[node.text.end("parent") : end]
-                    parent = self._surviving_parent(self.nodes[node.id], dropped)
-                    file.write(
-                        b'%b%b", "ctrl_deps": %d%b' % (before, escaped(node.text["name"]), parent, after)
-                    )
+            file.write(self.header)
+            for node in (node for node in self.in_end_order if node.id not in dropped):
+                parent = self._surviving_parent(self.nodes[node.id], dropped)
+                file.write(self.text_of(node, node.id, parent, attrs.get(node.id, {})))
 
     def _surviving_parent(self, node: RawNode, dropped: set[int]) -> int:
         parent, step = node.parent, self._step
@@ -102,6 +120,8 @@ class EditedNode:
         assert rest is not None
         self._text, self._rest = raw.text, rest
         self.node = node = Node(raw.id, raw.name, raw.parent, thread=raw.thread)
+        if raw.text.string.find(_KERNEL, *rest.span()) >= 0:
+            node.attrs["kernel_backend"] = "triton"
         ranges, index = json.loads((rest["ranges"] or b"{}").replace(b"\\", b"")), count()
 
         def with_range(ref: TensorRef) -> TensorRef:
@@ -122,7 +142,24 @@ class EditedNode:
         if self._rest["ranges"]:
             ranges = {at: ref.range for at, ref in enumerate(leaves(node.inputs, TensorRef)) if ref.range}
             yield self._rest.span("ranges"), json.dumps(_compact(ranges))[1:-1].encode()
-        yield from ((self._rest.span("more"), _FLAG % name.encode()) for name in node.attrs)
+        flags = (name for name, value in node.attrs.items() if value is True)
+        yield from ((self._rest.span("more"), _attr(name, True)) for name in flags)
+
+
+def _attr(name: str, value: bool | int | str) -> bytes:
+    kind = b"uint64" if name in ("rf_id", "tid") else _ATTR_TYPES[type(value)]
+    return _ATTR % (name.encode(), kind, json.dumps(value).encode())
+
+
+def _with_attrs(text: bytes, attrs: Attrs) -> bytes:
+    """`text` ends with a node's attributes. One that is there already is replaced where it stands."""
+    for name, value in attrs.items():
+        old = re.search(
+            rb'\{"name": "%b", "type": "\w+", "value": [^\n]*?\}(?=,\{|\]\n)' % name.encode(), text
+        )
+        start, end = old.span() if old else (text.rindex(b"}]\n") + 1,) * 2
+        text = text[:start] + _attr(name, value).lstrip(b"," if old else b"") + text[end:]
+    return text
 
 
 def _raw_node(found: re.Match[bytes]) -> RawNode:

@@ -1,8 +1,5 @@
 """The folder of kernel sources and tensor dumps that goes with a trace."""
 
-import ast
-import base64
-import hashlib
 import os
 import re
 from contextlib import suppress
@@ -10,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 
 from etreplay.core.files import uncompressed_name
+from etreplay.trace.et.kernel_files import embedded_kernels
 from etreplay.trace.parsing.source import Source
 
 _DUMP = re.compile(r"nid_([0-9]{1,19})_tid_([0-9]{1,9})\.dat")
-_LONGEST_MODULE = 64 << 20
 RESOURCES_SUFFIX = "_resources"
 
 
@@ -76,28 +73,3 @@ class Resources:
             if dump := _DUMP.fullmatch(name):
                 found.setdefault(int(dump[1]), {})[int(dump[2])] = name
         return found
-
-
-def embedded_kernels(module: bytes) -> dict[str, bytes]:
-    """The kernel sources that a compiled graph's module holds as strings, by the names of their own files.
-
-    The observer saves only the modules that Python loaded. A kernel that was compiled in another process, or
-    that came from Inductor's cache, is not among them.
-    """
-    if b"async_compile.triton(" not in module or len(module) > _LONGEST_MODULE:
-        return {}
-    try:
-        statements = ast.parse(module).body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return {}
-    sources = []
-    for statement in statements:
-        match statement:
-            case ast.Assign(value=ast.Call(ast.Attribute(attr="triton"), [_, ast.Constant(str(source))])):
-                sources.append(source.encode(errors="replace"))
-    return {_inductor_file_name(source): source for source in sources}
-
-
-def _inductor_file_name(source: bytes) -> str:
-    """Inductor names a file after its contents."""
-    return f"c{base64.b32encode(hashlib.sha256(source.strip()).digest())[:51].decode().lower()}.py"

@@ -83,7 +83,8 @@ def open_graphs(
             found.refusals[match] += 1
             launches.append(launch)
             continue
-        calls, own = _copied(*match, launch)
+        made, own = as_launched(match[0].calls, [each.calls for each in match[0].launches], match[1], launch)
+        calls = list(made.values())
         launches += own
         used.update(match[0].calls)
         found.graphs.update(dict.fromkeys(calls, number))
@@ -169,15 +170,18 @@ def _may_have_launched(captured: _Captured, kernel: Kernel) -> bool:
     return not (is_product and _POINTWISE in kernel.name)
 
 
-def _copied(
-    capture: Capture, kernels: list[Kernel], launch: ProfiledLaunch
-) -> tuple[list[Call], list[ProfiledLaunch]]:
-    """The capture's calls as if the launch had made them, in no time and as it returned."""
+def as_launched(
+    captured: list[Call], launchers: list[list[Call]], kernels: list[Kernel], launch: ProfiledLaunch
+) -> tuple[dict[Call, Call], list[ProfiledLaunch]]:
+    """Copies of a capture's calls, as if the launch had made them in no time as it returned.
+
+    `launchers` has the calls around each kernel, the innermost first.
+    """
     assert launch.launcher is not None
     at_us, around = launch.launcher.start_us + launch.launcher.duration_us, next(iter(launch.calls), None)
     thread = around.thread if around else integer(launch.launcher.tid)
     copies: dict[Call, Call] = {}
-    for call in capture.calls:
+    for call in captured:
         outer = call.outer
         while outer and outer in copies and outer.end_us < call.end_us - ROUNDING_US:
             outer = outer.outer
@@ -185,9 +189,9 @@ def _copied(
         copy.outer, copy.kernels, copy.lost_kernels = copies.get(outer or call, around), None, False
         copies[call] = copy
     launches = []
-    for captured, kernel in zip(capture.launches, kernels, strict=True):
-        calls = [copies[call] for call in captured.calls]
+    for own, kernel in zip(launchers, kernels, strict=True):
+        calls = [copies[call] for call in own]
         for call in calls:
             call.kernels = [*(call.kernels or ()), kernel]
         launches.append(replace(launch, kernels=[kernel], calls=[*calls, *launch.calls], is_graph=False))
-    return list(copies.values()), launches
+    return copies, launches

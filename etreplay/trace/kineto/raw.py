@@ -6,7 +6,6 @@ installed.
 
 import json
 import mmap
-import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -24,7 +23,6 @@ _STRINGS = rb'\[(?:\s*"[^"\n]*",?)*\s*\]'
 _OPERATOR = re.compile(rb'"cat": "cpu_op",\s*"name": "([^"\n]*)",[^{}]*\{([^{}]*)\}')
 _RECORD_ID = re.compile(rb'"Record function id": (\d+)')
 _CONCRETE_INPUTS = re.compile(rb'"Concrete Inputs": (' + _STRINGS + rb")")
-_KERNEL_FILE = re.compile(rb'"kernel_file": "([^"\n]+\.py)"')
 _INPUT_TYPES = re.compile(rb'"Input type": (' + _STRINGS + rb")")
 _START = re.compile(rb'"ts": ([\d.]+)[^{}]*\{[^{}]*"Record function id": (\d+)')
 _MEMORY_EVENT = re.compile(rb'"name": "\[memory\]",[^{}]*"ts": ([\d.]+)[^{}]*(\{[^{}]*\})')
@@ -64,14 +62,6 @@ def concrete_inputs(path: Path) -> dict[int, list[str]]:
             if record_id and listed:
                 inputs[int(record_id[1])] = json.loads(listed[1])
     return inputs
-
-
-def kernel_files(path: Path) -> set[Path]:
-    """The source files of the Triton kernels that ran. None are known without a profile."""
-    if not path.exists():
-        return set()
-    with mapped(path) as text:
-        return {Path(os.fsdecode(name)) for name in _KERNEL_FILE.findall(text)}
 
 
 def start_times(path: Path) -> dict[int, float]:

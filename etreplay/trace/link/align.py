@@ -12,8 +12,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from etreplay.trace.kineto.threads import Call, KinetoProfile
-from etreplay.trace.model import MARKER_PREFIX, STEP_LABEL, Node
-from etreplay.trace.parsing.groups import GROUP_TABLE
+from etreplay.trace.model import GROUP_TABLE, MARKER_PREFIX, STEP_LABEL, Node
 
 _MIN_MATCH = 0.8  # The share of names that must pair up, on both sides, for a window to be the same step.
 _LOGGING_CALLS = 12  # Reading a loss makes about so many, which in a tiny step is more than that allows.

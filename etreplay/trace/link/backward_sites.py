@@ -23,7 +23,8 @@ def add_backward_sites(trace: Trace) -> None:
             continue
         if function:
             within[node] = function, caller
-            if node.site.module in (None, caller.module):  # Otherwise a checkpoint is running it again.
+            # Otherwise Inductor has told its site, or a checkpoint is running it again.
+            if node.site.compiled <= caller.compiled and node.site.module in (None, caller.module):
                 node.site = function.site
         if node.sequence >= 0 and node.scope != SCOPE_BACKWARD:
             forward.add(node, function)

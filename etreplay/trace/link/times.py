@@ -23,6 +23,7 @@ from etreplay.trace.link.differences import (
     windows_with_traced_shapes,
     with_other_shapes,
 )
+from etreplay.trace.link.graphs import with_open_graphs
 from etreplay.trace.model import STEP_LABEL, Baseline, Launch, Node, Trace, is_marker, uses_gpu, walk
 from etreplay.trace.parsing.parsed import Damage, Parsed
 from etreplay.trace.parsing.source import Source
@@ -125,8 +126,8 @@ def _preference(link: _Link) -> tuple[bool, bool, float, int]:
 def _link(trace: Trace, parsed: Parsed, source: Source) -> _Link:
     file = KinetoFile(source)
     profile = read_threads(file, trace.pid)
-    ops = {node for node in trace.nodes if node.schema}
-    ops = ops or {node for node in trace.nodes if not is_marker(node)}
+    nodes = [node for node in trace.nodes if not node.attr("graph")]  # A profile shows only their launch.
+    ops = {node for node in nodes if node.schema} or {node for node in nodes if not is_marker(node)}
 
     def share(steps: list[list[Pairs]]) -> float:
         return sum(len(ops.intersection(_typical(windows))) for windows in steps) / max(1, len(ops))
@@ -137,16 +138,14 @@ def _link(trace: Trace, parsed: Parsed, source: Source) -> _Link:
         return share(steps) >= _FULL_SHARE and not observed, share(steps)
 
     same_process = trace.pid is None or trace.pid in profile.pids or not profile.pids
-    by_id = pair_by_id(trace.nodes, profile) if same_process else {}
+    by_id = pair_by_id(nodes, profile) if same_process else {}
     impossible = {by_id[node] for node in contradicting_trace(by_id)}
     note_left_out(file.damage, len(impossible))
     profile.unplace_launches({call.external_id for call in impossible})
     options = [([[by_id]], True)] if by_id else []
     unobserved = any(call.record_id == 0 for thread in profile.threads for call in thread)
     if not by_id or unobserved or share([[by_id]]) < _FULL_SHARE:
-        options.append(
-            _prefer_unobserved([windows for windows in pair_by_name(trace.nodes, profile) if windows])
-        )
+        options.append(_prefer_unobserved([windows for windows in pair_by_name(nodes, profile) if windows]))
     steps, observed = max(options, key=quality)
     same_run = same_process and _clocks_agree(parsed, profile, by_id)
     # One process may run several workloads. Only its own recorder vouches for a step of other shapes.
@@ -210,6 +209,16 @@ def _apply(trace: Trace, link: _Link) -> None:
     ]
     trace.warnings += [notice for _, notice in checked_steps if notice][:1]
     baseline.steps = max(len(windows) for windows, _ in checked_steps)
+    runs = [pairs for windows, _ in checked_steps for pairs in windows]
+    baseline.events = events_of(profile, {call: node.id for pairs in runs for node, call in pairs.items()})
+    baseline.events.steps = step_bounds(baseline.events, list(map(time_span, runs)))
+    profile, all_fitted = with_open_graphs(profile, runs)
+    if not all_fitted:
+        message = (
+            f"{source.label}: a CUDA graph has more or fewer kernels there than were captured, so the "
+            "original's times for its ops are estimates. Their sum is right."
+        )
+        trace.warnings.append(Notice("kineto_unmatched", message))
     for windows, _ in checked_steps:
         # Starting a profiler takes so long that its first step finds the GPU idle, as no other need.
         typical = _typical(windows, without_first=bool(profile.launches))
@@ -219,7 +228,7 @@ def _apply(trace: Trace, link: _Link) -> None:
             if node.site is NO_SITE:
                 node.site = call.site
             if call.triton_config:
-                node.attrs["triton_config"] = call.triton_config
+                node.attrs.setdefault("triton_config", call.triton_config)
         if profile.launches:
             for node in with_other_shapes(typical):
                 if node.timing:
@@ -227,9 +236,6 @@ def _apply(trace: Trace, link: _Link) -> None:
         add_profiled_work(baseline, profile, typical, windows)
         if not link.observed:
             baseline.profiled_steps.append([profiled_step(profile, pairs) for pairs in windows])
-    runs = [pairs for windows, _ in checked_steps for pairs in windows]
-    baseline.events = events_of(profile, {call: node.id for pairs in runs for node, call in pairs.items()})
-    baseline.events.steps = step_bounds(baseline.events, list(map(time_span, runs)))
     baseline.has_shapes = any(call.dims for thread in profile.threads for call in thread)
     trace.baseline = baseline
     trace.warnings += link.file.damage.notices

@@ -9,10 +9,8 @@ import orjson
 from etreplay.core.errors import InputError
 from etreplay.core.recorded import Group
 from etreplay.trace import limits
-from etreplay.trace.model import Node
+from etreplay.trace.model import GROUP_TABLE, Node
 from etreplay.trace.parsing.parsed import Damage
-
-GROUP_TABLE = "## process_group:init ##"
 
 
 def groups_in(nodes: list[Node], damage: Damage) -> list[Group]:

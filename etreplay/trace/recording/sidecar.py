@@ -58,7 +58,11 @@ _FIELD_TYPES = {
     "resized": dict,
 }
 # The attributes of a node that it keeps.
-NODE_ATTRS = {"pinned": list, "data_deps": list, "pg_name": str, "reduce_op": str, "switches": dict}
+NODE_ATTRS: dict[str, type] = {
+    **dict.fromkeys(("pinned", "data_deps", "grid", "launchers"), list),
+    **dict.fromkeys(("pg_name", "reduce_op", "signature"), str),
+    **dict.fromkeys(("switches", "triton_config"), dict),
+}
 
 _KINDS: dict[str, MemoryKind] = {kind: kind for kind in get_args(MemoryKind)}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from etreplay.core.recorded import Exact, TensorRef, leaves, map_leaves, may_be_offsets
 from etreplay.operators import traits
-from etreplay.trace.model import Node
+from etreplay.trace.model import Node, is_kernel
 
 SMALL = 8  # Up to this, an integer is taken for a constant of the program.
 
@@ -89,7 +89,7 @@ def _arguments(node: Node, read: set[int] | None, sizes: Container[int]) -> list
     on_integers = any(_INTEGER_TYPE.search(ref.dtype) for ref in tensors if ref.number is None)
 
     def is_data(position: int, number: int) -> bool:
-        given, is_compiled = node.inputs[position], node.name.startswith("triton_")
+        given, is_compiled = node.inputs[position], is_kernel(node)
         if not (is_compiled or type(given) is TensorRef or position in value_positions(node.schema)):
             return False
         if type(number) is not int and not on_integers:

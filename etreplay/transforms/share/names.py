@@ -8,12 +8,18 @@ import torch
 from etreplay.core.dtypes import DTYPES
 from etreplay.core.recorded import CALL_LABEL, COMMUNICATION, Group, call_label
 from etreplay.graph.collectives.read import RECORD_NAMES
-from etreplay.graph.triton import is_kernel
 from etreplay.operators import traits
 from etreplay.operators.traits import is_custom
 from etreplay.torch_private import dispatcher
-from etreplay.trace.model import ACCUMULATES_GRADIENT, EVALUATE_LABEL, PARAM_COMMS, PYTHON_LAYERS, Node
-from etreplay.trace.parsing.groups import GROUP_TABLE
+from etreplay.trace.model import (
+    ACCUMULATES_GRADIENT,
+    EVALUATE_LABEL,
+    GROUP_TABLE,
+    PARAM_COMMS,
+    PYTHON_LAYERS,
+    Node,
+    is_kernel,
+)
 
 
 def _words(text: str) -> frozenset[str]:

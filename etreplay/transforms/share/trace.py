@@ -12,12 +12,11 @@ from etreplay.core.files import filling
 from etreplay.core.notice import Code, Notice, once_each
 from etreplay.core.progress import progress
 from etreplay.core.recorded import NO_SITE, CallSite, TensorRef, leaves
-from etreplay.graph.triton import is_kernel
 from etreplay.operators.traits import is_custom
 from etreplay.results.transformed import Disclosure
 from etreplay.trace.chakra.proto import COMM_TYPES
 from etreplay.trace.job import Job
-from etreplay.trace.model import PROFILE_SCHEMA, Node, Recording, Trace
+from etreplay.trace.model import PROFILE_SCHEMA, Node, Recording, Trace, is_kernel
 from etreplay.trace.new_folder import earlier_output, file_stem
 from etreplay.trace.recording.write import write_recording
 from etreplay.transforms.infer.trace import open_trace
@@ -38,6 +37,7 @@ _NUMERIC_ATTRS = (
     "comm_tag",
     "stand_ins",
     "graph",
+    "starts_graph",
 )
 _ROLES = ("compute", "collective", "send", "recv")
 _COMPILED = CallSite(compiled=True)

@@ -1,0 +1,1 @@
+"""Triton launches: their `source`, the `flow` through Inductor's kernels, and the `accesses` of others."""
