@@ -149,6 +149,15 @@ def step_ratio(case: Case, first: Path, second: Path, turns: int = 4) -> float:
     return _ratio(after[0], before[0])
 
 
+def whole_step_error(case: Case, folder: Path, turns: int = 12) -> tuple[float, float]:
+    """The real step's milliseconds, and the error of a replay of the folder's recording."""
+    with ExitStack() as stack:
+        for store in (folder / "real", folder / "replay"):
+            store.unlink(missing_ok=True)
+        real, replay = _in_turns([_Side(side, case, folder, stack) for side in (_real, _replay)], turns)
+    return median(real[0]), _ratio(replay[1], real[0]) - 1
+
+
 def _one_set(case: Case, turns: int) -> Row:
     with _sides(case) as (real, replay):
         (real_ms, faults), replayed = _in_turns([real, replay], turns)

@@ -30,6 +30,14 @@ class _Use:
         return self.nbytes + BLOCK_BYTES
 
 
+def renewals(trace: Trace) -> list[tuple[int, int]]:
+    """Where the recorder knows an allocation's storage id: the node that it follows, and that id."""
+    devices = trace.recording.memory.values() if trace.recording else ()
+    return sorted(
+        (a.made_at, a.storage) for each in devices for a in each.allocations if a.made_at and a.storage
+    )
+
+
 def link_allocations(trace: Trace, graph: Graph) -> StepMemory | None:
     """Sets each buffer's `allocation`, and the producer of those that Inductor allocated.
 
@@ -47,7 +55,7 @@ def link_allocations(trace: Trace, graph: Graph) -> StepMemory | None:
         return starts[position - 1] if (position := bisect_right(starts, place)) else 0
 
     made: dict[int, list[Allocation]] = defaultdict(list)  # By the op in or after which they were made.
-    older = {each.storage: each for each in memory.allocations if each.storage}
+    older = {each.storage: each for each in memory.allocations if each.storage and each.made_at is None}
     for each in sorted(memory.allocations, key=_by_size):
         if each.made_at is not None:
             made[op_at(each.made_at)].append(each)

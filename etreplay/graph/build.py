@@ -9,7 +9,7 @@ from etreplay.core.dtypes import is_inexact
 from etreplay.core.errors import InputError, checked
 from etreplay.core.notice import Notice
 from etreplay.core.options import Options
-from etreplay.graph.allocations import link_allocations
+from etreplay.graph.allocations import link_allocations, renewals
 from etreplay.graph.collectives.waits import Pending, SizedReceives
 from etreplay.graph.coverage import find_missing
 from etreplay.graph.dataflow import Dataflow
@@ -55,7 +55,9 @@ def build_graph(trace: Trace, options: Options, opened: Iterable[int] = ()) -> G
     selector = Selector(trace, options, opened)
     candidates = with_saved_copies(selector.select(_within(work, hull), top.contexts))
     steps.correct_phases(trace, selector.ops, _within(top.labels, hull))
-    ops, final_waits, dropped = _connect(candidates, spans, options, selector.receives)
+    ops, final_waits, dropped = _connect(
+        candidates, spans, options, selector.receives, Dataflow(renewals(trace))
+    )
     if trace.baseline:
         add_streams(ops)
     mark_pinned(ops)
@@ -138,10 +140,9 @@ def _within(nodes: list[Node], span: steps.Span) -> list[Node]:
 
 
 def _connect(
-    candidates: list[Op], spans: list[steps.Span], options: Options, receives: SizedReceives
+    candidates: list[Op], spans: list[steps.Span], options: Options, receives: SizedReceives, flow: Dataflow
 ) -> tuple[list[Op], list[Op], dict[int, str]]:
     """The selected ops with their edges; the collectives left in flight; why each other op is out."""
-    flow = Dataflow()
     pending = Pending(flow.hazards, receives)
     ops, excluded = [], {}
     is_filtered = options.ops != "all" or bool(options.skip)

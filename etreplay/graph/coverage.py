@@ -133,7 +133,11 @@ def _bounds(trace: Trace, graph: Graph) -> Callable[[Node], bool] | None:
 def missing_from_profile(trace: Trace, graph: Graph, labels: list[Node]) -> list[Missing]:
     """`labels` has the step's nodes that are not replayed themselves, but whose children may be."""
     in_step = _step_test(graph, set(labels))
-    return _launches(trace, graph, in_step) + _untraced_ops(trace, in_step) + _fused_code(labels)
+    is_seen = (
+        trace.recording and trace.baseline and trace.baseline.launches
+    )  # Each kernel has a node or a row.
+    fused = [] if is_seen else _fused_code(labels)
+    return _launches(trace, graph, in_step) + _untraced_ops(trace, in_step) + fused
 
 
 def _step_test(graph: Graph, labels: set[Node]) -> _InStep:

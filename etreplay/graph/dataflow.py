@@ -1,6 +1,6 @@
 """Recovering values from recycled ids, and edges from the hazards on their storage."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,7 +19,9 @@ _STORAGE = Opaque("Storage")
 class Dataflow:
     """Walks ops in issue order, and replaces each recorded tensor with the value that it was."""
 
-    def __init__(self) -> None:
+    def __init__(self, renewals: Iterable[tuple[int, int]] = ()) -> None:
+        """`renewals` are in order: after which node memory was allocated, and under which storage id."""
+        self._renewals, self._previous = deque(renewals), list[Value]()
         self._buffers: dict[Any, Buffer] = {}  # The latest one at each address.
         self._objects: dict[int, Value] = {}  # The latest one with each tensor id.
         self._views: dict[Buffer, dict[tuple, Value]] = defaultdict(dict)  # The first value of each layout.
@@ -27,6 +29,7 @@ class Dataflow:
         self.hazards: Hazards[Op] = Hazards()
 
     def add(self, op: Op) -> None:
+        self._forget_renewed(op)
         operator, recorded = op.operator, op.args
         if operator.takes_numbers:
             recorded = self._with_numbers(op, recorded)
@@ -41,8 +44,16 @@ class Dataflow:
         if op.results:
             op.results = self._define(op, op.results, made)
         self._add_edges(op, made.values())
+        self._previous = leaves(op.results, Value) if self._renewals else []
         for value in op.writes if op.node.attr("allocates") else ():  # Compiled code did, just before it.
             value.buffer.producer, value.buffer.blank_elements = op, extent(value.ref)
+
+    def _forget_renewed(self, op: Op) -> None:
+        """Unless the op before allocated it, what had that address is gone."""
+        while self._renewals and self._renewals[0][0] < op.id:
+            storage = self._renewals.popleft()[1]
+            if not any(value.buffer is self._buffers.get(storage) for value in self._previous):
+                self._buffers.pop(storage, None)
 
     def leave_out(self, op: Op) -> None:
         """What an op outside the selection allocates comes from outside, whoever had the address before."""

@@ -19,6 +19,7 @@ from etreplay.core.files import (
     write_output,
 )
 from etreplay.recorder.scrubbed_files import scrub_profile, scrub_trace, scrubbed_source
+from etreplay.trace.et.kernel_files import Source
 from etreplay.trace.et.raw import RawTrace
 from etreplay.trace.recording.authorship import author_of, head_of
 from etreplay.trace.recording.notes import Sidecar
@@ -65,8 +66,7 @@ class Draft:
         self.raw_trace, self.traced_kineto = scratch / "raw.json", scratch / "traced-profile.draft"
         self.data = scratch / "data"
         self._resources = scratch / "resources"
-        self._kernel_files: dict[int, str] = {}  # For the Triton launches of the kept trace, by node id.
-        self._sources: dict[str, bytes] = {}  # By those names.
+        self._sources: dict[int, Source] = {}  # For the Triton launches of the kept trace, by node id.
         self.why_unsigned: str | None = None
 
     def __enter__(self) -> Draft:
@@ -83,10 +83,10 @@ class Draft:
             cause = error.strerror or error
             raise InputError(f"cannot record into {self.folder}: {cause}. Choose another folder.") from error
 
-    def keep_trace(self, kernel_files: dict[int, str], sources: dict[str, bytes]) -> None:
+    def keep_trace(self, sources: dict[int, Source]) -> None:
         """Make the latest trace the one to publish, whatever becomes of a later one."""
         self.trace.replace(self._kept_trace)
-        self._kernel_files, self._sources = kernel_files, sources
+        self._sources = sources
 
     def finish(self, sidecar: Sidecar, with_profile: bool) -> None:
         """Publish the files. A complete older recording is replaced only once every rank has a new one.
@@ -114,7 +114,7 @@ class Draft:
         self._resources.mkdir()
         for name in {name for node in sidecar.nodes.values() for name in node.get("data", {}).values()}:
             (self.data / name).replace(self._resources / name)
-        sources = {name: scrubbed_source(text) for name, text in self._sources.items()}
+        sources = {each.file: scrubbed_source(each.text) for each in set(self._sources.values()) if each.text}
         for name, text in sources.items():
             (self._resources / name).write_bytes(text)
         scrub_trace(self._kept_trace, sidecar.nodes, keeps_data=not sidecar.scrubbed)
@@ -141,8 +141,8 @@ class Draft:
             return
         with mapped(self._kept_trace) as text:
             trace = RawTrace(text)
-            for node in (trace.nodes[id] for id, name in self._kernel_files.items() if name in sources):
-                notes, source = sidecar.nodes[node.id], sources[self._kernel_files[node.id]]
+            for node in (trace.nodes[id] for id, each in self._sources.items() if each.text):
+                notes, source = sidecar.nodes[node.id], sources[self._sources[node.id].file]
                 notes["signature"] = trust.signature(key, source, node.name, trace.inputs(node), notes)
 
 

@@ -48,7 +48,7 @@ def _losses(found: Disclosure) -> list[str]:
     if found.lost_kernels:
         losses.append(
             f"Triton kernels cannot run without their sources, so {found.lost_kernels:,} launch(es) will be "
-            "skipped. A recording made with --uncompiled needs none."
+            "held or skipped. A recording made with --uncompiled needs none."
         )
     if found.lost_strings:
         names = ", ".join(first_lines(sorted(found.lost_strings), _LISTED))

@@ -2,23 +2,27 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 
-from etreplay.torch_private.frames import never_compiled
+from etreplay.torch_private.frames import never_compiled, stack
 from etreplay.torch_private.graphs import tell_op_listeners
 from etreplay.torch_private.profiler import is_profiling
 from etreplay.torch_private.recording import close_label, open_label
+
+_homes: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
 
 
 class Generated(NamedTuple):
     """A kernel of Inductor's, just after a launch."""
 
     name: str
-    file: str
+    module: str  # The file of the code that calls it, which holds its source.
+    variable: str  # Its name there.
     config: dict[str, Any]  # The one that tuning chose.
     arguments: tuple[Any, ...]
 
@@ -68,12 +72,6 @@ def _label(name: str, arguments: list[Any]) -> Iterator[None]:
     tell_op_listeners(has_ended=True)
 
 
-def generated_modules() -> list[str]:
-    """The files of the code that Inductor has loaded."""
-    cache = sys.modules.get("torch._inductor.codecache")
-    return [module.__file__ for module in cache.PyCodeCache.modules] if cache else []
-
-
 def _watching_by_hand(
     run: Callable[..., Any], around: Callable[[ByHand], AbstractContextManager[None]]
 ) -> Callable[..., Any]:
@@ -101,10 +99,19 @@ def _watching_generated(run: Callable[..., Any], after: Callable[[Generated], No
             result = run(self, *args, **kwargs)
         for chosen in (launcher.config for launcher in self.launchers[:1]):
             config = chosen.kwargs | {"num_warps": chosen.num_warps, "num_stages": chosen.num_stages}
-            after(Generated(name, self.filename or "", config, args))
+            after(Generated(name, *_home_of(self), config, args))
         return result
 
     return never_compiled(watched)
+
+
+def _home_of(kernel: Any) -> tuple[str, str]:
+    """Its own file will not do: a template names none, and a kernel from a remote cache has none."""
+    if kernel not in _homes:
+        for namespace in (frame.f_globals for frame in stack() if "AsyncCompile" in frame.f_globals):
+            kernels = {name: each for name, each in namespace.items() if type(each) is type(kernel)}
+            _homes.update({each: (namespace["__file__"], name) for name, each in kernels.items()})
+    return _homes.get(kernel, ("", ""))
 
 
 class Definition(NamedTuple):

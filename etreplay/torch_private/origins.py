@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
-from types import FrameType, ModuleType
+from types import FrameType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ import torch
 FUNCTIONS = ("call", "partition_")  # Those of Inductor's that call kernels.
 _COMMENT = "# etreplay: "
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_MOST_NESTED = 3  # As in L['args'][0]['model'].
 _watchers: list[object] = []
 
 
@@ -48,6 +49,8 @@ def origins_in(file: str) -> dict[int, Origin]:
     for number, line in enumerate(linecache.getlines(file), start=1):
         if line.lstrip().startswith(_COMMENT):
             origin = Origin(*json.loads(line.partition(_COMMENT)[2]))
+        elif line.lstrip().startswith("def "):
+            origin = None
         if origin:
             found[number] = origin
     return found
@@ -57,26 +60,34 @@ class Scope:
     """Where an `Origin`'s paths start, in one call of a compiled function. It keeps nothing alive."""
 
     def __init__(self, frame: FrameType) -> None:
-        self._globals, self._locals = frame.f_globals, dict[str, weakref.ref]()
-        for name, value in frame.f_locals.items():
-            with suppress(TypeError):
-                if not issubclass(type(value), torch.Tensor):
-                    self._locals[name] = weakref.ref(value)
+        self._globals, self._locals = frame.f_globals, _weakly(dict(frame.f_locals), _MOST_NESTED)
 
     def module_at(self, path: str) -> torch.nn.Module | None:
         with suppress(Exception):  # An attribute may run any code.
-            table, name, *steps = re.findall(r"\w+", path.replace("getattr(", ""))
-            value = self._locals[name]() if table == "L" else self._globals[name]
+            table, *steps = re.findall(r"\w+", path.replace("getattr(", ""))
+            value: Any = self._locals if table == "L" else self._globals
             for step in steps:
                 value = _part_of(value, step)
             return value if issubclass(type(value), torch.nn.Module) else None
         return None
 
 
+def _weakly(value: Any, depth: int) -> Any:
+    if depth and type(value) in (tuple, list):
+        return [_weakly(each, depth - 1) for each in value]
+    if depth and type(value) is dict:
+        return {key: _weakly(each, depth - 1) for key, each in value.items() if type(key) is str}
+    if type(value) is MethodType:  # It lives only for the call.
+        return {"__self__": _weakly(value.__self__, 0)}
+    return weakref.ref(value) if type(value).__weakrefoffset__ else None
+
+
 def _part_of(value: Any, step: str) -> Any:
     if isinstance(value, list | tuple):
-        return value[int(step)]
-    return value[step] if isinstance(value, dict) else getattr(value, step)
+        found = value[int(step)]
+    else:
+        found = value[step] if isinstance(value, dict) else getattr(value, step)
+    return found() if type(found) is weakref.ref else found
 
 
 def calls_compiled_code(frame: FrameType) -> bool:

@@ -101,6 +101,8 @@ API cudaGraphLaunch(Graph* graph, Stream* stream) {
   for (const TaskRef& captured : graph->tasks) {
     auto task = std::make_shared<Task>(*captured);
     task->correlation = profiled.correlation;
+    // Only its branches show on other streams than the one that it is launched on.
+    if (task->work.stream_id == graph->origin->id) task->work.stream_id = id_of(stream);
     for (TaskRef& earlier : task->after) earlier = end->after[earlier->position];
     if (task->after.empty()) task->after.push_back(start);
     schedule(task);

@@ -150,6 +150,7 @@ int64_t last_arrival(const std::vector<Meeting>& meetings, int64_t own);  // 0 w
 
 // streams.cpp
 bool is_default(Stream* stream);
+int id_of(Stream* stream);
 std::vector<Stream*>& all_streams();
 TaskRef append(Stream* stream, TaskRef task);
 void pay_for_launch(Stream* stream);  // In host time, and by waiting while the stream's queue is full.

@@ -50,6 +50,7 @@ int synchronize(ApiCall call, const std::vector<TaskRef>& tasks) {
 }  // namespace
 
 bool is_default(Stream* stream) { return reinterpret_cast<uintptr_t>(stream) <= 2; }
+int id_of(Stream* stream) { return is_default(stream) ? DEFAULT_STREAM_ID : stream->id; }
 std::vector<Stream*>& all_streams() { return immortal<std::vector<Stream*>>(); }
 
 TaskRef append(Stream* stream, TaskRef task) {
@@ -91,7 +92,7 @@ int submit(Stream* stream, Work work) {
   // The observer takes each integer input's minimum and maximum, also between DDP's upload and its use.
   bool only_reads = std::string_view(work.name).find("reduce_kernel") != std::string_view::npos;
   if (work.call != ApiCall::COPY && !work.communicator && !only_reads) forget_uploads();
-  work.device = current_device(), work.stream_id = is_default(stream) ? DEFAULT_STREAM_ID : stream->id;
+  work.device = current_device(), work.stream_id = id_of(stream);
   if (Graph* graph = capture_of(stream)) {
     if (graph->invalid) return fail(cudaErrorStreamCaptureInvalidated);
     if (work.communicator && graph->communicators.insert(work.communicator).second)

@@ -13,7 +13,7 @@ from etreplay.program.instructions import CALL, GRAPH, ISSUE, REGION, WAIT, Inst
 from etreplay.program.model import Program, count_ops
 from etreplay.program.views import Views, resized
 
-LEFT_EAGER = "the original ran it outside torch.compile"
+LEFT_EAGER = "the original ran it eagerly"
 AFTER_A_WAIT = "the original's host waited for the GPU before it"
 
 
@@ -53,7 +53,7 @@ def form_graphs(program: Program) -> Program:
         *takewhile(reasons.__contains__, views.others),
         *takewhile(reasons.__contains__, views.others[::-1]),
     )
-    if moved := count_ops(each for each in ends if not each.communicates):
+    if not program.has_recorded_graphs and (moved := count_ops(e for e in ends if not e.communicates)):
         line += f", {moved:,} of them moved before or after"
     program = replace(program, instructions=views.form_blocks(pieces, GRAPH, program.outputs))
     return program.with_plan(

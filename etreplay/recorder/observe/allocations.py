@@ -26,7 +26,8 @@ ALIVE_MARK = "etreplay|alive"  # Its arguments are the storages that were watche
 BLOCKS_MARK = "etreplay|blocks"  # Likewise for blocks of the GPU's allocator.
 WATCHED_MARK = "etreplay|watched|"
 FREED_MARK = "etreplay|freed|"
-MEMORY_MARKS = ALIVE_MARK, BLOCKS_MARK, WATCHED_MARK, FREED_MARK
+ADDRESSES_MARK = "etreplay|addresses"  # And for each address at which the step allocated.
+MEMORY_MARKS = ALIVE_MARK, ADDRESSES_MARK, BLOCKS_MARK, WATCHED_MARK, FREED_MARK
 _TENSORS_IN_A_MARK = 1000  # The observer cuts long argument lists short.
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -45,6 +46,7 @@ class Marks(NamedTuple):
 
     node_ids: Mapping[int, int]  # By record function id.
     storage_ids: Sequence[int]  # Of the storages that were alive at the start.
+    address_ids: Sequence[int]  # For `LiveTensors.addresses`.
     names: Mapping[int, str]  # Of the marks, by node id.
 
 
@@ -97,13 +99,9 @@ class _Device:
 
 
 def memory_by_device(
-    kineto: Path,
-    marks: Marks,
-    watched: Sequence[Watched],
-    start_bytes: Mapping[str, int],
-    in_graphs: InGraphs,
+    kineto: Path, marks: Marks, tensors: "LiveTensors", in_graphs: InGraphs
 ) -> dict[str, DeviceMemory]:
-    """`start_bytes` is what each GPU's allocator had handed out when the step began."""
+    watched, ids = tensors.watched, dict(zip(tensors.addresses, marks.address_ids, strict=False))
     devices: dict[str, _Device] = defaultdict(_Device)
     blocks: dict[int, _Block] = {}  # By the number of their marks.
     made_in_graphs = {(_name(block), block.address) for _, block in in_graphs.events if block.nbytes > 0}
@@ -113,15 +111,15 @@ def memory_by_device(
             devices[each.device].add(each.address, blocks[number])
     for old in in_graphs.left_over:
         devices[_name(old)].correction -= old.nbytes
-    start_bytes = {name: nbytes + devices[name].correction for name, nbytes in start_bytes.items()}
+    counted = dict(tensors.start_bytes)
+    start_bytes = {name: nbytes + devices[name].correction for name, nbytes in counted.items()}
     totals = dict(start_bytes)
-    counted = {name: nbytes - devices[name].correction for name, nbytes in start_bytes.items()}
     for place, event in _in_order(kineto, marks, in_graphs.events):
         if not isinstance(event, str):
             if isinstance(event, Block):
                 devices[name := _name(event)].apply_captured(event, place)
             else:
-                _apply(devices[name := event.device], event, place)
+                _apply(devices[name := event.device], event, place, ids.get((name, event.address)))
                 counted[name] = event.total_bytes
             if name in totals:
                 totals[name] = max(totals[name], counted[name] + devices[name].correction)
@@ -146,9 +144,9 @@ def _name(block: Block) -> str:
     return f"cuda:{block.device}"
 
 
-def _apply(device: _Device, event: MemoryEvent, place: int) -> None:
+def _apply(device: _Device, event: MemoryEvent, place: int, storage: int | None) -> None:
     if event.nbytes > 0:
-        device.add(event.address, _Block(event.nbytes, place))
+        device.add(event.address, _Block(event.nbytes, place, storage=storage))
     elif event.address in device.latest:
         device.free(device.latest[event.address], place)
     elif event.device != "cpu":  # It is older than the step, and only C++ held it.
@@ -178,6 +176,7 @@ class LiveTensors:
     def __init__(self) -> None:
         self.watched: list[Watched] = []  # A mark's number is a position here.
         self.start_bytes: dict[str, int] = {}  # By GPU, as its allocator counts.
+        self.addresses: list[tuple[str, int]] = []  # Each with its device.
         self._references: list[weakref.ref] = []
         self._storages, floats = _live_storages()
         self._scalars = _scalar_values([storage for storage, _ in self._storages], floats)
@@ -196,6 +195,13 @@ class LiveTensors:
             yield
         finally:
             self._references.clear()
+
+    def show_addresses(self, kineto: Path) -> None:
+        """Inductor allocates with no op, so only this tells its new tensor from an old one at that address."""
+        self.addresses = list(
+            {(each.device, each.address) for each in memory_events(kineto) if each.device != "cpu"}
+        )
+        show_blocks([Block(torch.device(name).index, at, 1) for name, at in self.addresses], ADDRESSES_MARK)
 
     def magnitudes(self, storage_ids: Sequence[int]) -> dict[int, float]:
         """By storage id: each lone float's value at the start, rounded towards zero to a power of two.
@@ -224,14 +230,14 @@ class LiveTensors:
         return number
 
 
-def show_blocks(blocks: list[Block]) -> list[torch.Tensor]:
-    """The observer keeps its ids for these addresses for as long as the result lives."""
+def show_blocks(blocks: list[Block], name: str = BLOCKS_MARK) -> list[torch.Tensor]:
+    """Some releases keep an address's id only while its first storage lives, which the result sees to."""
     set_observed(False)
     try:
         views = [_empty_view(storage_at(block)) for block in blocks]
     finally:
         set_observed(True)
-    _show(BLOCKS_MARK, views)
+    _show(name, views)
     return views
 
 

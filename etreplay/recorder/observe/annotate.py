@@ -12,8 +12,14 @@ from etreplay.core.files import mapped, raise_write_error
 from etreplay.core.recorded import TensorRef, leaves
 from etreplay.operators import traits
 from etreplay.recorder.folder import Draft
-from etreplay.recorder.observe.allocations import ALIVE_MARK, MEMORY_MARKS, Marks, shown_storages
-from etreplay.recorder.observe.kernels import Source, file_name
+from etreplay.recorder.observe.allocations import (
+    ADDRESSES_MARK,
+    ALIVE_MARK,
+    MEMORY_MARKS,
+    Marks,
+    shown_storages,
+)
+from etreplay.trace.et.kernel_files import Source
 from etreplay.trace.et.raw import RawNode, RawTrace
 from etreplay.trace.kineto.raw import concrete_inputs
 from etreplay.trace.recording.notes import json_number
@@ -70,9 +76,7 @@ def finish(draft: Draft, notes: dict[int, Note]) -> Finished:
             _add_note(entries, trace, node, note)
         memory_marks = _memory_marks(trace)
         sources = {node.id: note.source for node, note in noted if note.source}
-        kernels = {
-            id: {"kernel_backend": "triton", "kernel_file": file_name(own)} for id, own in sources.items()
-        }
+        kernels = {id: {"kernel_backend": "triton", "kernel_file": own.file} for id, own in sources.items()}
         trace.write(draft.trace, ours, kernels)
     return Finished(
         dict(sorted(entries.items())),
@@ -80,12 +84,13 @@ def finish(draft: Draft, notes: dict[int, Note]) -> Finished:
         reached_end=any(node.name == END_MARK for node in ours),
         had_orphans=any(node.parent not in trace.nodes for node in trace.nodes.values()),
         memory_marks=memory_marks,
-        site_numbers=_site_numbers(trace, set(ours)),
+        site_numbers=site_numbers(trace, set(ours)),
         sources=sources,
     )
 
 
-def _site_numbers(trace: RawTrace, ours: set[RawNode]) -> dict[int, int]:
+def site_numbers(trace: RawTrace, ours: set[RawNode]) -> dict[int, int]:
+    """By the id of each node that is not `ours`."""
     numbers, following = {}, {}
     for node in reversed(trace.nodes.values()):
         if node.name.startswith(SITE_MARK):
@@ -100,6 +105,7 @@ def _memory_marks(trace: RawTrace) -> Marks:
     return Marks(
         {node.record_id: node.id for node in trace.nodes.values() if node.record_id},
         shown_storages(trace, ALIVE_MARK),
+        shown_storages(trace, ADDRESSES_MARK),
         {node.id: node.name for node in marks},
     )
 

@@ -20,13 +20,13 @@ from etreplay.core.dtypes import dtype_name, is_integral
 from etreplay.core.recorded import TensorRef, leaves
 from etreplay.operators import traits
 from etreplay.recorder.observe.allocations import BLOCKS_MARK, show_blocks, shown_storages
-from etreplay.recorder.observe.annotate import Note
+from etreplay.recorder.observe.annotate import NOTE_MARK, SITE_MARK, Note, site_numbers
 from etreplay.recorder.observe.notes import CallNotes
 from etreplay.recorder.observe.observers import tracing
 from etreplay.recorder.observe.sites import SiteTracker
 from etreplay.torch_private import graphs
 from etreplay.torch_private.graphs import Block
-from etreplay.torch_private.recording import has_backward_threads, mark
+from etreplay.torch_private.recording import custom_ops_observable, has_backward_threads, mark
 from etreplay.trace.et.raw import RawNode, RawTrace
 from etreplay.trace.model import GROUP_TABLE, MARKER_PREFIX
 
@@ -43,6 +43,7 @@ class CapturedOps:
     notes: dict[int, Note]
     text: bytes = b""  # Its nodes and their marks, compressed. A server keeps thousands of graphs.
     last_id: int = 0
+    site_numbers: dict[int, int] = field(default_factory=dict)  # By node id.
     launchers: list[int] = field(default_factory=list)  # The node of each kernel, or 0.
     memory: list[tuple[int, Block]] = field(
         default_factory=list
@@ -100,13 +101,15 @@ class CaptureObserver:
 
         with tempfile.TemporaryDirectory(prefix="etreplay-") as folder:
             path = Path(folder, "capture.json")
-            with calls.open(), tracing(path, False, calls.padding):
+            with calls.open(), tracing(path, False, calls.padding, custom_ops_observable()):
                 shown = show_blocks(before := graphs.active_blocks())
                 with graphs.allocator_history(device) as events:
                     with self._sites.following(), calls.launches(), graphs.around_ops(sample):
                         yield
                     sample(has_ended=False)
-                shown += show_blocks(after := graphs.active_blocks())
+                alive = graphs.active_blocks()
+                after = list({each.address: each for each in (*events, *alive)}.values())
+                shown += show_blocks([each._replace(nbytes=abs(each.nbytes)) for each in after])
                 work = graph.work()
             trace = RawTrace(path.read_bytes())
         if trace.is_finished:
@@ -123,30 +126,35 @@ class _Reader:
         self, trace: RawTrace, samples: list[_Sample], events: list[Block], ops: CapturedOps
     ) -> None:
         self._trace, self._samples, self._events, self._ops = trace, samples, events, ops
-        self._renewed: dict[int, int] = {}  # The latest id of each shown block that was allocated again.
+        self._renewed: dict[int, int] = {}  # For each address's id, that of its latest allocation.
 
     def read(self, before: list[Block], after: list[Block], work: list[bool]) -> None:
+        """`after` has the last event at each address, or its block if that is still in use."""
         ops, trace, shown = self._ops, self._trace, shown_storages(self._trace, BLOCKS_MARK)
         ops.last_id = max(
             *trace.nodes, *shown, *(max(r[:2]) for n in trace.nodes.values() for r in trace.tensors(n)), 0
         )
         old = dict(zip(shown, before, strict=False))
-        old_ids = {block.address: id for id, block in old.items()}
+        ids = {block.address: id for id, block in zip(shown, [*before, *after], strict=True)}
         launchers, due = self._follow_samples()
         ops.launchers = list(itertools.compress(launchers, work))
         texts, dropped = [trace.header], self._not_in_graph()
         for node in trace.in_end_order:
             for event in due.get(node.id, ()):
-                if event.nbytes > 0 and event.address in old_ids:
-                    ops.last_id = self._renewed[old_ids[event.address]] = ops.last_id + 1
+                if event.nbytes > 0:
+                    ops.last_id = self._renewed[ids[event.address]] = ops.last_id + 1
             if node.id not in dropped:
                 self._note_inputs(node, old)
                 parent = node.parent if node.parent in trace.nodes and node.parent not in dropped else 0
                 texts.append(trace.text_of(node, node.id, parent, {"rf_id": 0}, self._new_ids))
         ops.launchers = [id if id in trace.nodes and id not in dropped else 0 for id in ops.launchers]
+        marks = {
+            node for node in trace.nodes.values() if node.id in dropped or node.name.startswith(NOTE_MARK)
+        }
+        ops.site_numbers = site_numbers(trace, marks)
         ops.text = zlib.compress(b"".join(texts), 1)
         for id, block in zip(shown[len(before) :], after, strict=True):
-            if id in self._renewed or id not in old:
+            if block.nbytes > 0 and (id in self._renewed or id not in old):
                 ops.outputs[self._renewed.get(id, id)] = block
 
     def _new_ids(self, tensor: int, storage: int) -> tuple[int, int]:
@@ -202,7 +210,7 @@ class _Reader:
             if is_op or node.parent in in_op:
                 in_op.add(node.id)
             if node.thread not in threads or node.name.startswith(
-                (MARKER_PREFIX, GROUP_TABLE, BLOCKS_MARK, _SAMPLE_MARK)
+                (MARKER_PREFIX, GROUP_TABLE, BLOCKS_MARK, SITE_MARK, _SAMPLE_MARK)
             ):
                 dropped.add(node.id)
         return dropped | on_cpu

@@ -10,22 +10,16 @@ import inspect
 import sys
 from collections.abc import Hashable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from etreplay.torch_private.launches import ByHand, Definition, constant_parameters, definition_of
-from etreplay.trace.model import NOT_COPIED
+from etreplay.trace.et.kernel_files import UNKNOWN, Source
 
 # Wherever a kernel can run, these can be imported.
 _INSTALLED = ("triton.language.", "triton.tools.", "torch._inductor.runtime.", "math.")
 _LITERALS = (type(None), bool, int, str)
-
-
-class Copy(NamedTuple):
-    file: str  # A name that follows from the text.
-    text: bytes | None  # None if the launch takes something that cannot be written down.
-    functions: tuple[str, ...] = ()
 
 
 class _NotCopyable(Exception):
@@ -50,9 +44,9 @@ class Copies:
     """Each kernel is copied once for each set of constants."""
 
     def __init__(self) -> None:
-        self._made: dict[tuple[Any, ...], Copy] = {}
+        self._made: dict[tuple[Any, ...], Source] = {}
 
-    def of(self, launch: ByHand, given: dict[str, Any]) -> Copy:
+    def of(self, launch: ByHand, given: dict[str, Any]) -> Source:
         constants = {name: value for name, value in launch.arguments.items() if name not in given}
         constants |= launch.options
         key = launch.function.fn, *((name, _key(value)) for name, value in constants.items())
@@ -69,18 +63,18 @@ def _key(value: Any) -> Any:
     return (kind, value) if isinstance(value, Hashable) and not isinstance(value, torch.Tensor) else kind
 
 
-def _copy(function: Any, parameters: list[str], constants: dict[str, Any]) -> Copy:
+def _copy(function: Any, parameters: list[str], constants: dict[str, Any]) -> Source:
     module = _Module()
     try:
         kernel = module.expression(function)
         keywords = [f"{name}={name}" for name in parameters]
         keywords += [f"{name}={module.expression(value)}" for name, value in constants.items()]
     except (_NotCopyable, SyntaxError, RecursionError):
-        return Copy(NOT_COPIED, None)
+        return UNKNOWN
     call = f"{kernel}[_grid]({', '.join(keywords)})"
     launcher = f"def _launch({', '.join([*parameters, '_grid'])}):\n    {call}\n"
     text = "\n\n".join(["\n".join(module.imports), *module.statements, launcher]).encode()
-    return Copy(f"{hashlib.sha256(text).hexdigest()[:24]}.py", text, tuple(module.functions))
+    return Source(f"{hashlib.sha256(text).hexdigest()[:24]}.py", text, tuple(module.functions))
 
 
 class _Module:

@@ -18,7 +18,7 @@ from etreplay.operators import traits
 from etreplay.recorder.observe import captures
 from etreplay.recorder.observe.allocations import LiveTensors
 from etreplay.recorder.observe.annotate import NOTE_MARK, OWN_OPS_MARK, Note
-from etreplay.recorder.observe.kernels import Source, noted_launches
+from etreplay.recorder.observe.kernels import noted_launches
 from etreplay.recorder.observe.observers import StackPadding
 from etreplay.recorder.observe.threads import ThreadPauser
 from etreplay.torch_private import recording
@@ -30,6 +30,7 @@ from etreplay.torch_private.recording import (
     storages_of,
     takes_over_dispatch,
 )
+from etreplay.trace.et.kernel_files import Source
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _INTEGER_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -72,15 +73,15 @@ class CallNotes:
         operators = {*_lossy_operators(), *_quantised_operators(), *self._integer_readers, *self._accessors}
         if torch.cuda.is_initialized():
             operators.add(_COPY)
-        with recording.watching(operators, self._watch, self._range_of, self._pauser.others_paused):
+        with recording.watching(operators, self._watch, self.range_of, self._pauser.others_paused):
             yield
         if self._failure is not None:
             raise self._failure
 
-    def _range_of(self, tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def range_of(self, tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         self._pauser.wait_if_paused()
         with self._own_ops():
-            return range_of(tensor)
+            return _range_of(tensor)
 
     def _watch(self, operator: Operator, arguments: list[Any]) -> None:
         self._pauser.wait_if_paused()
@@ -237,7 +238,7 @@ def _has_integers(value: Any) -> bool:
     )
 
 
-def range_of(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _range_of(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """A tensor's minimum and maximum, on the CPU. If it has none they are reversed, and ignored."""
     has_range = tensor.dtype != torch.uint64 and not takes_over_dispatch(tensor) and storages_of(tensor)
     with captures.held_off() as may_use_cuda:

@@ -6,7 +6,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -85,8 +85,10 @@ def profiling(path: Path, with_memory: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def tracing(path: Path, ranges: bool, padding: StackPadding, kineto: Path | None = None) -> Iterator[None]:
-    """Run the observer. Kineto beside it adds exact floats and allocations."""
+def tracing(
+    path: Path, ranges: bool, padding: StackPadding, beside: AbstractContextManager[None]
+) -> Iterator[None]:
+    """Run the observer. It starts within `beside`, and stops after that has ended."""
     path.unlink(missing_ok=True)
     with _environment_variable(_RANGES, "1" if ranges else None):
         observer = ExecutionTraceObserver().register_callback(str(path))
@@ -107,7 +109,7 @@ def tracing(path: Path, ranges: bool, padding: StackPadding, kineto: Path | None
             observer.start()
             padding.add()  # Before Kineto starts, which would record these labels.
             observer.stop()
-        stack.enter_context(profiling(kineto, with_memory=True) if kineto else custom_ops_observable())
+        stack.enter_context(beside)
         with _quietly():
             observer.start()
         yield

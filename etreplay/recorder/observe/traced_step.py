@@ -14,13 +14,12 @@ from etreplay.recorder.folder import Draft
 from etreplay.recorder.observe import annotate
 from etreplay.recorder.observe.allocations import LiveTensors, memory_by_device
 from etreplay.recorder.observe.graph_launches import GraphLaunches
-from etreplay.recorder.observe.kernels import file_name, read_sources
 from etreplay.recorder.observe.libraries import libraries_of
 from etreplay.recorder.observe.notes import CallNotes, describe_packed
-from etreplay.recorder.observe.observers import step_label, tracing
+from etreplay.recorder.observe.observers import profiling, step_label, tracing
 from etreplay.recorder.observe.sites import SiteTracker, Switches, called
 from etreplay.torch_private.frames import before_compiling
-from etreplay.torch_private.recording import has_backward_threads, mark
+from etreplay.torch_private.recording import custom_ops_observable, has_backward_threads, mark
 from etreplay.trace.kineto.raw import input_types
 from etreplay.trace.model import Recording
 from etreplay.trace.recording.notes import Sidecar
@@ -57,16 +56,17 @@ class Tracer:
         # Kineto has started without the GPU, no later profile of the process shows kernels.
         with_kineto = not (is_early and torch.cuda.device_count())
         draft, sites, complete = self._draft, SiteTracker(), True
-        tensors, launches = LiveTensors(), GraphLaunches()
+        tensors = LiveTensors()
         calls = CallNotes(tensors, self._input_types, draft.data if self._save_data else None)
+        launches = GraphLaunches(calls.range_of)
         draft.traced_kineto.unlink(missing_ok=True)
         if has_backward_threads():
             sites.follow_backward_threads()
         with ExitStack() as observing:
             observing.callback(sites.stop)
             observing.enter_context(calls.open())
-            kineto = draft.traced_kineto if with_kineto else None
-            observing.enter_context(tracing(draft.raw_trace, self._ranges, calls.padding, kineto))
+            beside = self._under_kineto(tensors, calls) if with_kineto else custom_ops_observable()
+            observing.enter_context(tracing(draft.raw_trace, self._ranges, calls.padding, beside))
             observing.enter_context(launches.watching())
             observing.enter_context(tensors.watching())
             observing.enter_context(calls.launches())
@@ -85,6 +85,7 @@ class Tracer:
         opened = launches.open_in(draft.raw_trace)
         trace = annotate.finish(draft, calls.by_number | launches.notes)
         trace.nodes.update(opened.entries)
+        trace.site_numbers.update(opened.site_numbers)
         if self._ranges and complete and not trace.reached_end:
             self._ranges = False  # The observer failed on some tensor, so the next step gets no ranges.
             return
@@ -100,21 +101,23 @@ class Tracer:
         recording = Recording(may_have_raised=trace.had_orphans, libraries=libraries_of(trace.operators))
         recording.magnitudes = tensors.magnitudes(marks.storage_ids)
         if complete and with_kineto:
-            recording.memory = memory_by_device(
-                draft.traced_kineto, marks, tensors.watched, tensors.start_bytes, opened.memory
-            )
+            recording.memory = memory_by_device(draft.traced_kineto, marks, tensors, opened.memory)
         process = draft.rank, draft.world_size, os.getpid()
         packed = list(map(describe_packed, calls.packed))
         by_node = {node: found[site] for node, site in trace.site_numbers.items()}
         self.sidecar = Sidecar("record", *process, [], recording, trace.nodes, packed, by_node, complete)
         self.sidecar.scrubbed, self.sidecar.ranges, self.step = not self._save_data, self._ranges, number
         self.sidecar.short, self.sidecar.graphs = is_early, bool(opened.entries)
-        self.copied = sorted(
-            {name for own in trace.sources.values() for name in getattr(own, "functions", ())}
-        )
-        draft.keep_trace(
-            {id: file_name(own) for id, own in trace.sources.items()}, read_sources(trace.sources.values())
-        )
+        self.copied = sorted({name for own in trace.sources.values() for name in own.functions})
+        draft.keep_trace(trace.sources)
+
+    @contextmanager
+    def _under_kineto(self, tensors: LiveTensors, calls: CallNotes) -> Iterator[None]:
+        """It adds exact floats and allocations."""
+        with profiling(self._draft.traced_kineto, with_memory=True):
+            yield
+        if any("triton_config" in note.attrs for note in calls.by_number.values()):
+            tensors.show_addresses(self._draft.traced_kineto)
 
 
 def _note_switches(by_node: dict[int, Switches], notes: dict[int, dict[str, Any]]) -> dict[str, Any]:

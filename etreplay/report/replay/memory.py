@@ -19,7 +19,7 @@ def describe_peak(memory: Memory, original: Original, several_ranks: bool) -> st
         text = size(memory.peak_bytes)
     text += " on the fullest rank" if several_ranks else ""
     if original.peak_bytes is not None:
-        whose = "uncompiled original's" if original.mode else "original's"
+        whose = "uncompiled original's" if "pt2" in (original.mode or "") else "original's"
         return f"{text}, against the {whose} {size(original.peak_bytes)}"
     text += f", with {size(memory.input_bytes)} of inputs" if memory.input_bytes else ""
     return text + ("; a lower bound, since the original's frees are unknown" if memory.lower_bound else "")

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from etreplay.core.files import uncompressed_name
-from etreplay.trace.et.kernel_files import embedded_kernels
+from etreplay.trace.et.kernel_files import embedded_kernels, file_name
 from etreplay.trace.parsing.source import Source
 
 _DUMP = re.compile(r"nid_([0-9]{1,19})_tid_([0-9]{1,9})\.dat")
@@ -47,8 +47,11 @@ class Resources:
 
     @cached_property
     def _embedded(self) -> dict[str, bytes]:
+        """torch's observer saves only the modules that Python loaded, and so no kernel from a cache."""
         modules = (self.content(name) for name in self._files if name.endswith(".py"))
-        return {name: kernel for module in modules for name, kernel in embedded_kernels(module).items()}
+        return {
+            file_name(kernel): kernel for module in modules for kernel in embedded_kernels(module).values()
+        }
 
     def read(self, name: str) -> bytes | None:
         name = re.split(r"[/\\]", name)[-1]  # Some releases wrote a cache path.
