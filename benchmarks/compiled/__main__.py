@@ -1,7 +1,7 @@
-"""Compiled, graphed and hand-written loops against their own clocks: `python -m benchmarks.compiled [NAME ...]`.
+"""Compiled, graphed and hand-written loops against their own clocks: `python -m benchmarks.compiled`.
 
-Under `tests/null_gpu/run` it takes those for a GPU, first with long kernels and then with short ones. Otherwise
-it takes those for a CPU. Where the host sets the pace, the real loop and the replay take turns.
+Under `tests/null_gpu/run` it takes those for a GPU, first with long kernels and then with short ones.
+Otherwise it takes those for a CPU. Where the host sets the pace, the real loop and the replay take turns.
 """
 
 import argparse
@@ -61,11 +61,13 @@ def main() -> int:
                 errors.append(whole_step_error(case, folder))
         line = f"{name:18}{row.mode:11}"
         if on_gpu:
-            line += f"{row.kernels:5} kernels {row.own_ms:7.1f} ms {row.time_error:+6.1%}, memory {row.memory_error:+6.1%};"
+            line += f"{row.kernels:5} kernels {row.own_ms:7.1f} ms {row.time_error:+6.1%}, "
+            line += f"memory {row.memory_error:+6.1%};"
             missed |= abs(row.time_error) > DEVICE_BOUND or abs(row.memory_error) > MEMORY
         if errors:
             own_ms, error = map(median, zip(*errors, strict=True))
-            line += f" in turns {own_ms:7.2f} ms {error:+6.1%} ({', '.join(f'{each:+.1%}' for _, each in errors)})"
+            each_set = ", ".join(f"{each:+.1%}" for _, each in errors)
+            line += f" in turns {own_ms:7.2f} ms {error:+6.1%} ({each_set})"
             missed |= abs(error) > (HOST_BOUND if on_gpu else ON_CPU)
         print(line, *(f"\n    {each[:200]}" for each in row.differences[:8]), flush=True)
         missed |= bool(row.differences)

@@ -67,7 +67,10 @@ def compiled_mlp(mode=None, **settings):
 def graphed_callable():
     model, x = _mlp()
     torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
-    graphed = torch.cuda.make_graphed_callables(model, (x,))
+    # Its own warm-up would keep its last results alive while it captures, which is no part of a step.
+    model(x).sum().backward()
+    model.zero_grad()
+    graphed = torch.cuda.make_graphed_callables(model, (x,), num_warmup_iters=0)
     return _training(model, lambda: graphed(x).sum())
 
 

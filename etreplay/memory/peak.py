@@ -47,8 +47,14 @@ def peak_beyond_inputs(program: Program, inputs: Sequence[Any]) -> int:
     if holding is not program:
         needed = plan_memory(holding, ()).peak[target]
         if needed > _HEADROOM * free_memory(target):  # A smaller device can still run the step itself.
-            holding, not_held = program, needed - plan_memory(program, ()).peak[target]
+            holding, not_held = program, held_besides(program)
     return not_held + peak_allocation(partial(generate(holding).function, inputs), target)
+
+
+def held_besides(program: Program) -> int:
+    """What the original's other memory adds to the planned peak."""
+    holding, alone = (plan_memory(each, ()).peak for each in (hold_memory(program), program))
+    return holding[program.placement.target] - alone[program.placement.target]
 
 
 def peak_allocation(run: Callable[[], Any], device: torch.device) -> int:

@@ -12,7 +12,7 @@ import torch
 
 from etreplay.core.errors import ReplayError
 from etreplay.core.text import first_line
-from etreplay.memory.peak import peak_beyond_inputs
+from etreplay.memory.peak import held_besides, peak_allocation, peak_beyond_inputs
 from etreplay.program.codegen import failed_instruction, generate
 from etreplay.program.instructions import GRAPH, ISSUE, Instruction, Storage, Var
 from etreplay.program.interpreter import Interpreter
@@ -92,8 +92,8 @@ def synchronising_ops(program: Program, inputs: Inputs, gpu: Gpu) -> dict[int, s
 
 
 class Capturer:
-    def __init__(self, device: torch.device, inputs: Inputs) -> None:
-        self.gpu, self._inputs = Gpu(device), inputs
+    def __init__(self, lowered: Program, inputs: Inputs) -> None:
+        self.gpu, self._lowered, self._inputs = Gpu(lowered.placement.target), lowered, inputs
         self._launches: list[_Launch] = []
         self.peak_bytes = 0  # Beyond the inputs. A launch allocates nothing, so it is taken while capturing.
 
@@ -123,7 +123,13 @@ class Capturer:
         self._launches += [each.function for each in launches if isinstance(each.function, _Launch)]
         program = replace(program, instructions=launches)
         self._inputs.restore()
-        self.peak_bytes = peak_beyond_inputs(program, self._inputs.tensors)
+        if program.has_recorded_graphs:  # Much of what the original held came and went within its graphs.
+            first_step = partial(generate(program).function, self._inputs.tensors)
+            self.peak_bytes = peak_allocation(first_step, program.placement.target) + held_besides(
+                self._lowered
+            )
+        else:
+            self.peak_bytes = peak_beyond_inputs(program, self._inputs.tensors)
         return program
 
     def close(self) -> None:

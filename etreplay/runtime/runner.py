@@ -104,7 +104,7 @@ class BlockRunner(Runner):
         options, program = self._options, bind_all_results(self.lowered)
         self._compiler = self._capturer = None
         if options.captures:
-            self._capturer = Capturer(program.placement.target, self.inputs)
+            self._capturer = Capturer(self.lowered, self.inputs)
             synchronising = synchronising_ops(program, self.inputs, self._capturer.gpu)
             program = replace(program, not_captured=synchronising)
         if options.compiles:

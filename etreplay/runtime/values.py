@@ -177,9 +177,7 @@ class Float64Interpreter(Interpreter):
     def _as_recorded(self, instruction: Instruction) -> list[Any]:
         variables = list(dict.fromkeys(instruction.reads))
         tensors = [
-            _narrowed(value, var, instruction.op.is_triton)
-            if isinstance(value := self.values[var], torch.Tensor)
-            else value
+            _narrowed(value, var) if isinstance(value := self.values[var], torch.Tensor) else value
             for var in variables
         ]
         narrow = Interpreter(variables, tensors)
@@ -202,9 +200,10 @@ def _needs_recorded_dtypes(instruction: Instruction) -> bool:
     return instruction.draws_random_numbers or instruction.overload is torch.ops.aten.view.dtype
 
 
-def _narrowed(tensor: torch.Tensor, var: Var, keeps_strides: bool) -> torch.Tensor:
-    """A Triton kernel has the recorded strides built in, and `to` would close the gaps between rows."""
+def _narrowed(tensor: torch.Tensor, var: Var) -> torch.Tensor:
+    """Triton and attention rely on the recorded strides, and `to` would close the gaps between rows."""
     dtype, strides = TORCH_DTYPES[var.ref.dtype], strides_of(var.ref)
+    keeps_strides = var.is_plain and var.ref.strides is not None and tensor.shape == var.ref.shape
     if not keeps_strides or (tensor.dtype == dtype and tensor.stride() == tuple(strides)):
         return tensor.to(dtype)
     return _copy(tensor.new_empty_strided(tensor.shape, strides, dtype=dtype), tensor)

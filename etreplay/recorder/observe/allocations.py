@@ -197,7 +197,7 @@ class LiveTensors:
             self._references.clear()
 
     def show_addresses(self, kineto: Path) -> None:
-        """Inductor allocates with no op, so only this tells its new tensor from an old one at that address."""
+        """Inductor allocates with no op, so only this tells its tensor from an old one at that address."""
         self.addresses = list(
             {(each.device, each.address) for each in memory_events(kineto) if each.device != "cpu"}
         )

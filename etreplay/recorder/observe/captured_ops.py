@@ -50,6 +50,7 @@ class CapturedOps:
     )  # Each event after the node that it follows.
     inputs: dict[int, Block] = field(default_factory=dict)  # By storage id.
     outputs: dict[int, Block] = field(default_factory=dict)  # What it allocated, and did not free.
+    tensors: set[int] = field(default_factory=set)  # The storage ids that its nodes show.
     integers: set[TensorRef] = field(default_factory=set)  # Views of its inputs.
 
 
@@ -158,7 +159,8 @@ class _Reader:
                 ops.outputs[self._renewed.get(id, id)] = block
 
     def _new_ids(self, tensor: int, storage: int) -> tuple[int, int]:
-        return tensor, self._renewed.get(storage, storage)
+        self._ops.tensors.add(storage := self._renewed.get(storage, storage))
+        return tensor, storage
 
     def _note_inputs(self, node: RawNode, old: dict[int, Block]) -> None:
         for ref in leaves(self._trace.inputs(node), TensorRef):
