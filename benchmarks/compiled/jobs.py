@@ -187,6 +187,13 @@ def _count_memory_from_captures() -> None:
     torch.cuda.CUDAGraph.capture_begin = counting
 
 
+def _workspace_bytes() -> int:
+    """Inductor frees cuBLAS's workspaces while it captures. Eager products make theirs again, and keep it."""
+    before = torch.cuda.memory_allocated()
+    torch._C._cuda_clearCublasWorkspaces()
+    return before - torch.cuda.memory_allocated()
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=JOBS)
@@ -207,6 +214,8 @@ if __name__ == "__main__":
         torch.cuda.reset_peak_memory_stats()
     own = {"ms": period_ms(step, TIMED_STEPS, "cuda" if on_gpu else "cpu"), "result": result}
     own["peak_bytes"] = torch.cuda.max_memory_allocated() if on_gpu else None
+    if args.name == "generation":
+        own["peak_bytes"] += _workspace_bytes()
     if args.profile:
         with torch.profiler.profile() as profiler, torch.profiler.record_function("ProfilerStep#0"):
             step()

@@ -9,8 +9,9 @@ import torch
 
 from etreplay.core.errors import DoesNotFitError
 from etreplay.core.host import free_main_memory
-from etreplay.memory.plan import hold_memory, plan_memory
+from etreplay.memory.plan import hold_memory, plan_memory, unused_bytes
 from etreplay.program.codegen import generate
+from etreplay.program.instructions import OpInfo
 from etreplay.program.model import Program
 from etreplay.program.placement import CPU
 from etreplay.torch_private.profiler import peak_cpu_allocation
@@ -47,14 +48,24 @@ def peak_beyond_inputs(program: Program, inputs: Sequence[Any]) -> int:
     if holding is not program:
         needed = plan_memory(holding, ()).peak[target]
         if needed > _HEADROOM * free_memory(target):  # A smaller device can still run the step itself.
-            holding, not_held = program, held_besides(program)
+            holding, not_held = program, needed - plan_memory(program, ()).peak[target]
     return not_held + peak_allocation(partial(generate(holding).function, inputs), target)
 
 
-def held_besides(program: Program) -> int:
-    """What the original's other memory adds to the planned peak."""
-    holding, alone = (plan_memory(each, ()).peak for each in (hold_memory(program), program))
-    return holding[program.placement.target] - alone[program.placement.target]
+class PeakByOp:
+    """For a step that cannot hold the original's other memory, since much of that came and went in graphs."""
+
+    def __init__(self, lowered: Program) -> None:
+        self._device, self._unused = lowered.placement.target, unused_bytes(lowered)
+        self._before, self.nbytes = torch.cuda.memory_allocated(self._device), 0
+        self.restart()
+
+    def after(self, op: OpInfo) -> None:
+        own = torch.cuda.max_memory_allocated(self._device) - self._before
+        self.nbytes = max(self.nbytes, own + self._unused.get(op.id, 0))
+
+    def restart(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self._device)
 
 
 def peak_allocation(run: Callable[[], Any], device: torch.device) -> int:

@@ -1,13 +1,14 @@
 """A program's tensor memory by the recorded shapes. What kernels allocate for their own use comes on top."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
-from etreplay.core.recorded import MemoryKind, TensorRef
+from etreplay.core.recorded import Allocation, MemoryKind, TensorRef
 from etreplay.operators.resolve import Operator
 from etreplay.program.instructions import Instruction, OpInfo, Storage, Var, helper
 from etreplay.program.model import Program
@@ -37,26 +38,47 @@ def counted_inputs(program: Program) -> list[Storage]:
     return [each for allocation, each in by_allocation.items() if allocation and allocation.is_permanent]
 
 
-def hold_memory(program: Program) -> Program:
-    """A program that also holds each of the original's allocations which no tensor here stands for.
+class _Unused(NamedTuple):
+    allocation: Allocation
+    nbytes: int
+    made: int  # The positions of the instructions that these follow.
+    freed: int
+
+
+def _unused(program: Program) -> Iterator[_Unused]:
+    """Each of the original's allocations which no tensor here stands for.
 
     That is what the step never touched, and what the trace shows as an input although it came or went.
     """
-    if program.allocations is None:
-        return program
     in_inputs = {each.allocation: each.nbytes for each in counted_inputs(program)}
     results = (var.storage for each in program.walk() for var in each.defines)
     own = {storage.allocation for storage in results if not storage.is_input}
-    kinds = {storage.allocation: storage.kind for storage in program.input_storages}
     position_of, last = positions_in(program.instructions), len(program.instructions) - 1
-    after: dict[int, list[Instruction]] = defaultdict(list)
-    frees: dict[int, list[Var]] = defaultdict(list)
-    for number, allocation in enumerate(program.allocations):
+    for allocation in program.allocations or ():
         nbytes = allocation.nbytes - in_inputs.get(allocation, 0)
         made = -1 if allocation.made_at is None else position_of(allocation.made_at)
         freed = last if allocation.freed_at is None else position_of(allocation.freed_at)
-        if allocation in own or nbytes <= 0 or freed <= made:
-            continue
+        if allocation not in own and nbytes > 0 and made < freed:
+            yield _Unused(allocation, nbytes, made, freed)
+
+
+def unused_bytes(program: Program) -> dict[int, int]:
+    """What `hold_memory` would add during each op, by its id."""
+    changes = [0] * (len(program.instructions) + 1)
+    for each in _unused(program):
+        changes[each.made + 1] += each.nbytes
+        changes[each.freed + 1] -= each.nbytes
+    return dict(zip((each.op.id for each in program.instructions), accumulate(changes), strict=False))
+
+
+def hold_memory(program: Program) -> Program:
+    """A program that also holds the original's other allocations, for as long as that did."""
+    if program.allocations is None:
+        return program
+    kinds = {storage.allocation: storage.kind for storage in program.input_storages}
+    after: dict[int, list[Instruction]] = defaultdict(list)
+    frees: dict[int, list[Var]] = defaultdict(list)
+    for number, (allocation, nbytes, made, freed) in enumerate(_unused(program)):
         op = BEFORE_THE_STEP if made < 0 else program.instructions[made].op
         kind = allocation.kind or kinds.get(allocation) or _kind_made_by(op)
         storage = Storage(program.placement.target, "uint8", nbytes=nbytes, allocation=allocation, kind=kind)

@@ -115,6 +115,7 @@ PINS_MEMORY = aten("pin_memory _pin_memory is_pinned")
 # They can copy between the host and a GPU.
 COPIES_INTO_FIRST = aten("copy_ _foreach_copy_")
 CASTS = aten("to type_as")  # A second tensor gives only its dtype and device.
+COPIES_FIRST = CASTS | aten("_to_copy clone contiguous")
 TRANSFERS = COPIES_INTO_FIRST | CASTS | aten("_to_copy")
 # `torch.tensor` makes its result with one of these, and then fills it with no op.
 HOLDS_NEW_DATA = aten("empty to _to_copy _pin_memory pin_memory")

@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from typing import Any
 
 import torch
 
 from etreplay.core.errors import ReplayError
 from etreplay.core.text import first_line
-from etreplay.memory.peak import held_besides, peak_allocation, peak_beyond_inputs
+from etreplay.memory.peak import PeakByOp, peak_beyond_inputs
 from etreplay.program.codegen import failed_instruction, generate
-from etreplay.program.instructions import GRAPH, ISSUE, Instruction, Storage, Var
+from etreplay.program.instructions import GRAPH, Block, Instruction, Storage
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program
 from etreplay.program.passes.frees import positions_in, with_frees
+from etreplay.runtime.fixed_addresses import at_fixed_addresses
 from etreplay.runtime.inputs import Inputs
 from etreplay.torch_private.graphs import give_back
 
@@ -113,21 +113,19 @@ class Capturer:
                 warm_up.function(self._inputs.tensors)
 
         captured = {var.storage for graph in codes for var in graph.reads}
-        results = _Results(program)
+        fixed = [each if each in codes else at_fixed_addresses(each, captured) for each in program.instructions]
+        results = _Results(program := replace(program, instructions=fixed))
         launches = [
-            replace(each, function=_Launch(self.gpu, each, program, results))
-            if each in codes
-            else _at_fixed_addresses(each, captured)
+            replace(each, function=_Launch(self.gpu, each, program, results)) if each in codes else each
             for each in program.instructions
         ]
         self._launches += [each.function for each in launches if isinstance(each.function, _Launch)]
         program = replace(program, instructions=launches)
         self._inputs.restore()
-        if program.has_recorded_graphs:  # Much of what the original held came and went within its graphs.
-            first_step = partial(generate(program).function, self._inputs.tensors)
-            self.peak_bytes = peak_allocation(first_step, program.placement.target) + held_besides(
-                self._lowered
-            )
+        if program.has_recorded_graphs:
+            results.peak = PeakByOp(self._lowered)
+            generate(program, results.follower(program)).function(self._inputs.tensors)
+            self.peak_bytes = results.peak.nbytes
         else:
             self.peak_bytes = peak_beyond_inputs(program, self._inputs.tensors)
         return program
@@ -145,6 +143,7 @@ class _Results:
     """
 
     def __init__(self, program: Program) -> None:
+        self.peak: PeakByOp | None = None
         self._owned: dict[Storage, torch.UntypedStorage] = {}
         self._flat = [each for each in program.walk() if not each.body]
         self._positions = {each: at for at, each in enumerate(self._flat)}
@@ -165,17 +164,28 @@ class _Results:
             if var.storage in self._ends and var.storage not in given and not var.storage.is_input:
                 self._owned[var.storage] = tensor.untyped_storage()
 
-    def releaser(self, graph: Instruction) -> Callable[[], None]:
-        """To call as its capture begins, and after each instruction."""
-        assert graph.body is not None
-        done = count(self._positions[next(each for each in graph.body.walk() if not each.body)] - 1)
+    def follower(self, block: Block) -> Callable[[], None]:
+        """To call as the block's first run begins, and after each of its instructions."""
+        first = next(each for each in block.walk() if not each.body)
+        lasts = map(_last_of, block.instructions)
+        done = iter(
+            [(self._positions[first] - 1, None), *((self._positions[each], each.op) for each in lasts)]
+        )
 
-        def release() -> None:
-            position = next(done)
+        def follow() -> None:
+            position, op = next(done)
+            if self.peak and op:
+                self.peak.after(op)
             for storage in [each for each in self._owned if self._ends[each] <= position]:
                 give_back(self._owned.pop(storage))
+            if self.peak:
+                self.peak.restart()
 
-        return release
+        return follow
+
+
+def _last_of(instruction: Instruction) -> Instruction:
+    return _last_of(instruction.body.instructions[-1]) if instruction.body else instruction
 
 
 class _Launch:
@@ -184,7 +194,7 @@ class _Launch:
     def __init__(self, gpu: Gpu, graph: Instruction, program: Program, results: _Results) -> None:
         assert graph.body is not None
         self._gpu, self._graph, self._program, self._results = gpu, graph, program, results
-        self._code = generate(graph.body, results.releaser(graph))
+        self._code = generate(graph.body, results.follower(graph.body))
         self._launch: Callable[[], None] | None = None
         self.outputs: list[Any] = []  # They keep the graphs' memory alive.
 
@@ -209,24 +219,3 @@ class _Launch:
                 f"{what}{self._program.describe(op)} could not be captured in a CUDA graph: "
                 f"{first_line(cause)}. Leave the op out with --skip, or use a mode without graphs."
             ) from cause
-
-
-def _at_fixed_addresses(instruction: Instruction, captured: set[Storage]) -> Instruction:
-    """What an op outside allocates, and a graph reads, is copied to where it was during the capture."""
-    moving = captured - {var.storage for var in instruction.reads}
-    if instruction.role == ISSUE or not any(var.storage in moving for var in instruction.defines):
-        return instruction
-    targets = instruction.results[0] if len(instruction.results) == 1 else instruction.results
-    fixed: dict[Var, torch.Tensor] = {}
-
-    def fix(target: Any, value: Any) -> Any:
-        if type(target) is list and value is not None:
-            return [fix(*pair) for pair in zip(target, value, strict=True)]
-        if type(target) is not Var or target.storage not in moving:
-            return value
-        return fixed[target].copy_(value) if target in fixed else fixed.setdefault(target, value)
-
-    def at_fixed_address(*args: Any, **kwargs: Any) -> Any:
-        return fix(targets, instruction.function(*args, **kwargs))
-
-    return replace(instruction, function=at_fixed_address, overload=None)

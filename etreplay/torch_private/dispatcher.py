@@ -12,6 +12,7 @@ from etreplay.core.recorded import Parameter
 
 Overload = torch._ops.OpOverload
 _UNNAMED_WRITE = re.compile(r"\(\$(\d+)! -> \)")  # torch prints `Tensor!` so, but cannot read that back.
+_TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")  # An `out=` tensor says all of these.
 # The public names first.
 _HOMES = {
     "torch": torch,
@@ -113,6 +114,29 @@ def builtin(overload: Overload) -> Callable[..., Any]:
     """The overload without its Python wrapper."""
     # In newer releases `_op` of a custom op is a shortcut that profilers miss.
     return getattr(overload, "_cpp_dispatch_handle", overload._op)
+
+
+def writing_into(overload: Overload) -> Callable[..., Any] | None:
+    """Its `out=` form, which takes that tensor first. None where it would copy or resize the result."""
+
+    def given(each: Overload) -> list[tuple[str, str]]:
+        parameters = signature_of(each).parameters
+        return [(p.name, p.type) for p in parameters if not (p.is_out or p.name in _TENSOR_OPTIONS)]
+
+    for form in overloads_of(overload._schema.name).values():
+        parameters = signature_of(form).parameters
+        outs = [each.name for each in parameters if each.is_out]
+        is_direct = (
+            torch.Tag.generated not in form.tags and torch.Tag.dynamic_output_shape not in overload.tags
+        )
+        if len(outs) == 1 and is_direct and given(form) == given(overload):
+            break
+    else:
+        return None
+    call, names = builtin(form), {each.name for each in parameters}
+    return lambda result, *args, **kwargs: call(
+        *args, **{name: value for name, value in kwargs.items() if name in names}, **{outs[0]: result}
+    )
 
 
 def bindings(name: str) -> Iterator[Callable[..., Any]]:

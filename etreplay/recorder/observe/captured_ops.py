@@ -91,7 +91,6 @@ class CaptureObserver:
     @contextmanager
     def _observed(self) -> Iterator[None]:
         graph, device, calls = graphs.GrowingGraph(), torch.cuda.current_device(), CallNotes()
-        first_event = graphs.allocator_events(device)
 
         def sample(has_ended: bool) -> None:
             with suppress(RuntimeError):  # The program has spoilt its capture, and will hear of that.
@@ -105,6 +104,7 @@ class CaptureObserver:
             with calls.open(), tracing(path, False, calls.padding, custom_ops_observable()):
                 shown = show_blocks(before := graphs.active_blocks())
                 with graphs.allocator_history(device) as events:
+                    first_event = graphs.allocator_events(device)
                     with self._sites.following(), calls.launches(), graphs.around_ops(sample):
                         yield
                     sample(has_ended=False)
