@@ -13,7 +13,7 @@ from etreplay.core.errors import ReplayError
 from etreplay.core.text import first_line
 from etreplay.memory.peak import PeakByOp, peak_beyond_inputs
 from etreplay.program.codegen import failed_instruction, generate
-from etreplay.program.instructions import GRAPH, Block, Instruction, Storage
+from etreplay.program.instructions import GRAPH, VIEW, Block, Instruction, Storage
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program
 from etreplay.program.passes.frees import positions_in, with_frees
@@ -38,9 +38,8 @@ class Gpu:
         """NCCL cannot destroy a communicator while a graph holds one of its calls, and waits for ever."""
         while self._graphs:
             self._graphs.pop().reset()
-        self._pool = (
-            torch.cuda.graph_pool_handle()
-        )  # The allocator gives the old one up with its last tensor.
+        # The allocator gives the old one up with its last tensor.
+        self._pool = torch.cuda.graph_pool_handle()
         torch.cuda.empty_cache()
 
     @contextmanager
@@ -168,9 +167,8 @@ class _Results:
         """To call as the block's first run begins, and after each of its instructions."""
         first = next(each for each in block.walk() if not each.body)
         lasts = map(_last_of, block.instructions)
-        done = iter(
-            [(self._positions[first] - 1, None), *((self._positions[each], each.op) for each in lasts)]
-        )
+        ends = [(self._positions[each], None if each.role == VIEW else each.op) for each in lasts]
+        done = iter([(self._positions[first] - 1, None), *ends])
 
         def follow() -> None:
             position, op = next(done)

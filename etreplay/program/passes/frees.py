@@ -83,6 +83,7 @@ def _delayed(instructions: Sequence[Instruction]) -> list[Instruction]:
 
 def positions_in(instructions: Sequence[Instruction]) -> Callable[[int], int]:
     """Gives the position of the last instruction that had begun by a place in the original; -1 for none."""
-    # By count, since a mode may have moved a few of them.
-    ids = sorted(each.op.id for each in instructions)
-    return lambda place: bisect_right(ids, place) - 1
+    # By count, since a mode may have moved a few of them. Views are made anew wherever they are read.
+    positions = [-1, *(at for at, each in enumerate(instructions) if each.role != VIEW)]
+    ids = sorted(instructions[at].op.id for at in positions[1:])
+    return lambda place: positions[bisect_right(ids, place)]
