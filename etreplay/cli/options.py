@@ -58,7 +58,7 @@ def add_selection_arguments(parser: argparse.ArgumentParser, kernels: bool = Tru
         add(
             "--trust-kernels",
             action="store_true",
-            help="run the trace's Triton sources, which are Python code",
+            help="run Triton sources that your own recorder did not sign; they are Python code",
         )
     add(
         "--device", help="cpu, cuda or cuda:N (default: a GPU for a CUDA trace if there is one, else the CPU)"
@@ -78,8 +78,8 @@ def add_timing_arguments(parser: argparse.ArgumentParser, collectives: bool = Tr
     add(
         "--mode",
         default=Options.mode,
-        help=f"{', '.join(MODES)}, or several with commas (default: {Options.mode}; `run` takes the "
-        "original's after `record --uncompiled`)",
+        help=f"{', '.join(MODES)}, or several with commas (default: {Options.mode}; `run` takes that "
+        "of a recorded script)",
     )
     add("--iters", metavar="N", type=int, help=f"timed steps, or samples in `ops` (default: {Options.iters})")
     add("--warmup", metavar="N", type=int, help=f"untimed steps first (default: {Options.warmup})")

@@ -40,7 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--stop", action="store_true", help="end the script, on all ranks, once the recording is written")
     add(
-        "--uncompiled", action="store_true", help="time the script as it is, but trace with torch.compile off"
+        "--uncompiled",
+        action="store_true",
+        help="time the script as it is, but trace with torch.compile off, to try other modes on its ops",
     )
     add("--save-data", action="store_true", help="save data too: exact indices, integer and boolean tensors")
     add("script", metavar="-- COMMAND...", nargs=argparse.REMAINDER, help="python train.py, or torchrun ...")

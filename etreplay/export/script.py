@@ -36,6 +36,7 @@ from etreplay.program.passes import MODES, run_passes
 from etreplay.runtime.machine import configured
 from etreplay.runtime.network import backend_for
 from etreplay.torch_private import dispatcher
+from etreplay.torch_private.triton import TritonKernel
 from etreplay.trace.model import Trace
 
 _HEAD = '''"""One recorded PyTorch step as a benchmark. It needs only torch, and makes up its own inputs.
@@ -194,6 +195,9 @@ class _Rank:
             return f"network.issuer({_bare(value.collective)!a}, {value.ends_batch})[0]"
         if isinstance(value, library.Streams):
             return f"{copies.function(library.Streams)}(device, {value.count})"
+        if isinstance(value, TritonKernel):
+            arguments = value.__name__, value.source, value.tuned
+            return f"{copies.module(TritonKernel.__module__)}.TritonKernel{arguments!a}"
         if getattr(value, "__module__", None) == library.__name__:
             return copies.function(value)
         switched = value if isinstance(value, switches.Switched) else None

@@ -133,9 +133,8 @@ def _bounds(trace: Trace, graph: Graph) -> Callable[[Node], bool] | None:
 def missing_from_profile(trace: Trace, graph: Graph, labels: list[Node]) -> list[Missing]:
     """`labels` has the step's nodes that are not replayed themselves, but whose children may be."""
     in_step = _step_test(graph, set(labels))
-    is_seen = (
-        trace.recording and trace.baseline and trace.baseline.launches
-    )  # Each kernel has a node or a row.
+    # In a GPU recording, each kernel has a node or else a row of its own.
+    is_seen = trace.recording and trace.baseline and trace.baseline.launches
     fused = [] if is_seen else _fused_code(labels)
     return _launches(trace, graph, in_step) + _untraced_ops(trace, in_step) + fused
 

@@ -76,9 +76,9 @@ def kernel_rows(graph: Graph, skipped: Collection[int] | None = None) -> list[Ke
 
 
 def _kernel_row(rank: int, name: str, launches: dict[Kernel, _Work]) -> KernelRow:
-    launched_by = launches[max(launches, key=lambda kernel: kernel.duration_us)].name
-    row = KernelRow(rank, name, launched_by, len(launches), sum(kernel.duration_us for kernel in launches))
-    if launched_by in (name, excerpt(name)):
+    longest = launches[max(launches, key=lambda kernel: kernel.duration_us)]
+    row = KernelRow(rank, name, longest.name, len(launches), sum(kernel.duration_us for kernel in launches))
+    if longest.op is None and longest.name in (name, excerpt(name)):
         row.launched_by = ""
     # A kernel that transposes an op's input, or reduces its result, has no share in its FLOPs.
     if all(2 * kernel.duration_us > (work.timing.device_us or inf) for kernel, work in launches.items()):

@@ -34,8 +34,10 @@ def original(trace: Trace, graph: Graph) -> Original:
         found.threads = saved["threads"] if type(saved.get("threads")) is int else None
         if trace.recording.step_ms and graph.subgraph is None:
             found.step_ms, found.steps = median(trace.recording.step_ms), len(trace.recording.step_ms)
-            if cycle := trace.recording.cycle:
+            if (cycle := trace.recording.cycle) and trace.share_like_traced == 1:
                 found.step_ms, found.cycle_steps = found.step_ms + cycle.extra_ms, cycle.steps
+            elif cycle and trace.share_like_traced < 0.5:
+                found.step_ms += cycle.steps * cycle.extra_ms
             found.waited = trace.recording.waited
             found.source, found.page_faults = "unprofiled", trace.recording.page_faults
     return found

@@ -112,7 +112,9 @@ class Capturer:
                 warm_up.function(self._inputs.tensors)
 
         captured = {var.storage for graph in codes for var in graph.reads}
-        fixed = [each if each in codes else at_fixed_addresses(each, captured) for each in program.instructions]
+        fixed = [
+            each if each in codes else at_fixed_addresses(each, captured) for each in program.instructions
+        ]
         results = _Results(program := replace(program, instructions=fixed))
         launches = [
             replace(each, function=_Launch(self.gpu, each, program, results)) if each in codes else each

@@ -15,15 +15,15 @@ class TritonKernel:
 
     def __init__(self, name: str, source: str, tuned: dict[str, dict[str, int]] | None) -> None:
         """`tuned` has, by the name of a GPU, the configuration that tuning chose on it. A copy has none."""
-        self.name, self.source, self._tuned = name, source, tuned
+        self.__name__, self.source, self.tuned = name, source, tuned
         self._run: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any) -> None:
         if self._run is None:
             if any(isinstance(each, FakeTensor) for each in args):
                 return
-            self._run = self._load_copy() if self._tuned is None else self._load(self._tuned).run
-        if self._tuned is None:
+            self._run = self._load_copy() if self.tuned is None else self._load(self.tuned).run
+        if self.tuned is None:
             self._run(*args)
         else:
             self._run(*args, stream=torch._C._cuda_getCurrentRawStream(torch.cuda.current_device()))
@@ -44,7 +44,7 @@ class TritonKernel:
 
         config = tuned.get(torch.cuda.get_device_name())
         # Modules are cached by their text, and the recorded model may be using this one in the same process.
-        autotuner = getattr(PyCodeCache.load(f"{self.source}\n# etreplay: {config}\n"), self.name)
+        autotuner = getattr(PyCodeCache.load(f"{self.source}\n# etreplay: {config}\n"), self.__name__)
         if autotuner.launchers:
             return autotuner
         # The file describes the GPU that it was generated for, which need not be this one.

@@ -327,6 +327,17 @@ class Trace:
         return any(node.attr("graph") for node in self.nodes)
 
     @property
+    def share_like_traced(self) -> float:
+        """Of the steps profiled around a loop's slow one, those that ran the trace's ops.
+
+        It is below 1 if that step does other work, as a prefill does, and below half if it was traced.
+        """
+        cycle, baseline = self.recording and self.recording.cycle, self.baseline
+        if not (cycle and cycle.is_profiled and baseline and baseline.events.steps):
+            return 1.0
+        return min(baseline.steps / len(baseline.events.steps), 1.0)
+
+    @property
     def timed_mode(self) -> str | None:
         """The mode that the original was timed in, if its ops were traced in another."""
         recorded = self.recording.timed_mode if self.recording else None

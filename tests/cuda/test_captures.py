@@ -47,7 +47,9 @@ def test_a_script_is_unharmed(tmp_path, how):
     (script := tmp_path / "train.py").write_text(SCRIPT)
     command = Command("-m", "etreplay", "record", "-o", tmp_path / "t", "--", sys.executable, script, how)
     assert (command.finish().status, command.stdout) == (0, "unharmed\n"), command.stderr
-    assert ("short_recording" in codes(etreplay.replay(tmp_path / "t", dry_run=True))) == (how != "callables")
+    result = etreplay.replay(tmp_path / "t", dry_run=True)
+    assert "short_recording" not in codes(result) and result.coverage.skipped == []
+    assert result.plan["graphs"] == (2 if how == "callables" else 1)
 
 
 def traced_ops(folder):

@@ -166,7 +166,23 @@ def test_a_wait_in_every_fourth_step_counts_for_a_fourth(tmp_path, compute, phas
 @pytest.mark.parametrize("steps", [15, 36])
 def test_slow_steps_that_the_replay_lacks_are_named(tmp_path, compute, steps):
     trace = recorded(lambda number: [compute() for _ in range(1 + (number % 6 == 5))], tmp_path, steps=steps)
-    assert "uneven_steps" in codes(replay_in_process(trace, iters=1, warmup=0))
+    result = replay_in_process(trace, iters=1, warmup=0)
+    assert "uneven_steps" in codes(result)
+    assert result.original.step_ms == pytest.approx(result.whole_step.median_ms, abs=KERNEL_MS / 4)
+
+
+@known_times
+@pytest.mark.parametrize("phase, kernels", [(0, 24), (2, 4)])  # In the first, the traced step is a prefill.
+def test_prefills_and_decodes_are_no_part_of_each_others_time(tmp_path, compute, phase, kernels):
+    values = torch.ones(8, device="cuda")
+
+    def step(number):
+        return compute() if number % 5 != phase else [values.neg().sum().item() for _ in range(8)]
+
+    result = replay_in_process(recorded(step, tmp_path, steps=45), iters=2, warmup=0)
+    assert "uneven_steps" in codes(result)
+    for time_ms in (result.original.step_ms, result.whole_step.median_ms):
+        assert time_ms == pytest.approx(kernels * KERNEL_MS, rel=0.05)
 
 
 def test_a_wait_of_unknown_frequency_is_named(tmp_path, compute):

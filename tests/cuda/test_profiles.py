@@ -97,10 +97,12 @@ def test_verify_compares_names_and_grids(trace, change, capfd):
     assert main([str(trace), "--verify", "--iters", "1"]) == 3
 
 
-def test_verify_finds_a_kernel_that_no_op_launched(tmp_path):
+def test_verify_finds_a_kernel_that_no_op_launched_unless_it_is_held(tmp_path):
     values = torch.randn(8, device="cuda")
-    trace = recorded(lambda: (values.sin(), torch.cuda._sleep(1000)), tmp_path)
-    [mismatch] = etreplay.replay(trace, iters=1, verify=True).verification.mismatches
+    trace = recorded(lambda: (values.sin(), values.cos(), torch.cuda._sleep(1000)), tmp_path)
+    held = etreplay.replay(trace, iters=1, verify=True)
+    assert held.verification.mismatches == [] and "spin_kernel" in held.coverage.skipped[0].name
+    [mismatch] = etreplay.replay(trace, iters=1, verify=True, skip="aten::sin").verification.mismatches
     assert "spin_kernel" in mismatch.recorded
 
 

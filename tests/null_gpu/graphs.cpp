@@ -97,6 +97,7 @@ API cudaGraphLaunch(Graph* graph, Stream* stream) {
   ProfiledCall profiled(ApiCall::GRAPH_LAUNCH);
   pay_for_launch(stream);
   LOCKED;
+  forget_uploads();
   TaskRef start = append(stream, std::make_shared<Task>()), end = std::make_shared<Task>();
   for (const TaskRef& captured : graph->tasks) {
     auto task = std::make_shared<Task>(*captured);

@@ -18,7 +18,7 @@ from torch.nn import functional
 import etreplay
 from etreplay.cli.main import main
 from etreplay.core.recorded import TensorRef, leaves, map_leaves, strides_of
-from etreplay.recorder.scrubbed_files import scrub_source
+from etreplay.recorder.scrubbed_files import scrubbed_source
 from etreplay.trace.job import open_job
 from etreplay.trace.model import Node
 from etreplay.transforms.scrub import scrub
@@ -247,10 +247,9 @@ def test_compiled_code_keeps_no_token_of_this_step_or_an_earlier_one(tmp_path):
 
 @pytest.mark.parametrize("folder", ["m\u00fcller", "lr=0.1", "o'brien (old)"])
 def test_any_folder_is_left_out_of_a_path(tmp_path, folder):
-    path, source = tmp_path / folder / "cache" / "kernel.py", tmp_path / "source.py"
-    source.write_text(f"# {path}:12 has a / b\nname = {json.dumps(str(path))}\n")
-    scrub_source(source)
-    assert source.read_text() == '# kernel.py:12 has a / b\nname = "kernel.py"\n'
+    path = tmp_path / folder / "cache" / "kernel.py"
+    source = f"# {path}:12 has a / b\nname = {json.dumps(str(path))}\n"
+    assert scrubbed_source(source.encode()) == b'# kernel.py:12 has a / b\nname = "kernel.py"\n'
 
 
 def test_an_integer_that_is_a_size_stays_exact(tmp_path):

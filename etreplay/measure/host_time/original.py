@@ -46,7 +46,10 @@ def gap_notices(trace: Trace, graph: Graph) -> list[Notice]:
         )
         notices.append(Notice("python_traced", message))
     if cause := _unevenness(trace, graph):
-        notices.append(Notice("uneven_steps", f"{cause} The replay is of the original's usual step."))
+        which = "the original's usual step"
+        if trace.share_like_traced < 0.5:
+            which = "that step; for a usual one, record with --warmup one higher"
+        notices.append(Notice("uneven_steps", f"{cause} The replay is of {which}."))
     return notices
 
 
@@ -60,9 +63,7 @@ def _unevenness(trace: Trace, graph: Graph) -> str | None:
     if recording and (cycle := recording.cycle):
         if len(kinds) > 1:
             return None
-        cause = (
-            "It makes no other wait, so it does other work" if cycle.is_profiled else "It was not profiled"
-        )
+        cause = "It does other work" if cycle.is_profiled else "It was not profiled"
         return (
             f"One step in {cycle.steps} is slower, which adds {cycle.extra_ms:.3g} ms to the mean. {cause}."
         )
@@ -120,7 +121,7 @@ def original_steps(trace: Trace, graph: Graph) -> OriginalSteps:
     ranked = sorted(counts, key=lambda pattern: (-counts[pattern], len(pattern)))
     has_cycle = bool(trace.recording and trace.recording.cycle and trace.recording.cycle.is_profiled)
     kinds = []
-    for pattern in ranked[: 2 if has_cycle else 1]:
+    for pattern in ranked[: 2 if has_cycle and trace.share_like_traced == 1 else 1]:
         alike = [each for each, own in zip(samples, patterns, strict=True) if own == pattern]
         # The first step cannot show a wait for an event that is older than the profile.
         has_events = any(scope == "event" for _, scope in pattern)

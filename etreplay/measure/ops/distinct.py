@@ -151,7 +151,8 @@ class SingleOps:
         return trial
 
     def _tried(self, original: Op) -> Trial:
-        graph = replace(self._graph, ops=[_alone(original)], final_waits=[], missing=[], warnings=[])
+        ops = [_alone(original)]
+        graph = replace(self._graph, ops=ops, final_waits=[], missing=[], warnings=[], memory=None)
         take_state = partial(self._take_saved_state, original)
         return find_working_program(graph, self._placement, self._options, None, adjust_inputs=take_state)
 
