@@ -12,6 +12,7 @@ from etreplay.results.explanation import Explanation
 
 BENCHMARK = "ops"  # What `settings["benchmark"]` is in the result of `etreplay ops`.
 HELD_BY_REQUEST = "--hold names it"
+NEEDS_GPU = "it is a Triton kernel, which needs a GPU"
 HELD_ALONE = "the other ranks are not replayed"  # Why a lone rank's collectives count as skipped.
 
 Scalar = bool | int | float | str | None

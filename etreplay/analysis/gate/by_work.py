@@ -1,6 +1,6 @@
 """The gate that needs no clock: a verdict on what a new step does against what the base did."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from etreplay.analysis.diff.work import Cause, Figure, FigureName, grown_unknowns, is_same_work, work_figures
@@ -16,7 +16,8 @@ from etreplay.analysis.stats import Gate, Verdict, threshold_text
 from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
 from etreplay.core.text import first_few
-from etreplay.results.model import Result, is_operator_benchmark, lost_ops
+from etreplay.core.trust import UNTRUSTED
+from etreplay.results.model import NEEDS_GPU, Result, is_operator_benchmark, lost_ops
 
 FIGURE_TITLES: dict[FigureName, str] = {
     "flops": "FLOPs",
@@ -75,6 +76,7 @@ def compare_work(base: Result, new: Result, gate: Gate, sources: tuple[str, str]
             raise InputError(f"{source} {what}. Save a step with: etreplay TRACE --dry-run --json FILE")
         if len(result.ops) < result.coverage.ops:
             raise InputError(f"{source} is damaged: it lists only some of its ops. Save it again.")
+    base, new = _with_kernels(base), _with_kernels(new)
     figures, warnings = work_figures(base, new), [*other_shapes(base, new)]
     if len({(each.memory.lower_bound, each.trace.inferred_dataflow) for each in (base, new)}) > 1:
         figures.pop("peak_bytes", None)
@@ -107,6 +109,16 @@ def compare_work(base: Result, new: Result, gate: Gate, sources: tuple[str, str]
         differences=[row for row in setup_differences(base, new) if row.name in _CHOOSES_THE_WORK],
         warnings=warnings,
     )
+
+
+def _with_kernels(result: Result) -> Result:
+    """A Triton kernel's work is counted from its source, whether or not that may be run here."""
+    coverage = result.coverage
+    counted = {(s.rank, s.node) for s in coverage.skipped if s.reason.startswith((UNTRUSTED, NEEDS_GPU))}
+    skipped = [each for each in coverage.skipped if (each.rank, each.node) not in counted]
+    ops = [replace(op, status="replayed") if (op.rank, op.node) in counted else op for op in result.ops]
+    coverage = replace(coverage, skipped=skipped, replayed=coverage.ops - len(skipped))
+    return replace(result, ops=ops, coverage=coverage)
 
 
 def threshold_of(name: FigureName, gate: Gate) -> float:

@@ -14,6 +14,7 @@ from etreplay.program.instructions import CALL, Instruction, Var
 from etreplay.program.lowering.arguments import UnusableError, check_dtypes
 from etreplay.program.lowering.builder import Builder, Fixes, note_range
 from etreplay.program.lowering.contents import UNKNOWN, Contents, covers_storage
+from etreplay.results.model import NEEDS_GPU
 from etreplay.torch_private.triton import TritonKernel
 
 
@@ -79,7 +80,7 @@ class TritonCalls:
         if problem := op.operator.problem or self._fixes.failed.get(op.id):
             return problem
         on_gpu = self._builder.placement.target.type == "cuda"
-        return None if on_gpu else "it is a Triton kernel, which needs a GPU"
+        return None if on_gpu else NEEDS_GPU
 
     def _argument(self, op: Op, value: Any, domain: Between | None) -> Any:
         if type(value) is not Value:
