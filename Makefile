@@ -24,7 +24,7 @@ test: install
 test-cuda: install-cuda
 	$(NULL_GPU) -m pytest -n 2 --dist loadfile -m 'not real_values' tests/cuda tests/null_gpu
 	$(NULL_GPU) -m benchmarks.gpu_check --out out/null-gpu-check --seconds 1500 \
-		--part first/sample values/packed eager/pinned_loader eager/ddp
+		--part first/sample values/packed eager/pinned_loader eager/ddp compiled/captured_step
 
 lint: install
 	$(BIN)/ruff check .
@@ -45,6 +45,7 @@ bench: install
 
 bench-cuda: install-cuda
 	$(NULL_GPU) -m benchmarks.loops
+	$(NULL_GPU) -m benchmarks.compiled
 	NULL_GPU_KERNEL_US=5000 $(NULL_GPU) -m benchmarks.gpu_check --out out/null-gpu --part eager
 	$(NULL_GPU) -m benchmarks.overhead cuda
 	$(NULL_GPU) -m benchmarks.fidelity kernels

@@ -12,6 +12,7 @@ BENCHMARKS = (
     "fidelity threads",
     "speed_ups pt2",
     "recorded",
+    "compiled",
     "modules coverage",
     "modules step_times",
     "overhead",

@@ -17,9 +17,9 @@ def replay(step, folder, **options):
     return etreplay.replay(observe(step, folder), **{"iters": 1, "warmup": 0, "verify": True} | options)
 
 
-def recorded(step, folder):
+def recorded(step, folder, **plan):
     """With etreplay's own recorder."""
-    with etreplay.record(folder, warmup=2, iters=1, profiled=2) as recorder:
+    with etreplay.record(folder, warmup=2, iters=1, profiled=2, **plan) as recorder:
         while not recorder.done:
             step()
             recorder.step()

@@ -14,10 +14,10 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.compiled import jobs
-from benchmarks.compiled.measure import measure, record
+from benchmarks.compiled.measure import MEMORY, measure, record
 from benchmarks.side_by_side import Case, Conditions, whole_step_error
 
-DEVICE_BOUND, HOST_BOUND, ON_CPU, MEMORY = 0.03, 0.10, 0.05, 0.03
+DEVICE_BOUND, HOST_BOUND, ON_CPU = 0.03, 0.10, 0.05
 LONG_KERNEL_US = 500
 
 

@@ -11,6 +11,7 @@ from benchmarks.compiled import jobs
 from benchmarks.gpu_check.profiles import last_step
 from benchmarks.loops.measure import TORCHRUN
 
+MEMORY = 0.03  # The most by which the peak may differ.
 Python = Callable[..., str]  # Runs it with these arguments, and returns what it printed.
 
 

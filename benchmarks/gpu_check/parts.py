@@ -7,10 +7,13 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from benchmarks.compiled.jobs import ON_GPU as COMPILED
+from benchmarks.compiled.measure import MEMORY, measure
 from benchmarks.gpu_check import profiles, train
 from benchmarks.gpu_check.machine import Machine
 from benchmarks.gpu_check.workspace import ROOT, NotPassedError, Workspace
@@ -20,7 +23,7 @@ from benchmarks.own_clock import printed_ms
 OTHER_MODES = ("cuda-graph", "pt2", "pt2-cuda-graph")
 # One loop that never waits, one that waits in every step, and one that loads.
 TIMED_FIRST = ("bf16_flash", "fp16_scaler", "pinned_loader")
-CHECKED = ("--strict", "--verify", "--trust-kernels")
+CHECKED = ("--strict", "--verify")
 # For the files of tests that need more than one CUDA device: what this machine lacks for each, if anything.
 NEEDS: dict[str, Callable[[Machine], str | None]] = {
     "values": lambda machine: "a GPU that computes" if machine.is_null else None,
@@ -58,6 +61,7 @@ def all_parts() -> list[Part]:
             for model in train.MODELS
             if model not in TIMED_FIRST
         ),
+        *(Part(f"compiled/{job}", partial(compiled, job), timed=True) for job in COMPILED),
         *(Part(f"modes/{model}", partial(other_modes, model)) for model in train.MODELS),
         *sorted(testing, key=lambda part: part.lacks is not None),
     ]
@@ -115,6 +119,22 @@ def eager(model: str, space: Workspace) -> str:
         _check_op_times(result, launches, machine.kernel_us)
     is_alone = model in train.DISTRIBUTED and machine.gpus == 1
     return f"{line} (one rank, so nothing was sent)" if is_alone else line
+
+
+def compiled(job: str, space: Workspace) -> str:
+    """With no flag: the same kernels, values that verify, an unchanged script, and its time and memory."""
+    machine = space.machine
+    row = measure(job, space.folder / f"{job}-compiled", space.python, machine.gpus)
+    if row.differences or not row.kernels:
+        raise NotPassedError(
+            f"{len(row.differences)} difference(s) in {row.kernels} launches: {row.differences[:2]}"
+        )
+    line = f"{row.kernels} launches as recorded, {row.mode}; memory {row.memory_error:+.1%}"
+    if machine.tolerance:
+        line += f"; own clock {row.own_ms:.2f} ms, replayed {row.time_error:+.2%}"
+    if abs(row.memory_error) > MEMORY or abs(row.time_error) > (machine.tolerance or inf):
+        raise NotPassedError(f"{line}, which is too far off")
+    return line
 
 
 def other_modes(model: str, space: Workspace) -> str:

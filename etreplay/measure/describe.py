@@ -23,6 +23,7 @@ from etreplay.program.lowering.lower import lower
 from etreplay.program.model import Program
 from etreplay.program.placement import Placement
 from etreplay.results.model import (
+    WITHHELD,
     CollectiveRow,
     Coverage,
     InputCounts,
@@ -66,7 +67,7 @@ def describe(trace: Trace, trial: Trial, options: Options, peers: Peers) -> Resu
             row.status = "skipped"
         elif row.node in program.substituted:
             row.status = "substituted"
-    _add_memory_estimate(result, program)
+    _add_memory_estimate(result, trial)
     result.ops += missing_rows(graph)
     result.warnings += [*trace.warnings, *graph.warnings, *program.warnings, *peers.notices(graph)]
     result.warnings += setting_notices(trace, options, program.placement)
@@ -99,7 +100,11 @@ def coverage(graph: Graph, program: Program) -> Coverage:
     return replace(found, outside=dict(graph.outside), skipped_kernels=kernel_rows(graph, reasons))
 
 
-def _add_memory_estimate(result: Result, program: Program) -> None:
+def _add_memory_estimate(result: Result, trial: Trial) -> None:
+    """A gate judges it, so it must not depend on trust or on having a GPU."""
+    program = trial.program
+    if any(reason.startswith(WITHHELD) for reason in program.skipped.values()):
+        program = lower(trial.graph, program.placement, replace(trial.fixes, is_for_counting=True))
     result.memory = estimate_memory(program, result.ops)
     result.memory.lower_bound &= not result.trace.inferred_dataflow  # A wrong guess can raise it too.
 

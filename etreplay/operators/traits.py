@@ -356,3 +356,7 @@ def base_name(name: str) -> str:
 
 def is_custom(operator: str) -> bool:
     return operator.partition("::")[0] not in _TORCHS_NAMESPACES
+
+
+# The endings of the parameters in which flex attention's kernels get each row's blocks to visit.
+BLOCK_COUNTS, BLOCK_LISTS = "_NUM_BLKS", "_IDX"

@@ -58,9 +58,8 @@ class Draft:
     def __init__(self, folder: Path, rank: int, world_size: int) -> None:
         self.folder, self.rank, self.world_size = folder, rank, world_size
         self._pid = os.getpid()
-        self._scratch = scratch = (
-            folder / f".draft-rank{rank}-{self._pid}"
-        )  # A helper process has its parent's rank.
+        # A helper process has its parent's rank.
+        self._scratch = scratch = folder / f".draft-rank{rank}-{self._pid}"
         self._kept_trace = scratch / "kept-trace.draft"
         self.kineto, self.trace = scratch / "profile.draft", scratch / "trace.draft"
         self.raw_trace, self.traced_kineto = scratch / "raw.json", scratch / "traced-profile.draft"

@@ -84,9 +84,8 @@ class Phases:
     def _warm_up(self) -> Iterator[Step]:
         first, warmup = self._number, self._plan.warmup
         if not self._early_trace:
-            yield from self._repeat(
-                min(warmup, 1), nullcontext
-            )  # It may be the first to use a GPU or a stream.
+            # This step may be the first to use a GPU or a stream.
+            yield from self._repeat(min(warmup, 1), nullcontext)
             yield from self._repeat(warmup - 1, self._clocked)
             return
         yield from self._repeat(int(self._rest_first), nullcontext)

@@ -8,11 +8,13 @@ from typing import Literal, TypedDict
 
 from etreplay.core.notice import Notice
 from etreplay.core.recorded import describe_site
+from etreplay.core.trust import UNTRUSTED
 from etreplay.results.explanation import Explanation
 
 BENCHMARK = "ops"  # What `settings["benchmark"]` is in the result of `etreplay ops`.
 HELD_BY_REQUEST = "--hold names it"
 NEEDS_GPU = "it is a Triton kernel, which needs a GPU"
+WITHHELD = UNTRUSTED, NEEDS_GPU  # How the reasons begin for a kernel that would run elsewhere.
 HELD_ALONE = "the other ranks are not replayed"  # Why a lone rank's collectives count as skipped.
 
 Scalar = bool | int | float | str | None

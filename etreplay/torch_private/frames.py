@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -44,6 +45,19 @@ class Uncompiled:
     @never_compiled
     def __exit__(self, *error: Any) -> bool | None:
         return self._context.__exit__(*error)
+
+
+@partial(never_compiled, nor_its_calls=False)
+def call_in_stance(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A compiled call reads the stance as it starts, and a step that begins within it sets that later."""
+    dynamo, switch = sys.modules.get("torch._dynamo.eval_frame"), torch._C._dynamo.eval_frame.set_eval_frame
+    if not (dynamo and dynamo._stance.stance == "force_eager"):
+        return function(*args, **kwargs)
+    before = switch(None)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        switch(before)
 
 
 def stack() -> Iterator[FrameType]:

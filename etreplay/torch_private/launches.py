@@ -25,6 +25,7 @@ class Generated(NamedTuple):
     variable: str  # Its name there.
     config: dict[str, Any]  # The one that tuning chose.
     arguments: tuple[Any, ...]
+    parameters: list[str]  # Their names. A grid may follow them.
 
 
 class ByHand(NamedTuple):
@@ -99,7 +100,7 @@ def _watching_generated(run: Callable[..., Any], after: Callable[[Generated], No
             result = run(self, *args, **kwargs)
         for chosen in (launcher.config for launcher in self.launchers[:1]):
             config = chosen.kwargs | {"num_warps": chosen.num_warps, "num_stages": chosen.num_stages}
-            after(Generated(name, *_home_of(self), config, args))
+            after(Generated(name, *_home_of(self), config, args, list(self.triton_meta["signature"])))
         return result
 
     return never_compiled(watched)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from etreplay.torch_private.frames import Uncompiled, never_compiled
+from etreplay.torch_private.frames import Uncompiled, call_in_stance, never_compiled
 
 
 class _Nesting(threading.local):
@@ -68,7 +68,7 @@ def around_outermost_modules(
         with Uncompiled(context, self):
             nesting.depth += 1
             try:
-                return run(*args, **kwargs)
+                return call_in_stance(run, *args, **kwargs)
             finally:
                 nesting.depth -= 1
 

@@ -1,6 +1,7 @@
 """Recordings of compiled models."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -36,10 +37,9 @@ def triton_ops(result):
 
 
 def test_the_recorder_saves_each_kernels_source(step, tmp_path):
-    launches = triton_ops(replayed(recorded(step, tmp_path), trust_kernels=True))
+    launches = triton_ops(replayed(recorded(step, tmp_path)))
     assert len(launches) == 2 and all(op.replay_us > 0 for op in launches)
-    sources = [path.read_text() for path in (tmp_path / "rank0.et_resources").iterdir()]
-    own = [source for source in sources if "async_compile" not in source]
+    own = [path.read_text() for path in (tmp_path / "rank0.et_resources").iterdir()]
     assert all(any(f"def {op.name}(" in source for source in own) for op in launches)
 
 
@@ -53,12 +53,12 @@ def test_a_bare_traces_kernels_are_found_in_the_module_that_calls_them(step, tmp
 
 def test_a_kernel_keeps_the_configuration_that_the_original_was_tuned_to(step, tmp_path):
     def launch_with(block_size):
-        def retune(profile):
-            for event in profile["traceEvents"]:
-                if event["name"].startswith("triton_poi") and event["cat"] == "cpu_op":
-                    event["args"] |= {"kernel_kwargs": f"XBLOCK={block_size}", "num_warps": 1}
+        def retune(sidecar):
+            for config in (each.get("triton_config", {}) for each in sidecar["nodes"].values()):
+                if config.get("XBLOCK", 0) >= 16 and "R0_BLOCK" not in config:
+                    config |= {"XBLOCK": block_size, "num_warps": 1}
 
-        rewrite(trace / "rank0.kineto.json", retune)
+        rewrite(trace / "rank0.recording.json", retune)
         return next(
             each["args"]
             for each in launches_of(trace, tmp_path, trust_kernels=True)
@@ -120,4 +120,23 @@ def test_what_a_kernel_takes_the_root_of_is_positive(language_model):
 def test_the_float64_run_gives_a_kernel_the_strides_that_it_has_built_in(tmp_path):
     padded = torch.randn(64, 3000, device="cuda")[:, :2000]
     trace = recorded(torch.compile(lambda: padded.sin() + 1), tmp_path)
-    assert "values" in replayed(trace, mode="cuda-graph", trust_kernels=True).verification.checks
+    assert "values" in replayed(trace, mode="cuda-graph").verification.checks
+
+
+def test_flex_attention_visits_as_many_blocks_as_it_did(tmp_path):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    query, attend = torch.randn(1, 2, 1024, 16, device="cuda"), torch.compile(flex_attention)
+    causal = create_block_mask(lambda batch, head, row, column: row >= column, None, None, 1024, 1024)
+    trace = recorded(lambda: attend(query, query, query, block_mask=causal), tmp_path)
+
+    def with_real_means(sidecar):
+        [means] = [each["mean_blocks"] for each in sidecar["nodes"].values() if "mean_blocks" in each]
+        real = {"arg_KV_NUM_BLKS": 1.0, "arg_FULL_KV_NUM_BLKS": 3.5}
+        assert means == (dict.fromkeys(real, 0.0) if "NULL_GPU" in os.environ else real)
+        means |= real
+
+    rewrite(trace / "rank0.recording.json", with_real_means)
+    counts = [var.storage.need for var in cuda_program(trace).inputs if var.ref.shape == (1, 1, 8)]
+    assert [each.make(None) for each in counts] == [[1] * 8, [3, 4] * 4]
+    replayed(trace)

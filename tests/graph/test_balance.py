@@ -17,7 +17,6 @@ from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
 from etreplay.graph.select import ops as select
 from etreplay.graph.select import steps
-from etreplay.report.replay.summary import headline
 from etreplay.trace.job import open_job
 from tests.cuda.steps import rewrite
 from tests.observe import observe
@@ -168,15 +167,13 @@ def test_ops_that_ran_while_compiling_are_left_out(tmp_path, dynamic):
 
 
 @pytest.mark.parametrize("profiled", [True, False])
-def test_inductors_fused_kernels_lower_coverage(tmp_path, profiled):
+def test_inductors_fused_kernels_lower_a_bare_traces_coverage(tmp_path, profiled):
     square = torch.randn(512, 512)
     function = torch.compile(lambda: (square @ square[:, :64]).sin().cos().sum() + square.tan().exp().sum())
     function()
-    result = etreplay.replay((recorded if profiled else observe)(function, tmp_path), iters=1)
+    result = etreplay.replay(observe(function, tmp_path, kineto=profiled), iters=1)
     assert [skip.name for skip in result.coverage.skipped] == ["compiled region"]
-    assert "hidden_work" in codes(result)
-    if profiled:
-        assert result.ops[-1].held_us == result.ops[-1].original_us > 0 and "of it held" in headline(result)
+    assert "hidden_work" in codes(result) and bool(result.ops[-1].original_us) == profiled
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])

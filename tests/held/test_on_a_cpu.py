@@ -71,7 +71,7 @@ def test_a_lone_ranks_collectives_take_the_networks_time_and_pass_strict():
     expected_us = [row.bytes / 10 for row in result.collectives]
     rows = [op for op in result.ops if op.kind == "collective"]
     waiting_us = [op.held_us - us for op, us in zip(rows, expected_us, strict=True)]
-    assert all(-1 < us < op.original_us for op, us in zip(rows, waiting_us, strict=True))
+    assert all(-1 < us < row.original_us for row, us in zip(result.collectives, waiting_us, strict=True))
     assert {op.status for op in rows} == {"skipped"}
     assert result.whole_step.median_ms >= max(expected_us) / 1e3
 

@@ -45,6 +45,8 @@ class Kernels(TorchDispatchMode):
 
 @pytest.mark.filterwarnings("ignore")
 def test_no_kernel_of_op_db_is_overlooked(monkeypatch):
+    # Importing op_db forbids setting torch.backends' flags, for the rest of the process.
+    monkeypatch.setattr(torch.backends, "disable_global_flags", lambda: None)
     from benchmarks.sweeps import operators
 
     monkeypatch.setattr(operators, "SAMPLES_PER_OPERATOR", 3)

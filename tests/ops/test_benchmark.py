@@ -17,7 +17,7 @@ from etreplay.measure.settings import place
 from etreplay.trace.job import open_job
 from tests.observe import observe
 from tests.ops.benchmarking import named, ops
-from tests.replaying import edited, rename
+from tests.replaying import edited, recorded, rename
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +74,12 @@ def test_rows_are_ranked_and_add_up(training, tmp_path, capsys):
         (row["name"], row["count"]) for row in result["ops"]
     ]
     assert "GFLOP/s" in capsys.readouterr().out
+
+
+def test_a_calls_memory_is_its_own_and_not_the_recorded_programs(tmp_path):
+    x, weights = torch.ones(256), torch.ones(1 << 20)
+    [row] = named(ops(recorded(lambda: (x.sin(), weights.sum()), tmp_path / "t"), tmp_path), "sin")
+    assert row["peak_bytes"] == 2 * x.nbytes
 
 
 def test_a_forward_is_shown_with_its_backward(training, tmp_path, capsys):

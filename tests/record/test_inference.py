@@ -230,7 +230,8 @@ def test_an_optimizers_closure_is_part_of_its_step():
     assert [name for name in names(replayed()) if name in ("linear", "sum")] == ["linear", "sum", "sum"]
 
 
-def test_uncompiled_times_the_compiled_step_and_traces_every_op():
+@pytest.mark.parametrize("flags", [(), ("--uncompiled",)])
+def test_on_a_cpu_the_compiled_step_is_timed_and_every_op_is_traced(flags, capfd):
     loop = """
         compiled = torch.compile(lambda: model(x).sin().cos())
         optimizer = torch.optim.SGD(model.parameters())
@@ -238,18 +239,31 @@ def test_uncompiled_times_the_compiled_step_and_traces_every_op():
             compiled().sum().backward()
             optimizer.step()
     """
-    command = script(loop, MODEL)
-    assert run(*command) == 0
-    hidden = etreplay.replay("out", iters=1, warmup=0)
-    assert "sin" not in names(hidden)
-    assert any("--uncompiled" in each.message for each in hidden.warnings)
-
-    assert run(*command, options=(*SHORT, "--uncompiled")) == 0
+    assert run(*script(loop, MODEL), options=(*SHORT, *flags)) == 0
+    assert ("as with --uncompiled" in capfd.readouterr().err) == (not flags)
     result = replayed()
     assert {"gelu", "sin", "cos", "gelu_backward"} <= set(names(result))
     assert result.settings["mode"] == result.original.mode == "pt2"
     assert result.original.step_ms
     assert replayed(mode="eager").settings["mode"] == "eager"
+
+
+@pytest.mark.parametrize("compiled", ["outer", "outer.__call__"])  # The second is what `generate` compiles.
+def test_a_compiled_model_without_an_optimizer_is_recorded_whole_on_a_cpu(compiled):
+    loop = f"""
+        class Outer(torch.nn.Module):
+            def forward(self, x):
+                return model(x).sin()
+        outer = Outer()
+        compiled = torch.compile({compiled})
+        with torch.no_grad():
+            for _ in range(12):
+                compiled(x)
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    """
+    assert run(*script(loop, MODEL)) == 0
+    result = replayed()
+    assert {"gelu", "sin"} <= set(names(result)) and result.settings["mode"] == "pt2"
 
 
 def test_a_rank_stops_no_sooner_than_one_whose_host_is_ahead(monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 
 from etreplay.core.recorded import Kernel
-from etreplay.trace.et.resources import embedded_kernels
+from etreplay.trace.et.resources import embedded_kernels, file_name
 from etreplay.trace.kineto.read import launch_config
 from etreplay.trace.kineto.threads import find_waits
 
@@ -47,5 +47,6 @@ def test_embedded_kernels_get_the_names_that_inductor_gives_their_files():
 
     source = "\nimport triton\ndef k(): pass\n"
     module = f"k = async_compile.triton('k', {source!r}, device_str='cuda')\nother = print('a', 'b')"
-    assert embedded_kernels(module.encode()) == {f"{code_hash(source.strip())}.py": source.encode()}
+    assert embedded_kernels(module.encode()) == {"k": source.encode()}
+    assert file_name(source.encode()) == f"{code_hash(source.strip())}.py"
     assert embedded_kernels(b"async_compile.triton(") == {}

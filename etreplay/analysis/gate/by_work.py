@@ -16,8 +16,7 @@ from etreplay.analysis.stats import Gate, Verdict, threshold_text
 from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
 from etreplay.core.text import first_few
-from etreplay.core.trust import UNTRUSTED
-from etreplay.results.model import NEEDS_GPU, Result, is_operator_benchmark, lost_ops
+from etreplay.results.model import WITHHELD, Result, is_operator_benchmark, lost_ops
 
 FIGURE_TITLES: dict[FigureName, str] = {
     "flops": "FLOPs",
@@ -114,7 +113,7 @@ def compare_work(base: Result, new: Result, gate: Gate, sources: tuple[str, str]
 def _with_kernels(result: Result) -> Result:
     """A Triton kernel's work is counted from its source, whether or not that may be run here."""
     coverage = result.coverage
-    counted = {(s.rank, s.node) for s in coverage.skipped if s.reason.startswith((UNTRUSTED, NEEDS_GPU))}
+    counted = {(s.rank, s.node) for s in coverage.skipped if s.reason.startswith(WITHHELD)}
     skipped = [each for each in coverage.skipped if (each.rank, each.node) not in counted]
     ops = [replace(op, status="replayed") if (op.rank, op.node) in counted else op for op in result.ops]
     coverage = replace(coverage, skipped=skipped, replayed=coverage.ops - len(skipped))

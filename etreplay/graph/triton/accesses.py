@@ -44,9 +44,7 @@ class Tensor(NamedTuple):
 class Accesses:
     written: set[str] = field(default_factory=set)
     steering: set[str] = field(default_factory=set)  # Their contents decide an address, a mask or a loop.
-    doubts: dict[frozenset[str], str] = field(
-        default_factory=dict
-    )  # By the tensors whose contents settle each.
+    doubts: dict[frozenset[str], str] = field(default_factory=dict)  # By the tensors that would settle each.
 
 
 class _TooLong(Exception):

@@ -80,9 +80,8 @@ class _Planner:
             if each.timing
             for kernel in each.timing.kernels
         }
-        self._graph_starts = {
-            node.id for node in trace.nodes if node.attr("starts_graph")
-        }  # A replay has its own.
+        # A replay's graphs have such ops of their own.
+        self._graph_starts = {node.id for node in trace.nodes if node.attr("starts_graph")}
         profile = rank_profile(trace)
         self._timeline = build_timeline([profile] if profile else [])
         spans = [span for rank in self._timeline.ranks.values() for span in rank.spans]

@@ -143,6 +143,7 @@ class Fixes:
     # Results that came out wrong, with the tensor's position. An input takes the place of each.
     unusable_results: frozenset[tuple[int, int]] = frozenset()
     mismatches: tuple[Mismatch, ...] = ()  # How those results differed.
+    is_for_counting: bool = False  # The program will never run, so it has the kernels that may not.
 
 
 def op_info(op: Op) -> OpInfo:

@@ -1,5 +1,6 @@
 """Turning a recorded launch of a Triton kernel into an instruction."""
 
+from functools import partial
 from typing import Any
 
 from etreplay.core.dtypes import is_integral
@@ -7,14 +8,15 @@ from etreplay.core.recorded import strides_of
 from etreplay.graph.model import Op, Value
 from etreplay.graph.triton.flow import Change, IndexUse
 from etreplay.graph.triton.source import KernelSource
-from etreplay.operators.domains import Between, Saved, intersect
+from etreplay.operators.domains import Between, Domain, Made, Saved, intersect
 from etreplay.operators.plausible_values import POSITIVE
+from etreplay.operators.traits import BLOCK_COUNTS, BLOCK_LISTS
 from etreplay.operators.valid_inputs import below
 from etreplay.program.instructions import CALL, Instruction, Var
 from etreplay.program.lowering.arguments import UnusableError, check_dtypes
 from etreplay.program.lowering.builder import Builder, Fixes, note_range
 from etreplay.program.lowering.contents import UNKNOWN, Contents, covers_storage
-from etreplay.results.model import NEEDS_GPU
+from etreplay.results.model import NEEDS_GPU, WITHHELD
 from etreplay.torch_private.triton import TritonKernel
 
 
@@ -38,8 +40,10 @@ class TritonCalls:
         if not all(isinstance(each, Value | int | float) for each in recorded):
             raise UnusableError("it is a Triton kernel with an argument that the trace did not keep")
         given = dict(zip(source.parameters, recorded, strict=False))
+        domains: dict[str, Domain | None]
         domains = {name: _index_domain(op, given, name, uses) for name, uses in source.flow.indices.items()}
         domains |= {name: Between(*own) for name, own in source.ranges.items()}
+        domains |= _block_counts(op, given)
         named = {name: self._argument(op, value, domains.get(name)) for name, value in given.items()}
         args = [
             *named.values(),
@@ -77,22 +81,39 @@ class TritonCalls:
         return self._loaded.setdefault((source.text, str(config)), kernel)
 
     def _problem(self, op: Op) -> str | None:
-        if problem := op.operator.problem or self._fixes.failed.get(op.id):
-            return problem
         on_gpu = self._builder.placement.target.type == "cuda"
-        return None if on_gpu else NEEDS_GPU
+        problem = op.operator.problem or self._fixes.failed.get(op.id) or (None if on_gpu else NEEDS_GPU)
+        return None if problem and self._fixes.is_for_counting and problem.startswith(WITHHELD) else problem
 
-    def _argument(self, op: Op, value: Any, domain: Between | None) -> Any:
+    def _argument(self, op: Op, value: Any, domain: Domain | None) -> Any:
         if type(value) is not Value:
             return float(value) if isinstance(value, float) else value
         var, recorded = self._builder.get(value, op), (op.saved or {}).get(value)
         note_range(var, recorded)
-        is_dense = value.strides == strides_of(value.ref._replace(strides=None))
-        if recorded and recorded.data and is_dense and value not in op.writes:
+        if recorded and recorded.data and _is_dense(value) and value not in op.writes:
             return self._builder.prepared(value, Saved(recorded.data), None)
         if domain is None or self._contents.satisfy(var, domain):
             return var
         return self._builder.prepared(value, domain, recorded)
+
+
+def _is_dense(value: Value) -> bool:
+    return value.strides == strides_of(value.ref._replace(strides=None))
+
+
+def _block_counts(op: Op, given: dict[str, Any]) -> dict[str, Made]:
+    """Flex attention visits as many blocks as it did, spread evenly over its rows."""
+    found = {}
+    for name, mean in (op.node.attr("mean_blocks") or {}).items():
+        counts, listed = given.get(name), given.get(name.replace(BLOCK_COUNTS, BLOCK_LISTS))
+        if type(counts) is Value and type(listed) is Value and _is_dense(counts) and type(mean) is float:
+            mean = max(min(listed.numel // max(counts.numel, 1), mean), 0)
+            found[name] = Made(partial(_evenly, mean, counts.numel))
+    return found
+
+
+def _evenly(mean: float, rows: int, generator: object) -> list[int]:
+    return [int((row + 1) * mean) - int(row * mean) for row in range(rows)]
 
 
 def _index_domain(op: Op, given: dict[str, Any], name: str, uses: set[IndexUse]) -> Between | None:

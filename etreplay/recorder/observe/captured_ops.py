@@ -45,9 +45,7 @@ class CapturedOps:
     last_id: int = 0
     site_numbers: dict[int, int] = field(default_factory=dict)  # By node id.
     launchers: list[int] = field(default_factory=list)  # The node of each kernel, or 0.
-    memory: list[tuple[int, Block]] = field(
-        default_factory=list
-    )  # Each event after the node that it follows.
+    memory: list[tuple[int, Block]] = field(default_factory=list)  # Each after the node that it follows.
     inputs: dict[int, Block] = field(default_factory=dict)  # By storage id.
     outputs: dict[int, Block] = field(default_factory=dict)  # What it allocated, and did not free.
     tensors: set[int] = field(default_factory=set)  # The storage ids that its nodes show.

@@ -4,14 +4,20 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from etreplay.recorder.observe.kernel_copies import Copies, given_at_launch
 from etreplay.torch_private.launches import ByHand, Generated, kernel_node, watching_launches
 from etreplay.trace.et.kernel_files import UNKNOWN, Source, embedded_kernels, file_name
 
-# Called just after a launch's node, with its name, arguments, source, and what else a replay must know.
-OnLaunch = Callable[[str, list[Any], Source, dict[str, Any]], None]
+
+class Launch(NamedTuple):
+    name: str
+    arguments: list[Any]
+    parameters: list[str]
+    source: Source
+    attrs: dict[str, Any]  # What else a replay must know.
+
 
 _copies = Copies()
 
@@ -21,19 +27,23 @@ def named_launches() -> AbstractContextManager[None]:
     return watching_launches(lambda launch: kernel_node(launch.function.__name__, []))
 
 
-def noted_launches(note: OnLaunch) -> AbstractContextManager[None]:
+def noted_launches(note: Callable[[Launch], None]) -> AbstractContextManager[None]:
+    """`note` is called just after each launch's node."""
+
     @contextmanager
     def around(launch: ByHand) -> Iterator[None]:
         name, given = launch.function.__name__, given_at_launch(launch)
         copy, arguments = _copies.of(launch, given), list(given.values())
         with kernel_node(name, arguments):
             yield
-        note(name, arguments, copy, {"grid": launch.grid})
+        note(Launch(name, arguments, list(given), copy, {"grid": launch.grid}))
 
     def after(kernel: Generated) -> None:
         config = {key: value for key, value in kernel.config.items() if isinstance(value, int | float | str)}
         source = _generated_in(kernel.module).get(kernel.variable, UNKNOWN)
-        note(kernel.name, list(kernel.arguments), source, {"triton_config": config})
+        note(
+            Launch(kernel.name, list(kernel.arguments), kernel.parameters, source, {"triton_config": config})
+        )
 
     return watching_launches(around, after)
 

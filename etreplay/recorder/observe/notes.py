@@ -18,7 +18,7 @@ from etreplay.operators import traits
 from etreplay.recorder.observe import captures
 from etreplay.recorder.observe.allocations import LiveTensors
 from etreplay.recorder.observe.annotate import NOTE_MARK, OWN_OPS_MARK, Note
-from etreplay.recorder.observe.kernels import noted_launches
+from etreplay.recorder.observe.kernels import Launch, noted_launches
 from etreplay.recorder.observe.observers import StackPadding
 from etreplay.recorder.observe.threads import ThreadPauser
 from etreplay.torch_private import recording
@@ -30,7 +30,6 @@ from etreplay.torch_private.recording import (
     storages_of,
     takes_over_dispatch,
 )
-from etreplay.trace.et.kernel_files import Source
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _INTEGER_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -127,14 +126,30 @@ class CallNotes:
         if note.numbers or note.lists or note.attrs or note.data or note.pinned or note.packed:
             self._keep(note)
 
-    def _note_launch(self, name: str, arguments: list[Any], source: Source, attrs: dict[str, Any]) -> None:
-        note = Note(name, attrs=attrs, source=source)
-        for position, value in enumerate(arguments):
+    def _note_launch(self, launch: Launch) -> None:
+        note = Note(launch.name, attrs=launch.attrs, source=launch.source)
+        named = zip(launch.parameters, launch.arguments, strict=False)
+        counts = {
+            name: value
+            for name, value in named
+            if name.endswith(traits.BLOCK_COUNTS) and _has_integers(value)
+        }
+        for position, value in enumerate(launch.arguments):
             if isinstance(value, float):
                 note.floats[position] = value
-            elif self._data_folder and "grid" in attrs:  # Inductor's kernels check their indices.
+            elif self._data_folder and (
+                counts or "grid" in launch.attrs
+            ):  # Other kernels check their indices.
                 self._save_contents(note, position, value)
+        if counts and self._tensors:
+            note.attrs["mean_blocks"] = {name: self._mean_of(value) for name, value in counts.items()}
         self._keep(note)
+
+    def _mean_of(self, counts: torch.Tensor) -> float:
+        """Two digits are enough for the kernel's time, and tell nothing of single documents."""
+        recording.mark(OWN_OPS_MARK)
+        with self._own_ops():
+            return float(f"{sum(counts.flatten().tolist()) / counts.numel():.2g}")
 
     def _keep(self, note: Note) -> None:
         self.by_number[number := next(_numbers)] = note

@@ -104,7 +104,7 @@ class NamedSteps:
             if torch.compiler.is_dynamo_compiling():
                 return function(*args, **kwargs)
             with frames.Uncompiled(around_call):
-                return function(*args, **kwargs)
+                return frames.call_in_stance(function, *args, **kwargs)
 
         @functools.wraps(function)
         async def awaited_step(*args: Any, **kwargs: Any) -> Any:

@@ -61,7 +61,7 @@ _FIELD_TYPES = {
 NODE_ATTRS: dict[str, type] = {
     **dict.fromkeys(("pinned", "data_deps", "grid", "launchers"), list),
     **dict.fromkeys(("pg_name", "reduce_op", "signature"), str),
-    **dict.fromkeys(("switches", "triton_config"), dict),
+    **dict.fromkeys(("switches", "triton_config", "mean_blocks"), dict),
 }
 
 _KINDS: dict[str, MemoryKind] = {kind: kind for kind in get_args(MemoryKind)}
