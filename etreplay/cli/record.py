@@ -140,7 +140,7 @@ def _no_steps(outcome: Outcome, name: str | None) -> str:
         )
     if name:
         return f"the command never defined or imported a function {name}. {_NAMES}"
-    cause = "never stepped an optimizer or called an nn.Module outside compiled code, which is how steps are found"
+    cause = "never stepped an optimizer, or called an nn.Module outside compiled code. Those mark steps"
     if outcome.has_optimizer:
         cause = "made a torch.optim optimizer but never stepped it, which is how steps are found"
     return (
