@@ -39,6 +39,8 @@ def _writer(instruction: Instruction) -> Callable[..., Any] | None:
     """It takes the place for the result, and then the op's arguments. It runs the op's own kernels."""
     if instruction.overload is None:
         return None
+    if instruction.overload.name().partition(".")[0] in traits.ALLOCATES:
+        return lambda result, *args, **kwargs: result
     if instruction.op.name in traits.COPIES_FIRST:
         is_async = instruction.op.is_async_copy
         return lambda result, source, *args, **kwargs: result.copy_(source, is_async)

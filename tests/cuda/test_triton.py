@@ -54,9 +54,8 @@ def test_a_bare_traces_kernels_are_found_in_the_module_that_calls_them(step, tmp
 def test_a_kernel_keeps_the_configuration_that_the_original_was_tuned_to(step, tmp_path):
     def launch_with(block_size):
         def retune(sidecar):
-            for config in (each.get("triton_config", {}) for each in sidecar["nodes"].values()):
-                if config.get("XBLOCK", 0) >= 16 and "R0_BLOCK" not in config:
-                    config |= {"XBLOCK": block_size, "num_warps": 1}
+            first = next(each for each in sidecar["nodes"].values() if "triton_config" in each)
+            first["triton_config"] |= {"XBLOCK": block_size, "num_warps": 1}
 
         rewrite(trace / "rank0.recording.json", retune)
         return next(

@@ -1,5 +1,5 @@
 // CUPTI's activity records, so that torch.profiler shows each launch.
-#include <cupti_activity.h>
+#include <cupti.h>
 #include <pthread.h>
 #include <unistd.h>
 
@@ -174,6 +174,29 @@ CUptiResult cuptiActivityGetNextRecord(uint8_t* start, size_t size, CUpti_Activi
 CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext, uint32_t, size_t* dropped) {
   return *dropped = 0, CUPTI_SUCCESS;
 }
+CUptiResult cuptiGetResultString(CUptiResult, const char** text) {
+  return *text = "refused by the null GPU", CUPTI_SUCCESS;
+}
+CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain, uint32_t call, const char** name) {
+  static const std::map<ApiCall, const char*> names = {
+      {ApiCall::FREE, "cudaFree"},
+      {ApiCall::COPY, "cudaMemcpyAsync"},
+      {ApiCall::MEMSET, "cudaMemsetAsync"},
+      {ApiCall::STREAM_SYNC, "cudaStreamSynchronize"},
+      {ApiCall::STREAM_QUERY, "cudaStreamQuery"},
+      {ApiCall::EVENT_RECORD, "cudaEventRecord"},
+      {ApiCall::STREAM_WAIT_EVENT, "cudaStreamWaitEvent"},
+      {ApiCall::EVENT_SYNC, "cudaEventSynchronize"},
+      {ApiCall::EVENT_QUERY, "cudaEventQuery"},
+      {ApiCall::DEVICE_SYNC, "cudaDeviceSynchronize"},
+      {ApiCall::LAUNCH, "cudaLaunchKernel"},
+      {ApiCall::GRAPH_LAUNCH, "cudaGraphLaunch"},
+      {ApiCall::BEGIN_CAPTURE, "cudaStreamBeginCapture"},
+      {ApiCall::END_CAPTURE, "cudaStreamEndCapture"}};
+  auto found = names.find(ApiCall(call));
+  return found == names.end() ? CUPTI_ERROR_INVALID_PARAMETER : (*name = found->second, CUPTI_SUCCESS);
+}
+CUptiResult cuptiGetVersion(uint32_t* version) { return *version = CUPTI_API_VERSION, CUPTI_SUCCESS; }
 
 // These are declared with parameters in CUPTI's headers, hence the other C++ name.
 #define SUCCEEDS(name)                         \

@@ -82,6 +82,7 @@ API cudaGraphGetNodes(Graph* graph, Task** nodes, size_t* count) {
   }
   return give(count, found);
 }
+API cuStreamIsCapturing(Stream* stream, int* status) { return cudaStreamIsCapturing(stream, status); }
 API cuStreamGetCaptureInfo_v2(Stream* stream, int* status, uint64_t* id, Graph** graph, void**, size_t* count) {
   return cudaStreamGetCaptureInfo(stream, status, id, graph, nullptr, nullptr, count);
 }

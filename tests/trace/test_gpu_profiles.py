@@ -42,6 +42,21 @@ def test_a_launch_configuration_is_numbers_or_nothing(kwargs, expected):
     assert found == (None if expected is None else {"num_warps": 4, "num_stages": 1} | expected)
 
 
+def test_a_kernel_that_its_module_holds_as_code_is_cut_out_with_what_it_names():
+    def kernel(name):
+        return (
+            "import triton.language as tl\n"
+            f"@heuristics.template(filename=join(cache_dir(), 'ab', 'c{name}.py'), inductor_meta={{}})\n"
+            f"def {name}(x):\n    device = tl.load(x)\n    {name}_helper(device)\n"
+            f"def {name}_helper(x):\n    return x\n"
+        )
+
+    module = f"from torch import device\n{kernel('first')}{kernel('second')}async_compile.wait(globals())"
+    found = embedded_kernels(module.encode())
+    assert list(found) == ["first", "second"] and file_name(found["first"]) == "cfirst.py"
+    assert found["first"].split() == kernel("first").encode().split()
+
+
 def test_embedded_kernels_get_the_names_that_inductor_gives_their_files():
     from torch._inductor.codecache import code_hash
 
