@@ -46,6 +46,7 @@ bench: install
 bench-cuda: install-cuda
 	$(NULL_GPU) -m benchmarks.loops
 	$(NULL_GPU) -m benchmarks.compiled
+	$(NULL_GPU) -m benchmarks.compiled.watching
 	NULL_GPU_KERNEL_US=5000 $(NULL_GPU) -m benchmarks.gpu_check --out out/null-gpu --part eager
 	$(NULL_GPU) -m benchmarks.overhead cuda
 	$(NULL_GPU) -m benchmarks.fidelity kernels

@@ -4,6 +4,7 @@ Every stage passes them on as they are, so they belong to none. `leaves` and `ma
 """
 
 import re
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from operator import mul
@@ -83,6 +84,11 @@ class Kernel(NamedTuple):
     @property
     def key(self) -> KernelKey:
         return self.stream, self.start_us
+
+
+def fingerprint(name: str, grid: tuple[int, ...]) -> int:
+    """A short form of a kernel, by which a graph's capture finds it in a profile. It is 0 for a copy."""
+    return zlib.crc32(f"{name}{grid}".encode(errors="replace")) if grid else 0
 
 
 @dataclass(slots=True)

@@ -1,5 +1,6 @@
 """What Python's frames and modules show of torch.compile and of nn.Module. It imports no compiler."""
 
+import ctypes
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -67,13 +68,26 @@ def stack() -> Iterator[FrameType]:
         yield frame
 
 
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13 a frame keeps the copy that it gives out, and so tensors that its code deletes.
+
+    Inductor's graphs fail if a tensor dies later than it did in their capture. In 3.10, emptying that copy
+    would delete the variables, but there a caller keeps its arguments alive anyway.
+    """
+    found = dict(kept := frame.f_locals)
+    if (3, 11) <= sys.version_info < (3, 13) and sys.getrefcount(kept) == 3:  # Or else `locals()` has it too.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)  # It is written back only once.
+        kept.clear()
+    return found
+
+
 def module_called(frame: FrameType) -> torch.nn.Module | None:
     """If the frame is a module's call, hooks included, or a `forward` that was called directly."""
     code, caller = frame.f_code, frame.f_back
     is_direct = code.co_name == "forward" and not (caller and caller.f_code is _CALL_MODULE)
     if code is not _CALL_MODULE and not is_direct:
         return None
-    module = frame.f_locals.get("self")
+    module = locals_of(frame).get("self")
     return module if issubclass(type(module), torch.nn.Module) else None
 
 

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import platform
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from etreplay.torch_private.frames import never_compiled
 
 Context = AbstractContextManager[Any]
 
-_WORK_NODES = (0, 1, 2)  # A graph's kernels, copies and memsets, which are what a profile shows.
+_COPY_NODES = (1, 2)  # A graph's copies and memsets. A profile shows those and its kernels, which are 0.
 _MOST_EVENTS = 1 << 24
 _ADDRESS = ctypes.c_void_p
 
@@ -51,6 +51,19 @@ def around_graphs(capturing: Callable[[object], Context], launching: Callable[[o
         setattr(graph_class, method.__name__, never_compiled(method))
 
 
+class Work(NamedTuple):
+    """A graph's kernel as a profile will show it. It is empty for a copy, or if the driver does not tell."""
+
+    name: str = ""
+    grid: tuple[int, ...] = ()  # And the block.
+
+
+class _KernelNode(ctypes.Structure):
+    """CUDA_KERNEL_NODE_PARAMS_v2."""
+
+    _fields_ = (("function", _ADDRESS), ("grid", ctypes.c_uint * 6), ("rest", _ADDRESS * 5))
+
+
 class GrowingGraph:
     """The graph that the current stream is capturing. The driver allows reading it meanwhile."""
 
@@ -63,6 +76,7 @@ class GrowingGraph:
             getattr(library, prefix + name)
             for name in ("StreamGetCaptureInfo_v2", "GraphGetNodes", "GraphNodeGetType")
         )
+        self._driver = None if is_amd else library
         self._graph, status = _ADDRESS(), ctypes.c_int()
         stream = _ADDRESS(torch.cuda.current_stream().cuda_stream)
         _check(info(stream, ctypes.byref(status), None, ctypes.byref(self._graph), None, None))
@@ -72,15 +86,25 @@ class GrowingGraph:
         _check(self._nodes(self._graph, None, ctypes.byref(count)))
         return count.value
 
-    def work(self) -> list[bool]:
-        """For each node so far, whether a profile will show it."""
+    def work(self) -> list[Work | None]:
+        """For each node so far; None for one that a profile will not show."""
         count, kind, found = ctypes.c_size_t(len(self)), ctypes.c_int(), []
         if nodes := (_ADDRESS * count.value)():
             _check(self._nodes(self._graph, nodes, ctypes.byref(count)))
-        for node in nodes:
-            _check(self._type(_ADDRESS(node), ctypes.byref(kind)))
-            found.append(kind.value in _WORK_NODES)
+        for node in map(_ADDRESS, nodes):
+            _check(self._type(node, ctypes.byref(kind)))
+            found.append(
+                self._kernel(node) if kind.value == 0 else Work() if kind.value in _COPY_NODES else None
+            )
         return found
+
+    def _kernel(self, node: ctypes.c_void_p) -> Work:
+        launch, name = _KernelNode(), ctypes.c_char_p()
+        with suppress(AttributeError, RuntimeError):  # Names came with CUDA 12.3.
+            if driver := self._driver:
+                _check(driver.cuGraphKernelNodeGetParams_v2(node, ctypes.byref(launch)))
+                _check(driver.cuFuncGetName(ctypes.byref(name), _ADDRESS(launch.function)))
+        return Work(torch._C._demangle(name.value.decode()), tuple(launch.grid)) if name.value else Work()
 
 
 def _check(status: int) -> None:

@@ -50,6 +50,9 @@ def watching_launches(
 
         if jit := sys.modules.get("triton.runtime.jit"):
             replace(jit.JITFunction, "run", _watching_by_hand(jit.JITFunction.run, around))
+        if compiler := sys.modules.get("triton.compiler.compiler"):
+            kernel = compiler.CompiledKernel
+            replace(kernel, "__getitem__", _watching_warmed_up(kernel.__getitem__, around))
         if after and (runtime := sys.modules.get("torch._inductor.runtime.triton_heuristics")):
             replace(runtime.CachingAutotuner, "run", _watching_generated(runtime.CachingAutotuner.run, after))
         yield
@@ -87,6 +90,27 @@ def _watching_by_hand(
             return run(self, *args, grid=grid, warmup=warmup, **kwargs)
 
     return never_compiled(watched)
+
+
+def _watching_warmed_up(
+    on_grid: Callable[..., Any], around: Callable[[ByHand], AbstractContextManager[None]]
+) -> Callable[..., Any]:
+    """For `kernel.warmup(...)[grid](...)`, which bypasses the function."""
+
+    def watched_on_grid(self: Any, grid: Any) -> Any:
+        run, function = on_grid(self, grid), getattr(self.src, "fn", None)
+        if function is None:  # It was compiled from Triton's IR.
+            return run
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            options = {name: getattr(self.metadata, name) for name in ("num_warps", "num_stages")}
+            arguments = dict(zip(function.arg_names, args, strict=False))
+            with around(ByHand(function, arguments, options, list(map(int, grid)))):
+                return run(*args, **kwargs)
+
+        return never_compiled(watched)
+
+    return never_compiled(watched_on_grid)
 
 
 def _watching_generated(run: Callable[..., Any], after: Callable[[Generated], None]) -> Callable[..., Any]:

@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from etreplay.torch_private.frames import locals_of
+
 FUNCTIONS = ("call", "partition_")  # Those of Inductor's that call kernels.
 _COMMENT = "# etreplay: "
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -60,7 +62,7 @@ class Scope:
     """Where an `Origin`'s paths start, in one call of a compiled function. It keeps nothing alive."""
 
     def __init__(self, frame: FrameType) -> None:
-        self._globals, self._locals = frame.f_globals, _weakly(dict(frame.f_locals), _MOST_NESTED)
+        self._globals, self._locals = frame.f_globals, _weakly(locals_of(frame), _MOST_NESTED)
 
     def module_at(self, path: str) -> torch.nn.Module | None:
         with suppress(Exception):  # An attribute may run any code.
@@ -99,7 +101,7 @@ def autograd_context(frame: FrameType) -> object | None:
     """What ties the frames around a compiled forward and its backward together."""
     is_around = frame.f_code.co_name in ("forward", "backward")
     is_aots = is_around and str(frame.f_globals.get("__name__")).startswith("torch._functorch.")
-    return frame.f_locals.get("ctx") if is_aots else None
+    return locals_of(frame).get("ctx") if is_aots else None
 
 
 @functools.cache

@@ -1,6 +1,8 @@
 """Recordings of steps that launch CUDA graphs."""
 
+import os
 import re
+import sys
 
 import pytest
 import torch
@@ -13,9 +15,27 @@ from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
 from etreplay.trace.job import open_job
 from tests.cuda.steps import launches_of, replay_in_process, replayed
+from tests.distributed.launching import Command
 from tests.replaying import codes
 
 pytestmark = pytest.mark.gpu
+
+GRAPH_BREAK = """
+import torch
+first, second = torch.nn.Linear(64, 64).cuda(), torch.nn.Linear(64, 64).cuda()
+optimizer, x = torch.optim.SGD([*first.parameters(), *second.parameters()]), torch.ones(8, 64).cuda()
+
+@torch.compile(mode="reduce-overhead")
+def loss(x):
+    x = first(x).relu()
+    torch._dynamo.graph_break()
+    return second(x).sum()
+
+for _ in range(20):
+    optimizer.zero_grad()
+    loss(x).backward()
+    optimizer.step()
+"""
 
 
 def recorded(prepare, folder):
@@ -110,6 +130,35 @@ def test_each_launch_counts_and_data_flows_through_it(tmp_path):
         written = {value.buffer for value in (*earlier.writes, *earlier.results)}
         assert written & {value.buffer for value in later.reads}
     assert replayed(trace).plan["graphs"] == 3
+
+
+@pytest.mark.parametrize("other", [torch.sin, torch.exp])
+def test_branches_keep_their_kernels_and_their_overlap(tmp_path, kernel_us, other):
+    kernel_us(2000)
+    values, side = torch.ones(8, device="cuda"), torch.cuda.Stream()
+
+    def branches():
+        given = values.neg()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            first = given.sin().sin().sin().sin()
+        second = other(other(other(other(given))))
+        torch.cuda.current_stream().wait_stream(side)
+        return first + second
+
+    trace = recorded(lambda: captured(branches)[0].replay, tmp_path)
+    assert "kernels" in replayed(trace, mode="eager").verification.checks
+    if "NULL_GPU" in os.environ:
+        assert replayed(trace).whole_step.median_ms == pytest.approx(12, abs=1)
+
+
+def test_a_graph_break_between_inductors_graphs_is_unharmed(tmp_path):
+    """They fail if the recorder keeps a gradient alive in one step and not in another."""
+
+    (script := tmp_path / "train.py").write_text(GRAPH_BREAK)
+    command = Command("-m", "etreplay", "record", "-o", tmp_path / "t", "--", sys.executable, script).finish()
+    assert command.status == 0, command.stderr
+    assert replayed(tmp_path / "t").plan["graphs"] == 4
 
 
 def test_indices_that_a_graph_reads_keep_to_their_table(tmp_path):

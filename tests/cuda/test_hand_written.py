@@ -51,8 +51,17 @@ def sum_bags(x, offsets, y):
     tl.store(y + tl.program_id(0), total)
 
 @triton.jit
-def fill(addresses):
+def fill(addresses, y):
     tl.store(tl.load(addresses).to(tl.pointer_type(tl.float32)), 1.0)
+    tl.store(y, 1.0)
+
+@triton.jit
+def gather(table, unused, stride, rows, y, count, BLOCK: tl.constexpr):
+    "A secret docstring."
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)  # A secret comment.
+    tl.store(y + at, tl.load(table + tl.load(rows + at, at < count) * stride, at < count), at < count)
+
+tuned_gather = triton.autotune([triton.Config({"BLOCK": size}) for size in (16, 32)], [])(gather)
 """
 
 
@@ -124,9 +133,37 @@ def test_offsets_cannot_be_made_up_but_can_be_saved(own, tmp_path, save_data):
     assert all("offsets" in reason and reason.endswith("--save-data") for reason in reasons)
 
 
-def test_an_address_in_a_tensor_is_never_followed(own, tmp_path):
+@pytest.mark.parametrize("wrap", [lambda step: step, torch.compile], ids=["direct", "compiled"])
+def test_an_address_in_a_tensor_is_never_followed(own, tmp_path, wrap):
     x = torch.zeros(1, device="cuda")
     addresses = torch.tensor([x.data_ptr()], device="cuda")
-    trace = recorded(lambda: (own.fill[(1,)](addresses), x.sin()), tmp_path, save_data=True)
+
+    def step():
+        own.fill[(1,)](addresses, y := torch.empty_like(x))
+        return y.sin()
+
+    trace = recorded(wrap(step), tmp_path, save_data=True)
     [skip] = replay_in_process(trace, iters=1, warmup=0).coverage.skipped
     assert "pointer from a number" in skip.reason
+
+
+@pytest.mark.parametrize("how", ["compiled", "tuned and compiled", "warmed up"])
+def test_other_ways_to_launch_are_followed_and_copied_alike(own, tmp_path, how):
+    table, rows = torch.randn(50, device="cuda"), torch.arange(50, device="cuda")
+
+    def step():
+        given = table, None, 1, rows, (y := torch.empty_like(table)), 50
+        if how == "warmed up":
+            own.gather.warmup(*given, 32, num_warps=2, grid=(1,))[(2, 1, 1)](*given, 32)
+        elif how == "compiled":
+            own.gather[(2,)](*given, 32)
+        else:
+            own.tuned_gather[lambda meta: (-(-50 // meta["BLOCK"]),)](*given)
+        return y
+
+    trace = recorded(torch.compile(step) if "compiled" in how else step, tmp_path / "trace")
+    [copy] = [path.read_text() for path in (trace / "rank0.et_resources").iterdir()]
+    assert "secret" not in copy
+    assert_same_launches(trace, tmp_path)
+    [launch] = [each for each in cuda_program(trace).instructions if each.writes]
+    assert launch.needs_valid_data and [var.ref.dtype for var in launch.writes] == ["float32"]

@@ -24,12 +24,14 @@ def test_captures_and_launches_pass_through_the_graphs_methods():
     assert seen == ["launch"] and not captures.any_is_open()
 
 
-def test_the_driver_counts_a_growing_graphs_nodes():
+def test_the_driver_tells_a_growing_graphs_nodes():
     values = torch.ones(8, device="cuda")
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        before = sum((graph := graphs.GrowingGraph()).work())
-        values.sin().cos()
-        assert sum(graph.work()) == before + 2 <= len(graph)
+        before = len(graph := graphs.GrowingGraph())
+        values.sin().clone()
+        kernel, copy = graph.work()[before:]
+    assert "sin_kernel" in kernel.name and "at::native" in kernel.name and kernel.grid[:3] == (1, 1, 1)
+    assert copy == graphs.Work()
 
 
 def test_a_callback_runs_at_the_start_and_the_end_of_each_op():

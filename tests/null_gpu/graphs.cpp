@@ -90,6 +90,14 @@ API cuGraphGetNodes(Graph* graph, Task** nodes, size_t* count) { return cudaGrap
 API cuGraphNodeGetType(Task* node, int* type) {
   return give(type, node->work.call == ApiCall::LAUNCH ? 0 : node->work.call == ApiCall::MEMSET ? 2 : 1);
 }
+struct KernelNode {
+  const char* function;  // Its name stands for it.
+  dim3 grid, block;
+};
+API cuGraphKernelNodeGetParams_v2(Task* node, KernelNode* launch) {
+  return give(launch, KernelNode{node->work.name, node->work.grid, node->work.block});
+}
+API cuFuncGetName(const char** name, const char* function) { return give(name, function); }
 API cudaGraphInstantiateWithFlags(Graph** executable, Graph* graph, uint64_t) {
   graph->handles++;
   return give(executable, graph);

@@ -2,6 +2,7 @@
 
 import ast
 import hmac
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import PurePosixPath
@@ -30,8 +31,10 @@ class KernelSource:
     parameters: tuple[str, ...]  # Those given at launch; block sizes are not.
     written: frozenset[str]
     extra_arguments: int = 0  # The launch takes these after the parameters.
+    has_fixed_grid: bool = False  # Then those are its grid.
     flow: KernelFlow = field(default_factory=KernelFlow)
-    by_hand: ast.Module | None = None
+    is_copy: bool = False  # The recorder made it, of a kernel that Inductor had no part in.
+    by_hand: ast.Module | None = None  # It ends in a function that launches the kernel.
     # For one launch of such a kernel: the ranges that keep it within its tensors, or why none do.
     ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
     problem: str | None = None
@@ -76,7 +79,18 @@ class Kernels:
         if source.by_hand is None:
             return source
         saved = tuple(bool(type(each) is TensorRef and each.data) for each in node.inputs)
-        return _for_launch(source, tuple(map(_argument, node.inputs)), saved, tuple(node.attr("grid") or ()))
+        tuned = (node.attr("triton_config") or {}).items()
+        config = tuple((name, value) for name, value in tuned if isinstance(value, int | str))
+        return _for_launch(source, tuple(map(_argument, node.inputs)), saved, _grid(node, source), config)
+
+
+def _grid(node: Node, source: KernelSource) -> tuple[int, ...]:
+    """Inductor computes the grid of a kernel that it tunes, and then it may be of any size."""
+    if source.is_copy:
+        return tuple(node.attr("grid") or ())
+    given = node.inputs[len(source.parameters) : source.arguments]
+    is_known = source.has_fixed_grid and all(type(each) is int for each in given)
+    return tuple(given) if is_known else (2**31,) * _FIXED_GRID_ARGUMENTS
 
 
 def _why_untrusted(node: Node, source: KernelSource) -> str | None:
@@ -104,10 +118,14 @@ def _argument(value: Any) -> Tensor | float:
 
 @lru_cache(maxsize=4096)
 def _for_launch(
-    source: KernelSource, arguments: tuple[Any, ...], saved: tuple[bool, ...], grid: tuple[int, ...]
+    source: KernelSource,
+    arguments: tuple[Any, ...],
+    saved: tuple[bool, ...],
+    grid: tuple[int, ...],
+    config: tuple[tuple[str, Any], ...],
 ) -> KernelSource:
     assert source.by_hand is not None
-    given = dict(zip(source.parameters, arguments, strict=False))
+    given = dict(config) | dict(zip(source.parameters, arguments, strict=False))
     found = accesses(source.by_hand, given, grid)
     exact = {name for name, has_data in zip(source.parameters, saved, strict=False) if has_data}
     exact -= found.written
@@ -131,42 +149,57 @@ def _parse(content: bytes, name: str) -> KernelSource | str:
         return unreadable
     match module.body[-1:]:
         case [ast.FunctionDef(launcher, ast.arguments(args=[*given, _]))] if launcher == _LAUNCHER:
-            return KernelSource(text, name, tuple(each.arg for each in given), frozenset(), by_hand=module)
+            parameters = tuple(each.arg for each in given)
+            return KernelSource(text, name, parameters, frozenset(), is_copy=True, by_hand=module)
     kernels = {
         function.name: (function, meta)
         for function in module.body
-        if isinstance(function, ast.FunctionDef) and (meta := _inductor_meta(function)) is not None
+        if isinstance(function, ast.FunctionDef) and (meta := _entries(_setting(function, "inductor_meta")))
     }
     if not kernels:
         return unreadable
     function, meta = kernels.get(name) or list(kernels.values())[-1]
     if "grid_type" not in meta:
         return "it is a Triton kernel from torch 2.6 or older, which later versions cannot launch"
-    parameters = tuple(each.arg for each in function.args.args if not _is_constant(each))
-    mutated = {each.value for each in _walk(meta.get("mutated_arg_names")) if isinstance(each, ast.Constant)}
-    # A kernel written by hand names its arguments freely, so any of them may be written.
-    by_hand = not any(each.startswith(_WRITTEN) for each in parameters)
-    written = frozenset(
-        each for each in parameters if by_hand or each.startswith(_WRITTEN) or each in mutated
-    )
     extras = meta.get("extra_launcher_args")
-    fixed_grid = _FIXED_GRID_ARGUMENTS if getattr(meta["grid_type"], "value", None) == "FixedGrid" else 0
-    extra = len(extras.elts) if isinstance(extras, ast.List) else fixed_grid
+    is_fixed = getattr(meta["grid_type"], "value", None) == "FixedGrid"
+    extra = len(extras.elts) if isinstance(extras, ast.List) else _FIXED_GRID_ARGUMENTS * is_fixed
+    parameters = tuple(each.arg for each in function.args.args if not _is_constant(each))
+    if _setting(function, "custom_kernel"):
+        _add_launcher(module, function)
+        return KernelSource(text, function.name, parameters, frozenset(), extra, is_fixed, by_hand=module)
+    mutated = {each.value for each in _walk(meta.get("mutated_arg_names")) if isinstance(each, ast.Constant)}
+    # A template may name its arguments freely, and then any of them may be written.
+    is_free = not any(each.startswith(_WRITTEN) for each in parameters)
+    written = frozenset(
+        each for each in parameters if is_free or each.startswith(_WRITTEN) or each in mutated
+    )
     try:
         flow = kernel_flow(function, parameters)
     except RecursionError:
         return unreadable
     flow.scattered.update(map(str, mutated - {each for each in parameters if each.startswith("in_out_ptr")}))
-    return KernelSource(text, function.name, parameters, written, extra, flow)
+    return KernelSource(text, function.name, parameters, written, extra, is_fixed, flow)
 
 
-def _inductor_meta(function: ast.FunctionDef) -> dict[object, ast.expr] | None:
+def _add_launcher(module: ast.Module, function: ast.FunctionDef) -> None:
+    """For a user's kernel within compiled code, as a copy has one."""
+    constants = _entries(_entries(_setting(function, "triton_meta")).get("constants"))
+    keywords = [ast.keyword(a.arg, constants.get(a.arg, ast.Name(a.arg))) for a in function.args.args]
+    launcher = copy(function)
+    launcher.name, launcher.body = _LAUNCHER, [ast.Expr(ast.Call(ast.Name(function.name), [], keywords))]
+    module.body.append(launcher)
+
+
+def _setting(function: ast.FunctionDef, name: str) -> ast.expr | None:
+    """One that a decorator is given."""
     calls = (each for each in function.decorator_list if isinstance(each, ast.Call))
-    for keyword in (keyword for call in calls for keyword in call.keywords):
-        if keyword.arg == "inductor_meta" and isinstance(keyword.value, ast.Dict):
-            pairs = zip(keyword.value.keys, keyword.value.values, strict=True)
-            return {key.value: value for key, value in pairs if isinstance(key, ast.Constant)}
-    return None
+    return next((each.value for call in calls for each in call.keywords if each.arg == name), None)
+
+
+def _entries(literal: ast.expr | None) -> dict[object, ast.expr]:
+    pairs = zip(literal.keys, literal.values, strict=True) if isinstance(literal, ast.Dict) else ()
+    return {key.value: value for key, value in pairs if isinstance(key, ast.Constant)}
 
 
 def _is_constant(parameter: ast.arg) -> bool:

@@ -47,7 +47,7 @@ class TritonCalls:
         named = {name: self._argument(op, value, domains.get(name)) for name, value in given.items()}
         args = [
             *named.values(),
-            *([op.node.attr("grid") or [1]] if source.by_hand else recorded[len(named) :]),
+            *([op.node.attr("grid") or [1]] if source.is_copy else recorded[len(named) :]),
         ]
         tensors = {name: var for name, var in named.items() if type(var) is Var}
         for name in source.flow.positive & tensors.keys():
@@ -77,7 +77,7 @@ class TritonCalls:
     def _kernel(self, op: Op, source: KernelSource) -> TritonKernel:
         config = op.node.attr("triton_config")
         tuned = {self._gpu: config} if self._gpu and config else {}
-        kernel = TritonKernel(source.function, source.text, None if source.by_hand else tuned)
+        kernel = TritonKernel(source.function, source.text, None if source.is_copy else tuned)
         return self._loaded.setdefault((source.text, str(config)), kernel)
 
     def _problem(self, op: Op) -> str | None:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 
 from etreplay.core.dtypes import dtype_name, is_integral
-from etreplay.core.recorded import TensorRef, leaves
+from etreplay.core.recorded import TensorRef, fingerprint, leaves
 from etreplay.operators import traits
 from etreplay.recorder.observe.allocations import BLOCKS_MARK, show_blocks, shown_storages
 from etreplay.recorder.observe.annotate import NOTE_MARK, SITE_MARK, Note, site_numbers
@@ -25,7 +25,7 @@ from etreplay.recorder.observe.notes import CallNotes
 from etreplay.recorder.observe.observers import tracing
 from etreplay.recorder.observe.sites import SiteTracker
 from etreplay.torch_private import graphs
-from etreplay.torch_private.graphs import Block
+from etreplay.torch_private.graphs import Block, Work
 from etreplay.torch_private.recording import custom_ops_observable, has_backward_threads, mark
 from etreplay.trace.et.raw import RawNode, RawTrace
 from etreplay.trace.model import GROUP_TABLE, MARKER_PREFIX
@@ -45,6 +45,8 @@ class CapturedOps:
     last_id: int = 0
     site_numbers: dict[int, int] = field(default_factory=dict)  # By node id.
     launchers: list[int] = field(default_factory=list)  # The node of each kernel, or 0.
+    kernels: list[int] = field(default_factory=list)  # The `fingerprint` of each.
+    branches: list[int] = field(default_factory=list)  # A number for the stream that was current.
     memory: list[tuple[int, Block]] = field(default_factory=list)  # Each after the node that it follows.
     inputs: dict[int, Block] = field(default_factory=dict)  # By storage id.
     outputs: dict[int, Block] = field(default_factory=dict)  # What it allocated, and did not free.
@@ -61,6 +63,7 @@ class _Sample(NamedTuple):
     has_ended: bool
     nodes: int
     events: int
+    stream: int = 0
 
 
 class CaptureObserver:
@@ -93,9 +96,9 @@ class CaptureObserver:
         def sample(has_ended: bool) -> None:
             with suppress(RuntimeError):  # The program has spoilt its capture, and will hear of that.
                 new = _Sample(has_ended, len(graph), graphs.allocator_events(device) - first_event)
-                if new[1:] != self._samples[-1][1:]:
+                if new[1:3] != self._samples[-1][1:3]:
                     mark(f"{_SAMPLE_MARK}{len(self._samples)}")
-                    self._samples.append(new)
+                    self._samples.append(new._replace(stream=torch.cuda.current_stream().stream_id))
 
         with tempfile.TemporaryDirectory(prefix="etreplay-") as folder:
             path = Path(folder, "capture.json")
@@ -127,7 +130,7 @@ class _Reader:
         self._trace, self._samples, self._events, self._ops = trace, samples, events, ops
         self._renewed: dict[int, int] = {}  # For each address's id, that of its latest allocation.
 
-    def read(self, before: list[Block], after: list[Block], work: list[bool]) -> None:
+    def read(self, before: list[Block], after: list[Block], work: list[Work | None]) -> None:
         """`after` has the last event at each address, or its block if that is still in use."""
         ops, trace, shown = self._ops, self._trace, shown_storages(self._trace, BLOCKS_MARK)
         ops.last_id = max(
@@ -137,6 +140,9 @@ class _Reader:
         ids = {block.address: id for id, block in zip(shown, [*before, *after], strict=True)}
         launchers, due = self._follow_samples()
         ops.launchers = list(itertools.compress(launchers, work))
+        ops.kernels = [fingerprint(*each) for each in work if each]
+        streams = [b.stream for a, b in itertools.pairwise(self._samples) for _ in range(a.nodes, b.nodes)]
+        ops.branches = list(map(list(dict.fromkeys(streams)).index, itertools.compress(streams, work)))
         texts, dropped = [trace.header], self._not_in_graph()
         for node in trace.in_end_order:
             for event in due.get(node.id, ()):
@@ -177,7 +183,8 @@ class _Reader:
         latest: dict[int, RawNode] = {}  # By thread.
         for node in trace.in_end_order:
             if not node.name.startswith(_SAMPLE_MARK):
-                latest[node.thread] = node
+                if not node.name.startswith(SITE_MARK):
+                    latest[node.thread] = node
                 continue
             earlier, sample = (
                 self._samples[int(node.name.removeprefix(_SAMPLE_MARK)) + at] for at in (-1, 0)

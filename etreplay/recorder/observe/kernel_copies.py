@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from etreplay.torch_private.launches import ByHand, Definition, constant_parameters, definition_of
-from etreplay.trace.et.kernel_files import UNKNOWN, Source
+from etreplay.trace.et.kernel_files import UNKNOWN, Source, file_name
 
 # Wherever a kernel can run, these can be imported.
 _INSTALLED = ("triton.language.", "triton.tools.", "torch._inductor.runtime.", "math.")
@@ -48,7 +48,7 @@ class Copies:
 
     def of(self, launch: ByHand, given: dict[str, Any]) -> Source:
         constants = {name: value for name, value in launch.arguments.items() if name not in given}
-        constants |= launch.options
+        constants |= {name: value for name, value in launch.options.items() if name not in launch.arguments}
         key = launch.function.fn, *((name, _key(value)) for name, value in constants.items())
         if key not in self._made:
             self._made[key] = _copy(launch.function, list(given), constants)
@@ -132,8 +132,7 @@ class _Module:
         function = ast.parse(definition.source).body[0]
         assert isinstance(function, ast.FunctionDef)
         function.name, function.decorator_list = name, []
-        if ast.get_docstring(function) is not None:
-            function.body = function.body[1:] or [ast.Pass()]
+        _drop_docstring(function)
         own = {each.arg for each in ast.walk(function) if isinstance(each, ast.arg)}
         names = (each for each in ast.walk(function) if isinstance(each, ast.Name))
         own |= {each.id for each in names if isinstance(each.ctx, ast.Store)}
@@ -168,6 +167,22 @@ class _Globals(ast.NodeTransformer):
         if isinstance(found, ModuleType):
             return None if _is_installed(found.__name__) else found
         return found if isinstance(found, type) and not _is_importable(found) else None
+
+
+def from_inductor(text: bytes) -> Source:
+    """A kernel that the user's compiled code calls keeps its own source within Inductor's."""
+    if b"custom_kernel=True" not in text:
+        return Source(file_name(text), text)
+    module = ast.parse(text)
+    functions = [each for each in module.body if isinstance(each, ast.FunctionDef)]
+    for function in functions:
+        _drop_docstring(function)
+    return Source(file_name(text), ast.unparse(module).encode(), tuple(each.name for each in functions))
+
+
+def _drop_docstring(function: ast.FunctionDef) -> None:
+    if ast.get_docstring(function) is not None:
+        function.body = function.body[1:] or [ast.Pass()]
 
 
 def _is_installed(module: str) -> bool:

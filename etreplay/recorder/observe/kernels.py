@@ -6,9 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from etreplay.recorder.observe.kernel_copies import Copies, given_at_launch
+from etreplay.recorder.observe.kernel_copies import Copies, from_inductor, given_at_launch
 from etreplay.torch_private.launches import ByHand, Generated, kernel_node, watching_launches
-from etreplay.trace.et.kernel_files import UNKNOWN, Source, embedded_kernels, file_name
+from etreplay.trace.et.kernel_files import UNKNOWN, Source, embedded_kernels
 
 
 class Launch(NamedTuple):
@@ -52,5 +52,5 @@ def noted_launches(note: Callable[[Launch], None]) -> AbstractContextManager[Non
 def _generated_in(module: str) -> dict[str, Source]:
     with suppress(OSError):
         texts = embedded_kernels(Path(module).read_bytes())
-        return {name: Source(file_name(text), text) for name, text in texts.items()}
+        return {name: from_inductor(text) for name, text in texts.items()}
     return {}

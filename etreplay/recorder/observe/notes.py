@@ -137,9 +137,7 @@ class CallNotes:
         for position, value in enumerate(launch.arguments):
             if isinstance(value, float):
                 note.floats[position] = value
-            elif self._data_folder and (
-                counts or "grid" in launch.attrs
-            ):  # Other kernels check their indices.
+            elif self._data_folder and (counts or launch.source.functions):  # Others check their indices.
                 self._save_contents(note, position, value)
         if counts and self._tensors:
             note.attrs["mean_blocks"] = {name: self._mean_of(value) for name, value in counts.items()}

@@ -148,7 +148,7 @@ class SiteTracker:
             return None
         code = frame.f_code
         is_users = self._is_users.get(code.co_filename)
-        if is_users is None:
+        if is_users is None or code.co_filename == "<string>":  # `python -c`, but also a named tuple's code.
             is_users = self._is_users[code.co_filename] = _is_users_code(frame)
         site = self._thread.stack[-1]
         is_rewritten = site.compiled and origins.calls_compiled_code(frame)
@@ -180,7 +180,7 @@ class SiteTracker:
             stack.pop()
             if frames.sets_switch(frame):
                 self._switches = _current_switches()
-        elif event == "line" and not self._is_users[frame.f_code.co_filename]:
+        elif event == "line" and frames.is_generated(frame):
             stack[-1] = self._within_compiled(stack[max(len(stack) - 2, 0)], frame)
         elif event == "line" and frame.f_lineno:
             stack[-1] = _Site(stack[-1].modules, stack[-1].file, frame.f_lineno, *stack[-1][3:])

@@ -126,7 +126,12 @@ class Splicer:
             id, parent = base + node.id, base + node.parent if node.parent else self._moved(label.id)
             yield own.text_of(node, id, parent, attrs | _range_attr(own, node, ranges), partial(new_ids, id))
         self._memory.launched(ops, base, spare)
-        self.entries[self._moved(label.id)] = {"launchers": [id and base + id for id in ops.launchers]}
+        launchers = [id and base + id for id in ops.launchers]
+        self.entries[self._moved(label.id)] = {
+            "launchers": launchers,
+            "kernels": ops.kernels,
+            "branches": ops.branches,
+        }
         self.site_numbers |= {base + id: number for id, number in ops.site_numbers.items()}
 
 

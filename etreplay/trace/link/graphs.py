@@ -1,11 +1,11 @@
 """Giving the ops of a recorded CUDA graph the kernels that the profile shows for its launch."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from operator import attrgetter
 
-from etreplay.core.recorded import COMMUNICATION, Kernel
+from etreplay.core.recorded import COMMUNICATION, Kernel, fingerprint
 from etreplay.operators import traits
 from etreplay.trace.kineto.captures import as_launched
 from etreplay.trace.kineto.threads import Call, KinetoProfile
@@ -28,12 +28,13 @@ def with_open_graphs(profile: KinetoProfile, windows: Iterable[Pairs]) -> tuple[
             launch, calls = launches[pairs[label]], _calls_of(label)
             by_id = {node.id: node for node in calls}
             kernels = sorted(launch.kernels, key=_START)
-            launchers, fits = _launchers([by_id.get(id) for id in label.attr("launchers")], kernels)
+            captured = [by_id.get(id) for id in label.attr("launchers")]
+            launchers = _launchers(label, captured, kernels)
             around = [[calls[each] for each in _lineage(node)] for node in launchers]
             copies, opened[id(launch)] = as_launched(list(calls.values()), around, kernels, launch)
             pairs |= {node: copies[call] for node, call in calls.items()}
             added[pairs[label].thread] += copies.values()
-            fitted &= fits
+            fitted &= len(captured) == len(kernels)
     if not opened:
         return profile, True
     threads = [sorted([*calls, *added[calls[0].thread]], key=_START) for calls in profile.threads]
@@ -58,26 +59,51 @@ def _lineage(node: Node | None) -> list[Node]:
     return found
 
 
-def _launchers(captured: list[Node | None], kernels: list[Kernel]) -> tuple[list[Node | None], bool]:
-    """The node for each kernel. A graph's branches may run in any order, so names decide where they can.
+def _launchers(label: Node, captured: list[Node | None], kernels: list[Kernel]) -> list[Node | None]:
+    """The node for each kernel. If a profile has more or fewer than were captured, they are spread evenly."""
+    if len(captured) != len(kernels):
+        return [captured[at * len(captured) // len(kernels)] for at in range(len(kernels))]
+    captured_kinds, profiled_kinds = _kinds(label, captured, kernels)
+    waiting: dict[object, list[int]] = defaultdict(list)  # Positions among the kernels.
+    for at, kind in enumerate(profiled_kinds):
+        waiting[kind].append(at)
+    branches = label.attr("branches") or ()
+    has_branches = len(set(branches)) > 1 and len(branches) == len(captured)
+    latest: dict[int, Kernel] = {}  # By branch.
+    found: list[Node | None] = [None] * len(kernels)
+    for number, (node, kind) in enumerate(zip(captured, captured_kinds, strict=True)):
+        at = waiting[kind][0]
+        if has_branches and not _communicates(node):  # NCCL has a stream of its own.
+            if before := latest.get(branches[number]):
+                at = _following(before, waiting[kind], kernels)
+            latest[branches[number]] = kernels[at]
+        waiting[kind].remove(at)
+        found[at] = node
+    return found
 
-    If a profile has more or fewer than were captured, they are spread over the nodes in order.
-    """
-    nodes: dict[str, list[Node | None]] = defaultdict(list)
-    for node in captured:
-        if node and is_kernel(node):
-            nodes[node.name].append(node)
-        else:
-            nodes["nccl" * any(each.name.startswith(_COLLECTIVES) for each in _lineage(node))].append(node)
-    positions: dict[str, list[int]] = defaultdict(list)
-    for at, kernel in enumerate(kernels):
-        kind = kernel.name if kernel.name in nodes else "nccl" * bool(COMMUNICATION.search(kernel.name))
-        positions[kind].append(at)
-    if {kind: len(own) for kind, own in nodes.items()} != {kind: len(own) for kind, own in positions.items()}:
-        nodes, positions = {"": captured}, {"": list(range(len(kernels)))}
-    found = {
-        at: nodes[kind][number * len(nodes[kind]) // len(own)]
-        for kind, own in positions.items()
-        for number, at in enumerate(own)
-    }
-    return [found[at] for at in range(len(kernels))], len(captured) == len(kernels)
+
+def _kinds(
+    label: Node, captured: list[Node | None], kernels: list[Kernel]
+) -> tuple[list[object], list[object]]:
+    """What tells kernels apart on both sides, since a graph's branches may run in any order."""
+    names = {node.name for node in captured if node and is_kernel(node)}
+    ways: list[tuple[list[object], list[object]]] = [
+        (label.attr("kernels") or [], [fingerprint(each.name, each.grid) for each in kernels]),
+        (
+            [node.name if node and is_kernel(node) else _communicates(node) for node in captured],
+            [each.name if each.name in names else bool(COMMUNICATION.search(each.name)) for each in kernels],
+        ),
+    ]
+    alike: list[object] = [None] * len(kernels)
+    return next((pair for pair in ways if Counter(pair[0]) == Counter(pair[1])), (alike, alike))
+
+
+def _following(before: Kernel, alike: list[int], kernels: list[Kernel]) -> int:
+    """The first to start after it, or one beside that on its own stream. Its end may overlap their start."""
+    later = [at for at in alike if kernels[at].start_us > before.start_us + before.duration_us / 2] or alike
+    beside = (at for at in later if kernels[at].start_us < kernels[later[0]].end_us)
+    return next((at for at in beside if kernels[at].stream == before.stream), later[0])
+
+
+def _communicates(node: Node | None) -> bool:
+    return any(each.name.startswith(_COLLECTIVES) for each in _lineage(node))

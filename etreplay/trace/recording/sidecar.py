@@ -59,7 +59,7 @@ _FIELD_TYPES = {
 }
 # The attributes of a node that it keeps.
 NODE_ATTRS: dict[str, type] = {
-    **dict.fromkeys(("pinned", "data_deps", "grid", "launchers"), list),
+    **dict.fromkeys(("pinned", "data_deps", "grid", "launchers", "kernels", "branches"), list),
     **dict.fromkeys(("pg_name", "reduce_op", "signature"), str),
     **dict.fromkeys(("switches", "triton_config", "mean_blocks"), dict),
 }
