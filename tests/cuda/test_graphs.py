@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import weakref
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 import etreplay
 from benchmarks.gpu_check.profiles import last_step
 from etreplay.core import trust
+from etreplay.core.collector import collector_paused
 from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
 from etreplay.trace.job import open_job
@@ -132,8 +134,10 @@ def test_each_launch_counts_and_data_flows_through_it(tmp_path):
     assert replayed(trace).plan["graphs"] == 3
 
 
-@pytest.mark.parametrize("other", [torch.sin, torch.exp])
-def test_branches_keep_their_kernels_and_their_overlap(tmp_path, kernel_us, other):
+@pytest.mark.parametrize(
+    "start, other", [(torch.sin, torch.sin), (torch.sin, torch.exp), (torch.exp, torch.exp)]
+)
+def test_branches_keep_their_kernels_and_their_overlap(tmp_path, kernel_us, start, other):
     kernel_us(2000)
     values, side = torch.ones(8, device="cuda"), torch.cuda.Stream()
 
@@ -142,7 +146,7 @@ def test_branches_keep_their_kernels_and_their_overlap(tmp_path, kernel_us, othe
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             first = given.sin().sin().sin().sin()
-        second = other(other(other(other(given))))
+        second = other(other(other(start(given))))
         torch.cuda.current_stream().wait_stream(side)
         return first + second
 
@@ -152,9 +156,27 @@ def test_branches_keep_their_kernels_and_their_overlap(tmp_path, kernel_us, othe
         assert replayed(trace).whole_step.median_ms == pytest.approx(12, abs=1)
 
 
-def test_a_graph_break_between_inductors_graphs_is_unharmed(tmp_path):
-    """They fail if the recorder keeps a gradient alive in one step and not in another."""
+def test_tensors_die_when_they_would_without_the_recorder(tmp_path):
+    """Inductor's graphs fail if one dies at another point than it did in their capture."""
+    lived_on = []
 
+    class Model(nn.Module):
+        def forward(self, x):
+            reference = weakref.ref(x)
+            del x
+            lived_on.append(reference() is not None)
+
+    def prepare():
+        reference = weakref.ref(captured(torch.ones(8, device="cuda").sin)[1])
+        lived_on.append(reference() is not None)
+        return lambda: Model().forward(torch.ones(8, device="cuda"))
+
+    with collector_paused():
+        recorded(prepare, tmp_path)
+    assert len(lived_on) > 5 and not any(lived_on[: None if sys.version_info >= (3, 11) else 1])
+
+
+def test_a_graph_break_between_inductors_graphs_is_unharmed(tmp_path):
     (script := tmp_path / "train.py").write_text(GRAPH_BREAK)
     command = Command("-m", "etreplay", "record", "-o", tmp_path / "t", "--", sys.executable, script).finish()
     assert command.status == 0, command.stderr

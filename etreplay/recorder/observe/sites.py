@@ -135,6 +135,7 @@ class SiteTracker:
             self.stop()
             for frame in frames.stack():
                 frame.f_trace, frame.f_trace_lines = running.get(frame), True
+            running.clear()  # This frame is among them, and that cycle would keep their tensors alive.
 
     def stop(self) -> None:
         """Stop following. Each other thread lets go at its next call."""

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from math import inf
 from operator import attrgetter
 
 from etreplay.core.recorded import COMMUNICATION, Kernel, fingerprint
@@ -69,14 +70,20 @@ def _launchers(label: Node, captured: list[Node | None], kernels: list[Kernel]) 
         waiting[kind].append(at)
     branches = label.attr("branches") or ()
     has_branches = len(set(branches)) > 1 and len(branches) == len(captured)
-    latest: dict[int, Kernel] = {}  # By branch.
+    # Until a branch has a kernel, the best guess at its stream is from those that only it has.
+    owners: dict[object, set[int]] = defaultdict(set)
+    for branch, kind in zip(branches, captured_kinds, strict=False):
+        owners[kind].add(branch)
+    streams = {min(own): kernels[waiting[kind][0]].stream for kind, own in owners.items() if len(own) == 1}
+    ready_us: dict[int, float] = defaultdict(lambda: -inf)
     found: list[Node | None] = [None] * len(kernels)
     for number, (node, kind) in enumerate(zip(captured, captured_kinds, strict=True)):
         at = waiting[kind][0]
         if has_branches and not _communicates(node):  # NCCL has a stream of its own.
-            if before := latest.get(branches[number]):
-                at = _following(before, waiting[kind], kernels)
-            latest[branches[number]] = kernels[at]
+            branch = branches[number]
+            kernel = kernels[at := _next_of(branch, ready_us[branch], streams, waiting[kind], kernels)]
+            # A kernel's end may overlap the next one's start.
+            streams[branch], ready_us[branch] = kernel.stream, kernel.start_us + kernel.duration_us / 2
         waiting[kind].remove(at)
         found[at] = node
     return found
@@ -98,11 +105,20 @@ def _kinds(
     return next((pair for pair in ways if Counter(pair[0]) == Counter(pair[1])), (alike, alike))
 
 
-def _following(before: Kernel, alike: list[int], kernels: list[Kernel]) -> int:
-    """The first to start after it, or one beside that on its own stream. Its end may overlap their start."""
-    later = [at for at in alike if kernels[at].start_us > before.start_us + before.duration_us / 2] or alike
-    beside = (at for at in later if kernels[at].start_us < kernels[later[0]].end_us)
-    return next((at for at in beside if kernels[at].stream == before.stream), later[0])
+def _next_of(
+    branch: int, ready_us: float, streams: dict[int, int | None], alike: list[int], kernels: list[Kernel]
+) -> int:
+    """Of the first ones to start in time, that on the branch's stream, or else on no other branch's."""
+    later = [at for at in alike if kernels[at].start_us > ready_us] or alike
+    first = [
+        at
+        for at in later
+        if kernels[at].start_us <= kernels[later[0]].start_us + kernels[later[0]].duration_us / 2
+    ]
+    return min(
+        first,
+        key=lambda at: (kernels[at].stream != streams.get(branch), kernels[at].stream in streams.values()),
+    )
 
 
 def _communicates(node: Node | None) -> bool:
