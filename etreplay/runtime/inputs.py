@@ -12,6 +12,7 @@ from etreplay.program import library
 from etreplay.program.inputs import InputPlan
 from etreplay.program.instructions import Instruction, Storage, Var
 from etreplay.program.interpreter import Interpreter
+from etreplay.program.lowering.contents import overwritten_first
 from etreplay.program.model import Program
 
 aten = torch.ops.aten
@@ -33,7 +34,9 @@ class Inputs:
         remade = {var for instruction in self._remaking for var in instruction.defines}
         self._remade = [(position, var) for position, var in enumerate(program.inputs) if var in remade]
         # Those that a step changes, and that each step of a run must find as the first did.
-        self._kept_valid = [storage for storage in self._plan.refills if storage.need is not None]
+        needed = [storage for storage in self._plan.refills if storage.need is not None]
+        unseen = overwritten_first(program.instructions) if needed else set()
+        self._kept_valid = [storage for storage in needed if storage not in unseen]
         self._copies: dict[Storage, torch.Tensor] = {}
 
     def restore(self) -> None:

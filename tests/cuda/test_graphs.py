@@ -15,9 +15,11 @@ from etreplay.core import trust
 from etreplay.core.collector import collector_paused
 from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
+from etreplay.operators.domains import Between
 from etreplay.trace.job import open_job
 from tests.cuda.steps import launches_of, replay_in_process, replayed
 from tests.distributed.launching import Command
+from tests.modes.preparing import cuda_program
 from tests.replaying import codes
 
 pytestmark = pytest.mark.gpu
@@ -183,12 +185,18 @@ def test_a_graph_break_between_inductors_graphs_is_unharmed(tmp_path):
     assert replayed(tmp_path / "t").plan["graphs"] == 4
 
 
-def test_indices_that_a_graph_reads_keep_to_their_table(tmp_path):
+def test_indices_that_a_graph_reads_keep_to_their_table_at_no_cost(tmp_path):
     def prepare():
         table, ids = nn.Embedding(10, 8).cuda().requires_grad_(False), torch.arange(10, device="cuda")
-        return captured(lambda: table(ids).sum())[0].replay
+        batch, (graph, _) = ids.clone(), captured(lambda: table(ids).sum())
+        return lambda: (ids.copy_(batch), graph.replay())
 
-    assert replayed(recorded(prepare, tmp_path)).plan["graphs"] == 1
+    trace = recorded(prepare, tmp_path)
+    assert all(
+        var.storage.need == Between(0, 9) for var in cuda_program(trace).inputs if var.ref.shape == (10,)
+    )
+    result = replayed(trace)
+    assert result.plan["graphs"] == 1 and result.step.restore_ms is None
 
 
 def test_a_graph_from_before_the_recorder_is_held_and_that_is_said(tmp_path):
