@@ -1,6 +1,6 @@
 """The instructions that allocate a program's inputs and fill them, the same for the same seed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from math import ceil, prod
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from etreplay.core.dtypes import is_inexact
 from etreplay.core.errors import InputError
 from etreplay.core.recorded import Packed, TensorRef, extent, strides_of
-from etreplay.operators import domains
+from etreplay.operators import domains, traits
 from etreplay.operators.domains import Between, Domain, Normal, intersect
 from etreplay.operators.enums import TORCH_DTYPES
 from etreplay.operators.resolve import Operator
@@ -121,6 +121,20 @@ class InputPlan:
     def _is_dropout_state(self, storage: Storage) -> bool:
         on_gpu = storage.device.type == "cuda"
         return isinstance(storage.need, domains.DropoutState) and self._filled and on_gpu
+
+
+def overwritten_first(instructions: Iterable[Instruction]) -> set[Storage]:
+    """The storages whose contents from before the step no op sees, as a CUDA graph's own inputs."""
+    is_overwritten: dict[Storage, bool] = {}
+    for each in (each for each in instructions if not each.returns_only_aliases):
+        whole = (
+            {var for var in each.writes if var.covers_storage}
+            if each.op.name in traits.OVERWRITES_WHOLE
+            else set()
+        )
+        for var in sorted(each.reads, key=whole.__contains__):
+            is_overwritten.setdefault(var.storage, var in whole)
+    return {storage for storage, found in is_overwritten.items() if found}
 
 
 def domain_of(storage: Storage, elements: int) -> Domain:

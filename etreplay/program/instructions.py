@@ -82,6 +82,10 @@ class Var:
         return self.ref is _NO_TENSOR
 
     @property
+    def covers_storage(self) -> bool:
+        return self.ref.numel * self.ref.itemsize >= self.storage.nbytes
+
+    @property
     def is_plain(self) -> bool:
         """Dense and unquantised."""
         return bool(self.ref.storage or not self.ref.numel) and not self.ref.dtype.startswith("q")

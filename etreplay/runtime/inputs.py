@@ -9,10 +9,9 @@ import torch
 
 from etreplay.core.progress import progress
 from etreplay.program import library
-from etreplay.program.inputs import InputPlan
+from etreplay.program.inputs import InputPlan, overwritten_first
 from etreplay.program.instructions import Instruction, Storage, Var
 from etreplay.program.interpreter import Interpreter
-from etreplay.program.lowering.contents import overwritten_first
 from etreplay.program.model import Program
 
 aten = torch.ops.aten

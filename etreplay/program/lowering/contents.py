@@ -16,7 +16,7 @@ from etreplay.operators import traits
 from etreplay.operators.domains import Between, Domain, Normal, Preferably, Saved, contains, hull, intersect
 from etreplay.operators.output_bounds import HAS_BOUNDS, output_bounds
 from etreplay.operators.rules import Call
-from etreplay.program.instructions import Instruction, Storage, Var
+from etreplay.program.instructions import Storage, Var
 
 _NOTHING: frozenset[Storage] = frozenset()
 _MOST_TRACKED = 16
@@ -135,22 +135,8 @@ def _replaces_all(op: Op, variables: Mapping[Value, Var]) -> bool:
     if not op.writes or op.operator.name not in traits.OVERWRITES_WHOLE:
         return False
     return all(
-        covers_storage(var) and not var.storage.is_input for var in map(variables.__getitem__, op.writes)
+        var.covers_storage and not var.storage.is_input for var in map(variables.__getitem__, op.writes)
     )
-
-
-def overwritten_first(instructions: Iterable[Instruction]) -> set[Storage]:
-    """The storages whose contents from before the step no op sees, such as a CUDA graph's copies of its inputs."""
-    is_overwritten: dict[Storage, bool] = {}
-    for each in (each for each in instructions if not each.returns_only_aliases):
-        whole = set(filter(covers_storage, each.writes)) if each.op.name in traits.OVERWRITES_WHOLE else set()
-        for var in sorted(each.reads, key=whole.__contains__):
-            is_overwritten.setdefault(var.storage, var in whole)
-    return {storage for storage, found in is_overwritten.items() if found}
-
-
-def covers_storage(var: Var) -> bool:
-    return var.ref.numel * var.ref.itemsize >= var.storage.nbytes
 
 
 def _operands(call: Call, names: tuple[str, ...], position: int) -> list[Value]:

@@ -15,7 +15,7 @@ from etreplay.operators.valid_inputs import below
 from etreplay.program.instructions import CALL, Instruction, Var
 from etreplay.program.lowering.arguments import UnusableError, check_dtypes
 from etreplay.program.lowering.builder import Builder, Fixes, note_range
-from etreplay.program.lowering.contents import UNKNOWN, Contents, covers_storage
+from etreplay.program.lowering.contents import UNKNOWN, Contents
 from etreplay.results.model import NEEDS_GPU, WITHHELD
 from etreplay.torch_private.triton import TritonKernel
 
@@ -69,7 +69,7 @@ class TritonCalls:
             var, stored, content = tensors[name], source.flow.stores.get(name), UNKNOWN
             if stored and stored.change is Change.COPIED and stored.sources <= tensors.keys():
                 content = contents.copy_of([tensors[each] for each in stored.sources], stored.constants, var)
-            is_whole = name not in source.flow.scattered and covers_storage(var)
+            is_whole = name not in source.flow.scattered and var.covers_storage
             written.append((var, content, is_whole))
         for each in written:
             contents.write(*each)
