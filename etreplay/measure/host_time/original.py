@@ -14,7 +14,7 @@ from etreplay.graph.work import synchronised
 from etreplay.measure.host_time.gaps import END, Gap, HostWaits, measure_gaps
 from etreplay.timeline.waits import Sync, find_syncs
 from etreplay.trace.events import ProfiledStep
-from etreplay.trace.model import STEP_LABEL, Node, Trace
+from etreplay.trace.model import GRAPH_LABEL, STEP_LABEL, Node, Trace
 
 _LEAST_LINKED = 0.95  # An op that is not found in the profile would pass for the host's work.
 _UNEVEN = 1.03  # The mean step over the usual one, from which the difference matters.
@@ -232,7 +232,9 @@ def _gaps(
     fused = [
         spans[each.node] for each in graph.missing if each.name == COMPILED_REGION and each.node in spans
     ]
-    gaps = measure_gaps(step, host, syncs, ops, bounds, waiting, left_out + fused)
+    # A replay launches its own graphs, and the rest of the time under such a label is the recorder's.
+    launches = step.calls_named(GRAPH_LABEL) if any(op.node.attr("graph") for op in graph.ops) else []
+    gaps = measure_gaps(step, host, syncs, ops, bounds, waiting, [*left_out, *fused, *launches])
     for op, following in pairwise(graph.ops):
         if op.id in spans or following.id not in gaps:
             continue

@@ -33,6 +33,7 @@ _LONG_US = 200.0  # A longer gap may be a sleep or a read, which a faster host w
 _FEW_ELEMENTS = 32_768  # torch does not think so little work worth a second thread.
 _NEGLIGIBLE_ELEMENTS = 512  # An op on so few takes as long as it did at another size.
 _STRETCH = 32  # So many small ops in a row give the host's speed, which on a shared machine keeps changing.
+_DOUBT = 4  # With fewer, as beside CUDA graphs, it is as if so many more had shown no difference.
 _MOST_SLOWDOWN = 4.0  # An op that differs by more was interrupted.
 
 Gaps = Mapping[int, Gap]
@@ -158,7 +159,13 @@ def _slowdowns(nodes: list[int], original: Gaps, replay: Gaps, small: set[int]) 
         if node in small and 0 < ours < _LONG_US and 1 / _MOST_SLOWDOWN < theirs / ours < _MOST_SLOWDOWN:
             times.append((theirs, ours))
         if len(times) == _STRETCH:
-            latest = sum(theirs for theirs, _ in times) / sum(ours for _, ours in times)
+            latest = _ratio(times)
             slowdowns |= dict.fromkeys(stretch, latest)
             stretch, times = [], []
+    if times and not slowdowns:
+        latest = _ratio(times) ** (len(times) / (len(times) + _DOUBT))
     return slowdowns | dict.fromkeys(stretch, latest)
+
+
+def _ratio(times: list[tuple[float, float]]) -> float:
+    return sum(theirs for theirs, _ in times) / sum(ours for _, ours in times)

@@ -83,8 +83,11 @@ def _capturing(graph: object) -> Iterator[Context]:
 
 
 def _launching(graph: object) -> Context:
+    around = _around_launches.get(graph, ())
+    if len(around) < 2:  # The program's timed steps pay for this.
+        return around[0]() if around else _NOTHING
     with ExitStack() as contexts:
-        for context in _around_launches.get(graph, ()):
+        for context in around:
             contexts.enter_context(context())
         return contexts.pop_all()
 

@@ -32,20 +32,24 @@ def observe_capture(graph: object) -> Context:
             yield
         if ops := observer.ops:
             captures.around_its_launches(
-                lambda: _labelled(ops) if _on_launch else nullcontext(), is_innermost=True
+                lambda: _Labelled(ops) if _on_launch else nullcontext(), is_innermost=True
             )
 
     return inside()
 
 
-@contextmanager
-def _labelled(ops: CapturedOps) -> Iterator[None]:
-    _on_launch[-1](ops)
-    label = open_label(f"{GRAPH_LABEL}{ops.number}")
-    try:
-        yield
-    finally:
-        close_label(label)
+class _Labelled:
+    """A generator would spend more time outside the label, which passes for the program's."""
+
+    def __init__(self, ops: CapturedOps) -> None:
+        _on_launch[-1](ops)
+        self._label = open_label(f"{GRAPH_LABEL}{ops.number}")
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        close_label(self._label)
 
 
 @contextmanager
