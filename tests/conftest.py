@@ -22,7 +22,7 @@ def pytest_sessionstart(session):
         warm_start.install()
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def _small_heap():
     """Each recording scans every object of the process, and what earlier tests imported is most of them."""
     gc.collect()

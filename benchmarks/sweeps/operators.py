@@ -29,7 +29,8 @@ def _build(info) -> Step | None:
         return None
     with_backward = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     torch.manual_seed(0)
-    samples = list(info.sample_inputs("cpu", dtype, requires_grad=with_backward))
+    # `sample_inputs` would search the stack for a test, which takes longer than all the rest.
+    samples = list(info.sample_inputs_func(info, "cpu", dtype, with_backward))
     working = []
     for sample in samples[:: -(-len(samples) // SAMPLES_PER_OPERATOR) or 1]:
         for backward in (True, False):

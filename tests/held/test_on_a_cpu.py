@@ -109,7 +109,8 @@ def test_the_commands_of_the_manual(tmp_path, monkeypatch, capfd):
         words = [
             sys.executable if word == "python" else word for word in shlex.split(line, comments=True)[1:]
         ]
-        assert main(words) == 0, line
+        is_replay = words[0] not in ("record", "inspect")
+        assert main([*words, *("--iters", "2", "--warmup", "0") * is_replay]) == 0, line
     printed = capfd.readouterr().out
     assert (
         "job of 512 ranks, recorded under the fake process group" in printed and "12 collectives" in printed

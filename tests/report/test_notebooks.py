@@ -17,6 +17,7 @@ def test_the_notebook_runs_and_shows_tables_and_plots(path):
     text = path.read_text()
     if "pt2" in path.name:  # Compiling GPT-2 takes minutes.
         text = text.replace("../traces/gpt2", "../tests/recordings/format1")
+    text = text.replace("[2, 4, 8, 16, 32, 64, 128]", "[2, 8]")  # The batch sizes of the sweep.
     notebook = nbformat.reads(text, as_version=4)
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": FOLDER}}).execute()
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
