@@ -11,10 +11,7 @@ from etreplay.graph.build import build_graph
 from etreplay.graph.model import Graph
 from etreplay.measure.describe import describe, with_dry_run
 from etreplay.measure.held.choice import check_request, is_like_hardware
-from etreplay.measure.host_time.original import (
-    ops_after_waits,
-    why_no_gaps,
-)
+from etreplay.measure.host_time.original import is_checkpointed, ops_after_waits, why_no_gaps
 from etreplay.measure.host_time.work import StepsWork, measure_host_work
 from etreplay.measure.original import profile_of
 from etreplay.measure.peers import Alone, Peers
@@ -108,7 +105,10 @@ def _with_originals_breaks(program: Program, trace: Trace, graph: Graph, options
     if trace.timed_mode != options.mode:
         return program
     if trace.recording and trace.recording.timed_mode:
-        return replace(program, left_eager=frozenset(op.id for op in graph.ops if not op.node.site.compiled))
+        left_eager = frozenset(op.id for op in graph.ops if not op.node.site.compiled)
+        # A graph passes only tensors on. And a compiler would merge a checkpoint's two forward passes.
+        jointly = not (options.captures or is_checkpointed(graph))
+        return replace(program, left_eager=left_eager, compiles_jointly=jointly)
     launches = {op.node.attr("graph"): op.id for op in reversed(graph.ops)}
     return replace(
         program,

@@ -35,6 +35,7 @@ class Program(Block):
     not_compiled: Mapping[int, str] = field(default_factory=dict)  # Ops that a run showed must stay eager.
     not_captured: Mapping[int, str] = field(default_factory=dict)  # Ops that a run showed to synchronise.
     left_eager: frozenset[int] = frozenset()  # Ops that the original did not compile, so that no mode should.
+    compiles_jointly: bool = False  # The original's compiler chose what to save for backward, so ours should.
     host_waits: Sequence[int] = ()  # The ops before which the original's host waited for its GPU, in order.
     has_recorded_graphs: bool = False  # Its graphs are to be the original's, each launched where that was.
     holds: Holds = field(default_factory=Holds)  # Only a whole step has any.

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby, pairwise, takewhile
-from statistics import fmean, median_low
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -61,10 +61,10 @@ class StepTimes:
         self._steps.append(_Timed(number, (start, self._clock.mark()), page_faults() - faults))
 
     def latest(self, count: int) -> tuple[dict[int, float], int | None]:
-        """Milliseconds by the step's number, and the median of their page faults. It waits for the GPU."""
+        """Milliseconds by the step's number, and their typical page faults. It waits for the GPU."""
         steps = self._steps[-count:] if count else []
         times = times_ms([each.span for each in steps])
-        faults = median_low(each.page_faults for each in steps) if steps else None
+        faults = typical_faults([each.page_faults for each in steps]) if steps else None
         return {each.number: round(ms, 4) for each, ms in zip(steps, times, strict=True)}, faults
 
     def cycle_so_far(self) -> Cycle | None:
@@ -72,6 +72,11 @@ class StepTimes:
         unread = (each.span for each in self._steps[len(self._reached_ms) :])
         self._reached_ms += times_ms(list(takewhile(lambda span: span[1].is_reached, unread)))
         return find_cycle(self._reached_ms, self._steps[0].number) if self._reached_ms else None
+
+
+def typical_faults(counts: list[int]) -> int:
+    """A heap may be given back in only some steps, so it is a mean. One step may have done one-off work."""
+    return round(fmean(sorted(counts)[1:-1] or [min(counts)]))
 
 
 def is_steady(times_ms: Sequence[float]) -> bool:

@@ -4,9 +4,10 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from etreplay.program.passes.frees import with_frees
 from etreplay.results.model import Plan
 from etreplay.runtime.failures import is_fatal
 from etreplay.runtime.inputs import Inputs
+from etreplay.runtime.joint import Joint, find_pairs
 from etreplay.torch_private import inductor
 
 _MOST_FAILURES = 30
@@ -31,11 +33,16 @@ _TICK_SECONDS = 0.5
 Compiled = Callable[[list[Any]], list[Any]]
 
 
+class _JointFailed(Exception):
+    pass
+
+
 class Compiler:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
         self._blamed: set[str] = set()  # The names of the ops that failed.
         self._compiled: dict[str, tuple[Compiled, Code]] = {}  # By source, so that a retry reuses them.
+        self._joints: dict[tuple[str, ...], Joint] = {}
         self.compilations = inductor.graphs_compiled
 
     def compile(self, program: Program, passes: Sequence[Pass]) -> Program:
@@ -43,12 +50,19 @@ class Compiler:
         started, hits = time.perf_counter(), inductor.cache_hits()
         for _ in range(_MOST_FAILURES):
             formed = run_passes(program, passes)
-            linked = replace(formed, instructions=replace_each(formed.instructions, self._linked))
+            joint = self._joint_functions(formed) if program.compiles_jointly else {}
+            link = partial(self._linked, joint)
+            linked = replace(formed, instructions=replace_each(formed.instructions, link))
             with inductor.raising_quietly(), inductor.ordered_after_scatters(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                failure = self._first_run(linked)
+                try:
+                    failure = self._first_run(linked, joint.values())
+                except _JointFailed:  # Apart, the regions compile, or show which op is to blame.
+                    program = replace(program, compiles_jointly=False)
+                    continue
             if failure is None:
-                return _with_cost(linked, time.perf_counter() - started, inductor.cache_hits() - hits)
+                seconds, cached = time.perf_counter() - started, inductor.cache_hits() - hits
+                return _with_cost(linked, seconds, cached, len(joint))
             op, reason = failure
             # A second failure of one operator is taken for its rule: each search costs many compilations.
             alike = [each.op for each in program.instructions if each.op.name == op.name in self._blamed]
@@ -60,21 +74,34 @@ class Compiler:
             f"{', '.join(sorted(self._blamed)[:5])}. Leave them out with --skip, or use --mode eager."
         )
 
-    def _linked(self, instruction: Instruction) -> Instruction:
-        region = instruction.body if instruction.role == REGION else None
-        return replace(instruction, function=self._function(region)[0]) if region else instruction
+    def _linked(self, joint: Mapping[str, Compiled], instruction: Instruction) -> Instruction:
+        if instruction.role != REGION or not (region := instruction.body):
+            return instruction
+        return replace(instruction, function=joint.get(region.name) or self._function(region)[0])
 
     def _function(self, region: Block) -> tuple[Compiled, Code]:
-        key = listing(replace(region, name="region"))
-        if key not in self._compiled:
+        if (key := _source(region)) not in self._compiled:
             code = generate(region)
-            function, options = inductor.in_a_module(code.function), dict(region.inductor_options) or None
-            compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
-            self._compiled[key] = compiled, code
-            weakref.finalize(self, inductor.forget, function).atexit = False
+            self._compiled[key] = self._torch_compile(region, code.function), code
         return self._compiled[key]
 
-    def _first_run(self, program: Program) -> tuple[OpInfo, str] | None:
+    def _joint_functions(self, program: Program) -> dict[str, Compiled]:
+        """By the region's name, for those that have a partner."""
+        functions: dict[str, Compiled] = {}
+        for pair in find_pairs(program):
+            key = _source(pair.forward), _source(pair.backward), *(var.name for var in pair.returned)
+            if key not in self._joints:
+                self._joints[key] = Joint(pair, partial(self._torch_compile, pair.forward))
+            joint = self._joints[key]
+            functions |= {pair.forward.name: joint.forward, pair.backward.name: joint.backward}
+        return functions
+
+    def _torch_compile(self, region: Block, function: Compiled) -> Compiled:
+        function, options = inductor.in_a_module(function), dict(region.inductor_options) or None
+        weakref.finalize(self, inductor.forget, function).atexit = False
+        return torch.compile(function, fullgraph=True, dynamic=False, options=options)
+
+    def _first_run(self, program: Program, joint: Collection[Compiled]) -> tuple[OpInfo, str] | None:
         """This compiles each region. Collectives are left out, so that no rank has to wait for another."""
         local = [each for each in _without_graphs(program) if not each.communicates]
         self._inputs.restore()
@@ -87,6 +114,8 @@ class Compiler:
                     if instruction.body is None or is_fatal(error):
                         where = program.describe(instruction.op)
                         raise ReplayError(f"{where} failed under torch.compile: {_reason(error)}") from error
+                    if instruction.function in joint:
+                        raise _JointFailed from error
                     if not self._blamed:
                         _require_working_toolchain(program.placement.target)
                     return self._blame(instruction.body, instruction.writes, interpreter.values, error)
@@ -117,6 +146,10 @@ class Compiler:
         return region.instructions[ends[bad] - 1].op, _reason(error)
 
 
+def _source(region: Block) -> str:
+    return listing(replace(region, name="region"))
+
+
 def _without_graphs(program: Program) -> Iterator[Instruction]:
     for each in program.instructions:
         yield from each.body.instructions if each.role == GRAPH and each.body else (each,)
@@ -132,9 +165,10 @@ def _prefix(region: Block, length: int) -> Block:
     return replace(region, instructions=with_frees(head, [*region.inputs, *outputs]), outputs=outputs)
 
 
-def _with_cost(program: Program, seconds: float, cached: int) -> Program:
+def _with_cost(program: Program, seconds: float, cached: int, joint: int) -> Program:
     line = f"Compiling took {seconds:,.1f} s, with {cached:,} region(s) from Inductor's cache"
     regions, *others = program.plan["summary"]
+    regions += f"; {joint // 2:,} forward region(s) compiled with their backward" * bool(joint)
     cost = Plan(summary=[regions, line, *others], compile_s=seconds, cached_regions=cached)
     return replace(program, plan=program.plan | cost)
 

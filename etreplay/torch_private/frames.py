@@ -94,7 +94,10 @@ def module_called(frame: FrameType) -> torch.nn.Module | None:
 def turns_compiling(frame: FrameType) -> bool | None:
     """Whether the frame turns torch.compile on or off for what it calls; None if neither."""
     is_dynamos = frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
-    return _COMPILE_WRAPPERS.get(frame.f_code.co_name) if is_dynamos else None
+    turns_on = _COMPILE_WRAPPERS.get(frame.f_code.co_name) if is_dynamos else None
+    disabled = locals_of(frame).get("fn") if turns_on is False else None
+    # `checkpoint` is disabled too, but Dynamo has a way of its own to compile it.
+    return None if getattr(disabled, "__module__", None) == "torch.utils.checkpoint" else turns_on
 
 
 def sets_switch(frame: FrameType) -> bool:

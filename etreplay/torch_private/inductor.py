@@ -56,7 +56,7 @@ def in_a_module(function: Callable[..., Any]) -> Callable[..., Any]:
     # It also sends every function without a source file through one wrapper, which may compile only 8 times.
     filename = function.__code__.co_filename
     linecache.cache.setdefault(filename, (0, None, [], filename))
-    return FunctionType(function.__code__, vars(module))
+    return FunctionType(function.__code__.replace(), vars(module), closure=function.__closure__)
 
 
 def forget(function: Callable[..., Any]) -> None:

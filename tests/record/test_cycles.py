@@ -1,6 +1,6 @@
 import pytest
 
-from etreplay.recorder.step_times import Cycle, find_cycle
+from etreplay.recorder.step_times import Cycle, find_cycle, typical_faults
 
 
 def times(count, **slow):
@@ -33,3 +33,8 @@ def test_a_wait_that_delays_two_steps_is_one_wait():
 )
 def test_anything_else_is_no_cycle(steps):
     assert find_cycle(steps, 0) is None
+
+
+def test_page_faults_in_only_some_steps_count_but_one_off_work_does_not():
+    assert typical_faults([0, 1500, 0, 0, 1500, 0, 90_000]) == 600
+    assert (typical_faults([40]), typical_faults([90_000, 40])) == (40, 40)

@@ -100,11 +100,15 @@ def autograd_nodes(graph: Graph) -> dict[int, int]:
     return counts
 
 
+def is_checkpointed(graph: Graph) -> bool:
+    """Whether the backward pass runs forward ops again."""
+    counts = autograd_nodes(graph)
+    return any(counts[op.id] for op in graph.ops if op.context.phase == "backward")
+
+
 def ops_with_hooks(graph: Graph) -> set[int]:
     """The ids of the ops that may have run Python within, as a checkpoint does for each saved tensor."""
-    counts = autograd_nodes(graph)
-    is_recomputed = any(counts[op.id] for op in graph.ops if op.context.phase == "backward")
-    return {op for op, nodes in counts.items() if nodes} if is_recomputed else set()
+    return {op for op, nodes in autograd_nodes(graph).items() if nodes} if is_checkpointed(graph) else set()
 
 
 class OriginalSteps(NamedTuple):

@@ -26,6 +26,8 @@ def add_backward_sites(trace: Trace) -> None:
             # Otherwise Inductor has told its site, or a checkpoint is running it again.
             if node.site.compiled <= caller.compiled and node.site.module in (None, caller.module):
                 node.site = function.site
+            elif function.site.compiled:
+                node.site = node.site._replace(compiled=True)
         if node.sequence >= 0 and node.scope != SCOPE_BACKWARD:
             forward.add(node, function)
 
