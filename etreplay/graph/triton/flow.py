@@ -55,6 +55,7 @@ class _Walk:
     def __init__(self, pointers: set[str]) -> None:
         self.found = KernelFlow()
         self._pointers = pointers
+        self._loaded: set[str] = set()
         self._variables: dict[str, Flow] = {}
         self._sign_tests: dict[str, str] = {}  # For each variable that holds `x < 0`, that x.
 
@@ -115,11 +116,13 @@ class _Walk:
             case "load", [_, *_]:
                 self._note_address(arguments[0])
                 pointers = self._pointers_in(arguments[0])
+                self._loaded |= pointers or self._pointers  # A variable may hold the address.
                 other = [self._flow(keywords["other"])] if "other" in keywords else []
                 loaded = Flow(Change.COPIED if pointers else Change.COMPUTED, pointers, signs=pointers)
                 return _either([loaded, *other])
             case _, [address, value, *_] if name == "store" or name.startswith("atomic_"):
                 self._note_address(arguments[0])
+                self._loaded |= self._pointers_in(arguments[0]) if name != "store" else _NOTHING
                 self._note_store(arguments[0], value if name == "store" else Flow(), bool(address.sources))
             case "device_assert", [_, _]:
                 self._note_check(arguments[1])
@@ -155,10 +158,9 @@ class _Walk:
             index, _, limit = text.removeprefix(_INDEX_CHECK).removeprefix("0 <= ").partition(" < ")
             with suppress(SyntaxError):
                 flow = self._flow(ast.parse(index, mode="eval").body)
-                # If it cannot be followed back, it may come from any of them.
-                self._note_index(
-                    flow if flow.sources else Flow(Change.COPIED, frozenset(self._pointers)), limit
-                )
+                # If it cannot be followed back, it may come from anything that was read.
+                unknown = Flow(Change.COPIED, frozenset(self._loaded))
+                self._note_index(flow if flow.sources else unknown, limit)
 
     def _note_index(self, index: Flow, limit: str | None) -> None:
         for pointer in index.sources:
