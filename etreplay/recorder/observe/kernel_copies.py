@@ -20,6 +20,7 @@ from etreplay.trace.et.kernel_files import UNKNOWN, Source, file_name
 # Wherever a kernel can run, these can be imported.
 _INSTALLED = ("triton.language.", "triton.tools.", "torch._inductor.runtime.", "math.")
 _LITERALS = (type(None), bool, int, str)
+USERS_KERNEL = b"custom_kernel=True"  # In Inductor's source for a kernel that the user wrote.
 
 
 class _NotCopyable(Exception):
@@ -171,7 +172,7 @@ class _Globals(ast.NodeTransformer):
 
 def from_inductor(text: bytes) -> Source:
     """A kernel that the user's compiled code calls keeps its own source within Inductor's."""
-    if b"custom_kernel=True" not in text:
+    if USERS_KERNEL not in text:
         return Source(file_name(text), text)
     module = ast.parse(text)
     functions = [each for each in module.body if isinstance(each, ast.FunctionDef)]

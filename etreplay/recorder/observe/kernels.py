@@ -6,9 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from etreplay.recorder.observe.kernel_copies import Copies, from_inductor, given_at_launch
+from etreplay.recorder.observe.kernel_copies import USERS_KERNEL, Copies, from_inductor, given_at_launch
 from etreplay.torch_private.launches import ByHand, Generated, kernel_node, watching_launches
-from etreplay.trace.et.kernel_files import UNKNOWN, Source, embedded_kernels
+from etreplay.trace.et.kernel_files import UNKNOWN, Source, embedded_kernels, file_name
 
 
 class Launch(NamedTuple):
@@ -52,5 +52,11 @@ def noted_launches(note: Callable[[Launch], None]) -> AbstractContextManager[Non
 def _generated_in(module: str) -> dict[str, Source]:
     with suppress(OSError):
         texts = embedded_kernels(Path(module).read_bytes())
-        return {name: from_inductor(text) for name, text in texts.items()}
+        return {name: from_inductor(_as_compiled(text, Path(module))) for name, text in texts.items()}
     return {}
+
+
+def _as_compiled(text: bytes, module: Path) -> bytes:
+    """The module of torch 2.16 gives a user's kernel another name than its own file, which is what runs."""
+    own = module.parents[1] / (name := file_name(text))[1:3] / name
+    return own.read_bytes() if USERS_KERNEL in text and own.is_file() else text
