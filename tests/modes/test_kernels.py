@@ -20,6 +20,7 @@ open({{marker!r}}, "w").close()
 @triton_heuristics.pointwise(inductor_meta={{{{{{meta}}, 'mutated_arg_names': ['in_out_ptr0']}}}})
 @triton.jit
 def {NAME}(in_out_ptr0, in_ptr0, out_ptr0, out_ptr1, xnumel, XBLOCK : tl.constexpr):
+    tmp0 = tl.load(in_ptr0 + x0, xmask)
     tl.device_assert((0 <= tmp4) & (tmp4 < 50), "index out of bounds: 0 <= tmp4 < 50")
 """
 

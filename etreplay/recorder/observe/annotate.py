@@ -131,10 +131,9 @@ def _noted_nodes(trace: RawTrace, notes: dict[int, Note]) -> Iterator[tuple[RawN
             continue
         note = notes[int(node.name.removeprefix(NOTE_MARK))]
         parent = trace.nodes.get(node.parent)
-        owner = (
-            parent if parent and parent.name == note.operator else latest.get((node.thread, note.operator))
-        )
-        if owner is not None:
+        # After a collective, that one may pass for the parent of the next one's mark.
+        is_owner = parent and parent.name == note.operator and not parent.name.startswith(traits.C10D)
+        if owner := parent if is_owner else latest.get((node.thread, note.operator)):
             yield owner, note
 
 
