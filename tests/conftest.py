@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -15,6 +16,8 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 
 def pytest_sessionstart(session):
+    # A shell starts its background jobs with Ctrl-C ignored, which children would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     state = tempfile.TemporaryDirectory(prefix="etreplay-state-")  # For the key that signs kernels.
     os.environ["ETREPLAY_STATE_DIR"] = state.name
     session.config.add_cleanup(state.cleanup)

@@ -40,7 +40,8 @@ _READ_AT_START = (
     "NULL_GPU_COUNT",
 )
 _READ_LATER = ("PYTHONPATH", "TORCHELASTIC", "TORCH_NCCL", "TORCHINDUCTOR_CACHE_DIR", "OMP_NUM_THREADS")
-_SET_CHILD_SUBREAPER = 36
+MARK = "TEST_MARK"  # /proc shows the spare's environment, so a forked process takes this as its name.
+_SET_NAME, _SET_CHILD_SUBREAPER = 15, 36
 _execute_child = subprocess.Popen._execute_child
 
 
@@ -177,6 +178,8 @@ def _become(request):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.clear()
     os.environ.update(request.env)
+    if mark := request.env.get(MARK):
+        ctypes.CDLL(None).prctl(_SET_NAME, mark.encode(), 0, 0, 0)
     os.chdir(request.folder)
     os.umask(request.umask)
     for fd, name in enumerate(("stdin", "stdout", "stderr")):  # The old ones remember other files.

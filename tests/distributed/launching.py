@@ -3,7 +3,6 @@
 import gzip
 import json
 import os
-import signal
 import subprocess
 import sys
 import uuid
@@ -13,17 +12,18 @@ from pathlib import Path
 import psutil
 
 from etreplay.jobs.ranks.launch import LOOPBACK_INTERFACE
+from tests.warm_start import MARK
 
 ROOT = Path(__file__).parents[2]
 QUICK = ["--iters", "2", "--warmup", "0", "--threads", "1", "--timeout", "120"]
 
 
 class Command:
-    """A Python process, whose descendants can all be found again by a mark in their environment."""
+    """A Python process, whose descendants can all be found again by a mark in their environment or name."""
 
     def __init__(self, *arguments, **env):
-        self._mark = uuid.uuid4().hex
-        env |= {"TEST_MARK": self._mark, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE}
+        self._mark = uuid.uuid4().hex[:12]
+        env |= {MARK: self._mark, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE}
         self.process = subprocess.Popen(
             [sys.executable, *map(str, arguments)],
             cwd=ROOT,
@@ -31,8 +31,6 @@ class Command:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            # A shell starts its background jobs with Ctrl-C ignored, which children inherit.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     def finish(self):
@@ -49,7 +47,8 @@ class Command:
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get("TEST_MARK") == self._mark:
+                is_marked = self._mark in (process.environ().get(MARK), process.name())
+                if is_marked and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
 

@@ -8,10 +8,11 @@ from etreplay.cli.main import main
 
 # None in sys.modules makes every import of it fail. The others are what etreplay needs and torch does not.
 WITHOUT_ETREPLAY = """
-import runpy, sys
-sys.modules.update(dict.fromkeys(["etreplay", "orjson", "psutil", "rich", "scipy"]))
-del sys.argv[0]
-runpy.run_path(sys.argv[0], run_name="__main__")
+import runpy
+from sys import argv, modules
+modules.update(dict.fromkeys(["etreplay", "orjson", "psutil", "rich", "scipy"]))
+del argv[0]
+runpy.run_path(argv[0], run_name="__main__")
 """
 
 

@@ -60,6 +60,7 @@ def test_the_script_makes_the_calls_of_a_replay_on_the_same_values(tmp_path, nam
         torch.testing.assert_close(own, replays, rtol=0, atol=0, check_stride=True)
 
 
+@pytest.mark.cold
 def test_the_script_needs_only_torch_and_times_itself(tmp_path, request):
     script = export(request.config.rootpath / "traces/resnet", "python", tmp_path / "step.py", "--threads", 1)
     nodes = list(ast.walk(ast.parse(script.read_text())))

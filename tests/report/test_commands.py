@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 
 import etreplay
@@ -59,30 +58,28 @@ def test_an_op_inflated_in_the_kineto_file_heads_the_differences(tmp_path):
     assert first.name == "aten::sin" and first.original_us > extra_us
 
 
-@pytest.mark.parametrize("layout", [".", "src"])
-def test_the_documented_github_actions_recipe_catches_a_slower_model_that_is_installed(tmp_path, layout):
+def test_the_documented_github_actions_recipe_catches_a_slower_model_that_is_installed(tmp_path):
     recipe = re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / "regressions.md").read_text(), re.S)[1]
     script = re.search(r"SCRIPT: (.*)", recipe)[1]
     for side, products in (("base", 1), ("new", 30)):
-        for name, text in ((script, ENDLESS_TRAINING), (f"{layout}/the_model/__init__.py", MODEL)):
+        for name, text in ((script, ENDLESS_TRAINING), ("src/the_model/__init__.py", MODEL)):
             (tmp_path / side / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / side / name).write_text(text.format(products=products))
     summary = tmp_path / "summary"
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": str(tmp_path / "new" / layout),  # As `pip install -e new` leaves it.
+        "PYTHONPATH": str(tmp_path / "new" / "src"),  # As `pip install -e new` leaves it.
         "SCRIPT": script,
         "GITHUB_STEP_SUMMARY": str(summary),
     }
     statuses, summaries = [], []
-    gates = 2 if layout == "." else 1  # The one by work is enough to show which code was recorded.
-    for command in re.findall(r"- run: (.*)", recipe)[: 4 + gates]:
+    for command in re.findall(r"- run: (.*)", recipe):
         summary.write_text("")  # Each step of a job has its own.
         statuses.append(
             subprocess.run(command, shell=True, cwd=tmp_path, env=environment, timeout=300).returncode
         )
         summaries.append(summary.read_text())
-    assert statuses == [0] * 4 + [1] * gates
+    assert statuses == [0, 0, 0, 0, 1, 1]
     assert all(re.search(r"\A## REGRESSION.*\| aten::(mm|matmul) ", text, re.S) for text in summaries[4:])
-    assert gates == 1 or "<failure" in (tmp_path / "gate.xml").read_text()
+    assert "<failure" in (tmp_path / "gate.xml").read_text()

@@ -1,5 +1,6 @@
 """`etreplay resize`: what it writes and says, and that the other commands take its output."""
 
+import os
 import subprocess
 import sys
 import time
@@ -14,6 +15,7 @@ from benchmarks.resize import calls_of
 from etreplay.cli.main import main
 from etreplay.trace.job import open_job
 from etreplay.transforms.resize.memory import heap_faults
+from tests import warm_start
 from tests.record.scripts import TORCHRUN
 from tests.replaying import assert_whole, codes, host_pauses
 from tests.resizing.programs import mlp, on_ones, recordings, resized
@@ -151,15 +153,14 @@ with process_group():
 """
 
 
-@pytest.mark.parametrize(
-    "name", ["ddp", pytest.param("fsdp2", marks=pytest.mark.cold), "tensor_parallel", "pipeline"]
-)
+@pytest.mark.parametrize("name", ["ddp", "fsdp2", "tensor_parallel", "pipeline"])
 def test_all_ranks_are_resized_together(name, workplace):
     Path("job.py").write_text(JOB)
     subprocess.run([sys.executable, *TORCHRUN, "job.py", name], check=True)
     # In a new process, torch registers FSDP's ops only midway through.
     resize = ["-m", "etreplay", "resize", "b8", "b16", "--sizes", "8,16", "--to", "72", "-o", "resized"]
-    subprocess.run([sys.executable, *resize], check=True)
+    cold = {warm_start.COLD: "1"} if name == "fsdp2" else {}
+    subprocess.run([sys.executable, *resize], check=True, env=os.environ | cold)
     # FSDP may gather a weight again at its old address. Backward then reads the view that `linear` made.
     assert calls_of(Path("resized"), "aten::linear") == calls_of(Path("b72"), "aten::linear")
     result = etreplay.replay("resized", iters=1, verify=True)
