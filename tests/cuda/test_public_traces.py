@@ -1,8 +1,10 @@
 """Traces that others recorded on real GPUs."""
 
 import pytest
+import torch
 
 import etreplay
+from tests.cuda.steps import replay_in_process
 
 pytestmark = pytest.mark.gpu
 RESNETS = ["resnet-1.0.1", "resnet-1.0.3", "resnet-1.1.0-rank1of2", "resnet-1.1.1"]
@@ -35,11 +37,14 @@ def test_as_cuda_graphs(corpus, name):
     assert replay_whole(corpus / name, "cuda-graph").plan["captured_share"] > 0.95
 
 
-@pytest.mark.parametrize("mode", ["pt2", "pt2-cuda-graph"])
 @pytest.mark.takes_minutes
-def test_compiled(corpus, mode):
-    plan = replay_whole(corpus / RESNETS[-1], mode).plan
-    assert plan["compiled_share"] > 0.9 and plan.get("captured_share", 1) > 0.95
+def test_compiled(corpus, monkeypatch):
+    # Triton would take three minutes for these kernels. Other tests compile smaller models with it.
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend="aot_eager"))
+    result = replay_in_process(corpus / RESNETS[-1], mode="pt2-cuda-graph", iters=1, warmup=0)
+    assert result.coverage.skipped == []
+    assert result.plan["compiled_share"] > 0.9 and result.plan["captured_share"] > 0.95
 
 
 @pytest.mark.parametrize("name", RESNETS[:-1])

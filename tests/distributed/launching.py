@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from etreplay.jobs.ranks.launch import LOOPBACK_INTERFACE
-from tests.warm_start import MARK
+from tests.warm_start import COLD, MARK
 
 ROOT = Path(__file__).parents[2]
 QUICK = ["--iters", "2", "--warmup", "0", "--threads", "1", "--timeout", "120"]
@@ -24,6 +24,8 @@ class Command:
     def __init__(self, *arguments, **env):
         self._mark = uuid.uuid4().hex[:12]
         env |= {MARK: self._mark, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE}
+        if "NULL_GPU" in os.environ:  # It reads some settings as it loads.
+            env[COLD] = "1"
         self.process = subprocess.Popen(
             [sys.executable, *map(str, arguments)],
             cwd=ROOT,
