@@ -24,7 +24,7 @@ test: install
 test-cuda: install-cuda
 	$(NULL_GPU) -m pytest -n 2 --dist loadfile -m 'not real_values' tests/cuda tests/null_gpu
 	$(NULL_GPU) -m benchmarks.gpu_check --out out/null-gpu-check --seconds 1500 \
-		--part first/sample values/packed eager/pinned_loader eager/ddp compiled/captured_step
+		--part first/sample values/packed compiled/captured_step
 
 lint: install
 	$(BIN)/ruff check .

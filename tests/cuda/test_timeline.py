@@ -29,9 +29,9 @@ for _ in range(16):
     calls = [dist.P2POp(dist.isend, sent, (rank + 1) % 3), dist.P2POp(dist.irecv, received, (rank - 1) % 3)]
     for work in dist.batch_isend_irecv(calls):
         work.wait()
+    torch.cuda.synchronize()  # Or the transfers would hide host work, which a faster network lays bare.
     model(received).sum().backward()
     optimizer.step()
-    torch.cuda.synchronize()
 dist.destroy_process_group()
 """
 
