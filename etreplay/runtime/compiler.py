@@ -4,7 +4,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -24,13 +24,11 @@ from etreplay.program.passes.frees import with_frees
 from etreplay.results.model import Plan
 from etreplay.runtime.failures import is_fatal
 from etreplay.runtime.inputs import Inputs
-from etreplay.runtime.joint import Joint, find_pairs
+from etreplay.runtime.joint import Compiled, Joint, find_pairs
 from etreplay.torch_private import inductor
 
 _MOST_FAILURES = 30
 _TICK_SECONDS = 0.5
-
-Compiled = Callable[[list[Any]], list[Any]]
 
 
 class _JointFailed(Exception):

@@ -18,7 +18,7 @@ from etreplay.program.instructions import REGION, Block, Instruction, Var
 from etreplay.program.model import Program
 from etreplay.program.passes.regions import empty_like
 
-Function = Callable[[list[Any]], list[Any]]
+Compiled = Callable[[list[Any]], list[Any]]
 
 
 class Pair(NamedTuple):
@@ -60,7 +60,7 @@ def _pair(instructions: Sequence[Instruction], readers: Counter[Var]) -> Pair | 
 class Joint:
     """The functions of the two regions. A result that only the second reads comes back as None."""
 
-    def __init__(self, pair: Pair, compiled: Callable[[Function], Function]) -> None:
+    def __init__(self, pair: Pair, compiled: Callable[[Compiled], Compiled]) -> None:
         self._pair, self._function = pair, compiled(_differentiable(pair))
         # Autograd computes only the gradients of inputs, so each result of the backward region needs one.
         self._weights = list(map(_without_memory, pair.backward.outputs))
@@ -84,7 +84,7 @@ def _without_memory(var: Var) -> torch.Tensor:
     return scalar.expand(var.ref.shape).requires_grad_()
 
 
-def _differentiable(pair: Pair) -> Function:
+def _differentiable(pair: Pair) -> Compiled:
     """It takes the inputs and the weights. It gives `returned`, and an empty result for each tangent."""
     forward, backward, returned, tangents = pair
     run_forward, run_backward = generate(forward).function, generate(backward).function
