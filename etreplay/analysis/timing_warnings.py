@@ -5,6 +5,7 @@ from statistics import median
 
 from etreplay.analysis.breakdown.original import hardware_difference, thread_difference
 from etreplay.analysis.stats import all_samples, quartiles, repeat_medians
+from etreplay.core.gpu_state import describe_state, differ
 from etreplay.core.notice import Notice
 from etreplay.results.model import OpRow, Result
 
@@ -23,8 +24,8 @@ _MIN_FAULT_SHARE = 0.05
 def timing_warnings(result: Result) -> list[Notice]:
     if not all_samples(result.step) or not result.step.median_ms:
         return []
-    checks = (_slow_first, _unsteady, _other_hardware, _other_threads, _page_faults, _too_fast, _too_slow)
-    return [notice for check in checks if (notice := check(result))]
+    checks = (_slow_first, _unsteady, _other_hardware, _other_gpu_state, _other_threads, _page_faults)
+    return [notice for check in (*checks, _too_fast, _too_slow) if (notice := check(result))]
 
 
 def _slow_first(result: Result) -> Notice | None:
@@ -84,6 +85,17 @@ def _other_hardware(result: Result) -> Notice | None:
     if difference is None or (result.original.step_ms is None and not result.original.linked):
         return None
     return Notice("other_hardware", f"{difference}, so differences in time are mostly the hardware's.")
+
+
+def _other_gpu_state(result: Result) -> Notice | None:
+    before, now = result.original.gpu_state, result.gpu_state
+    if not (before and now and differ(before, now)) or hardware_difference(result):
+        return None
+    return Notice(
+        "other_gpu_state",
+        f"The GPU was in another state, so the same kernels may take another time. The original's: "
+        f"{describe_state(before)}. The replay's: {describe_state(now)}.",
+    )
 
 
 def _other_threads(result: Result) -> Notice | None:

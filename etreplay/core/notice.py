@@ -61,6 +61,7 @@ Code = Literal[
     "noisy",  # The middle half of the steps spans over 15% of the median, or repeats differ by over 20%.
     "page_faults",  # The original may have lost over 5% to page faults that the replay avoids.
     "other_hardware",  # The original ran on another device.
+    "other_gpu_state",  # The original's GPU had other clocks or another power limit, or only one overheated.
     "other_threads",  # The original had another number of CPU threads.
     "profiler_attached",  # The replay had to stay in a process that had profiled the GPU.
     "uneven_steps",  # Some of the original's steps take longer, and the replay is of its usual one.

@@ -8,6 +8,7 @@ import torch
 
 from etreplay.core.clock import StepClock, times_ms
 from etreplay.core.collector import collector_paused
+from etreplay.core.gpu_state import GpuGauge
 from etreplay.core.host import page_faults
 from etreplay.core.progress import progress
 from etreplay.core.recorded import rounded_up
@@ -33,6 +34,7 @@ class Loop:
         self.steps_per_run = _STEPS_PER_RUN if self._runs_ahead else 1
         self._rehearsed = 1  # So many steps in a row are known to keep their values in range.
         self.page_faults: list[int] = []  # In one step of each run.
+        self.gauge = GpuGauge(torch.cuda.get_device_properties(self._gpus[0]).uuid) if self._gpus else None
 
     def time(self, cycle: Sequence[Step], count: int, label: str, lead_in: int = 1) -> list[float]:
         """Milliseconds from each step's end to the next one's. Every rank must ask for the same.
@@ -76,6 +78,8 @@ class Loop:
                 self._inputs.keep_valid()
             step()
             marks.append(clock.mark())
+        if self.gauge:
+            self.gauge.read()
         synchronize(self._gpus)
         return times_ms(list(pairwise(marks)))
 

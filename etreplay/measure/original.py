@@ -32,6 +32,7 @@ def original(trace: Trace, graph: Graph) -> Original:
         saved = trace.recording.environment
         found.device = saved["device"] if isinstance(saved.get("device"), str) else found.device
         found.threads = saved["threads"] if type(saved.get("threads")) is int else None
+        found.gpu_state = trace.recording.gpu_state
         if trace.recording.step_ms and graph.subgraph is None:
             found.step_ms, found.steps = median(trace.recording.step_ms), len(trace.recording.step_ms)
             if (cycle := trace.recording.cycle) and trace.share_like_traced == 1:

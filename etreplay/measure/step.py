@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from statistics import median, median_low
 
 from etreplay.core.errors import EtreplayError, ReplayError
+from etreplay.core.gpu_state import typical_state
 from etreplay.core.notice import Notice
 from etreplay.core.options import Options
 from etreplay.core.text import first_line
@@ -128,6 +129,7 @@ def with_measurements(result: Result, timer: StepTimer) -> Result:
     result.step.page_faults = median_low(timer.page_faults)
     result.step.reference = [timer.turns] if timer.turns else None
     result.warnings += timer.warnings + _not_finite(runner)
+    result.gpu_state = typical_state(timer.loop.gauge.readings) if timer.loop.gauge else None
     result.step.restore_ms = timer.loop.restore_ms()
     verifier = Verifier(trace, graph, runner.lowered)
     with _naming_the_op(runner):

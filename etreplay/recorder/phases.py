@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from etreplay.core.gpu_state import GpuState
 from etreplay.recorder.folder import Draft, amend
 from etreplay.recorder.observe.graph_launches import labelled_launches
 from etreplay.recorder.observe.kernels import named_launches
@@ -41,6 +42,7 @@ class Phases:
         self._cleanup = ExitStack()
         self._times = StepTimes()  # Those of the warm-up too, which are all that a short recording has.
         self._timed = self._profiled = 0
+        self._gpu_state: GpuState | None = None
         self.program_ended = False  # Set it, and `steps` saves what there is in place of giving more.
         self.step_dropped = False  # Set it, and `steps` gives the last one again.
         self.is_profiling = False
@@ -59,6 +61,7 @@ class Phases:
         with self._cleanup:
             yield from self._warm_up()
             yield from self._repeat(self._plan.iters, self._counted)
+            self._gpu_state = None if self.program_ended else self._times.gpu_state()
             while not self.program_ended and self._profiled < self._plan.profiled:
                 yield from self._profile(self._plan.profiled)
                 if self._profiled:
@@ -151,7 +154,7 @@ class Phases:
         recording, complete = sidecar.recording, sidecar.complete
         times, recording.page_faults = self._times.latest((self._timed or len(self._times)) * complete)
         _add_times(sidecar, times, self._cycle_in(times))
-        sidecar.groups = describe_groups()
+        sidecar.groups, recording.gpu_state = describe_groups(), self._gpu_state
         recording.environment = describe_environment() | self._tracer.switches
         if self._is_uncompiled and any(site.compiled for site in sidecar.sites.values()):
             recording.timed_mode = compiled_mode()

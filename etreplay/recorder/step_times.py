@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from etreplay.core.clock import Mark, StepClock, times_ms
+from etreplay.core.gpu_state import GpuGauge, GpuState, typical_state
 from etreplay.core.host import page_faults
 from etreplay.torch_private.recording import gpus_in_use
 
@@ -40,6 +41,7 @@ class StepTimes:
         self._gpus: list[int] = []
         self._clock = StepClock(())
         self._reached_ms: list[float] = []
+        self._gauge: GpuGauge | None = None
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -56,9 +58,17 @@ class StepTimes:
         if (gpus := gpus_in_use()) != self._gpus:
             self.clear()
             self._gpus, self._clock = gpus, StepClock(_streams(gpus))
+            self._gauge = GpuGauge(torch.cuda.get_device_properties(gpus[0]).uuid) if gpus else None
         faults, start = page_faults(), self._clock.mark()
         yield
         self._steps.append(_Timed(number, (start, self._clock.mark()), page_faults() - faults))
+
+    def gpu_state(self) -> GpuState | None:
+        """Ask just after the last timed step. Between two of them, it would hold the host up."""
+        if not self._gauge:
+            return None
+        self._gauge.read()
+        return typical_state(self._gauge.readings[-1:])
 
     def latest(self, count: int) -> tuple[dict[int, float], int | None]:
         """Milliseconds by the step's number, and their typical page faults. It waits for the GPU."""

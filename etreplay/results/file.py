@@ -10,10 +10,10 @@ from typing import Any
 
 import orjson
 
+from etreplay.core.codec import ShapeError, decode, encode
 from etreplay.core.collector import collector_paused
 from etreplay.core.errors import InputError
 from etreplay.core.files import DECOMPRESSION_ERRORS, StrPath, decompressor_for, why_unusable, write_output
-from etreplay.results.codec import ShapeError, decode, encode
 from etreplay.results.model import BENCHMARK, CallRow, Result
 
 FORMAT = 1

@@ -6,6 +6,7 @@ Users index `environment`, `settings` and `plan` by key, so those three are type
 from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
+from etreplay.core.gpu_state import GpuState
 from etreplay.core.notice import Notice
 from etreplay.core.recorded import describe_site
 from etreplay.core.trust import UNTRUSTED
@@ -251,6 +252,7 @@ class Original:
     mode: str | None = None  # After `record --uncompiled`, the mode that `step_ms` was timed in.
     waited: bool = False  # The recorder waited for the GPU after each step, so `step_ms` may be too long.
     cycle_steps: int | None = None  # One in so many steps is slower, and `step_ms` is the mean over them.
+    gpu_state: GpuState | None = None  # The same as the replay's, if `etreplay record` saved it.
 
 
 @dataclass
@@ -398,6 +400,7 @@ class Result:
     whole_step: WholeStep | None = None
     modules: list[ModuleRow] = field(default_factory=list)  # Each after its parent.
     timeline: Explanation | None = None  # Where the original's step went.
+    gpu_state: GpuState | None = None  # What NVML said of the GPU while the steps were timed.
 
 
 def is_operator_benchmark(result: Result) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from etreplay.core.errors import require
+from etreplay.core.gpu_state import GpuState
 from etreplay.core.notice import Notice
 from etreplay.core.recorded import (
     NO_SITE,
@@ -261,6 +262,7 @@ class Recording:
     waited: bool = False  # The recorder waited for the GPU around each step, which the program need not do.
     cycle: Cycle | None = None
     magnitudes: dict[int, float] = field(default_factory=dict)  # Of lone floats, by storage id.
+    gpu_state: GpuState | None = None  # As the timed steps ended.
 
 
 class ResizedFrom(NamedTuple):

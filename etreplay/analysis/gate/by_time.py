@@ -31,7 +31,7 @@ from etreplay.results.model import Result, is_operator_benchmark
 
 # These warnings do not bear on base against new.
 _ABOUT_THE_ORIGINAL = (
-    *("other_hardware", "other_threads", "page_faults"),
+    *("other_hardware", "other_gpu_state", "other_threads", "page_faults"),
     *("faster_than_original", "slower_than_original"),
 )
 

@@ -3,6 +3,7 @@
 from etreplay.analysis.breakdown.original import coverage_by_time, outside_ops_us
 from etreplay.analysis.breakdown.parts import StepParts, slowest_rank
 from etreplay.analysis.stats import all_samples, quartiles
+from etreplay.core.gpu_state import describe_state
 from etreplay.report.explanation import activity_facts, describe_bound, describe_late_rank
 from etreplay.report.replay.breakdown import describe_bounds
 from etreplay.report.replay.memory import describe_parts, describe_peak
@@ -47,6 +48,7 @@ def all_facts(result: Result, parts: StepParts | None) -> Facts:
     return [
         *facts,
         ("Measured", _method(result)),
+        ("GPU", describe_state(result.gpu_state) if result.gpu_state else ""),
         ("Inputs", _inputs(result)),
         ("Ranks", _ranks(result)),
         ("Overlap", _overlap(result, parts) if parts else ""),

@@ -9,7 +9,9 @@ from typing import Any, cast, get_args
 
 import orjson
 
+from etreplay.core.codec import decode
 from etreplay.core.errors import InputError
+from etreplay.core.gpu_state import GpuState
 from etreplay.core.notice import Code, Notice
 from etreplay.core.options import MODES
 from etreplay.core.recorded import (
@@ -44,6 +46,7 @@ _FIELD_TYPES = {
     "magnitudes": dict,
     "page_faults": int,
     "environment": dict,
+    "gpu_state": dict,
     "groups": list,
     "nodes": dict,
     "memory": dict,
@@ -189,6 +192,8 @@ def _recording(source: Source, notes: Notes) -> Recording:
             )
             if not (1 < recording.cycle.steps <= _LONGEST_CYCLE and recording.cycle.extra_ms >= 0):
                 raise ValueError
+    with _reading(source, "GPU's figures"):
+        recording.gpu_state = decode(GpuState, notes["gpu_state"]) if "gpu_state" in notes else None
     with _reading(source, "magnitudes"):
         recording.magnitudes = {
             id: float(value) for id, value in _by_number(notes.get("magnitudes", {})).items()
