@@ -325,7 +325,7 @@ def _replay(case: Case, rank: int, folder: Path, pipe: Connection) -> None:
     def run_steps(timer) -> None:
         timer.warm_up(2)
         timer.time(1)
-        whole, steps = timer.whole_step_timer(), STEPS_PER_TURN[case.device]
+        whole, steps = timer.whole, STEPS_PER_TURN[case.device]
 
         def turn() -> list[float]:
             timer.warm_up(1)

@@ -31,8 +31,8 @@ def host_pauses(trace, **options):
     programs = []
 
     def run_steps(timer):
-        timer.time(1)
-        programs.append(timer.whole_step_timer().program)
+        timer.turn()
+        programs.append(timer.whole.program)
 
     replay_here(open_job(trace), Options(**options), run_steps)
     spins = [each for each in programs[0].instructions if each.function is spin]

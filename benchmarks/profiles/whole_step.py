@@ -32,7 +32,7 @@ def error_of(step: Step, with_stack: bool, path: Path) -> float:
 
     def take_turns(timer) -> None:
         timer.time(3)
-        whole = timer.whole_step_timer()
+        whole = timer.whole
         for _ in range(TURNS):
             with torch.enable_grad():
                 real_ms = period_ms(step, STEPS)

@@ -9,10 +9,10 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from statistics import fmean, median, quantiles
 from typing import Literal
 
+from etreplay.core.confidence import margin_of_steps, t_quantile
 from etreplay.results.model import Result, StepTime, WholeStep
 
 Verdict = Literal["regression", "improvement", "unchanged", "inconclusive"]
@@ -21,7 +21,6 @@ MIN_PROCESSES = 3  # With two, there is no telling which one is the outlier.
 ADVISED_PROCESSES = 5
 
 _MAD_TO_SIGMA = 1.4826
-_QUANTILE_STEPS = 4000
 
 
 @dataclass(frozen=True)
@@ -70,6 +69,13 @@ def all_samples(step: StepTime | WholeStep) -> list[float]:
     return [sample for repeat in step.samples_ms for sample in repeat]
 
 
+def interval_ms(step: StepTime | WholeStep) -> list[float] | None:
+    doubt = margin_of_steps(step.samples_ms)
+    if doubt is None or not step.median_ms:
+        return None
+    return [step.median_ms * math.exp(side * doubt) for side in (-1, 1)]
+
+
 def repeat_medians(result: Result) -> list[float]:
     """The median step time of each process."""
     return [median(repeat) for repeat in result.step.samples_ms if repeat]
@@ -110,8 +116,8 @@ def independent_estimate(base: Sequence[float], new: Sequence[float], confidence
     if sum(errors) < 1e-24:
         return Estimate.from_logs(log_ratio, 0.0, confidence)
     freedom = sum(errors) ** 2 / sum(e**2 / (len(side) - 1) for e, side in zip(errors, sides, strict=True))
-    margin = t_quantile(confidence, round(freedom, 1)) * math.sqrt(sum(errors))
-    return Estimate.from_logs(log_ratio, margin, confidence)
+    doubt = t_quantile(confidence, round(freedom, 1)) * math.sqrt(sum(errors))
+    return Estimate.from_logs(log_ratio, doubt, confidence)
 
 
 def inliers(
@@ -135,24 +141,6 @@ def inlier_positions(base: Sequence[float], new: Sequence[float]) -> tuple[list[
     """Of each side's processes. Other work on a machine only ever slows one down, so fast ones all count."""
     before, after = inliers([list(map(math.log, times)) for times in (base, new)], 5.0, 1.10, operator.pos)
     return before, after
-
-
-@lru_cache(maxsize=4096)
-def t_quantile(confidence: float, freedom: float) -> float:
-    """The two-sided critical value of Student's t, for one degree of freedom or more.
-
-    Importing scipy for this would take longer than all the rest of `etreplay compare`. With
-    t = sqrt(freedom) / tan(angle), the tail's density is proportional to sin(angle) ** (freedom - 1),
-    which is integrated here by the midpoint rule. A test checks it against scipy.
-    """
-    whole = math.sqrt(math.pi) / 2 * math.exp(math.lgamma(freedom / 2) - math.lgamma((freedom + 1) / 2))
-    remaining, width = (1 - confidence) * whole, math.pi / 2 / _QUANTILE_STEPS
-    for step in range(_QUANTILE_STEPS):
-        area = math.sin((step + 0.5) * width) ** (freedom - 1) * width
-        if area >= remaining:
-            return math.sqrt(freedom) / math.tan((step + remaining / area) * width)
-        remaining -= area
-    return 0.0
 
 
 def _positions_within(excesses: list[float], limit: float) -> list[int]:

@@ -54,7 +54,7 @@ def _unsteady(result: Result) -> Notice | None:
         return Notice(
             "noisy",
             f"Step times are noisy: their middle half spans {spread:.0%} of the median. Stop other work on "
-            "this machine, or raise --iters.",
+            "this machine, or raise --budget.",
         )
     medians = repeat_medians(result)
     if max(medians) > min(medians) * (1 + _REPEAT_SPREAD):

@@ -52,16 +52,16 @@ class Result(model.Result):
     def __repr__(self) -> str:
         step = "not timed" if self.step.median_ms is None else f"{self.step.median_ms:.4g} ms"
         if self.whole_step:
-            step = f"{self.whole_step.median_ms:.4g} ms ({step} for the operators alone)"
+            step = f"{self.whole_step.median_ms:.4g} ms ({step} for the ops alone)"
         return f"<Result of {self.trace.name!r}: {step}, {self.coverage.replayed} of {self.coverage.ops} ops>"
 
 
 def replay(trace: Trace | StrPath, *, kineto: StrPath | None = None, **options: Any) -> Result:
     """Replay one step and time it.
 
-    The options are those of the command line: `mode`, `device`, `iters`, `warmup`, `repeats`, `threads`,
-    `seed`, `tf32`, `cudnn_benchmark`, `step`, `subgraph`, `ops`, `skip`, `hold`, `network`, `imports`,
-    `trust_kernels`, `verify`, `dry_run`, `strict`, `rank`, `timeout` and `profile`.
+    The options are those of the command line: `mode`, `device`, `iters`, `budget`, `warmup`, `repeats`,
+    `threads`, `seed`, `tf32`, `cudnn_benchmark`, `step`, `subgraph`, `ops`, `skip`, `hold`, `network`,
+    `imports`, `trust_kernels`, `verify`, `dry_run`, `strict`, `rank`, `timeout` and `profile`.
 
     Raises InputError for bad input, and ReplayError if the replay fails or `strict` finds a skipped op.
     What `verify` finds is in `result.verification`.

@@ -9,7 +9,7 @@ from etreplay.cli.signals import cleaning_up_on_sigterm
 from etreplay.core.errors import InputError
 from etreplay.core.files import check_outputs, write_output
 from etreplay.core.notice import once_each
-from etreplay.core.options import Options
+from etreplay.core.options import FIXED_ITERS, Options
 from etreplay.core.text import printable
 from etreplay.report.units import counted
 
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--result", metavar="FILE", type=Path, help="take the times of a saved replay, not the original's")
     add = parser.add_argument_group("for --to python").add_argument
-    add("--iters", metavar="N", type=int, help=f"the script's timed steps (default: {Options.iters})")
+    add("--iters", metavar="N", type=int, help=f"the script's timed steps (default: {FIXED_ITERS})")
     add("--warmup", metavar="N", type=int, help=f"its untimed steps (default: {Options.warmup})")
     add("--threads", metavar="N", type=int, help="its CPU threads (default: as recorded, else torch's)")
     add("--seed", metavar="N", type=int, help=f"for made-up inputs and random ops (default: {Options.seed})")

@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cache", choices=CACHES, default=WARM, help="L2 on a GPU, the last level on a CPU (default: warm)")
     add("--nvtx", action="store_true", help="put each call in an NVTX range of its own, for Nsight")
     add("--strict", action="store_true", help="exit 3 if a call is skipped")
-    add_timing_arguments(parser, collectives=False)
+    add_timing_arguments(parser, is_step=False)
     add = parser.add_argument_group("output").add_argument
     add("--json", metavar="FILE", type=Path, help="save the result; with several modes, as NAME.MODE.json")
     add("--csv", metavar="FILE", type=Path, help="write a row for each mode and call")

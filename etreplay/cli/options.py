@@ -8,7 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from etreplay.core.options import MODES, OP_KINDS, Options
+from etreplay.core.options import FIXED_ITERS, MODES, OP_KINDS, Options
 from etreplay.trace.recording.authorship import tagged
 
 
@@ -73,7 +73,7 @@ def add_network_argument(add: Callable[..., object]) -> None:
     )
 
 
-def add_timing_arguments(parser: argparse.ArgumentParser, collectives: bool = True) -> None:
+def add_timing_arguments(parser: argparse.ArgumentParser, is_step: bool = True) -> None:
     add = parser.add_argument_group("how to run it").add_argument
     add(
         "--mode",
@@ -81,7 +81,18 @@ def add_timing_arguments(parser: argparse.ArgumentParser, collectives: bool = Tr
         help=f"{', '.join(MODES)}, or several with commas (default: {Options.mode}; `run` takes that "
         "of a recorded script)",
     )
-    add("--iters", metavar="N", type=int, help=f"timed steps, or samples in `ops` (default: {Options.iters})")
+    if is_step:
+        add(
+            "--iters", metavar="N", type=int, help="timed steps (default: until the step is known within 1%%)"
+        )
+        add(
+            "--budget",
+            metavar="SECONDS",
+            type=float,
+            help=f"without --iters, stop when the timed steps add up to this (default: {Options.budget:g})",
+        )
+    else:
+        add("--iters", metavar="N", type=int, default=FIXED_ITERS, help="samples (default: %(default)s)")
     add("--warmup", metavar="N", type=int, help=f"untimed steps first (default: {Options.warmup})")
     add(
         "--repeats", metavar="N", type=int, help=f"fresh processes to measure in (default: {Options.repeats})"
@@ -94,7 +105,7 @@ def add_timing_arguments(parser: argparse.ArgumentParser, collectives: bool = Tr
         action=argparse.BooleanOptionalAction,
         help="let cuDNN try its algorithms (default: as recorded)",
     )
-    if not collectives:
+    if not is_step:
         return
     add(
         "--timeout",

@@ -59,19 +59,22 @@ def run(args: argparse.Namespace) -> int:
 
     with long_lived():
         from etreplay.jobs.replay import check_job
-        from etreplay.jobs.run import default_mode, reports_here, run_job, strict_failure, verify_failure
+        from etreplay.jobs.run import default_mode, reports_here, run_modes, strict_failure, verify_failure
 
     if args.mode is None:
         runs = [replace(runs[0], mode=default_mode(job, args.device))]
     for options in runs:
         check_job(options)
-    results = []
-    for options in runs:
-        results.append(run_job(job, options, is_fresh=len(runs) == 1))
+    results: list[Result] = []
+
+    def keep(result: Result) -> None:
+        results.append(result)
         if reports_here():
-            _save(results[-1], mode_file(args.json, options.mode), mode_file(args.html, options.mode))
+            _save(result, *(mode_file(path, result.settings["mode"]) for path in (args.json, args.html)))
+
+    in_turns = run_modes(job, runs, keep)
     if reports_here():
-        _show(results, trace_words(args), args.verbose)
+        _show(results, trace_words(args), args.verbose, in_turns)
     for result in results:
         if failure := verify_failure(result) or (args.strict and strict_failure(result)):
             raise ReplayError(failure)
@@ -89,12 +92,13 @@ def _save(result: Result, json_path: Path | None, html_path: Path | None) -> Non
         write_output(html_path, result_page(result))
 
 
-def _show(results: list[Result], trace: str, verbose: bool) -> None:
-    from etreplay.report.replay.summary import brief_document, full_document, modes_document
+def _show(results: list[Result], trace: str, verbose: bool, in_turns: bool) -> None:
+    from etreplay.report.replay.modes import modes_document
+    from etreplay.report.replay.summary import brief_document, full_document
     from etreplay.report.terminal import print_documents, print_warnings
 
     side_by_side = len(results) > 1 and not results[0].settings["dry_run"]
-    documents = [modes_document(results)] if side_by_side else []
+    documents = [modes_document(results, in_turns)] if side_by_side else []
     if verbose or not side_by_side:
         documents += [(full_document if verbose else brief_document)(result, trace) for result in results]
     print_documents(documents)

@@ -12,6 +12,7 @@ from typing import Any
 from etreplay.core.errors import InputError
 
 MODES = ("eager", "pt2", "cuda-graph", "pt2-cuda-graph")
+FIXED_ITERS = 20  # For `ops` and exported scripts, which do not stop by themselves.
 OP_KINDS = ("all", "compute", "comms")
 _LEAST = {"iters": 1, "warmup": 0, "repeats": 1, "threads": 1, "seed": 0, "rank": 0}
 # What a result keeps for ever, so a new option is not among them by default.
@@ -29,7 +30,8 @@ class Options:
 
     mode: str = "eager"
     device: str | None = None
-    iters: int = 20
+    iters: int | None = None
+    budget: float = 3.0  # Without `iters`, the most seconds of timed steps.
     warmup: int = 3
     repeats: int = 1
     threads: int | None = None
@@ -58,7 +60,7 @@ class Options:
             object.__setattr__(self, name, _normalised(name, value))
         for name, least in _LEAST.items():
             value, most = getattr(self, name), _MOST.get(name, 10**9)
-            optional = value is None and name in ("threads", "rank")
+            optional = value is None and name in ("iters", "threads", "rank")
             fits = optional or (isinstance(value, int) and least <= value <= most)
             _require(fits, name, value, f"a whole number from {least} to {most:,}")
         _require(self.mode in MODES, "mode", self.mode, f"one of {', '.join(MODES)}")
@@ -68,10 +70,9 @@ class Options:
         _require(
             isinstance(self.subgraph, str | None), "subgraph", self.subgraph, "a module's path, or a label"
         )
-        is_number = isinstance(self.timeout, int | float)
-        _require(
-            is_number and 0 < self.timeout < 1e8, "timeout", self.timeout, "a positive number of seconds"
-        )
+        for name, seconds in (("timeout", self.timeout), ("budget", self.budget)):
+            fits = isinstance(seconds, int | float) and 0 < seconds < 1e8
+            _require(fits, name, seconds, "a positive number of seconds")
         is_device = self.device is None or re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", self.device)
         _require(bool(is_device), "device", self.device, "cpu, cuda or cuda:N")
         if self.dry_run and self.profile:

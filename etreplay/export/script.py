@@ -14,7 +14,7 @@ import torch
 from etreplay.core import switches
 from etreplay.core.collectives import Agreement, Collective
 from etreplay.core.notice import Notice
-from etreplay.core.options import Options
+from etreplay.core.options import FIXED_ITERS, Options
 from etreplay.core.recorded import TensorRef
 from etreplay.core.version import VERSION
 from etreplay.export import harness
@@ -28,8 +28,9 @@ from etreplay.measure.trial import find_working_program
 from etreplay.operators import rules, traits
 from etreplay.program import library
 from etreplay.program.codegen import Writer, comment
-from etreplay.program.inputs import InputPlan, fill_listed
+from etreplay.program.inputs import InputPlan
 from etreplay.program.instructions import Instruction
+from etreplay.program.listed_inputs import fill_listed
 from etreplay.program.lowering.lower import lower
 from etreplay.program.model import Program
 from etreplay.program.passes import MODES, run_passes
@@ -81,7 +82,9 @@ class Script:
         }
         name, rank = f"rank_{graph.rank}", _Rank(program, self._copies, self._agreement)
         self._ranks[name] = rank.source(name, graph, options.seed, dict(sorted(changed.items())))
-        settings = {name: getattr(options, name) for name in _SETTINGS}
+        settings = {name: getattr(options, name) for name in _SETTINGS} | {
+            "iters": options.iters or FIXED_ITERS
+        }
         self._settings = self._settings or {"device": str(placement.target), **settings}
         left_out = Counter((skip.name, skip.reason) for skip in coverage(graph, program).skipped)
         notices = [

@@ -94,12 +94,9 @@ def serve_replay(
 
 def _run_steps_as_asked(parent: Parent, timer: StepTimer) -> None:
     parent.send(timer.estimated_peak_bytes())
+    runs = {"warm-up": timer.warm_up, "timed": timer.time, "whole": timer.time_whole}
     while (steps := parent.receive()) is not None:
-        if steps.kind == "whole":
-            timer.whole_steps = steps.number
-        elif steps.kind == "warm-up":
-            timer.warm_up(steps.number)
-        parent.send(timer.time(steps.number) if steps.kind == "timed" else None)
+        parent.send(timer.turn() if steps.kind == "turn" else runs[steps.kind](steps.number))
 
 
 def _on_one_step(job: Job, options: Options, env: RankEnv, ranks: Ranks) -> tuple[Job, Options]:

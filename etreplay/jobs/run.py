@@ -1,5 +1,7 @@
-"""Running a job: its ranks and its repeats."""
+"""Running a job: its ranks, its repeats and its modes."""
 
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -8,15 +10,18 @@ import torch
 import torch.distributed as dist
 
 from etreplay.analysis.merge import merge_repeats
+from etreplay.analysis.stats import interval_ms
 from etreplay.analysis.timing_warnings import timing_warnings
-from etreplay.core.errors import InputError
+from etreplay.core.errors import DoesNotFitError, InputError, ReplayError
 from etreplay.core.options import Options
 from etreplay.core.progress import progress
+from etreplay.jobs import usage
 from etreplay.jobs.helper import helper_for
 from etreplay.jobs.ranks import launch
 from etreplay.jobs.ranks.whole_job import check_ranks, require_ranks, require_room
 from etreplay.jobs.replay import check_job, communicates_alone, replay_here
 from etreplay.jobs.worker import ReplayWorker
+from etreplay.measure.turns import time_in_turns
 from etreplay.pipeline import host_work_alone
 from etreplay.results.model import Result, describe_row, lost_ops
 from etreplay.runtime.machine import may_use_gpu
@@ -45,13 +50,7 @@ def default_mode(job: Job, device: str | None) -> str:
 
 def run_job(job: Job, options: Options, is_fresh: bool = False) -> Result:
     """`is_fresh` vouches that this process has never profiled, and will time nothing after this replay."""
-    check_job(options)
-    _check_network(job, options)
-    if launch.starts_local_ranks(job, options):
-        require_room(job)
-        check_ranks(job, options)
-    elif _seems_whole(job, options):
-        require_ranks(job, job.read().world_size)
+    _check(job, options)
     is_fresh = is_fresh and not gpu_was_profiled()
     if _fits_here(job, options) and (is_fresh or not _needs_fresh_process(job, options)):
         with helper_for(job, may_fork=False) as helper:
@@ -59,7 +58,42 @@ def run_job(job: Job, options: Options, is_fresh: bool = False) -> Result:
             profile_host = helper if is_fresh else partial(host_work_alone, job)
             result = replay_here(job, options, profile_host=None if is_profiling() else profile_host)
     else:
-        result = _in_workers(job, options)
+        [result] = _in_workers(job, [options])
+    return _finished(result)
+
+
+def run_modes(job: Job, runs: Sequence[Options], on_result: Callable[[Result], None]) -> bool:
+    """Whether the modes were timed in turns, for which all must fit in memory at once.
+
+    `runs` differ only in their mode. Under torchrun, the ranks might not agree on whether they fit.
+    """
+    if len(runs) > 1 and not runs[0].dry_run and launch.torchrun_env() is None:
+        for options in runs:
+            _check(job, options)
+        # If one mode fails, the others' results are still worth having.
+        with suppress(DoesNotFitError, ReplayError):
+            for result in _in_workers(job, runs):
+                on_result(_finished(result))
+            return True
+    for options in runs:
+        on_result(run_job(job, options, is_fresh=len(runs) == 1))
+    return False
+
+
+def _check(job: Job, options: Options) -> None:
+    check_job(options)
+    _check_network(job, options)
+    if launch.starts_local_ranks(job, options):
+        require_room(job)
+        check_ranks(job, options)
+    elif _seems_whole(job, options):
+        require_ranks(job, job.read().world_size)
+
+
+def _finished(result: Result) -> Result:
+    result.step.interval_ms = interval_ms(result.step)
+    if result.whole_step:
+        result.whole_step.interval_ms = interval_ms(result.whole_step)
     result.warnings = list(dict.fromkeys([*result.warnings, *timing_warnings(result)]))
     return result
 
@@ -106,18 +140,29 @@ def _needs_fresh_process(job: Job, options: Options) -> bool:
     )
 
 
-def _in_workers(job: Job, options: Options) -> Result:
-    results, quiet = [], options.repeats == 1 or not reports_here()
+def _in_workers(job: Job, runs: Sequence[Options]) -> list[Result]:
+    repeats, quiet = [], runs[0].repeats == 1 or not reports_here()
     torch.cuda.empty_cache()  # The workers may need what this process has cached.
-    for repeat in progress(range(options.repeats), "Repeats", unit="process", disable=quiet):
-        own = replace(options, profile=None) if repeat else options
-        env = {launch.ROUND: str(next(_rounds))}
-        with ReplayWorker(job.path, job.kineto, own, env=env, whole_step=True) as worker:
-            worker.prepare()
-            worker.warm_up(options.warmup)
-            worker.time(options.iters)
-            results.append(worker.result(whole_steps=options.iters))
-    return merge_repeats(results) if len(results) > 1 else results[0]
+    for repeat in progress(range(runs[0].repeats), "Repeats", unit="process", disable=quiet):
+        own = [replace(options, profile=None) if repeat else options for options in runs]
+        repeats.append(_one_repeat(job, own))
+    return [merge_repeats(own) if len(own) > 1 else own[0] for own in zip(*repeats, strict=True)]
+
+
+def _one_repeat(job: Job, runs: Sequence[Options]) -> list[Result]:
+    workers: list[ReplayWorker] = []
+    used: list[usage.Footprint] = []
+    with ExitStack() as stack:
+        for options in runs:
+            env = {launch.ROUND: str(next(_rounds))}
+            workers.append(stack.enter_context(ReplayWorker(job.path, job.kineto, options, None, env, True)))
+            used.append(usage.footprint(workers[-1].pid, workers[-1].prepare()))
+            if len(runs) > 1 and not usage.has_room(used, for_another=len(used) < len(runs)):
+                raise DoesNotFitError(f"{job.path}: the modes do not fit in memory together.")
+        if len(runs) > 1:
+            usage.wait_until_idle([worker.pid for worker in workers])
+        time_in_turns(workers, runs[0], usage.SETTLE_SECONDS * (len(runs) > 1))
+        return [worker.result() for worker in workers]
 
 
 def strict_failure(result: Result) -> str | None:

@@ -137,11 +137,11 @@ class Steps(NamedTuple):
     """A request to a replay's worker. None in its place asks for the result."""
 
     number: int
-    kind: Literal["warm-up", "timed", "whole"]
+    kind: Literal["warm-up", "turn", "timed", "whole"]
 
 
 class ReplayWorker(Worker):
-    """Replays a whole job. Call `prepare`, then `warm_up` and `time` as often as wanted, then `result`."""
+    """Replays a whole job. Call `prepare`, then `warm_up`, `turn` and `time` as wanted, then `result`."""
 
     def __init__(
         self,
@@ -152,7 +152,7 @@ class ReplayWorker(Worker):
         env: Mapping[str, str] | None = None,
         whole_step: bool = False,
     ) -> None:
-        """Set `whole_step` if `result` will ask for whole steps, which are prepared first."""
+        """Set `whole_step` if `turn` or `result` will ask for whole steps, which are prepared first."""
         # Paths go as text, since other Python releases pickle them differently.
         super().__init__(
             REPLAY_TASK, (os.fspath(path), kineto and os.fspath(kineto), options, whole_step), python, env
@@ -166,15 +166,20 @@ class ReplayWorker(Worker):
         self.send(Steps(count, "warm-up"))
         self.receive("timing steps")
 
+    def turn(self) -> list[float]:
+        self.send(Steps(0, "turn"))
+        return self.receive("timing steps")
+
     def time(self, count: int) -> list[float]:
-        """Milliseconds for each of `count` steps, as the slowest rank saw them."""
+        """The ops alone. Milliseconds for each of `count` steps, as the slowest rank saw them."""
         self.send(Steps(count, "timed"))
         return self.receive("timing steps")
 
     def result(self, whole_steps: int = 0) -> Result:
-        """The result for all the steps that `time` has run, as one repeat. It ends the replay."""
-        self.send(Steps(whole_steps, "whole"))
-        self.receive("timing steps")
+        """The result for all the steps so far and `whole_steps` more, as one repeat. It ends the replay."""
+        if whole_steps:
+            self.send(Steps(whole_steps, "whole"))
+            self.receive("timing steps")
         self.send(None)
         return self.receive("measuring ops")
 

@@ -39,6 +39,7 @@ def original(trace: Trace, graph: Graph) -> Original:
                 found.step_ms, found.cycle_steps = found.step_ms + cycle.extra_ms, cycle.steps
             elif cycle and trace.share_like_traced < 0.5:
                 found.step_ms += cycle.steps * cycle.extra_ms
+            found.samples_ms = list(trace.recording.step_ms)
             found.waited = trace.recording.waited
             found.source, found.page_faults = "unprofiled", trace.recording.page_faults
     return found

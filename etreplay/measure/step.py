@@ -1,18 +1,22 @@
 """Timing a prepared step, and then its ops, its collectives and its memory, each in steps of their own."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from statistics import median, median_low
 
 from etreplay.core.errors import EtreplayError, ReplayError
 from etreplay.core.gpu_state import typical_state
 from etreplay.core.notice import Notice
 from etreplay.core.options import Options
+from etreplay.core.recorded import rounded_up
 from etreplay.core.text import first_line
 from etreplay.graph.model import Graph, Op
 from etreplay.measure import reference
+from etreplay.measure.describe import collective_rows
 from etreplay.measure.held.network import OnNetwork, on_network
-from etreplay.measure.held.plan import plan_holds
+from etreplay.measure.held.plan import Held, plan_holds
 from etreplay.measure.held.rows import add_held
 from etreplay.measure.host_time.original import gap_notices
 from etreplay.measure.host_time.whole_step import WholeStepTimer, why_no_whole_step
@@ -20,11 +24,11 @@ from etreplay.measure.host_time.work import StepsWork, measure_host_work
 from etreplay.measure.loop import Loop
 from etreplay.measure.peers import Peers
 from etreplay.measure.profile import write_profile
+from etreplay.measure.turns import time_in_turns
 from etreplay.measure.verify import Verifier
 from etreplay.memory.parts import with_measured_peak
 from etreplay.memory.plan import plan_memory
 from etreplay.program.codegen import failed_instruction
-from etreplay.program.holds import Holds
 from etreplay.program.model import Program
 from etreplay.results.model import ReferenceTurn, Result, StepTime
 from etreplay.runtime.profiling import attached_notices, lost_notices, profile_program
@@ -35,7 +39,8 @@ from etreplay.torch_private.profiler import is_profiling
 from etreplay.trace.model import Trace
 
 _OP_TIMING_MS, _MOST_OP_TIMING_STEPS = 2000.0, 9
-_MOST_TURNS, _LEAST_MS_PER_TURN = 20, 20.0
+_TURN_MS, _MOST_TURN_STEPS = 20.0, 20
+_MOST_TURNS = 20  # For a fixed count of steps.
 
 
 class StepTimer:
@@ -57,60 +62,94 @@ class StepTimer:
         self.runner, self.options, self.peers, self.setup_s = runner, options, peers, setup_s
         self.samples_ms: list[float] = []
         self.page_faults: list[int] = []
-        self.whole_steps = 0  # How many to time in the end.
+        self.no_host_time: str | None = None
+        self.held: Held | None = None  # Set together with `whole`.
         self.warnings = attached_notices(runner.lowered.on_gpu)
         self.turns: list[ReferenceTurn] = []
         peers.ready()
         self.loop = Loop(runner.program, runner.inputs, peers)
+        self._turn_steps, self._whole_first = self.loop.steps_per_run, True
+        self._since_reference_ms: list[float] = []
         target = runner.lowered.placement.target
         # Only a result with several repeats can be gated.
         has_reference = options.repeats > 1 and peers.combine([reference.fits(target)], "min")[0]
         self._reference = reference.Reference(target) if has_reference else None
 
     def run_as_set(self) -> None:
-        """Warm up and time as many steps as the options say."""
-        self.warm_up(self.options.warmup)
-        self.time(self.options.iters)
-        self.whole_steps = self.options.iters
+        time_in_turns([self], self.options)
 
     def warm_up(self, count: int) -> None:
         self._run(count, "Warming up", lead_in=0)
         self.peers.start_together()
 
+    def turn(self) -> list[float]:
+        """Whole steps and as many of the ops alone. Returns the former's times, if it has any."""
+        whole, count = self.whole, self._turn_steps
+        if self.options.iters:
+            count = max(count, self.options.iters // _MOST_TURNS)
+            count = min(count, self.options.iters - len(self.samples_ms))
+        elif whole:
+            count = rounded_up(count, whole.cycle_steps)
+        # Whichever comes first meets colder caches, so they change places.
+        self._whole_first = not self._whole_first
+        whole_ms = self.time_whole(count) if self._whole_first else []
+        alone_ms = self.time(count)
+        taken_ms = whole_ms or self.time_whole(count) or alone_ms
+        fitting = math.ceil(_TURN_MS / max(median(taken_ms), 1e-3))
+        self._turn_steps = max(min(fitting, _MOST_TURN_STEPS), self.loop.steps_per_run)
+        return taken_ms
+
     def time(self, count: int) -> list[float]:
-        """Milliseconds for each of `count` steps, as the slowest rank saw them."""
-        if self._reference is None:
-            return self._time(count)
-        samples_ms: list[float] = []
-        since_turn: list[float] = []
-        self._take_turn(self._reference, since_turn)
-        while len(samples_ms) < count:
-            run_ms = self._time(min(self.loop.steps_per_run, count - len(samples_ms)))
-            since_turn, samples_ms = since_turn + run_ms, samples_ms + run_ms
-            is_due = sum(since_turn) >= _LEAST_MS_PER_TURN and len(since_turn) >= count / _MOST_TURNS
-            if is_due or len(samples_ms) == count:
-                self._take_turn(self._reference, since_turn)
-                since_turn = []
+        """The ops alone. Milliseconds for each of `count` steps, as the slowest rank saw them."""
+        if not self.turns:
+            self.time_reference()
+        runs = len(self.loop.page_faults)
+        own_ms = self._run(count, "Timing")
+        self.samples_ms += own_ms
+        self.page_faults += self.loop.page_faults[runs:]
+        self._since_reference_ms += (samples_ms := self.peers.combine(own_ms, "max"))
+        if sum(self._since_reference_ms) >= _TURN_MS:
+            self.time_reference()
         return samples_ms
 
-    def _time(self, count: int) -> list[float]:
-        runs = len(self.loop.page_faults)
-        samples_ms = self._run(count, "Timing")
-        self.samples_ms += samples_ms
-        self.page_faults += self.loop.page_faults[runs:]
-        return self.peers.combine(samples_ms, "max")
+    def time_whole(self, count: int) -> list[float]:
+        """Likewise for whole steps. Empty if there are none."""
+        with _naming_the_op(self.runner):
+            return self.whole.time(count) if self.whole else []
 
-    def _take_turn(self, fixed: reference.Reference, since_turn_ms: list[float]) -> None:
+    def time_reference(self) -> None:
+        steps_ms, self._since_reference_ms = self._since_reference_ms, []
+        if self._reference is None or (self.turns and not steps_ms):
+            return
         self.peers.start_together()
-        self.turns.append(fixed.turn(len(since_turn_ms)))
-        if min(since_turn_ms, default=0.0) < _LEAST_MS_PER_TURN:
+        self.turns.append(self._reference.turn(len(steps_ms)))
+        if min(steps_ms, default=0.0) < _TURN_MS:
             # So short a step would show that the reference has filled the caches.
             self._run(1, "Warming up", lead_in=0)
 
-    def whole_step_timer(self, holds: Holds | None = None) -> WholeStepTimer:
-        trace, graph, runner, peers = self.trace, self.graph, self.runner, self.peers
-        work = self._host_work or measure_host_work(trace, graph, runner.lowered, runner.inputs, peers)
-        return WholeStepTimer(trace, graph, runner, peers, self.loop, work, holds or Holds())
+    @cached_property
+    def whole(self) -> WholeStepTimer | None:
+        """Prepared when it is first asked for. If there is none, `no_host_time` says why."""
+        trace, graph, options = self.trace, self.graph, self.options
+        self.no_host_time = why_no_whole_step(trace, graph, self.peers)
+        if self.no_host_time is not None:
+            return None
+        self.held = plan_holds(trace, graph, self.runner.lowered, options, self._network())
+        with _naming_the_op(self.runner):
+            work = self._host_work or measure_host_work(
+                trace, graph, self.runner.lowered, self.runner.inputs, self.peers
+            )
+            whole = WholeStepTimer(trace, graph, self.runner, self.peers, self.loop, work, self.held.holds)
+            if options.warmup:
+                whole.warm_up()
+        return whole
+
+    def _network(self) -> OnNetwork | None:
+        if self.options.network is None:
+            return None
+        network, calls = NetworkTimes(self.options.network), collective_rows(self.graph, self.peers.groups)
+        self.warnings += network.notices(calls)
+        return on_network(network, calls, self.trace, self.peers.other_profiles(self.graph.rank))
 
     def estimated_peak_bytes(self) -> int:
         """Summed over the ranks."""
@@ -123,6 +162,7 @@ class StepTimer:
 
 
 def with_measurements(result: Result, timer: StepTimer) -> Result:
+    timer.time_reference()
     trace, graph = timer.trace, timer.graph
     runner, options, peers, samples_ms = timer.runner, timer.options, timer.peers, timer.samples_ms
     result.step = StepTime(median(samples_ms), [samples_ms], timer.setup_s)
@@ -136,7 +176,7 @@ def with_measurements(result: Result, timer: StepTimer) -> Result:
         if options.mode == "eager":
             _add_host_times(result, graph, timer)
         peers.time_collectives(result, runner)
-        whole = _add_whole_step(result, timer) if timer.whole_steps else None
+        whole = _add_whole_step(result, timer)
         # Whatever profiles comes last: CUPTI stays attached, and would slow what is timed after it.
         if options.profile:
             _write_profile(peers.own_file(options.profile), timer, whole or runner.program)
@@ -161,27 +201,14 @@ def with_measurements(result: Result, timer: StepTimer) -> Result:
 
 
 def _add_whole_step(result: Result, timer: StepTimer) -> Program | None:
-    """Returns its program, if it can be timed."""
-    result.original.no_host_time = why_no_whole_step(timer.trace, timer.graph, timer.peers)
-    if result.original.no_host_time is not None:
+    """Returns its program, if it was timed."""
+    result.original.no_host_time = timer.no_host_time
+    if not (timer.held and timer.whole):
         return None
-    held = plan_holds(timer.trace, timer.graph, timer.runner.lowered, timer.options, _network(result, timer))
-    whole = timer.whole_step_timer(held.holds)
-    if timer.options.warmup:
-        whole.warm_up()
-    whole.time(timer.whole_steps)
-    result.whole_step = whole.result()
-    add_held(result, timer.graph, held)
+    result.whole_step = timer.whole.result()
+    add_held(result, timer.graph, timer.held)
     result.warnings += gap_notices(timer.trace, timer.graph)
-    return whole.program
-
-
-def _network(result: Result, timer: StepTimer) -> OnNetwork | None:
-    if timer.options.network is None:
-        return None
-    network = NetworkTimes(timer.options.network)
-    result.warnings += network.notices(result.collectives)
-    return on_network(network, result.collectives, timer.trace, timer.peers.other_profiles(timer.graph.rank))
+    return timer.whole.program
 
 
 def _add_host_times(result: Result, graph: Graph, timer: StepTimer) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from etreplay.core.histogram import Histogram
+
 
 @dataclass(frozen=True)
 class Between:
@@ -24,6 +26,16 @@ class Offsets:
     closed: bool = False  # The last one is `total`.
     ends: bool = False  # The leading 0 is left out.
     even: bool = False  # The bags are of one size, as far as that is possible.
+
+
+@dataclass(frozen=True)
+class Groups(Offsets):
+    """Offsets of which more is known than a user's rule can say."""
+
+    multiple: int = 1  # Every group but the last has a multiple of so many items.
+    longest: int | None = None
+    may_end_early: bool = False  # Items after the last group are padding.
+    lengths: Histogram = ()  # The original's, which take the place of `even`.
 
 
 @dataclass(frozen=True)

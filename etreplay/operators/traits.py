@@ -358,5 +358,8 @@ def is_custom(operator: str) -> bool:
     return operator.partition("::")[0] not in _TORCHS_NAMESPACES
 
 
+# The names of parameters that cut a tensor into groups: packed sequences, experts' tokens, or bags.
+SEQUENCE_OFFSETS = re.compile(r"cum?_(seq_?lens|seq|query_lens)(?P<side>(_q|_k|_kv)?)(_padded)?_?")
+GROUP_STARTS, GROUP_ENDS = "offsets", "offs"
 # The endings of the parameters in which flex attention's kernels get each row's blocks to visit.
 BLOCK_COUNTS, BLOCK_LISTS = "_NUM_BLKS", "_IDX"

@@ -4,19 +4,18 @@ Only ops that run a kernel need one. A composite is replayed through its childre
 rule, and any other op inherits the rules of the ops that it calls on its own arguments.
 """
 
-import re
 from math import prod
 from typing import Any
 
 from etreplay.core.dtypes import is_inexact, is_integral
-from etreplay.operators.domains import Between, DropoutState, Lengths, Mask, Offsets, PositiveDefinite
+from etreplay.operators.domains import Between, DropoutState, Groups, Lengths, Mask, Offsets, PositiveDefinite
+from etreplay.operators.enums import TORCH_DTYPES
 from etreplay.operators.rules import Call, inputs
-from etreplay.operators.traits import aten, with_in_place
+from etreplay.operators.traits import SEQUENCE_OFFSETS, aten, with_in_place
 
 Needs = dict[str, Any]
 PROBABILITY = Between(0.0, 1.0)
 
-_SEQUENCE_OFFSETS = re.compile(r"cum?_(seq_?lens|seq|query_lens)(?P<side>(_q|_k|_kv)?)(_padded)?_?")
 # The names of the arguments that go with those, for the queries and for the keys.
 _PACKED = {"q": ("q", "query"), "k": ("k", "key", "kv")}
 _LONGEST = {"q": ("max_seqlen_q", "max_q", "max_seqlen"), "k": ("max_seqlen_k", "max_seqlen_kv", "max_k")}
@@ -227,18 +226,20 @@ def _segment_reduce(call: Call) -> Needs:
 def _grouped_mm(call: Call) -> Needs:
     left, right = call["self"].shape, call["mat2"].shape
     total = left[0] if len(right) == 3 else right[1] if len(left) == 3 else left[1]
-    return {"offs": Offsets(total, closed=True, ends=True, even=True)}
+    # On a GPU, a group must start at a multiple of 16 bytes.
+    multiple = 16 // TORCH_DTYPES[call["self"].dtype].itemsize
+    return {"offs": Groups(total, closed=True, ends=True, even=True, multiple=multiple, may_end_early=True)}
 
 
 def packed_sequences(call: Call) -> Needs:
     """For any op that takes the offsets of packed sequences. Libraries agree on their names."""
     needs = {}
     for name, offsets in call.items():
-        if (found := _SEQUENCE_OFFSETS.fullmatch(name)) and is_integral(getattr(offsets, "dtype", "")):
+        if (found := SEQUENCE_OFFSETS.fullmatch(name)) and is_integral(getattr(offsets, "dtype", "")):
             side = "k" if "k" in found["side"] else "q"
             longest = next((call[each] for each in _LONGEST[side] if type(call.get(each)) is int), None)
             rows = _packed_rows(call, side, offsets.numel - 1, longest)
-            needs[name] = Offsets(rows, closed=True, even=True) if rows else None
+            needs[name] = Groups(rows, closed=True, even=True, longest=longest) if rows else None
     return needs
 
 

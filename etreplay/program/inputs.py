@@ -16,6 +16,7 @@ from etreplay.operators.enums import TORCH_DTYPES
 from etreplay.operators.resolve import Operator
 from etreplay.program import library
 from etreplay.program.instructions import Instruction, OpInfo, Storage, Var, helper
+from etreplay.program.listed_inputs import fill_listed
 from etreplay.program.model import Program
 
 _SET_UP = OpInfo(0, "the inputs", Operator("", "", ()))
@@ -200,40 +201,3 @@ def _integer_range(domain: Between, dtype: torch.dtype) -> tuple[int, int]:
         least, most = torch.iinfo(dtype).min, min(torch.iinfo(dtype).max, 2**62)
     low = min(max(ceil(domain.low), least, -(2**62) + 1), most)
     return low, max(low, min(low + _OPEN_SPAN if domain.high is None else int(domain.high), most))
-
-
-def fill_listed(flat: torch.Tensor, seed: int, domain: Domain, shape: list[int]) -> None:
-    """Fill a tensor from a file, a user's function or a rule. An export carries such contents as data."""
-    generator, row = torch.Generator().manual_seed(seed), shape[-1] if shape else 1
-    match domain:
-        case domains.Offsets():
-            values = _offsets(domain, row, generator).repeat(len(flat) // row)
-        case domains.Lengths():
-            values = _lengths(domain, row, generator).repeat(len(flat) // row)
-        case domains.Saved():
-            values = torch.frombuffer(bytearray(domain.read()), dtype=flat.dtype)
-        case domains.Made():
-            values = torch.as_tensor(domain.make(generator))
-    if values.numel() != len(flat):
-        raise InputError(
-            f"{values.numel()} values were given for an input of shape {list(shape)}. Check the rule."
-        )
-    flat.copy_(values.reshape(-1))
-
-
-def _offsets(domain: domains.Offsets, count: int, generator: torch.Generator) -> torch.Tensor:
-    first = 1 if domain.ends else 0  # How many cuts at the start, and at the end, are not listed.
-    cuts = first + count + (0 if domain.closed else 1)
-    if domain.even:
-        offsets = torch.arange(cuts) * domain.total // max(cuts - 1, 1)
-    else:
-        offsets = torch.randint(0, domain.total + 1, (cuts,), generator=generator).sort().values
-        offsets[-1], offsets[0] = domain.total, 0
-    return offsets[first : first + count]
-
-
-def _lengths(domain: domains.Lengths, count: int, generator: torch.Generator) -> torch.Tensor:
-    if domain.longest is None:
-        return _offsets(domains.Offsets(domain.total, closed=True), count + 1, generator).diff()
-    share, extra = divmod(domain.total - domain.longest, max(count - 1, 1))
-    return torch.tensor([domain.longest] + [share + 1] * extra + [share] * (count - 1 - extra))

@@ -16,6 +16,15 @@ def figure(value: float, digits: int = 3) -> str:
     return f"{value:,.{min(max(decimals, 0), 4)}f}"
 
 
+def with_margin(ratio: float, margin: float | None) -> str:
+    """As in "0.98 ± 0.02", with no digit that the margin leaves in doubt. `margin` is relative."""
+    if margin is None:
+        return figure(ratio)
+    doubt = max(ratio * margin, 0.001)
+    decimals = max(-math.floor(math.log10(doubt * 1.05)), 0)  # 0.0098 is to read 0.01, and not 0.010.
+    return f"{ratio:,.{decimals}f} ± {doubt:,.{decimals}f}"
+
+
 def duration(time_us: float | None, digits: int = 3) -> str:
     if time_us is None:
         return MISSING

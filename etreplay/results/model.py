@@ -42,7 +42,7 @@ class Settings(TypedDict, total=False):
 
     mode: str
     device: str | None
-    iters: int
+    iters: int | None  # None if it ran until the step was known well enough.
     warmup: int
     repeats: int
     seed: int
@@ -188,6 +188,7 @@ class StepTime:
     page_faults: int | None = None  # In one timed step.
     reference: list[list[ReferenceTurn]] | None = None  # For each repeat, timings of a fixed workload.
     restore_ms: float | None = None  # On a GPU, what each step spends on keeping its inputs valid.
+    interval_ms: list[float] | None = None  # The 95% confidence interval of `median_ms`.
 
 
 @dataclass
@@ -203,6 +204,7 @@ class WholeStep:
     device_busy_ms: float | None = None  # How long the GPU had work.
     rank: int | None = None  # In a job, the one with the most host work, which these parts describe.
     held_ms: float | None = None  # The part of it that is held work, and so no measurement.
+    interval_ms: list[float] | None = None  # The 95% confidence interval of `median_ms`.
 
 
 @dataclass
@@ -252,6 +254,7 @@ class Original:
     mode: str | None = None  # After `record --uncompiled`, the mode that `step_ms` was timed in.
     waited: bool = False  # The recorder waited for the GPU after each step, so `step_ms` may be too long.
     cycle_steps: int | None = None  # One in so many steps is slower, and `step_ms` is the mean over them.
+    samples_ms: list[float] = field(default_factory=list)  # The unprofiled steps behind `step_ms`.
     gpu_state: GpuState | None = None  # The same as the replay's, if `etreplay record` saved it.
 
 

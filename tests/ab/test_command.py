@@ -13,8 +13,9 @@ import torch
 from etreplay.cli.main import main
 from etreplay.core.errors import InputError
 from etreplay.core.options import Options
-from etreplay.jobs.ab import rounds, usage
-from etreplay.jobs.ab.usage import Watchdog
+from etreplay.jobs import usage
+from etreplay.jobs.ab import rounds
+from etreplay.jobs.usage import Watchdog
 from tests.observe import observe
 
 # Loaded into each worker. It notes every step, and misbehaves as the side's environment asks.

@@ -8,7 +8,8 @@ import pytest
 from scipy import stats
 
 from etreplay.analysis.gate.evidence import independent_evidence
-from etreplay.analysis.stats import Estimate, independent_estimate, inlier_positions, t_quantile, verdict_of
+from etreplay.analysis.stats import Estimate, independent_estimate, inlier_positions, verdict_of
+from etreplay.core.confidence import t_quantile
 from tests.results.build import result_of
 
 TRIALS = 1000

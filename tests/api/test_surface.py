@@ -27,8 +27,8 @@ TIMING = f"{TORCH} --mode --repeats --timeout"
 GATE = "--threshold --memory-threshold --fail-inconclusive --json --markdown --junit --html"
 SIDES = " ".join(f"--base-{name} --new-{name}" for name in ("python", "env", "mode", "device"))
 FLAGS = {
-    "run": f"--kineto {SELECTION} {TIMING} --hold --network --verify --dry-run --strict --json --html "
-    "--profile -v --verbose",
+    "run": f"--kineto {SELECTION} {TIMING} --budget --hold --network --verify --dry-run --strict --json "
+    "--html --profile -v --verbose",
     "inspect": f"--kineto {SELECTION} --what-if --network --json --html",
     "record": "-o --output --warmup --iters --profiled --calls-per-step --save-data --step-on "
     "--stop --uncompiled",
@@ -85,7 +85,7 @@ def test_keywords():
     assert set(keywords(etreplay.compare)) == {"base", "new", *gate}
     # Each field of Options is a keyword of `replay`, and most become keys of a result's settings.
     options = [field.name for field in fields(Options) if field.name != "callers_switches"]
-    running = "mode device iters warmup repeats threads seed tf32 cudnn_benchmark timeout"
+    running = "mode device iters budget warmup repeats threads seed tf32 cudnn_benchmark timeout"
     checks = "verify dry_run strict profile"
     assert set(options) == set(f"{selection} hold network imports trust_kernels {running} {checks}".split())
     assert [name for name in options if f"`{name}`" not in etreplay.replay.__doc__] == []
@@ -99,7 +99,7 @@ def test_traces_graphs_results_and_recorders(tmp_path):
     assert_offers(dir(Resized(2, 0, [])), "size estimated_peak_bytes left_out path limit warnings")
     result = etreplay.Result.load(ROOT / "tests/results/format1/mlp.json")
     keys = "trace environment settings coverage step memory original inputs ops collectives verification plan"
-    keys += " modules"
+    keys += " modules gpu_state"
     assert_offers(dir(result), f"{keys} warnings whole_step timeline load save to_dict to_pandas plot")
     assert set(result.to_dict()) == {"format", "warnings", "whole_step", "timeline", *keys.split()}
 

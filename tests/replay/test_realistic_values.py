@@ -65,7 +65,7 @@ CUTS = tensor(5, dtype="int32")
 )
 def test_the_rows_that_offsets_divide(arguments, totals):
     needs = packed_sequences(Call("any::op", arguments, []))
-    assert list(needs.values()) == [Offsets(total, closed=True, even=True) for total in totals]
+    assert [(each.total, each.closed) for each in needs.values()] == [(total, True) for total in totals]
 
 
 def share_of_zero_gradients(trace):

@@ -6,7 +6,8 @@ from rich.console import Console
 
 from etreplay.core.text import printable
 from etreplay.report.inspection import inspection_document
-from etreplay.report.replay.summary import brief_document, full_document, modes_document
+from etreplay.report.replay.modes import modes_document
+from etreplay.report.replay.summary import brief_document, full_document
 from etreplay.report.terminal import print_document, print_warnings
 from etreplay.report.units import duration, percent, size
 from etreplay.results.inspection import Inspection, Obstacle, RankInspection

@@ -12,7 +12,8 @@ from statistics import fmean, geometric_mean, median, stdev
 from typing import NamedTuple
 
 from etreplay.analysis.gate.evidence import Evidence
-from etreplay.analysis.stats import MIN_PROCESSES, Estimate, Gate, inliers, t_quantile, verdict_of
+from etreplay.analysis.stats import MIN_PROCESSES, Estimate, Gate, inliers, verdict_of
+from etreplay.core.confidence import t_quantile
 from etreplay.core.notice import Notice
 from etreplay.results.model import Result
 

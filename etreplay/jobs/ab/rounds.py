@@ -13,17 +13,14 @@ from statistics import median
 from etreplay.analysis.gate.paired import Pair, round_pair
 from etreplay.core.errors import DoesNotFitError, EtreplayError, OutOfMemoryError
 from etreplay.core.options import Options
-from etreplay.jobs.ab import usage
-from etreplay.jobs.ab.usage import Watchdog
+from etreplay.jobs import usage
+from etreplay.jobs.usage import Watchdog
 from etreplay.jobs.worker import ReplayWorker
 from etreplay.results.model import Result
 
 _BLOCK_MS = 80.0
 _BLOCKS, _LONG_BLOCKS, _LONG_MS = 8, 4, 250.0
-_SETTLE_SECONDS = 0.02  # A thread pool spins for a while after its last op.
-_HELPER_START_SECONDS = 5.0  # Inductor's helper processes may still be starting when a worker is ready.
 _BUSY_SHARE, _BUSY_SECONDS = 0.25, 0.1
-_HEADROOM = 1.1
 _TOO_LARGE = "two do not fit in memory"
 
 
@@ -61,7 +58,7 @@ def side_by_side(
                 _prepare_together(sides)
             else:
                 _prepare_if_room(*sides)
-            usage.wait_until_idle([side.pid for side in sides], _HELPER_START_SECONDS)
+            usage.wait_until_idle([side.pid for side in sides])
             for side in draw.sample(sides, 2):
                 side.warm_up()
             pair = _alternate(sides, steps, draw)
@@ -179,15 +176,14 @@ def _prepare_together(sides: list[_Side]) -> None:
 
 
 def _prepare_if_room(base: _Side, new: _Side) -> None:
-    """Prepare the workers in turn, since running out of main memory may kill any process."""
     base.start()
     base.prepare()
     first = base.footprint()
-    if usage.free_memory() < _HEADROOM * (first.peak + first.peak - first.now):
+    if not usage.has_room([first], for_another=True):
         raise CannotShareError(_TOO_LARGE)
     new.start()
     new.prepare()
-    if usage.free_memory() < _HEADROOM * sum(used.peak - used.now for used in (first, new.footprint())):
+    if not usage.has_room([first, new.footprint()], for_another=False):
         raise CannotShareError(_TOO_LARGE)
 
 
@@ -201,7 +197,7 @@ def _alternate(sides: list[_Side], steps: int | None, draw: Random) -> Pair:
     for base_first in turns(_block_count(slowest_ms), draw):
         times = {}
         for side in sides if base_first else reversed(sides):
-            time.sleep(_SETTLE_SECONDS)
+            time.sleep(usage.SETTLE_SECONDS)
             before = {each: usage.cpu_seconds(each.pid) for each in sides}
             times[side] = side.time(counts[side])
             for each in sides:

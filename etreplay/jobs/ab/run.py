@@ -16,7 +16,7 @@ from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
 from etreplay.core.progress import progress
 from etreplay.jobs.ab.rounds import CannotShareError, Round, Setup, one_by_one, side_by_side, turns
-from etreplay.jobs.ab.usage import Watchdog
+from etreplay.jobs.usage import Watchdog
 from etreplay.results.model import Result
 
 _WHOLE_STEPS = 3

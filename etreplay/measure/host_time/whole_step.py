@@ -74,6 +74,7 @@ class WholeStepTimer:
         own = trace.recording.cycle.steps if rare and trace.recording and trace.recording.cycle else 1
         length, self._lead_in = map(int, peers.combine([own, 1 + events.steps_back], "max"))
         self._cycle = [rare[0] if rare and at % own == 0 else usual for at in range(length)]
+        self.cycle_steps = length
 
     def warm_up(self) -> None:
         self._loop.time(self._cycle[-1:], 1, "Warming up", lead_in=0)

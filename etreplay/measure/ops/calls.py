@@ -14,7 +14,7 @@ import torch
 from etreplay.core.collector import collector_paused
 from etreplay.core.errors import EtreplayError, InputError, ReplayError
 from etreplay.core.notice import Notice
-from etreplay.core.options import Options
+from etreplay.core.options import FIXED_ITERS, Options
 from etreplay.core.progress import progress
 from etreplay.core.text import first_line
 from etreplay.graph.build import build_graph
@@ -79,7 +79,9 @@ class Timer:
             calls = self._calls_per_sample(runner) if self._settings.timing == BACK_TO_BACK else 1
             for _ in range(self._options.warmup):
                 self._sample_ms(runner, calls)
-            samples = [self._sample_ms(runner, calls, nvtx) for _ in range(self._options.iters)]
+            samples = [
+                self._sample_ms(runner, calls, nvtx) for _ in range(self._options.iters or FIXED_ITERS)
+            ]
         return [sample * 1e3 / calls for sample in samples], calls
 
     def _sample_ms(self, runner: Runner, calls: int, nvtx: str | None = None) -> float:

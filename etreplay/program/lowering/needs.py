@@ -8,12 +8,13 @@ from etreplay.core.recorded import TensorRef, leaves, may_be_offsets
 from etreplay.graph.model import Op, Value
 from etreplay.graph.select.descent import tensors
 from etreplay.operators import rules, traits
-from etreplay.operators.domains import Between, Domain, Mask, Offsets
+from etreplay.operators.domains import Between, Domain, Groups, Mask, Offsets
 from etreplay.operators.plausible_values import preferences
 from etreplay.operators.resolve import Operators
 from etreplay.operators.rules import Call
 from etreplay.operators.valid_inputs import packed_sequences
 from etreplay.program.lowering.arguments import UnusableError
+from etreplay.trace.model import Node
 
 
 def needs_of(op: Op, operators: Operators) -> list[tuple[Value, Domain]]:
@@ -26,11 +27,10 @@ def needs_of(op: Op, operators: Operators) -> list[tuple[Value, Domain]]:
         needs = rule(call) if rule else {}
         if rule and needs and not rules.is_built_in(rule) and (unknown := needs.keys() - set(call)):
             raise UnusableError(f"its rule names {min(unknown)!r}, but its arguments are {', '.join(call)}")
-        found = list(_paired(call, needs, Value))
+        found = list(_paired(call, _with_lengths(needs, op.node), Value))
         if _unsettled(op, found):
-            found += [
-                each for each in _paired(call, packed_sequences(call), Value) if each[0] not in dict(found)
-            ]
+            packed = _paired(call, _with_lengths(packed_sequences(call), op.node), Value)
+            found += [each for each in packed if each[0] not in dict(found)]
         if (discrete := _unsettled(op, found)) and not op.operator.reads_on_host:
             found += _inherited(op, discrete, operators)
         if traits.TO_SPARSE in op.name:
@@ -42,6 +42,14 @@ def needs_of(op: Op, operators: Operators) -> list[tuple[Value, Domain]]:
         if not op.results and isinstance(error, IndexError | ValueError):
             raise UnusableError("its inputs follow from its results, which were not recorded") from error
         raise UnusableError(f"the rule for its inputs failed on its recorded arguments: {error!r}") from error
+
+
+def _with_lengths(needs: Mapping[str, Any], node: Node) -> Mapping[str, Any]:
+    """Offsets are to cut groups as skewed as the original's."""
+    if not (recorded := node.attr("lengths")):
+        return needs
+    known = (name for name in recorded if isinstance(needs.get(name), Offsets))
+    return {**needs, **{name: Groups(**vars(needs[name]) | {"lengths": recorded[name]}) for name in known}}
 
 
 def _unsettled(op: Op, needs: list[tuple[Value, Domain]]) -> list[Value]:
@@ -81,7 +89,7 @@ def _inherited(op: Op, arguments: list[Value], operators: Operators) -> list[tup
         pairs: list[tuple[TensorRef, Domain]] = []
         if rule and len(node.inputs) == len(operator.recorded):
             call = Call(operator.name, dict(zip(operator.names, node.inputs, strict=True)), node.outputs)
-            pairs = list(_paired(call, rule(call), TensorRef))
+            pairs = list(_paired(call, _with_lengths(rule(call), node), TensorRef))
         elif operator.name == traits.ITEM and node.outputs and type(node.outputs[0]) is int:
             # It read a size or a position from the tensor, and the rest of the trace builds on that one.
             whole = {value.ref.storage for value in arguments if value.numel == 1}

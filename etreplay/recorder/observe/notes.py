@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from etreplay.core.dtypes import dtype_name
+from etreplay.core.histogram import Histogram, histogram_of
 from etreplay.operators import traits
 from etreplay.recorder.observe import captures
 from etreplay.recorder.observe.allocations import LiveTensors
@@ -66,10 +67,12 @@ class CallNotes:
         self._data_folder = data_folder
         self._in_own_ops: list[int] = []  # Threads that are running the recorder's own, which get no notes.
         self._integer_readers = set(_integer_readers(input_types)) if data_folder else set()
+        self._grouping = set(_grouping_operators(input_types or {})) if tensors else set()
 
     @contextmanager
     def open(self) -> Iterator[None]:
         operators = {*_lossy_operators(), *_quantised_operators(), *self._integer_readers, *self._accessors}
+        operators |= self._grouping
         if torch.cuda.is_initialized():
             operators.add(_COPY)
         with recording.watching(operators, self._watch, self.range_of, self._pauser.others_paused):
@@ -121,6 +124,8 @@ class CallNotes:
                 self._save_contents(note, position, value)
         if note.attrs and self._tensors:
             self._tensors.watch_buffers(arguments)
+        if operator in self._grouping and (lengths := self._lengths(operator, arguments)):
+            note.attrs["lengths"] = lengths
         if operator is _COPY:
             note.pinned = _pinned_positions(*arguments[:2])
         if note.numbers or note.lists or note.attrs or note.data or note.pinned or note.packed:
@@ -145,9 +150,23 @@ class CallNotes:
 
     def _mean_of(self, counts: torch.Tensor) -> float:
         """Two digits are enough for the kernel's time, and tell nothing of single documents."""
+        return float(f"{sum(self._listed(counts)) / counts.numel():.2g}")
+
+    def _lengths(self, operator: Operator, arguments: list[Any]) -> dict[str, Histogram]:
+        """Of the groups that each tensor of offsets cuts. Other integers under such a name give none."""
+        found = {}
+        for parameter, value in zip(parameters_of(operator), arguments, strict=True):
+            if _cuts_groups(parameter) and _has_integers(value):
+                cuts = [0] * (parameter.name == traits.GROUP_ENDS) + self._listed(value)
+                lengths = [end - start for start, end in itertools.pairwise(cuts)]
+                found[parameter.name] = histogram_of(lengths) if min(lengths, default=0) >= 0 else []
+        return found
+
+    def _listed(self, integers: torch.Tensor) -> list[int]:
+        """Keep a note afterwards, which ends the recorder's own ops."""
         recording.mark(OWN_OPS_MARK)
         with self._own_ops():
-            return float(f"{sum(counts.flatten().tolist()) / counts.numel():.2g}")
+            return integers.flatten().tolist()
 
     def _keep(self, note: Note) -> None:
         self.by_number[number := next(_numbers)] = note
@@ -229,6 +248,17 @@ def _integer_readers(input_types: dict[str, set[str]] | None) -> Iterator[Operat
         dtypes = set(map(dtype_name, input_types[name_of(operator)]))
         if dtypes & {"bool", "uint8", "int8", "int16", "int32", "int64"} or "List[Optional[Tensor]]" in kinds:
             yield operator
+
+
+def _grouping_operators(input_types: dict[str, set[str]]) -> Iterator[Operator]:
+    named = recording.operators_named(input_types.__contains__)
+    return (operator for operator in named if any(map(_cuts_groups, parameters_of(operator))))
+
+
+def _cuts_groups(parameter: Any) -> bool:
+    name = parameter.name
+    is_named_so = name in (traits.GROUP_STARTS, traits.GROUP_ENDS) or traits.SEQUENCE_OFFSETS.fullmatch(name)
+    return bool(is_named_so) and "Tensor" in str(parameter.type) and not _is_written(parameter)
 
 
 def _parameter_types(operator: Operator) -> list[str]:

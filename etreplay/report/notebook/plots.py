@@ -57,7 +57,7 @@ def _steps(result: Result, ax: Any) -> Any:
     mode, whole = _plot_text(result.settings.get("mode", "")), result.whole_step
     series = {mode: result.step.samples_ms}
     if whole:
-        series = {f"{mode}, whole step": whole.samples_ms, f"{mode}, operators alone": result.step.samples_ms}
+        series = {f"{mode}, step": whole.samples_ms, f"{mode}, ops alone": result.step.samples_ms}
     rows = [
         (f"{label}, process {number}" if len(repeats) > 1 else label, samples)
         for label, repeats in series.items()

@@ -78,7 +78,7 @@ def _modules(result: Result) -> "pd.DataFrame":
 
 
 def _steps(result: Result) -> "pd.DataFrame":
-    """`whole_ms` is from the whole step of the same number, which was timed later."""
+    """`whole_ms` is from the whole step of the same number, which was timed in the same turn."""
     whole = result.whole_step.samples_ms if result.whole_step else []
     whole_ms = {(repeat, step): ms for repeat, own in enumerate(whole) for step, ms in enumerate(own)}
     rows = [

@@ -48,7 +48,7 @@ def time_table(result: Result, parts: StepParts, limit: int, width: int) -> Tabl
     if rest:
         time_us, calls = sum(part.time_us for part in rest), sum(part.calls for part in rest)
         shown.append(_Part(f"{len(rest):,} other operators", time_us, "", calls))
-    shown.append(_Part("Whole step" if result.whole_step else "Step", parts.total_us))
+    shown.append(_Part("Step", parts.total_us))
     time = units.durations([parts.total_us])
     rows = [
         [

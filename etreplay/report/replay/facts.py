@@ -2,7 +2,8 @@
 
 from etreplay.analysis.breakdown.original import coverage_by_time, outside_ops_us
 from etreplay.analysis.breakdown.parts import StepParts, slowest_rank
-from etreplay.analysis.stats import all_samples, quartiles
+from etreplay.analysis.stats import all_samples
+from etreplay.core.confidence import margin_of_steps
 from etreplay.core.gpu_state import describe_state
 from etreplay.report.explanation import activity_facts, describe_bound, describe_late_rank
 from etreplay.report.replay.breakdown import describe_bounds
@@ -24,8 +25,8 @@ _SOURCES = {
 def main_facts(result: Result, parts: StepParts | None) -> Facts:
     plan = result.plan.get("summary", ())
     return [
-        ("Whole step", _whole_step(result)),
         ("Step", _step(result)),
+        ("  Ops alone", _ops_alone(result) if result.whole_step else ""),
         ("Held", _held(result)),
         ("Original", "" if result.original.source == "unprofiled" else describe_original(result.original)),
         ("Bound by", _bound(result)),
@@ -96,22 +97,24 @@ def _bound(result: Result) -> str:
     return f"{describe_bound(activity)}, in the original" if activity else ""
 
 
-def _spread(step: StepTime | WholeStep) -> str:
-    samples = all_samples(step)
-    middle = f" (middle half {' to '.join(map(step_time, quartiles(samples)))})" if samples[1:] else ""
-    return step_time(step.median_ms) + middle
-
-
-def _whole_step(result: Result) -> str:
-    if result.whole_step:
-        return f"{_spread(result.whole_step)}: ops{', held work' * bool(held_ms(result))} and host work"
-    return f"not timed: {result.original.no_host_time}" if result.original.no_host_time else ""
+def with_interval(step: StepTime | WholeStep) -> str:
+    margin = margin_of_steps(step.samples_ms)
+    return step_time(step.median_ms) + ("" if margin is None else f" ± {max(margin, 0.001):.1%}")
 
 
 def _step(result: Result) -> str:
+    if result.whole_step:
+        return f"{with_interval(result.whole_step)}: ops{', held work' * bool(held_ms(result))} and host work"
+    if not all_samples(result.step):
+        return ""
+    why = result.original.no_host_time
+    return f"{_ops_alone(result)}: ops alone" + (f", since {why}" if why else "")
+
+
+def _ops_alone(result: Result) -> str:
     restore_ms = result.step.restore_ms
     restoring = f", of which up to {step_time(restore_ms)} keeps inputs valid" if restore_ms else ""
-    return f"{_spread(result.step)}: ops alone{restoring}" if all_samples(result.step) else ""
+    return with_interval(result.step) + restoring
 
 
 def _held(result: Result) -> str:
@@ -146,7 +149,7 @@ def _held(result: Result) -> str:
 def _method(result: Result) -> str:
     if not (samples := all_samples(result.step)):
         return ""
-    text = f"medians of {counted(len(samples), 'step')}"
+    text = f"medians and 95% intervals of {counted(len(samples), 'step')}"
     text += f" in {repeats} processes" if (repeats := len(result.step.samples_ms)) > 1 else ""
     text += f" after {result.settings['warmup']} to warm up" if result.settings.get("warmup") else ""
     return text + (f"; set-up {duration(result.step.setup_s * 1e6)}" if result.step.setup_s else "")

@@ -1,15 +1,15 @@
-"""The reports on a replay: one screen that answers first, the full one, and several modes side by side."""
+"""The reports on a replay: one screen that answers first, and the full one."""
 
+import math
 import shlex
-from collections.abc import Sequence
 
 from etreplay.analysis.breakdown.original import hardware_difference, is_other_mode, replay_ms, share_that_ran
 from etreplay.analysis.breakdown.parts import StepParts, step_parts
-from etreplay.analysis.stats import all_samples, quartiles
 from etreplay.core.collector import collector_paused
+from etreplay.core.confidence import margin_of_steps
 from etreplay.core.options import MODES
 from etreplay.core.trust import UNTRUSTED
-from etreplay.report.calls import calls_document, mode_of
+from etreplay.report.calls import calls_document
 from etreplay.report.document import Document, Listing, Section, Table, Tone, tidied
 from etreplay.report.explanation import ranks_table, savings_table
 from etreplay.report.replay import sections
@@ -18,13 +18,11 @@ from etreplay.report.replay.facts import Facts, all_facts, main_facts, origin_wo
 from etreplay.report.replay.memory import largest_table
 from etreplay.report.replay.modules import model_calls_table, module_table
 from etreplay.report.replay.sections import kernel_table
-from etreplay.report.units import MISSING, counted, duration, figure, percent, size, step_time
+from etreplay.report.units import counted, percent, step_time, with_margin
 from etreplay.results.explanation import slowest
 from etreplay.results.model import (
     HELD_BY_REQUEST,
     Result,
-    StepTime,
-    WholeStep,
     held_ms,
     is_operator_benchmark,
     lost_ops,
@@ -117,7 +115,7 @@ def headline(result: Result) -> str:
     else:
         text = f"{name} replays in {step_time(replay_ms(result))}"
         text += " without host time" if result.original.no_host_time and not result.coverage.partial else ""
-        text += f", {_held_share(result)} of it held" if held_ms(result) else ""
+        text += f", {held_share(result)} of it held" if held_ms(result) else ""
         text += _against_original(result)
         dropped = sum(op.status == "skipped" and op.held_us is None for op in result.ops)
         skipped = min(dropped, len(lost_ops(result))) if held_ms(result) else len(lost_ops(result))
@@ -189,7 +187,17 @@ def _against_original(result: Result) -> str:
     if not (ours_ms and theirs_ms):
         return f"; the original took {step_time(original_ms)}{caveat}"
     subject = "; the rest takes" if held_ms(result) else ","
-    return f"{subject} {figure(ours_ms / theirs_ms)} times the original's {step_time(theirs_ms)}{caveat}"
+    ratio = with_margin(
+        ours_ms / theirs_ms, _margin_of_ratio(result, own_ms / ours_ms, original_ms / theirs_ms)
+    )
+    return f"{subject} {ratio} times the original's {step_time(theirs_ms)}{caveat}"
+
+
+def _margin_of_ratio(result: Result, own_scale: float, original_scale: float) -> float | None:
+    """A side's noise is that of its whole step. Its scale is that step over the part that is compared."""
+    own = margin_of_steps((result.whole_step or result.step).samples_ms)
+    original = margin_of_steps([result.original.samples_ms]) or 0.0
+    return None if own is None else math.hypot(own * own_scale, original * original_scale)
 
 
 def _parts_that_ran(result: Result) -> tuple[float | None, float | None]:
@@ -208,7 +216,7 @@ def _parts_that_ran(result: Result) -> tuple[float | None, float | None]:
     return own_ms - held, original_ms - held if is_telling else None
 
 
-def _held_share(result: Result) -> str:
+def held_share(result: Result) -> str:
     return percent(held_ms(result) / (replay_ms(result) or 1.0))
 
 
@@ -245,54 +253,3 @@ def _saved_choice(result: Result) -> str:
     chosen = {name: result.settings.get(name) for name in ("step", "subgraph", "ops", "rank")}
     flags = [f"--{name}={value}" for name, value in chosen.items() if value is not None]
     return shlex.join([ANY_TRACE, *(flag for flag in flags if flag != "--ops=all")])
-
-
-def modes_document(results: Sequence[Result]) -> Document:
-    """Speed-ups are over eager if it ran, else over the first."""
-    reference = next((result for result in results if mode_of(result) == "eager"), results[0])
-    is_whole = all(result.whole_step for result in results)
-    headers = ["Mode", "Whole step" if is_whole else "Step", "Middle half", "Speed-up", "Step"]
-    headers += ["Peak memory", "Set-up", "Ops replayed"]
-    note = ""
-    if why := next(filter(None, (result.original.no_host_time for result in results)), None):
-        note = f"These are the operators alone, without the host time that a mode saves: {why}."
-    table = Table("Modes", headers, [_cells(result, reference, is_whole) for result in results], 1, note)
-    facts = [("Original", step_time(reference.original.step_ms) if reference.original.step_ms else "")]
-    return Document(_headline(results, reference, is_whole), "", facts=facts, sections=[table])
-
-
-def _judged(result: Result, is_whole: bool) -> StepTime | WholeStep:
-    return result.whole_step if is_whole and result.whole_step else result.step
-
-
-def _headline(results: Sequence[Result], reference: Result, is_whole: bool) -> str:
-    name = reference.trace.name
-    timed = [result for result in results if result.step.median_ms]
-    if not timed:
-        return f"{name}: no mode was timed"
-    best = min(timed, key=lambda result: _judged(result, is_whole).median_ms or 0.0)
-    text = f"{name} is fastest in {mode_of(best)}, at {step_time(_judged(best, is_whole).median_ms)}"
-    if best is not reference and reference.step.median_ms:
-        text += f": {_speed_up(best, reference, is_whole)} the speed of {mode_of(reference)}"
-    return text + (", but it ran fewer ops" if best.coverage.replayed < reference.coverage.replayed else "")
-
-
-def _cells(result: Result, reference: Result, is_whole: bool) -> list[str]:
-    judged, setup_s = _judged(result, is_whole), result.step.setup_s
-    samples = all_samples(judged)
-    return [
-        mode_of(result),
-        step_time(judged.median_ms),
-        " to ".join(map(step_time, quartiles(samples))) if samples else MISSING,
-        _speed_up(result, reference, is_whole),
-        step_time(result.step.median_ms) if is_whole else MISSING,
-        size(result.memory.peak_bytes),
-        duration(None if setup_s is None else setup_s * 1e6),
-        f"{result.coverage.replayed:,} of {result.coverage.ops:,}",
-    ]
-
-
-def _speed_up(result: Result, reference: Result, is_whole: bool) -> str:
-    own_ms, reference_ms = (_judged(each, is_whole).median_ms for each in (result, reference))
-    held = f" ({_held_share(result)} held)" if is_whole and held_ms(result) else ""
-    return f"{reference_ms / own_ms:.2f}x{held}" if own_ms and reference_ms else MISSING

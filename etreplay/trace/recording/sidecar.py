@@ -12,6 +12,7 @@ import orjson
 from etreplay.core.codec import decode
 from etreplay.core.errors import InputError
 from etreplay.core.gpu_state import GpuState
+from etreplay.core.histogram import checked_histogram
 from etreplay.core.notice import Code, Notice
 from etreplay.core.options import MODES
 from etreplay.core.recorded import (
@@ -64,7 +65,7 @@ _FIELD_TYPES = {
 NODE_ATTRS: dict[str, type] = {
     **dict.fromkeys(("pinned", "data_deps", "grid", "launchers", "kernels", "branches"), list),
     **dict.fromkeys(("pg_name", "reduce_op", "signature"), str),
-    **dict.fromkeys(("switches", "triton_config", "mean_blocks"), dict),
+    **dict.fromkeys(("switches", "triton_config", "mean_blocks", "lengths"), dict),
 }
 
 _KINDS: dict[str, MemoryKind] = {kind: kind for kind in get_args(MemoryKind)}
@@ -249,6 +250,8 @@ def _apply_to_node(node: Node, notes: Notes, resources: Resources, packed: dict[
     for key, kind in NODE_ATTRS.items():
         if (value := notes.get(key)) is not None:
             node.attrs[key] = list(map(int, value)) if kind is list else kind(value)
+    if lengths := notes.get("lengths"):
+        node.attrs["lengths"] = {name: checked_histogram(each) for name, each in lengths.items()}
 
 
 def _memory(source: Source, notes: Any) -> DeviceMemory:

@@ -161,6 +161,7 @@ def _copy(node: Node, call: ResizedCall | None) -> Node:
     new = Node(node.id, node.name, node.parent_id, node.record_id, node.sequence, node.scope, node.thread)
     new.schema, new.end_order, new.site = node.schema, node.end_order, node.site
     new.attrs.update(node.attrs)
+    new.attrs.pop("lengths", None)  # They are those of the recorded size.
     if node.timing:
         new.timing = copy(node.timing)
         new.timing.other_size = True

@@ -96,6 +96,8 @@ def _bare_copy(node: Node, names: Names, thread: int) -> Node:
             copy.attrs[key] = node.attr(key)
     if type(node.attr("switches")) is dict:
         copy.attrs["switches"] = switches.among(node.attr("switches"))
+    if lengths := node.attr("lengths"):  # Its keys are parameters, which the schema shows anyway.
+        copy.attrs["lengths"] = {name: each for name, each in lengths.items() if f" {name}" in schema}
     if node.attr("problem"):
         copy.attrs["problem"] = "the original is a profile, which does not show enough of this call"
     if is_kernel(node):

@@ -1,4 +1,4 @@
-"""What the workers of `ab` use of this machine, as seen from their parent."""
+"""What workers use of this machine, as seen from their parent."""
 
 import math
 import re
@@ -13,6 +13,9 @@ import psutil
 from etreplay.core.errors import ReplayError
 from etreplay.core.host import free_main_memory
 
+SETTLE_SECONDS = 0.02  # A thread pool spins for a while after its last op.
+_HEADROOM = 1.1
+_HELPER_START_SECONDS = 5.0  # Inductor's helper processes may still be starting when a worker is ready.
 _GLANCE_SECONDS = 0.05
 _IDLE_SECONDS, _IDLE_SHARE = 10.0, 0.05
 _TIMES_AS_LONG = 10
@@ -40,8 +43,14 @@ def cpu_seconds(pid: int) -> float:
     return _summed(pid, lambda process: sum(process.cpu_times()[:2]))
 
 
-def wait_until_idle(pids: Sequence[int], most_seconds: float) -> None:
-    deadline, before = time.monotonic() + most_seconds, -1.0
+def has_room(prepared: Sequence[Footprint], for_another: bool) -> bool:
+    """Whether each can reach its peak again. Running out of main memory may kill any process."""
+    needed = sum(used.peak - used.now for used in prepared) + (prepared[-1].peak if for_another else 0)
+    return free_memory() >= _HEADROOM * needed
+
+
+def wait_until_idle(pids: Sequence[int]) -> None:
+    deadline, before = time.monotonic() + _HELPER_START_SECONDS, -1.0
     while (now := sum(map(cpu_seconds, pids))) != before and time.monotonic() < deadline:
         before = now
         time.sleep(_GLANCE_SECONDS)
