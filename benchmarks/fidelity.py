@@ -12,7 +12,7 @@ from statistics import mean
 from benchmarks.side_by_side import Case, Conditions, measure
 from benchmarks.zoo import WORKLOADS
 
-MEAN_ERROR, WORST_ERROR, PREDICTION_ERROR, MEMORY_ERROR = 0.03, 0.08, 0.10, 0.03
+MEAN_ERROR, WORST_ERROR, MEMORY_ERROR = 0.02, 0.05, 0.03
 ONE_THREAD = Conditions(threads=1)
 
 PARTS = {
@@ -44,13 +44,13 @@ def main() -> int:
     rows = []
     print(
         f"{'':<22}{'real ms':>9}{'faults':>8}{'recorded':>10}"
-        f"{'step':>8}{'whole':>8}{'peak':>8}{'recorded':>10}"
+        f"{'step':>8}{'whole':>8}{'floor':>8}{'peak':>8}{'recorded':>10}"
     )
     for case in (each for each in PARTS[args.part] if each.name in (args.names or [each.name])):
         rows.append(row := measure(case, args.sets, args.turns))
         print(
             f"{case.label:<22}{row.real_ms:>9.1f}{row.page_faults:>8,.0f}{row.recorded_page_faults:>10,.0f}"
-            f"{row.step_error:>+8.1%}{row.whole_error:>+8.1%}{row.memory_error:>+8.1%}"
+            f"{row.step_error:>+8.1%}{row.whole_error:>+8.1%}{row.floor:>8.1%}{row.memory_error:>+8.1%}"
             f"{row.recorded_memory_error:>+10.1%}",
             flush=True,
         )
@@ -59,11 +59,11 @@ def main() -> int:
     errors, wrong_ops = [abs(row.whole_error) for row in rows], sum(row.wrong_ops for row in rows)
     memory = max(abs(row.memory_error) for row in rows)
     print(f"Whole step: mean error {mean(errors):.1%}, worst {max(errors):.1%}")
+    floors = [row.floor for row in rows]
+    print(f"Two processes of the real step: mean difference {mean(floors):.1%}, worst {max(floors):.1%}")
     print(f"Peak memory: worst error {memory:.1%}; {wrong_ops} ops skipped or mismatched")
-    if args.part == "zoo":
-        is_close = mean(errors) <= MEAN_ERROR and max(errors) <= WORST_ERROR
-    else:
-        is_close = max(errors) <= PREDICTION_ERROR
+    is_close = all(abs(row.whole_error) <= max(WORST_ERROR, row.floor) for row in rows)
+    is_close &= args.part != "zoo" or mean(errors) <= max(MEAN_ERROR, mean(floors))
     return int(not is_close or memory > MEMORY_ERROR or wrong_ops > 0)
 
 

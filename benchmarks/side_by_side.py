@@ -7,6 +7,7 @@ machine's speed meets both alike.
 import multiprocessing
 import os
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -35,6 +36,7 @@ from etreplay.torch_private.profiler import peak_cpu_allocation
 from etreplay.trace.job import open_job
 
 WORKLOADS = zoo.WORKLOADS | distributed.WORKLOADS
+LATER_STEPS, LATER_SECONDS = 50, 1.5
 STEPS_PER_TURN = {"cpu": 5, "cuda": 20}
 
 
@@ -112,6 +114,7 @@ class Row(NamedTuple):
     recorded_page_faults: float  # The same, in the process that was recorded.
     step_error: float
     whole_error: float
+    floor: float  # By how much a second process of the real step differs from the first, without its sign.
     memory_error: float
     recorded_memory_error: float  # Of the peak that the recording holds.
     wrong_ops: int  # Skipped or mismatched.
@@ -159,10 +162,11 @@ def whole_step_error(case: Case, folder: Path, turns: int = 12) -> tuple[float, 
 
 
 def _one_set(case: Case, turns: int) -> Row:
-    with _sides(case) as (real, replay):
-        (real_ms, faults), replayed = _in_turns([real, replay], turns)
+    with _sides(case) as (real, replay), tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        again = _Side(_real, case, Path(folder), stack)
+        (real_ms, faults), replayed, (again_ms, _) = _in_turns([real, replay, again], turns)
         [real_peak], (peak, recorded_peak, recorded_faults, wrong_ops) = real.ask(False), replay.ask(False)
-    errors = (_ratio(times_ms, real_ms) - 1 for times_ms in replayed)
+    errors = *(_ratio(times_ms, real_ms) - 1 for times_ms in replayed), abs(_ratio(again_ms, real_ms) - 1)
     memory_errors = peak / real_peak - 1, recorded_peak / real_peak - 1
     return Row(median(real_ms), median(faults), recorded_faults, *errors, *memory_errors, wrong_ops)
 
@@ -243,6 +247,17 @@ class _Side:
         return [max(values) for values in zip(*(pipe.recv() for pipe in self._pipes), strict=True)]
 
 
+@contextmanager
+def on_the_sides_cores(case: Case) -> Iterator[None]:
+    """For recording in another process. Handing backward to a thread on another core takes longer."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[: case.ranks] if case.device == "cuda" else cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
 def _as_rank(target: Callable, case: Case, rank: int, folder: Path, pipe: Connection) -> None:
     if case.device == "cuda":
         # The host's part needs one core. Both sides get the same, since each core's speed changes by itself.
@@ -269,9 +284,15 @@ def _record(case: Case, rank: int, folder: Path, pipe: Connection) -> None:
     case.recorded.apply(case.device)
     step = case.build()
     with etreplay.record(folder / "trace") as recorder:
+        # As under `etreplay record`, the loop goes on, and the recorder watches some more steps.
         while not recorder.done:
             step()
             recorder.step()
+        started, left = time.monotonic(), LATER_STEPS
+        while left and (case.ranks > 1 or time.monotonic() - started < LATER_SECONDS):
+            step()
+            recorder.step()
+            left -= 1
     if case.ranks > 1:
         dist.barrier()
     pipe.send(None)

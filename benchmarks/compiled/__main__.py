@@ -15,7 +15,7 @@ from statistics import median
 
 from benchmarks.compiled import jobs
 from benchmarks.compiled.measure import MEMORY, measure, record
-from benchmarks.side_by_side import Case, Conditions, whole_step_error
+from benchmarks.side_by_side import Case, Conditions, on_the_sides_cores, whole_step_error
 
 DEVICE_BOUND, HOST_BOUND, ON_CPU = 0.03, 0.10, 0.05
 LONG_KERNEL_US = 500
@@ -57,7 +57,9 @@ def main() -> int:
             os.environ["NULL_GPU_KERNEL_US"] = "1"
             case, errors = Job(name, "", "cuda" if on_gpu else "cpu", run=Conditions(1), mode=row.mode), []
             for _ in range(args.sets):
-                record(name, (folder := (args.keep or Path(scratch)) / f"{name}-host") / "trace", python)
+                folder = (args.keep or Path(scratch)) / f"{name}-host"
+                with on_the_sides_cores(case):
+                    record(name, folder / "trace", python)
                 errors.append(whole_step_error(case, folder))
         line = f"{name:18}{row.mode:11}"
         if on_gpu:

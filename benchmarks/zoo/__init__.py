@@ -16,6 +16,7 @@ WORKLOADS: dict[str, Workload] = {
         Workload("embedding_bags", small_models.embedding_bags),
         Workload("lstm", small_models.lstm),
         Workload("expert_routing", small_models.expert_routing),
+        Workload("gradient_penalty", small_models.gradient_penalty),
         Workload("autocast_bf16", language.autocast_bf16),
         Workload("checkpointing", language.checkpointing),
         Workload("kv_sampling", language.kv_sampling, compute_bound=False),

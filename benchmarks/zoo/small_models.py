@@ -19,6 +19,20 @@ def tiny_ops(setup: Setup) -> Step:
     return training_step(setup, lambda: functional.mse_loss(model(inputs), targets), optimizer)
 
 
+def gradient_penalty(setup: Setup) -> Step:
+    """A GAN's critic, whose loss has its own gradient in it, so that backward runs through a backward."""
+    width, batch = setup.pick((16, 8), (512, 512), (4096, 8192))
+    critic = mlp(width, width, width, width, 1, activation=nn.Tanh).to(setup.device)
+    samples = setup.randn(setup.batch or batch, width)
+
+    def loss() -> torch.Tensor:
+        scores = critic(given := samples.clone().requires_grad_())
+        [slope] = torch.autograd.grad(scores.sum(), given, create_graph=True)
+        return scores.mean() + 10 * (slope.norm(dim=1) - 1).square().mean()
+
+    return training_step(setup, loss, torch.optim.Adam(critic.parameters(), lr=LEARNING_RATE))
+
+
 def embedding_bags(setup: Setup) -> Step:
     """A recommender: bags of uneven length, pairwise interactions and Adagrad."""
     count, rows, width, hidden, batch = setup.pick(

@@ -92,7 +92,7 @@ def add_timing_arguments(parser: argparse.ArgumentParser, is_step: bool = True) 
             help=f"without --iters, stop when the timed steps add up to this (default: {Options.budget:g})",
         )
     else:
-        add("--iters", metavar="N", type=int, default=FIXED_ITERS, help="samples (default: %(default)s)")
+        add("--iters", metavar="N", type=int, help=f"samples (default: {FIXED_ITERS})")
     add("--warmup", metavar="N", type=int, help=f"untimed steps first (default: {Options.warmup})")
     add(
         "--repeats", metavar="N", type=int, help=f"fresh processes to measure in (default: {Options.repeats})"

@@ -65,8 +65,8 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(
             "--calls-per-step counts an optimizer's calls, which --step-on ignores. Drop one of them."
         )
-    plan = Plan(args.warmup, args.iters, args.profiled, args.save_data, args.uncompiled)
-    session = Session(str(args.output), "", plan, args.calls_per_step, args.step_on, args.stop)
+    plan = Plan(args.warmup, args.iters, args.profiled, args.save_data, args.uncompiled, args.stop)
+    session = Session(str(args.output), "", plan, args.calls_per_step, args.step_on)
 
     def announce(ranks: list[Status]) -> None:
         lines = [

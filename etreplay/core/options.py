@@ -31,7 +31,7 @@ class Options:
     mode: str = "eager"
     device: str | None = None
     iters: int | None = None
-    budget: float = 3.0  # Without `iters`, the most seconds of timed steps.
+    budget: float = 2.0  # Without `iters`, the most seconds of timed steps.
     warmup: int = 3
     repeats: int = 1
     threads: int | None = None

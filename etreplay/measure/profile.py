@@ -9,7 +9,7 @@ from torch.profiler import record_function
 from etreplay.core.files import writing
 from etreplay.graph.model import Graph
 from etreplay.program.codegen import generate
-from etreplay.program.holds import spin
+from etreplay.program.holds import Stretch, spin
 from etreplay.program.instructions import HELPER, helper
 from etreplay.program.model import Program
 from etreplay.runtime.inputs import Inputs
@@ -47,9 +47,9 @@ class _Labels:
         self._open += [record_function(name).__enter__() for name in scope[len(self._open) :]]
 
 
-def host_work(time_us: float) -> None:
+def host_work(time_us: float, stretch: Stretch) -> None:
     with record_function("host work"):
-        spin(time_us)
+        spin(time_us, stretch)
 
 
 def _labelled(program: Program, scopes: Mapping[int, tuple[str, ...]], labels: _Labels) -> Program:

@@ -16,9 +16,19 @@ from etreplay.torch_private.spinning import keep_stream_busy
 _CALL_US = 0.5  # What Python takes to call a hold and to leave it.
 
 
-def spin(time_us: float) -> None:
+@dataclass
+class Stretch:
+    """How many times longer the host's work takes just now. A program reads it as it runs."""
+
+    factor: float = 1.0
+
+
+AS_GIVEN = Stretch()
+
+
+def spin(time_us: float, stretch: Stretch = AS_GIVEN) -> None:
     """Keeps the host busy, as the original's own code did. A sleep would be far too coarse."""
-    end = perf_counter_ns() + int(time_us * 1e3)
+    end = perf_counter_ns() + int(time_us * stretch.factor * 1e3)
     while perf_counter_ns() < end:
         pass
 

@@ -1,15 +1,17 @@
-"""The phases of a recording: warm up, time, profile, rest, trace, save, and on a GPU look for a cycle."""
+"""The phases of a recording: warm up, time, profile, rest, trace, save, and watch some later steps."""
 
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 
 import torch
 
+from etreplay.core.errors import InputError
 from etreplay.core.gpu_state import GpuState
 from etreplay.recorder.folder import Draft, amend
+from etreplay.recorder.observe import captures
 from etreplay.recorder.observe.graph_launches import labelled_launches
 from etreplay.recorder.observe.kernels import named_launches
 from etreplay.recorder.observe.observers import profiling, step_label
@@ -27,6 +29,7 @@ Step = AbstractContextManager[None]
 
 # Two rounds of a cycle of 32 steps. One wait in a longer cycle cannot move the mean by more than 3%.
 _MOST_WATCHED_STEPS, _MOST_WATCHED_S = 64, 30.0
+_MOST_SETTLING_S = 1.0  # The same, where no cycle is looked for.
 _LEAD_IN = 2  # After the traced step, the host needs these to get ahead again.
 
 
@@ -73,6 +76,8 @@ class Phases:
             times = self._save()
         if self.saved and self._times.on_gpu and is_steady(list(times.values())):
             yield from self._follow_cycle(times)
+        elif self.saved and not self._plan.stops and sum(times.values()) < _MOST_SETTLING_S * 1e3:
+            yield from self._watch(_MOST_SETTLING_S, for_cycle=False)
 
     def _repeat(self, count: int, make: Callable[[], Step]) -> Iterator[Step]:
         last = self._number + count
@@ -119,6 +124,8 @@ class Phases:
         with self._clocked():
             yield
         self._timed += 1
+        if not self._times.on_gpu:  # There, a pause between two steps would show in the second one's time.
+            self._times.read_yardstick()
 
     @property
     def _is_uncompiled(self) -> bool:
@@ -154,6 +161,7 @@ class Phases:
         recording, complete = sidecar.recording, sidecar.complete
         times, recording.page_faults = self._times.latest((self._timed or len(self._times)) * complete)
         _add_times(sidecar, times, self._cycle_in(times))
+        recording.settled = self._times.settled()
         sidecar.groups, recording.gpu_state = describe_groups(), self._gpu_state
         recording.environment = describe_environment() | self._tracer.switches
         if self._is_uncompiled and any(site.compiled for site in sidecar.sites.values()):
@@ -170,7 +178,7 @@ class Phases:
     def _follow_cycle(self, times: dict[int, float]) -> Iterator[Step]:
         """A loop that waits for the GPU only now and then is slower than its usual step. The few timed steps
         seldom show that, so the clock stays on for as long as the program happens to go on."""
-        cycle = self._cycle_in(times) or (yield from self._watch())
+        cycle = self._cycle_in(times) or (yield from self._watch(_MOST_WATCHED_S, for_cycle=True))
         sidecar = self._tracer.sidecar
         if not (cycle and sidecar and amend(self._folder, _add_times(sidecar, times, cycle))):
             return
@@ -183,17 +191,36 @@ class Phases:
                 if self._profiled == count:
                     amend(self._folder, _add_times(sidecar, times, cycle, True), self._draft.kineto)
 
-    def _watch(self) -> Generator[Step, None, Cycle | None]:
+    def _watch(self, most_s: float, for_cycle: bool) -> Generator[Step, None, Cycle | None]:
+        """These steps are warmer than the timed ones, so they tell better what the profiler cost."""
         yield from self._repeat(_LEAD_IN, nullcontext)
         self._times.clear()
-        deadline = time.monotonic() + _MOST_WATCHED_S
-        while (
-            len(self._times) < _MOST_WATCHED_STEPS and time.monotonic() < deadline and not self.program_ended
-        ):
-            yield from self._repeat(1, self._clocked)
-            if cycle := self._times.cycle_so_far():
-                return cycle
+        deadline = time.monotonic() + most_s
+        try:
+            while len(self._times) < _MOST_WATCHED_STEPS and time.monotonic() < deadline:
+                yield from self._repeat(1, self._clocked)
+                if not for_cycle:  # Regular pauses would pass for one.
+                    self._times.read_yardstick()
+                elif cycle := self._times.cycle_so_far():
+                    return cycle
+                if self.program_ended:
+                    break
+        finally:  # The program may end first.
+            self._save_settled()
         return None
+
+    def _save_settled(self) -> None:
+        self._times.read_yardstick()
+        sidecar = self._tracer.sidecar
+        if (
+            sidecar
+            and sidecar.recording
+            and not captures.any_is_open()
+            and (settled := self._times.settled())
+        ):
+            sidecar.recording.settled = settled
+            with suppress(InputError):  # The recording is whole without it.
+                amend(self._folder, sidecar)
 
 
 def _add_times(

@@ -24,6 +24,7 @@ class Plan:
     profiled: int = 3
     save_data: bool = False
     uncompiled: bool = False
+    stops: bool = False  # The script is to end as soon as the recording is over.
 
     def __post_init__(self) -> None:
         for name, least in (("warmup", 0), ("iters", 1), ("profiled", 1)):
@@ -82,7 +83,6 @@ class Session:
     plan: Plan
     calls_per_step: int | None = None
     step_on: str | None = None
-    stop: bool = False
 
     def encode(self) -> str:
         return json.dumps(asdict(self))

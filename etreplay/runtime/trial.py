@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from etreplay.core.recorded import map_leaves, strides_of
 from etreplay.core.text import first_line
 from etreplay.operators import traits
 from etreplay.operators.enums import TORCH_DTYPES, name_of
+from etreplay.operators.resolve import Operator
 from etreplay.program.codegen import Writer
 from etreplay.program.inputs import placeholder
 from etreplay.program.instructions import CALL, ISSUE, Expected, Instruction, OpInfo, Storage, Var
@@ -25,7 +27,7 @@ from etreplay.results.model import Mismatch, ScalarRow
 from etreplay.runtime.failures import is_fatal
 from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.timing import synchronize
-from etreplay.torch_private.modes import lacks_cuda, needs_real_data, quiet_failures
+from etreplay.torch_private.modes import has_dynamic_shape, lacks_cuda, needs_real_data, quiet_failures
 
 _RECORDED_PRECISION = 1e-6
 
@@ -79,6 +81,7 @@ class _Trial:
             program.placement.devices if program.on_gpu and not (fake or communicates) else []
         )
         self._tainted: set[Storage] = set()  # They hold placeholders, or what was computed from those.
+        self._dynamic: dict[Operator, bool] = {}
         self.findings = Findings()
 
     def run(self, instruction: Instruction) -> None:
@@ -158,6 +161,10 @@ class _Trial:
             return actual
         if is_tensor and expected.is_saved_state and op.id not in self._program.substituted:
             return actual  # Its backward needs this very tensor, whatever size it has here.
+        if self._is_dynamic(instruction):  # Even if it has the recorded shape in this step.
+            self._tainted.add(target.storage)
+            self.findings.wrong_results.append(WrongResult(op.id, position, False, None))
+            return _placeholder(target)
         layout = ref.shape, TORCH_DTYPES[ref.dtype]
         if is_tensor and (actual.is_nested or (actual.shape, actual.dtype) == layout):
             comparable = self._program.placement.as_recorded and ref.strides and ref.storage
@@ -170,6 +177,15 @@ class _Trial:
         mismatch = self._difference(instruction, expected, actual, position)
         self.findings.wrong_results.append(WrongResult(op.id, position, may_help, mismatch))
         return _placeholder(target)
+
+    def _is_dynamic(self, instruction: Instruction) -> bool:
+        """Whether a library's op shapes its results by data, as `nms` does. torch's own ops have a tag."""
+        op = instruction.op
+        if op.name.startswith(traits.ATEN) or instruction.overload is None or instruction.exact:
+            return False
+        if op.operator not in self._dynamic:
+            self._dynamic[op.operator] = has_dynamic_shape(partial(self._interpreter.call, instruction))
+        return self._dynamic[op.operator]
 
     def _difference(
         self, instruction: Instruction, expected: Expected, actual: Any, position: int

@@ -1,7 +1,7 @@
 """torch's modes: fake tensors, which have shapes but no contents, and stepping out of a caller's own."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -33,6 +33,16 @@ def lacks_cuda(error: Exception) -> bool:
 def fake_tensors() -> Any:
     """A context in which every new tensor is fake, on any device, whether or not this machine has it."""
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def has_dynamic_shape(call: Callable[[], object]) -> bool:
+    """Whether the op's fake kernel says that the shape of a result depends on data."""
+    try:
+        with fake_tensors():
+            call()
+    except Exception as error:  # A library need not have a fake kernel.
+        return isinstance(error, fake_tensor.DynamicOutputShapeException)
+    return False
 
 
 @contextmanager

@@ -24,6 +24,7 @@ from etreplay.core.recorded import (
     layout_text,
 )
 from etreplay.core.text import excerpt
+from etreplay.core.yardstick import Settled
 from etreplay.trace.events import Events, ProfiledStep
 
 SCOPE_BACKWARD = 1
@@ -262,6 +263,7 @@ class Recording:
     waited: bool = False  # The recorder waited for the GPU around each step, which the program need not do.
     cycle: Cycle | None = None
     magnitudes: dict[int, float] = field(default_factory=dict)  # Of lone floats, by storage id.
+    settled: Settled | None = None
     gpu_state: GpuState | None = None  # As the timed steps ended.
 
 

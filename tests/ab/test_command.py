@@ -147,7 +147,7 @@ def test_an_interpreter_that_dies_at_once_is_exit_3(traces, capsys):
 
 @pytest.mark.parametrize(("fault", "reason"), [("spin", "kept the CPU busy"), ("full", "do not fit")])
 def test_workers_that_cannot_share_the_machine_are_noticed(traces, watch, monkeypatch, fault, reason):
-    monkeypatch.setattr(rounds, "_HELPER_START_SECONDS", 0.1)
+    monkeypatch.setattr(usage, "_HELPER_START_SECONDS", 0.1)
     monkeypatch.setattr(rounds, "_BUSY_SECONDS", 0.0)
     setups = watch.setups(traces[1], new=fault)
     with pytest.raises(rounds.CannotShareError, match=reason):

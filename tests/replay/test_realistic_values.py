@@ -11,7 +11,6 @@ import etreplay
 from benchmarks.prepared import prepared, tried
 from etreplay.cli.main import main
 from etreplay.core.recorded import TensorRef
-from etreplay.operators.domains import Offsets
 from etreplay.operators.rules import Call
 from etreplay.operators.valid_inputs import packed_sequences
 from etreplay.program.interpreter import Interpreter

@@ -66,7 +66,7 @@ def test_it_counts_in_the_whole_step_and_the_headline_but_not_in_the_step(trace)
     assert list(result.to_pandas("steps").whole_ms) == whole.samples_ms[0]
 
 
-def test_the_recorded_total_has_no_say(tmp_path):
+def test_the_recorded_total_does_not_stretch_a_sleep(tmp_path):
     sidecar = recorded(with_a_pause, tmp_path) / "rank0.recording.json"
     sidecar.write_text(json.dumps(json.loads(sidecar.read_text()) | {"step_ms": [100.0 * PAUSE_MS]}))
     result = etreplay.replay(tmp_path, iters=1)
@@ -125,7 +125,7 @@ def test_without_a_profile_it_is_null_and_the_output_says_why(tmp_path, capsys):
     assert main([str(path), "--iters", "1", "--json", str(saved)]) == 0
     assert json.loads(saved.read_text())["whole_step"] is None
     output = " ".join(capsys.readouterr().out.split())
-    assert "without host time" in output and "not timed: no profile shows" in output
+    assert "without host time" in output and "ops alone, since no profile shows" in output
 
 
 def test_other_reasons_for_having_none(trace):
@@ -178,7 +178,8 @@ CALLS = [(1, "a", 100.0, 200.0), (2, "b", 4200.0, 4300.0)]
 
 
 def test_gaps_and_ops_make_up_the_step():
-    assert gaps_of(CALLS) == {1: Gap(100, 0, 100), 2: Gap(4000, 0, 100), END: Gap(700, 0, 0)}
+    times = {op: (gap.before_us, gap.op_us, gap.elapsed_us) for op, gap in gaps_of(CALLS).items()}
+    assert times == {1: (100, 100, 200), 2: (4000, 100, 4100), END: (700, 0, 700)}
 
 
 def test_waiting_for_the_gpu_is_not_host_work():

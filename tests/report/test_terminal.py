@@ -41,11 +41,11 @@ def shown(printer, value, **options):
     ("original", "answer"),
     [
         (Original(), "toy replays in 10.00 ms"),
-        (Original(8, "unprofiled"), "toy replays in 10.00 ms, 1.25 times the original's 8.000 ms"),
-        (Original(40, "kineto+observer"), "0.250 times the original's 40.00 ms under the observer"),
+        (Original(8, "unprofiled"), "toy replays in 10.00 ms, 1.25 ± 0.03 times the original's 8.000 ms"),
+        (Original(40, "kineto+observer"), "0.250 ± 0.006 times the original's 40.00 ms under the observer"),
         (
             Original(1, "kineto", device="A100"),
-            "10.0 times the original's 1.000 ms on other hardware",
+            "10.0 ± 0.2 times the original's 1.000 ms on other hardware",
         ),
     ],
 )
@@ -69,9 +69,10 @@ def test_a_dry_run_shows_no_time_and_groups_its_skipped_ops():
 
 
 def test_modes_are_measured_against_eager():
-    compiled = result_of(settings={"mode": "pt2"}, step=StepTime(5, [[5]], setup_s=12.0))
+    compiled = result_of(settings={"mode": "pt2"}, step=StepTime(5, [[5, 5, 5]], setup_s=12.0))
     text = shown(print_modes, [compiled, result_of()])
-    assert re.search(r"pt2 +5.000 ms .* 2.00x +100 MiB +12.0 s", text) and re.search(r"eager .* 1.00x", text)
+    assert re.search(r"pt2 +5.000 ms .* 2.00 ± 0.06 .* 100 MiB +12.0 s", text)
+    assert re.search(r"eager +10.00 ms ± 2.5% +1 ", text)
 
 
 def test_an_inspection_lists_every_obstacle():
@@ -134,7 +135,7 @@ def test_the_whole_step_is_the_answer_and_its_parts_add_up():
     assert [row[:2] for row in document.sections[0].rows] == [
         ["ops, not timed one by one", "10.50 ms"],
         ["host, between the ops", "9.00 ms"],
-        ["Whole step", "19.50 ms"],
+        ["Step", "19.50 ms"],
     ]
 
 
@@ -147,8 +148,24 @@ def test_one_screen_names_what_did_not_run_and_where_to_look():
 
 def test_modes_are_ranked_by_the_whole_step_or_say_that_they_cannot_be():
     results = [with_whole_step(10, 20), with_whole_step(11, 12.5, "pt2")]
-    assert modes_document(results).headline == "toy is fastest in pt2, at 12.50 ms: 1.60x the speed of eager"
+    for result in results:
+        for step in (result.step, result.whole_step):
+            step.samples_ms = [[step.median_ms] * 8]
+    headline = "toy is fastest in pt2, at 12.50 ms: 1.60 ± 0.03 times the speed of eager"
+    assert modes_document(results).headline == headline
     for result in results:
         result.whole_step, result.original.no_host_time = None, "there is no profile"
     text = shown(print_modes, results)
     assert "fastest in eager" in text and "operators alone" in text and "there is no profile" in text
+
+
+def test_a_mode_is_fastest_only_if_the_intervals_allow_it():
+    drift = [10.0, 10.0, 11.0, 12.0, 14.0, 16.0, 16.0, 16.0]
+    results = [
+        result_of(samples=[[each * share for each in drift]], settings={"mode": mode})
+        for mode, share in (("eager", 1.0), ("pt2", 0.9))
+    ]
+    assert modes_document(results).headline.startswith("toy is fastest in pt2, at 11.70 ms: 1.11 ± 0.02")
+    apart = modes_document(results, in_turns=False)
+    assert apart.headline == "toy takes 11.70 ms at best, and the timings cannot tell pt2 and eager apart"
+    assert "one after another" in apart.sections[0].note

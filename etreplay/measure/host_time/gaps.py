@@ -39,6 +39,7 @@ class Gap(NamedTuple):
     waits: tuple[Wait, ...] = ()  # Those for the GPU, in the gap and in the op.
     python_calls: int = 0  # How many the profiler noted in `before_us`.
     runtime_us: float = 0.0  # What else the host did: calls into CUDA that did not block, and tracing Python.
+    elapsed_us: float = 0.0  # All the time from the end of the previous op to the end of this one.
 
 
 class HostWaits:
@@ -123,7 +124,7 @@ def measure_gaps(
         python_calls = _count(step.python_calls, reached, start)
         runtime_us = max(in_runtime.overlap_us(reached, start) - host.blocked.overlap_us(reached, start), 0.0)
         times_us = host_us(start, end), loading_us, optimizer_us
-        gaps[op] = Gap(before_us, labels, *times_us, waits, python_calls, runtime_us)
+        gaps[op] = Gap(before_us, labels, *times_us, waits, python_calls, runtime_us, end - reached)
         reached = end
     return gaps
 

@@ -244,5 +244,5 @@ def _gaps(
             continue
         # Its time lies in the next gap, unless it would have waited there: then it did not run in this step.
         if (waits := gaps[following.id].waits) or not synchronised(op):
-            gaps[following.id] = Gap(0.0, 0.0, 0.0, waits=waits)
+            gaps[following.id] = Gap(0.0, 0.0, 0.0, waits=waits, elapsed_us=gaps[following.id].elapsed_us)
     return gaps

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch.profiler import record_function
 
+from etreplay.core.yardstick import Settled, yardstick_us
 from etreplay.measure.host_time.gaps import END, Gap, HostWaits, measure_gaps
 from etreplay.program.codegen import generate
 from etreplay.program.holds import spin
@@ -53,7 +54,7 @@ def own_gaps(
                 prepare()
                 with record_function(_STEP):
                     run(code.function)
-                    synchronize(program.placement.devices)
+                synchronize(program.placement.devices)
             costs += [sample_costs() for _ in range(_COST_SAMPLES)]
     profile = calls_of(profiler)
     thread = next(calls for calls in profile.threads if any(call.name == _STEP for call in calls))
@@ -73,6 +74,16 @@ def own_gaps(
         gaps = measure_gaps(step, host, host.syncs_within(bounds), timed, bounds, waiting)
         found.append({op: gap._replace(before_us=gap.before_us - pauses_us[op]) for op, gap in gaps.items()})
     return found, typical_costs(costs)
+
+
+def own_settled(function: Callable[[], object], prepare: Callable[[], None], steps: int) -> Settled:
+    """The host's time for an unprofiled step of the replay."""
+    times_ms, readings_us = [], []
+    for _ in range(steps):
+        readings_us.append(yardstick_us())
+        prepare()
+        times_ms.append(_time_us(function) / 1e3)
+    return Settled.of(times_ms, readings_us)
 
 
 def _by_step(thread: list[Call]) -> list[list[Call]]:

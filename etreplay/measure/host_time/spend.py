@@ -10,7 +10,7 @@ import torch
 from etreplay.measure.host_time.gaps import END, Wait
 from etreplay.measure.host_time.original import op_before
 from etreplay.operators.resolve import Operator
-from etreplay.program.holds import spin
+from etreplay.program.holds import AS_GIVEN, Stretch, spin
 from etreplay.program.inputs import placeholder
 from etreplay.program.instructions import CALL, GRAPH, HELPER, VIEW, WAIT, Instruction, OpInfo, helper
 from etreplay.program.model import Program
@@ -52,7 +52,9 @@ class Events:
             self._recorded[op][-1 - newer].synchronize()
 
 
-def spend_host_time(program: Program, work: Sequence[HostWork], events: Events | None = None) -> Program:
+def spend_host_time(
+    program: Program, work: Sequence[HostWork], events: Events | None = None, stretch: Stretch = AS_GIVEN
+) -> Program:
     """`work` is in the recorded order. Run this after a mode's passes, whose blocks drop what lies within."""
     placed: dict[Instruction | None, list[HostWork]] = defaultdict(list)
     for place, each in _kept(program, work):
@@ -65,12 +67,12 @@ def spend_host_time(program: Program, work: Sequence[HostWork], events: Events |
             for wait in each.waits:
                 if waiting := waits.making(wait, op):
                     if (before_us := owed_us - wait.after_us) >= _SHORTEST_US:
-                        instructions.append(_spin(op, before_us))
+                        instructions.append(helper(op, spin, round(before_us, 1), stretch))
                         owed_us -= before_us
                     instructions.append(waiting)
             owed_us = max(owed_us, -_MOST_CREDIT_US)
         if owed_us >= _SHORTEST_US:
-            instructions.append(_spin(op, owed_us))
+            instructions.append(helper(op, spin, round(owed_us, 1), stretch))
             owed_us = 0.0
         instructions += [place, *waits.after(place)] if place else []
     return replace(program, instructions=instructions)
@@ -79,10 +81,6 @@ def spend_host_time(program: Program, work: Sequence[HostWork], events: Events |
 def host_time_us(program: Program) -> float:
     """The host time that `spend_host_time` has put into the program."""
     return sum(each.args[0] for each in program.instructions if each.function is spin)
-
-
-def _spin(op: OpInfo, time_us: float) -> Instruction:
-    return helper(op, spin, round(time_us, 1))
 
 
 def _kept(program: Program, work: Sequence[HostWork]) -> Iterator[tuple[Instruction | None, HostWork]]:

@@ -19,7 +19,7 @@ from etreplay.measure.host_time.work import StepsWork
 from etreplay.measure.loop import Loop
 from etreplay.measure.peers import Peers
 from etreplay.program.codegen import generate
-from etreplay.program.holds import Holds
+from etreplay.program.holds import Holds, Stretch
 from etreplay.program.passes import MODES, run_passes
 from etreplay.results.model import WholeStep
 from etreplay.runtime.profiling import device_busy_us
@@ -59,15 +59,19 @@ class WholeStepTimer:
             program = runner.with_holds(replace(holds, pace=pace))
             loop = Loop(program, runner.inputs, peers)
         self._runner, self._peers, self._loop = runner, peers, loop
+        self._work = work._replace(yardstick_us=None) if holds else work  # Held work keeps its recorded time.
+        self._stretch, self._stretches = Stretch(), list[float]()
         self._samples_ms: list[float] = []
         self._fault_samples_ms: list[float] = []
         self._faults = self._missing_faults(trace, graph)
         self._pages = FreshPages(self._faults) if self._faults else None
 
-        events = Events([wait for kind in work for each in kind for wait in each.waits])
+        events = Events([wait for kind in work.kinds for each in kind for wait in each.waits])
         programs = [
-            spend_host_time(without_absent_waits(program, {each.node for each in kind}), kind, events)
-            for kind in work
+            spend_host_time(
+                without_absent_waits(program, {each.node for each in kind}), kind, events, self._stretch
+            )
+            for kind in work.kinds
         ]
         self.program = programs[0]
         usual, *rare = (partial(self._step, generate(each).function) for each in programs)
@@ -81,15 +85,17 @@ class WholeStepTimer:
 
     def time(self, count: int) -> list[float]:
         """Milliseconds for each of `count` steps, as the slowest rank saw them."""
+        # The real host's work would follow the machine's speed, as the ops do.
+        self._stretch.factor = self._work.stretch_now()
+        self._stretches += [self._stretch.factor] * count
         samples_ms = self._loop.time(self._cycle, count, "Timing whole steps", self._lead_in)
         self._samples_ms += samples_ms
         return self._peers.combine(samples_ms, "max")
 
     def result(self) -> WholeStep:
         """The whole step's figures. On a GPU this profiles, so nothing may be timed afterwards."""
-        whole = WholeStep(
-            median(self._samples_ms), [self._samples_ms], host_ms=host_time_us(self.program) / 1e3
-        )
+        host_ms = host_time_us(self.program) * median(self._stretches) / 1e3
+        whole = WholeStep(median(self._samples_ms), [self._samples_ms], host_ms=host_ms)
         if self._pages:
             whole.page_faults, whole.page_fault_ms = self._faults, median(self._fault_samples_ms)
         if self.program.on_gpu and (busy_us := device_busy_us(self._step_to_its_end, self._prepare)):

@@ -7,13 +7,23 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from statistics import median
+from typing import NamedTuple
 
 from etreplay.core.collector import collector_paused
+from etreplay.core.yardstick import Settled, yardstick_us
 from etreplay.graph.model import Graph
 from etreplay.measure.host_time.gaps import END, Gap, Wait
 from etreplay.measure.host_time.original import autograd_nodes, ops_with_hooks, original_steps, waiting_ops
-from etreplay.measure.host_time.own import Costs, own_gaps, python_call_us
+from etreplay.measure.host_time.own import Costs, own_gaps, own_settled, python_call_us
 from etreplay.measure.host_time.spend import HostWork, spend_host_time
+from etreplay.measure.host_time.unprofiled import (
+    Gaps,
+    can_measure,
+    host_us,
+    settled_step,
+    share_left,
+    warmest,
+)
 from etreplay.measure.peers import Peers
 from etreplay.program.codegen import generate
 from etreplay.program.instructions import CALL, Instruction
@@ -25,9 +35,8 @@ from etreplay.trace.model import Trace
 
 # The replay is profiled for as many steps as these allow, and at least for one.
 _MOST_PROFILED_STEPS, _PROFILED_MS, _PROFILED_OPS = 3, 2000.0, 6000
+_SETTLING_MS, _MOST_SETTLING_STEPS = 100.0, 200  # Likewise, it then runs unprofiled.
 
-# The host's work for each kind of step: the usual one, and the one that waits every few steps, if any does.
-StepsWork = list[list[HostWork]]
 _NO_GAP = Gap(0.0, 0.0, 0.0)
 _LONG_US = 200.0  # A longer gap may be a sleep or a read, which a faster host would not shorten.
 _FEW_ELEMENTS = 32_768  # torch does not think so little work worth a second thread.
@@ -36,7 +45,14 @@ _STRETCH = 32  # So many small ops in a row give the host's speed, which on a sh
 _DOUBT = 4  # With fewer, as beside CUDA graphs, it is as if so many more had shown no difference.
 _MOST_SLOWDOWN = 4.0  # An op that differs by more was interrupted.
 
-Gaps = Mapping[int, Gap]
+
+class StepsWork(NamedTuple):
+    kinds: list[list[HostWork]]  # For the usual step, and for any that waits every few steps.
+    yardstick_us: float | None = None  # The host's speed for which it holds, where that was measured.
+    busy_share: float = 0.0  # Of the work, the part that changes with that speed.
+
+    def stretch_now(self) -> float:
+        return 1 + self.busy_share * (yardstick_us() / self.yardstick_us - 1) if self.yardstick_us else 1.0
 
 
 def measure_host_work(
@@ -63,7 +79,15 @@ def measure_host_work(
         paused = spend_host_time(eager, rough_host_work([op.id for op in graph.ops], kinds[0]))
         own, costs = own_gaps(paused, run, prepare, int(steps), waiting_ops(graph), trace.baseline.has_shapes)
         small, nodes = small_ops(eager, is_resized=not trace.knows.own_run), autograd_nodes(graph)
-        return [host_work(small, nodes, ops_with_hooks(graph), each, own, costs) for each in kinds]
+        settled = settled_step(trace, graph)
+        is_measurable = bool(settled and can_measure(warmest(kinds[0]), small, settled.step_ms))
+        wanted = max(min(int(_SETTLING_MS / max(step_ms, 1e-3)), _MOST_SETTLING_STEPS), 3) * is_measurable
+        if steps := peers.combine([wanted], "max")[0]:
+            ours = own_settled(partial(run, generate(paused).function), prepare, int(steps))
+            if settled and is_measurable:
+                return measured_host_work(small, warmest(kinds[0]), settled, warmest(own), ours)
+        hooked = ops_with_hooks(graph)
+        return StepsWork([host_work(small, nodes, hooked, each, own, costs) for each in kinds])
 
 
 def without_python_tracing(original: Sequence[Gaps], on_gpu: bool) -> Sequence[Gaps]:
@@ -92,6 +116,26 @@ def small_ops(program: Program, is_resized: bool) -> set[int]:
     most = _NEGLIGIBLE_ELEMENTS if is_resized else _FEW_ELEMENTS
     calls = (each for each in program.instructions if each.role == CALL)
     return {each.op.id for each in calls if _is_small(each, program, most)}
+
+
+def measured_host_work(
+    small: set[int], original: Gaps, theirs: Settled, replay: Gaps, ours: Settled
+) -> StepsWork:
+    """The host's work before each op, where both sides have been timed with the profiler and without.
+
+    It includes what a small op took beyond the bare call, as for autograd, hooks or colder caches.
+    """
+    factor = share_left(original, small, theirs.step_ms) * ours.yardstick_us / theirs.yardstick_us
+    own_factor = min(max(share_left(replay, small, ours.step_ms), 0.0), 1.0)
+    work = []
+    for node in sorted(original, key=lambda node: node == END):
+        gap, is_small = original[node], node in small
+        time_us = host_us(gap, is_small, factor) - host_us(replay.get(node, _NO_GAP), is_small, own_factor)
+        work.append(_work(node, time_us, gap, factor if gap.before_us <= _LONG_US else 1.0))
+    long_us = sum(host_us(gap, False, 0.0) for gap in original.values())
+    return StepsWork(
+        [work], ours.yardstick_us, 1 - long_us / max(sum(each.us for each in work), long_us, 1.0)
+    )
 
 
 def host_work(
@@ -130,6 +174,10 @@ def _typical(gaps: list[Gap]) -> Gap:
 def _beyond(node: int, theirs: Gap, ours: Gap | None, slowdown: float, label_us: float) -> HostWork:
     ours, scale = ours or _NO_GAP, 1 / slowdown if theirs.before_us <= _LONG_US else 1.0
     time_us = theirs.before_us * scale - ours.before_us - label_us * (theirs.labels - ours.labels)
+    return _work(node, time_us, theirs, scale)
+
+
+def _work(node: int, time_us: float, theirs: Gap, scale: float) -> HostWork:
     waits, profiled_us = _scaled(theirs.waits, scale), theirs.before_us + theirs.runtime_us
     return HostWork(node, time_us, theirs.loading_us, theirs.optimizer_us, waits, profiled_us)
 

@@ -224,6 +224,7 @@ class Benchmark:
         graph, target = self._graph, self._placement.target
         trace, measured = self._trace, [self._measured[call.first.id] for call in calls]
         settings = self._options.settings() | {"device": target.type, "benchmark": BENCHMARK}
+        settings["iters"] = self._options.iters or FIXED_ITERS
         settings |= asdict(self._settings) | {"names": list(self._settings.names)}
         in_step = {row.node: row for row in describe.op_rows(graph)}
         rows = [_row(call, found, in_step) for call, found in zip(calls, measured, strict=True)]

@@ -37,7 +37,7 @@ class ScriptRecorder:
     def _reset(self) -> None:
         self.status = Status()
         self._stepper: Stepper | None = None
-        self._stopper = Stopper() if self.session.stop else None
+        self._stopper = Stopper() if self.session.plan.stops else None
         self._thread = FollowedThread()
         self._is_over = False
         self._watching.close()

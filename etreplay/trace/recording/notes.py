@@ -103,6 +103,7 @@ def _recorders_keys(recording: Recording) -> dict[str, Any]:
         "magnitudes": {str(id): value for id, value in recording.magnitudes.items()},
         "page_faults": recording.page_faults,
         "environment": recording.environment,
+        "settled": recording.settled and recording.settled._asdict(),
         "gpu_state": recording.gpu_state and asdict(recording.gpu_state),
         "orphans": recording.may_have_raised,
         "timed_mode": recording.timed_mode,

@@ -26,6 +26,7 @@ from etreplay.core.recorded import (
     map_leaves,
 )
 from etreplay.core.text import printable
+from etreplay.core.yardstick import Settled
 from etreplay.trace import limits
 from etreplay.trace.et.input_patches import set_data, set_numbers, set_packed, set_scalars
 from etreplay.trace.et.resources import Resources
@@ -47,6 +48,7 @@ _FIELD_TYPES = {
     "magnitudes": dict,
     "page_faults": int,
     "environment": dict,
+    "settled": dict,
     "gpu_state": dict,
     "groups": list,
     "nodes": dict,
@@ -192,6 +194,11 @@ def _recording(source: Source, notes: Notes) -> Recording:
                 int(cycle["steps"]), float(cycle["extra_ms"]), cycle.get("is_profiled") is True
             )
             if not (1 < recording.cycle.steps <= _LONGEST_CYCLE and recording.cycle.extra_ms >= 0):
+                raise ValueError
+    with _reading(source, "settled times"):
+        if settled := notes.get("settled"):
+            recording.settled = Settled(*(float(settled[name]) for name in Settled._fields))
+            if not all(0 < each < 1e9 for each in recording.settled):
                 raise ValueError
     with _reading(source, "GPU's figures"):
         recording.gpu_state = decode(GpuState, notes["gpu_state"]) if "gpu_state" in notes else None

@@ -138,7 +138,8 @@ def with_calls(trace: Trace, graph: Graph, calls: Mapping[int, ResizedCall]) -> 
         nodes=list(copies.values()),
         roots=[copies[root] for root in trace.roots if root in kept],
         baseline=trace.baseline and _baseline(trace.baseline, copies),
-        recording=trace.recording and replace(trace.recording, step_ms=[], page_faults=None, memory={}),
+        recording=trace.recording
+        and replace(trace.recording, step_ms=[], settled=None, page_faults=None, memory={}),
     )
 
 

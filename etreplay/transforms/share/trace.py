@@ -129,6 +129,7 @@ def _recording(recording: Recording) -> Recording:
         waited=recording.waited,
         cycle=recording.cycle,
         magnitudes=recording.magnitudes,
+        settled=recording.settled,
     )
 
 

@@ -1,0 +1,23 @@
+"""A library's op whose result is shaped by data, as torchvision's `nms` is."""
+
+import torch
+
+import etreplay
+from tests.replaying import assert_whole, recorded
+
+
+@torch.library.custom_op("detection::keep", mutates_args=())
+def keep(scores: torch.Tensor) -> torch.Tensor:
+    return torch.tensor([at for at, score in enumerate(scores.tolist()) if score > 0])
+
+
+@keep.register_fake
+def _(scores):
+    return scores.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+
+def test_it_verifies_and_later_ops_get_the_recorded_shape(tmp_path):
+    scores, boxes = torch.arange(100.0) - 96, torch.randn(100, 4)
+    result = etreplay.replay(recorded(lambda: boxes[keep(scores)].sum(), tmp_path), iters=1, verify=True)
+    assert_whole(result)
+    assert "detection::keep" in [op.name for op in result.ops] and result.ops[-1].shapes == "float32[3, 4]"
