@@ -195,6 +195,7 @@ class Phases:
         """These steps are warmer than the timed ones, so they tell better what the profiler cost."""
         yield from self._repeat(_LEAD_IN, nullcontext)
         self._times.clear()
+        self._times.read_yardstick()
         deadline = time.monotonic() + most_s
         try:
             while len(self._times) < _MOST_WATCHED_STEPS and time.monotonic() < deadline:

@@ -17,7 +17,7 @@ from etreplay.core.yardstick import Settled, yardstick_us
 from etreplay.torch_private.recording import gpus_in_use
 
 _STEADY = 1.03  # Steps within this ratio are alike. With more noise than that, it could pass for a cycle.
-_READING_EVERY_S = 0.003
+_READING_EVERY_S = 0.001
 _LEAST_SETTLED_STEPS, _LEAST_SETTLED_MS = 5, 3.0  # Short steps take several to warm the caches.
 _ALIKE = 2.0  # The most by which the delays of one cycle differ.
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch.profiler import record_function
 
+from etreplay.core.clock import StepClock
 from etreplay.core.yardstick import Settled, yardstick_us
 from etreplay.measure.host_time.gaps import END, Gap, HostWaits, measure_gaps
 from etreplay.program.codegen import generate
@@ -76,13 +77,16 @@ def own_gaps(
     return found, typical_costs(costs)
 
 
-def own_settled(function: Callable[[], object], prepare: Callable[[], None], steps: int) -> Settled:
-    """The host's time for an unprofiled step of the replay."""
-    times_ms, readings_us = [], []
+def own_settled(
+    program: Program, run: Callable[[Callable], object], prepare: Callable[[], None], steps: int
+) -> Settled:
+    """The host's time for an unprofiled step of the replay, with the clock that every timed step pays for."""
+    function, times_ms, readings_us = generate(program).function, [], []
+    clock = StepClock([torch.cuda.current_stream()] if program.on_gpu else [])
     for _ in range(steps):
         readings_us.append(yardstick_us())
         prepare()
-        times_ms.append(_time_us(function) / 1e3)
+        times_ms.append(_time_us(lambda: (run(function), clock.mark())) / 1e3)
     return Settled.of(times_ms, readings_us)
 
 

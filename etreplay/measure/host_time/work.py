@@ -83,7 +83,7 @@ def measure_host_work(
         is_measurable = bool(settled and can_measure(warmest(kinds[0]), small, settled.step_ms))
         wanted = max(min(int(_SETTLING_MS / max(step_ms, 1e-3)), _MOST_SETTLING_STEPS), 3) * is_measurable
         if steps := peers.combine([wanted], "max")[0]:
-            ours = own_settled(partial(run, generate(paused).function), prepare, int(steps))
+            ours = own_settled(paused, run, prepare, int(steps))
             if settled and is_measurable:
                 return measured_host_work(small, warmest(kinds[0]), settled, warmest(own), ours)
         hooked = ops_with_hooks(graph)
