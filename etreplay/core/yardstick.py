@@ -20,7 +20,7 @@ class Settled(NamedTuple):
 
     @staticmethod
     def of(steps_ms: Sequence[float], readings_us: Sequence[float]) -> "Settled":
-        return Settled(round(_middle_mean(steps_ms), 4), round(_middle_mean(readings_us), 4))
+        return Settled(round(_faster_half(steps_ms), 4), round(_faster_half(readings_us), 4))
 
 
 def yardstick_us() -> float:
@@ -39,7 +39,6 @@ def _copy(value: Any) -> Any:
     return list(map(_copy, value)) if isinstance(value, list) else value
 
 
-def _middle_mean(values: Sequence[float]) -> float:
-    """A shared core flips between two speeds, and a median would jump from one to the other."""
-    dropped = len(values) // 4
-    return fmean(sorted(values)[dropped : len(values) - dropped])
+def _faster_half(times: Sequence[float]) -> float:
+    """Their mean. Cold caches and other processes only ever add time."""
+    return fmean(sorted(times)[: (len(times) + 1) // 2])

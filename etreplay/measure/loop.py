@@ -34,6 +34,7 @@ class Loop:
         self.steps_per_run = _STEPS_PER_RUN if self._runs_ahead else 1
         self._rehearsed = 1  # So many steps in a row are known to keep their values in range.
         self.page_faults: list[int] = []  # In one step of each run.
+        self.host_ms: list[float] = []  # The host's own time for each step, which on a GPU may be far less.
         self.gauge = GpuGauge(torch.cuda.get_device_properties(self._gpus[0]).uuid) if self._gpus else None
 
     def time(self, cycle: Sequence[Step], count: int, label: str, lead_in: int = 1) -> list[float]:
@@ -78,6 +79,7 @@ class Loop:
                 self._inputs.keep_valid()
             step()
             marks.append(clock.mark())
+        self.host_ms += [(end.host_s - start.host_s) * 1e3 for start, end in pairwise(marks)]
         if self.gauge:
             self.gauge.read()
         synchronize(self._gpus)

@@ -36,6 +36,7 @@ def test_the_readmes_commands(clone, capfd):
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("etreplay ")]
     assert len(commands) >= 5
     for command in commands:
+        command += ["--budget", "0.1"] * Path(command[0]).exists()  # A replay.
         assert main([sys.executable if word == "python" else word for word in command]) == 0, command
         assert capfd.readouterr().out, command
     assert (clone / "report.html").exists()

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch.profiler import record_function
 
-from etreplay.core.clock import StepClock
 from etreplay.core.yardstick import Settled, yardstick_us
 from etreplay.measure.host_time.gaps import END, Gap, HostWaits, measure_gaps
+from etreplay.measure.loop import Loop
 from etreplay.program.codegen import generate
 from etreplay.program.holds import spin
 from etreplay.program.instructions import CALL, ISSUE, WAIT, Instruction
@@ -77,17 +77,13 @@ def own_gaps(
     return found, typical_costs(costs)
 
 
-def own_settled(
-    program: Program, run: Callable[[Callable], object], prepare: Callable[[], None], steps: int
-) -> Settled:
-    """The host's time for an unprofiled step of the replay, with the clock that every timed step pays for."""
-    function, times_ms, readings_us = generate(program).function, [], []
-    clock = StepClock([torch.cuda.current_stream()] if program.on_gpu else [])
-    for _ in range(steps):
+def own_settled(loop: Loop, step: Callable[[], object], steps: int) -> Settled:
+    """The host's time for an unprofiled step of the replay, run as the whole step will be."""
+    readings_us = []
+    while len(loop.host_ms) < steps:
         readings_us.append(yardstick_us())
-        prepare()
-        times_ms.append(_time_us(lambda: (run(function), clock.mark())) / 1e3)
-    return Settled.of(times_ms, readings_us)
+        loop.time([step], loop.steps_per_run, "Timing")
+    return Settled.of(loop.host_ms, [*readings_us, yardstick_us()])
 
 
 def _by_step(thread: list[Call]) -> list[list[Call]]:

@@ -24,6 +24,7 @@ from etreplay.measure.host_time.unprofiled import (
     share_left,
     warmest,
 )
+from etreplay.measure.loop import Loop
 from etreplay.measure.peers import Peers
 from etreplay.program.codegen import generate
 from etreplay.program.instructions import CALL, Instruction
@@ -83,7 +84,8 @@ def measure_host_work(
         is_measurable = bool(settled and can_measure(warmest(kinds[0]), small, settled.step_ms))
         wanted = max(min(int(_SETTLING_MS / max(step_ms, 1e-3)), _MOST_SETTLING_STEPS), 3) * is_measurable
         if steps := peers.combine([wanted], "max")[0]:
-            ours = own_settled(paused, run, prepare, int(steps))
+            step = partial(run, generate(paused).function)
+            ours = own_settled(Loop(paused, inputs, peers), step, int(steps))
             if settled and is_measurable:
                 return measured_host_work(small, warmest(kinds[0]), settled, warmest(own), ours)
         hooked = ops_with_hooks(graph)
