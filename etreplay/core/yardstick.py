@@ -4,8 +4,6 @@ Recordings are held against later replays by this time, so the work must stay th
 """
 
 import time
-from collections.abc import Sequence
-from statistics import fmean
 from typing import Any, NamedTuple
 
 _NESTED = {"a": [1, 2, {"b": [3, 4.5]}], "c": {"d": ["x", "y"], "e": [[0], [1], [2]]}}
@@ -17,10 +15,6 @@ class Settled(NamedTuple):
 
     step_ms: float
     yardstick_us: float
-
-    @staticmethod
-    def of(steps_ms: Sequence[float], readings_us: Sequence[float]) -> "Settled":
-        return Settled(round(_faster_half(steps_ms), 4), round(_faster_half(readings_us), 4))
 
 
 def yardstick_us() -> float:
@@ -37,8 +31,3 @@ def _copy(value: Any) -> Any:
     if isinstance(value, dict):
         return dict(zip(value, map(_copy, value.values()), strict=True))
     return list(map(_copy, value)) if isinstance(value, list) else value
-
-
-def _faster_half(times: Sequence[float]) -> float:
-    """Their mean. Cold caches and other processes only ever add time."""
-    return fmean(sorted(times)[: (len(times) + 1) // 2])

@@ -83,7 +83,7 @@ def own_settled(loop: Loop, step: Callable[[], object], steps: int) -> Settled:
     while len(loop.host_ms) < steps:
         readings_us.append(yardstick_us())
         loop.time([step], loop.steps_per_run, "Timing")
-    return Settled.of(loop.host_ms, [*readings_us, yardstick_us()])
+    return Settled(median(loop.host_ms), median([*readings_us, yardstick_us()]))
 
 
 def _by_step(thread: list[Call]) -> list[list[Call]]:
