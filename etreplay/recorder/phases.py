@@ -211,16 +211,14 @@ class Phases:
         return None
 
     def _save_settled(self) -> None:
-        self._times.read_yardstick()
         sidecar = self._tracer.sidecar
-        if (
-            sidecar
-            and sidecar.recording
-            and not captures.any_is_open()
-            and (settled := self._times.settled())
-        ):
-            sidecar.recording.settled = settled
-            with suppress(InputError):  # The recording is whole without it.
+        if not (sidecar and sidecar.recording) or captures.any_is_open():
+            return
+        # The recording is whole without it, and an error of the GPU's is the program's to meet.
+        with suppress(InputError, RuntimeError):
+            self._times.read_yardstick()
+            if settled := self._times.settled():
+                sidecar.recording.settled = settled
                 amend(self._folder, sidecar)
 
 

@@ -184,7 +184,8 @@ class _Trial:
         if op.name.startswith(traits.ATEN) or instruction.overload is None or instruction.exact:
             return False
         if op.operator not in self._dynamic:
-            self._dynamic[op.operator] = has_dynamic_shape(partial(self._interpreter.call, instruction))
+            call = partial(self._interpreter.call, instruction)
+            self._dynamic[op.operator] = has_dynamic_shape(instruction.overload, call)
         return self._dynamic[op.operator]
 
     def _difference(

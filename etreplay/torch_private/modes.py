@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch._library import simple_registry
 from torch._subclasses import fake_tensor
 
 # The op is sound, but its result depends on contents, or torch cannot work out its shape without running it.
@@ -35,12 +36,15 @@ def fake_tensors() -> Any:
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
-def has_dynamic_shape(call: Callable[[], object]) -> bool:
+def has_dynamic_shape(overload: Any, call: Callable[[], object]) -> bool:
     """Whether the op's fake kernel says that the shape of a result depends on data."""
+    # Only one in Python can say so. Without it, a real kernel might run on tensors that have no memory.
+    if simple_registry.singleton.find(overload.name()).fake_impl.kernel is None:
+        return False
     try:
         with fake_tensors():
             call()
-    except Exception as error:  # A library need not have a fake kernel.
+    except Exception as error:  # The real call has passed, so it is no fault of the op.
         return isinstance(error, fake_tensor.DynamicOutputShapeException)
     return False
 

@@ -21,3 +21,13 @@ def test_it_verifies_and_later_ops_get_the_recorded_shape(tmp_path):
     result = etreplay.replay(recorded(lambda: boxes[keep(scores)].sum(), tmp_path), iters=1, verify=True)
     assert_whole(result)
     assert "detection::keep" in [op.name for op in result.ops] and result.ops[-1].shapes == "float32[3, 4]"
+
+
+def test_a_kernel_for_all_devices_never_sees_fake_tensors(tmp_path):
+    given, values = [], torch.ones(4)
+    with torch.library._scoped_library("raw", "DEF") as library:
+        library.define("copy(Tensor values) -> Tensor")
+        library.impl("copy", lambda x: given.append(x.device) or x.clone(), "CompositeExplicitAutograd")
+        trace = recorded(lambda: torch.ops.raw.copy(values).sum(), tmp_path)
+        assert "raw::copy" in [op.name for op in etreplay.replay(trace, iters=1).ops]
+    assert set(given) == {values.device}
