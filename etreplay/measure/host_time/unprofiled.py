@@ -24,6 +24,8 @@ def settled_step(trace: Trace, graph: Graph) -> Settled | None:
     recording = trace.recording
     if not (recording and recording.settled) or recording.timed_mode or recording.cycle or graph.subgraph:
         return None
+    if trace.world_size > 1:  # Its time may hold waiting for another rank, which would pass for work.
+        return None
     timings = filter(None, [*(op.timing for op in graph.ops), *(each.timing for each in graph.missing)])
     gpu_us = sum(
         kernel.duration_us for each in timings for kernel in each.kernels if kernel.stream is not None
