@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from etreplay.analysis.breakdown.bandwidth import fill_bandwidth
 from etreplay.analysis.stats import median_of_known
-from etreplay.core.gpu_state import GpuState, typical_state
+from etreplay.core.gpu_state import typical_state
 from etreplay.core.notice import once_each
 from etreplay.results.model import (
     CollectiveRow,
@@ -49,7 +49,7 @@ def merge_ranks(results: Sequence[AnyResult]) -> AnyResult:
         modules=list({row.path: row for result in results for row in result.modules}.values()),
         collectives=[row for result in results for row in result.collectives],
         verification=_joined_verification(results),
-        gpu_state=_gpu_state(results),
+        gpu_state=typical_state(result.gpu_state for result in results),
         warnings=once_each(notice for result in results for notice in result.warnings),
     )
 
@@ -78,7 +78,7 @@ def merge_repeats(results: Sequence[AnyResult]) -> AnyResult:
             least_covered.collectives, [result.collectives for result in results], _COLLECTIVE_TIMES
         ),
         verification=_joined_verification(results),
-        gpu_state=_gpu_state(results),
+        gpu_state=typical_state(result.gpu_state for result in results),
         warnings=_distinct(notice for result in results for notice in result.warnings),
     )
     fill_bandwidth(merged)
@@ -89,10 +89,6 @@ def _reduce_known(reduce: Callable[[list[Any]], Any], values: Iterable[Any]) -> 
     """`reduce` of the values that were measured, or None if none was."""
     known = [value for value in values if value is not None]
     return reduce(known) if known else None
-
-
-def _gpu_state(results: Sequence[Result]) -> GpuState | None:
-    return typical_state([result.gpu_state for result in results if result.gpu_state])
 
 
 def _distinct(items: Iterable[Item]) -> list[Item]:
@@ -181,9 +177,9 @@ def _largest_memory(results: Sequence[Result]) -> Memory:
 def _job_original(results: Sequence[Result]) -> Original:
     """The slowest rank's original. Ranks without a profile count as unlinked."""
     slowest = max((result.original for result in results), key=lambda original: original.step_ms or 0)
-    states = [result.original.gpu_state for result in results if result.original.gpu_state]
+    state = typical_state(result.original.gpu_state for result in results)
     peak_bytes = _reduce_known(max, (result.original.peak_bytes for result in results))
-    slowest = replace(slowest, peak_bytes=peak_bytes, gpu_state=typical_state(states))
+    slowest = replace(slowest, peak_bytes=peak_bytes, gpu_state=state)
     ops = sum(result.coverage.ops for result in results)
     if not ops or all(result.original.linked is None for result in results):
         return slowest

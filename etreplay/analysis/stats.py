@@ -116,8 +116,8 @@ def independent_estimate(base: Sequence[float], new: Sequence[float], confidence
     if sum(errors) < 1e-24:
         return Estimate.from_logs(log_ratio, 0.0, confidence)
     freedom = sum(errors) ** 2 / sum(e**2 / (len(side) - 1) for e, side in zip(errors, sides, strict=True))
-    doubt = t_quantile(confidence, round(freedom, 1)) * math.sqrt(sum(errors))
-    return Estimate.from_logs(log_ratio, doubt, confidence)
+    margin = t_quantile(confidence, round(freedom, 1)) * math.sqrt(sum(errors))
+    return Estimate.from_logs(log_ratio, margin, confidence)
 
 
 def inliers(

@@ -4,7 +4,7 @@ NVML is called directly, since the recorder must run where only torch is install
 """
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import median_low
 
@@ -32,8 +32,9 @@ class GpuState:
     throttled: list[str] = field(default_factory=list)  # By `power cap`, `heat` or `hardware slowdown`.
 
 
-def typical_state(states: Sequence[GpuState]) -> GpuState | None:
+def typical_state(readings: Iterable[GpuState | None]) -> GpuState | None:
     """The median of each figure, and every cause of throttling."""
+    states = list(filter(None, readings))
 
     def middle(name: str) -> int | None:
         known = [value for state in states if (value := getattr(state, name)) is not None]

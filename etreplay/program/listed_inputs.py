@@ -4,6 +4,7 @@ import torch
 
 from etreplay.core.errors import InputError
 from etreplay.core.histogram import WIDEST_ERROR, lengths_like
+from etreplay.core.recorded import rounded_up
 from etreplay.operators.domains import Domain, Groups, Lengths, Made, Offsets, Saved
 
 
@@ -44,7 +45,7 @@ def _like_recorded(domain: Groups, groups: int) -> torch.Tensor:
     wanted = torch.tensor(lengths_like(domain.lengths, groups), dtype=torch.float64)
     total, longest = domain.total, domain.longest or domain.total
     if domain.may_end_early and wanted.sum() * WIDEST_ERROR < total:
-        total = -(-int(wanted.sum()) // domain.multiple) * domain.multiple
+        total = rounded_up(int(wanted.sum()), domain.multiple)
     # From the longest down, so that what one cannot hold goes to the shorter ones.
     lengths, left, unplaced = [], min(total, domain.total), float(wanted.sum())
     for shorter, length in reversed(list(enumerate(wanted.tolist()))):

@@ -81,13 +81,10 @@ def measure_host_work(
         own, costs = own_gaps(paused, run, prepare, int(steps), waiting_ops(graph), trace.baseline.has_shapes)
         small, nodes = small_ops(eager, is_resized=not trace.knows.own_run), autograd_nodes(graph)
         settled = settled_step(trace, graph)
-        is_measurable = bool(settled and can_measure(warmest(kinds[0]), small, settled.step_ms))
-        wanted = max(min(int(_SETTLING_MS / max(step_ms, 1e-3)), _MOST_SETTLING_STEPS), 3) * is_measurable
-        if steps := peers.combine([wanted], "max")[0]:
-            step = partial(run, generate(paused).function)
-            ours = own_settled(Loop(paused, inputs, peers), step, int(steps))
-            if settled and is_measurable:
-                return measured_host_work(small, warmest(kinds[0]), settled, warmest(own), ours)
+        if settled and can_measure(theirs := warmest(kinds[0]), small, settled.step_ms):
+            count = max(min(int(_SETTLING_MS / max(step_ms, 1e-3)), _MOST_SETTLING_STEPS), 3)
+            ours = own_settled(Loop(paused, inputs, peers), partial(run, generate(paused).function), count)
+            return measured_host_work(small, theirs, settled, warmest(own), ours)
         hooked = ops_with_hooks(graph)
         return StepsWork([host_work(small, nodes, hooked, each, own, costs) for each in kinds])
 
