@@ -5,6 +5,9 @@ import time
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
+
+_LATER_S, _LEAST_STEPS, _LATER_STEPS = 2.5, 8, {"cpu": 8, "cuda": 600}
 
 
 def period_ms(step: Callable[[], object], steps: int, device: str = "cpu") -> float:
@@ -22,6 +25,18 @@ def period_ms(step: Callable[[], object], steps: int, device: str = "cpu") -> fl
     end.record()
     end.synchronize()
     return start.elapsed_time(end) / steps
+
+
+def run_on(step: Callable[[], object], device: str) -> None:
+    """As a real loop does, long after its recording is saved. The ranks of a job must make as many steps."""
+    if dist.is_initialized():
+        for _ in range(_LATER_STEPS[device]):
+            step()
+        return
+    deadline, steps = time.monotonic() + _LATER_S, 0
+    while steps < _LEAST_STEPS or time.monotonic() < deadline:
+        step()
+        steps += 1
 
 
 def printed_ms(output: str) -> float:

@@ -115,7 +115,7 @@ def main() -> int:
     add("--device", default="cpu", choices=("cpu", "cuda"))
     add("--size", default="full", help="of the models")
     add("--kernel-us", type=int, default=25, help="of the null GPU")
-    add("--turns", type=int, default=3)
+    add("--turns", type=int, default=12)
     add("--sets", type=int, default=3, help="of processes, each with new recordings")
     args = parser.parse_args()
     # Once here, and not in every process that is forked.

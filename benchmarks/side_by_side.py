@@ -7,7 +7,6 @@ machine's speed meets both alike.
 import multiprocessing
 import os
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -23,7 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import etreplay
 from benchmarks import zoo
-from benchmarks.own_clock import period_ms
+from benchmarks.own_clock import period_ms, run_on
 from benchmarks.zoo import distributed
 from benchmarks.zoo.workload import Step
 from etreplay.core.host import page_faults
@@ -36,8 +35,8 @@ from etreplay.torch_private.profiler import peak_cpu_allocation
 from etreplay.trace.job import open_job
 
 WORKLOADS = zoo.WORKLOADS | distributed.WORKLOADS
-LATER_STEPS, LATER_SECONDS = 50, 1.5
-STEPS_PER_TURN = {"cpu": 5, "cuda": 20}
+TURN_MS = 40  # A turn is short, since the machine's speed changes within a second.
+LEAST_STEPS = {"cpu": 1, "cuda": 10}
 
 
 @dataclass(frozen=True)
@@ -145,14 +144,14 @@ def speed_ups(case: Case, sets: int, turns: int) -> SpeedUps:
     return SpeedUps(*map(median, zip(*found, strict=True)))
 
 
-def step_ratio(case: Case, first: Path, second: Path, turns: int = 4) -> float:
+def step_ratio(case: Case, first: Path, second: Path, turns: int = 10) -> float:
     """The time of the ops of the second folder's recording, over that of the first's."""
     with ExitStack() as stack:
         before, after = _in_turns([_Side(_replay, case, folder, stack) for folder in (first, second)], turns)
     return _ratio(after[0], before[0])
 
 
-def whole_step_error(case: Case, folder: Path, turns: int = 12) -> tuple[float, float]:
+def whole_step_error(case: Case, folder: Path, turns: int = 30) -> tuple[float, float]:
     """The real step's milliseconds, and the error of a replay of the folder's recording."""
     with ExitStack() as stack:
         for store in (folder / "real", folder / "replay"):
@@ -168,7 +167,7 @@ def _one_set(case: Case, turns: int) -> Row:
         [real_peak], (peak, recorded_peak, recorded_faults, wrong_ops) = real.ask(False), replay.ask(False)
     errors = *(_ratio(times_ms, real_ms) - 1 for times_ms in replayed), abs(_ratio(again_ms, real_ms) - 1)
     memory_errors = peak / real_peak - 1, recorded_peak / real_peak - 1
-    return Row(median(real_ms), median(faults), recorded_faults, *errors, *memory_errors, wrong_ops)
+    return Row(median(real_ms), mean(faults), recorded_faults, *errors, *memory_errors, wrong_ops)
 
 
 def record(case: Case, folder: Path) -> Path:
@@ -221,7 +220,17 @@ def _in_turns(sides: list["_Side"], turns: int) -> list[list[Sequence[float]]]:
 
 
 def _ratio(times_ms: Sequence[float], others_ms: Sequence[float]) -> float:
-    return median(time / other for time, other in zip(times_ms, others_ms, strict=True))
+    """Of the sums, since only some steps take page faults. A tenth of the turns is left out at either end."""
+    pairs = sorted(zip(times_ms, others_ms, strict=True), key=lambda pair: pair[0] / pair[1])
+    ends = len(pairs) // 10
+    total_ms, others_total_ms = map(sum, zip(*pairs[ends : len(pairs) - ends], strict=True))
+    return total_ms / others_total_ms
+
+
+def _steps_per_turn(step_ms: float, device: str) -> int:
+    if dist.is_initialized():  # The ranks must agree.
+        return LEAST_STEPS[device]
+    return max(int(TURN_MS / step_ms), LEAST_STEPS[device])
 
 
 class _Side:
@@ -288,11 +297,7 @@ def _record(case: Case, rank: int, folder: Path, pipe: Connection) -> None:
         while not recorder.done:
             step()
             recorder.step()
-        started, left = time.monotonic(), LATER_STEPS
-        while left and (case.ranks > 1 or time.monotonic() - started < LATER_SECONDS):
-            step()
-            recorder.step()
-            left -= 1
+        run_on(lambda: (step(), recorder.step()), case.device)
     if case.ranks > 1:
         dist.barrier()
     pipe.send(None)
@@ -316,11 +321,10 @@ def _real(case: Case, rank: int, folder: Path, pipe: Connection) -> None:
     _join(case, rank, folder / "real")
     case.run.apply(case.device)
     step = case.build()
-    for _ in range(2):
-        step()
+    steps = _steps_per_turn(period_ms(step, 2, case.device), case.device)
 
     def turn() -> list[float]:
-        steps, before = STEPS_PER_TURN[case.device], page_faults()
+        before = page_faults()
         return [period_ms(step, steps, case.device), (page_faults() - before) / (steps + 1)]
 
     _take_turns(pipe, turn)
@@ -345,8 +349,7 @@ def _real_peak(case: Case, step: Step) -> int:
 def _replay(case: Case, rank: int, folder: Path, pipe: Connection) -> None:
     def run_steps(timer) -> None:
         timer.warm_up(2)
-        timer.time(1)
-        whole, steps = timer.whole, STEPS_PER_TURN[case.device]
+        steps, whole = _steps_per_turn(*timer.time(1), case.device), timer.whole
 
         def turn() -> list[float]:
             timer.warm_up(1)

@@ -11,7 +11,7 @@ import sys
 
 from benchmarks.side_by_side import Case, Conditions, speed_ups
 
-TARGET = 0.15
+TARGET = 0.07
 ONE_THREAD = Conditions(threads=1)
 
 CASES = {
@@ -30,7 +30,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("mode", choices=CASES)
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: all")
-    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--turns", type=int, default=20)
     parser.add_argument("--sets", type=int, default=3, help="of processes, each with a new recording")
     args = parser.parse_args()
     # Once here, and not in every process that is forked.

@@ -59,7 +59,7 @@ def main() -> int:
             for _ in range(args.sets):
                 folder = (args.keep or Path(scratch)) / f"{name}-host"
                 with on_the_sides_cores(case):
-                    record(name, folder / "trace", python)
+                    record(name, folder / "trace", python, run_on=True)
                 errors.append(whole_step_error(case, folder))
         line = f"{name:18}{row.mode:11}"
         if on_gpu:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from benchmarks.own_clock import period_ms
+from benchmarks.own_clock import period_ms, run_on
 
 WIDTH, ROWS = 1024, 4096
 UNTIMED_STEPS, TIMED_STEPS = 20, 10  # A recording is over before the timed ones.
@@ -198,6 +198,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=JOBS)
     parser.add_argument("--profile", help="a file for the profile of one more step")
+    parser.add_argument("--run-on", action="store_true", help="make many more steps at the end")
     args, captures, number = parser.parse_args(), [], -1
     on_gpu, rank = args.name in ON_GPU, int(os.environ.get("RANK", 0))
     if on_gpu:
@@ -220,6 +221,8 @@ if __name__ == "__main__":
         with torch.profiler.profile() as profiler, torch.profiler.record_function("ProfilerStep#0"):
             step()
         profiler.export_chrome_trace(f"{args.profile}{'.other' * rank}")
+    if args.run_on:
+        run_on(step, "cuda" if on_gpu else "cpu")
     if rank == 0:
         print(json.dumps(own))
     if args.name in DISTRIBUTED:

@@ -30,12 +30,11 @@ def script(name: str, gpus: int = 2) -> list[object]:
     return [*((*TORCHRUN, min(gpus, 2)) if name in jobs.DISTRIBUTED else ()), "-m", jobs.__name__, name]
 
 
-def record(name: str, trace: Path, python: Python, gpus: int = 2) -> dict:
+def record(name: str, trace: Path, python: Python, gpus: int = 2, run_on: bool = False) -> dict:
     """Returns what the script said of itself. `generate` is a step, where by default each token's call is."""
     step_on = ["--step-on", "transformers.GenerationMixin.generate"] * (name == "generation")
-    return _own(
-        python("-m", "etreplay", "record", "-o", trace, *step_on, "--", sys.executable, *script(name, gpus))
-    )
+    command = [sys.executable, *script(name, gpus), *["--run-on"] * run_on]
+    return _own(python("-m", "etreplay", "record", "-o", trace, *step_on, "--", *command))
 
 
 def measure(name: str, folder: Path, python: Python, gpus: int = 2) -> Row:

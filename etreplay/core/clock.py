@@ -3,12 +3,13 @@
 On a GPU the host may be many steps ahead. So a step's end is marked with events, which are read afterwards.
 """
 
-import time
 from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import NamedTuple
 
 import torch
+
+from etreplay.core.script_clock import script_clock
 
 
 class Mark(NamedTuple):
@@ -34,7 +35,7 @@ class StepClock:
             [stream.record_event(torch.cuda.Event(enable_timing=True)) for stream in streams]
             for streams in self._by_gpu.values()
         ]
-        return Mark(time.perf_counter(), events)
+        return Mark(script_clock.now_s(), events)
 
 
 def times_ms(spans: Sequence[tuple[Mark, Mark]]) -> list[float]:

@@ -1,6 +1,9 @@
 """Running steps as the original's loop did: on a GPU back to back, with the host far ahead."""
 
+import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import pairwise
 from statistics import fmean, median
 
@@ -12,6 +15,7 @@ from etreplay.core.gpu_state import GpuGauge
 from etreplay.core.host import page_faults
 from etreplay.core.progress import progress
 from etreplay.core.recorded import rounded_up
+from etreplay.core.yardstick import Settled, Settling
 from etreplay.measure.peers import Peers
 from etreplay.program.model import Program
 from etreplay.program.passes.streams import unjoined_streams
@@ -19,6 +23,7 @@ from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.timing import synchronize
 
 Step = Callable[[], object]
+Around = Callable[[], AbstractContextManager[None]]
 
 _STEPS_PER_RUN = 10  # Made-up weights drift, so they are restored after so many updates.
 _RESTORE_SAMPLES = 5
@@ -34,7 +39,6 @@ class Loop:
         self.steps_per_run = _STEPS_PER_RUN if self._runs_ahead else 1
         self._rehearsed = 1  # So many steps in a row are known to keep their values in range.
         self.page_faults: list[int] = []  # In one step of each run.
-        self.host_ms: list[float] = []  # The host's own time for each step, which on a GPU may be far less.
         self.gauge = GpuGauge(torch.cuda.get_device_properties(self._gpus[0]).uuid) if self._gpus else None
 
     def time(self, cycle: Sequence[Step], count: int, label: str, lead_in: int = 1) -> list[float]:
@@ -54,32 +58,41 @@ class Loop:
                 bar.update(wanted)
         return samples_ms[:count]
 
+    def settled(self, step: Step, least_s: float) -> Settled:
+        """The host's time for a step, with all that timing it adds."""
+        settling, deadline = Settling(), time.monotonic() + least_s
+        around = partial(settling.step, partial(synchronize, self._gpus))
+        with collector_paused():
+            while self._peers.combine([time.monotonic() < deadline or not settling.has_enough], "max")[0]:
+                self._run([step] * self.steps_per_run, around)
+        return settling.result()
+
     def restore_ms(self) -> float | None:
         """What a step in a run spends on keeping its inputs valid. None if they stay so by themselves."""
         if not (self._runs_ahead and self._inputs.change_in_a_run):
             return None
         return median(self._periods_ms([lambda: None] * _RESTORE_SAMPLES)[1:])
 
-    def _run(self, steps: list[Step]) -> list[float]:
+    def _run(self, steps: list[Step], around: Around = nullcontext) -> list[float]:
         if len(steps) > self._rehearsed:
             self._rehearse(steps)
         self._inputs.restore()
         self._peers.start_together()
         faults = page_faults()
-        periods_ms = self._periods_ms(steps)
+        periods_ms = self._periods_ms(steps, around)
         self.page_faults.append((page_faults() - faults) // len(steps))
         return periods_ms
 
-    def _periods_ms(self, steps: list[Step]) -> list[float]:
+    def _periods_ms(self, steps: list[Step], around: Around = nullcontext) -> list[float]:
         clock = StepClock([*map(torch.cuda.current_stream, self._gpus), *unjoined_streams(self._program)])
         synchronize(self._gpus)
         marks = [clock.mark()]
         for step in steps:
-            if len(marks) > 1:
-                self._inputs.keep_valid()
-            step()
-            marks.append(clock.mark())
-        self.host_ms += [(end.host_s - start.host_s) * 1e3 for start, end in pairwise(marks)]
+            with around():
+                if len(marks) > 1:
+                    self._inputs.keep_valid()
+                step()
+                marks.append(clock.mark())
         if self.gauge:
             self.gauge.read()
         synchronize(self._gpus)

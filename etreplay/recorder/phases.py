@@ -10,8 +10,8 @@ import torch
 
 from etreplay.core.errors import InputError
 from etreplay.core.gpu_state import GpuState
+from etreplay.core.yardstick import Settling
 from etreplay.recorder.folder import Draft, amend
-from etreplay.recorder.observe import captures
 from etreplay.recorder.observe.graph_launches import labelled_launches
 from etreplay.recorder.observe.kernels import named_launches
 from etreplay.recorder.observe.observers import profiling, step_label
@@ -29,7 +29,7 @@ Step = AbstractContextManager[None]
 
 # Two rounds of a cycle of 32 steps. One wait in a longer cycle cannot move the mean by more than 3%.
 _MOST_WATCHED_STEPS, _MOST_WATCHED_S = 64, 30.0
-_MOST_SETTLING_S = 1.0  # The same, where no cycle is looked for.
+_SETTLING_S = 1.0
 _LEAD_IN = 2  # After the traced step, the host needs these to get ahead again.
 
 
@@ -44,6 +44,7 @@ class Phases:
         self._early_trace, self._rest_first = early_trace, rest_first
         self._cleanup = ExitStack()
         self._times = StepTimes()  # Those of the warm-up too, which are all that a short recording has.
+        self._settling = Settling()  # Of the timed steps, in case the program makes no later ones.
         self._timed = self._profiled = 0
         self._gpu_state: GpuState | None = None
         self.program_ended = False  # Set it, and `steps` saves what there is in place of giving more.
@@ -76,8 +77,8 @@ class Phases:
             times = self._save()
         if self.saved and self._times.on_gpu and is_steady(list(times.values())):
             yield from self._follow_cycle(times)
-        elif self.saved and not self._plan.stops and sum(times.values()) < _MOST_SETTLING_S * 1e3:
-            yield from self._watch(_MOST_SETTLING_S, for_cycle=False)
+        if self.saved and not (self._plan.stops or self.saved.timed_mode):
+            yield from self._settle()
 
     def _repeat(self, count: int, make: Callable[[], Step]) -> Iterator[Step]:
         last = self._number + count
@@ -125,7 +126,7 @@ class Phases:
             yield
         self._timed += 1
         if not self._times.on_gpu:  # There, a pause between two steps would show in the second one's time.
-            self._times.read_yardstick()
+            self._settling.add(self._times.latest_host_ms())
 
     @property
     def _is_uncompiled(self) -> bool:
@@ -161,7 +162,7 @@ class Phases:
         recording, complete = sidecar.recording, sidecar.complete
         times, recording.page_faults = self._times.latest((self._timed or len(self._times)) * complete)
         _add_times(sidecar, times, self._cycle_in(times))
-        recording.settled = self._times.settled()
+        recording.settled = self._settling.result() if self._settling.has_enough else None
         sidecar.groups, recording.gpu_state = describe_groups(), self._gpu_state
         recording.environment = describe_environment() | self._tracer.switches
         if self._is_uncompiled and any(site.compiled for site in sidecar.sites.values()):
@@ -178,7 +179,7 @@ class Phases:
     def _follow_cycle(self, times: dict[int, float]) -> Iterator[Step]:
         """A loop that waits for the GPU only now and then is slower than its usual step. The few timed steps
         seldom show that, so the clock stays on for as long as the program happens to go on."""
-        cycle = self._cycle_in(times) or (yield from self._watch(_MOST_WATCHED_S, for_cycle=True))
+        cycle = self._cycle_in(times) or (yield from self._watch_for_cycle())
         sidecar = self._tracer.sidecar
         if not (cycle and sidecar and amend(self._folder, _add_times(sidecar, times, cycle))):
             return
@@ -191,35 +192,35 @@ class Phases:
                 if self._profiled == count:
                     amend(self._folder, _add_times(sidecar, times, cycle, True), self._draft.kineto)
 
-    def _watch(self, most_s: float, for_cycle: bool) -> Generator[Step, None, Cycle | None]:
-        """These steps are warmer than the timed ones, so they tell better what the profiler cost."""
+    def _watch_for_cycle(self) -> Generator[Step, None, Cycle | None]:
         yield from self._repeat(_LEAD_IN, nullcontext)
         self._times.clear()
-        self._times.read_yardstick()
-        deadline = time.monotonic() + most_s
-        try:
-            while len(self._times) < _MOST_WATCHED_STEPS and time.monotonic() < deadline:
-                yield from self._repeat(1, self._clocked)
-                if not for_cycle:  # Regular pauses would pass for one.
-                    self._times.read_yardstick()
-                elif cycle := self._times.cycle_so_far():
-                    return cycle
-                if self.program_ended:
-                    break
-        finally:  # The program may end first.
-            self._save_settled()
+        deadline = time.monotonic() + _MOST_WATCHED_S
+        while len(self._times) < _MOST_WATCHED_STEPS and time.monotonic() < deadline:
+            yield from self._repeat(1, self._clocked)
+            if (cycle := self._times.cycle_so_far()) or self.program_ended:
+                return cycle
         return None
 
-    def _save_settled(self) -> None:
-        sidecar = self._tracer.sidecar
-        if not (sidecar and sidecar.recording) or captures.any_is_open():
-            return
-        # The recording is whole without it, and an error of the GPU's is the program's to meet.
-        with suppress(InputError, RuntimeError):
-            self._times.read_yardstick()
-            if settled := self._times.settled():
-                sidecar.recording.settled = settled
-                amend(self._folder, sidecar)
+    def _settle(self) -> Iterator[Step]:
+        """These steps are more and warmer than the timed ones, so they tell better what the profiler cost."""
+        yield from self._repeat(_LEAD_IN, nullcontext)
+        settling, sidecar = Settling(), self._tracer.sidecar
+        deadline = time.monotonic() + _SETTLING_S
+        try:
+            while not self.program_ended and (time.monotonic() < deadline or not settling.has_enough):
+                yield from self._repeat(1, lambda: settling.step(_drain))
+        finally:  # The program may end first.
+            if sidecar and sidecar.recording and settling.has_enough:
+                sidecar.recording.settled = settling.result()
+                with suppress(InputError):  # The recording is whole without it.
+                    amend(self._folder, sidecar)
+
+
+def _drain() -> None:
+    with suppress(RuntimeError):  # An error of the GPU's is the program's to meet.
+        for gpu in gpus_in_use():
+            torch.cuda.synchronize(gpu)
 
 
 def _add_times(

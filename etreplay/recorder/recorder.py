@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from etreplay.core.errors import InputError
 from etreplay.core.files import StrPath
+from etreplay.core.script_clock import script_clock
 from etreplay.recorder.plan import Plan
 
 if TYPE_CHECKING:
@@ -55,8 +56,9 @@ class Recorder:
     def step(self) -> None:
         """Mark the end of one step and the start of the next."""
         if stepper := self._stepper:
-            stepper.end()
-            stepper.begin()
+            with script_clock:
+                stepper.end()
+                stepper.begin()
             self.done = stepper.saved is not None
 
     def __exit__(

@@ -1,7 +1,6 @@
 """The times of the program's unprofiled steps, and the cycle in them if every few steps take longer."""
 
 import gc
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby, pairwise, takewhile
@@ -13,12 +12,9 @@ import torch
 from etreplay.core.clock import Mark, StepClock, times_ms
 from etreplay.core.gpu_state import GpuGauge, GpuState, typical_state
 from etreplay.core.host import page_faults
-from etreplay.core.yardstick import Settled, yardstick_us
 from etreplay.torch_private.recording import gpus_in_use
 
 _STEADY = 1.03  # Steps within this ratio are alike. With more noise than that, it could pass for a cycle.
-_READING_EVERY_S = 0.001
-_LEAST_SETTLED_STEPS, _LEAST_SETTLED_MS = 5, 3.0  # Short steps take several to warm the caches.
 _ALIKE = 2.0  # The most by which the delays of one cycle differ.
 
 
@@ -46,8 +42,6 @@ class StepTimes:
         self._clock = StepClock(())
         self._reached_ms: list[float] = []
         self._gauge: GpuGauge | None = None
-        self._readings_us: list[float] = []
-        self._read_at_s = 0.0
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -57,7 +51,7 @@ class StepTimes:
         return bool(self._gpus)
 
     def clear(self) -> None:
-        self._steps, self._reached_ms, self._readings_us = [], [], []
+        self._steps, self._reached_ms = [], []
 
     @contextmanager
     def timing(self, number: int) -> Iterator[None]:
@@ -69,18 +63,9 @@ class StepTimes:
         yield
         self._steps.append(_Timed(number, (start, self._clock.mark()), page_faults() - faults))
 
-    def read_yardstick(self) -> None:
-        """Between two steps, if none has been read lately."""
-        if time.perf_counter() - self._read_at_s >= _READING_EVERY_S:
-            self._readings_us.append(yardstick_us())
-            self._read_at_s = time.perf_counter()
-
-    def settled(self) -> Settled | None:
-        """From the steps so far, if they are enough. It does not wait for the GPU."""
-        times = self._reached()
-        if len(times) < _LEAST_SETTLED_STEPS or sum(times) < _LEAST_SETTLED_MS or not self._readings_us:
-            return None
-        return Settled(_faster_half(times), _faster_half(self._readings_us))
+    def latest_host_ms(self) -> float:
+        start, end = self._steps[-1].span
+        return (end.host_s - start.host_s) * 1e3
 
     def gpu_state(self) -> GpuState | None:
         """Ask just after the last timed step. Between two of them, it would hold the host up."""
@@ -97,18 +82,10 @@ class StepTimes:
         return {each.number: round(ms, 4) for each, ms in zip(steps, times, strict=True)}, faults
 
     def cycle_so_far(self) -> Cycle | None:
-        return find_cycle(times, self._steps[0].number) if (times := self._reached()) else None
-
-    def _reached(self) -> list[float]:
-        """The times of the steps that the GPU has finished. This does not wait for the others."""
+        """Among the steps that the GPU has finished. This does not wait for the others."""
         unread = (each.span for each in self._steps[len(self._reached_ms) :])
         self._reached_ms += times_ms(list(takewhile(lambda span: span[1].is_reached, unread)))
-        return self._reached_ms
-
-
-def _faster_half(times: Sequence[float]) -> float:
-    """Their mean. The recorder's own work leaves the caches cold, which only ever adds time."""
-    return round(fmean(sorted(times)[: (len(times) + 1) // 2]), 4)
+        return find_cycle(self._reached_ms, self._steps[0].number) if self._reached_ms else None
 
 
 def typical_faults(counts: list[int]) -> int:

@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from etreplay.core.script_clock import script_clock
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _CALL_MODULE = torch.nn.Module._call_impl.__code__
@@ -37,15 +39,18 @@ class Uncompiled:
 
     @never_compiled
     def __init__(self, make: Callable[..., AbstractContextManager[None]], *args: Any) -> None:
-        self._context = make(*args)
+        with script_clock:
+            self._context = make(*args)
 
     @never_compiled
     def __enter__(self) -> None:
-        self._context.__enter__()
+        with script_clock:
+            self._context.__enter__()
 
     @never_compiled
     def __exit__(self, *error: Any) -> bool | None:
-        return self._context.__exit__(*error)
+        with script_clock:
+            return self._context.__exit__(*error)
 
 
 @partial(never_compiled, nor_its_calls=False)

@@ -2,16 +2,21 @@
 
 import json
 import time
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import etreplay
-from etreplay.core.yardstick import Settled
-from etreplay.measure.host_time import work
-from etreplay.measure.host_time.gaps import END, Gap
-from etreplay.measure.host_time.unprofiled import can_measure
-from etreplay.measure.host_time.work import measured_host_work
+from etreplay.core import yardstick
+from etreplay.core.recorded import Kernel
+from etreplay.core.script_clock import script_clock
+from etreplay.core.yardstick import Settled, Settling, Yardstick
+from etreplay.measure.host_time.gaps import END, Gap, Wait
+from etreplay.measure.host_time.unprofiled import can_measure, settled_step
+from etreplay.measure.host_time.work import StepsWork, measured_host_work
+from etreplay.trace.model import Recording
 
 VALUES = torch.randn(64)
 SMALL = set(range(100))
@@ -38,10 +43,72 @@ def test_a_slower_host_lengthens_the_work_but_not_a_sleep():
     assert found.busy_share == pytest.approx(4500 / 6500)
 
 
-def test_the_work_follows_the_hosts_speed_while_it_is_timed(monkeypatch):
-    monkeypatch.setattr(work, "yardstick_us", lambda: 300.0)
-    assert work.StepsWork([], 200.0, busy_share=0.5).stretch_now() == 1.25
-    assert work.StepsWork([]).stretch_now() == 1
+def test_calls_into_cuda_bear_their_share_of_the_cost():
+    launching = {
+        op: gap._replace(cuda_us=40, elapsed_us=80) if op != END else gap for op, gap in gaps(30, 10).items()
+    }
+    assert times_us(launching, (4.0, 100), (0.5, 100))[1] == pytest.approx(15)
+
+
+def test_the_work_follows_the_hosts_speed_while_it_is_timed():
+    assert StepsWork([], 200.0, busy_share=0.5).stretch(300.0) == 1.25
+    assert StepsWork([]).stretch(300.0) == 1
+
+
+def test_the_scripts_clock_stands_while_the_recorder_runs():
+    start_s = script_clock.now_s()
+    with script_clock:
+        stopped_s = script_clock.now_s()
+        with script_clock:
+            time.sleep(0.1)
+        time.sleep(0.1)
+        assert script_clock.now_s() == stopped_s
+    time.sleep(0.01)
+    assert 0.01 <= script_clock.now_s() - start_s < 0.1
+
+
+def test_the_second_of_two_steps_is_timed_and_the_slowest_fifth_left_out(monkeypatch):
+    now_s, drained, settling = [0.0], [], Settling()
+    monkeypatch.setattr(yardstick, "script_clock", SimpleNamespace(now_s=lambda: now_s[0]))
+    monkeypatch.setattr(yardstick, "yardstick_us", lambda: 150.0)
+    for number, step_ms in enumerate([9, 1, 9, 2, 9, 3, 9, 6, 9, 50]):
+        assert not settling.has_enough
+        with settling.step(partial(drained.append, number)):
+            now_s[0] += step_ms / 1e3
+    assert settling.has_enough and settling.result() == (3, 150) and drained == [0, 2, 4, 6, 8]
+
+
+@pytest.mark.parametrize(("steps_ms", "readings"), [([0.5] * 8, 3), ([8.0], 5), ([1000.0], 16)])
+def test_the_yardstick_is_read_in_proportion_to_the_steps(steps_ms, readings):
+    own = Yardstick()
+    for step_ms in steps_ms:
+        own.read_after(step_ms)
+    assert len(own.readings_us) == readings
+
+
+@pytest.mark.parametrize(
+    ("kernels", "gpu_share", "ranks", "waits", "holds"),
+    [
+        (5000, 0.79, 1, True, True),
+        (10, 0.81, 1, True, False),
+        (10, 0.5, 2, True, False),
+        (10, 0.5, 2, False, True),
+        (0, 0, 2, False, False),  # On gloo, no profile shows a wait.
+        (660, 2, 1, False, True),
+        (670, 2, 1, False, False),
+        (1100, 1, 1, False, False),
+    ],
+)
+def test_an_unprofiled_step_counts_only_if_no_long_wait_can_lie_in_it(
+    kernels, gpu_share, ranks, waits, holds
+):
+    launched = [Kernel("k", 0.0, 1000 * gpu_share / kernels, 7) for _ in range(kernels)]
+    trace = SimpleNamespace(recording=Recording(settled=Settled(1.0, 100.0)), world_size=ranks)
+    graph = SimpleNamespace(
+        ops=[SimpleNamespace(timing=SimpleNamespace(kernels=launched))], missing=[], subgraph=None
+    )
+    profiled = [{END: Gap(0, 0, 0, waits=(Wait("stream", 0),) * waits)}]
+    assert bool(settled_step(trace, graph, profiled)) == holds
 
 
 @pytest.mark.parametrize(
@@ -61,7 +128,7 @@ def test_a_cost_that_only_profiled_steps_have_is_no_host_work(tmp_path):
             VALUES.sin()
 
     with etreplay.record(tmp_path, iters=1) as recorder:
-        for _ in range(20):  # The block ends while the recorder is still watching.
+        for _ in range(30):  # The block ends while the recorder is still watching.
             step()
             recorder.step()
     sidecar = tmp_path / "rank0.recording.json"
@@ -69,8 +136,6 @@ def test_a_cost_that_only_profiled_steps_have_is_no_host_work(tmp_path):
     assert 10 < notes["settled"]["step_ms"] < 25
     # A timed pause does not change with the host's speed, as the yardstick would suggest.
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("own", "work"):
-            name = f"etreplay.measure.host_time.{module}.yardstick_us"
-            patch.setattr(name, lambda: notes["settled"]["yardstick_us"])
+        patch.setattr(yardstick, "yardstick_us", lambda: notes["settled"]["yardstick_us"])
         host_ms = etreplay.replay(tmp_path, iters=1).whole_step.host_ms
     assert host_ms == pytest.approx(notes["settled"]["step_ms"], rel=0.3)

@@ -1,7 +1,7 @@
 """The gaps between a profiled step's ops, measured in one way for the original and for its replay."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import inf
 from operator import itemgetter
 from typing import NamedTuple
@@ -39,7 +39,9 @@ class Gap(NamedTuple):
     waits: tuple[Wait, ...] = ()  # Those for the GPU, in the gap and in the op.
     python_calls: int = 0  # How many the profiler noted in `before_us`.
     runtime_us: float = 0.0  # What else the host did: calls into CUDA that did not block, and tracing Python.
-    elapsed_us: float = 0.0  # All the time from the end of the previous op to the end of this one.
+    # These two span the gap and the op. The second leaves out a full queue, and what is no part of the step.
+    cuda_us: float = 0.0  # In calls into CUDA that did not block.
+    elapsed_us: float = 0.0
 
 
 class HostWaits:
@@ -57,8 +59,8 @@ class HostWaits:
         blocked = [sync[:2] for sync in self.syncs] + [
             call[1:3] for call in runtime if is_blocking_copy(call)
         ]
-        blocked += [(since_us, call.end_us) for call, since_us in full_queue_waits(events, -inf)]
-        self.blocked = Intervals(blocked)
+        self.queued = [(since_us, call.end_us) for call, since_us in full_queue_waits(events, -inf)]
+        self.blocked = Intervals([*blocked, *self.queued])
         self.launching = [
             call
             for call in events.runtime
@@ -88,7 +90,7 @@ def measure_gaps(
     ops: Mapping[int, Interval],
     bounds: Interval,
     waiting: Collection[int],
-    left_out: Iterable[Interval] = (),
+    left_out: Sequence[Interval] = (),
 ) -> dict[int, Gap]:
     """A gap for each of `ops`, which are in order, and for END. Those in `waiting` wait for a collective."""
     edges = sorted([*step.starts_us, *step.ends_us])
@@ -100,7 +102,16 @@ def measure_gaps(
     def host_us(start: float, end: float) -> float:
         return end - start - not_host.overlap_us(start, end)
 
-    gaps, reached, in_runtime = {}, bounds[0], Intervals(host.in_runtime)
+    def cuda_us(start: float, end: float) -> float:
+        return max(in_runtime.overlap_us(start, end) - host.blocked.overlap_us(start, end), 0.0)
+
+    def elapsed_us(start: float, end: float) -> float:
+        foreign_us = runtime_or_left_out.overlap_us(start, end) - in_runtime.overlap_us(start, end)
+        return end - start - foreign_us - queued.overlap_us(start, end)
+
+    in_runtime, queued = Intervals(host.in_runtime), Intervals(host.queued)
+    runtime_or_left_out = Intervals([*host.in_runtime, *left_out])
+    gaps, reached = {}, bounds[0]
     awaited, next_sync = _Awaited(host.launches_us, ops, bounds), bisect_left(sync_ends, bounds[0])
     for op, interval in (*ops.items(), (END, (bounds[1], bounds[1]))):
         start, end = (max(time, reached) for time in interval)  # Ops of two threads may overlap.
@@ -122,9 +133,9 @@ def measure_gaps(
             for sync in syncs[first:next_sync]
         )
         python_calls = _count(step.python_calls, reached, start)
-        runtime_us = max(in_runtime.overlap_us(reached, start) - host.blocked.overlap_us(reached, start), 0.0)
         times_us = host_us(start, end), loading_us, optimizer_us
-        gaps[op] = Gap(before_us, labels, *times_us, waits, python_calls, runtime_us, end - reached)
+        others_us = cuda_us(reached, start), cuda_us(reached, end), elapsed_us(reached, end)
+        gaps[op] = Gap(before_us, labels, *times_us, waits, python_calls, *others_us)
         reached = end
     return gaps
 

@@ -10,9 +10,7 @@ from typing import NamedTuple
 import torch
 from torch.profiler import record_function
 
-from etreplay.core.yardstick import Settled, yardstick_us
 from etreplay.measure.host_time.gaps import END, Gap, HostWaits, measure_gaps
-from etreplay.measure.loop import Loop
 from etreplay.program.codegen import generate
 from etreplay.program.holds import spin
 from etreplay.program.instructions import CALL, ISSUE, WAIT, Instruction
@@ -75,15 +73,6 @@ def own_gaps(
         gaps = measure_gaps(step, host, host.syncs_within(bounds), timed, bounds, waiting)
         found.append({op: gap._replace(before_us=gap.before_us - pauses_us[op]) for op, gap in gaps.items()})
     return found, typical_costs(costs)
-
-
-def own_settled(loop: Loop, step: Callable[[], object], steps: int) -> Settled:
-    """The host's time for an unprofiled step of the replay, run as the whole step will be."""
-    readings_us = []
-    while len(loop.host_ms) < steps:
-        readings_us.append(yardstick_us())
-        loop.time([step], loop.steps_per_run, "Timing")
-    return Settled(median(loop.host_ms), median([*readings_us, yardstick_us()]))
 
 
 def _by_step(thread: list[Call]) -> list[list[Call]]:

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from math import inf
 from statistics import median
 
 import torch
 
 from etreplay.core.host import page_faults
+from etreplay.core.yardstick import Yardstick
 from etreplay.graph.model import Graph
 from etreplay.measure.host_time.original import why_no_gaps
 from etreplay.measure.host_time.spend import Events, host_time_us, spend_host_time, without_absent_waits
@@ -61,6 +63,7 @@ class WholeStepTimer:
         self._runner, self._peers, self._loop = runner, peers, loop
         self._work = work._replace(yardstick_us=None) if holds else work  # Held work keeps its recorded time.
         self._stretch, self._stretches = Stretch(), list[float]()
+        self._yardstick, self._latest_ms = Yardstick(), inf
         self._samples_ms: list[float] = []
         self._fault_samples_ms: list[float] = []
         self._faults = self._missing_faults(trace, graph)
@@ -85,11 +88,13 @@ class WholeStepTimer:
 
     def time(self, count: int) -> list[float]:
         """Milliseconds for each of `count` steps, as the slowest rank saw them."""
-        # The real host's work would follow the machine's speed, as the ops do.
-        self._stretch.factor = self._work.stretch_now()
+        if self._work.yardstick_us:  # The real host's work would follow the machine's speed, as the ops do.
+            self._yardstick.read_after(self._latest_ms)
+            self._stretch.factor = self._work.stretch(self._yardstick.lately_us())
         self._stretches += [self._stretch.factor] * count
         samples_ms = self._loop.time(self._cycle, count, "Timing whole steps", self._lead_in)
         self._samples_ms += samples_ms
+        self._latest_ms = sum(samples_ms)
         return self._peers.combine(samples_ms, "max")
 
     def result(self) -> WholeStep:

@@ -10,11 +10,11 @@ from statistics import median
 from typing import NamedTuple
 
 from etreplay.core.collector import collector_paused
-from etreplay.core.yardstick import Settled, yardstick_us
+from etreplay.core.yardstick import Settled
 from etreplay.graph.model import Graph
 from etreplay.measure.host_time.gaps import END, Gap, Wait
 from etreplay.measure.host_time.original import autograd_nodes, ops_with_hooks, original_steps, waiting_ops
-from etreplay.measure.host_time.own import Costs, own_gaps, own_settled, python_call_us
+from etreplay.measure.host_time.own import Costs, own_gaps, python_call_us
 from etreplay.measure.host_time.spend import HostWork, spend_host_time
 from etreplay.measure.host_time.unprofiled import (
     Gaps,
@@ -36,7 +36,7 @@ from etreplay.trace.model import Trace
 
 # The replay is profiled for as many steps as these allow, and at least for one.
 _MOST_PROFILED_STEPS, _PROFILED_MS, _PROFILED_OPS = 3, 2000.0, 6000
-_SETTLING_MS, _MOST_SETTLING_STEPS = 100.0, 200  # Likewise, it then runs unprofiled.
+_SETTLING_S = 0.25  # It then runs unprofiled for so long.
 
 _NO_GAP = Gap(0.0, 0.0, 0.0)
 _LONG_US = 200.0  # A longer gap may be a sleep or a read, which a faster host would not shorten.
@@ -52,8 +52,9 @@ class StepsWork(NamedTuple):
     yardstick_us: float | None = None  # The host's speed for which it holds, where that was measured.
     busy_share: float = 0.0  # Of the work, the part that changes with that speed.
 
-    def stretch_now(self) -> float:
-        return 1 + self.busy_share * (yardstick_us() / self.yardstick_us - 1) if self.yardstick_us else 1.0
+    def stretch(self, yardstick_us: float) -> float:
+        """How many times longer the work takes on a host of that speed."""
+        return 1 + self.busy_share * (yardstick_us / (self.yardstick_us or yardstick_us) - 1)
 
 
 def measure_host_work(
@@ -80,10 +81,10 @@ def measure_host_work(
         paused = spend_host_time(eager, rough_host_work([op.id for op in graph.ops], kinds[0]))
         own, costs = own_gaps(paused, run, prepare, int(steps), waiting_ops(graph), trace.baseline.has_shapes)
         small, nodes = small_ops(eager, is_resized=not trace.knows.own_run), autograd_nodes(graph)
-        settled = settled_step(trace, graph)
-        if settled and can_measure(theirs := warmest(kinds[0]), small, settled.step_ms):
-            count = max(min(int(_SETTLING_MS / max(step_ms, 1e-3)), _MOST_SETTLING_STEPS), 3)
-            ours = own_settled(Loop(paused, inputs, peers), partial(run, generate(paused).function), count)
+        settled, theirs = settled_step(trace, graph, kinds[0]), warmest(kinds[0])
+        [on_all_ranks] = peers.combine([bool(settled and can_measure(theirs, small, settled.step_ms))], "min")
+        if settled and on_all_ranks:
+            ours = Loop(paused, inputs, peers).settled(partial(run, generate(paused).function), _SETTLING_S)
             return measured_host_work(small, theirs, settled, warmest(own), ours)
         hooked = ops_with_hooks(graph)
         return StepsWork([host_work(small, nodes, hooked, each, own, costs) for each in kinds])

@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 
+from etreplay.core.script_clock import script_clock
 from etreplay.recorder.plan import Session
 from etreplay.recorder.steps.modules import CallLabels, ModuleSteps
 from etreplay.recorder.steps.named import NamedSteps
@@ -40,6 +41,10 @@ def install() -> None:
         modules.give_up()
 
     def after_call(optimizer: torch.optim.Optimizer) -> None:
+        with script_clock:
+            mark_step(optimizer)
+
+    def mark_step(optimizer: torch.optim.Optimizer) -> None:
         if recorder.at_launches(partial(launching, optimizer)) or not recorder.listens():
             return
         boundary = finder.after_call(optimizer)
