@@ -19,6 +19,31 @@ def test_each_tensor_is_freed_after_its_last_use(tmp_path):
     assert memory.peak_bytes == pytest.approx(3 * start.nbytes, rel=0.01)
 
 
+@pytest.mark.parametrize(("in_backward", "copies"), [(False, 5 * 4), (True, 3 * 4 + 2)])
+def test_gradients_live_until_the_optimizers_step_is_over(in_backward, copies, tmp_path):
+    """Each weight has two moments, and within a step a gradient and a square root."""
+    weights = [torch.ones(1 << 18, requires_grad=True) for _ in range(4)]
+    optimizers = [
+        torch.optim.Adam(own, foreach=True) for own in ([[w] for w in weights] if in_backward else [weights])
+    ]
+
+    def update(optimizer):
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for weight, optimizer in zip(weights, optimizers * in_backward, strict=False):
+        weight.register_post_accumulate_grad_hook(lambda _, optimizer=optimizer: update(optimizer))
+
+    def step():
+        sum(each.sum() for each in weights).backward()
+        if not in_backward:
+            update(*optimizers)
+
+    step()
+    peak_bytes = etreplay.replay(observe(step, tmp_path), step="all", iters=1).memory.peak_bytes
+    assert peak_bytes == pytest.approx(copies * weights[0].nbytes, rel=0.01)
+
+
 def test_a_replay_that_cannot_fit_is_refused_with_what_it_needs(tmp_path):
     def enlarge(node):
         for side in (node["inputs"], node["outputs"]):

@@ -1,13 +1,16 @@
-"""Dropping each tensor after its last use, or as late as the original did where the recorder saw that."""
+"""Dropping each tensor after its last use, or as late as the original is known to have."""
 
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, replace
+from itertools import groupby
 from operator import attrgetter
 
-from etreplay.program.instructions import GRAPH, VIEW, Instruction, Var
+from etreplay.program.instructions import GRAPH, VIEW, Instruction, Storage, Var
 from etreplay.program.model import Program
+
+Lifetime = Callable[[Storage, int], int]  # From the position of its last use, that of its free.
 
 # Every instruction of a step is copied here, and `replace` would take several times as long.
 _FIELDS = attrgetter(*(each.name for each in fields(Instruction)))
@@ -41,15 +44,14 @@ def with_frees(instructions: Sequence[Instruction], kept: Iterable[Var]) -> list
 
 def delay_frees(program: Program) -> Program:
     """Inside a region the compiler decides, as it would for the model itself."""
-    if program.allocations is None:
-        return program
+    lifetime = _by_purpose if program.allocations is None else _as_recorded
     instructions = [
-        replace(each, body=replace(each.body, instructions=_delayed(each.body.instructions)))
+        replace(each, body=replace(each.body, instructions=_delayed(each.body.instructions, lifetime)))
         if each.body and each.role == GRAPH
         else each
         for each in program.instructions
     ]
-    return replace(program, instructions=_delayed(instructions))
+    return replace(program, instructions=_delayed(instructions, lifetime))
 
 
 def survivors(instructions: Iterable[Instruction]) -> list[Var]:
@@ -62,17 +64,40 @@ def survivors(instructions: Iterable[Instruction]) -> list[Var]:
     ]
 
 
-def _delayed(instructions: Sequence[Instruction]) -> list[Instruction]:
+def _as_recorded(instructions: Sequence[Instruction]) -> Lifetime:
     position_of = positions_in(instructions)
+
+    def freed_at(storage: Storage, last_use: int) -> int:
+        if not storage.allocation:
+            return last_use
+        place = storage.allocation.freed_at
+        return len(instructions) - 1 if place is None else position_of(place)
+
+    return freed_at
+
+
+def _by_purpose(instructions: Sequence[Instruction]) -> Lifetime:
+    """A parameter holds its gradient at least until the optimizer's step is over."""
+    step_ends: dict[int, int] = {}
+    for phase, run in groupby(range(len(instructions)), lambda at: instructions[at].op.phase):
+        if phase == "optimizer":
+            step_ends |= dict.fromkeys(positions := list(run), positions[-1])
+    return lambda storage, last_use: (
+        step_ends.get(last_use, last_use) if storage.kind == "gradients" else last_use
+    )
+
+
+def _delayed(
+    instructions: Sequence[Instruction], lifetime: Callable[[Sequence[Instruction]], Lifetime]
+) -> list[Instruction]:
+    freed_at = lifetime(instructions)
     last_frees = {var.storage: (at, var) for at, each in enumerate(instructions) for var in each.frees}
     kept: dict[int, set[Var]] = defaultdict(set)
     added: dict[int, list[Var]] = defaultdict(list)
     for storage, (position, var) in last_frees.items():
-        if storage.allocation and not storage.is_input:
-            place = storage.allocation.freed_at
-            if (later := len(instructions) - 1 if place is None else position_of(place)) > position:
-                kept[position].add(var)
-                added[later].append(var)
+        if not storage.is_input and (later := freed_at(storage, position)) > position:
+            kept[position].add(var)
+            added[later].append(var)
     return [
         replace(each, frees=[*(var for var in each.frees if var not in kept[position]), *added[position]])
         if position in kept or position in added
