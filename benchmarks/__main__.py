@@ -19,7 +19,7 @@ BENCHMARKS = (
     "loading speed",
     "loading size",
     "profiles.zoo --recorder",
-    "profiles.whole_step",
+    "fidelity profiles",
     "profiles.loading speed",
     "profiles.loading size",
     "resize shapes",

@@ -3,6 +3,7 @@
 zoo       every workload, and DDP on two ranks, replayed as it was recorded
 threads   recorded on one thread, and run on two
 kernels   on the null GPU: recorded at 25 us a kernel, and run at 1, 25 and 100
+profiles  from a profile alone, with and without `with_stack`
 """
 
 import argparse
@@ -12,7 +13,7 @@ from statistics import mean
 from benchmarks.side_by_side import Case, Conditions, measure
 from benchmarks.zoo import WORKLOADS
 
-MEAN_ERROR, WORST_ERROR, MEMORY_ERROR = 0.02, 0.05, 0.03
+MEAN_ERROR, WORST_ERROR, MEMORY_ERROR, PROFILES_MEMORY_ERROR = 0.02, 0.05, 0.03, 0.10
 ONE_THREAD = Conditions(threads=1)
 
 PARTS = {
@@ -27,6 +28,18 @@ PARTS = {
             ("kv_sampling", "small"),
         )
         for kernel_us in (1, 25, 100)
+    ],
+    "profiles": [
+        Case(name, size, recorded=ONE_THREAD, run=ONE_THREAD, source=source)
+        for name, size in (
+            ("tiny_ops", "full"),
+            ("kv_sampling", "small"),
+            ("gpt2", "small"),
+            ("llama", "small"),
+            ("gpt2", "full"),
+            ("resnet", "full"),
+        )
+        for source in ("profile", "with_stack")
     ],
 }
 
@@ -43,13 +56,13 @@ def main() -> int:
 
     rows = []
     print(
-        f"{'':<22}{'real ms':>9}{'faults':>8}{'recorded':>10}"
+        f"{'':<32}{'real ms':>9}{'faults':>8}{'recorded':>10}"
         f"{'step':>8}{'whole':>8}{'floor':>8}{'peak':>8}{'recorded':>10}"
     )
     for case in (each for each in PARTS[args.part] if each.name in (args.names or [each.name])):
         rows.append(row := measure(case, args.sets, args.turns))
         print(
-            f"{case.label:<22}{row.real_ms:>9.1f}{row.page_faults:>8,.0f}{row.recorded_page_faults:>10,.0f}"
+            f"{case.label:<32}{row.real_ms:>9.1f}{row.page_faults:>8,.0f}{row.recorded_page_faults:>10,.0f}"
             f"{row.step_error:>+8.1%}{row.whole_error:>+8.1%}{row.floor:>8.1%}{row.memory_error:>+8.1%}"
             f"{row.recorded_memory_error:>+10.1%}",
             flush=True,
@@ -64,7 +77,8 @@ def main() -> int:
     print(f"Peak memory: worst error {memory:.1%}; {wrong_ops} ops skipped or mismatched")
     is_close = all(abs(row.whole_error) <= max(WORST_ERROR, row.floor) for row in rows)
     is_close &= args.part != "zoo" or mean(errors) <= max(MEAN_ERROR, mean(floors))
-    return int(not is_close or memory > MEMORY_ERROR or wrong_ops > 0)
+    most_memory = PROFILES_MEMORY_ERROR if args.part == "profiles" else MEMORY_ERROR
+    return int(not is_close or memory > most_memory or wrong_ops > 0)
 
 
 if __name__ == "__main__":

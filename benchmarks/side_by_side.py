@@ -19,6 +19,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.profiler import profile, schedule
 
 import etreplay
 from benchmarks import zoo
@@ -68,6 +69,7 @@ class Case:
     recorded: Conditions = Conditions()
     run: Conditions = Conditions()
     mode: str = "eager"  # The real step runs so too. It is always recorded eagerly.
+    source: str = "recording"  # Or "profile", or "with_stack" for a profile with Python's calls.
     resizing: Resizing | None = None  # The real step runs at its new size, and the replay is resized to that.
 
     @property
@@ -76,7 +78,8 @@ class Case:
 
     @property
     def label(self) -> str:
-        return f"{self.name}, {self.run.kernel_us} us" if self.device == "cuda" else self.name
+        label = f"{self.name}, {self.run.kernel_us} us" if self.device == "cuda" else self.name
+        return label if self.source == "recording" else f"{label}, {self.size}, {self.source}"
 
     def at(self, size: int) -> "Case":
         return replace(self, resizing=self.resizing._replace(to=size))
@@ -175,7 +178,7 @@ def record(case: Case, folder: Path) -> Path:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
     folder.mkdir(exist_ok=True)
     with ExitStack() as stack:
-        _Side(_record, case, folder, stack)
+        _Side(_record if case.source == "recording" else _profile, case, folder, stack)
     return folder / "trace"
 
 
@@ -303,6 +306,19 @@ def _record(case: Case, rank: int, folder: Path, pipe: Connection) -> None:
     pipe.send(None)
 
 
+def _profile(case: Case, rank: int, folder: Path, pipe: Connection) -> None:
+    """With the schedule of PyTorch's tutorial."""
+    case.recorded.apply(case.device)
+    step, steps = case.build(), schedule(skip_first=3, wait=1, warmup=1, active=3, repeat=1)
+    with profile(record_shapes=True, with_stack=case.source == "with_stack", schedule=steps) as profiler:
+        for _ in range(8):
+            step()
+            profiler.step()
+    (folder / "trace").mkdir()
+    profiler.export_chrome_trace(str(folder / "trace" / "profile.json"))
+    pipe.send(None)
+
+
 def _first_steps(case: Case, rank: int, folder: Path, pipe: Connection) -> None:
     def turn() -> list[float]:
         try:
@@ -371,5 +387,5 @@ def _replay(case: Case, rank: int, folder: Path, pipe: Connection) -> None:
         result.verification.mismatches if result.verification else ()
     )
     # A resized recording has no original, but its estimate stands in the same place.
-    recorded = build_graph(job.read(rank), Options()).memory
+    recorded = build_graph(job.read(rank), Options()).memory if case.source == "recording" else result.memory
     pipe.send([result.memory.peak_bytes, recorded.peak_bytes, result.original.page_faults or 0, wrong_ops])

@@ -7,11 +7,12 @@ from dataclasses import replace
 from functools import partial
 
 from etreplay.core.options import Options
+from etreplay.graph.autograd import is_checkpointed
 from etreplay.graph.build import build_graph
 from etreplay.graph.model import Graph
 from etreplay.measure.describe import describe, with_dry_run
 from etreplay.measure.held.choice import check_request, is_like_hardware
-from etreplay.measure.host_time.original import is_checkpointed, ops_after_waits, why_no_gaps
+from etreplay.measure.host_time.original import ops_after_waits, why_no_gaps
 from etreplay.measure.host_time.work import StepsWork, measure_host_work
 from etreplay.measure.original import profile_of
 from etreplay.measure.peers import Alone, Peers

@@ -58,10 +58,10 @@ class Profile:
         }
 
 
-def profiling(on_gpu: bool, record_shapes: bool = False, with_stack: bool = False) -> profile:
+def profiling(on_gpu: bool, record_shapes: bool = False) -> profile:
     """The profiler beneath `torch.profiler`, which would take seconds to import Inductor."""
     use_device = "cuda" if ProfilerActivity.CUDA in activities(on_gpu) else None
-    return profile(use_device=use_device, record_shapes=record_shapes, with_stack=with_stack, use_kineto=True)
+    return profile(use_device=use_device, record_shapes=record_shapes, use_kineto=True)
 
 
 @contextmanager

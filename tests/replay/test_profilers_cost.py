@@ -15,7 +15,7 @@ from etreplay.core.script_clock import script_clock
 from etreplay.core.yardstick import Settled, Settling, Yardstick
 from etreplay.measure.host_time.gaps import END, Gap, Wait
 from etreplay.measure.host_time.unprofiled import can_measure, settled_step
-from etreplay.measure.host_time.work import StepsWork, measured_host_work
+from etreplay.measure.host_time.work import measured_host_work
 from etreplay.trace.model import Recording
 
 VALUES = torch.randn(64)
@@ -40,7 +40,7 @@ def test_each_side_loses_its_own_profilers_cost():
 def test_a_slower_host_lengthens_the_work_but_not_a_sleep():
     found, each_us, last_us = times_us(gaps(30, 10, 3000), (4.5, 100), (0.5, 200))
     assert (each_us, last_us) == pytest.approx((35, 2000 + 1000))
-    assert found.busy_share == pytest.approx(4500 / 6500)
+    assert found.stretch(400) == pytest.approx((2 * 4500 + 2000) / 6500)
 
 
 def test_calls_into_cuda_bear_their_share_of_the_cost():
@@ -48,11 +48,6 @@ def test_calls_into_cuda_bear_their_share_of_the_cost():
         op: gap._replace(cuda_us=40, elapsed_us=80) if op != END else gap for op, gap in gaps(30, 10).items()
     }
     assert times_us(launching, (4.0, 100), (0.5, 100))[1] == pytest.approx(15)
-
-
-def test_the_work_follows_the_hosts_speed_while_it_is_timed():
-    assert StepsWork([], 200.0, busy_share=0.5).stretch(300.0) == 1.25
-    assert StepsWork([]).stretch(300.0) == 1
 
 
 def test_the_scripts_clock_stands_while_the_recorder_runs():

@@ -13,13 +13,8 @@ from torch.utils.data import DataLoader
 
 import etreplay
 from etreplay.cli.main import main
-from etreplay.core.recorded import Kernel
-from etreplay.measure.host_time.gaps import END, Gap, HostWaits, Wait, measure_gaps
-from etreplay.measure.host_time.original import autograd_nodes, ops_with_hooks
-from etreplay.measure.host_time.own import Costs
-from etreplay.measure.host_time.work import host_work
+from etreplay.graph.autograd import autograd_nodes, ops_with_hooks
 from etreplay.report.replay.summary import brief_document
-from etreplay.trace.events import Events, ProfiledStep, RuntimeCall
 from tests.modes.preparing import graph_of
 from tests.observe import observe
 from tests.replaying import codes, host_pauses, recorded
@@ -155,49 +150,3 @@ def test_only_a_step_that_recomputes_has_hooks_inside_its_ops(recomputes, tmp_pa
     graph = graph_of(observe(step, tmp_path))
     hooked = {op.name for op in graph.ops if op.id in ops_with_hooks(graph)}
     assert "aten::sin" in hooked if recomputes else not hooked
-
-
-def test_time_in_hooks_is_host_work_and_no_sign_of_a_slower_host():
-    ops = range(64)
-    hooked = set(ops[::2])
-    original = {op: Gap(10.0, 0, 15.0 if op in hooked else 5.0) for op in ops}
-    replay = dict.fromkeys(ops, Gap(2.0, 0, 5.0))
-    work = host_work(set(ops), dict.fromkeys(ops, 0), hooked, [original], [replay], Costs(0.0, 0.0))
-    assert [each.us for each in work] == [18, 8] * 32
-
-
-def gaps_of(calls, waiting=(), runtime=(), transfers=()):
-    on_gloo = [
-        RuntimeCall("c10d", at, at, 1, (Kernel("gloo:", at, end - at, None),)) for at, end in transfers
-    ]
-    step, host = ProfiledStep(*zip(*calls, strict=True)), HostWaits(Events(runtime=[*runtime, *on_gloo]))
-    return measure_gaps(step, host, host.syncs_within((0.0, 5000.0)), step.spans(), (0.0, 5000.0), waiting)
-
-
-CALLS = [(1, "a", 100.0, 200.0), (2, "b", 4200.0, 4300.0)]
-
-
-def test_gaps_and_ops_make_up_the_step():
-    times = {op: (gap.before_us, gap.op_us, gap.elapsed_us) for op, gap in gaps_of(CALLS).items()}
-    assert times == {1: (100, 100, 200), 2: (4000, 100, 4100), END: (700, 0, 700)}
-
-
-def test_waiting_for_the_gpu_is_not_host_work():
-    gap = gaps_of(CALLS, runtime=[RuntimeCall("cudaStreamSynchronize", 500.0, 4000.0, 1)])[2]
-    assert (gap.before_us, gap.waits) == (500, (Wait("stream", 200),))
-
-
-@pytest.mark.parametrize(("launch", "op", "steps_back"), [(3, 1, 0), (2, 2, 1), (1, 1, 1), (0, 2, 2)])
-def test_a_wait_for_an_event_names_the_op_before_it_and_the_step(launch, op, steps_back):
-    launches = [
-        RuntimeCall("launch", at, at, 1, (Kernel("k", 3990.0 + 100 * (position - launch), 5.0, 7),))
-        for position, at in enumerate([-5750.0, -4850.0, -750.0, 150.0, 4250.0])
-    ]
-    runtime = [*launches[:4], RuntimeCall("cudaEventSynchronize", 500.0, 4000.0, 1), launches[4]]
-    assert gaps_of(CALLS, runtime=runtime)[2].waits == (Wait("event", 200, op, steps_back),)
-
-
-def test_waiting_for_other_ranks_is_not_host_work():
-    assert gaps_of(CALLS, transfers=[(150.0, 4100.0)])[2].before_us == 100
-    assert gaps_of(CALLS, transfers=[(150.0, 2200.0)], waiting={2})[2].before_us == 2000
-    assert gaps_of(CALLS, transfers=[(150.0, 2200.0)])[2].before_us == 4000  # It ran in the background.

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
 from math import inf
 from operator import itemgetter
 from typing import NamedTuple
@@ -16,6 +17,7 @@ END = -1  # In place of an op's id, for the gap after the last one.
 _OPTIMIZER_LABEL = "Optimizer."
 _WAKE_UP_US = 1000.0  # A thread that waited for a transfer goes on within this time of its end.
 _SHORTEST_WAIT_US = 200.0
+_MOST_TRACING_US = 2.0  # For a Python call. Calls that lie further apart did work of their own.
 
 
 class Wait(NamedTuple):
@@ -29,7 +31,7 @@ class Wait(NamedTuple):
 
 
 class Gap(NamedTuple):
-    """The host's time up to the end of one op, without its waits. It includes the profiler's own cost."""
+    """The host's time up to the end of one op, without its waits. It holds the profiler's cost for ops."""
 
     before_us: float  # Since the previous op ended.
     labels: float  # How many calls the profiler noted in that time, such as autograd's.
@@ -37,7 +39,6 @@ class Gap(NamedTuple):
     loading_us: float = 0.0  # The part of `before_us` inside a DataLoader.
     optimizer_us: float = 0.0  # The part inside an optimizer's `step` or `zero_grad`.
     waits: tuple[Wait, ...] = ()  # Those for the GPU, in the gap and in the op.
-    python_calls: int = 0  # How many the profiler noted in `before_us`.
     runtime_us: float = 0.0  # What else the host did: calls into CUDA that did not block, and tracing Python.
     # These two span the gap and the op. The second leaves out a full queue, and what is no part of the step.
     cuda_us: float = 0.0  # In calls into CUDA that did not block.
@@ -95,49 +96,82 @@ def measure_gaps(
     """A gap for each of `ops`, which are in order, and for END. Those in `waiting` wait for a collective."""
     edges = sorted([*step.starts_us, *step.ends_us])
     labelled = [Intervals(step.calls_named(prefix)) for prefix in (LOADING_LABEL, _OPTIMIZER_LABEL)]
-    not_host, transfers = Intervals([*step.untraced, *host.in_runtime, *left_out]), Intervals(host.transfers)
+    time, transfers = _StepTime(step, host, bounds, left_out), Intervals(host.transfers)
     transfer_ends = sorted(end for _, end in host.transfers)
     sync_ends = [sync.end_us for sync in syncs]
-
-    def host_us(start: float, end: float) -> float:
-        return end - start - not_host.overlap_us(start, end)
-
-    def cuda_us(start: float, end: float) -> float:
-        return max(in_runtime.overlap_us(start, end) - host.blocked.overlap_us(start, end), 0.0)
-
-    def elapsed_us(start: float, end: float) -> float:
-        foreign_us = runtime_or_left_out.overlap_us(start, end) - in_runtime.overlap_us(start, end)
-        return end - start - foreign_us - queued.overlap_us(start, end)
-
-    in_runtime, queued = Intervals(host.in_runtime), Intervals(host.queued)
-    runtime_or_left_out = Intervals([*host.in_runtime, *left_out])
     gaps, reached = {}, bounds[0]
     awaited, next_sync = _Awaited(host.launches_us, ops, bounds), bisect_left(sync_ends, bounds[0])
     for op, interval in (*ops.items(), (END, (bounds[1], bounds[1]))):
-        start, end = (max(time, reached) for time in interval)  # Ops of two threads may overlap.
-        before_us = host_us(reached, start)
+        start, end = (max(edge, reached) for edge in interval)  # Ops of two threads may overlap.
+        before_us, tracing_us = time.work_us(reached, start), time.tracing_us(reached, start)
         # No profile shows a wait for gloo, but the thread wakes up as the transfer ends.
         woke_up = _count(transfer_ends, start - _WAKE_UP_US, start + _WAKE_UP_US)
         if op in waiting or (woke_up and before_us > _SHORTEST_WAIT_US):
             before_us = max(before_us - transfers.overlap_us(reached, start), 0.0)
-        labels = _count(edges, reached, start) / 2
-        loading_us, optimizer_us = (each.overlap_us(reached, start) for each in labelled)
+        untraced_share = 1 - tracing_us / (start - reached) if tracing_us else 1.0
+        loading_us, optimizer_us = (each.overlap_us(reached, start) * untraced_share for each in labelled)
         first, next_sync = next_sync, bisect_right(sync_ends, end)
         waits = tuple(
             Wait(
                 sync.scope,
-                host_us(min(sync.end_us, start), start),
+                time.work_us(min(sync.end_us, start), start),
                 *awaited.by(sync),
                 op if sync.end_us > start else None,
             )
             for sync in syncs[first:next_sync]
         )
-        python_calls = _count(step.python_calls, reached, start)
-        times_us = host_us(start, end), loading_us, optimizer_us
-        others_us = cuda_us(reached, start), cuda_us(reached, end), elapsed_us(reached, end)
-        gaps[op] = Gap(before_us, labels, *times_us, waits, python_calls, *others_us)
+        gaps[op] = Gap(
+            before_us,
+            labels=_count(edges, reached, start) / 2,
+            op_us=time.work_us(start, end),
+            loading_us=loading_us,
+            optimizer_us=optimizer_us,
+            waits=waits,
+            runtime_us=time.cuda_us(reached, start) + tracing_us,
+            cuda_us=time.cuda_us(reached, end),
+            elapsed_us=time.elapsed_us(reached, end),
+        )
         reached = end
     return gaps
+
+
+class _StepTime:
+    """What the host's time between two moments of a profiled step went to. `Gap` explains the kinds."""
+
+    def __init__(
+        self, step: ProfiledStep, host: HostWaits, bounds: Interval, left_out: Sequence[Interval]
+    ) -> None:
+        self._blocked, self._queued = host.blocked, Intervals(host.queued)
+        self._in_runtime = Intervals(host.in_runtime)
+        self._in_runtime_or_left_out = Intervals([*host.in_runtime, *left_out])
+        self._no_work = Intervals([*step.untraced, *host.in_runtime, *left_out])
+        self._python_calls, self._python_call_us = step.python_calls, _tracing_us(step.python_calls, bounds)
+
+    def work_us(self, start: float, end: float) -> float:
+        return max(end - start - self._no_work.overlap_us(start, end) - self.tracing_us(start, end), 0.0)
+
+    def tracing_us(self, start: float, end: float) -> float:
+        return min(self._python_call_us * _count(self._python_calls, start, end), end - start)
+
+    def cuda_us(self, start: float, end: float) -> float:
+        return max(self._in_runtime.overlap_us(start, end) - self._blocked.overlap_us(start, end), 0.0)
+
+    def elapsed_us(self, start: float, end: float) -> float:
+        left_out_us = self._in_runtime_or_left_out.overlap_us(start, end) - self._in_runtime.overlap_us(
+            start, end
+        )
+        return end - start - left_out_us - self._queued.overlap_us(start, end)
+
+
+def _tracing_us(python_calls: Sequence[float], bounds: Interval) -> float:
+    """What `with_stack` added to each call in Python. Many do next to nothing, so their distances show it.
+
+    A profile's first step pays more, since each function is looked up when it is first seen.
+    """
+    first, end = bisect_left(python_calls, bounds[0]), bisect_right(python_calls, bounds[1])
+    distances_us = sorted(later - earlier for earlier, later in pairwise(python_calls[first:end])) or [0.0]
+    is_first_step = first < (end - first) / 2
+    return min(distances_us[len(distances_us) // (2 if is_first_step else 4)], _MOST_TRACING_US)
 
 
 class _Awaited:

@@ -14,12 +14,11 @@ from etreplay.graph.work import synchronised
 from etreplay.measure.host_time.gaps import END, Gap, HostWaits, measure_gaps
 from etreplay.timeline.waits import Sync, find_syncs
 from etreplay.trace.events import ProfiledStep
-from etreplay.trace.model import GRAPH_LABEL, STEP_LABEL, Node, Trace
+from etreplay.trace.model import GRAPH_LABEL, STEP_LABEL, Trace
 
 _LEAST_LINKED = 0.95  # An op that is not found in the profile would pass for the host's work.
 _UNEVEN = 1.03  # The mean step over the usual one, from which the difference matters.
 _MOST_BARE_LAUNCHES = 1 << 24  # Between two ops.
-_MOST_AUTOGRAD_NODES = 8  # For one op. A larger jump in their numbers comes from ops that were not selected.
 
 
 def why_no_gaps(trace: Trace, graph: Graph) -> str | None:
@@ -42,7 +41,7 @@ def gap_notices(trace: Trace, graph: Graph) -> list[Notice]:
     if any(step.python_calls for runs in steps for step in runs):
         message = (
             "The profile was taken with `with_stack`, which slows Python down. The original's time includes "
-            "all of that, and a replay's whole step some. Profile without it for a closer figure."
+            "that, and the replay takes out an estimate of it. Profile without it for a closer figure."
         )
         notices.append(Notice("python_traced", message))
     if cause := _unevenness(trace, graph):
@@ -87,28 +86,6 @@ def waiting_ops(graph: Graph) -> set[int]:
         if op.collective and not op.collective.is_async:
             waiting.add(after)
     return waiting
-
-
-def autograd_nodes(graph: Graph) -> dict[int, int]:
-    """For each op, how many nodes it added to autograd's graph. Each thread numbers those in sequence."""
-    counts = {op.id: 0 for op in graph.ops}
-    latest: dict[int, Node] = {}
-    for node in (op.node for op in graph.ops if op.node.sequence >= 0):
-        if before := latest.get(node.thread):
-            counts[before.id] = min(max(node.sequence - before.sequence, 0), _MOST_AUTOGRAD_NODES)
-        latest[node.thread] = node
-    return counts
-
-
-def is_checkpointed(graph: Graph) -> bool:
-    """Whether the backward pass runs forward ops again."""
-    counts = autograd_nodes(graph)
-    return any(counts[op.id] for op in graph.ops if op.context.phase == "backward")
-
-
-def ops_with_hooks(graph: Graph) -> set[int]:
-    """The ids of the ops that may have run Python within, as a checkpoint does for each saved tensor."""
-    return {op for op, nodes in autograd_nodes(graph).items() if nodes} if is_checkpointed(graph) else set()
 
 
 class OriginalSteps(NamedTuple):

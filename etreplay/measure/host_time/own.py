@@ -1,7 +1,6 @@
 """Profiling the replay as the original was profiled, to see what its own gaps hold."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import partial
 from statistics import median
@@ -10,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch.profiler import record_function
 
-from etreplay.measure.host_time.gaps import END, Gap, HostWaits, measure_gaps
+from etreplay.core.yardstick import yardstick_us
+from etreplay.measure.host_time.gaps import Gap, HostWaits, measure_gaps
 from etreplay.program.codegen import generate
-from etreplay.program.holds import spin
 from etreplay.program.instructions import CALL, ISSUE, WAIT, Instruction
 from etreplay.program.model import Program
 from etreplay.runtime.profiling import Call, calls_of, profiling
@@ -23,12 +22,12 @@ from etreplay.trace.kineto.events import events_of
 _STEP, _MARK = "etreplay#step", "etreplay#mark"
 _COST_SAMPLES = 8  # Before the steps that count, and again after them.
 _CHAIN_LENGTH = 40
-_MODEL_CALLS = 9
 
 
 class Costs(NamedTuple):
     label_us: float  # The profiler's, for one label.
     autograd_us: float  # Of making one node of autograd's graph, which happens inside a forward op.
+    yardstick_us: float  # The host's speed meanwhile.
 
 
 def own_gaps(
@@ -63,15 +62,14 @@ def own_gaps(
     alike = [(calls, unmarked) for calls in others if len(_outermost(calls)) == len(unmarked)]
 
     ops, found = list(dict.fromkeys(filter(None, owners))), []
-    pauses_us, host = _pauses_us(program, set(ops)), HostWaits(events_of(profile, {first[0]: 1}))
+    host = HostWaits(events_of(profile, {first[0]: 1}))
     # A substitute may make other calls in each step. The marks then count as labels.
     for calls, ids in alike or [(first, [owner or 0 for owner in owners])]:
         nodes = dict.fromkeys(calls, 0) | dict(zip(_outermost(calls), ids, strict=True))
         bounds = calls[0].start_us, calls[0].end_us
         spans = (step := profile.profiled_step(nodes)).spans()
         timed = {op: spans[op] for op in ops if op in spans}
-        gaps = measure_gaps(step, host, host.syncs_within(bounds), timed, bounds, waiting)
-        found.append({op: gap._replace(before_us=gap.before_us - pauses_us[op]) for op, gap in gaps.items()})
+        found.append(measure_gaps(step, host, host.syncs_within(bounds), timed, bounds, waiting))
     return found, typical_costs(costs)
 
 
@@ -106,18 +104,6 @@ def _owners(marked: list[Call], program: Program) -> list[int | None]:
     return owners
 
 
-def _pauses_us(program: Program, ops: set[int]) -> dict[int, float]:
-    """The host time that the program spends in the gap before each of `ops`, and before END."""
-    pauses_us: dict[int, float] = defaultdict(float)
-    following = END
-    for each in reversed(program.instructions):
-        if each.function is spin:
-            pauses_us[following] += each.args[0]
-        elif each.op.id in ops and _is_recorded(each):
-            following = each.op.id
-    return pauses_us
-
-
 def _is_recorded(instruction: Instruction) -> bool:
     return instruction.role in (CALL, ISSUE) or (instruction.role == WAIT and instruction.op.is_wait)
 
@@ -134,25 +120,12 @@ def sample_costs() -> Costs:
     finally:
         set_observed(True)
     observed_us = _time_us(observed_end.backward, gradient)
-    return Costs(
-        (observed_us - unobserved_us) / (2 * (_CHAIN_LENGTH + 1)), (tracked_us - plain_us) / _CHAIN_LENGTH
-    )
+    label_us = (observed_us - unobserved_us) / (2 * (_CHAIN_LENGTH + 1))
+    return Costs(label_us, (tracked_us - plain_us) / _CHAIN_LENGTH, yardstick_us())
 
 
 def typical_costs(samples: list[Costs]) -> Costs:
     return Costs(*(max(median(column), 0.0) for column in zip(*samples, strict=True)))
-
-
-def python_call_us(on_gpu: bool) -> float:
-    """What a profiler with `with_stack` spends on each call of a Python function."""
-    layers = (layer for _ in range(_CHAIN_LENGTH) for layer in (torch.nn.Tanh(), torch.nn.LayerNorm(4)))
-    model, batch, times_us = torch.nn.Sequential(*layers), torch.zeros(4), []
-    for with_stack in (False, True):
-        # If a process first profiles without the GPU, Kineto may never see one afterwards.
-        with profiling(on_gpu, with_stack=with_stack) as profiler:
-            times_us.append(median(_time_us(model, batch) for _ in range(_MODEL_CALLS)))
-    calls = len(calls_of(profiler).python_calls) / _MODEL_CALLS
-    return max(times_us[1] - times_us[0], 0.0) / max(calls, 1)
 
 
 def _chain(function: Callable[[torch.Tensor], torch.Tensor], tracked: bool) -> torch.Tensor:

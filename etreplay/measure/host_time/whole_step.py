@@ -61,7 +61,7 @@ class WholeStepTimer:
             program = runner.with_holds(replace(holds, pace=pace))
             loop = Loop(program, runner.inputs, peers)
         self._runner, self._peers, self._loop = runner, peers, loop
-        self._work = work._replace(yardstick_us=None) if holds else work  # Held work keeps its recorded time.
+        self._work = None if holds else work  # Beside held work, it keeps its recorded time.
         self._stretch, self._stretches = Stretch(), list[float]()
         self._yardstick, self._latest_ms = Yardstick(), inf
         self._samples_ms: list[float] = []
@@ -88,7 +88,7 @@ class WholeStepTimer:
 
     def time(self, count: int) -> list[float]:
         """Milliseconds for each of `count` steps, as the slowest rank saw them."""
-        if self._work.yardstick_us:  # The real host's work would follow the machine's speed, as the ops do.
+        if self._work:  # The real host's work would follow the machine's speed, as the ops do.
             self._yardstick.read_after(self._latest_ms)
             self._stretch.factor = self._work.stretch(self._yardstick.lately_us())
         self._stretches += [self._stretch.factor] * count

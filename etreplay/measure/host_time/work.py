@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from etreplay.core.collector import collector_paused
 from etreplay.core.yardstick import Settled
+from etreplay.graph.autograd import autograd_nodes, ops_with_hooks
 from etreplay.graph.model import Graph
 from etreplay.measure.host_time.gaps import END, Gap, Wait
-from etreplay.measure.host_time.original import autograd_nodes, ops_with_hooks, original_steps, waiting_ops
-from etreplay.measure.host_time.own import Costs, own_gaps, python_call_us
-from etreplay.measure.host_time.spend import HostWork, spend_host_time
+from etreplay.measure.host_time.original import original_steps, waiting_ops
+from etreplay.measure.host_time.own import Costs, own_gaps
+from etreplay.measure.host_time.spend import HostWork
 from etreplay.measure.host_time.unprofiled import (
     Gaps,
     can_measure,
@@ -42,19 +43,19 @@ _NO_GAP = Gap(0.0, 0.0, 0.0)
 _LONG_US = 200.0  # A longer gap may be a sleep or a read, which a faster host would not shorten.
 _FEW_ELEMENTS = 32_768  # torch does not think so little work worth a second thread.
 _NEGLIGIBLE_ELEMENTS = 512  # An op on so few takes as long as it did at another size.
-_STRETCH = 32  # So many small ops in a row give the host's speed, which on a shared machine keeps changing.
-_DOUBT = 4  # With fewer, as beside CUDA graphs, it is as if so many more had shown no difference.
+_DOUBT = 4  # A few small ops say little of the host's speed: it is as if so many more showed no difference.
 _MOST_SLOWDOWN = 4.0  # An op that differs by more was interrupted.
 
 
 class StepsWork(NamedTuple):
     kinds: list[list[HostWork]]  # For the usual step, and for any that waits every few steps.
-    yardstick_us: float | None = None  # The host's speed for which it holds, where that was measured.
-    busy_share: float = 0.0  # Of the work, the part that changes with that speed.
+    yardstick_us: float  # The host's speed for which it holds.
+    fixed_us: float  # Its part in long gaps, which does not change with that speed.
 
     def stretch(self, yardstick_us: float) -> float:
         """How many times longer the work takes on a host of that speed."""
-        return 1 + self.busy_share * (yardstick_us / (self.yardstick_us or yardstick_us) - 1)
+        busy_share = 1 - self.fixed_us / max(sum(each.us for each in self.kinds[0]), self.fixed_us, 1.0)
+        return 1 + busy_share * (yardstick_us / self.yardstick_us - 1)
 
 
 def measure_host_work(
@@ -77,38 +78,17 @@ def measure_host_work(
     affordable = min(_PROFILED_MS / max(step_ms, 1e-3), _PROFILED_OPS / max(len(graph.ops), 1))
     [steps] = peers.combine([max(1, min(int(affordable), _MOST_PROFILED_STEPS))], "min")
     with collector_paused():
-        kinds = [without_python_tracing(each, eager.on_gpu) for each in original_steps(trace, graph).kinds]
-        paused = spend_host_time(eager, rough_host_work([op.id for op in graph.ops], kinds[0]))
-        own, costs = own_gaps(paused, run, prepare, int(steps), waiting_ops(graph), trace.baseline.has_shapes)
+        kinds = original_steps(trace, graph).kinds
+        own, costs = own_gaps(eager, run, prepare, int(steps), waiting_ops(graph), trace.baseline.has_shapes)
         small, nodes = small_ops(eager, is_resized=not trace.knows.own_run), autograd_nodes(graph)
         settled, theirs = settled_step(trace, graph, kinds[0]), warmest(kinds[0])
         [on_all_ranks] = peers.combine([bool(settled and can_measure(theirs, small, settled.step_ms))], "min")
         if settled and on_all_ranks:
-            ours = Loop(paused, inputs, peers).settled(partial(run, generate(paused).function), _SETTLING_S)
+            ours = Loop(eager, inputs, peers).settled(partial(run, generate(eager).function), _SETTLING_S)
             return measured_host_work(small, theirs, settled, warmest(own), ours)
         hooked = ops_with_hooks(graph)
-        return StepsWork([host_work(small, nodes, hooked, each, own, costs) for each in kinds])
-
-
-def without_python_tracing(original: Sequence[Gaps], on_gpu: bool) -> Sequence[Gaps]:
-    """A profile taken with `with_stack` slowed every call in Python, which a replay has none of."""
-    if not any(gap.python_calls for step in original for gap in step.values()):
-        return original
-    call_us = python_call_us(on_gpu)
-
-    def corrected(gap: Gap) -> Gap:
-        left = max(1 - call_us * gap.python_calls / gap.before_us, 0.0) if gap.before_us > 0 else 0.0
-        times = {name: getattr(gap, name) * left for name in ("before_us", "loading_us", "optimizer_us")}
-        tracing_us = gap.before_us - times["before_us"]
-        return gap._replace(waits=_scaled(gap.waits, left), runtime_us=gap.runtime_us + tracing_us, **times)
-
-    return [{node: corrected(gap) for node, gap in step.items()} for step in original]
-
-
-def rough_host_work(ops: Sequence[int], original: Sequence[Gaps]) -> list[HostWork]:
-    """Pauses to profile the replay with. An op is slower after any pause, since its caches have gone cold."""
-    gaps = {node: [step[node].before_us for step in original if node in step] for node in ops}
-    return [HostWork(node, min(median(times) / 2, _LONG_US)) for node, times in gaps.items() if times]
+        work = [host_work(small, nodes, hooked, each, own, costs) for each in kinds]
+        return StepsWork(work, costs.yardstick_us, sum(each.us for each in work[0] if each.us > _LONG_US))
 
 
 def small_ops(program: Program, is_resized: bool) -> set[int]:
@@ -132,10 +112,7 @@ def measured_host_work(
         gap, is_small = original[node], node in small
         time_us = host_us(gap, is_small, factor) - host_us(replay.get(node, _NO_GAP), is_small, own_factor)
         work.append(_work(node, time_us, gap, factor if gap.before_us <= _LONG_US else 1.0))
-    long_us = sum(host_us(gap, False, 0.0) for gap in original.values())
-    return StepsWork(
-        [work], ours.yardstick_us, 1 - long_us / max(sum(each.us for each in work), long_us, 1.0)
-    )
+    return StepsWork([work], ours.yardstick_us, sum(host_us(gap, False, 0.0) for gap in original.values()))
 
 
 def host_work(
@@ -158,10 +135,10 @@ def host_work(
     steps = []
     for gaps in original:
         nodes = sorted(gaps, key=lambda node: node == END)
-        slowdowns, inside_us = _slowdowns(nodes, gaps, own, small - hooked), defaultdict(float, autograd_us)
+        slowdown, inside_us = _slowdown(gaps, own, small - hooked), defaultdict(float, autograd_us)
         for node in small & hooked & gaps.keys() & own.keys():  # What they took longer went to the hooks.
-            inside_us[node] += min(max(gaps[node].op_us / slowdowns[node] - own[node].op_us, 0.0), _LONG_US)
-        work = (_beyond(node, gaps[node], own.get(node), slowdowns[node], costs.label_us) for node in nodes)
+            inside_us[node] += min(max(gaps[node].op_us / slowdown - own[node].op_us, 0.0), _LONG_US)
+        work = (_beyond(node, gaps[node], own.get(node), slowdown, costs.label_us) for node in nodes)
         steps.append([each._replace(us=each.us + inside_us[each.node]) for each in work])
     return sorted(steps, key=lambda step: sum(each.us for each in step))[(len(steps) - 1) // 2]
 
@@ -195,25 +172,15 @@ def _is_small(call: Instruction, program: Program, most_elements: int) -> bool:
     return sum(var.ref.numel for var in (*call.reads, *call.defines) if not var.on_gpu) <= most_elements
 
 
-def _slowdowns(nodes: list[int], original: Gaps, replay: Gaps, small: set[int]) -> dict[int, float]:
-    """At each op, how many times slower the original's host ran than this one does."""
-    slowdowns: dict[int, float] = {}
-    stretch: list[int] = []
-    times: list[tuple[float, float]] = []
-    latest = 1.0
-    for node in nodes:
-        stretch.append(node)
-        theirs, ours = original[node].op_us, replay.get(node, _NO_GAP).op_us
-        if node in small and 0 < ours < _LONG_US and 1 / _MOST_SLOWDOWN < theirs / ours < _MOST_SLOWDOWN:
-            times.append((theirs, ours))
-        if len(times) == _STRETCH:
-            latest = _ratio(times)
-            slowdowns |= dict.fromkeys(stretch, latest)
-            stretch, times = [], []
-    if times and not slowdowns:
-        latest = _ratio(times) ** (len(times) / (len(times) + _DOUBT))
-    return slowdowns | dict.fromkeys(stretch, latest)
-
-
-def _ratio(times: list[tuple[float, float]]) -> float:
-    return sum(theirs for theirs, _ in times) / sum(ours for _, ours in times)
+def _slowdown(original: Gaps, replay: Gaps, small: set[int]) -> float:
+    """How many times slower the original's host ran than this one does."""
+    pairs = ((original[op].op_us, replay[op].op_us) for op in small & original.keys() & replay.keys())
+    times = [
+        (theirs, ours)
+        for theirs, ours in pairs
+        if 0 < ours < _LONG_US and 1 / _MOST_SLOWDOWN < theirs / ours < _MOST_SLOWDOWN
+    ]
+    if not times:
+        return 1.0
+    theirs_us, ours_us = map(sum, zip(*times, strict=True))
+    return (theirs_us / ours_us) ** (len(times) / (len(times) + _DOUBT))
