@@ -16,6 +16,7 @@ from etreplay.core.collector import collector_paused
 from etreplay.core.options import Options
 from etreplay.graph.build import build_graph
 from etreplay.operators.domains import Between
+from etreplay.pipeline import host_work_alone
 from etreplay.trace.job import open_job
 from tests.cuda.steps import launches_of, replay_in_process, replayed
 from tests.distributed.launching import Command
@@ -205,3 +206,10 @@ def test_a_graph_from_before_the_recorder_is_held_and_that_is_said(tmp_path):
     trace = recorded(lambda: lambda: (graph.replay(), result.cos()), tmp_path)
     found = replay_in_process(trace, iters=1, warmup=0)
     assert "hidden_work" in codes(found) and found.whole_step.held_ms > 0
+
+
+def test_the_cost_of_calling_a_graphs_ops_is_not_taken_off_the_hosts_work(trace):
+    job = open_job(trace)
+    in_graphs = {op.id for op in build_graph(job.read(), Options()).ops if op.node.attr("graph")}
+    [work] = host_work_alone(job, None, Options(), None).kinds
+    assert {each.us for each in work if each.node in in_graphs} == {0}

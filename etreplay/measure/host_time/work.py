@@ -85,10 +85,22 @@ def measure_host_work(
         [on_all_ranks] = peers.combine([bool(settled and can_measure(theirs, small, settled.step_ms))], "min")
         if settled and on_all_ranks:
             ours = Loop(eager, inputs, peers).settled(partial(run, generate(eager).function), _SETTLING_S)
-            return measured_host_work(small, theirs, settled, warmest(own), ours)
-        hooked = ops_with_hooks(graph)
-        work = [host_work(small, nodes, hooked, each, own, costs) for each in kinds]
-        return StepsWork(work, costs.yardstick_us, sum(each.us for each in work[0] if each.us > _LONG_US))
+            work = measured_host_work(small, theirs, settled, warmest(own), ours)
+        else:
+            hooked = ops_with_hooks(graph)
+            found = [host_work(small, nodes, hooked, each, own, costs) for each in kinds]
+            work = StepsWork(
+                found, costs.yardstick_us, sum(each.us for each in found[0] if each.us > _LONG_US)
+            )
+    return without_credit(work, {op.id for op in graph.ops if op.node.attr("graph")})
+
+
+def without_credit(work: StepsWork, in_graphs: set[int]) -> StepsWork:
+    """The original's host never called the ops of its CUDA graphs, so the cost of those calls stays."""
+    kinds = [
+        [each._replace(us=0.0) if each.node in in_graphs else each for each in own] for own in work.kinds
+    ]
+    return work._replace(kinds=kinds)
 
 
 def small_ops(program: Program, is_resized: bool) -> set[int]:
