@@ -73,21 +73,22 @@ def measure_host_work(
     def run(function: Callable) -> None:
         function(inputs.tensors)
 
+    step = partial(run, generate(eager).function)
     prepare()
-    step_ms = time_once(partial(run, generate(eager).function), devices)
+    step_ms = time_once(step, devices)
     affordable = min(_PROFILED_MS / max(step_ms, 1e-3), _PROFILED_OPS / max(len(graph.ops), 1))
     [steps] = peers.combine([max(1, min(int(affordable), _MOST_PROFILED_STEPS))], "min")
     with collector_paused():
         kinds = original_steps(trace, graph).kinds
         own, costs = own_gaps(eager, run, prepare, int(steps), waiting_ops(graph), trace.baseline.has_shapes)
-        small, nodes = small_ops(eager, is_resized=not trace.knows.own_run), autograd_nodes(graph)
+        small = small_ops(eager, is_resized=not trace.knows.own_run)
         settled, theirs = settled_step(trace, graph, kinds[0]), warmest(kinds[0])
         [on_all_ranks] = peers.combine([bool(settled and can_measure(theirs, small, settled.step_ms))], "min")
         if settled and on_all_ranks:
-            ours = Loop(eager, inputs, peers).settled(partial(run, generate(eager).function), _SETTLING_S)
+            ours = Loop(eager, inputs, peers).settled(step, _SETTLING_S)
             work = measured_host_work(small, theirs, settled, warmest(own), ours)
         else:
-            hooked = ops_with_hooks(graph)
+            nodes, hooked = autograd_nodes(graph), ops_with_hooks(graph)
             found = [host_work(small, nodes, hooked, each, own, costs) for each in kinds]
             work = StepsWork(
                 found, costs.yardstick_us, sum(each.us for each in found[0] if each.us > _LONG_US)
