@@ -15,11 +15,11 @@ from etreplay.core.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from etreplay import rules
+    from etreplay.api.compare import compare
     from etreplay.api.replay import Result, replay
     from etreplay.api.resize import resize
     from etreplay.api.trace import Graph, Trace, load
     from etreplay.recorder.recorder import record
-    from etreplay.report.gate.outputs import compare
 
 __all__ = [
     "EtreplayError",
@@ -45,7 +45,7 @@ _HOMES = {
     "Result": "etreplay.api.replay",
     "replay": "etreplay.api.replay",
     "resize": "etreplay.api.resize",
-    "compare": "etreplay.report.gate.outputs",
+    "compare": "etreplay.api.compare",
     "record": "etreplay.recorder.recorder",
 }
 

@@ -14,6 +14,7 @@ from etreplay.measure.describe import describe, with_dry_run
 from etreplay.measure.held.choice import check_request, is_like_hardware
 from etreplay.measure.host_time.original import ops_after_waits, why_no_gaps
 from etreplay.measure.host_time.work import StepsWork, measure_host_work
+from etreplay.measure.laps import add_steps
 from etreplay.measure.original import profile_of
 from etreplay.measure.peers import Alone, Peers
 from etreplay.measure.settings import switches_for, with_recorded_settings
@@ -71,6 +72,7 @@ def replay(
         trial = trial._replace(program=_with_originals_breaks(trial.program, trace, trial.graph, options))
         if options.dry_run:
             result = with_dry_run(describe(trace, trial, options, peers), trial, options)
+            add_steps(result, trace, trial.graph)
         else:
             # The runner calls `run_passes` with the mode's passes, and generates the program's code.
             with closing(make_runner(trial.program, trial.inputs, options)) as runner:
@@ -101,6 +103,7 @@ def host_work_alone(job: Job, rank: int | None, options: Options, own_gpu: int |
 
 def _with_originals_breaks(program: Program, trace: Trace, graph: Graph, options: Options) -> Program:
     """Regions and graphs must end where the original's host waited, and where its own did."""
+    program = replace(program, step_starts=[int(start) for start in list(graph.chosen.values())[1:]])
     if options.mode != "eager" and program.on_gpu:
         program = replace(program, host_waits=ops_after_waits(trace, graph))
     if trace.timed_mode != options.mode:

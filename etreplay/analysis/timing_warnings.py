@@ -124,7 +124,7 @@ def _page_faults(result: Result) -> Notice | None:
 
 def _outlier_ops(result: Result, slower: bool) -> list[str]:
     """Up to three costly ops that replayed many times slower, or faster, than in the original."""
-    if hardware_difference(result) or thread_difference(result):
+    if hardware_difference(result) or thread_difference(result) or result.trace.varies:
         return []
     total_us = sum(op.original_us or 0 for op in result.ops)
     host_floor_us = _MIN_HOST_US.get(result.original.op_source or "", _MIN_HOST_US["kineto+observer"])

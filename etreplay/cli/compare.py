@@ -1,4 +1,4 @@
-"""`etreplay compare`: gate on two saved results, or two folders of them."""
+"""`etreplay compare`: judge and explain the change between two traces, profiles or results."""
 
 import argparse
 from collections.abc import Callable
@@ -25,21 +25,24 @@ _OUTPUTS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "base", metavar="BASE", type=Path, help="a result saved with --json, or a folder of them"
+        "base",
+        metavar="BASE",
+        type=Path,
+        help="a trace, a profile, a job, a saved result, or a folder of results",
     )
-    parser.add_argument("new", metavar="NEW", type=Path, help="the result or folder to judge against it")
+    parser.add_argument("new", metavar="NEW", type=Path, help="the one to judge against it")
     parser.add_argument(
         "--by",
         choices=("time", "work"),
         default="time",
-        help="judge the step's time, or its FLOPs, bytes, ops, synchronisations, communication and memory, "
-        "for which dry runs will do (default: %(default)s)",
+        help="judge the step's time, or its FLOPs, bytes, ops, synchronisations, communication and memory "
+        "(default: %(default)s)",
     )
     add_gate_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from etreplay.report.gate.outputs import compare, compared_files
+    from etreplay.api.compare import compare, compared_files
 
     def judge() -> "Outcome":
         return compare(

@@ -20,7 +20,7 @@ _COMMANDS = {
     "record": "record an unmodified training or inference script",
     "share": "copy a trace without its data and its names, to send away",
     "resize": "make the recording of another batch size or sequence length, or find the largest that fits",
-    "compare": "gate on two saved results",
+    "compare": "judge and explain the change between two traces, profiles or results",
     "ab": "gate on two set-ups, measured in alternation",
     "ops": "benchmark each distinct operator call alone",
     "export": "write the step as a Python script, a Chakra trace or a graph",

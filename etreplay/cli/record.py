@@ -12,8 +12,9 @@ from etreplay.core import trust
 from etreplay.core.errors import InputError
 from etreplay.core.host import describe_exit
 from etreplay.core.text import printable
+from etreplay.core.variation import MOST_CALLS, MOST_SECONDS
 from etreplay.recorder.launch import Outcome, record_command
-from etreplay.recorder.plan import Plan, Session, Status
+from etreplay.recorder.plan import Plan, Saved, Session, Status
 from etreplay.report.units import counted
 
 _LISTED = 4
@@ -32,6 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--profiled", Plan.profiled, "steps under Kineto alone"),
     ):
         add(flag, metavar="N", type=int, default=default, help=f"{meaning} (default: %(default)s)")
+    add(
+        "--steps", metavar="N", type=int, help="trace N steps in a row (default: one, or more if they differ)"
+    )
     add("--calls-per-step", metavar="N", type=int, help="optimizer calls in one step (default: worked out)")
     add(
         "--step-on",
@@ -65,7 +69,9 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(
             "--calls-per-step counts an optimizer's calls, which --step-on ignores. Drop one of them."
         )
-    plan = Plan(args.warmup, args.iters, args.profiled, args.save_data, args.uncompiled, args.stop)
+    plan = Plan(
+        args.warmup, args.iters, args.profiled, args.save_data, args.uncompiled, args.stop, args.steps
+    )
     session = Session(str(args.output), "", plan, args.calls_per_step, args.step_on)
 
     def announce(ranks: list[Status]) -> None:
@@ -112,6 +118,8 @@ def _remarks(ranks: list[Status], plan: Plan) -> Iterator[str]:
             f"it made {counted(status.on_other_threads, 'more call')} on other threads, but a recording "
             "follows one. Have one thread make all the steps."
         )
+    if status.saved.differ and not plan.steps:
+        yield _variation(status.saved)
     if not status.saved.has_ops:
         yield "the traced step called no operator. Name the function that does the work with --step-on."
     if plan.uncompiled and status.saved.timed_mode is None:
@@ -128,6 +136,19 @@ def _remarks(ranks: list[Status], plan: Plan) -> Iterator[str]:
             f"its Triton kernels are not signed, so a replay needs --trust-kernels: "
             f"{status.saved.why_unsigned}. {trust.VARIABLE} can name another folder for the key."
         )
+
+
+def _variation(saved: Saved) -> str:
+    if saved.period:
+        return f"its steps differ, and repeat after {saved.period}. One round of them was traced."
+    if saved.traced > 1:
+        return f"its steps differ, so {saved.traced} in a row were traced. --steps sets how many."
+    limit = f"more would pass the limit of {MOST_CALLS:,} calls or {MOST_SECONDS:g} s"
+    cause = limit if saved.is_final else "it ended too soon"
+    return (
+        f"its steps differ, but only one was traced, since {cause}. "
+        "Give --steps N for several, which takes at least 3N + 4 steps."
+    )
 
 
 def _no_steps(outcome: Outcome, name: str | None) -> str:
@@ -165,9 +186,9 @@ def _problem(outcome: Outcome, session: Session) -> str | None:
         return f"{who} ran on unrecorded after this error: {status.problem}"
     if not status.exited:
         return (
-            f"{who} was killed or left with os._exit before the {plan.steps} steps of a recording were over."
+            f"{who} was killed or left with os._exit before the {plan.length} steps of a recording were over."
         )
-    if status.interrupted or status.steps >= plan.steps:
+    if status.interrupted or status.steps >= plan.length:
         return (
             f"{who} ran {status.steps} steps, but its own profiler or recorder was in the way. "
             "Turn that off, or run more steps."

@@ -75,6 +75,7 @@ Code = Literal[
     "outlier",  # A process or a round was set aside.
     "machine_changed",  # Other load or other software changed the machine's speed. `ab` is proof against it.
     "other_device",  # The two sides ran on different devices.
+    "other_profiler",  # Only one side's profile was taken with a setting that slows the host.
     "other_shapes",  # The two sides have the same ops on other shapes, as with another batch.
     "no_memory",  # Memory was not gated, since the two peaks cannot be compared.
     "no_base",  # A result of the new folder is not in the base folder.

@@ -7,8 +7,13 @@ import re
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
+from math import prod
 from operator import mul
 from typing import Any, Literal, NamedTuple
+
+_LISTED_LAYOUTS = 8
+_SHAPE = re.compile(r"\[(\d{1,18}(?:, ?\d{1,18}){0,63})\]", re.ASCII)
 
 
 class TensorRef(NamedTuple):
@@ -249,6 +254,20 @@ def byte_range(ref: TensorRef) -> range:
 def layout_text(ref: TensorRef) -> str:
     """Such as "float32[8, 64]"."""
     return f"{ref.dtype}{list(ref.shape)}"
+
+
+def shapes_text(layouts: list[str]) -> str:
+    """A call's tensors in one line, from their `layout_text`s."""
+    if len(layouts) > 3 and len(set(layouts)) == 1:
+        return f"{len(layouts)} of {layouts[0]}"
+    rest = len(layouts) - _LISTED_LAYOUTS
+    return ", ".join(layouts[:_LISTED_LAYOUTS]) + f" and {rest} more" * (rest > 0)
+
+
+@lru_cache(maxsize=8192)
+def elements_in(shapes: str) -> int:
+    """The elements of the shapes in any text that gives each as a list of numbers."""
+    return sum(prod(map(int, sizes.split(","))) for sizes in _SHAPE.findall(shapes))
 
 
 class Parameter(NamedTuple):

@@ -35,3 +35,10 @@ def first_few(items: Sequence[object], most: int, separator: str = ", ") -> str:
 def name_ranks(ranks: Sequence[int]) -> str:
     """Such as "ranks 0, 1, 2"."""
     return f"{'ranks' if len(ranks) > 1 else 'rank'} {first_few(ranks, 8)}"
+
+
+def steps_text(numbers: Sequence[int]) -> str:
+    """For steps in a row: "step 4", or "steps 4 to 7"."""
+    if len(numbers) > 1:
+        return f"steps {numbers[0]} to {numbers[-1]}"
+    return f"step {numbers[0]}" if numbers else ""

@@ -56,7 +56,7 @@ def main(ranks: list, device: str, seed: int, slowest: Callable = list, **defaul
             torch.manual_seed(seed)
             synchronize(devices)
             slowest([0.0])  # So that the ranks start together.
-            samples.append(time_once(partial(step, tensors), devices))
+            samples.append(time_once(partial(step, tensors), devices) / defaults.get("steps", 1))
     samples = slowest(samples[options.warmup :])
     if rank == 0:
         print(

@@ -38,7 +38,7 @@ class _RankWriter:
         for position, step in enumerate(self._rank.steps):
             name = f"step {position if step.number is None else step.number}"
             yield self.slice(_STEPS, name, step.start.end_us, step.end.end_us, "step")
-        for name, start_us, end_us, thread, _, node in events.calls:
+        for name, start_us, end_us, thread, _, node, _ in events.calls:
             if not name.startswith(STEP_LABEL):
                 times = start_us + offset_us, end_us + offset_us
                 yield self.slice(f"thread {thread}", name, *times, "host", Place(node=node))

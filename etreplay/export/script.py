@@ -16,6 +16,7 @@ from etreplay.core.collectives import Agreement, Collective
 from etreplay.core.notice import Notice
 from etreplay.core.options import FIXED_ITERS, Options
 from etreplay.core.recorded import TensorRef
+from etreplay.core.text import steps_text
 from etreplay.core.version import VERSION
 from etreplay.export import harness
 from etreplay.export.copies import Copies, name_of_copy
@@ -85,6 +86,7 @@ class Script:
         settings = {name: getattr(options, name) for name in _SETTINGS} | {
             "iters": options.iters or FIXED_ITERS
         }
+        settings |= {"steps": graph.step_count} if graph.step_count > 1 else {}
         self._settings = self._settings or {"device": str(placement.target), **settings}
         left_out = Counter((skip.name, skip.reason) for skip in coverage(graph, program).skipped)
         notices = [
@@ -136,7 +138,7 @@ class _Rank:
     def source(self, name: str, graph: Graph, seed: int, changed_switches: dict[str, Any]) -> str:
         program, copies = self._program, self._copies
         inputs, step = self._inputs(seed), [text for text, _ in self._writer.function(program)]
-        step_text = "" if graph.step is None else f", step {graph.step}"
+        step_text = f", {steps_text(list(graph.chosen))}" if graph.chosen else ""
         lines = [comment(f"{graph.name}{step_text}: {len(graph.ops)} ops")]
         for op in graph.ops:
             if op.id in program.skipped:

@@ -38,13 +38,19 @@ def renewals(trace: Trace) -> list[tuple[int, int]]:
     )
 
 
+def is_what_was_timed(trace: Trace, graph: Graph) -> bool:
+    """Whether the graph holds all that a recording's times and memory are of."""
+    is_one_of_several = trace.recording and trace.recording.variation and graph.step_count < len(graph.steps)
+    return graph.subgraph is None and not is_one_of_several
+
+
 def link_allocations(trace: Trace, graph: Graph) -> StepMemory | None:
     """Sets each buffer's `allocation`, and the producer of those that Inductor allocated.
 
     None unless the recorder saw the very step that the graph holds.
     """
     recorded = trace.recording.memory if trace.recording else None
-    if not recorded or graph.left_out or graph.subgraph is not None or not graph.ops:
+    if not recorded or graph.left_out or not graph.ops or not is_what_was_timed(trace, graph):
         return None
     device = next((each for each in graph.devices if each not in ("cpu", "meta")), "cpu")
     if (memory := recorded.get(device)) is None:

@@ -44,12 +44,11 @@ def build_graph(trace: Trace, options: Options, opened: Iterable[int] = ()) -> G
     work = [node for node in top.work if node.id not in excluded]
 
     found = steps.find_steps(trace, top.labels, work)
-    step = steps.choose_step(trace, found, work, options.step)
-    spans = [steps.EVERYTHING if step is None else found[step]]
+    chosen = steps.choose_steps(trace, found, work, options.step)
+    spans = [found[number] for number in chosen] or [steps.EVERYTHING]
     if options.subgraph is not None:
-        spans = subgraph_spans(
-            trace, _within(top.labels, spans[0]), _within(work, spans[0]), options.subgraph
-        )
+        whole = steps.Span(spans[0].start, spans[-1].end)
+        spans = subgraph_spans(trace, _within(top.labels, whole), _within(work, whole), options.subgraph)
     hull = steps.Span(spans[0].start, spans[-1].end)
 
     selector = Selector(trace, options, opened)
@@ -72,7 +71,7 @@ def build_graph(trace: Trace, options: Options, opened: Iterable[int] = ()) -> G
         device=trace.baseline.device if trace.baseline else None,
         has_timeline=trace.baseline is not None and trace.baseline.has_timeline,
         steps=list(found),
-        step=step,
+        chosen={number: found[number].start for number in chosen},
         subgraph=options.subgraph,
         op_kinds=options.ops,
         spans=[span.label for span in spans if span.label],
@@ -103,7 +102,7 @@ def build_graph(trace: Trace, options: Options, opened: Iterable[int] = ()) -> G
     hidden = hidden_work(trace, graph)
     warnings += hidden + unused_rules(trace, bool(options.imports))
     if options.step is None:
-        warnings += steps.guessed_steps(found, step, work)
+        warnings += steps.guessed_steps(found, graph.step, work)
     return checked(
         replace(graph, warnings=warnings + _ran_as_children(selector), has_hidden_work=bool(hidden))
     )

@@ -123,7 +123,7 @@ def _bounds(trace: Trace, graph: Graph) -> Callable[[Node], bool] | None:
         if graph.subgraph is not None:
             return None
         later = (
-            node.id for node in trace.nodes if node.id > labels[0].id and node.name.startswith(STEP_LABEL)
+            node.id for node in trace.nodes if node.id > labels[-1].id and node.name.startswith(STEP_LABEL)
         )
         end = next(later, float("inf"))
         return lambda node: labels[0].id <= node.id < end

@@ -24,8 +24,9 @@ from etreplay.core.recorded import (
     describe_op,
     layout_text,
     leaves,
+    shapes_text,
 )
-from etreplay.core.text import printable
+from etreplay.core.text import printable, steps_text
 from etreplay.graph.triton.source import KernelSource
 from etreplay.operators import traits
 from etreplay.operators.resolve import Operator
@@ -200,12 +201,10 @@ class Op:
 
     @property
     def shapes(self) -> str:
-        texts = [repr(value) for value in self.reads[:8]]
+        texts = list(map(repr, self.reads))
         if traits.QUANTISED in self.name:
-            texts += [f"{each.dtype}{list(each.shape)}" for each in leaves(self.args, Packed)[:8]]
-        if len(self.reads) > 3 and len(set(texts)) == 1 and len(set(map(repr, self.reads))) == 1:
-            return f"{len(self.reads)} of {texts[0]}"
-        return ", ".join(texts) + (f" and {len(self.reads) - 8} more" if len(self.reads) > 8 else "")
+            texts += [f"{each.dtype}{list(each.shape)}" for each in leaves(self.args, Packed)]
+        return shapes_text(texts)
 
     def call(self) -> Call:
         return Call(self.operator.name, dict(zip(self.operator.names, self.args, strict=False)), self.results)
@@ -244,7 +243,7 @@ class StepMemory(NamedTuple):
 
 @dataclass(frozen=True)
 class Graph:
-    """The ops of one step of one rank. Each has its edges, in `after`."""
+    """The ops of one rank's step, or of several steps in a row. Each has its edges, in `after`."""
 
     name: str
     path: Path
@@ -254,7 +253,7 @@ class Graph:
     device: str | None  # The GPU that the original was profiled on.
     has_timeline: bool  # The ops' timings have true start times.
     steps: list[int]  # All that the trace has.
-    step: int | None  # None for the whole trace.
+    chosen: dict[int, float]  # The node id at which each of its steps begins. Empty for the whole trace.
     subgraph: str | None
     op_kinds: str  # all, compute or comms, as --ops chose.
     spans: list[Node]  # The labels that bound the selection, if any do.
@@ -270,6 +269,21 @@ class Graph:
     # If a module is the selection: each run of its outermost nodes that no other work interrupts.
     stretches: Sequence[Sequence[Node]] = ()
     early_streams: frozenset[int] = frozenset()  # They do not wait for the other streams' previous step.
+
+    @property
+    def step(self) -> int | None:
+        """The number of its first step."""
+        return next(iter(self.chosen), None)
+
+    @property
+    def step_count(self) -> int:
+        return len(self.chosen) or 1
+
+    def step_of(self, node: int) -> int | None:
+        """The number of the step that holds this node, if the graph has several."""
+        if len(self.chosen) < 2:
+            return None
+        return next((number for number, start in reversed(self.chosen.items()) if start <= node), self.step)
 
     @cached_property
     def devices(self) -> list[str]:
@@ -294,8 +308,7 @@ class Graph:
                 return names.get(item) or f"{names.setdefault(item, f'%{len(names) + 1}')}: {item!r}"
             return f"[{listed(item)}]" if type(item) is list else repr(item)
 
-        step = "all steps" if self.step is None else f"step {self.step}"
-        lines = [f"graph {self.name}, rank {self.rank}, {step}"]
+        lines = [f"graph {self.name}, rank {self.rank}, {steps_text(list(self.chosen)) or 'all steps'}"]
         for op in self.ops:
             line = f"  {op.id} {op.name}({listed(op.args)})"
             if op.results:

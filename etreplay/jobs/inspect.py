@@ -110,6 +110,7 @@ def _described(rank: int, trace: Trace, graph: Graph) -> RankInspection:
         collectives=collectives.total(),
         steps=graph.steps,
         step=graph.step,
+        chosen=list(graph.chosen) if graph.step_count > 1 else [],
         devices=graph.devices or ([trace.accelerator] if trace.accelerator else []),
         op_mix=dict(Counter(op.name for op in graph.ops).most_common()),
         collective_mix=dict(collectives.most_common()),

@@ -30,8 +30,9 @@ from etreplay.runtime.machine import check_device
 from etreplay.runtime.plugins import set_up_process
 from etreplay.runtime.runner import check_mode
 from etreplay.trace.job import Job, open_job
+from etreplay.trace.loop import default_steps
 from etreplay.trace.model import Trace
-from etreplay.trace.steps import labelled_steps, usual_step
+from etreplay.trace.steps import labelled_steps
 
 _rounds = count()
 
@@ -96,17 +97,25 @@ def _run_steps_as_asked(parent: Parent, timer: StepTimer) -> None:
     parent.send(timer.estimated_peak_bytes())
     runs = {"warm-up": timer.warm_up, "timed": timer.time, "whole": timer.time_whole}
     while (steps := parent.receive()) is not None:
-        parent.send(timer.turn() if steps.kind == "turn" else runs[steps.kind](steps.number))
+        if steps.kind == "turn":
+            parent.send(timer.turn())
+        else:
+            times_ms = runs[steps.kind](steps.number)
+            parent.send(times_ms and [ms / timer.graph.step_count for ms in times_ms])
 
 
 def _on_one_step(job: Job, options: Options, env: RankEnv, ranks: Ranks) -> tuple[Job, Options]:
     trace = job.read(env.rank)
     sizes = labelled_steps(trace)
-    own = trace.job_step if trace.job_step in sizes else usual_step(sizes, trace) if sizes else None
-    step = ranks.leading_step(own)
-    if step in (own, None) or not (step in sizes or job.has_other_steps):
+    own = default_steps(trace, sizes)
+    steps = ranks.leading_steps(own)
+    if steps in (own, []) or not (sizes.keys() >= set(steps) or job.has_other_steps):
         return job, options
-    return job.with_step(step), replace(options, step=step)
+    if len(steps) > 1:
+        job = job.with_step(steps[0])
+        job.read(env.rank).job_steps = job.steps = steps
+        return job, options
+    return job.with_step(steps[0]), replace(options, step=steps[0])
 
 
 def _set_up(options: Options) -> None:

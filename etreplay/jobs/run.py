@@ -23,7 +23,7 @@ from etreplay.jobs.replay import check_job, communicates_alone, replay_here
 from etreplay.jobs.worker import ReplayWorker
 from etreplay.measure.turns import time_in_turns
 from etreplay.pipeline import host_work_alone
-from etreplay.results.model import Result, describe_row, lost_ops
+from etreplay.results.model import Result, describe_row, lost_ops, step_count
 from etreplay.runtime.machine import may_use_gpu
 from etreplay.runtime.plugins import has_local_definitions
 from etreplay.timeline.network import NetworkTimes
@@ -94,8 +94,19 @@ def _finished(result: Result) -> Result:
     result.step.interval_ms = interval_ms(result.step)
     if result.whole_step:
         result.whole_step.interval_ms = interval_ms(result.whole_step)
+        _fit_parts(result, result.whole_step.median_ms)
     result.warnings = list(dict.fromkeys([*result.warnings, *timing_warnings(result)]))
     return result
+
+
+def _fit_parts(result: Result, step_ms: float) -> None:
+    """They were timed in a few steps of their own, which give only their proportions."""
+    if total_ms := sum((kind.replay_ms or 0.0) * len(kind.steps) for kind in result.kinds):
+        for kind in result.kinds:
+            kind.replay_ms = (kind.replay_ms or 0.0) * step_ms * step_count(result) / total_ms
+    if (tokens := result.generation) and tokens.first_ms and tokens.next_ms:
+        scale = step_ms / (tokens.first_ms + tokens.next_ms * (tokens.tokens - 1))
+        tokens.first_ms, tokens.next_ms = tokens.first_ms * scale, tokens.next_ms * scale
 
 
 def _seems_whole(job: Job, options: Options) -> bool:

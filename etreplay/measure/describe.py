@@ -8,6 +8,7 @@ import torch
 from etreplay.core.notice import Notice
 from etreplay.core.options import Options
 from etreplay.core.recorded import CallSite, Group, with_ancestors
+from etreplay.core.variation import Variation
 from etreplay.graph.collectives.schedule import sides
 from etreplay.graph.model import Graph, Op, total_bytes
 from etreplay.graph.original_costs import kernel_rows
@@ -39,6 +40,7 @@ from etreplay.results.model import (
 )
 from etreplay.runtime.machine import environment
 from etreplay.runtime.runner import dry_plan
+from etreplay.trace.loop import variation_of
 from etreplay.trace.model import Trace
 
 
@@ -69,6 +71,8 @@ def describe(trace: Trace, trial: Trial, options: Options, peers: Peers) -> Resu
             row.status = "substituted"
     _add_memory_estimate(result, trial)
     result.ops += missing_rows(graph)
+    for row in result.ops if graph.step_count > 1 else ():
+        row.step = graph.step_of(row.node)
     result.warnings += [*trace.warnings, *graph.warnings, *program.warnings, *peers.notices(graph)]
     result.warnings += setting_notices(trace, options, program.placement)
     if (differing := trial.fixes.mismatches) and not options.verify:
@@ -139,7 +143,8 @@ def trace_info(trace: Trace, graph: Graph) -> TraceInfo:
     info = TraceInfo(trace.name, trace.digest, trace.world_size, graph.step, graph.inferred_dataflow)
     info.salvaged, info.shared = not trace.knows.all_calls, not trace.knows.names
     info.resized_to = trace.resized.size if trace.resized else None
-    info.fake_ranks = trace.has_fake_ranks
+    info.fake_ranks, info.steps = trace.has_fake_ranks, list(graph.chosen) if graph.step_count > 1 else []
+    info.varies = variation_of(trace) == Variation(period=None)
     return info
 
 

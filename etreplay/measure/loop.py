@@ -9,7 +9,7 @@ from statistics import fmean, median
 
 import torch
 
-from etreplay.core.clock import StepClock, times_ms
+from etreplay.core.clock import Mark, StepClock, times_ms
 from etreplay.core.collector import collector_paused
 from etreplay.core.gpu_state import GpuGauge
 from etreplay.core.host import page_faults
@@ -17,7 +17,9 @@ from etreplay.core.progress import progress
 from etreplay.core.recorded import rounded_up
 from etreplay.core.yardstick import Settled, Settling
 from etreplay.measure.peers import Peers
+from etreplay.program.codegen import generate
 from etreplay.program.model import Program
+from etreplay.program.passes.marks import with_marks
 from etreplay.program.passes.streams import unjoined_streams
 from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.timing import synchronize
@@ -26,7 +28,7 @@ Step = Callable[[], object]
 Around = Callable[[], AbstractContextManager[None]]
 
 _STEPS_PER_RUN = 10  # Made-up weights drift, so they are restored after so many updates.
-_RESTORE_SAMPLES = 5
+_RESTORE_SAMPLES, _LAP_ROUNDS = 5, 3
 
 
 class Loop:
@@ -67,6 +69,19 @@ class Loop:
                 self._run([step] * self.steps_per_run, around)
         return settling.result()
 
+    def laps_ms(self, program: Program, starts: Sequence[int], lead_in: int) -> list[float] | None:
+        """The times of a step's parts, each but the first of which begins at one of these ops."""
+        clock, marks = self._clock(), list[Mark]()
+        marked = with_marks(program, starts, lambda: marks.append(clock.mark()))
+        if self._peers.combine([marked is None], "max")[0] or marked is None:
+            return None
+        step, rounds = partial(generate(marked).function, self._inputs.tensors), []
+        with collector_paused():
+            for _ in range(_LAP_ROUNDS):
+                self._run([step] * (1 + lead_in * bool(self._runs_ahead)))
+                rounds.append(times_ms(list(pairwise(marks[-len(starts) - 2 :]))))
+        return list(map(median, zip(*rounds, strict=True)))
+
     def restore_ms(self) -> float | None:
         """What a step in a run spends on keeping its inputs valid. None if they stay so by themselves."""
         if not (self._runs_ahead and self._inputs.change_in_a_run):
@@ -84,7 +99,7 @@ class Loop:
         return periods_ms
 
     def _periods_ms(self, steps: list[Step], around: Around = nullcontext) -> list[float]:
-        clock = StepClock([*map(torch.cuda.current_stream, self._gpus), *unjoined_streams(self._program)])
+        clock = self._clock()
         synchronize(self._gpus)
         marks = [clock.mark()]
         for step in steps:
@@ -97,6 +112,9 @@ class Loop:
             self.gauge.read()
         synchronize(self._gpus)
         return times_ms(list(pairwise(marks)))
+
+    def _clock(self) -> StepClock:
+        return StepClock([*map(torch.cuda.current_stream, self._gpus), *unjoined_streams(self._program)])
 
     def _rehearse(self, steps: list[Step]) -> None:
         """A NaN can end a CUDA context, as in sampling. So a run is first made with checks between steps."""

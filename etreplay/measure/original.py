@@ -2,16 +2,15 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from statistics import median
 
 from etreplay.core.options import Options
+from etreplay.graph.allocations import is_what_was_timed
 from etreplay.graph.model import Graph
 from etreplay.graph.original_costs import memory_bound_names, step_intervals
 from etreplay.results.model import Original, Result
 from etreplay.timeline.explain import ChosenStep, explain
 from etreplay.timeline.model import RankProfile
 from etreplay.timeline.profiles import rank_profile
-from etreplay.timeline.steps import chosen_step
 from etreplay.trace.model import Trace
 
 
@@ -26,20 +25,22 @@ def original(trace: Trace, graph: Graph) -> Original:
         found.linked = len(timings) / len(graph.ops) if graph.ops else None
         found.device, found.steps = trace.baseline.device, trace.baseline.steps
         if trace.baseline.has_timeline and (intervals := step_intervals(trace, graph)):
-            found.step_ms = found.profiled_step_ms = sum(end - start for start, end in intervals) / 1e3
+            found.step_ms = found.profiled_step_ms = (
+                sum(end - start for start, end in intervals) / 1e3 / graph.step_count
+            )
     found.mode = trace.timed_mode if graph.subgraph is None else None
     if trace.recording:
         saved = trace.recording.environment
         found.device = saved["device"] if isinstance(saved.get("device"), str) else found.device
         found.threads = saved["threads"] if type(saved.get("threads")) is int else None
         found.gpu_state = trace.recording.gpu_state
-        if trace.recording.step_ms and graph.subgraph is None:
-            found.step_ms, found.steps = median(trace.recording.step_ms), len(trace.recording.step_ms)
+        if (typical_ms := trace.recording.typical_ms) and is_what_was_timed(trace, graph):
+            found.step_ms, found.steps = typical_ms, len(trace.recording.step_ms)
             if (cycle := trace.recording.cycle) and trace.share_like_traced == 1:
                 found.step_ms, found.cycle_steps = found.step_ms + cycle.extra_ms, cycle.steps
             elif cycle and trace.share_like_traced < 0.5:
                 found.step_ms += cycle.steps * cycle.extra_ms
-            found.samples_ms = list(trace.recording.step_ms)
+            found.samples_ms = trace.recording.samples_ms
             found.waited = trace.recording.waited
             found.source, found.page_faults = "unprofiled", trace.recording.page_faults
     return found
@@ -54,10 +55,13 @@ def profile_of(trace: Trace, graph: Graph, options: Options, rank: int | None = 
     starts_us = sorted(each.start_us for each in timings[: len(graph.ops) or None] if each)
     if graph.subgraph is None and (graph.step is not None or len(graph.steps) < 2):
         profile.chosen_us = starts_us[0] if starts_us else profile.events.steps[0].start_us
-        step = chosen_step(profile)
-        if step is None or (starts_us and starts_us[-1] > profile.events.steps[step].end_us):
+        step, profile.chosen_count = profile.chosen_step, graph.step_count
+        is_longer = step is not None and starts_us and starts_us[-1] > profile.events.steps[step].end_us
+        if step is None or (is_longer and graph.step_count == 1):
             profile.chosen_us = None
-        profile.only_chosen = isinstance(options.step, int) and trace.recording is None
+        profile.only_chosen = isinstance(options.step, int) and not (
+            trace.recording and is_what_was_timed(trace, graph)
+        )
     return profile
 
 

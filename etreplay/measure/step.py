@@ -21,6 +21,7 @@ from etreplay.measure.held.rows import add_held
 from etreplay.measure.host_time.original import gap_notices
 from etreplay.measure.host_time.whole_step import WholeStepTimer, why_no_whole_step
 from etreplay.measure.host_time.work import StepsWork, measure_host_work
+from etreplay.measure.laps import add_steps, lap_starts, per_step
 from etreplay.measure.loop import Loop
 from etreplay.measure.peers import Peers
 from etreplay.measure.profile import write_profile
@@ -176,6 +177,10 @@ def with_measurements(result: Result, timer: StepTimer) -> Result:
         if options.mode == "eager":
             _add_host_times(result, graph, timer)
         peers.time_collectives(result, runner)
+        starts = lap_starts(graph)
+        # The ranks of a pipeline need not all have the same parts.
+        has_laps = timer.whole and peers.combine([bool(starts)], "min")[0]
+        add_steps(result, trace, graph, timer.whole.laps_ms(starts) if timer.whole and has_laps else None)
         whole = _add_whole_step(result, timer)
         # Whatever profiles comes last: CUPTI stays attached, and would slow what is timed after it.
         if options.profile:
@@ -190,6 +195,7 @@ def with_measurements(result: Result, timer: StepTimer) -> Result:
             # A graph launches the kernels that eager mode does. A fused kernel belongs to no one op.
             if runner.lowered.on_gpu and not options.compiles:
                 _add_kernel_times(result, graph, runner, verifier)
+    per_step(result, graph.step_count)
     result.plan = runner.plan
     result.warnings += runner.warnings
     for what in left_eager(runner.plan):

@@ -5,6 +5,7 @@ It needs no torch. What torch does know of an op is in `resolve.Operator`.
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 # The starts of names.
@@ -341,6 +342,16 @@ _UPDATE_RUNNING_STATISTICS = aten(
 HAS_HIDDEN_WRITES = _UPDATE_RUNNING_STATISTICS | aten("fused_moving_avg_obs_fake_quant")
 
 
+_BACKENDS = re.compile(r"^_*((cudnn|miopen|mkldnn|native|fused|foreach|unsafe)_)*|_+$")
+_FAMILIES = {
+    "attention": re.compile("attention|attn|fmha|(^|_)mha"),
+    "convolution": re.compile(r"convolution|conv(_transpose)?\dd"),
+    "matrix product": re.compile(r"(^|_)((add|b|badd)?mm|matmul|linear)(_|$)|gemm"),
+    "recurrent": re.compile("rnn|lstm|gru"),
+    **{f"{kind} norm": re.compile(f"{kind}_?norm") for kind in ("batch", "layer", "group", "rms")},
+}
+
+
 def hidden_writes(name: str, arguments: Mapping[str, Any]) -> tuple[str, ...]:
     """The arguments that an op in HAS_HIDDEN_WRITES changes, although its schema does not say so."""
     if name not in _UPDATE_RUNNING_STATISTICS:
@@ -352,6 +363,13 @@ def hidden_writes(name: str, arguments: Mapping[str, Any]) -> tuple[str, ...]:
 def base_name(name: str) -> str:
     """What `aten::_foreach_add_`, `aten::add_` and `aten::add` have in common."""
     return name.removeprefix("aten::").removeprefix("_foreach_").removesuffix("_")
+
+
+@lru_cache(maxsize=4096)
+def family(name: str) -> str:
+    """One word for the ops that do the same job for other vendors, backends or releases of torch."""
+    own = name.rpartition("::")[2].lower()
+    return next((word for word, names in _FAMILIES.items() if names.search(own)), _BACKENDS.sub("", own))
 
 
 def is_custom(operator: str) -> bool:

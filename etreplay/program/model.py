@@ -16,6 +16,8 @@ from etreplay.program.instructions import CALL, ISSUE, Block, Instruction, OpInf
 from etreplay.program.placement import Placement
 from etreplay.results.model import Break, Plan
 
+AFTER_A_WAIT = "the original's host waited for the GPU before it"
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Program(Block):
@@ -37,6 +39,7 @@ class Program(Block):
     left_eager: frozenset[int] = frozenset()  # Ops that the original did not compile, so that no mode should.
     compiles_jointly: bool = False  # The original's compiler chose what to save for backward, so ours should.
     host_waits: Sequence[int] = ()  # The ops before which the original's host waited for its GPU, in order.
+    step_starts: Sequence[int] = ()  # If it is of several steps, the ids at which the later ones begin.
     has_recorded_graphs: bool = False  # Its graphs are to be the original's, each launched where that was.
     holds: Holds = field(default_factory=Holds)  # Only a whole step has any.
     plan: Plan = field(default_factory=lambda: Plan())  # What the passes have done so far.
@@ -50,9 +53,12 @@ class Program(Block):
     def on_gpu(self) -> bool:
         return self.placement.target.type == "cuda"
 
-    def waits_between(self, earlier: Instruction, later: Instruction) -> bool:
-        """No region or graph may hold both, or the wait and the host's work after it would be lost."""
-        return bisect(self.host_waits, earlier.op.id) < bisect(self.host_waits, later.op.id)
+    def break_between(self, earlier: Instruction, later: Instruction) -> str | None:
+        """Why no region or graph may hold both. A wait, and the host's work after it, would be lost."""
+        for places, why in ((self.step_starts, "another step begins here"), (self.host_waits, AFTER_A_WAIT)):
+            if bisect(places, earlier.op.id) < bisect(places, later.op.id):
+                return why
+        return None
 
     def describe(self, op: OpInfo) -> str:
         return f"{op} of {self.path}"

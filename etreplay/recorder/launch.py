@@ -35,9 +35,9 @@ def record_command(
     prepare(folder)
     with tempfile.TemporaryDirectory(prefix="etreplay-record-") as status_folder:
         session = replace(asked, folder=str(folder.absolute()), status_folder=status_folder)
-        process = _start(command, session)
+        process, announcer = _start(command, session), _Announcer(on_recorded)
         with _signals_passed_to(process):
-            code = _watch(process, session, on_recorded)
+            code = _watch(process, session, announcer)
         ranks = session.statuses()
         events = [session.has_happened(each) for each in ("optimizer-made", "name-found", "name-unfit")]
     if _is_short(ranks) and code != 0:
@@ -46,23 +46,31 @@ def record_command(
         if _all_done(ranks) and code == 0:  # Ranks on other machines may never show their files here.
             publish(folder, status.rank, status.world_size)
         discard_draft(folder, status.rank, finished_too=not _all_done(ranks))
-    if _all_done(ranks) and _is_short(ranks):
-        on_recorded(ranks)
+    if _all_done(ranks):
+        announcer.announce(ranks)
     return Outcome(code, ranks, *events)
 
 
-def _watch(
-    process: subprocess.Popen[bytes], session: Session, on_recorded: Callable[[list[Status]], None]
-) -> int:
-    announced = None
+class _Announcer:
+    """Once for each recording. A script is recorded again if it makes an optimizer, or its steps differ."""
+
+    def __init__(self, on_recorded: Callable[[list[Status]], None]) -> None:
+        self._on_recorded, self._latest = on_recorded, object()
+
+    def announce(self, ranks: list[Status]) -> None:
+        recording = ranks[0].modules, ranks[0].saved and ranks[0].saved.traced
+        if recording != self._latest:
+            self._latest = recording
+            self._on_recorded(ranks)
+
+
+def _watch(process: subprocess.Popen[bytes], session: Session, announcer: _Announcer) -> int:
     while True:
         with suppress(subprocess.TimeoutExpired):
             process.wait(_POLL_SECONDS)
         ranks = session.statuses()
-        # A script that runs its model before it makes an optimizer is recorded twice.
-        if _all_done(ranks) and not _is_short(ranks) and announced != ranks[0].modules:
-            announced = ranks[0].modules
-            on_recorded(ranks)
+        if ranks and all(each.saved and each.saved.is_final for each in ranks) and not _is_short(ranks):
+            announcer.announce(ranks)
         if process.returncode is not None:
             return process.returncode
         if ranks and all(status.stopping for status in ranks):

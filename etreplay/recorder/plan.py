@@ -25,21 +25,31 @@ class Plan:
     save_data: bool = False
     uncompiled: bool = False
     stops: bool = False  # The script is to end as soon as the recording is over.
+    steps: int | None = None  # So many are traced. By default one, or more if they differ.
 
     def __post_init__(self) -> None:
-        for name, least in (("warmup", 0), ("iters", 1), ("profiled", 1)):
+        for name, least in (("warmup", 0), ("iters", 1), ("profiled", 1), ("steps", 1)):
             value = getattr(self, name)
+            if value is None and name == "steps":
+                continue
             if not isinstance(value, int) or value < least:
                 raise InputError(f"{name} is {value!r}, but must be a whole number, {least} or more.")
 
     @property
-    def steps(self) -> int:
-        return self.warmup + self.iters + self.profiled + 2
+    def counts(self) -> tuple[int, int, int]:
+        """Of the timed, the profiled and the traced steps."""
+        traced = self.steps or 1
+        return max(self.iters, traced), max(self.profiled, traced), traced
+
+    @property
+    def length(self) -> int:
+        return self.warmup + sum(self.counts) + 1
 
     def describe(self) -> str:
+        timed, profiled, traced = self.counts
         return (
-            f"{self.steps} steps ({self.warmup} of warm-up, {self.iters} timed, {self.profiled} profiled, "
-            "1 at rest and 1 traced)"
+            f"{self.length} steps ({self.warmup} of warm-up, {timed} timed, {profiled} profiled, "
+            f"1 at rest and {traced} traced)"
         )
 
 
@@ -53,6 +63,10 @@ class Saved(NamedTuple):
     has_ops: bool
     copied: list[str]  # The names of the Triton functions whose source it holds, other than Inductor's.
     why_unsigned: str | None
+    traced: int  # Steps.
+    differ: bool  # The program's steps do.
+    period: int | None  # They repeat after so many.
+    is_final: bool  # If not, the recorder is making a better one.
 
 
 @dataclass

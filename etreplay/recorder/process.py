@@ -51,5 +51,9 @@ def _backend(group: Any) -> str:
     return dist.get_backend_config(group) if name == "undefined" else name
 
 
+def has_other_ranks() -> bool:
+    return is_distributed() and dist.get_world_size() > 1 and "fake" not in str(dist.get_backend())
+
+
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()

@@ -23,6 +23,7 @@ def record(
     profiled: int = Plan.profiled,
     save_data: bool = False,
     uncompiled: bool = False,
+    steps: int | None = None,
 ) -> Recorder:
     """Record the steps of a `with` block into `folder`, replacing any recording there.
 
@@ -32,10 +33,11 @@ def record(
                 recorder.step()
 
     After `warmup` steps, `iters` are timed, `profiled` run under Kineto, one rests and one is traced.
+    If the steps differ, more are traced. `steps` sets how many.
     `save_data` also keeps the contents of the traced step's integer and boolean tensors.
     `uncompiled` turns torch.compile off after the timed steps, so that the trace has every op.
     """
-    return Recorder(Path(folder), Plan(warmup, iters, profiled, save_data, uncompiled))
+    return Recorder(Path(folder), Plan(warmup, iters, profiled, save_data, uncompiled, steps=steps))
 
 
 class Recorder:
@@ -59,7 +61,7 @@ class Recorder:
             with script_clock:
                 stepper.end()
                 stepper.begin()
-            self.done = stepper.saved is not None
+            self.done = stepper.saved is not None and stepper.saved.is_final
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -71,6 +73,7 @@ class Recorder:
                 stepper.fail()
         finally:
             stepper.close()
+        self.done = stepper.saved is not None
         if kind is None and not self.done:
             raise InputError(self._too_few_steps_message(stepper))
 

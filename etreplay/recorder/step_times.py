@@ -1,10 +1,10 @@
 """The times of the program's unprofiled steps, and the cycle in them if every few steps take longer."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import groupby, pairwise, takewhile
-from statistics import fmean
+from itertools import groupby, pairwise, product, takewhile
+from statistics import fmean, median_low
 from typing import NamedTuple
 
 import torch
@@ -12,10 +12,12 @@ import torch
 from etreplay.core.clock import Mark, StepClock, times_ms
 from etreplay.core.gpu_state import GpuGauge, GpuState, typical_state
 from etreplay.core.host import page_faults
+from etreplay.core.variation import MOST_STEPS
 from etreplay.torch_private.recording import gpus_in_use
 
 _STEADY = 1.03  # Steps within this ratio are alike. With more noise than that, it could pass for a cycle.
 _ALIKE = 2.0  # The most by which the delays of one cycle differ.
+_SLOW, _SLOW_MS = 1.5, 0.5  # A step that stands out is so many times as long, and this much more.
 
 
 class Cycle(NamedTuple):
@@ -74,11 +76,15 @@ class StepTimes:
         self._gauge.read()
         return typical_state(self._gauge.readings[-1:])
 
-    def latest(self, count: int) -> tuple[dict[int, float], int | None]:
+    def all_ms(self) -> dict[int, float]:
+        return self.latest(len(self))[0]
+
+    def latest(self, count: int, are_alike: bool = True) -> tuple[dict[int, float], int | None]:
         """Milliseconds by the step's number, and their typical page faults. It waits for the GPU."""
         steps = self._steps[-count:] if count else []
         times = times_ms([each.span for each in steps])
-        faults = typical_faults([each.page_faults for each in steps]) if steps else None
+        counts = [each.page_faults for each in steps]
+        faults = (typical_faults(counts) if are_alike else round(fmean(counts))) if steps else None
         return {each.number: round(ms, 4) for each, ms in zip(steps, times, strict=True)}, faults
 
     def cycle_so_far(self) -> Cycle | None:
@@ -91,6 +97,30 @@ class StepTimes:
 def typical_faults(counts: list[int]) -> int:
     """A heap may be given back in only some steps, so it is a mean. One step may have done one-off work."""
     return round(fmean(sorted(counts)[1:-1] or [min(counts)]))
+
+
+def in_rounds(times_ms: Mapping[int, float], first: int, period: int) -> list[float]:
+    """Whole rounds of a cycle, each starting at the place of step `first`."""
+    places = [
+        [ms for number, ms in times_ms.items() if (number - first) % period == at] for at in range(period)
+    ]
+    return [ms for round_ms in zip(*places, strict=False) for ms in round_ms]
+
+
+def slow_steps(times_ms: Mapping[int, float]) -> set[int]:
+    """By number, those that stand out from the steps around them. A machine's speed changes more slowly."""
+    around = {n: [times_ms[n + by] for by in (-2, -1, 1, 2) if n + by in times_ms] for n in times_ms}
+    return {n for n, own in around.items() if own and times_ms[n] > _SLOW * median_low(own) + _SLOW_MS}
+
+
+def slow_period(times_ms: Mapping[int, float], least_rounds: int) -> int:
+    """After how many steps a slow one has come each time, or 0. One more slow step may be noise."""
+    slow = slow_steps(times_ms)
+    for period, one in product(range(2, MOST_STEPS + 1), sorted(slow)[:2]):
+        due = {number for number in times_ms if (number - one) % period == 0}
+        if len(due) >= least_rounds and due <= slow and len(slow - due) <= len(due) // 3:
+            return period
+    return 0
 
 
 def is_steady(times_ms: Sequence[float]) -> bool:

@@ -10,10 +10,11 @@ from pathlib import Path
 
 from etreplay.core.errors import InputError
 from etreplay.recorder.folder import prepare
+from etreplay.recorder.measured_steps import Step
 from etreplay.recorder.observe import captures
 from etreplay.recorder.observe.preparation import watching_preparation
 from etreplay.recorder.observe.traced_step import StepDropped, StepFailed
-from etreplay.recorder.phases import Phases, Step
+from etreplay.recorder.phases import Phases
 from etreplay.recorder.plan import Plan, Saved
 from etreplay.torch_private.profiler import is_profiling
 from etreplay.torch_private.recording import watching_profilers

@@ -22,9 +22,10 @@ def calls_document(results: Sequence[Result]) -> Document:
     # A call that could not be timed here may still have been the original's costliest.
     shown = (_rows(first) if _by_original(first) else timed)[: top or _DEFAULT_ROWS]
     distinct = first.plan.get("distinct_calls", len(first.ops))
+    steps = f" {len(first.trace.steps)} steps" if first.trace.steps else ""
     headline = (
         f"{first.trace.name}: {units.counted(distinct, 'distinct call')}, "
-        f"{units.step_time(first.step.median_ms)} in all (count times cost)"
+        f"{units.step_time(first.step.median_ms)} in all{steps} (count times cost)"
     )
     facts = [
         ("Coverage", f"{coverage.replayed:,} of {units.counted(coverage.ops, 'op')} timed"),

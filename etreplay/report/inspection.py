@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from etreplay.core.recorded import describe_site
+from etreplay.core.text import steps_text
 from etreplay.report.document import Document, Listing, Section, Table, Tone, clipped, first_lines, part_note
 from etreplay.report.explanation import (
     activity_facts,
@@ -158,7 +159,9 @@ def _steps(rank: RankInspection) -> str:
         return "none marked"
     numbers = ", ".join(first_lines([str(step) for step in rank.steps], 10))
     text = f"{len(rank.steps):,}, numbered {numbers}"
-    if len(rank.steps) > 1 and rank.step is not None:
+    if rank.chosen:
+        text += f"; they differ, so {steps_text(rank.chosen)} are chosen, and the counts are of all those"
+    elif len(rank.steps) > 1 and rank.step is not None:
         text += f"; step {rank.step} is chosen, and --step picks another"
     return text
 

@@ -65,7 +65,8 @@ def rate(per_second: float | None, unit: str) -> str:
     return f"{figure(per_second / scale)} {prefix}{unit}/s"
 
 
-def flop_count(count: int) -> str:
+def flop_count(count: float) -> str:
+    count = round(count)
     power = min((len(str(abs(count))) - 1) // 3, 5)
     return f"{figure(count / 1000**power)} {'kMGTP'[power - 1]}FLOP" if power else f"{count} FLOP"
 

@@ -121,6 +121,8 @@ def _migrate(result: Result, data: dict[str, Any]) -> None:
         result.trace.shared = "shared_copy" in codes
         result.coverage.partial |= "partial_selection" in codes
         result.coverage.hidden_work |= "hidden_work" in codes
+    if "varies" not in data["trace"]:
+        result.trace.varies = "shapes_vary" in codes
     for op, saved in zip(result.ops, data.get("ops", ()), strict=True):
         if "unknown_cost" not in saved:  # Only products' FLOPs were counted.
             op.unknown_cost = op.kind == "compute" and bool(op.bytes) and op.flops is None
@@ -146,8 +148,7 @@ def _check_format(data: Any, source: str) -> None:
 def _not_a_result(data: Any, source: str) -> str:
     keys = data if isinstance(data, dict) else {}
     what = next((f" but {name}" for key, name in _OTHER_KINDS.items() if key in keys), "")
-    hint = "`etreplay ab` compares two traces directly. " if "nodes" in keys or "traceEvents" in keys else ""
-    return f"{source} is not an etreplay result{what}. {hint}{_MAKE_ONE}"
+    return f"{source} is not an etreplay result{what}. {_MAKE_ONE}"
 
 
 def _check_values(result: Result) -> None:

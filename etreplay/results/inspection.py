@@ -46,6 +46,7 @@ class RankInspection:
     collectives: int = 0
     steps: list[int] = field(default_factory=list)
     step: int | None = None  # The one that a replay would run.
+    chosen: list[int] = field(default_factory=list)  # If it would run several, which the counts are then of.
     devices: list[str] = field(default_factory=list)
     op_mix: dict[str, int] = field(default_factory=dict)  # Calls by operator.
     collective_mix: dict[str, int] = field(default_factory=dict)

@@ -108,6 +108,8 @@ class TraceInfo:
     shared: bool = False  # It is a copy that `etreplay share` made.
     resized_to: int | None = None  # The size, if `etreplay resize` made it.
     fake_ranks: bool = False  # It was recorded under the fake process group, so its own time is no job's.
+    steps: list[int] = field(default_factory=list)  # If several ran in a row. Step times are then their mean.
+    varies: bool = False  # The original's steps differ, and those that ran are only a sample.
 
 
 @dataclass
@@ -245,7 +247,7 @@ class Original:
     linked: float | None = None  # The share of the ops that were found in the profile.
     op_source: str | None = None  # The same as `source`, for the times of single ops.
     profiled_step_ms: float | None = None  # The step's time in that profile.
-    steps: int | None = None  # How many steps `step_ms` is the median of.
+    steps: int | None = None  # How many steps `step_ms` is the median of, or the mean if they differ.
     device: str | None = None
     threads: int | None = None
     page_faults: int | None = None  # In one unprofiled step.
@@ -294,6 +296,7 @@ class OpRow:
     unknown_cost: bool | None = None  # `flops` and `bytes` may miss most of its work.
     critical: bool | None = None  # It lay on the original's critical path.
     held_us: float | None = None  # It was skipped, and the whole step kept its stream busy for this long.
+    step: int | None = None  # Its number, if several steps ran.
 
 
 @dataclass
@@ -384,6 +387,29 @@ class Verification:
 
 
 @dataclass
+class StepKind:
+    """Those of several steps that ran the same ops on the same shapes. The figures are for one."""
+
+    steps: list[int]
+    ops: int
+    flops: int
+    replay_ms: float | None = None
+    original_ms: float | None = None
+    peak_bytes: int | None = None  # The most that is alive as one of its ops ends.
+
+
+@dataclass
+class Generation:
+    """A step that generates tokens, in its two parts."""
+
+    tokens: float  # Calls of the model in a step.
+    first_ms: float | None = None  # The time to the first token, which is the prefill.
+    next_ms: float | None = None  # The mean time for each further one.
+    original_first_ms: float | None = None  # The original's step, divided as its profile shows.
+    original_next_ms: float | None = None
+
+
+@dataclass
 class Result:
     """Everything that one replay measured. Of a job, it has the slowest rank's time and the largest peak."""
 
@@ -404,6 +430,20 @@ class Result:
     modules: list[ModuleRow] = field(default_factory=list)  # Each after its parent.
     timeline: Explanation | None = None  # Where the original's step went.
     gpu_state: GpuState | None = None  # What NVML said of the GPU while the steps were timed.
+    kinds: list[StepKind] = field(default_factory=list)  # If several steps ran, those of the first rank.
+    generation: Generation | None = None
+
+
+def step_count(result: Result) -> int:
+    """The rows of `ops` and `collectives` are those of so many steps."""
+    return len(result.trace.steps) or 1
+
+
+def copies(result: Result) -> int:
+    """A sum over the rows of `ops`, divided by this, is that of one step of one rank."""
+    return max(
+        len({op.rank for op in result.ops} | {row.rank for row in result.collectives}), 1
+    ) * step_count(result)
 
 
 def is_operator_benchmark(result: Result) -> bool:

@@ -10,7 +10,6 @@ from etreplay.core.recorded import LATENCY_US, describe_site
 from etreplay.results.explanation import Activity, Bound, PathParts
 from etreplay.timeline.model import Kind, Rank, Span, Step, Timeline
 from etreplay.timeline.schedule import Piece, critical_path
-from etreplay.timeline.steps import find_loop
 
 # The part of a step that each kind of span counts for. Where a GPU has several at once, the first counts.
 PARTS: dict[Kind, str] = {
@@ -37,12 +36,8 @@ class Account:
     """One rank's steps, each divided into parts."""
 
     def __init__(self, timeline: Timeline, rank: Rank) -> None:
-        self.timeline, self.rank, self.profile, self.loop = (
-            timeline,
-            rank,
-            rank.profile,
-            find_loop(rank.profile),
-        )
+        self.timeline, self.rank, self.profile = timeline, rank, rank.profile
+        self.loop = rank.profile.find_loop()
         self.periods_us = [step.period_us for step in rank.steps]
         self.typical = [(rank.steps[at], weight) for at, weight in self.loop.typical(self.periods_us)]
         self._on_gpu = [span for span in rank.spans if span.lane[:1] == "s" and span.kind in _ON_GPU]
@@ -110,7 +105,7 @@ class Account:
                 _ms(parts["waiting"]),
             )
         found.overlapped_ms = _ms(self._overlapped_us())
-        if len(self.loop.places) > 1:
+        if self.loop.variation and self.loop.variation.period:
             found.cycle_steps, found.cycle_updates = (
                 len(self.loop.places),
                 sum(bool(each.updates) for each in self.loop.contents),

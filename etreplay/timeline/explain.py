@@ -1,6 +1,7 @@
 """All that a timeline tells of a job, as plain data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from statistics import median
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from etreplay.timeline.activity import Account
 from etreplay.timeline.build import build_timeline
 from etreplay.timeline.late import find_late_rank
 from etreplay.timeline.model import RankProfile
-from etreplay.timeline.steps import chosen_step
+from etreplay.timeline.schedule import Piece
 from etreplay.timeline.what_if import CollectiveTimes, Predictor
 
 _STALLED_SHARE = 0.05
@@ -57,7 +58,7 @@ def explain(
     found.timeline_error, found.savings = predictor.error, predictor.savings()
     if late := find_late_rank(accounts):
         found.late_rank, found.late_by_ms, found.late_work = late
-    return Explained(found, chosen, _warnings(found))
+    return Explained(found, chosen, _warnings(found, all(each.chosen_count == 1 for each in profiles)))
 
 
 def required(accounts: list[Account], job_name: str) -> list[Account]:
@@ -80,20 +81,26 @@ def _can_explain(accounts: Sequence[Account]) -> bool:
 
 
 def _chosen(account: Account) -> ChosenStep | None:
-    if (step := chosen_step(account.profile)) is None:
+    if (step := account.profile.chosen_step) is None:
         return None
+    if account.profile.chosen_count > 1:
+        paths = (account.path(each, across_ranks=False) for each, _ in account.typical)
+        return ChosenStep(account.loop.period(account.periods_us) / 1e3, _nodes(chain(*paths)))
     alike = sorted(account.loop.like(step), key=account.periods_us.__getitem__)
     # In a recording every step has the trace's nodes, and its first may not count.
     shown = step if account.profile.unprofiled_ms is None else alike[(len(alike) - 1) // 2]
-    path = account.path(account.rank.steps[shown], across_ranks=False)
-    nodes = {piece.span.place.node for piece in path if piece.span.place.relation == "inside"}
+    nodes = _nodes(account.path(account.rank.steps[shown], across_ranks=False))
     periods_us = [account.periods_us[at] for at in alike]
     if account.profile.events.on_gpu and len(alike) % 2 == 0:  # Of two middle steps, the one nearer to it.
         periods_us.append(account.periods_us[step])
     return ChosenStep(median(periods_us) / 1e3, nodes)
 
 
-def _warnings(found: Explanation) -> list[Notice]:
+def _nodes(path: Iterable[Piece]) -> set[int]:
+    return {piece.span.place.node for piece in path if piece.span.place.relation == "inside"}
+
+
+def _warnings(found: Explanation, runs_one: bool) -> list[Notice]:
     activity, warnings = slowest(found.activities), []
     assert activity is not None
     if activity.profiler_ms > _STALLED_SHARE * activity.step_ms:
@@ -102,7 +109,7 @@ def _warnings(found: Explanation) -> list[Notice]:
             f"{activity.step_ms:.3g}. Profile more steps, after some that warm the profiler up."
         )
         warnings.append(Notice("profiler_stalled", message))
-    if activity.cycle_steps:
+    if activity.cycle_steps and runs_one:
         updates = "one optimizer update" if activity.cycle_updates == 1 else "updates in several"
         cycle = f"{activity.cycle_steps} of them make a cycle" + f", with {updates}" * (
             0 < (activity.cycle_updates or 0) < activity.cycle_steps

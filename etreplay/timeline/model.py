@@ -7,7 +7,9 @@ from typing import Literal, NamedTuple
 from etreplay.core.errors import require
 from etreplay.core.recorded import NO_SITE, CallSite, KernelKey
 from etreplay.core.text import excerpt
+from etreplay.core.variation import Variation
 from etreplay.trace.events import Events, RuntimeCall
+from etreplay.trace.loop import Loop, contents_of, find_loop
 
 Kind = Literal[
     "host",  # Python, and beside a GPU the ops and their launches.
@@ -96,6 +98,22 @@ class RankProfile:
     is_memory_bound: dict[str, bool] = field(default_factory=dict)
     chosen_us: float | None = None  # A moment in the host's part of the step that a replay runs.
     only_chosen: bool = False  # The user asked for that step, so no other stands for it.
+    chosen_count: int = 1  # A replay runs so many in a row.
+    variation: Variation | None = None  # As the recorder found it.
+
+    @property
+    def chosen_step(self) -> int | None:
+        """Its position among the profile's."""
+        steps, at_us = self.events.steps, self.chosen_us
+        holding = (
+            at for at, step in enumerate(steps) if at_us is not None and step.start_us <= at_us < step.end_us
+        )
+        return next(holding, None)
+
+    def find_loop(self) -> Loop:
+        if self.only_chosen and (chosen := self.chosen_step) is not None:
+            return Loop([[chosen]], [contents_of(self.events, *self.events.steps[chosen][1:])])
+        return find_loop(self.events, self.world_size, self.variation)
 
     def site(self, place: Place) -> CallSite:
         return self.sites.get(place.node, NO_SITE)

@@ -1,7 +1,6 @@
 """What a timeline takes from a trace."""
 
 from dataclasses import replace
-from statistics import median
 
 from etreplay.core.recorded import NO_SITE
 from etreplay.timeline.model import RankProfile
@@ -22,12 +21,9 @@ def rank_profile(trace: Trace, rank: int | None = None) -> RankProfile | None:
     profile = RankProfile((trace.rank or 0) if rank is None else rank, trace.world_size, events)
     profile.shows_device = events.on_gpu or not (trace.accelerator or uses_gpu(trace))
     profile.sites = {node.id: node.site for node in trace.nodes if node.site is not NO_SITE}
-    if (
-        (recording := trace.recording)
-        and recording.step_ms
-        and not (recording.waited or recording.timed_mode)
-    ):
-        profile.unprofiled_ms = median(recording.step_ms)
+    if recording := trace.recording:
+        profile.variation = recording.variation
+        profile.unprofiled_ms = None if recording.waited or recording.timed_mode else recording.typical_ms
     return profile
 
 

@@ -28,8 +28,8 @@ _WORK: tuple[Kind, ...] = ("kernel", "op", "call", "transfer", "collective")
 _RANKED_OPS, _MOST_SAVINGS, _LEAST_SAVING = 3, 5, 0.02
 _NOTABLE_SHARE = 0.05  # Of the step.
 _SLOWED = 1.02  # A profiled step that is longer than the unprofiled one by less may be so by chance.
-_SHORT_US = 200.0  # Longer work of the host's may be a sleep or a read, which no profiler lengthens.
-_FIRST_SHARE, _MOST_SHARE, _MOST_TRIES = 0.01, 0.75, 4  # Of that work, what may be the profiler's.
+SHORT_US = 200.0  # Longer work of the host's may be a sleep or a read, which no profiler lengthens.
+_FIRST_SHARE, MOST_PROFILERS_SHARE, _MOST_TRIES = 0.01, 0.75, 4  # Of that work, what may be the profiler's.
 
 
 class CollectiveTimes(NamedTuple):
@@ -46,12 +46,9 @@ class Predictor:
         self._slowest = max(accounts, key=lambda each: each.loop.period(each.periods_us))
         self._profiled_us = self._slowest.loop.period(self._slowest.periods_us)
         unprofiled_ms = None if self._slowest.profile.only_chosen else self._slowest.profile.unprofiled_ms
-        # A recording's time is that of its usual step, and a cycle has none.
-        self.step_us = (
-            unprofiled_ms * 1e3
-            if unprofiled_ms and len(self._slowest.loop.places) == 1
-            else self._profiled_us
-        )
+        # Unless the recorder saw the steps differ, its time is that of the usual one.
+        is_of_all = len(self._slowest.loop.places) == 1 or self._slowest.profile.variation
+        self.step_us = unprofiled_ms * 1e3 if unprofiled_ms and is_of_all else self._profiled_us
 
     @cached_property
     def error(self) -> float:
@@ -145,7 +142,7 @@ class Predictor:
         if self._profiled_us > _SLOWED * self.step_us:
             spans = self._timeline.spans
             slowed_us = [
-                us * (span.kind in _NAMED["host"] and us < _SHORT_US)
+                us * (span.kind in _NAMED["host"] and us < SHORT_US)
                 for span, us in zip(spans, recorded_us, strict=True)
             ]
             # The secant method. The step falls ever less steeply, so this never takes out too much.
@@ -153,10 +150,10 @@ class Predictor:
             for _ in range(_MOST_TRIES):
                 lengths_us = [us - next_share * own for us, own in zip(recorded_us, slowed_us, strict=True)]
                 before_us, period_us = period_us, self._period_us(lengths_us)
-                if not self.step_us * 1.002 < period_us < before_us or next_share >= _MOST_SHARE:
+                if not self.step_us * 1.002 < period_us < before_us or next_share >= MOST_PROFILERS_SHARE:
                     break
                 more = (next_share - share) * (period_us - self.step_us) / (before_us - period_us)
-                share, next_share = next_share, min(next_share + more, _MOST_SHARE)
+                share, next_share = next_share, min(next_share + more, MOST_PROFILERS_SHARE)
         return lengths_us, period_us
 
     def _period_us(self, lengths_us: Sequence[float]) -> float:

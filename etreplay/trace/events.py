@@ -25,6 +25,7 @@ class HostCall(NamedTuple):
     thread: int
     is_op: bool
     node: int = 0  # Its id in the trace, if it has one.
+    shapes: str = ""  # Those of an outermost op in this very call, which may not be the trace's.
 
 
 class Channel(NamedTuple):

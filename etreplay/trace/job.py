@@ -31,12 +31,13 @@ from etreplay.trace.find.ranks import (
     unusable_files,
     unused_sidecars,
 )
+from etreplay.trace.loop import default_steps
 from etreplay.trace.model import Node, Trace
 from etreplay.trace.parsing.source import Source
 from etreplay.trace.read import RankFiles, read_nodes, read_trace, stands_for_profile
 from etreplay.trace.recording.authorship import RESULT
 from etreplay.trace.recording.sidecar import is_recorded_with, read_sidecar, timed_mode
-from etreplay.trace.steps import labelled_steps, usual_step
+from etreplay.trace.steps import labelled_steps
 
 _SUFFIXES = re.compile(r"(\.(et|json|tar|tgz|zip|kineto|pt\.trace))+$")
 _HOW_TO_RECORD = (
@@ -59,7 +60,7 @@ class Job:
     unreadable: list[str]  # Why each file that looks like a part of the job could not be used.
     has_other_steps: bool = False  # In profiles that were not chosen.
     _latest: tuple[int, Trace] | None = None
-    _step: int | None = None  # That which all ranks take by default, once it is known.
+    steps: list[int] | None = None  # Those that all ranks take by default, once they are known.
 
     @property
     def ranks(self) -> list[int]:
@@ -99,12 +100,11 @@ class Job:
         trace = read_trace(self.name, self.files[rank])
         if self.files[rank].kind not in (Kind.ET, Kind.KINETO):
             self.groups.add_to(trace)
-        if len(self.files) > 1 and len(sizes := labelled_steps(trace)) > 1:
+        if self.steps is None and len(self.files) > 1 and len(sizes := labelled_steps(trace)) > 1:
             first = self.ranks[0]
-            if self._step is None:
-                leading = trace if rank == first else read_trace(self.name, self.files[first])
-                self._step = usual_step(labelled_steps(leading) or sizes, leading)
-            trace.job_step = self._step
+            leading = trace if rank == first else read_trace(self.name, self.files[first])
+            self.steps = default_steps(leading, labelled_steps(leading) or sizes)
+        trace.job_steps = self.steps or ()
         return trace
 
     def with_step(self, step: int | str | None) -> "Job":

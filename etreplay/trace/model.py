@@ -2,11 +2,12 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean, median
 from typing import Any, Literal, NamedTuple
 
 from etreplay.core.errors import require
@@ -24,6 +25,7 @@ from etreplay.core.recorded import (
     layout_text,
 )
 from etreplay.core.text import excerpt
+from etreplay.core.variation import Variation
 from etreplay.core.yardstick import Settled
 from etreplay.trace.events import Events, ProfiledStep
 
@@ -265,6 +267,21 @@ class Recording:
     magnitudes: dict[int, float] = field(default_factory=dict)  # Of lone floats, by storage id.
     settled: Settled | None = None
     gpu_state: GpuState | None = None  # As the timed steps ended.
+    # If it has a period, `step_ms` has whole rounds, each in the order of the traced steps.
+    variation: Variation | None = None
+
+    @property
+    def samples_ms(self) -> list[float]:
+        """Step times that are alike: for a cycle, the mean of each round."""
+        period = (self.variation and self.variation.period) or 1
+        return [fmean(self.step_ms[at : at + period]) for at in range(0, len(self.step_ms), period)]
+
+    @property
+    def typical_ms(self) -> float | None:
+        """The median of steps that are alike, and the mean over those that differ."""
+        period = (self.variation.period or len(self.step_ms)) if self.variation else 1
+        places = [self.step_ms[at::period] for at in range(min(period, len(self.step_ms)))]
+        return fmean(map(median, places)) if places else None
 
 
 class ResizedFrom(NamedTuple):
@@ -309,7 +326,7 @@ class Trace:
     resource: Callable[[str], bytes | None] = lambda name: None  # A file of the resources folder, by name.
     knows: Knows = field(default_factory=Knows)
     resized: ResizedFrom | None = None
-    job_step: int | None = None  # The one that every rank takes by default, or they might not meet.
+    job_steps: Sequence[int] = ()  # Those that every rank takes by default, or they might not meet.
 
     @cached_property
     def digest(self) -> str:

@@ -5,17 +5,23 @@ from collections.abc import Sequence
 from itertools import pairwise
 from math import inf, isclose
 from statistics import median, median_low
+from typing import Protocol
 
 from etreplay.core.intervals import Interval
 from etreplay.trace.events import Events, HostCall, StepBounds
-from etreplay.trace.model import OPTIMIZER_LABEL, STEP_LABEL, Node, Trace
+from etreplay.trace.model import OPTIMIZER_LABEL, STEP_LABEL, Trace
 
 _MOST_OPTIMIZERS = 4
 _SLOWER, _LEAST_COMPARED = 1.25, 4
 _ALIKE = 0.01
 
 
-def step_number(label: Node | HostCall) -> int | None:
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+def step_number(label: _Named) -> int | None:
     number = label.name.removeprefix(STEP_LABEL)
     return (
         int(number) if label.name.startswith(STEP_LABEL) and number.isdecimal() and len(number) < 19 else None
@@ -91,15 +97,16 @@ def step_bounds(events: Events, runs: Sequence[Interval] = ()) -> list[StepBound
     first_us = times[0][0]
     if len(runs) < 2:
         updates = [call[1:3] for call in events.calls if call.name.startswith(OPTIMIZER_LABEL)]
-        runs = (updates and cuts_at_updates(updates, outermost_ops(events.calls))) or runs
+        ops = [(call.start_us, call.name) for call in outermost_ops(events.calls)] if updates else []
+        runs = cuts_at_updates(updates, ops) or runs
     runs = sorted(runs) or [(first_us, max(end for _, end in times))]
     return [StepBounds(None, max(start, first_us), end) for start, end in runs]
 
 
-def outermost_ops(calls: list[HostCall]) -> list[tuple[float, str]]:
+def outermost_ops(calls: list[HostCall]) -> list[HostCall]:
     found, busy_until = [], dict[int, float]()
     for call in calls:
         if call.is_op and call.start_us >= busy_until.get(call.thread, -inf):
-            found.append((call.start_us, call.name))
+            found.append(call)
             busy_until[call.thread] = call.end_us
     return found

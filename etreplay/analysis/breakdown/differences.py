@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from etreplay.core.errors import InputError
 from etreplay.core.recorded import CALL_LABEL
-from etreplay.results.model import OpRow, Result
+from etreplay.results.model import OpRow, Result, copies
 
 _Label = tuple[str, str]  # A name, and the shapes if they tell groups apart.
 _Times = tuple[float | None, float | None]
@@ -25,7 +25,7 @@ _GROUPINGS: dict[str, Callable[[OpRow], Iterable[_Label]]] = {
 
 @dataclass(frozen=True)
 class OpGroup:
-    """The summed times of a group of ops. With several ranks, they are the mean over the ranks."""
+    """The summed times of a group of ops. With several ranks or steps, they are their mean."""
 
     name: str
     shapes: str
@@ -89,7 +89,7 @@ def _grouped(result: Result, timed: Iterable[tuple[OpRow, _Times]], by: str, hos
         clock = "host" if host else _clock(op, replayed_on_cpu=on_cpu and times[0] is not None)
         for name, shapes in _GROUPINGS[by](op):
             members[name, shapes, clock, rank, node].append(times)
-    ranks = 1 if by == "op" else len({op.rank for op in result.ops})
+    ranks = 1 if by == "op" else copies(result)
     return [
         OpGroup(name, shapes, clock, len(rows), _total(rows, 0, ranks), _total(rows, 1, ranks), rank, node)
         for (name, shapes, clock, rank, node), rows in members.items()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from etreplay.results.model import ModuleRow, OpRow, Result
+from etreplay.results.model import ModuleRow, OpRow, Result, copies
 from etreplay.trace.limits import MODULE_DEPTH
 
 Measure = Literal["replay_us", "original_us", "peak_bytes"]
@@ -78,7 +78,7 @@ def _number_ranges(numbers: list[int]) -> str:
 class _Builder:
     def __init__(self, result: Result) -> None:
         self._memory = result.memory
-        self._ranks = len({op.rank for op in result.ops})
+        self._ranks = copies(result)
         # Kernels and the host's own ops overlap, so the two are never added up.
         self._clocks = [
             "device" if any(getattr(op, side) == "device" for op in result.ops) else "host"

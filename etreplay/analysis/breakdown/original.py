@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from etreplay.core.host import DEVICE_TYPE, are_different_devices
-from etreplay.results.model import HELD_ALONE, Result, lost_ops
+from etreplay.results.model import HELD_ALONE, Result, lost_ops, step_count
 
 _MIN_LINKED = 0.95  # If fewer ops are found in the profile, the others would look like time outside ops.
 
@@ -41,7 +41,7 @@ def outside_ops_us(result: Result) -> float | None:
             inside_us[op.rank] = inside_us.get(op.rank, 0.0) + host_us
     if not step_ms or not inside_us or (result.original.linked or 0.0) < _MIN_LINKED:
         return None
-    return max(step_ms * 1e3 - fmean(inside_us.values()), 0.0)
+    return max(step_ms * 1e3 - fmean(inside_us.values()) / step_count(result), 0.0)
 
 
 def coverage_by_time(result: Result, with_held: bool = False) -> float | None:

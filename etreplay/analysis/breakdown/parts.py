@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from etreplay.operators.flops import is_memory_bound
-from etreplay.results.model import OpRow, Result
+from etreplay.results.model import OpRow, Result, step_count
 
 # "operators" is compute and memory together, where no op has a time to tell them apart.
 Bound = Literal["host", "compute", "memory", "communication", "operators", "held"]
@@ -56,21 +56,23 @@ def step_parts(result: Result, *, whole: bool = True) -> StepParts | None:
     if not total_us:
         return None
     held_us = (whole_step.held_ms or 0.0) * 1e3 if whole_step else 0.0
-    own_us = total_us - held_us
+    own_us, steps = total_us - held_us, step_count(result)
     rank = slowest_rank(result) if whole_step is None or whole_step.rank is None else whole_step.rank
     on_gpu = result.settings.get("device") == "cuda" or any(op.clock == "device" for op in result.ops)
     clock = "device" if on_gpu else "host"
     timed = [
-        (op, op.replay_us)
+        (op, op.replay_us / steps)
         for op in result.ops
         if op.rank == rank and op.kind == "compute" and op.clock == clock and op.replay_us
     ]
     timed_us = sum(time_us for _, time_us in timed)
     collectives = [row for row in result.collectives if row.rank == rank]
-    exposed_us = min(sum(row.exposed_us or 0.0 for row in collectives), own_us)
+    exposed_us = min(sum(row.exposed_us or 0.0 for row in collectives) / steps, own_us)
     if timed_us and all(row.exposed_us is None for row in collectives):
         # Within a CUDA graph nothing can time a wait, so they get what the ops leave, up to their latency.
-        exposed_us = min(sum(row.replay_us or 0.0 for row in collectives), max(own_us - timed_us, 0.0))
+        exposed_us = min(
+            sum(row.replay_us or 0.0 for row in collectives) / steps, max(own_us - timed_us, 0.0)
+        )
     ops_us = own_us - exposed_us
     if on_gpu:
         busy_ms = result.whole_step.device_busy_ms if result.whole_step else None

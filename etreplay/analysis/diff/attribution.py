@@ -1,254 +1,351 @@
-"""Which ops, collectives and modules a change in step time came from."""
+"""What a change in step time came from: parts that add up, and the calls, modules and lines behind it."""
 
-import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from math import sqrt
+from typing import NamedTuple, get_args
 
 from etreplay.analysis.breakdown.modules import folded_name, without_numbers
-from etreplay.analysis.diff.match import match
+from etreplay.analysis.diff.pairs import Pair, Part
 from etreplay.analysis.stats import MIN_PROCESSES, Gate, independent_estimate, inlier_positions
-from etreplay.results.model import CollectiveRow, OpRow, Result
+from etreplay.results.costs import UNNAMED, Cost
 
-_STEP_COUNTER = re.compile(r"#\d+$")  # As in "step#12", which names one iteration.
+ALL_HOST_WORK = "all through the step"
 _MIN_SHARE = 0.005  # Of all op time. A smaller change is never significant.
 _MAX_CHANGES = 20
-
-_Rows = list[OpRow | CollectiveRow]
-# How often a module calls each operator on each set of shapes.
-_Work = frozenset[tuple[tuple[str, str], int]]
-
-
-class _Key(NamedTuple):
-    name: str
-    kind: str
-    shapes: str = ""
-    scope: str = ""
-    module: str = ""  # Only that of an op whose module does other work than before.
-    is_changed_module: bool = False
+_OWN_ROW_SHARE = 0.2  # Of the change in host work. The places that have less share a row.
+_HOST_NOISE = 0.75  # Two processes can differ by this share in the gaps between their ops.
+_KINDS = {"op": "compute", "transfer": "collective"}
 
 
 @dataclass(frozen=True)
 class OpChange:
-    """The change in the summed time of all calls with one name, shapes and scope.
-
-    With several ranks, times are the mean over the ranks.
-    """
+    """The change in the summed time of some calls. With several ranks or steps, times are their mean."""
 
     name: str
     delta_us: float
-    kind: str  # `compute`, `collective`, or `module` for all of a module's own ops.
-    shapes: str
+    kind: str  # `compute`, `collective`, `module`, `line`, `host`, `loading`, `waiting`, `sync` or `other`.
+    shapes: str  # A star is a size that varies from step to step.
     scope: str
     status: str  # `matched`, `added`, `removed`, or `changed` for a module with other ops or shapes.
     base_us: float
     new_us: float
-    base_calls: int
-    new_calls: int
+    base_calls: float
+    new_calls: float
     significant: bool  # It is past the threshold and the noise, so the report names it.
     share: float | None  # Of the change in step time, if there was one.
     module: str = ""  # Empty if its calls have several.
-    source: str = ""  # That of its costliest call.
+    source: str = ""  # That of the call that changed most.
+    part: Part = "kernels"  # The one of `parts` that most of it counts for.
+    critical_us: float = 0.0  # What it added to the step. Other work hid the rest of `delta_us`.
+    phase: str = ""
+    inner: str = ""  # The op inside it that does the work.
+    base_kernels: list[str] = field(default_factory=list)  # With the next, only if it chose other kernels.
+    new_kernels: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class PartChange:
+    critical_us: float  # What it added to the step. These add up to the step's change.
+    total_us: float  # Whether or not other work hid it.
 
 
 class Attribution(NamedTuple):
+    parts: dict[Part, PartChange]
+    causes: list[OpChange]  # Of all parts, the likeliest first.
     ops: list[OpChange]  # By operator, shapes and scope.
     operators: list[OpChange]  # By operator alone, which shows a change that is spread thinly.
     modules: list[OpChange]
+    lines: list[OpChange]
 
     def unexplained(self) -> float:
         """The share of the step's change that the significant rows leave, counting no op twice."""
         whole = {row.name: row for row in self.operators if row.significant}
-        by_op = [*whole.values(), *(row for row in self.ops if row.significant and row.name not in whole)]
+        by_op = [
+            *whole.values(),
+            *(row for row in self.ops if row.significant and (row.inner or row.name) not in whole),
+        ]
         by_module = [row for row in self.modules if row.significant]
         return min((1 - sum(row.share or 0.0 for row in rows) for rows in (by_op, by_module)), key=abs)
 
 
-def attribute(base: Result, new: Result, step_delta_us: float | None, gate: Gate) -> Attribution:
-    """Match the ops of two results and list the largest changes, from slowdowns to speed-ups."""
-    # A compiled step has no times for single ops, which does not mean that they were removed.
-    with_ops = all(any(op.replay_us is not None for op in result.ops) for result in (base, new))
-    modules = _Modules(base, new)
-    before, after = _groups(base, with_ops, modules), _groups(new, with_ops, modules)
-    if not before or not after:
-        return Attribution([], [], [])
-    ranks = (_rank_count(base), _rank_count(new))
+def host_speed(pairs: Iterable[Pair]) -> float:
+    """How many times longer the host took over the calls that both sides have, if most changed alike.
 
-    def changes(
-        before: dict[_Key, _Rows], after: dict[_Key, _Rows], renames: dict[_Key, _Key]
-    ) -> list[OpChange]:
-        return _changes(_regrouped(before, renames), _regrouped(after, renames), ranks, step_delta_us, gate)
-
-    return Attribution(
-        changes(before, after, _common_keys(before, after)),
-        changes(before, after, {key: _Key(key.name, key.kind) for key in before | after}),
-        changes(modules.groups(base), modules.groups(new), {}),
+    It is a median, in which long calls count for more, but none for so much that it decides.
+    """
+    timed = (pair for pair in pairs if pair.is_same_work and _follows_host(pair.call) and pair.call.shapes)
+    ratios = sorted(
+        (new.total_us / base.total_us, sqrt(base.total_us))
+        for base, new in timed
+        if base and new and min(base.total_us, new.total_us) > 0 and not base.name.startswith("before ")
+    )
+    reached = list(accumulate(weight for _, weight in ratios))
+    return next(
+        (ratio for (ratio, _), so_far in zip(ratios, reached, strict=True) if 2 * so_far >= reached[-1]), 1.0
     )
 
 
-class _Modules:
-    """The modules of two results. Layers that are alike in each of the two get one name."""
+def _follows_host(cost: Cost) -> bool:
+    return cost.kind in ("host", "op") and not cost.kernels
 
-    def __init__(self, base: Result, new: Result) -> None:
-        works = _work_by_module(base), _work_by_module(new)
-        alike: dict[tuple[str, _Work | None, _Work | None], list[str]] = defaultdict(list)
-        for path in works[0] | works[1] if all(works) else ():
-            alike[without_numbers(path), works[0].get(path), works[1].get(path)].append(path)
+
+def attribute(pairs: list[Pair], step_delta_us: float | None, gate: Gate, drift: float = 1.0) -> Attribution:
+    """`drift` is the factor by which the host may just have been slower, which makes no call significant."""
+    ops = [pair for pair in pairs if pair.call.kind in _KINDS]
+    rows = _Rows(pairs, step_delta_us, gate, drift)
+    modules, parts = _Modules(ops), _parts(pairs)
+
+    def by_shapes(pair: Pair) -> Hashable:
+        scope = pair.call.scope if not (pair.base and pair.new) or pair.base.scope == pair.new.scope else ""
+        return (
+            pair.call.name,
+            _shapes(pair),
+            scope,
+            modules.name(pair) in modules.changed and modules.name(pair),
+        )
+
+    computing = [pair for pair in ops if pair.call.kind == "op"]
+    return Attribution(
+        parts,
+        _causes(pairs, rows, parts),
+        rows.largest(ops, by_shapes),
+        rows.largest(ops, _operator, lambda row, own: _summed(row, _operator(own[0]), row.kind)),
+        rows.largest([pair for pair in computing if pair.call.module], modules.name, modules.row),
+        rows.largest(
+            [pair for pair in computing if pair.call.source],
+            lambda pair: pair.call.source,
+            lambda row, own: _summed(row, row.source, "line"),
+        ),
+    )
+
+
+def _parts(pairs: list[Pair]) -> dict[Part, PartChange]:
+    critical_us, total_us = dict.fromkeys(get_args(Part), 0.0), dict.fromkeys(get_args(Part), 0.0)
+    for pair in (each for each in pairs if each.call.kind != "sync"):
+        critical_us[pair.part] += pair.critical_us
+        total_us[pair.part] += pair.delta_us
+        critical_us["overlap"] += pair.exposed_us
+    total_us["overlap"] = critical_us["overlap"]
+    return {part: PartChange(critical_us[part], total_us[part]) for part in critical_us}
+
+
+def _causes(pairs: list[Pair], rows: "_Rows", parts: dict[Part, PartChange]) -> list[OpChange]:
+    def place(pair: Pair) -> Hashable:
+        status = pair.base is None, pair.new is None
+        return pair.part, pair.call.name, _shapes(pair), without_numbers(pair.call.module), status
+
+    groups = _grouped((pair for pair in pairs if pair.call.kind != "sync"), place)
+    least_us, spread = _OWN_ROW_SHARE * abs(parts["host"].critical_us), list[Pair]()
+    causes = []
+    for own in groups:
+        if own[0].part == "host" and abs(sum(pair.critical_us for pair in own)) <= max(
+            least_us, rows.least_us
+        ):
+            spread += own
+        else:
+            causes.append(own)
+    found = [rows.row(own) for own in sorted(causes, key=_size)[-4 * _MAX_CHANGES :]]
+    if spread:
+        found.append(_summed(rows.row(spread), ALL_HOST_WORK, "host"))
+    found += _overlap(pairs, rows, parts["overlap"].critical_us)
+    significant_us = sum(row.critical_us for row in found if row.significant)
+    sign = 1 if (significant_us or sum(part.critical_us for part in parts.values())) >= 0 else -1
+    notable = [row for row in found if max(abs(row.critical_us), abs(row.delta_us)) >= rows.least_us / 5 > 0]
+    notable.sort(
+        key=lambda row: (
+            not (row.significant and sign * row.critical_us > 0),
+            -sign * row.critical_us,
+            -abs(row.delta_us),
+        )
+    )
+    return notable[:_MAX_CHANGES]
+
+
+def _overlap(pairs: list[Pair], rows: "_Rows", exposed_us: float) -> list[OpChange]:
+    """One row, named after the wait for the GPU that came or went, or else after what it laid bare."""
+    if not exposed_us:
+        return []
+    sign = 1 if exposed_us > 0 else -1
+    syncs = [
+        pair for pair in pairs if pair.call.kind == "sync" and (pair.base if sign > 0 else pair.new) is None
+    ]
+    if syncs:
+        own = [max(syncs, key=lambda pair: sign * pair.delta_us)]
+    else:
+        groups = _grouped(pairs, lambda pair: (pair.call.kind, pair.call.name))
+        own = max(groups, key=lambda group: sign * sum(pair.exposed_us for pair in group))
+    row = replace(
+        rows.row(own),
+        part="overlap",
+        delta_us=exposed_us,
+        critical_us=exposed_us,
+        base_kernels=[],
+        new_kernels=[],
+    )
+    return [replace(row, significant=abs(exposed_us) >= rows.least_in_step_us, share=rows.share(exposed_us))]
+
+
+class _Modules:
+    """Layers that are alike on each of the two sides get one name."""
+
+    def __init__(self, pairs: list[Pair]) -> None:
+        by_path = {own[0].call.module: own for own in _grouped(pairs, lambda pair: pair.call.module)}
+        alike: dict[Hashable, list[str]] = defaultdict(list)
+        for path, own in by_path.items():
+            work = Counter(tuple(side and (side.name, side.shapes) for side in pair) for pair in own)
+            alike[without_numbers(path), frozenset(work.items())].append(path)
         self._names = {
             path: name for paths in alike.values() for name in [folded_name(paths)] for path in paths
         }
         self.changed = {
-            self._names[paths[0]]
-            for (_, *sides), paths in alike.items()
-            if all(sides) and sides[0] != sides[1]
+            self._names[path]
+            for path, own in by_path.items()
+            if path and all(map(any, zip(*own, strict=True))) and not all(pair.is_same_work for pair in own)
         }
-        # Of each one's largest forward op, on each side.
-        self._shapes: dict[tuple[int, str | None], str] = {}
-        for side, result in enumerate((base, new)):
-            for op in sorted(result.ops, key=lambda op: (op.phase != "backward", op.bytes or 0)):
-                self._shapes[side, self._names.get(op.module or "")] = op.shapes
 
-    def key(self, op: OpRow, scope: str) -> _Key:
-        name = self._names.get(op.module or "")
-        if self.changed and op.module is None and op.phase == "optimizer":
-            return _Key(op.name, op.kind, "", scope)  # Its shapes only follow those of the parameters.
-        return _Key(op.name, op.kind, op.shapes, scope, name if name and name in self.changed else "")
+    def name(self, pair: Pair) -> str:
+        return self._names.get(pair.call.module, "")
 
-    def groups(self, result: Result) -> dict[_Key, _Rows]:
-        groups: dict[_Key, _Rows] = defaultdict(list)
-        for op in result.ops:
-            if (
-                op.replay_us is not None
-                and op.kind == "compute"
-                and (name := self._names.get(op.module or ""))
-            ):
-                old, new = self._shapes.get((0, name)), self._shapes.get((1, name))
-                shapes = f"{old} to {new}" if name in self.changed and old != new else ""
-                groups[_Key(name, "module", shapes, is_changed_module=name in self.changed)].append(op)
-        return groups
-
-
-def _work_by_module(result: Result) -> dict[str, _Work]:
-    calls: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
-    for op in result.ops:
-        if op.module and op.kind == "compute":
-            calls[op.module][op.name, op.shapes] += 1
-    return {path: frozenset(own.items()) for path, own in calls.items()}
-
-
-def _groups(result: Result, with_ops: bool, modules: _Modules) -> dict[_Key, _Rows]:
-    """The timed collectives and, if `with_ops`, the timed ops.
-
-    A collective counts once, by its latency, which includes its launch op and its wait op.
-    """
-    groups: dict[_Key, _Rows] = defaultdict(list)
-    collectives = [row for row in result.collectives if row.replay_us is not None]
-    collective_scopes = {(row.rank, row.node): "" for row in collectives}
-    for op in result.ops:
-        scope = " / ".join(_STEP_COUNTER.sub("", label) for label in op.scope)
-        if (op.rank, op.node) in collective_scopes:
-            collective_scopes[op.rank, op.node] = scope
-        elif with_ops and op.replay_us is not None and op.kind != "wait":
-            groups[modules.key(op, scope)].append(op)
-    for row in collectives:
-        shapes = f"{row.bytes:,} bytes on {len(row.group):,} ranks"
-        groups[_Key(row.kind, "collective", shapes, collective_scopes[row.rank, row.node])].append(row)
-    return groups
-
-
-def _rank_count(result: Result) -> int:
-    return len({op.rank for op in result.ops} | {row.rank for row in result.collectives})
-
-
-def _common_keys(before: dict[_Key, _Rows], after: dict[_Key, _Rows]) -> dict[_Key, _Key]:
-    """One key for calls that only moved to another scope, or got other shapes within one module."""
-    _, removed, added = match(before, after, lambda key: key)
-    scopeless, shapeless = partial(_Key._replace, scope=""), partial(_Key._replace, shapes="")
-    moved = {scopeless(old) for old, _ in match(removed, added, scopeless)[0]}
-    reshaped = {
-        shapeless(old): old._replace(shapes=f"{old.shapes} to {now.shapes}")
-        for old, now in match(removed[::-1], added[::-1], shapeless)[0][::-1]
-        if old.module
-    }
-    return {
-        key: reshaped.get(shapeless(key)) or (scopeless(key) if scopeless(key) in moved else key)
-        for key in (*removed, *added)
-    }
-
-
-def _regrouped(groups: dict[_Key, _Rows], renames: dict[_Key, _Key]) -> dict[_Key, _Rows]:
-    merged: dict[_Key, _Rows] = defaultdict(list)
-    for key, rows in groups.items():
-        merged[renames.get(key, key)] += rows
-    return merged
-
-
-def _changes(
-    before: dict[_Key, _Rows],
-    after: dict[_Key, _Rows],
-    ranks: tuple[int, int],
-    step_delta_us: float | None,
-    gate: Gate,
-) -> list[OpChange]:
-    times = {
-        key: (_total_us(before.get(key, [])) / ranks[0], _total_us(after.get(key, [])) / ranks[1])
-        for key in before | after
-    }
-    min_delta_us = _MIN_SHARE * sum(base_us for base_us, _ in times.values())
-    # Bonferroni's correction, over the ops that are large enough to be flagged at all.
-    tested = [pair for pair in times.values() if max(pair) >= min_delta_us]
-    confidence = 1 - (1 - gate.confidence) / max(len(tested), 1)
-    changes = []
-    ranked = sorted(times, key=lambda key: (not key.is_changed_module, -abs(times[key][1] - times[key][0])))
-    for key in ranked[:_MAX_CHANGES]:
-        base_us, new_us = times[key]
-        delta_us = new_us - base_us
-        status = "matched"
-        if key not in before:
-            status = "added"
-        elif key not in after:
-            status = "removed"
-        if abs(delta_us) < min_delta_us / 5 and status == "matched" and not key.is_changed_module:
-            continue
-        calls = len(before.get(key, [])), len(after.get(key, []))
-        significant = abs(delta_us) >= min_delta_us
-        if significant and status == "matched":
-            past_threshold = abs(delta_us) >= gate.threshold * base_us
-            significant = past_threshold and _beyond_noise(
-                before[key], after[key], ranks, delta_us, confidence
-            )
-        status = "changed" if key.is_changed_module else status
-        share = delta_us / step_delta_us if step_delta_us else None
-        identity = (key.kind, key.shapes, key.scope, status)
-        site = _site(after.get(key) or before[key])
-        changes.append(
-            OpChange(key.name, delta_us, *identity, base_us, new_us, *calls, significant, share, *site)
+    def row(self, row: OpChange, pairs: list[Pair]) -> OpChange:
+        """Its shapes are those of the costliest forward call that has new ones."""
+        row = replace(_summed(row, name := self.name(pairs[0]), "module"), module=row.module)
+        reshaped = [pair for pair in pairs if pair.base and pair.new and not pair.is_same_work]
+        shown = max(
+            reshaped, key=lambda pair: (pair.call.phase != "backward", pair.call.total_us), default=None
         )
-    return sorted(changes, key=lambda change: -change.delta_us)
+        return (
+            replace(row, status="changed", shapes=_shapes(shown) if shown else "")
+            if name in self.changed
+            else row
+        )
 
 
-def _site(rows: _Rows) -> tuple[str, str]:
-    ops = [row for row in rows if isinstance(row, OpRow)]
-    paths = list(dict.fromkeys(op.module or "" for op in ops))
-    module = folded_name(paths) if len(set(map(without_numbers, paths))) == 1 else ""
-    return module, (max(ops, key=lambda op: op.replay_us or 0.0).source or "") if ops else ""
+class _Rows:
+    def __init__(self, pairs: list[Pair], step_delta_us: float | None, gate: Gate, drift: float) -> None:
+        self._step_delta_us, self._gate, self._drift = step_delta_us, gate, drift
+        ops_us = sum(pair.base.total_us for pair in pairs if pair.base and pair.call.kind in _KINDS)
+        step_us = sum(pair.base.critical_us for pair in pairs if pair.base)
+        self.least_us, self.least_in_step_us = _MIN_SHARE * ops_us, gate.threshold * step_us
+
+    def largest(
+        self,
+        pairs: list[Pair],
+        key: Callable[[Pair], Hashable],
+        finish: Callable[[OpChange, list[Pair]], OpChange] = lambda row, _: row,
+    ) -> list[OpChange]:
+        """The largest changes, from slowdowns to speed-ups. Other work is a fact, however small its time."""
+        groups = _grouped(pairs, key)
+        tested = sum(max(_sum(own, 0), _sum(own, 1)) >= self.least_us for own in groups)
+        rows = (finish(self.row(own, tested), own) for own in sorted(groups, key=_size)[-4 * _MAX_CHANGES :])
+        kept = [row for row in rows if abs(row.delta_us) >= self.least_us / 5 or row.status != "matched"]
+        kept.sort(key=lambda row: (row.status != "changed", -abs(row.delta_us)))
+        return sorted(kept[:_MAX_CHANGES], key=lambda row: -row.delta_us)
+
+    def share(self, critical_us: float) -> float | None:
+        return critical_us / self._step_delta_us if self._step_delta_us else None
+
+    def row(self, pairs: list[Pair], tested: int = _MAX_CHANGES) -> OpChange:
+        """`tested` is how many rows could have been flagged, for Bonferroni's correction."""
+        leading = max(pairs, key=lambda pair: abs(pair.delta_us))
+        call, (before, after) = (
+            leading.call,
+            ([each for each in side if each] for side in zip(*pairs, strict=True)),
+        )
+        base_us, new_us, critical_us = _sum(pairs, 0), _sum(pairs, 1), sum(pair.critical_us for pair in pairs)
+        paths = list(dict.fromkeys(pair.call.module for pair in pairs))
+        kernels = [list(dict.fromkeys(side.kernels)) if side else [] for side in leading]
+        is_other = (
+            leading.base
+            and leading.new
+            and all(kernels)
+            and kernels[0] != kernels[1]
+            and [UNNAMED] not in kernels
+        )
+        return OpChange(
+            call.name,
+            new_us - base_us,
+            _KINDS.get(call.kind, call.kind),
+            _shapes(leading),
+            call.scope if len({each.scope for each in (*before, *after)}) == 1 else "",
+            "matched" if before and after else "added" if after else "removed",
+            base_us,
+            new_us,
+            _count(before),
+            _count(after),
+            self._is_significant(pairs, before, after, tested),
+            self.share(critical_us),
+            folded_name(paths) if len(set(map(without_numbers, paths))) == 1 else "",
+            call.source,
+            leading.part,
+            critical_us,
+            call.phase,
+            call.inner,
+            kernels[0] if is_other else [],
+            kernels[1] if is_other else [],
+        )
+
+    def _is_significant(self, pairs: list[Pair], before: list[Cost], after: list[Cost], tested: int) -> bool:
+        base_us, new_us = _sum(pairs, 0), _sum(pairs, 1)
+        expected_us = sum(each.total_us * (self._drift if _follows_host(each) else 1.0) for each in before)
+        delta_us = min(new_us - base_us, new_us - expected_us, key=abs)
+        least_us = self.least_us if pairs[0].call.kind in _KINDS else self.least_in_step_us
+        if abs(delta_us) < least_us or (new_us - base_us) * (new_us - expected_us) <= 0:
+            return False
+        if not (before and after):
+            return True
+        least_share = _HOST_NOISE if before[0].kind == "host" else self._gate.threshold
+        if abs(delta_us) < max(least_share * min(base_us, new_us), abs(expected_us - base_us)):
+            return False
+        base, new = (
+            list(map(sum, zip(*(each.samples_us for each in side), strict=False))) for side in (before, after)
+        )
+        if not (base or new):  # Steps that differ are no samples of one time.
+            return True
+        if min(len(base), len(new)) < MIN_PROCESSES or min(*base, *new) <= 0:
+            return False
+        kept_base, kept_new = inlier_positions(base, new)
+        confidence = 1 - (1 - self._gate.confidence) / max(tested, 1)
+        estimate = independent_estimate([base[i] for i in kept_base], [new[i] for i in kept_new], confidence)
+        return estimate.low > 0 if delta_us > 0 else estimate.high < 0
 
 
-def _total_us(rows: _Rows) -> float:
-    return sum(row.replay_us or 0.0 for row in rows)
+def _grouped(pairs: Iterable[Pair], key: Callable[[Pair], Hashable]) -> list[list[Pair]]:
+    groups: dict[Hashable, list[Pair]] = defaultdict(list)
+    for pair in pairs:
+        groups[key(pair)].append(pair)
+    return list(groups.values())
 
 
-def _beyond_noise(
-    before: _Rows, after: _Rows, ranks: tuple[int, int], delta_us: float, confidence: float
-) -> bool:
-    base, new = _process_totals(before, ranks[0]), _process_totals(after, ranks[1])
-    if min(len(base), len(new)) < MIN_PROCESSES or min(*base, *new) <= 0:
-        return False
-    kept_base, kept_new = inlier_positions(base, new)
-    estimate = independent_estimate([base[i] for i in kept_base], [new[i] for i in kept_new], confidence)
-    return estimate.low > 0 if delta_us > 0 else estimate.high < 0
+def _size(pairs: list[Pair]) -> float:
+    return abs(sum(pair.delta_us for pair in pairs)) + abs(sum(pair.critical_us for pair in pairs))
 
 
-def _process_totals(rows: _Rows, ranks: int) -> list[float]:
-    return [sum(times) / ranks for times in zip(*(row.repeats_us or [] for row in rows), strict=False)]
+def _sum(pairs: list[Pair], side: int) -> float:
+    return sum(cost.total_us for pair in pairs if (cost := pair[side]))
+
+
+def _count(costs: list[Cost]) -> float:
+    calls = round(sum(cost.calls for cost in costs), 2)
+    return int(calls) if calls == int(calls) else calls
+
+
+def _shapes(pair: Pair) -> str:
+    """An optimizer's only follow those of the parameters, so they say nothing new."""
+    texts = list(dict.fromkeys(side.shapes for side in pair if side and side.shapes))
+    if len(texts) > 1 and pair.call.phase == "optimizer" and not pair.call.module:
+        return ""
+    return " to ".join(texts)
+
+
+def _operator(pair: Pair) -> str:
+    names = (side.inner or side.name for side in pair if side)
+    return " to ".join(dict.fromkeys(names))
+
+
+def _summed(row: OpChange, name: str, kind: str) -> OpChange:
+    """A row of unlike calls."""
+    row = replace(row, name=name, kind=kind, shapes="", scope="", inner="", base_kernels=[], new_kernels=[])
+    return replace(row, source="") if kind == "host" else row

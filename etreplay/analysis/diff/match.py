@@ -1,7 +1,7 @@
-"""Matching the ops of one result with those of another, by keys that get ever looser."""
+"""Matching the ops of one step with those of another, by keys that get ever looser."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -21,3 +21,14 @@ def match(
         removed = [item for item, position in partners if position is None]
         added = [added[position] for position in sorted(at for own in waiting.values() for at in own)]
     return pairs, removed, added
+
+
+def in_columns(steps: Sequence[Sequence[Item]], key: Callable[[Item], Hashable]) -> list[dict[int, Item]]:
+    """The items of several steps that stand for one another, each by its step's position."""
+    columns: dict[tuple[Hashable, int], dict[int, Item]] = defaultdict(dict)
+    for position, step in enumerate(steps):
+        seen: Counter[Hashable] = Counter()
+        for item in step:
+            seen[own := key(item)] += 1
+            columns[own, seen[own]][position] = item
+    return list(columns.values())

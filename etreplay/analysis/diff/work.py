@@ -3,21 +3,25 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from fractions import Fraction
+from functools import cache, partial
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from etreplay.analysis.breakdown.modules import folded_name, without_numbers
-from etreplay.analysis.diff.match import match
-from etreplay.results.model import OpRow, Result
+from etreplay.analysis.diff.batches import Batches, Weights, masked, weigh
+from etreplay.analysis.diff.match import in_columns, match
+from etreplay.analysis.diff.sides import steps_of
+from etreplay.results.model import OpRow, Result, step_count
 
 # In this order, the first that rose is the likeliest cause of the others' rise.
 FigureName = Literal["flops", "host_syncs", "communication_bytes", "bytes", "ops", "peak_bytes"]
 
 OLDER_TENSORS = "tensors from before the step"
 _MOST_CAUSES = 20
+_CONFIDENCE = 0.999  # Each figure of each rank is tested, and lengths have a long tail.
 _NUMBERS = re.compile(r"\d+|\[[-\d,.]+\]")  # Plain, or folded as in "[0-11]".
 
 
@@ -26,7 +30,7 @@ class Cause:
     """The calls of one operator in one module, or all of a module's, that the other side lacks."""
 
     name: str
-    delta: int  # In its figure's unit.
+    delta: float  # In its figure's unit.
     status: str  # `added`, `removed`, `changed`, or `kept` for results that now outlive the step.
     shapes: str
     module: str
@@ -39,24 +43,77 @@ class Cause:
 class Figure:
     """With several ranks, that of the rank where it rose most."""
 
-    base: int
-    new: int
+    base: float  # Over several steps it is their mean, and so may not be whole.
+    new: float
     change: float | None  # None for a rise from nothing.
     rank: int
     ops: list[Cause] = field(default_factory=list)  # Calls that one side lacks, the likeliest cause first.
     modules: list[Cause] = field(default_factory=list)
 
+    margin: float | None = 0.0  # By how much other batches could move the difference. None if by any amount.
+
     def rose_past(self, threshold: float) -> bool:
-        return self.change is None or round(self.change, 9) > threshold
+        return self.margin is not None and _exceeds(self.new - self.margin, self.base, threshold)
+
+    def fell_past(self, threshold: float) -> bool:
+        return self.margin is not None and self.new + self.margin < self.base * (1 - threshold)
+
+    def may_have_risen(self, threshold: float) -> bool:
+        return self.margin is None or _exceeds(self.new + self.margin, self.base, threshold)
+
+
+def _exceeds(new: float, base: float, threshold: float) -> bool:
+    return round(new / base - 1, 9) > threshold if base > 0 else new > 0
 
 
 class _Call(NamedTuple):
     op: OpRow
-    amount: int
+    amount: float
     neighbours: tuple[str, str] = ("", "")  # The operators before and after it.
 
 
 _Calls = dict[int, list[_Call]]  # By rank.
+
+
+class _Steps:
+    """The weights of two results' steps. Each rank has batches of its own."""
+
+    def __init__(self, base: Result, new: Result) -> None:
+        self.results = base, new
+        self.batches = cache(self._batches)
+
+    def _batches(self, old: int, rank: int) -> Batches:
+        if not any(each.trace.steps or each.trace.varies for each in self.results):
+            return Batches(Weights([Fraction(1)]), Weights([Fraction(1)]))
+        return weigh(steps_of(self.results[0], old)[1], steps_of(self.results[1], rank)[1])
+
+    def split(self, side: int, calls: list[_Call]) -> list[list[_Call]]:
+        numbers = self.results[side].trace.steps
+        return [[call for call in calls if call.op.step == number] for number in numbers] or [calls]
+
+    def mean_calls(self, side: int, calls: list[_Call], weights: Weights) -> list[_Call]:
+        if len(steps := self.split(side, calls)) == 1:
+            return calls
+        found, factors = [], list(map(float, weights.of_steps))
+        for column in in_columns(steps, lambda call: (call.op.name, call.op.module, call.op.source)):
+            first, amount = (
+                next(iter(column.values())),
+                sum(factors[at] * each.amount for at, each in column.items()),
+            )
+            op = replace(first.op, shapes=masked(each.op.shapes for each in column.values()))
+            found.append(first._replace(op=op, amount=float(f"{amount:.12g}")))
+        return found
+
+    def figure(self, ranks: tuple[int, int], values: Sequence[Sequence[float]]) -> Figure:
+        batches = self.batches(*ranks)
+        before, after = (_whole(weights.mean(own)) for weights, own in zip(batches[:2], values, strict=True))
+        margin, ratio = batches.margin(values[0], values[1], _CONFIDENCE), _ratio(before, after)
+        change = None if ratio == math.inf else ratio - 1
+        return Figure(before, after, change, ranks[1], margin=None if margin == math.inf else margin)
+
+
+def _whole(amount: float) -> float:
+    return int(amount) if amount == int(amount) else amount
 
 
 def work_figures(base: Result, new: Result) -> dict[FigureName, Figure]:
@@ -65,39 +122,53 @@ def work_figures(base: Result, new: Result) -> dict[FigureName, Figure]:
     if not (base.ops and new.ops):
         return figures
     are_counted = _both_have(base, new, lambda op: op.syncs)
+    steps = _Steps(base, new)
 
     def add(name: FigureName, amount_of: Callable[[OpRow], int | None]) -> None:
-        figures[name] = _figure(*(_calls(result, map(amount_of, result.ops)) for result in (base, new)))
+        figures[name] = _figure(
+            steps, *(_calls(result, map(amount_of, result.ops)) for result in (base, new))
+        )
 
     # What only one side has counted must not pass for a change.
     uncounted = {op.name for op in (*base.ops, *new.ops) if op.unknown_cost and op.flops is None}
     add("flops", lambda op: None if op.name in uncounted else op.flops)
     if are_counted:
         add("host_syncs", lambda op: op.syncs)
-    figures["communication_bytes"] = _figure(*(_calls(each, _collective_bytes(each)) for each in (base, new)))
+    figures["communication_bytes"] = _figure(
+        steps, *(_calls(each, _collective_bytes(each)) for each in (base, new))
+    )
     if are_counted:
         add("bytes", lambda op: op.bytes if op.kind == "compute" else 0)
         add("ops", lambda op: op.kind == "compute" and bool(op.bytes))
     if base.memory.estimated_peak_bytes and new.memory.estimated_peak_bytes is not None:
-        figures["peak_bytes"] = _peak_figure(base, new)
+        figures["peak_bytes"] = _peak_figure(steps)
     return figures
+
+
+def describe_batches(base: Result, new: Result) -> str:
+    return _Steps(base, new).batches(base.ops[0].rank, new.ops[0].rank).describe()
 
 
 def grown_unknowns(base: Result, new: Result) -> list[str]:
     """The operators of unknown cost that some rank calls more often than before, or on more bytes."""
-    names = {op.name for op in (*base.ops, *new.ops) if op.unknown_cost}
-    amounts: list[Counter[tuple[str, int, str]]] = [Counter(), Counter()]
-    ranks = {op.rank for op in base.ops}
-    for result, own in zip((base, new), amounts, strict=True):
-        for op in result.ops:
-            if op.name in names and op.rank in ranks:
-                own.update({(op.name, op.rank, "calls"): 1, (op.name, op.rank, "bytes"): op.bytes or 0})
-    return list(dict.fromkeys(name for name, _, _ in amounts[1] - amounts[0]))
+    names = dict.fromkeys(op.name for op in (*new.ops, *base.ops) if op.unknown_cost)
+    steps = _Steps(base, new)
+
+    def grew(name: str, amount_of: Callable[[OpRow], int | None]) -> bool:
+        sides = (_calls(each, (op.name == name and amount_of(op) for op in each.ops)) for each in (base, new))
+        return _largest_rise(steps, *sides)[1].may_have_risen(0.0)
+
+    return [name for name in names if grew(name, lambda op: 1) or grew(name, lambda op: op.bytes)]
 
 
 def is_same_work(base: Result, new: Result, figures: dict[FigureName, Figure]) -> bool:
     """The same ops on the same shapes, in any order. How long their results are kept may differ."""
-    pairs, removed, added = match(base.ops, new.ops, attrgetter("rank", "name", "shapes"))
+    steps, sides = _Steps(base, new), []
+    for side, result in enumerate((base, new)):
+        even = Weights([Fraction(1, step_count(result))] * step_count(result))
+        by_rank = _calls(result, (1 for _ in result.ops)).values()
+        sides.append([call.op for own in by_rank for call in steps.mean_calls(side, own, even)])
+    pairs, removed, added = match(sides[0], sides[1], attrgetter("rank", "name", "shapes"))
     amounts_agree = all(each.base == each.new for name, each in figures.items() if name != "peak_bytes")
     return bool(pairs) and not (removed or added) and amounts_agree
 
@@ -122,28 +193,46 @@ def _collective_bytes(result: Result) -> list[int]:
     return [sizes.pop((op.rank, op.node), 0) for op in result.ops]
 
 
-def _figure(base: _Calls, new: _Calls) -> Figure:
-    """The figure of the rank where it rose most, or with other ranks on each side, of the busiest."""
-    before, after = ({rank: _total(calls) for rank, calls in side.items()} for side in (base, new))
-    if before.keys() == after.keys():
-        old = rank = max(after, key=lambda each: (_ratio(before[each], after[each]), after[each]))
-    else:
-        old, rank = (max(side, key=side.__getitem__) for side in (before, after))
-    ratio = _ratio(before[old], after[rank])
-    causes = _causes(base[old], new[rank]) if ratio != 1 else ([], [])
-    return Figure(before[old], after[rank], None if ratio == math.inf else ratio - 1, rank, *causes)
+def _figure(steps: _Steps, base: _Calls, new: _Calls) -> Figure:
+    old, figure = _largest_rise(steps, base, new)
+    if figure.base == figure.new:
+        return figure
+    batches = steps.batches(old, figure.rank)
+    calls = steps.mean_calls(0, base[old], batches.base), steps.mean_calls(1, new[figure.rank], batches.new)
+    ops, modules = _causes(*calls)
+    return replace(figure, ops=ops, modules=modules)
 
 
-def _ratio(before: int, after: int) -> float:
+def _largest_rise(steps: _Steps, base: _Calls, new: _Calls) -> tuple[int, Figure]:
+    """The base's rank, and the figure where it rose most. With other ranks on each side, of the busiest."""
+    ranks = [(rank, rank) for rank in new]
+    if base.keys() != new.keys():
+        ranks = [
+            (max(base, key=lambda rank: _total(base[rank])), max(new, key=lambda rank: _total(new[rank])))
+        ]
+    figures = {
+        old: steps.figure(
+            (old, rank), [list(map(_total, steps.split(*each))) for each in enumerate((base[old], new[rank]))]
+        )
+        for old, rank in ranks
+    }
+    return max(
+        figures.items(),
+        key=lambda item: (_ratio(item[1].base, item[1].new - (item[1].margin or 0)), item[1].new),
+    )
+
+
+def _ratio(before: float, after: float) -> float:
     return after / before if before > 0 else math.inf if after > 0 else 1.0
 
 
-def _total(calls: Iterable[_Call]) -> int:
+def _total(calls: Iterable[_Call]) -> float:
     return sum(call.amount for call in calls)
 
 
-def _peak_figure(base: Result, new: Result) -> Figure:
+def _peak_figure(steps: _Steps) -> Figure:
     """The estimated peak, since a dry run has that too, and no kernel's scratch memory moves it."""
+    base, new = steps.results
     before, after = base.memory.estimated_peak_bytes or 0, new.memory.estimated_peak_bytes or 0
     (old, at_old_peak), (rank, at_new_peak) = _at_peak(base), _at_peak(new)
     knows_ops = _both_have(base, new, lambda op: op.at_peak_bytes)
@@ -155,7 +244,12 @@ def _peak_figure(base: Result, new: Result) -> Figure:
         older = sum(cause.delta for cause in ops if cause.name == OLDER_TENSORS and not cause.module)
         if older > (after - before) / 2 or any(2 * cause.delta > after - before for cause in leaks[0]):
             ops, modules = _leaks_first(leaks[0], ops), _leaks_first(leaks[1], modules)
-    return Figure(before, after, after / before - 1, rank, ops, modules)
+    if steps.batches(old, rank).are_exact:
+        return Figure(before, after, after / before - 1, rank, ops, modules)
+    # The largest batch that a side happened to get would decide.
+    rows = steps_of(base, old)[0], steps_of(new, rank)[0]
+    peaks = [[max((op.live_bytes or 0 for op in own), default=0) for own in side] for side in rows]
+    return replace(steps.figure((old, rank), peaks), ops=ops, modules=modules)
 
 
 def _leaks_first(leaks: list[Cause], at_peak: list[Cause]) -> list[Cause]:
@@ -182,7 +276,7 @@ def _at_peak(result: Result) -> tuple[int, list[_Call]]:
 def _by_module(calls: list[_Call]) -> Counter[str]:
     sizes: Counter[str] = Counter()
     for call in calls:
-        sizes[call.op.module or ""] += call.amount
+        sizes[call.op.module or ""] += int(call.amount)
     return sizes
 
 
@@ -239,5 +333,5 @@ def _cause(name: str, removed: list[_Call], added: list[_Call], on_both: set[str
     shapes = " to ".join(
         dict.fromkeys(op.shapes for op in largest if op.shapes and op.name == largest[-1].name)
     )
-    delta, source = _total(added) - _total(removed), largest[-1].source or ""
+    delta, source = _whole(round(_total(added) - _total(removed), 4)), largest[-1].source or ""
     return Cause(name or module, delta, status, shapes, module, source, len(removed), len(added))

@@ -3,8 +3,18 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from etreplay.analysis.diff.work import Cause, Figure, FigureName, grown_unknowns, is_same_work, work_figures
+from etreplay.analysis.diff.work import (
+    Cause,
+    Figure,
+    FigureName,
+    describe_batches,
+    grown_unknowns,
+    is_same_work,
+    work_figures,
+)
 from etreplay.analysis.gate.comparability import (
+    MORE_STEPS,
+    VARYING_BATCHES,
     SetupDifference,
     inherited_warnings,
     low_coverage,
@@ -34,7 +44,7 @@ _CHOOSES_THE_WORK = (
 # Warnings that bear on what a trace holds. The others are about a replay's times.
 _ABOUT_THE_WORK = (
     *("guessed_steps", "hidden_work", "kineto_only", "list_cut_short", "mended_tree"),
-    *("recording_other_run", "repaired", "shapes_vary", "short_recording", "unreadable_file"),
+    *("recording_other_run", "repaired", "short_recording", "unreadable_file"),
 )
 
 
@@ -56,6 +66,7 @@ class WorkComparison:
     gate: Gate
     differences: list[SetupDifference]
     warnings: list[Notice]
+    batches: str = ""  # How they were allowed for, if they vary.
     interval: None = None  # Always None.
     by: str = "work"
 
@@ -76,14 +87,20 @@ def compare_work(base: Result, new: Result, gate: Gate, sources: tuple[str, str]
         if len(result.ops) < result.coverage.ops:
             raise InputError(f"{source} is damaged: it lists only some of its ops. Save it again.")
     base, new = _with_kernels(base), _with_kernels(new)
-    figures, warnings = work_figures(base, new), [*other_shapes(base, new)]
+    figures, batches = work_figures(base, new), describe_batches(base, new)
+    warnings = [] if batches else other_shapes(base, new)
     if len({(each.memory.lower_bound, each.trace.inferred_dataflow) for each in (base, new)}) > 1:
         figures.pop("peak_bytes", None)
     risen = [name for name, figure in figures.items() if figure.rose_past(threshold_of(name, gate))]
-    fallen = [name for name, figure in figures.items() if (figure.change or 0) < -threshold_of(name, gate)]
+    fallen = [name for name, figure in figures.items() if figure.fell_past(threshold_of(name, gate))]
     failures = [*(_failure(name, figures[name], gate) for name in risen), *trace_failures(base, new)]
     failures += _lost_ranks(base, new)
-    doubts = [*_unknown_growth(base, new), *_not_counted(figures), *filter(None, [low_coverage(base, new)])]
+    doubts = [
+        *_undecided(figures, gate),
+        *_unknown_growth(base, new),
+        *_not_counted(figures),
+        *filter(None, [low_coverage(base, new)]),
+    ]
     verdict: Verdict = "improvement" if fallen else "unchanged"
     if failures or doubts:
         verdict = "regression" if failures else "inconclusive"
@@ -91,7 +108,9 @@ def compare_work(base: Result, new: Result, gate: Gate, sources: tuple[str, str]
     changed = [name for name, figure in figures.items() if figure.base != figure.new]
     leading = next(iter(risen or fallen or changed), None)
     first = figures[leading] if leading else Figure(0, 0, 0.0, 0)
-    warnings += [notice for notice in inherited_warnings(base, new) if notice.code in _ABOUT_THE_WORK]
+    warnings += [
+        notice for notice in inherited_warnings(base.warnings, new.warnings) if notice.code in _ABOUT_THE_WORK
+    ]
     return WorkComparison(
         name=new.trace.name,
         verdict=verdict,
@@ -107,6 +126,7 @@ def compare_work(base: Result, new: Result, gate: Gate, sources: tuple[str, str]
         gate=gate,
         differences=[row for row in setup_differences(base, new) if row.name in _CHOOSES_THE_WORK],
         warnings=warnings,
+        batches=batches,
     )
 
 
@@ -125,7 +145,7 @@ def threshold_of(name: FigureName, gate: Gate) -> float:
 
 
 def _failure(name: FigureName, figure: Figure, gate: Gate) -> Notice:
-    rise = f"from 0 to {figure.new:,}" if figure.change is None else f"by {figure.change:.1%}"
+    rise = f"from 0 to {figure.new:,.10g}" if figure.change is None else f"by {figure.change:.1%}"
     limit = threshold_text(threshold_of(name, gate))
     message = f"The step's {FIGURE_TITLES[name]} rose {rise}, past the threshold of {limit}."
     return Notice("memory" if name == "peak_bytes" else "more_work", message)
@@ -139,6 +159,14 @@ def _lost_ranks(base: Result, new: Result) -> list[Notice]:
         "The new run is one rank alone, and lacks others that the base has. Give both runs the same --rank."
     )
     return [Notice("lost_coverage", message)]
+
+
+def _undecided(figures: dict[FigureName, Figure], gate: Gate) -> list[Notice]:
+    titles = [
+        FIGURE_TITLES[name] for name, each in figures.items() if each.may_have_risen(threshold_of(name, gate))
+    ]
+    message = f"{VARYING_BATCHES} That leaves open whether these rose: {', '.join(titles)}. {MORE_STEPS}"
+    return [Notice("inconclusive", message)] if titles else []
 
 
 def _unknown_growth(base: Result, new: Result) -> list[Notice]:

@@ -10,8 +10,10 @@ from etreplay.analysis.stats import ADVISED_PROCESSES, MIN_PROCESSES, repeat_med
 from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
 from etreplay.core.text import first_few
-from etreplay.results.model import Result, lost_ops, site_texts
+from etreplay.results.model import Result, lost_ops, site_texts, step_count
 
+VARYING_BATCHES = "The batches vary, and the two sides had other ones."
+MORE_STEPS = "Seed the data, or record more steps with --steps."
 _NAMED_OPS = 5
 _MIN_COVERAGE = 0.8  # The share of the work that must replay for a verdict of `unchanged`.
 _MAX_COVERAGE_DROP = 0.1  # Shares of time come from one profile each, so a smaller drop may be noise.
@@ -44,7 +46,10 @@ def check_comparable(result: Result, source: str) -> None:
 
 
 def setup_differences(base: Result, new: Result) -> list[SetupDifference]:
-    before, after = _setup(base), _setup(new)
+    return differing(_setup(base), _setup(new))
+
+
+def differing(before: dict[str, Any], after: dict[str, Any]) -> list[SetupDifference]:
     return [
         SetupDifference(name, before.get(name), after.get(name))
         for name in before | after
@@ -84,7 +89,9 @@ def low_coverage(base: Result, new: Result) -> Notice | None:
 def other_shapes(base: Result, new: Result) -> list[Notice]:
     """A batch of another shape looks like a change in the model."""
     found = []
-    if [op.name for op in base.ops] == [op.name for op in new.ops]:
+    if not (base.trace.steps or new.trace.steps) and [op.name for op in base.ops] == [
+        op.name for op in new.ops
+    ]:
         reshaped = [
             (old, now) for old, now in zip(base.ops, new.ops, strict=True) if old.shapes != now.shapes
         ]
@@ -105,11 +112,11 @@ def knows_more_memory(base: Result, new: Result) -> bool:
     return rose and base.memory.lower_bound and not new.memory.lower_bound
 
 
-def inherited_warnings(base: Result, new: Result) -> list[Notice]:
-    """The results' own warnings, each with its side."""
+def inherited_warnings(base: list[Notice], new: list[Notice]) -> list[Notice]:
+    """The two sides' own warnings, each with its side."""
     warnings = []
-    for notice in dict.fromkeys([*base.warnings, *new.warnings]):
-        side = "Base" if notice not in new.warnings else "New" if notice not in base.warnings else "Both"
+    for notice in dict.fromkeys([*base, *new]):
+        side = "Base" if notice not in new else "New" if notice not in base else "Both"
         warnings.append(Notice(notice.code, f"{side}: {notice.message}"))
     return warnings
 
@@ -125,7 +132,12 @@ def _setup(result: Result) -> dict[str, Any]:
 
 def _lost_coverage(base: Result, new: Result) -> Notice | None:
     before, after = (Counter(skip.name for skip in lost_ops(result)) for result in (base, new))
-    if lost := after - before:
+    lost = after - Counter(
+        {name: count * step_count(new) // step_count(base) for name, count in before.items()}
+    )
+    if base.trace.varies or new.trace.varies:  # A longer batch may call them more often.
+        lost = Counter({name: count for name, count in after.items() if name not in before})
+    if lost:
         sites = site_texts(new)
         first = {skip.name: sites.get((skip.rank, skip.node), "") for skip in reversed(new.coverage.skipped)}
         names = first_few(

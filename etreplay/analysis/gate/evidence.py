@@ -9,7 +9,7 @@ from statistics import fmean, median
 from etreplay.analysis.breakdown.parts import Bound, step_parts
 from etreplay.analysis.stats import Estimate, independent_estimate, inlier_positions, repeat_medians
 from etreplay.core.notice import Notice
-from etreplay.results.model import OpRow, ReferenceTurn, Result
+from etreplay.results.model import OpRow, ReferenceTurn, Result, step_count
 
 # The doubt that a change in the machine leaves, as a multiple of that change: after allowing for it, and
 # without doing so. A step can follow the machine more closely than the reference does, or less.
@@ -179,7 +179,7 @@ def with_scaled_ops(result: Result, adjusted_ms: list[float]) -> Result:
     add up to it. Elsewhere they are scaled as the step was.
     """
     timed = [op.repeats_us for op in result.ops if len(op.repeats_us or ()) == len(adjusted_ms)]
-    totals_ms = [sum(times) / 1e3 for times in zip(*filter(None, timed), strict=True)]
+    totals_ms = [sum(times) / 1e3 / step_count(result) for times in zip(*filter(None, timed), strict=True)]
     if result.collectives or result.step.rank_median_ms or any(op.clock == "device" for op in result.ops):
         totals_ms = repeat_medians(result)
     if not totals_ms or min(totals_ms) <= 0:

@@ -15,7 +15,7 @@ from etreplay.analysis.gate.evidence import Evidence
 from etreplay.analysis.stats import MIN_PROCESSES, Estimate, Gate, inliers, verdict_of
 from etreplay.core.confidence import t_quantile
 from etreplay.core.notice import Notice
-from etreplay.results.model import Result
+from etreplay.results.model import Result, step_count
 
 MIN_ROUNDS = MIN_PROCESSES
 MAX_ROUNDS = 300  # As far as the looks were calibrated.
@@ -54,7 +54,7 @@ def scale_op_times(result: Result, step_ms: float) -> Result:
         totals_us[op.rank] += op.replay_us or 0.0
     if result.collectives or not any(totals_us.values()) or any(op.clock == "device" for op in result.ops):
         return result
-    scale = step_ms * 1e3 / max(totals_us.values())
+    scale = step_ms * 1e3 * step_count(result) / max(totals_us.values())
     return replace(
         result, ops=[replace(op, replay_us=op.replay_us and op.replay_us * scale) for op in result.ops]
     )

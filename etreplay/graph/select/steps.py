@@ -12,9 +12,10 @@ from etreplay.core.notice import Notice
 from etreplay.core.recorded import Module, with_ancestors
 from etreplay.core.text import excerpt
 from etreplay.graph.model import Op
+from etreplay.trace.loop import default_steps
 from etreplay.trace.model import OPTIMIZER_LABEL, SCOPE_USER, Node, Trace, is_marker
 from etreplay.trace.nesting import end_of, end_of_step
-from etreplay.trace.steps import cuts_at_updates, step_number, usual_step
+from etreplay.trace.steps import cuts_at_updates, step_number
 
 _LISTED = 12
 
@@ -74,19 +75,17 @@ def _names(nodes: list[Node]) -> list[str]:
     return [node.name for node in nodes]
 
 
-def choose_step(trace: Trace, steps: dict[int, Span], ops: list[Node], asked: int | str | None) -> int | None:
-    """The number of the step to replay, or None for the whole trace."""
-    if asked == "all" or (asked is None and not steps):
-        return None
-    if asked is None and trace.job_step in steps:
-        return trace.job_step
-    if asked is None:
+def choose_steps(trace: Trace, steps: dict[int, Span], ops: list[Node], asked: int | str | None) -> list[int]:
+    """The numbers of the steps to replay. There are none for the whole trace as one step."""
+    if asked is None or (asked == "all" and trace.recording and trace.recording.variation):
         starts = [node.id for node in ops]
-        return usual_step({number: _count(starts, span) for number, span in steps.items()}, trace)
+        return default_steps(trace, {number: _count(starts, span) for number, span in steps.items()})
+    if asked == "all":
+        return []
     if not isinstance(asked, int) or asked not in steps:
         found = f"Its steps are {', '.join(map(str, steps))}" if steps else "It marks no steps; omit --step"
         raise InputError(f"{trace.path}: there is no step {asked} with ops in it. {found}.")
-    return asked
+    return [asked]
 
 
 def _count(starts: list[int], span: Span) -> int:

@@ -60,7 +60,7 @@ class Ranks(Peers):
         self._thread = threading.get_ident()
         self.failures = FailureWatch(store, env.rank, env.world_size, options.timeout, self._position)
 
-    def leading_step(self, own: int | None) -> int | None:
+    def leading_steps(self, own: list[int]) -> list[int]:
         """Rank 0's choice, since a machine that holds only its own ranks' files cannot work that out."""
         if self._env.rank == 0:
             self._store.set("step", json.dumps(own))

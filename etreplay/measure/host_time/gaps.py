@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from math import inf
-from operator import itemgetter
+from operator import add, itemgetter
 from typing import NamedTuple
 
 from etreplay.core.intervals import Interval, Intervals
@@ -133,6 +133,29 @@ def measure_gaps(
         )
         reached = end
     return gaps
+
+
+def in_a_row(steps: Sequence[dict[int, Gap]]) -> dict[int, Gap]:
+    """The gaps of several steps as those of one. What follows a step's last op goes to the next one."""
+    ops, joined = [[op for op in own if op != END] for own in steps], dict[int, Gap]()
+
+    def placed(wait: Wait, step: int) -> Wait:
+        """An earlier step's event is taken to be as many ops from that step's end."""
+        if not wait.steps_back or wait.op not in ops[step]:
+            return wait
+        rounds, earlier = divmod(step - wait.steps_back, len(steps))
+        from_end = min(len(ops[step]) - ops[step].index(wait.op), len(ops[earlier]))
+        return wait._replace(op=ops[earlier][-from_end], steps_back=-rounds)
+
+    for step, gaps in enumerate(steps):
+        for op, gap in gaps.items():
+            joined[op] = gap = (
+                gap._replace(waits=tuple(placed(wait, step) for wait in gap.waits)) if gap.waits else gap
+            )
+            if op != END and (tail := joined.pop(END, None)):
+                waits = tuple(wait._replace(after_us=wait.after_us + gap.before_us) for wait in tail.waits)
+                joined[op] = Gap(*map(add, tail._replace(waits=waits), gap))
+    return joined
 
 
 class _StepTime:

@@ -11,7 +11,7 @@ from etreplay.core.notice import Notice
 from etreplay.graph.coverage import COMPILED_REGION
 from etreplay.graph.model import Graph
 from etreplay.graph.work import synchronised
-from etreplay.measure.host_time.gaps import END, Gap, HostWaits, measure_gaps
+from etreplay.measure.host_time.gaps import END, Gap, HostWaits, in_a_row, measure_gaps
 from etreplay.timeline.waits import Sync, find_syncs
 from etreplay.trace.events import ProfiledStep
 from etreplay.trace.model import GRAPH_LABEL, STEP_LABEL, Trace
@@ -46,7 +46,9 @@ def gap_notices(trace: Trace, graph: Graph) -> list[Notice]:
         notices.append(Notice("python_traced", message))
     if cause := _unevenness(trace, graph):
         which = "the original's usual step"
-        if trace.share_like_traced < 0.5:
+        if trace.recording and trace.recording.variation:
+            which = "that one"
+        elif trace.share_like_traced < 0.5:
             which = "that step; for a usual one, record with --warmup one higher"
         notices.append(Notice("uneven_steps", f"{cause} The replay is of {which}."))
     return notices
@@ -59,6 +61,10 @@ def _unevenness(trace: Trace, graph: Graph) -> str | None:
         trace.recording,
         "`etreplay record` finds a cycle if the script runs five rounds of it.",
     )
+    if graph.step_count > 1:
+        return None
+    if recording and recording.variation and len(graph.steps) == 1:
+        return "The original's steps differ, and only one was traced. `record --steps N` traces several."
     if recording and (cycle := recording.cycle):
         if len(kinds) > 1:
             return None
@@ -130,10 +136,12 @@ def _original_gaps(trace: Trace, graph: Graph) -> list[dict[int, Gap]]:
     waited = bool(trace.recording and trace.recording.waited)
     samples: list[dict[int, Gap]] = [{} for _ in range(max(map(len, steps)))]
     for number, sample in enumerate(samples):
+        parts: list[dict[int, Gap]] = []
         for runs in steps:
             step = runs[number % len(runs)]
             syncs = host.syncs_within((min(step.starts_us), max(step.ends_us)), waited) if step.nodes else []
-            sample.update(_gaps(step, host, syncs, graph, waiting))
+            parts += filter(None, [_gaps(step, host, syncs, graph, waiting)])
+        sample.update(in_a_row(parts))
     return samples
 
 

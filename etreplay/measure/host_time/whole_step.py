@@ -3,7 +3,7 @@
 import mmap
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ import torch
 
 from etreplay.core.host import page_faults
 from etreplay.core.yardstick import Yardstick
+from etreplay.graph.allocations import is_what_was_timed
 from etreplay.graph.model import Graph
 from etreplay.measure.host_time.original import why_no_gaps
 from etreplay.measure.host_time.spend import Events, host_time_us, spend_host_time, without_absent_waits
@@ -97,6 +98,10 @@ class WholeStepTimer:
         self._latest_ms = sum(samples_ms)
         return self._peers.combine(samples_ms, "max")
 
+    def laps_ms(self, starts: Sequence[int]) -> list[float] | None:
+        """The times of its parts, if it can be cut before these ops and the host's work for them."""
+        return self._loop.laps_ms(self.program, starts, self._lead_in)
+
     def result(self) -> WholeStep:
         """The whole step's figures. On a GPU this profiles, so nothing may be timed afterwards."""
         host_ms = host_time_us(self.program) * median(self._stretches) / 1e3
@@ -126,7 +131,10 @@ class WholeStepTimer:
     def _missing_faults(self, trace: Trace, graph: Graph) -> int:
         """How many more page faults the original took than its ops take here."""
         placement = self._runner.lowered.placement
-        recorded = trace.recording.page_faults if trace.recording and graph.subgraph is None else None
+        in_a_step = (
+            trace.recording.page_faults if trace.recording and is_what_was_timed(trace, graph) else None
+        )
+        recorded = (in_a_step or 0) * graph.step_count
         applies = sys.platform == "linux" and placement.as_recorded and placement.target.type == "cpu"
         [anywhere] = self._peers.combine([bool(applies and recorded)], "max")
         if not anywhere:

@@ -14,7 +14,6 @@ from etreplay.program.model import Program, count_ops
 from etreplay.program.views import Views, resized
 
 LEFT_EAGER = "the original ran it eagerly"
-AFTER_A_WAIT = "the original's host waited for the GPU before it"
 
 
 def hoist_uncapturable(program: Program) -> Program:
@@ -131,8 +130,8 @@ def _cut(
     in_flight: dict[Var, None] = {}
     after_waits = {}
     for each in instructions:
-        if graph and each.role != WAIT and program.waits_between(graph[0], each):
-            after_waits[each] = AFTER_A_WAIT
+        if graph and each.role != WAIT and (why := program.break_between(graph[0], each)):
+            after_waits[each] = why
         if graph and (each in outside or each in after_waits):
             pieces.append(graph + [waits[handle] for handle in in_flight])
             graph, in_flight = [], {}

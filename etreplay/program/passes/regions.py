@@ -15,7 +15,7 @@ from etreplay.program import library
 from etreplay.program.instructions import CALL, ISSUE, REGION, WAIT, Block, Instruction, Storage, Var
 from etreplay.program.interpreter import Interpreter
 from etreplay.program.model import Program, count_ops
-from etreplay.program.passes.captures import AFTER_A_WAIT, LEFT_EAGER, breaks_by_op, host_seeds, uncapturable
+from etreplay.program.passes.captures import LEFT_EAGER, breaks_by_op, host_seeds, uncapturable
 from etreplay.program.passes.frees import survivors
 from etreplay.program.views import UnreadWrites, Views, overlap, resized
 from etreplay.torch_private.modes import fake_tensors, lacks_cuda, needs_real_data, quiet_failures
@@ -132,8 +132,8 @@ class _Region:
 
     def refuses(self, instruction: Instruction, program: Program) -> str | None:
         """Why the instruction must start a new region, if it must."""
-        if self._instructions and program.waits_between(self._instructions[0], instruction):
-            return AFTER_A_WAIT
+        if self._instructions and (why := program.break_between(self._instructions[0], instruction)):
+            return why
         if self._instructions and program.holds.lie_between(self._instructions[0].op.id, instruction.op.id):
             return "held work on another stream starts or ends here"
         if len(self._instructions) >= _MOST_OPS:

@@ -1,6 +1,5 @@
 """Turn the observer's raw file into the final trace, and the notes into the sidecar's `nodes`."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 from etreplay.core.files import mapped, raise_write_error
 from etreplay.core.recorded import TensorRef, leaves
+from etreplay.core.variation import StepSize
 from etreplay.operators import traits
 from etreplay.recorder.folder import Draft
 from etreplay.recorder.observe.allocations import (
@@ -21,7 +21,7 @@ from etreplay.recorder.observe.allocations import (
 )
 from etreplay.trace.et.kernel_files import Source
 from etreplay.trace.et.raw import RawNode, RawTrace
-from etreplay.trace.kineto.raw import concrete_inputs
+from etreplay.trace.kineto.raw import OPERATOR, concrete_inputs
 from etreplay.trace.recording.notes import json_number
 
 NOTE_MARK = "etreplay|note|"
@@ -29,7 +29,6 @@ END_MARK = "etreplay|end"
 SITE_MARK = "etreplay|site|"  # It follows the ops that its thread ran at that site.
 OWN_OPS_MARK = "etreplay|aside"  # From here to the next note, the ops on this thread are the recorder's.
 
-_OPERATOR = re.compile(r"\w+::\w+")
 _ROUNDING = 1e-6  # The observer keeps six decimals.
 _IDENTITY = slice(6)  # Of a TensorRef: its ids, its place and size, and its device.
 
@@ -59,9 +58,10 @@ class Finished(NamedTuple):
     memory_marks: Marks
     site_numbers: dict[int, int]  # By node id.
     sources: dict[int, Source]  # Of Triton launches, likewise.
+    sizes: dict[int, StepSize]  # By the step's number.
 
 
-def finish(draft: Draft, notes: dict[int, Note]) -> Finished:
+def finish(draft: Draft, notes: dict[int, Note], with_sizes: bool) -> Finished:
     """Write `draft.trace`, which is the raw trace without the recorder's marks."""
     entries: Entries = defaultdict(dict)
     with mapped(draft.raw_trace) as text:
@@ -77,15 +77,17 @@ def finish(draft: Draft, notes: dict[int, Note]) -> Finished:
         memory_marks = _memory_marks(trace)
         sources = {node.id: note.source for node, note in noted if note.source}
         kernels = {id: {"kernel_backend": "triton", "kernel_file": own.file} for id, own in sources.items()}
+        sizes = trace.step_sizes(set(ours)) if with_sizes else {}
         trace.write(draft.trace, ours, kernels)
     return Finished(
         dict(sorted(entries.items())),
-        operators={node.name for node in trace.nodes.values() if _OPERATOR.fullmatch(node.name)},
+        operators={node.name for node in trace.nodes.values() if OPERATOR.fullmatch(node.name)},
         reached_end=any(node.name == END_MARK for node in ours),
         had_orphans=any(node.parent not in trace.nodes for node in trace.nodes.values()),
         memory_marks=memory_marks,
         site_numbers=site_numbers(trace, set(ours)),
         sources=sources,
+        sizes=sizes,
     )
 
 

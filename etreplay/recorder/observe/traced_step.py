@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from etreplay.core.variation import StepSize
 from etreplay.recorder.folder import Draft
 from etreplay.recorder.observe import annotate
 from etreplay.recorder.observe.allocations import LiveTensors, memory_by_device
@@ -20,7 +21,7 @@ from etreplay.recorder.observe.observers import profiling, step_label, tracing
 from etreplay.recorder.observe.sites import SiteTracker, Switches, called
 from etreplay.torch_private.frames import before_compiling
 from etreplay.torch_private.recording import custom_ops_observable, has_backward_threads, mark
-from etreplay.trace.kineto.raw import input_types
+from etreplay.trace.kineto.raw import profiled_ops
 from etreplay.trace.model import Recording
 from etreplay.trace.recording.notes import Sidecar
 
@@ -38,7 +39,9 @@ class Tracer:
 
     def __init__(self, draft: Draft, save_data: bool) -> None:
         self.sidecar: Sidecar | None = None  # Without the times, the machine and the groups.
-        self.step: int | None = None
+        self.step: int | None = None  # The first of `count`.
+        self.count = 1
+        self.sizes: dict[int, StepSize] = {}  # Of the profiled steps by number, and of several traced ones.
         self.switches: dict[str, Any] = {}  # Those under which most of its calls ran.
         self.is_early, self.has_ops = True, False
         self.copied: list[str] = []  # The user's Triton functions whose source it holds.
@@ -48,10 +51,11 @@ class Tracer:
 
     def learn_from(self, kineto: Path) -> None:
         """A profile of earlier steps tells which ops to expect."""
-        self._input_types = input_types(kineto)
+        self._input_types, self.sizes = profiled_ops(kineto)
 
     @contextmanager
-    def tracing(self, number: int, is_early: bool) -> Iterator[None]:
+    def tracing(self, number: int, is_early: bool, count: int = 1) -> Iterator[None]:
+        """The caller labels the steps if there are several."""
         # An early trace comes before the timed steps. Profiling the GPU would slow those down, and once
         # Kineto has started without the GPU, no later profile of the process shows kernels.
         with_kineto = not (is_early and torch.cuda.device_count())
@@ -70,7 +74,8 @@ class Tracer:
             observing.enter_context(launches.watching())
             observing.enter_context(tensors.watching())
             observing.enter_context(calls.launches())
-            observing.enter_context(step_label(number))
+            if count == 1:
+                observing.enter_context(step_label(number))
             observing.enter_context(sites.following())
             try:
                 with _dropped_on_compiling(observing, is_early) as dropped:
@@ -83,13 +88,14 @@ class Tracer:
                 return
             mark(annotate.END_MARK)
         opened = launches.open_in(draft.raw_trace)
-        trace = annotate.finish(draft, calls.by_number | launches.notes)
+        trace = annotate.finish(draft, calls.by_number | launches.notes, with_sizes=count > 1)
         trace.nodes.update(opened.entries)
         trace.site_numbers.update(opened.site_numbers)
         if self._ranges and complete and not trace.reached_end:
             self._ranges = False  # The observer failed on some tensor, so the next step gets no ranges.
             return
         self.is_early, self.has_ops = is_early, bool(trace.operators or trace.sources)
+        self.count, self.sizes = count, self.sizes | trace.sizes
         if not complete and not trace.operators:
             self.sidecar = None
             return

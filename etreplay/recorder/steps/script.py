@@ -82,7 +82,7 @@ class ScriptRecorder:
             if stepper:
                 stepper.end()
                 self._is_over = stepper.saved is not None and not stepper.is_open
-                if stepper.saved and not self.status.done:
+                if stepper.saved and stepper.saved != self.status.saved:
                     self._watching.close()
                     self._report()
         if self._stopper:

@@ -5,6 +5,14 @@ from etreplay.analysis.gate.by_time import Comparison, Run
 from etreplay.analysis.stats import threshold_text
 from etreplay.report.document import Document, Listing, Table
 from etreplay.report.gate.by_work import work_table
+from etreplay.report.gate.causes import (
+    calls_text,
+    causes_table,
+    leading_cause,
+    other_kernels,
+    parts_table,
+    shown_causes,
+)
 from etreplay.report.gate.verdicts import TONES, failure_phrases, setup_table, verdict_label
 from etreplay.report.units import change, duration, durations, size, step_time
 
@@ -19,20 +27,25 @@ def comparison_document(comparison: Comparison) -> Document:
         ("Base", _run(base)),
         ("New", _run(new)),
         ("Change", f"{change(comparison.change)}, {confidence} interval {interval_text(comparison)}"),
+        ("Cause", leading_cause(comparison)),
+        ("Batches", comparison.batches),
         ("Unexplained", _unexplained(comparison)),
         ("Machine", _machine(comparison)),
         ("Work", _work(comparison)),
         ("Host work", _host(comparison)),
-        ("Recorded", _recorded(base, new)),
+        ("Recorded", _recorded(base, new) if comparison.times == "replayed" else ""),
         ("Peak memory", _memory(comparison)),
-        ("Coverage", f"{base.replayed:,} of {base.ops:,} ops before, {new.replayed:,} of {new.ops:,} now"),
     ]
-    if not comparison.differences:
+    if comparison.times == "replayed":
+        facts.append(
+            ("Coverage", f"{base.replayed:,} of {base.ops:,} ops before, {new.replayed:,} of {new.ops:,} now")
+        )
+    if comparison.times == "replayed" and not comparison.differences:
         facts.append(("Set-up", "the same trace, environment and settings on both sides"))
     fails = "Also fails the gate" if comparison.time_verdict == "regression" else "Fails the gate"
     sections: list[Table | Listing] = [
         Listing(fails, [failure.message for failure in comparison.failures], "bad"),
-        *_op_tables(comparison),
+        *_explanation(comparison),
         work_table(comparison.work),
         setup_table(comparison.differences),
     ]
@@ -89,40 +102,30 @@ def _unexplained(comparison: Comparison) -> str:
     return f"{abs(share):.0%} of the change ({amount}) is not in the ops below"
 
 
-def _op_tables(comparison: Comparison) -> list[Table]:
+def _explanation(comparison: Comparison) -> list[Table | Listing]:
     if comparison.machine and comparison.machine.load_changed:  # Every op would seem to have changed.
         return []
-    ops, operators, modules = (
+    is_quiet = comparison.verdict == "unchanged" and not any(row.significant for row in comparison.causes)
+    overview = [] if is_quiet else [parts_table(comparison), causes_table(comparison)]
+    return [*overview, *_op_tables(comparison), other_kernels(comparison)]
+
+
+def _op_tables(comparison: Comparison) -> list[Table]:
+    """Sums, which show a change that is spread over many calls. None merely repeats the causes."""
+    operators, modules, lines = (
         _significant_changes(rows, comparison)
-        for rows in (comparison.ops, comparison.operators, comparison.modules)
+        for rows in (comparison.operators, comparison.modules, comparison.lines)
     )
     # Other shapes are a fact, however small or noisy the change in time.
     modules += [row for row in comparison.modules if row.status == "changed" and row not in modules][
         :_OP_ROWS
     ]
-    changed = comparison.time_verdict in ("regression", "improvement")
-    title = "Ops responsible" if changed else "Ops that changed"
-    by_module = _op_table(title.replace("Ops", "Modules"), modules)
-    reworked = {row.name for row in modules if row.status == "changed"}
-    if reworked:  # Their ops would only repeat their rows.
-        return [
-            by_module,
-            _op_table("Other ops that changed", [row for row in ops if row.module not in reworked]),
-        ]
-    if changed and not ops and not operators:
-        largest = sorted(comparison.ops, key=lambda row: -row.delta_us * comparison.change)[:3]
-        return [
-            by_module,
-            _op_table("Largest op changes", largest, "No single op changed by more than its own noise."),
-        ]
-    repeats_ops = [(row.name, row.delta_us) for row in ops] == [(row.name, row.delta_us) for row in operators]
-    added, removed = ({row.name for row in ops if row.status == status} for status in ("added", "removed"))
-    if added & removed and operators:  # A new shape shows as one op added and one removed.
-        return [_op_table(title, operators), _op_table("By shape and scope", ops), by_module]
+    known_us = {round(row.delta_us, 3) for row in shown_causes(comparison)}
+    tables = {"By operator": operators, "By module": modules, "By line": lines}
     return [
-        _op_table(title, ops),
-        _op_table("Summed by operator", [] if repeats_ops else operators),
-        by_module,
+        _op_table(title, rows)
+        for title, rows in tables.items()
+        if any(round(row.delta_us, 3) not in known_us or row.status == "changed" for row in rows)
     ]
 
 
@@ -135,29 +138,30 @@ def _significant_changes(rows: list[OpChange], comparison: Comparison) -> list[O
     return sorted(largest, key=lambda row: row.delta_us, reverse=comparison.time_verdict != "improvement")
 
 
-def _op_table(title: str, changes: list[OpChange], note: str = "") -> Table:
+def _op_table(title: str, changes: list[OpChange]) -> Table:
     time = durations(value for row in changes for value in (row.base_us, row.new_us))
     rows = [
         [
             row.name + ("" if row.status == "matched" else f" ({row.status})"),
             row.shapes,
-            row.scope,
-            "" if row.kind == "module" else row.module,
-            row.source,
-            f"{row.base_calls:,}" + (f" to {row.new_calls:,}" if row.new_calls != row.base_calls else ""),
+            row.source if row.kind == "module" else "",
+            calls_text(row),
             time(row.base_us),
             time(row.new_us),
             time(row.delta_us, signed=True),
-            "" if row.share is None else f"{row.share:.0%}",
+            time(row.critical_us, signed=True),
         ]
         for row in changes
     ]
-    subject = "Module" if changes and changes[0].kind == "module" else "Operator"
-    headers = [subject, "Shapes", "Scope", "Module", "Source", "Calls", "Base", "New", "Difference", "Share"]
-    return Table(title, headers, rows, 5, note)
+    subject = title.removeprefix("By ").capitalize()
+    return Table(
+        title, [subject, "Shapes", "Source", "Calls", "Base", "New", "Difference", "On the path"], rows, 3
+    )
 
 
 def _run(run: Run) -> str:
+    if run.steps is not None:
+        return f"{step_time(run.step_ms)} in {run.trace}"
     spread = f"{step_time(min(run.process_ms))} to {step_time(max(run.process_ms))}"
     return f"{step_time(run.step_ms)}; {len(run.process_ms):,} processes, from {spread}"
 

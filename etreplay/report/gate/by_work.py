@@ -36,7 +36,7 @@ def work_document(comparison: WorkComparison) -> Document:
         f"for memory {threshold_text(gate.memory_threshold)}"
     )
     headline = f"{verdict_label(comparison.verdict)}: {comparison.name} {_finding(comparison)}"
-    facts = [("Cause", _cause(comparison))]
+    facts = [("Cause", _cause(comparison)), ("Batches", comparison.batches)]
     return Document(headline, subject, TONES[comparison.verdict], facts, sections, comparison.warnings)
 
 
@@ -66,8 +66,10 @@ def figure_change(figure: Figure) -> str:
     return "up from none" if figure.change is None else units.change(figure.change)
 
 
-def _formatter(name: FigureName) -> Callable[[int], str]:
-    return units.flop_count if name == "flops" else units.size if name.endswith("bytes") else "{:,}".format
+def _formatter(name: FigureName) -> Callable[[float], str]:
+    return (
+        units.flop_count if name == "flops" else units.size if name.endswith("bytes") else "{:,.10g}".format
+    )
 
 
 def _finding(comparison: WorkComparison) -> str:

@@ -8,10 +8,11 @@ from etreplay.core.gpu_state import describe_state
 from etreplay.report.explanation import activity_facts, describe_bound, describe_late_rank
 from etreplay.report.replay.breakdown import describe_bounds
 from etreplay.report.replay.memory import describe_parts, describe_peak
+from etreplay.report.replay.steps import generation_facts
 from etreplay.report.units import counted, duration, percent, step_time
 from etreplay.results.explanation import slowest
 from etreplay.results.inspection import Inspection
-from etreplay.results.model import Original, Result, StepTime, TraceInfo, WholeStep, held_ms
+from etreplay.results.model import Original, Result, StepTime, TraceInfo, WholeStep, held_ms, step_count
 
 Facts = list[tuple[str, str]]
 
@@ -27,6 +28,7 @@ def main_facts(result: Result, parts: StepParts | None) -> Facts:
     return [
         ("Step", _step(result)),
         ("  Ops alone", _ops_alone(result) if result.whole_step else ""),
+        *generation_facts(result),
         ("Held", _held(result)),
         ("Original", "" if result.original.source == "unprofiled" else describe_original(result.original)),
         ("Bound by", _bound(result)),
@@ -164,7 +166,9 @@ def _outside_ops(result: Result) -> str:
 
 
 def _overlap(result: Result, parts: StepParts) -> str:
-    latency_us = sum(row.replay_us or 0.0 for row in result.collectives if row.rank == parts.rank)
+    latency_us = sum(
+        row.replay_us or 0.0 for row in result.collectives if row.rank == parts.rank
+    ) / step_count(result)
     if not latency_us:
         return ""
     exposed = duration(parts.communication_us)

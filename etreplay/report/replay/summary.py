@@ -8,6 +8,7 @@ from etreplay.analysis.breakdown.parts import StepParts, step_parts
 from etreplay.core.collector import collector_paused
 from etreplay.core.confidence import margin_of_steps
 from etreplay.core.options import MODES
+from etreplay.core.text import steps_text
 from etreplay.core.trust import UNTRUSTED
 from etreplay.report.calls import calls_document
 from etreplay.report.document import Document, Listing, Section, Table, Tone, tidied
@@ -18,6 +19,7 @@ from etreplay.report.replay.facts import Facts, all_facts, main_facts, origin_wo
 from etreplay.report.replay.memory import largest_table
 from etreplay.report.replay.modules import model_calls_table, module_table
 from etreplay.report.replay.sections import kernel_table
+from etreplay.report.replay.steps import kinds_table
 from etreplay.report.units import counted, percent, step_time, with_margin
 from etreplay.results.explanation import slowest
 from etreplay.results.model import (
@@ -49,7 +51,9 @@ def brief_document(result: Result, trace: str | None = ANY_TRACE) -> Document:
         if parts
         else sections.costliest_table(result, _BRIEF_PARTS)
     )
-    return _document(result, main_facts(result, parts), [time, *listed, advice])
+    return _document(
+        result, main_facts(result, parts), [kinds_table(result, _BRIEF_PARTS + 2), time, *listed, advice]
+    )
 
 
 @collector_paused()
@@ -71,6 +75,7 @@ def chapters(result: Result, parts: StepParts | None, trace: str) -> dict[str, l
     has_op_times = parts is not None and bool(parts.ops)
     found: dict[str, list[Section]] = {
         "Time": [
+            kinds_table(result, 4 * _ROWS),
             *([time_table(result, parts, _ROWS + 2, _WIDTH)] if parts else []),
             *([] if has_op_times else [sections.costliest_table(result, _ROWS)]),
             *([savings_table(result.timeline)] if result.timeline else []),
@@ -142,7 +147,7 @@ def subject(result: Result) -> str:
             + ", recorded under the fake process group" * trace.fake_ranks
         )
     if trace.step is not None:
-        parts.append(f"step {trace.step}")
+        parts.append("the mean of " * bool(trace.steps) + steps_text(trace.steps or [trace.step]))
     parts += origin_words(trace)
     if settings.get("subgraph"):
         parts.append(f"only {settings['subgraph']}")

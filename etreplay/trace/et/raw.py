@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 
 from etreplay.core.files import Patch
 from etreplay.core.recorded import TensorRef, leaves, map_leaves
-from etreplay.trace.kineto.raw import escaped
+from etreplay.core.variation import StepSize
+from etreplay.trace.kineto.raw import OPERATOR, escaped
 from etreplay.trace.model import STEP_LABEL, Node
+from etreplay.trace.steps import step_number
 
 _NODE = re.compile(
     rb'\n *\{\n *"id": (?P<id>\d+), "name": "(?P<name>.*?)", "ctrl_deps": (?P<parent>\d+),\n'
@@ -31,6 +33,7 @@ _REST_OF_NODE = re.compile(
     re.DOTALL,
 )
 _TENSOR = re.compile(rb'\[(\d+),(\d+)(?=,\d+,\d+,\d+,"[^"]*"\])')  # Its own id, and its storage's.
+_SHAPES = re.compile(r'"shapes": ([][\d, ]*)')
 _ATTR = b',{"name": "%b", "type": "%b", "value": %b}'
 _ATTR_TYPES = {bool: b"bool", int: b"int64", str: b"string"}
 _KERNEL = b'"kernel_backend", "type": "string", "value": "triton"'
@@ -57,12 +60,24 @@ class RawTrace:
         self._ends = {node.id: end for node, end in zip(self.in_end_order, starts[1:], strict=True)}
         self._inputs: dict[int, list[Any]] = {}
         self.nodes = {node.id: node for node in sorted(self.in_end_order)}  # In start order.
-        self._step = next((node for node in self.nodes.values() if node.name.startswith(STEP_LABEL)), None)
-        if self._step and self._step.parent not in self.nodes:  # Its parent is the recorder's stack padding.
+        self._steps = [node for node in self.nodes.values() if node.name.startswith(STEP_LABEL)]
+        for step in self._steps:
             threads = (node for node in self.nodes.values() if node.name.endswith("|thread]"))
-            top = next((node.id for node in threads if node.thread == self._step.thread), self._step.parent)
-            self.nodes[self._step.id] = self._step._replace(parent=top)
+            # Its parent is the recorder's stack padding, or whatever an earlier step left open.
+            top = next((node.id for node in threads if node.thread == step.thread), step.parent)
+            if step.parent not in self.nodes or step is not self._steps[0]:
+                self.nodes[step.id] = step._replace(parent=top)
         self.is_finished = bool(self.nodes) and b'"finish_ts"' in text[-100:]
+
+    def step_sizes(self, without: set[RawNode]) -> dict[int, StepSize]:
+        """By the step's number, as `profiled_ops` gives them."""
+        sizes, size = {}, StepSize()
+        for node in self.nodes.values():
+            if (number := step_number(node)) is not None:
+                size = sizes[number] = StepSize()
+            elif OPERATOR.fullmatch(node.name) and node not in without:
+                size.add(node.name, "".join(_SHAPES.findall(node.text["inputs"].decode(errors="replace"))))
+        return sizes
 
     def has_floats(self, node: RawNode) -> bool:
         return self._text.find(b"Double", *node.text.span("inputs")) >= 0
@@ -101,14 +116,17 @@ class RawTrace:
                 file.write(self.text_of(node, node.id, parent, attrs.get(node.id, {})))
 
     def _surviving_parent(self, node: RawNode, dropped: set[int]) -> int:
-        parent, step = node.parent, self._step
+        parent = node.parent
         for _ in dropped:
             if parent not in dropped:
                 break
             parent = self.nodes[parent].parent
         # A label that was still open when the step ended, or an op that raised, never got its node.
-        if parent and parent not in self.nodes and step and step.thread == node.thread and step.id < node.id:
-            return step.id
+        if parent and parent not in self.nodes:
+            return max(
+                (id for id, *_, thread, _ in self._steps if thread == node.thread and id < node.id),
+                default=parent,
+            )
         return parent
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from etreplay.core.dtypes import DTYPES, dtype_name
-from etreplay.core.recorded import Exact
+from etreplay.core.recorded import Exact, shapes_text
 from etreplay.trace import limits
 from etreplay.trace.kineto.read import integer
 from etreplay.trace.model import Node
@@ -44,6 +44,16 @@ def packed(args: dict[str, Any]) -> bytes:
     return orjson.dumps(
         (types, args.get("Input Dims"), args.get("Input Strides"), args.get("Concrete Inputs"))
     )
+
+
+@lru_cache(maxsize=8192)
+def shown_shapes(raw: bytes) -> str:
+    """The tensors among packed arguments, as a result's rows give them."""
+    given = (
+        each for each in (_unpacked(raw) if raw else ()) if each.value and each.kind in (TENSOR, TENSORS)
+    )
+    layouts = [layout for kind, value in given for layout in (value if kind == TENSORS else [value])]
+    return shapes_text([f"{each.dtype or ''}{list(each.shape)}" for each in layouts])
 
 
 def shown_arguments(node: Node) -> tuple[Shown, ...]:

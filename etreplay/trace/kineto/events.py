@@ -68,7 +68,8 @@ def _host_calls(thread: list[Call], nodes: Mapping[Call, int]) -> list[HostCall]
             is_op = not call.is_label and _names_an_op(call.name)
             if not call.name.startswith("gloo:"):
                 times = call.start_us, call.start_us + call.duration_us
-                kept.append(HostCall(call.name, *times, call.thread or 0, is_op, nodes.get(call, 0)))
+                shapes = call.shapes if is_op and outer in labels else ""
+                kept.append(HostCall(call.name, *times, call.thread or 0, is_op, nodes.get(call, 0), shapes))
             if not is_op:
                 labels.add(call)
     return kept

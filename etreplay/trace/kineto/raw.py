@@ -5,9 +5,9 @@ installed.
 """
 
 import json
-import mmap
 import re
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import lru_cache
 from itertools import zip_longest
@@ -16,11 +16,17 @@ from typing import Any, NamedTuple
 
 from etreplay.core.files import Patch, mapped
 from etreplay.core.recorded import TensorRef, leaves
+from etreplay.core.variation import StepSize
 from etreplay.operators import traits
-from etreplay.trace.model import Node
+from etreplay.trace.model import STEP_LABEL, Node
 
+OPERATOR = re.compile(r"\w+::\w+")
 _STRINGS = rb'\[(?:\s*"[^"\n]*",?)*\s*\]'
-_OPERATOR = re.compile(rb'"cat": "cpu_op",\s*"name": "([^"\n]*)",[^{}]*\{([^{}]*)\}')
+_CPU_OP = re.compile(rb'"cat": "cpu_op",\s*"name": "([^"\n]*)",[^{}]*?"ts": ([\d.]+)[^{}]*\{([^{}]*)\}')
+_STEP = re.compile(
+    rb'"user_annotation",\s*"name": "%b(\d+)",[^{}]*?"ts": ([\d.]+),\s*"dur": ([\d.]+)' % STEP_LABEL.encode()
+)
+_DIMS = re.compile(rb'"Input Dims": ([][\d, ]*)')
 _RECORD_ID = re.compile(rb'"Record function id": (\d+)')
 _CONCRETE_INPUTS = re.compile(rb'"Concrete Inputs": (' + _STRINGS + rb")")
 _INPUT_TYPES = re.compile(rb'"Input type": (' + _STRINGS + rb")")
@@ -43,21 +49,42 @@ class MemoryEvent(NamedTuple):
     total_bytes: int  # Afterwards. On a CPU it counts only what a profiler saw being allocated.
 
 
-def input_types(path: Path) -> dict[str, set[str]]:
-    """For each operator name, every type that its inputs had."""
+class ProfiledOps(NamedTuple):
+    input_types: dict[str, set[str]]  # For each operator name, every type that its inputs had.
+    sizes: dict[int, StepSize]  # By the step's number.
+
+
+def profiled_ops(path: Path) -> ProfiledOps:
     with mapped(path) as text:
-        calls = {(name, found[1]) for name, args in _operators(text) if (found := _INPUT_TYPES.search(args))}
-    types: dict[str, set[str]] = {}
-    for name, listed in calls:
-        types.setdefault(name.decode(errors="replace"), set()).update(json.loads(listed))
-    return types
+        steps = sorted(
+            (float(start), float(length), int(number)) for number, start, length in _STEP.findall(text)
+        )
+        starts_us, calls = (
+            [start for start, _, _ in steps],
+            defaultdict[int, Counter[tuple[bytes, ...]]](Counter),
+        )
+        for name, start, args in map(re.Match.groups, _CPU_OP.finditer(text)):
+            at = bisect_right(starts_us, start_us := float(start)) - 1
+            listed, dims = _INPUT_TYPES.search(args), _DIMS.search(args)
+            is_inside = at >= 0 and start_us <= sum(steps[at][:2])
+            calls[steps[at][2] if is_inside else -1][
+                name, listed[1] if listed else b"[]", dims[1] if dims else b""
+            ] += 1
+    found = ProfiledOps({}, {number: StepSize() for *_, number in steps})
+    for number, own in calls.items():
+        for (raw_name, listed_types, shapes), count in own.items():
+            operator = raw_name.decode(errors="replace")
+            found.input_types.setdefault(operator, set()).update(json.loads(listed_types))
+            if number in found.sizes and OPERATOR.fullmatch(operator):
+                found.sizes[number].add(operator, shapes.decode(), count)
+    return found
 
 
 def concrete_inputs(path: Path) -> dict[int, list[str]]:
     """The scalar inputs of each call as text, at full precision, by record function id."""
     inputs = {}
     with mapped(path) as text:
-        for _, args in _operators(text):
+        for _, _, args in map(re.Match.groups, _CPU_OP.finditer(text)):
             record_id, listed = _RECORD_ID.search(args), _CONCRETE_INPUTS.search(args)
             if record_id and listed:
                 inputs[int(record_id[1])] = json.loads(listed[1])
@@ -152,7 +179,3 @@ def _shown_arguments(args: dict[str, Any]) -> list[Any]:
 
     columns = (args.get(key, ()) for key in ("Concrete Inputs", "Input Dims", "Input Strides", "Input type"))
     return [decoded(*each) for each in zip_longest(*columns)]
-
-
-def _operators(text: mmap.mmap) -> Iterator[tuple[bytes, bytes]]:
-    return ((found[1], found[2]) for found in _OPERATOR.finditer(text))

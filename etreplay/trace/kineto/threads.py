@@ -16,7 +16,7 @@ from etreplay.core.intervals import Interval
 from etreplay.core.recorded import JITTER_US, LATENCY_US, NO_SITE, CallSite, Kernel, KernelKey
 from etreplay.operators import traits
 from etreplay.trace.events import ProfiledStep
-from etreplay.trace.kineto.arguments import packed
+from etreplay.trace.kineto.arguments import packed, shown_shapes
 from etreplay.trace.kineto.impossible_times import (
     end_time,
     impossible_kernels,
@@ -74,6 +74,7 @@ class Call:
     thread: int | None = None
     dims: list[Any] | None = None  # The shape of each input, if shapes were recorded.
     triton_config: dict[str, int] | None = None
+    types: Any = None  # Those of its inputs.
     # These two are kept only where the profile is the trace.
     arguments: bytes = b""
     sequence: int | None = None
@@ -88,6 +89,10 @@ class Call:
     @property
     def end_us(self) -> float:
         return self.start_us + self.duration_us
+
+    @property
+    def shapes(self) -> str:
+        return shown_shapes(self.arguments or packed({"Input type": self.types, "Input Dims": self.dims}))
 
 
 @dataclass(slots=True)
@@ -251,6 +256,7 @@ def _call(event: Event, name: str) -> Call:
         integer(event.tid),
         dims if type(dims) is list and any(dims) else None,
         launch_config(args) if "num_warps" in args else None,
+        args.get("Input type"),
         args=args if name.startswith(_COLLECTIVES) else None,
     )
 

@@ -13,6 +13,7 @@ from operator import attrgetter
 
 from etreplay.trace.kineto.threads import Call, KinetoProfile
 from etreplay.trace.model import GROUP_TABLE, MARKER_PREFIX, STEP_LABEL, Node
+from etreplay.trace.steps import step_number
 
 _MIN_MATCH = 0.8  # The share of names that must pair up, on both sides, for a window to be the same step.
 _LOGGING_CALLS = 12  # Reading a loss makes about so many, which in a tiny step is more than that allows.
@@ -39,11 +40,16 @@ def pair_by_id(nodes: list[Node], profile: KinetoProfile) -> Pairs:
     return pairs
 
 
-def pair_by_name(nodes: list[Node], profile: KinetoProfile) -> list[list[Pairs]]:
-    """For each step of the trace, its pairs in each window of the profile that ran the same ops."""
+def pair_by_name(nodes: list[Node], profile: KinetoProfile, steps_differ: bool) -> list[list[Pairs]]:
+    """For each step of the trace, its pairs in each window of the profile that ran the same ops.
+
+    If its steps differ, they are one round, and each goes with those at its place in the profile's rounds.
+    """
     encoder = _NameEncoder()
     threads = [_Thread(calls, encoder) for calls in profile.threads]
-    return [list(_windows(label, members, threads, encoder)) for label, members in _steps(nodes)]
+    steps = _steps(nodes)
+    count = sum(label is not None for label, _ in steps) if steps_differ else 1
+    return [list(_windows(label, members, threads, encoder, count)) for label, members in steps]
 
 
 class _NameEncoder(dict[str, str]):
@@ -93,14 +99,14 @@ def _steps(nodes: list[Node]) -> list[tuple[Node | None, list[Node]]]:
 
 
 def _windows(
-    label: Node | None, nodes: list[Node], threads: list[_Thread], encoder: _NameEncoder
+    label: Node | None, nodes: list[Node], threads: list[_Thread], encoder: _NameEncoder, period: int
 ) -> Iterator[Pairs]:
     by_thread: dict[int, list[Node]] = defaultdict(list)
     for node in nodes:
         by_thread[node.thread].append(node)
     main = by_thread.get(label.thread if label else -1) or max(by_thread.values(), key=len)
     text = encoder.encode(main)
-    found = [_step_windows(label, main, text, thread) for thread in threads] if label else []
+    found = [_step_windows(label, main, text, thread, period) for thread in threads] if label else []
     if not any(found):
         found = [_unlabelled_windows(main, text, thread) for thread in threads]
     windows = max(found, key=lambda each: sum(len(window.pairs) for window in each), default=[])
@@ -119,15 +125,17 @@ def _windows(
         yield window.pairs
 
 
-def _step_windows(label: Node, nodes: list[Node], text: str, thread: _Thread) -> list[_Window]:
+def _step_windows(label: Node, nodes: list[Node], text: str, thread: _Thread, period: int) -> list[_Window]:
     """The profiled step with the label's number if its ops match, else every step whose ops do."""
-    for steps in ([step for step in thread.steps if step.name == label.name], thread.steps):
+    numbered, place = [step for step in thread.steps if step.name == label.name], step_number(label) or 0
+    in_place = [step for step in thread.steps if ((step_number(step) or 0) - place) % period == 0]
+    for steps in (numbered, in_place, thread.steps)[: 2 + (period > 1)]:
         windows = [window for step in steps if (window := _step_window(step, nodes, text, thread, 0))]
         if 0 < len(windows) < len(steps):
             spare = min(_LOGGING_CALLS, len(nodes) // 4)
             windows = [window for step in steps if (window := _step_window(step, nodes, text, thread, spare))]
         # A Kineto-only window numbers its steps by itself, so there an equal number means nothing.
-        if windows and (steps is thread.steps or steps[0].record_id != 0):
+        if windows and (steps is not numbered or steps[0].record_id != 0):
             return windows
     return []
 

@@ -115,8 +115,8 @@ def windows_with_traced_shapes(windows: list[Pairs], label: str) -> tuple[list[P
     message = (
         f"{label}: shapes change from step to step, in ops that take {share:.0%} of the time. "
         f"{node.name} was traced with {traced} and profiled with {profiled}. So the original's {affected} "
-        "not for quite the work that is replayed. If batches vary in length, pad them and record again. "
-        "If a cache grows, make the whole generation the step with `record --step-on`."
+        "not for quite the work that is replayed. `etreplay record` traces several such steps, if the "
+        "script runs long enough."
     )
     return alike or windows, Notice("shapes_vary", message)
 

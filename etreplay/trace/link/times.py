@@ -145,7 +145,8 @@ def _link(trace: Trace, parsed: Parsed, source: Source) -> _Link:
     options = [([[by_id]], True)] if by_id else []
     unobserved = any(call.record_id == 0 for thread in profile.threads for call in thread)
     if not by_id or unobserved or share([[by_id]]) < _FULL_SHARE:
-        options.append(_prefer_unobserved([windows for windows in pair_by_name(nodes, profile) if windows]))
+        by_name = pair_by_name(nodes, profile, bool(trace.recording and trace.recording.variation))
+        options.append(_prefer_unobserved(list(filter(None, by_name))))
     steps, observed = max(options, key=quality)
     same_run = same_process and _clocks_agree(parsed, profile, by_id)
     # One process may run several workloads. Only its own recorder vouches for a step of other shapes.
@@ -207,7 +208,14 @@ def _apply(trace: Trace, link: _Link) -> None:
         (windows, None) if windows[0] is link.by_id else windows_with_traced_shapes(windows, source.label)
         for windows in link.steps
     ]
-    trace.warnings += [notice for _, notice in checked_steps if notice][:1]
+    notices = [notice for _, notice in checked_steps if notice][:1]
+    if notices and trace.recording and len(checked_steps) > 1:
+        message = (
+            f"{source.label}: the batches vary, and the timed, the profiled and the traced steps each had "
+            "their own. So the original's times are not for quite the work that is replayed."
+        )
+        notices = [Notice("shapes_vary", message)]
+    trace.warnings += notices
     baseline.steps = max(len(windows) for windows, _ in checked_steps)
     runs = [pairs for windows, _ in checked_steps for pairs in windows]
     baseline.events = events_of(profile, {call: node.id for pairs in runs for node, call in pairs.items()})

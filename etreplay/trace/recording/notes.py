@@ -100,6 +100,7 @@ def _recorders_keys(recording: Recording) -> dict[str, Any]:
         "step_ms": recording.step_ms,
         "waited": recording.waited,
         "cycle": recording.cycle and recording.cycle._asdict(),
+        "variation": recording.variation and recording.variation._asdict(),
         "magnitudes": {str(id): value for id, value in recording.magnitudes.items()},
         "page_faults": recording.page_faults,
         "environment": recording.environment,

@@ -59,7 +59,8 @@ def saved_times(trace: Trace, baseline: Baseline) -> dict[str, Any]:
         ],
         "profiled_steps": [list(map(step, steps)) for steps in baseline.profiled_steps],
         "events": {
-            "calls": [[*listed(names, [each.name]), *each[1:]] for each in events.calls],
+            "calls": [[*listed(names, [each.name]), *each[1:5]] for each in events.calls],
+            "shapes": listed(names, (each.shapes for each in events.calls)),
             "runtime": list(map(runtime_call, events.runtime)),
             "unlaunched": listed(kernels, events.unlaunched),
             "stalls": events.stalls,
@@ -155,10 +156,11 @@ def _events(saved: dict[str, Any], names: dict[int, str], kernels: dict[int, Ker
             is_lost is True,
         )
 
+    shapes = [names[each] for each in saved["shapes"]] if "shapes" in saved else [""] * len(saved["calls"])
     return Events(
         [
-            HostCall(names[name], *_interval(start, end), int(thread), is_op is True, int(node))
-            for name, start, end, thread, is_op, node in saved["calls"]
+            HostCall(names[name], *_interval(start, end), int(thread), is_op is True, int(node), own)
+            for (name, start, end, thread, is_op, node), own in zip(saved["calls"], shapes, strict=True)
         ],
         [runtime_call(*each) for each in saved["runtime"]],
         [kernels[each] for each in saved["unlaunched"]],

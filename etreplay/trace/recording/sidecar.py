@@ -26,6 +26,7 @@ from etreplay.core.recorded import (
     map_leaves,
 )
 from etreplay.core.text import printable
+from etreplay.core.variation import Variation
 from etreplay.core.yardstick import Settled
 from etreplay.trace import limits
 from etreplay.trace.et.input_patches import set_data, set_numbers, set_packed, set_scalars
@@ -45,6 +46,7 @@ _FIELD_TYPES = {
     "pid": int,
     "step_ms": list,
     "cycle": dict,
+    "variation": dict,
     "magnitudes": dict,
     "page_faults": int,
     "environment": dict,
@@ -194,6 +196,10 @@ def _recording(source: Source, notes: Notes) -> Recording:
                 int(cycle["steps"]), float(cycle["extra_ms"]), cycle.get("is_profiled") is True
             )
             if not (1 < recording.cycle.steps <= _LONGEST_CYCLE and recording.cycle.extra_ms >= 0):
+                raise ValueError
+        if variation := notes.get("variation"):
+            recording.variation = Variation(variation["period"] and int(variation["period"]))
+            if not (variation["period"] is None or 0 < variation["period"] <= _LONGEST_CYCLE):
                 raise ValueError
     with _reading(source, "settled times"):
         if settled := notes.get("settled"):

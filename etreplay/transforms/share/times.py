@@ -102,8 +102,8 @@ def copy_times(trace: Trace, baseline: Baseline, copies: dict[Node, Node], names
         baseline.has_shapes,
         Events(
             [
-                HostCall(call_name(name), at(start_us), at(end_us), threads[thread], is_op, node)
-                for name, start_us, end_us, thread, is_op, node in events.calls
+                HostCall(call_name(name), at(start_us), at(end_us), threads[thread], is_op, node, shapes)
+                for name, start_us, end_us, thread, is_op, node, shapes in events.calls
             ],
             list(map(runtime_call, events.runtime)),
             list(map(kernel, events.unlaunched)),

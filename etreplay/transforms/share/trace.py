@@ -128,6 +128,7 @@ def _recording(recording: Recording) -> Recording:
         recording.timed_mode,
         waited=recording.waited,
         cycle=recording.cycle,
+        variation=recording.variation,
         magnitudes=recording.magnitudes,
         settled=recording.settled,
     )

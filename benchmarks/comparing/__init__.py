@@ -1,0 +1,1 @@
+"""`etreplay compare` on recordings, and loops whose steps differ."""
