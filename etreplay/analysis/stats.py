@@ -133,7 +133,7 @@ def inliers(
     ]
     # An odd count's middle value deviates by 0 by construction, and says nothing about the spread.
     deviations = [value for side in excesses for value in sorted(map(abs, side))[len(side) % 2 :]]
-    limit = max(sigmas * _MAD_TO_SIGMA * median(deviations), math.log(least_ratio))
+    limit = max(sigmas * _MAD_TO_SIGMA * median(deviations or [0.0]), math.log(least_ratio))
     return [_positions_within(list(map(distance, side)), limit) for side in excesses]
 
 

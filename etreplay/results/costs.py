@@ -22,7 +22,7 @@ class Cost(NamedTuple):
     source: str = ""
     phase: str = ""
     inner: str = ""  # The op inside it that did most of the work, such as aten::mm in aten::linear.
-    kernels: tuple[str, ...] = ()
+    kernels: tuple[str, ...] = ()  # The longest first.
     is_fused: bool = False  # It is a compiler's kernel, which stands for several ops.
     # The rest is for a mean over steps and ranks.
     share: float = 1.0  # Of those, that have it.

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from math import inf
+from os.path import commonprefix
 
 from etreplay.core.recorded import LATENCY_US
 from etreplay.results.costs import LOADING, Cost, CostKind
@@ -33,7 +34,7 @@ class _Sum:
     longest_us: float = -1.0
     total_us: float = 0.0
     critical_us: float = 0.0
-    kernels: list[str] = field(default_factory=list)
+    kernels: list[Span] = field(default_factory=list)
     is_fused: bool = False
 
 
@@ -44,7 +45,9 @@ class StepCosts:
         for call in outermost_ops(account.profile.events.calls):
             self._ops[call.thread].append(call)
         self._starts_us = {thread: [op.start_us for op in own] for thread, own in self._ops.items()}
-        spans = (span for span in account.rank.spans if span.lane and span.kind != "mark")
+        spans = (
+            span for span in account.rank.spans if span.lane and span.kind != "mark" and not span.is_leftover
+        )
         self._spans = sorted(spans, key=self._issued_us)
         self._sums: dict[Hashable, _Sum] = {}
 
@@ -57,7 +60,7 @@ class StepCosts:
                 if time_us > own.longest_us:
                     own.place, own.longest_us = span.place, time_us
                 if span.kind == "kernel":
-                    own.kernels.append(span.name)
+                    own.kernels.append(span)
         for piece in self._account.path(step, across_ranks=False):
             if piece.is_gap:
                 name = BETWEEN_KERNELS if piece.length_us <= LATENCY_US else _UNKNOWN
@@ -80,7 +83,7 @@ class StepCosts:
     def _spread(self, span: Span, start_us: float, end_us: float, step: Step) -> Iterator[tuple[_Sum, float]]:
         """The sums that this stretch of the span counts for, each with its part."""
         time_us = end_us - start_us
-        if span.kind in ("unseen", "unknown", "profiler"):
+        if span.kind in ("unseen", "unknown", "profiler") or span.is_leftover:
             name = _PROFILER if span.kind == "profiler" else _UNKNOWN
             yield self._sum(name, "other", name), time_us
         elif span.kind == "loading":
@@ -149,7 +152,8 @@ class StepCosts:
         site = self._account.profile.site(place._replace(node=call.node) if call else place)
         is_inside = call is not None and call.name in place.within
         labels = place.within[: place.within.index(call.name)] if call and is_inside else place.within
-        inner = [name for name in place.within[len(labels) + 1 :] if name.count("::") == 1]
+        around = commonprefix([span.place.within for span in own.kernels] or [place.within])
+        inner = [name for name in around[len(labels) + 1 :] if name.count("::") == 1]
         return Cost(
             own.kind,
             own.name,
@@ -161,7 +165,7 @@ class StepCosts:
             site.source or "",
             place.phase if own.kind != "host" else "",
             inner[-1] if inner and own.kind == "op" else "",
-            tuple(own.kernels),
+            tuple(span.name for span in sorted(own.kernels, key=lambda span: -span.length_us)),
             own.is_fused,
         )
 

@@ -177,6 +177,11 @@ def _overlap(pairs: list[Pair], rows: "_Rows", exposed_us: float) -> list[OpChan
     else:
         groups = _grouped(pairs, lambda pair: (pair.call.kind, pair.call.name))
         own = max(groups, key=lambda group: sign * sum(pair.exposed_us for pair in group))
+        # Whether ops had hidden a transfer or the transfer them, it is the transfer that moved.
+        transfers = [
+            each for each in groups if each[0].part == "transfer" and 2 * _sum(each, 1) > abs(exposed_us)
+        ]
+        own = max(transfers, key=lambda each: _sum(each, 1), default=own) if own[0].call.kind == "op" else own
     row = replace(
         rows.row(own),
         part="overlap",
@@ -261,7 +266,7 @@ class _Rows:
             leading.base
             and leading.new
             and all(kernels)
-            and kernels[0] != kernels[1]
+            and {*kernels[0]} != {*kernels[1]}
             and [UNNAMED] not in kernels
         )
         return OpChange(

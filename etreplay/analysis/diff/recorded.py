@@ -56,6 +56,12 @@ class Recorded:
             return self.result.trace.varies
         return any(each.loop.variation == Variation(period=None) for each in self.accounts)
 
+    @property
+    def profiled_us(self) -> float:
+        if self.result:
+            return (self.result.original.profiled_step_ms or 0.0) * 1e3
+        return max(each.loop.period(each.periods_us) for each in self.accounts)
+
     def own_work_us(self) -> dict[int, float]:
         """By rank, its step without the communication that nothing hid."""
         if self.result and self.result.timeline:

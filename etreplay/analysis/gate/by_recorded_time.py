@@ -19,7 +19,7 @@ from etreplay.analysis.gate.comparability import (
     differing,
     inherited_warnings,
 )
-from etreplay.analysis.stats import Estimate, Gate, verdict_of
+from etreplay.analysis.stats import Estimate, Gate, inlier_positions, verdict_of
 from etreplay.core.confidence import margin_of_steps
 from etreplay.core.notice import Notice
 from etreplay.results.costs import Cost
@@ -98,7 +98,8 @@ def compare_recorded(base: Recorded, new: Recorded, gate: Gate) -> Comparison:
 def _ranks(base: Recorded, new: Recorded) -> tuple[tuple[int, int], int | None]:
     """Each side's rank whose step is explained, and any other whose own work changed more."""
     before, after = base.own_work_us(), new.own_work_us()
-    changes_us = {rank: abs(after[rank] - before[rank]) for rank in after if rank in before}
+    sign = 1 if new.profiled_us >= base.profiled_us else -1
+    changes_us = {rank: sign * (after[rank] - before[rank]) for rank in after if rank in before}
     if not changes_us:
         return (min(before), min(after)), None
     usual = next(rank for rank, us in changes_us.items() if us == median_low(changes_us.values()))
@@ -134,7 +135,9 @@ def _estimate(measured: _Measured, pairs: list[Pair], speed: float, gate: Gate) 
     host_share = min(max(us / total for us, total in zip(on_host_us, times_us, strict=True)), 1.0)
     margin = math.hypot(_HOST_NOISE * host_share, _GPU_NOISE * (1 - host_share))
     if measured.batches.are_exact:
-        spreads = [margin_of_steps([own]) for own in measured.samples_ms]
+        base_ms, new_ms = ([max(ms, 1e-6) for ms in own] for own in measured.samples_ms)
+        kept = zip((base_ms, new_ms), inlier_positions(base_ms, new_ms), strict=True)
+        spreads = [margin_of_steps([[own[at] for at in positions]]) for own, positions in kept]
         margin = max(
             margin, math.hypot(*(_FEW_STEPS_NOISE * host_share if each is None else each for each in spreads))
         )

@@ -28,7 +28,7 @@ def describe_cause(row: OpChange) -> str:
         lost = row.critical_us > 0
         if row.kind == "sync":
             return f"{what} {'now waits' if lost else 'no longer waits'} for the GPU"
-        return f"{what}, {'no longer' if lost else 'now'} hidden"
+        return f"{what}, {'no longer' if lost else 'now'} overlapped"
     if row.part == "waiting" and not what.startswith("waiting"):
         return f"waiting for {what}"
     return what + ("" if row.status == "matched" else f", {row.status}")
