@@ -20,13 +20,13 @@ _ON_BOTH = [
     Planted("deeper", "work", "extra"),
     Planted("cast", "work", "mlp.1"),
     Planted("math", "", "attention"),
-    Planted("table", "work", "optimizer"),
+    Planted("checkpoint", "work", "mlp"),
 ]
 PLANTED = {
     "cpu": [
         *_ON_BOTH,
         Planted("sort", "work", "aten::sort"),
-        Planted("checkpoint", "work", "mlp"),
+        Planted("table", "work", "optimizer"),
         Planted("loader", "loading", "loading"),
         Planted("python", "host", "head"),
         Planted("late", "waiting", "rank 1: host work", "job"),

@@ -24,8 +24,8 @@ _RECORDINGS = 20
 
 
 @cache
-def _dry_run(folder: Path):
-    return etreplay.replay(folder, dry_run=True)
+def _opened(folder: Path, by: str):
+    return etreplay.replay(folder, dry_run=True) if by == "work" else etreplay.load(folder)
 
 
 def main() -> int:
@@ -36,9 +36,8 @@ def main() -> int:
             for pair in range(pairs):
                 later, first = divmod(pair, _RECORDINGS)
                 sides = record(folder, base, first), record(folder, new, (first + 1 + later) % _RECORDINGS)
-                verdicts[
-                    etreplay.compare(*map(_dry_run, sides) if by == "work" else sides, by=by).verdict
-                ] += 1
+                verdicts[etreplay.compare(*(_opened(each, by) for each in sides), by=by).verdict] += 1
+            _opened.cache_clear()
             missed |= not least <= verdicts["regression"] <= most
             print(f"{base or 'fixed':8} against {new or 'fixed':15} by {by}: {dict(verdicts)}", flush=True)
     return int(missed)

@@ -16,7 +16,7 @@ from etreplay.analysis.gate.by_time import judge
 from etreplay.analysis.gate.evidence import allowance
 from etreplay.analysis.stats import Gate
 from etreplay.core.progress import progress
-from etreplay.report.gate.outputs import compare
+from etreplay import compare
 from etreplay.results.file import load_result
 from etreplay.results.model import Result
 

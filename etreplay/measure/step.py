@@ -118,6 +118,12 @@ class StepTimer:
         with _naming_the_op(self.runner):
             return self.whole.time(count) if self.whole else []
 
+    def laps_ms(self) -> list[float] | None:
+        """The whole step's parts, if it was timed and has any. A pipeline's ranks need not all have them."""
+        starts = lap_starts(self.graph)
+        has_laps = self.held and self.peers.combine([bool(starts)], "min")[0]
+        return self.whole.laps_ms(starts) if has_laps and self.whole else None
+
     def time_reference(self) -> None:
         steps_ms, self._since_reference_ms = self._since_reference_ms, []
         if self._reference is None or (self.turns and not steps_ms):
@@ -177,10 +183,7 @@ def with_measurements(result: Result, timer: StepTimer) -> Result:
         if options.mode == "eager":
             _add_host_times(result, graph, timer)
         peers.time_collectives(result, runner)
-        starts = lap_starts(graph)
-        # The ranks of a pipeline need not all have the same parts.
-        has_laps = timer.whole and peers.combine([bool(starts)], "min")[0]
-        add_steps(result, trace, graph, timer.whole.laps_ms(starts) if timer.whole and has_laps else None)
+        add_steps(result, trace, graph, timer.laps_ms())
         whole = _add_whole_step(result, timer)
         # Whatever profiles comes last: CUPTI stays attached, and would slow what is timed after it.
         if options.profile:

@@ -6,7 +6,7 @@ from etreplay.analysis.breakdown.modules import folded_name, module_tree
 from etreplay.analysis.gate.by_time import compare_results
 from etreplay.analysis.merge import merge_repeats
 from etreplay.analysis.stats import Gate
-from etreplay.report.gate.outputs import compare
+from etreplay import compare
 from etreplay.report.replay.modules import module_table
 from tests.results.build import layered_result, op, result_of
 
@@ -84,4 +84,5 @@ def test_a_base_without_modules_is_still_matched_by_its_ops():
     for row in base.ops:
         row.module = row.module_class = None
     found = compared(base, layered_result(mlp=600.0))
-    assert found.modules == [] and {row.status for row in found.ops} == {"matched"}
+    assert [row.name for row in found.modules] == ["blocks.[0-2].mlp"]
+    assert {row.status for row in found.ops} == {"matched"}

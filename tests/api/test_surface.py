@@ -31,7 +31,7 @@ FLAGS = {
     "--html --profile -v --verbose",
     "inspect": f"--kineto {SELECTION} --what-if --network --json --html",
     "record": "-o --output --warmup --iters --profiled --calls-per-step --save-data --step-on "
-    "--stop --uncompiled",
+    "--stop --uncompiled --steps",
     "share": "--kineto -o --output --import",
     "resize": "--sizes --to --fit -o --output --import",
     "compare": f"--by {GATE}",
@@ -79,6 +79,7 @@ def test_keywords():
         "profiled",
         "save_data",
         "uncompiled",
+        "steps",
     }
     assert set(keywords(etreplay.resize)) == {"recordings", "sizes", "to", "fit", "output", "imports"}
     gate = {"by", "threshold", "memory_threshold", "fail_inconclusive"}
@@ -99,7 +100,7 @@ def test_traces_graphs_results_and_recorders(tmp_path):
     assert_offers(dir(Resized(2, 0, [])), "size estimated_peak_bytes left_out path limit warnings")
     result = etreplay.Result.load(ROOT / "tests/results/format1/mlp.json")
     keys = "trace environment settings coverage step memory original inputs ops collectives verification plan"
-    keys += " modules gpu_state"
+    keys += " modules gpu_state kinds generation"
     assert_offers(dir(result), f"{keys} warnings whole_step timeline load save to_dict to_pandas plot")
     assert set(result.to_dict()) == {"format", "warnings", "whole_step", "timeline", *keys.split()}
 
@@ -113,9 +114,9 @@ def test_a_gate_has_the_keys_of_its_json_as_attributes(tmp_path):
     suite = etreplay.compare(tmp_path / "base", tmp_path / "new")
     shared = "name verdict passed change interval ops failures warnings"
     own = "confidence time_verdict memory_change gate method base new operators modules differences"
-    own += " by machine adjusted unexplained work same_work host"
+    own += " by machine adjusted unexplained work same_work host parts causes lines batches times"
     work = etreplay.compare(tmp_path / "base/slower.json", tmp_path / "new/slower.json", by="work")
-    by_work = "by leading modules work same_work risen unseen gate differences"
+    by_work = "by leading modules work same_work risen unseen gate differences batches"
     for outcome, keys in (
         (pair, f"{shared} {own}"),
         (suite, f"{shared} results"),

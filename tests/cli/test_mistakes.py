@@ -18,7 +18,7 @@ from tests.results.build import result_of
     [
         (["comapre", "a", "b"], "Did you mean `etreplay compare`?"),
         (["result.json"], "etreplay report"),
-        (["compare", "trace.json", "trace.json"], "`etreplay ab` compares two traces"),
+        (["report", "trace.json"], "but an Execution Trace"),
     ],
 )
 def test_the_error_names_the_command_that_was_meant(arguments, advice, tmp_path, monkeypatch, capsys):

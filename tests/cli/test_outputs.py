@@ -244,7 +244,7 @@ def test_a_mistyped_gate_withdraws_the_earlier_verdict_and_touches_nothing_else(
 
 def test_a_gate_that_is_killed_leaves_no_earlier_verdict(monkeypatch):
     assert run("compare base new --json", "gate.json") == 0
-    monkeypatch.setattr("etreplay.report.gate.outputs.compare", lambda *_, **__: sys.exit(137))
+    monkeypatch.setattr("etreplay.api.compare.compare", lambda *_, **__: sys.exit(137))
     with pytest.raises(SystemExit):
         run("compare base new --json", "gate.json")
     assert json.loads(Path("gate.json").read_text())["passed"] is False

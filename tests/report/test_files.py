@@ -16,7 +16,8 @@ from etreplay.cli import report as report_command
 from etreplay.core.errors import InputError
 from etreplay.core.text import printable
 from etreplay.report.gate.junit import outcome_junit
-from etreplay.report.gate.outputs import compare, outcome_markdown
+from etreplay import compare
+from etreplay.report.gate.outputs import outcome_markdown
 from etreplay.report.markdown import markdown_text, result_markdown
 from etreplay.report.spreadsheet import result_csv
 from etreplay.results.file import save_result

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
-from etreplay.report.gate.outputs import GATE_FORMATS, compare
+from etreplay import compare
+from etreplay.report.gate.outputs import GATE_FORMATS
 from etreplay.report.html import result_page
 from etreplay.results.file import from_dict, load_result, save_result, to_dict
 from etreplay.results.model import Mismatch, Result, ScalarRow, TraceInfo, Verification

@@ -45,7 +45,9 @@ def test_the_known_cases(name, expected, bound):
 def test_accumulating_steps_make_a_cycle():
     found = inspected(PROFILES / "accumulation.json.gz")
     assert (found.ranks[0].activity.cycle_steps, found.ranks[0].activity.cycle_updates) == (4, 1)
-    assert any("4 of them make a cycle, with one optimizer update" in each.message for each in found.warnings)
+    assert len(found.ranks[0].chosen) == 4 and "uneven_steps" not in {each.code for each in found.warnings}
+    ops = etreplay.replay(PROFILES / "accumulation.json.gz", dry_run=True).ops
+    assert {op.step for op in ops if op.phase == "optimizer"} == {found.ranks[0].chosen[-1]}
 
 
 @pytest.mark.parametrize("step", [3, 4])

@@ -59,7 +59,7 @@ def saved_times(trace: Trace, baseline: Baseline) -> dict[str, Any]:
         ],
         "profiled_steps": [list(map(step, steps)) for steps in baseline.profiled_steps],
         "events": {
-            "calls": [[*listed(names, [each.name]), *each[1:5]] for each in events.calls],
+            "calls": [[*listed(names, [each.name]), *each[1:6]] for each in events.calls],
             "shapes": listed(names, (each.shapes for each in events.calls)),
             "runtime": list(map(runtime_call, events.runtime)),
             "unlaunched": listed(kernels, events.unlaunched),
