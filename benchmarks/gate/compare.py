@@ -11,12 +11,12 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.gate.steps import LOADS, etreplay, interleaved, neighbour, recording, score
+from etreplay import compare
 from etreplay.analysis.gate import evidence
 from etreplay.analysis.gate.by_time import judge
 from etreplay.analysis.gate.evidence import allowance
 from etreplay.analysis.stats import Gate
 from etreplay.core.progress import progress
-from etreplay import compare
 from etreplay.results.file import load_result
 from etreplay.results.model import Result
 

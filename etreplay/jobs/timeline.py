@@ -45,7 +45,7 @@ def recorded_side(job: Job) -> Recorded:
         if not recording.waited and (recording.typical_ms or 0) > (side.unprofiled_ms or 0):
             side.unprofiled_ms, side.samples_ms = recording.typical_ms, recording.samples_ms
 
-    side.accounts = required(job_accounts(job, on_read=note), str(job.path))
+    side.accounts = required(job_accounts(job, on_read=note), str(job.path), " --by work needs none.")
     side.warnings = once_each(side.warnings)
     return side
 

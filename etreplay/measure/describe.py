@@ -1,6 +1,7 @@
 """The parts of a result that need no timing."""
 
 from dataclasses import replace
+from itertools import groupby
 from typing import cast
 
 import torch
@@ -30,6 +31,7 @@ from etreplay.results.model import (
     InputCounts,
     ModuleRow,
     OpRow,
+    OuterCall,
     Result,
     Settings,
     Skip,
@@ -41,7 +43,8 @@ from etreplay.results.model import (
 from etreplay.runtime.machine import environment
 from etreplay.runtime.runner import dry_plan
 from etreplay.trace.loop import variation_of
-from etreplay.trace.model import Trace
+from etreplay.trace.model import Node, Trace
+from etreplay.trace.steps import outermost_ops
 
 
 def describe(trace: Trace, trial: Trial, options: Options, peers: Peers) -> Result:
@@ -69,6 +72,7 @@ def describe(trace: Trace, trial: Trial, options: Options, peers: Peers) -> Resu
             row.status = "skipped"
         elif row.node in program.substituted:
             row.status = "substituted"
+    _add_outer_calls(result.ops, graph, trace)
     _add_memory_estimate(result, trial)
     result.ops += missing_rows(graph)
     for row in result.ops if graph.step_count > 1 else ():
@@ -102,6 +106,22 @@ def coverage(graph: Graph, program: Program) -> Coverage:
     found = Coverage.of(len(graph.ops) + len(graph.missing), skipped, substitutions)
     found = replace(found, partial=bool(graph.left_out), hidden_work=graph.has_hidden_work)
     return replace(found, outside=dict(graph.outside), skipped_kernels=kernel_rows(graph, reasons))
+
+
+def _add_outer_calls(rows: list[OpRow], graph: Graph, trace: Trace) -> None:
+    """A profile is compared by its outermost ops, so a result must be able to show the same."""
+    calls = {call.node: call for call in outermost_ops(trace.baseline.events.calls)} if trace.baseline else {}
+
+    def outer_of(pair: tuple[Op, OpRow]) -> Node | None:
+        node = pair[0].node.parent
+        while node and node.id not in calls:
+            node = node.parent
+        return node
+
+    for node, pairs in groupby(zip(graph.ops, rows, strict=True), outer_of) if calls else ():
+        if node and node.timing:
+            own = [row for _, row in pairs]
+            own[0].outer = OuterCall(node.name, calls[node.id].shapes, len(own), node.timing.host_us)
 
 
 def _add_memory_estimate(result: Result, trial: Trial) -> None:

@@ -27,4 +27,13 @@ class Cost(NamedTuple):
     # The rest is for a mean over steps and ranks.
     share: float = 1.0  # Of those, that have it.
     calls: float = 1.0  # In a step, on all ranks together.
-    samples_us: tuple[float, ...] = ()  # `total_us` in each process, or in each of one process's steps.
+    samples_us: tuple[float, ...] = ()  # `total_us` in each process.
+
+    @property
+    def is_on_host(self) -> bool:
+        return self.kind in ("host", "op") and not self.kernels
+
+    def times(self, factor: float) -> "Cost":
+        """In a step that is so many times as long. Kernels keep their own time."""
+        total_us = self.total_us if self.kernels else self.total_us * factor
+        return self._replace(total_us=total_us, critical_us=self.critical_us * factor)

@@ -261,6 +261,16 @@ class Original:
 
 
 @dataclass
+class OuterCall:
+    """An op that is replayed as the ops inside it, as the original's profile shows it."""
+
+    name: str
+    shapes: str
+    rows: int  # This row and those that follow it.
+    host_us: float
+
+
+@dataclass
 class OpRow:
     """A row for each op of each rank, in issue order. Its time is that of its kernels if it ran on a GPU."""
 
@@ -297,6 +307,7 @@ class OpRow:
     critical: bool | None = None  # It lay on the original's critical path.
     held_us: float | None = None  # It was skipped, and the whole step kept its stream busy for this long.
     step: int | None = None  # Its number, if several steps ran.
+    outer: OuterCall | None = None  # Only the first of the rows within one has it.
 
 
 @dataclass

@@ -4,8 +4,8 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 from math import inf
-from os.path import commonprefix
 
 from etreplay.core.recorded import LATENCY_US
 from etreplay.results.costs import LOADING, Cost, CostKind
@@ -111,7 +111,7 @@ class StepCosts:
 
     def _op_at(self, thread: int, time_us: float) -> HostCall | None:
         begun = bisect_right(self._starts_us.get(thread, ()), time_us)
-        return call if begun and time_us <= (call := self._ops[thread][begun - 1]).end_us else None
+        return call if begun and time_us < (call := self._ops[thread][begun - 1]).end_us else None
 
     def _on_host(
         self, span: Span, start_us: float, end_us: float, step: Step
@@ -152,7 +152,8 @@ class StepCosts:
         site = self._account.profile.site(place._replace(node=call.node) if call else place)
         is_inside = call is not None and call.name in place.within
         labels = place.within[: place.within.index(call.name)] if call and is_inside else place.within
-        around = commonprefix([span.place.within for span in own.kernels] or [place.within])
+        chains = zip(*[span.place.within for span in own.kernels] or [place.within], strict=False)
+        around = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, chains)]
         inner = [name for name in around[len(labels) + 1 :] if name.count("::") == 1]
         return Cost(
             own.kind,

@@ -61,9 +61,9 @@ def explain(
     return Explained(found, chosen, _warnings(found, all(each.chosen_count == 1 for each in profiles)))
 
 
-def required(accounts: list[Account], job_name: str) -> list[Account]:
+def required(accounts: list[Account], job_name: str, advice: str = "") -> list[Account]:
     if not _can_explain(accounts):
-        raise no_timeline(job_name)
+        raise InputError(f"{no_timeline(job_name)}{advice}")
     return accounts
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 
+from etreplay import compare
 from etreplay.analysis.breakdown.modules import folded_name, module_tree
 from etreplay.analysis.gate.by_time import compare_results
 from etreplay.analysis.merge import merge_repeats
 from etreplay.analysis.stats import Gate
-from etreplay import compare
 from etreplay.report.replay.modules import module_table
 from tests.results.build import layered_result, op, result_of
 

@@ -218,7 +218,7 @@ def test_a_triton_kernel_is_work_and_is_all_that_its_region_did():
     assert lost_from(trace) == [2]
 
 
-@pytest.mark.parametrize("fields", [{"step": 1}, {"subgraph": "layer"}])
+@pytest.mark.parametrize("fields", [{"chosen": {1: 0}}, {"subgraph": "layer"}])
 def test_without_a_label_the_caller_bounds_the_selection(fields):
     assert lost_from(trace_of(neg(1), neg(2)), by_optimizer=lambda node: node.id == 2, **fields) == [2]
 

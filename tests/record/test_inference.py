@@ -145,7 +145,11 @@ def test_generate_as_the_step_tells_the_prefill_from_each_decode(capsys):
     assert all(op.original_us for op in lookups)
     assert {op.scope[-1] for op in replayed(subgraph=calls[2]).ops} == {calls[2]}
     assert main(["out", "--iters", "1", "--verbose"]) == 0
-    table = capsys.readouterr().out.partition("Calls of the model")[2]
+    report, _, table = capsys.readouterr().out.partition("Calls of the model")
+    assert "First token" in report and "Next 3, each" in report
+    found = (result := replayed()).generation
+    assert found.first_ms + 3 * found.next_ms == pytest.approx(result.whole_step.median_ms)
+    assert found.original_first_ms + 3 * found.original_next_ms == pytest.approx(result.original.step_ms)
     assert [line.split()[0] for line in table.splitlines()[2:6]] == calls
 
 
@@ -277,3 +281,24 @@ def test_a_rank_stops_no_sooner_than_one_whose_host_is_ahead(monkeypatch):
         ahead.end_step(is_ready)
     rank[0] = 1
     assert [behind.end_step(True) or behind.all_are_ready(True) for _ in range(3)] == [False, False, True]
+
+
+def test_the_time_to_the_first_token_holds_the_prefill():
+    loop = """
+        import time
+        class Model(nn.Embedding):
+            def forward(self, ids):
+                ids = ids + 0
+                time.sleep(0.09 if len(ids) > 1 else 0.02)
+                return super().forward(ids)
+        language = Model(9, 9)
+        def generate(ids=torch.ones(5, dtype=torch.long)):
+            for _ in range(3):
+                ids = language(ids)[-1:].argmax(1)
+        for _ in range(8):
+            generate()
+    """
+    assert run(*script(loop, MODEL), options=(*SHORT, "--step-on", "generate")) == 0
+    found = replayed().generation
+    times = found.first_ms, found.next_ms, found.original_first_ms, found.original_next_ms
+    assert found.tokens == 3 and times == pytest.approx((90, 20, 90, 20), rel=0.3)

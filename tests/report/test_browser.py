@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from etreplay.core.text import printable
 from etreplay import compare
+from etreplay.core.text import printable
 from etreplay.report.gate.outputs import outcome_html
 from etreplay.report.html import result_fragment, result_page
 from etreplay.results.file import load_result

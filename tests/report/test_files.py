@@ -11,12 +11,12 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
+from etreplay import compare
 from etreplay.cli import compare as compare_command
 from etreplay.cli import report as report_command
 from etreplay.core.errors import InputError
 from etreplay.core.text import printable
 from etreplay.report.gate.junit import outcome_junit
-from etreplay import compare
 from etreplay.report.gate.outputs import outcome_markdown
 from etreplay.report.markdown import markdown_text, result_markdown
 from etreplay.report.spreadsheet import result_csv

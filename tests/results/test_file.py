@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from etreplay import compare
 from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
-from etreplay import compare
 from etreplay.report.gate.outputs import GATE_FORMATS
 from etreplay.report.html import result_page
 from etreplay.results.file import from_dict, load_result, save_result, to_dict

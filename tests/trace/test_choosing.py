@@ -86,10 +86,10 @@ def test_only_the_ranks_own_files_are_the_job(tmp_path, name, word, claims_rank_
     assert not inspected(folder).problems
 
 
-def test_all_ranks_take_one_step():
+def test_all_ranks_take_the_same_steps():
     found = inspected(PROFILES / "rank-steps")
-    assert not found.problems and [rank.step for rank in found.ranks] == [5, 5]
-    assert etreplay.replay(PROFILES / "rank-steps", rank=1, dry_run=True).trace.step == 5
+    assert not found.problems and [rank.chosen for rank in found.ranks] == [[3, 4], [3, 4]]
+    assert etreplay.replay(PROFILES / "rank-steps", rank=1, dry_run=True).trace.steps == [3, 4]
 
 
 @pytest.mark.parametrize("kind, name", [("mps", "Apple GPU"), ("npu", "Ascend NPU")])

@@ -12,7 +12,7 @@ WEIGHT = torch.randn(256, 256)
 
 def replayed(lengths, folder):
     """The steps are: one timed, three profiled, one at rest, one traced."""
-    with etreplay.record(folder, warmup=0, iters=1, profiled=3) as recorder:
+    with etreplay.record(folder, warmup=0, iters=1, profiled=3, steps=1) as recorder:
         for length in cycle(lengths):
             (torch.ones(length, 256) @ WEIGHT).relu()
             recorder.step()

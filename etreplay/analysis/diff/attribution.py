@@ -3,8 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
-from math import sqrt
 from typing import NamedTuple, get_args
 
 from etreplay.analysis.breakdown.modules import folded_name, without_numbers
@@ -69,27 +67,6 @@ class Attribution(NamedTuple):
         ]
         by_module = [row for row in self.modules if row.significant]
         return min((1 - sum(row.share or 0.0 for row in rows) for rows in (by_op, by_module)), key=abs)
-
-
-def host_speed(pairs: Iterable[Pair]) -> float:
-    """How many times longer the host took over the calls that both sides have, if most changed alike.
-
-    It is a median, in which long calls count for more, but none for so much that it decides.
-    """
-    timed = (pair for pair in pairs if pair.is_same_work and _follows_host(pair.call) and pair.call.shapes)
-    ratios = sorted(
-        (new.total_us / base.total_us, sqrt(base.total_us))
-        for base, new in timed
-        if base and new and min(base.total_us, new.total_us) > 0 and not base.name.startswith("before ")
-    )
-    reached = list(accumulate(weight for _, weight in ratios))
-    return next(
-        (ratio for (ratio, _), so_far in zip(ratios, reached, strict=True) if 2 * so_far >= reached[-1]), 1.0
-    )
-
-
-def _follows_host(cost: Cost) -> bool:
-    return cost.kind in ("host", "op") and not cost.kernels
 
 
 def attribute(pairs: list[Pair], step_delta_us: float | None, gate: Gate, drift: float = 1.0) -> Attribution:
@@ -294,7 +271,7 @@ class _Rows:
 
     def _is_significant(self, pairs: list[Pair], before: list[Cost], after: list[Cost], tested: int) -> bool:
         base_us, new_us = _sum(pairs, 0), _sum(pairs, 1)
-        expected_us = sum(each.total_us * (self._drift if _follows_host(each) else 1.0) for each in before)
+        expected_us = sum(each.total_us * (self._drift if each.is_on_host else 1.0) for each in before)
         delta_us = min(new_us - base_us, new_us - expected_us, key=abs)
         least_us = self.least_us if pairs[0].call.kind in _KINDS else self.least_in_step_us
         if abs(delta_us) < least_us or (new_us - base_us) * (new_us - expected_us) <= 0:
@@ -346,8 +323,8 @@ def _shapes(pair: Pair) -> str:
 
 
 def _operator(pair: Pair) -> str:
-    names = (side.inner or side.name for side in pair if side)
-    return " to ".join(dict.fromkeys(names))
+    names = [side.inner or side.name for side in pair if side]
+    return " to ".join(dict.fromkeys(names)) if all(side and side.inner for side in pair) else pair.call.inner or pair.call.name
 
 
 def _summed(row: OpChange, name: str, kind: str) -> OpChange:

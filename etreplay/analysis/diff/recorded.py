@@ -16,6 +16,7 @@ from etreplay.timeline.activity import COMMUNICATION_PARTS, Account
 from etreplay.timeline.costs import StepCosts
 from etreplay.timeline.what_if import MOST_PROFILERS_SHARE, SHORT_US
 
+_WHOLE_KINDS = {"host": "between the ops", "transfer": "collectives", "other": "time that no op accounts for"}
 Places = list[list[Cost]]  # A typical step at each place of the loop's cycle.
 
 
@@ -103,9 +104,9 @@ def step_us(costs: Sequence[Cost]) -> float:
 
 
 def scaled(costs: list[Cost], to_us: float) -> list[Cost]:
-    """So that they add up to that. A GPU's kernels keep their own time."""
+    """So that they add up to that."""
     factor = to_us / step_us(costs) if step_us(costs) > 0 else 1.0
-    return [_times(cost, factor) for cost in costs]
+    return [cost.times(factor) for cost in costs]
 
 
 def without_profiler(costs: list[Cost], unprofiled_us: float) -> list[Cost]:
@@ -114,7 +115,7 @@ def without_profiler(costs: list[Cost], unprofiled_us: float) -> list[Cost]:
     short_us = sum(cost.critical_us for cost, is_short in zip(costs, are_short, strict=True) if is_short)
     share = sorted((0.0, (step_us(costs) - unprofiled_us) / max(short_us, 1e-3), MOST_PROFILERS_SHARE))[1]
     return scaled(
-        [_times(cost, 1 - share * is_short) for cost, is_short in zip(costs, are_short, strict=True)],
+        [cost.times(1 - share * is_short) for cost, is_short in zip(costs, are_short, strict=True)],
         unprofiled_us,
     )
 
@@ -124,13 +125,8 @@ def coarse(costs: list[Cost]) -> list[Cost]:
     kinds = dict.fromkeys(cost.kind for cost in costs if cost.kind not in ("op", "sync"))
     sums_us = {kind: step_us([cost for cost in costs if cost.kind == kind]) for kind in kinds}
     return [cost for cost in costs if cost.kind == "op"] + [
-        Cost(kind, kind, us, us) for kind, us in sums_us.items()
+        Cost(kind, _WHOLE_KINDS.get(kind, kind), us, us) for kind, us in sums_us.items()
     ]
-
-
-def _times(cost: Cost, factor: float) -> Cost:
-    total_us = cost.total_us if cost.kernels else cost.total_us * factor
-    return cost._replace(total_us=total_us, critical_us=cost.critical_us * factor)
 
 
 def _places_of_result(result: Result, rank: int) -> tuple[Places, list[list[float]]]:

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from statistics import median
 
 from etreplay.analysis.diff.batches import Steps, masked
@@ -44,7 +45,17 @@ def median_step(steps: Sequence[Sequence[Cost]]) -> list[Cost]:
         if 2 * len(column) >= len(steps):
             typical = min(column.values(), key=lambda each: abs(each.total_us - total_us))
             found.append(typical._replace(total_us=total_us, critical_us=critical_us))
-    return found
+    # What comes in every step, but at another call each time, is still a part of the step.
+    sums_us, own_us = [_by_kind(step) for step in steps], _by_kind(found)
+    factors = {kind: median(each[kind] for each in sums_us) / us if us else 1.0 for kind, us in own_us.items()}
+    return [cost.times(factors[cost.kind]) for cost in found]
+
+
+def _by_kind(costs: Sequence[Cost]) -> dict[CostKind, float]:
+    sums_us: dict[CostKind, float] = defaultdict(float)
+    for cost in costs:
+        sums_us[cost.kind] += cost.critical_us
+    return sums_us
 
 
 def _identity(cost: Cost) -> tuple[str, ...]:
@@ -141,15 +152,24 @@ def _fitted(costs: list[Cost], step_us: float) -> list[Cost]:
 
 def original_costs(rows: list[OpRow], activity: Activity, share: float) -> list[Cost]:
     """One step of a result's original. `share` is that of its ops' time against the mean step's."""
-    clock = "device" if activity.on_gpu else "host"
-    timed = (op for op in rows if op.original_us and op.original_clock == clock and op.kind == "compute")
-    costs = [_op_cost(op, op.original_us or 0.0, activity.on_gpu) for op in timed]
+    costs = [cost for cost in _outermost(rows, activity.on_gpu) if cost.total_us]
     waiting_ms = activity.waiting_ms or 0.0
     rest: list[tuple[CostKind, str, float]] = [
         ("host", _HOST, activity.host_ms),
         ("loading", LOADING, activity.loading_ms),
         ("transfer", "collectives", activity.communication_ms - waiting_ms),
         ("waiting", "waiting for other ranks", waiting_ms),
+        ("other", _REST, activity.latency_ms + activity.unknown_ms + activity.profiler_ms),
     ]
-    costs = _fitted(costs, activity.compute_ms * 1e3 * share)
-    return costs + [Cost(kind, name, ms * 1e3, ms * 1e3) for kind, name, ms in rest]
+    factor = activity.compute_ms * 1e3 * share / (sum(each.total_us for each in costs) or 1.0)
+    return [cost.times(factor) for cost in costs] + [Cost(kind, name, ms * 1e3, ms * 1e3) for kind, name, ms in rest]
+
+
+def _outermost(rows: list[OpRow], on_gpu: bool) -> Iterator[Cost]:
+    remaining, clock = iter(rows), "device" if on_gpu else "host"
+    for op in remaining:
+        own = [op, *islice(remaining, op.outer.rows - 1)] if op.outer else [op]
+        times_us = [(row.original_clock == clock and row.kind == "compute" and row.original_us) or 0.0 for row in own]
+        cost = _op_cost(op, op.outer.host_us if op.outer and not on_gpu else sum(times_us), on_gpu)
+        inner = own[times_us.index(max(times_us))].name
+        yield cost._replace(name=op.outer.name, shapes=op.outer.shapes, inner=inner) if op.outer else cost

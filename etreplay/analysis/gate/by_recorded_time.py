@@ -1,12 +1,14 @@
 """The gate on two traces' own times. Each is one process, so their steps do not show all of the noise."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from statistics import fmean, median_low
 from typing import NamedTuple
 
-from etreplay.analysis.diff.attribution import Attribution, OpChange, attribute, host_speed
+from etreplay.analysis.diff.attribution import Attribution, OpChange, attribute
 from etreplay.analysis.diff.batches import Batches, weigh
 from etreplay.analysis.diff.pairs import Pair, pair_up
 from etreplay.analysis.diff.recorded import Recorded, as_steps, coarse, step_us, without_profiler
@@ -23,6 +25,7 @@ from etreplay.analysis.stats import Estimate, Gate, inlier_positions, verdict_of
 from etreplay.core.confidence import margin_of_steps
 from etreplay.core.notice import Notice
 from etreplay.results.costs import Cost
+from etreplay.timeline.what_if import SHORT_US
 
 # How far two processes of one program differ, as logarithms, once the host's common speed is allowed for.
 _HOST_NOISE, _GPU_NOISE = 0.15, 0.02
@@ -48,9 +51,9 @@ def compare_recorded(base: Recorded, new: Recorded, gate: Gate) -> Comparison:
     rank, late = _ranks(base, new)
     measured = _measure(base, new, rank)
     pairs, times_us = pair_up(*measured.costs), [max(step_us(own), 1e-3) for own in measured.costs]
-    speed = min(max(host_speed(pairs), 1 / _MOST_DRIFT), _MOST_DRIFT)
-    estimate, delta_us = _estimate(measured, pairs, speed, gate), times_us[1] - times_us[0]
-    attribution = attribute(pairs, delta_us, gate, speed)
+    speeds = _host_speeds(pairs)
+    estimate, delta_us = _estimate(measured, speeds, gate), times_us[1] - times_us[0]
+    attribution = attribute(pairs, delta_us, gate, speeds[1])
     if late is not None:
         attribution = _with_late_rank(attribution, base, new, late, gate)
     differences, verdict = (
@@ -60,7 +63,7 @@ def compare_recorded(base: Recorded, new: Recorded, gate: Gate) -> Comparison:
     warnings = _setup_warnings(differences, are_profiled=not (base.unprofiled_ms and new.unprofiled_ms))
     if verdict == "inconclusive" or any(each.code == "other_profiler" for each in warnings):
         verdict = "inconclusive"
-        warnings.insert(0, Notice("inconclusive", _why_open(measured.batches, speed)))
+        warnings.insert(0, Notice("inconclusive", _why_open(measured.batches, speeds[1])))
     warnings += [
         each for each in inherited_warnings(base.warnings, new.warnings) if each.code in _ABOUT_THE_TIMES
     ]
@@ -128,10 +131,34 @@ def _measure(base: Recorded, new: Recorded, ranks: tuple[int, int]) -> _Measured
     return _Measured(costs, samples_ms, [list(map(step_us, own)) for own in places], batches)
 
 
-def _estimate(measured: _Measured, pairs: list[Pair], speed: float, gate: Gate) -> Estimate:
-    """If the calls that both sides have all changed alike, that may or may not be the machine's doing."""
+def _host_speeds(pairs: list[Pair]) -> list[float]:
+    """How many times longer the host took over the calls that both sides have: the quartiles, by time."""
+    ratios = sorted(
+        (new.total_us / base.total_us, base.total_us)
+        for base, new in pairs
+        if base
+        and new
+        and base.is_on_host
+        and base.shapes
+        and (base.name, base.shapes) == (new.name, new.shapes)
+        if min(base.total_us, new.total_us) > 0 and not base.name.startswith("before ")
+    ) or [(1.0, 1.0)]
+    reached_us = list(accumulate(time_us for _, time_us in ratios))
+    found = (ratios[bisect_left(reached_us, share * reached_us[-1])][0] for share in (0.25, 0.5, 0.75))
+    return [min(max(ratio, 1 / _MOST_DRIFT), _MOST_DRIFT) for ratio in found]
+
+
+def _estimate(measured: _Measured, speeds: list[float], gate: Gate) -> Estimate:
+    """If the calls that both sides have all changed alike, that is likely the machine's doing.
+
+    So the interval is of the change without that. It is stretched to hold the change that the clocks show.
+    """
     times_us = [max(step_us(own), 1e-3) for own in measured.costs]
-    on_host_us = [sum(cost.critical_us for cost in own if not cost.kernels) for own in measured.costs]
+    on_gpu = any(each.kernels for each in measured.costs[1])
+    on_host_us = [
+        sum(each.critical_us for each in own if each.is_on_host or each.kind == "loading" or not on_gpu)
+        for own in measured.costs
+    ]
     host_share = min(max(us / total for us, total in zip(on_host_us, times_us, strict=True)), 1.0)
     margin = math.hypot(_HOST_NOISE * host_share, _GPU_NOISE * (1 - host_share))
     if measured.batches.are_exact:
@@ -144,9 +171,15 @@ def _estimate(measured: _Measured, pairs: list[Pair], speed: float, gate: Gate) 
     estimate = Estimate.from_logs(math.log(times_us[1] / times_us[0]), margin, gate.confidence)
     if not measured.batches.are_exact:
         estimate = with_batches(estimate, measured.batches, measured.places_us, are_means=False)
-    shift = math.log(max(1 + on_host_us[1] / times_us[1] * (1 / speed - 1), 1e-3))
-    other = Estimate.from_logs(math.log1p(estimate.change) + shift, estimate.margin, gate.confidence)
-    return replace(estimate, low=min(estimate.low, other.low), high=max(estimate.high, other.high))
+    # A long gap or a loader may be asleep, which no machine speeds up.
+    busy_us = sum(
+        each.critical_us
+        for each in measured.costs[1]
+        if each.is_on_host and (each.kind == "op" or each.total_us < SHORT_US)
+    )
+    ratios = [1 + us / times_us[1] * (1 / speed - 1) for speed in speeds for us in (busy_us, on_host_us[1])]
+    low, high = (1 + estimate.low) * min(ratios) - 1, (1 + estimate.high) * max(ratios) - 1
+    return replace(estimate, low=min(low, estimate.change), high=max(high, estimate.change))
 
 
 def _with_late_rank(found: Attribution, base: Recorded, new: Recorded, rank: int, gate: Gate) -> Attribution:
@@ -165,7 +198,7 @@ def _with_late_rank(found: Attribution, base: Recorded, new: Recorded, rank: int
             row, name=f"rank {rank}: {what}", shapes=first.shapes, module=first.module, source=first.source
         )
 
-    causes = attribute(own, None, gate, host_speed(own)).causes
+    causes = attribute(own, None, gate, _host_speeds(own)[1]).causes
     return found._replace(
         causes=[named(row, causes) if row.part == "waiting" else row for row in found.causes]
     )
