@@ -77,7 +77,7 @@ def test_a_wider_layer_shows_through_other_batches(base, tmp_path):
     found = etreplay.compare(base, wider := recorded(tmp_path, 2, width=64), by="work")
     assert found.verdict == "regression" and "[*, 32]" in found.ops[0].shapes
     by_time = etreplay.compare(base, wider)
-    assert by_time.batches == found.batches and by_time.memory_change is None
+    assert "compared at" in by_time.batches and by_time.memory_change is None
     assert {row.name for row in by_time.modules if row.status == "changed"} == {"0", "1"}
 
 

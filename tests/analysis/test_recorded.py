@@ -144,7 +144,7 @@ def test_a_result_stands_for_its_original():
 
 
 def test_a_trace_without_times_is_refused_by_time_with_advice():
-    with pytest.raises(etreplay.InputError, match="no timeline.*--by work"):
+    with pytest.raises(etreplay.InputError, match=r"no timeline.*--by work"):
         etreplay.compare("tests/golden/traces/cpu_three_ops", "traces/gpt2")
 
 

@@ -36,11 +36,13 @@ def recorded(step, most=200, **plan):
     return number + 1
 
 
-def products(count_of, x=torch.ones(64, 64)):
+def products(count_of):
+    x = torch.ones(64, 64)
     return lambda number: [x @ x for _ in range(count_of(number))]
 
 
-def of_length(length_of, weight=torch.ones(64, 64)):
+def of_length(length_of):
+    weight = torch.ones(64, 64)
     return lambda number: (torch.ones(length_of(number), 64) @ weight).relu()
 
 

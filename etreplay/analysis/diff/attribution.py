@@ -324,7 +324,11 @@ def _shapes(pair: Pair) -> str:
 
 def _operator(pair: Pair) -> str:
     names = [side.inner or side.name for side in pair if side]
-    return " to ".join(dict.fromkeys(names)) if all(side and side.inner for side in pair) else pair.call.inner or pair.call.name
+    return (
+        " to ".join(dict.fromkeys(names))
+        if all(side and side.inner for side in pair)
+        else pair.call.inner or pair.call.name
+    )
 
 
 def _summed(row: OpChange, name: str, kind: str) -> OpChange:

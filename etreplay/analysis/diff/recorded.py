@@ -6,7 +6,7 @@ from statistics import fmean, median
 from typing import Any
 
 from etreplay.analysis.diff.batches import Steps
-from etreplay.analysis.diff.sides import mean_step, median_step, original_costs, steps_of
+from etreplay.analysis.diff.sides import as_activity, mean_step, median_step, original_ops, steps_of
 from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
 from etreplay.core.variation import Variation
@@ -16,7 +16,6 @@ from etreplay.timeline.activity import COMMUNICATION_PARTS, Account
 from etreplay.timeline.costs import StepCosts
 from etreplay.timeline.what_if import MOST_PROFILERS_SHARE, SHORT_US
 
-_WHOLE_KINDS = {"host": "between the ops", "transfer": "collectives", "other": "time that no op accounts for"}
 Places = list[list[Cost]]  # A typical step at each place of the loop's cycle.
 
 
@@ -86,11 +85,21 @@ class Recorded:
         """With the profiled times of the steps at each place, in microseconds."""
         if self.result:
             return _places_of_result(self.result, rank)
-        account = next(each for each in self.accounts if each.profile.rank == rank)
+        account = self._account(rank)
         costs, steps = StepCosts(account), account.rank.steps
         periods_us = [[account.periods_us[at] for at in own] for own in account.loop.places]
         places = [median_step([costs.of(steps[at]) for at in own]) for own in account.loop.places]
         return [scaled(own, median(times)) for own, times in zip(places, periods_us, strict=True)], periods_us
+
+    def coarse(self, rank: int, costs: list[Cost]) -> list[Cost]:
+        """As a result would have that step."""
+        if self.result:
+            return costs
+        ops = (cost for cost in costs if cost.kind == "op")
+        return scaled(as_activity(ops, self._account(rank).activity()), step_us(costs))
+
+    def _account(self, rank: int) -> Account:
+        return next(each for each in self.accounts if each.profile.rank == rank)
 
 
 def as_steps(places: Places, are_sample: bool) -> Steps:
@@ -120,26 +129,17 @@ def without_profiler(costs: list[Cost], unprofiled_us: float) -> list[Cost]:
     )
 
 
-def coarse(costs: list[Cost]) -> list[Cost]:
-    """As a result has them: all but the ops in one cost of each kind, with only what showed in the step."""
-    kinds = dict.fromkeys(cost.kind for cost in costs if cost.kind not in ("op", "sync"))
-    sums_us = {kind: step_us([cost for cost in costs if cost.kind == kind]) for kind in kinds}
-    return [cost for cost in costs if cost.kind == "op"] + [
-        Cost(kind, _WHOLE_KINDS.get(kind, kind), us, us) for kind, us in sums_us.items()
-    ]
-
-
 def _places_of_result(result: Result, rank: int) -> tuple[Places, list[list[float]]]:
     assert result.timeline is not None
     activity = next(each for each in result.timeline.activities if each.rank == rank)
-    steps = steps_of(result, rank)[0]
+    steps = [list(original_ops(rows, activity.on_gpu)) for rows in steps_of(result, rank)[0]]
     if result.trace.varies and not result.trace.inferred_dataflow:  # Its ops' times are of other batches.
-        mean = mean_step([original_costs(own, activity, 1.0) for own in steps], [1 / len(steps)] * len(steps))
+        mean = mean_step([as_activity(own, activity) for own in steps], [1 / len(steps)] * len(steps))
         times_us = [ms * 1e3 for ms in activity.periods_ms]
         return [scaled(mean, us) for us in times_us], [[us] for us in times_us]
-    sums_us = [sum(op.original_us or 0.0 for op in own) for own in steps]
+    sums_us = [sum(op.total_us for op in own) for own in steps]
     places = [
-        original_costs(own, activity, us / (fmean(sums_us) or 1.0))
+        as_activity(own, activity, us / (fmean(sums_us) or 1.0))
         for own, us in zip(steps, sums_us, strict=True)
     ]
     factor = activity.step_ms * 1e3 / (fmean(map(step_us, places)) or 1.0)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from statistics import median
 
@@ -47,7 +47,9 @@ def median_step(steps: Sequence[Sequence[Cost]]) -> list[Cost]:
             found.append(typical._replace(total_us=total_us, critical_us=critical_us))
     # What comes in every step, but at another call each time, is still a part of the step.
     sums_us, own_us = [_by_kind(step) for step in steps], _by_kind(found)
-    factors = {kind: median(each[kind] for each in sums_us) / us if us else 1.0 for kind, us in own_us.items()}
+    factors = {
+        kind: median(each[kind] for each in sums_us) / us if us else 1.0 for kind, us in own_us.items()
+    }
     return [cost.times(factors[cost.kind]) for cost in found]
 
 
@@ -150,9 +152,12 @@ def _fitted(costs: list[Cost], step_us: float) -> list[Cost]:
     return [*costs, Cost("other", _REST, step_us - critical_us, step_us - critical_us)]
 
 
-def original_costs(rows: list[OpRow], activity: Activity, share: float) -> list[Cost]:
-    """One step of a result's original. `share` is that of its ops' time against the mean step's."""
-    costs = [cost for cost in _outermost(rows, activity.on_gpu) if cost.total_us]
+def as_activity(ops: Iterable[Cost], activity: Activity, share: float = 1.0) -> list[Cost]:
+    """A step as coarsely as a result keeps it: its ops, and one cost for each other part.
+
+    `share` is that of its ops' time against the mean step's.
+    """
+    costs = [cost._replace(critical_us=cost.total_us) for cost in ops if cost.total_us]
     waiting_ms = activity.waiting_ms or 0.0
     rest: list[tuple[CostKind, str, float]] = [
         ("host", _HOST, activity.host_ms),
@@ -162,14 +167,19 @@ def original_costs(rows: list[OpRow], activity: Activity, share: float) -> list[
         ("other", _REST, activity.latency_ms + activity.unknown_ms + activity.profiler_ms),
     ]
     factor = activity.compute_ms * 1e3 * share / (sum(each.total_us for each in costs) or 1.0)
-    return [cost.times(factor) for cost in costs] + [Cost(kind, name, ms * 1e3, ms * 1e3) for kind, name, ms in rest]
+    return [cost.times(factor) for cost in costs] + [
+        Cost(kind, name, ms * 1e3, ms * 1e3) for kind, name, ms in rest
+    ]
 
 
-def _outermost(rows: list[OpRow], on_gpu: bool) -> Iterator[Cost]:
+def original_ops(rows: list[OpRow], on_gpu: bool) -> Iterator[Cost]:
+    """The outermost ones, as a profile has them."""
     remaining, clock = iter(rows), "device" if on_gpu else "host"
     for op in remaining:
         own = [op, *islice(remaining, op.outer.rows - 1)] if op.outer else [op]
-        times_us = [(row.original_clock == clock and row.kind == "compute" and row.original_us) or 0.0 for row in own]
+        times_us = [
+            (row.original_clock == clock and row.kind == "compute" and row.original_us) or 0.0 for row in own
+        ]
         cost = _op_cost(op, op.outer.host_us if op.outer and not on_gpu else sum(times_us), on_gpu)
         inner = own[times_us.index(max(times_us))].name
         yield cost._replace(name=op.outer.name, shapes=op.outer.shapes, inner=inner) if op.outer else cost

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from etreplay.analysis.diff.attribution import Attribution, OpChange, attribute
 from etreplay.analysis.diff.batches import Batches, weigh
 from etreplay.analysis.diff.pairs import Pair, pair_up
-from etreplay.analysis.diff.recorded import Recorded, as_steps, coarse, step_us, without_profiler
+from etreplay.analysis.diff.recorded import Recorded, as_steps, step_us, without_profiler
 from etreplay.analysis.diff.sides import mean_step
 from etreplay.analysis.gate.by_time import Comparison, Run, memory_failures, with_batches
 from etreplay.analysis.gate.comparability import (
@@ -127,7 +127,7 @@ def _measure(base: Recorded, new: Recorded, ranks: tuple[int, int]) -> _Measured
         ]
         samples_ms = [base.samples_ms, new.samples_ms]
     if base.result or new.result:
-        costs = list(map(coarse, costs))
+        costs = [base.coarse(ranks[0], costs[0]), new.coarse(ranks[1], costs[1])]
     return _Measured(costs, samples_ms, [list(map(step_us, own)) for own in places], batches)
 
 

@@ -225,7 +225,7 @@ def _gaps(
     launches = step.calls_named(GRAPH_LABEL) if any(op.node.attr("graph") for op in graph.ops) else []
     gaps = measure_gaps(step, host, syncs, ops, bounds, waiting, [*left_out, *fused, *launches])
     for op, following in pairwise(graph.ops):
-        if op.id in spans or following.id not in gaps:
+        if op.id in spans or following.id not in gaps or graph.step_of(op.id) != graph.step_of(following.id):
             continue
         # Its time lies in the next gap, unless it would have waited there: then it did not run in this step.
         if (waits := gaps[following.id].waits) or not synchronised(op):
