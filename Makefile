@@ -54,6 +54,7 @@ bench-cuda: install-cuda
 	$(NULL_GPU) -m benchmarks.profiles.public
 	$(NULL_GPU) -m benchmarks.timeline.what_ifs
 	$(NULL_GPU) -m benchmarks.timeline.late_ranks --device cuda
+	$(NULL_GPU) -m benchmarks.comparing.causes
 	$(NULL_GPU) -m benchmarks.held.ranks
 	$(NULL_GPU) -m benchmarks.scrubbing --device cuda
 	$(NULL_GPU) -m benchmarks.resize shapes --device cuda

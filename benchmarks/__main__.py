@@ -39,6 +39,9 @@ BENCHMARKS = (
     "fuzz_readers",
     "gate",
     "gate.host",
+    "comparing.causes",
+    "comparing.verdicts",
+    "comparing.differing",
 )
 
 missed = []
