@@ -80,6 +80,6 @@ def test_the_documented_github_actions_recipe_catches_a_slower_model_that_is_ins
             subprocess.run(command, shell=True, cwd=tmp_path, env=environment, timeout=300).returncode
         )
         summaries.append(summary.read_text())
-    assert statuses == [0, 0, 0, 0, 1, 1]
-    assert all(re.search(r"\A## REGRESSION.*\| aten::(mm|matmul) ", text, re.S) for text in summaries[4:])
+    assert statuses == [0, 0, 1, 1]
+    assert all(re.search(r"\A## REGRESSION.*\| aten::(mm|matmul) ", text, re.S) for text in summaries[2:])
     assert "<failure" in (tmp_path / "gate.xml").read_text()
