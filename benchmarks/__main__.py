@@ -1,6 +1,7 @@
 """Every figure in docs/measurements.md: `make bench`. It takes hours, and needs a quiet machine.
 
-OTHER_PYTHONS names interpreters with other releases of torch, for `versions`.
+OTHER_PYTHONS names interpreters with other releases of torch, for `versions`. `libraries` is run apart,
+since torchvision needs a torch of its own.
 """
 
 import os

@@ -10,6 +10,8 @@ import pytest
 from scipy.special import stdtrit
 
 from etreplay.analysis.diff.attribution import attribute
+from etreplay.analysis.diff.pairs import pair_up
+from etreplay.analysis.diff.sides import replayed_costs
 from etreplay.analysis.gate.paired import (
     MAX_ROUNDS,
     MIN_ROUNDS,
@@ -145,8 +147,15 @@ def test_each_side_leads_equally_often_in_no_fixed_order():
 def test_a_slow_moment_while_ops_are_timed_does_not_shift_the_blame():
     base = result_of([op(1, "aten::mm", 9000.0), op(2, "aten::gelu", 1000.0)])
     new = result_of([op(1, "aten::mm", 1.3 * 9000), op(2, "aten::gelu", 1.3 * 2000)])
-    assert attribute(base, new, 1000.0, GATE).ops[0].name == "aten::mm"
-    blamed = attribute(scale_op_times(base, 10.0), scale_op_times(new, 11.0), 1000.0, GATE).ops
+
+    def changes(*sides):
+        costs = (
+            replayed_costs(side, [1.0], ms, True, False) for side, ms in zip(sides, (10, 11), strict=True)
+        )
+        return attribute(pair_up(*costs), 1000.0, GATE).ops
+
+    assert changes(base, new)[0].name == "aten::mm"
+    blamed = changes(scale_op_times(base, 10.0), scale_op_times(new, 11.0))
     assert [(change.name, round(change.share, 6)) for change in blamed] == [("aten::gelu", 1.0)]
 
 
