@@ -46,9 +46,11 @@ class _Printable:
         return "\n".join(map(document_text, outcome_documents(self)))
 
     def _repr_html_(self: Any) -> str:
+        from etreplay.report.gate.page import outcome_page
         from etreplay.report.html import document_fragment
 
-        return "".join(map(document_fragment, outcome_documents(self)))
+        first, *others = outcome_documents(self)
+        return document_fragment(first, outcome_page(self)) + "".join(map(document_fragment, others))
 
     def save(self: Any, path: StrPath) -> None:
         """Write the JSON of `etreplay compare --json`."""

@@ -45,9 +45,11 @@ class Result(model.Result):
         return plot_result(self, kind, rank=rank, ax=ax)
 
     def _repr_html_(self) -> str:
-        from etreplay.report.html import result_fragment
+        from etreplay.report.html import document_fragment
+        from etreplay.report.replay.page import result_page
+        from etreplay.report.replay.summary import brief_document
 
-        return result_fragment(self)
+        return document_fragment(brief_document(self), result_page(self))
 
     def __repr__(self) -> str:
         step = "not timed" if self.step.median_ms is None else f"{self.step.median_ms:.4g} ms"

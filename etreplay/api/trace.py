@@ -94,8 +94,10 @@ class Trace:
     def _repr_html_(self) -> str:
         from etreplay.report.html import document_fragment
         from etreplay.report.inspection import inspection_document
+        from etreplay.report.original_page import inspection_page
 
-        return document_fragment(inspection_document(self._inspect()))
+        found = self._inspect()
+        return document_fragment(inspection_document(found), inspection_page(found))
 
     def _inspect(self) -> Inspection:
         from etreplay.jobs.inspect import inspect_job
@@ -118,8 +120,9 @@ class Explanation(explanation.Explanation):
     def _repr_html_(self) -> str:
         from etreplay.report.explanation import explanation_document
         from etreplay.report.html import document_fragment
+        from etreplay.report.original_page import explanation_page
 
-        return document_fragment(explanation_document(self))
+        return document_fragment(explanation_document(self), explanation_page(self))
 
     def __str__(self) -> str:
         from etreplay.report.explanation import explanation_document

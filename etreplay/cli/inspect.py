@@ -2,7 +2,7 @@
 
 import argparse
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from etreplay.cli.options import add_network_argument, add_trace_arguments, options_from
@@ -21,6 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "ops, kernels or modules; repeatable",
     )
     add_network_argument(parser.add_argument)
+    parser.add_argument(
+        "-v", "--verbose", action="store_true", help="also print long names and shapes in full"
+    )
     parser.add_argument("--json", metavar="FILE", type=Path, help="save what was found")
     parser.add_argument("--html", metavar="FILE", type=Path, help="write a self-contained report")
 
@@ -40,15 +43,17 @@ def run(args: argparse.Namespace) -> int:
     from etreplay.report.terminal import print_document, print_warnings
     from etreplay.results.file import to_json
 
-    inspection = inspect_job(job, options, factors)
+    inspection = inspect_job(job, options, factors, with_spans=bool(args.html))
     if args.json:
-        write_output(args.json, to_json(asdict(inspection)))
+        data = asdict(replace(inspection, spans=None))
+        write_output(args.json, to_json({key: value for key, value in data.items() if key != "spans"}))
     document = inspection_document(inspection)
     if args.html:
-        from etreplay.report.html import document_page
+        from etreplay.report.html import page_html
+        from etreplay.report.original_page import inspection_page
 
-        write_output(args.html, document_page(document))
-    print_document(document)
+        write_output(args.html, page_html(inspection_page(inspection)))
+    print_document(document.with_whole_texts() if args.verbose else document)
     print_warnings(inspection.warnings)
     return 0
 

@@ -78,9 +78,10 @@ def run(args: argparse.Namespace) -> int:
         write_output(args.csv, calls_csv(results))
     document = calls_document(results)
     if args.html:
-        from etreplay.report.html import document_page
+        from etreplay.report.html import page_html
+        from etreplay.report.page import Page
 
-        write_output(args.html, document_page(document))
+        write_output(args.html, page_html(Page(document)))
     print_document(document)
     print_warnings(document.warnings)
     for result in results:

@@ -1,10 +1,13 @@
 """`etreplay report`: make an HTML, Markdown or CSV report from a saved result."""
 
 import argparse
+import shlex
+from collections.abc import Callable
 from pathlib import Path
 
 from etreplay.core.errors import InputError
 from etreplay.core.files import check_outputs, write_output
+from etreplay.results.model import Result
 
 _FORMATS = {".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown", ".csv": "csv"}
 
@@ -34,15 +37,31 @@ def run(args: argparse.Namespace) -> int:
         from etreplay.report.terminal import print_document, print_warnings
 
         result = load_result(args.result)
-        print_document(full_document(result) if args.verbose else brief_document(result))
+        # A result does not say where its trace lies, so the next command is on the result itself.
+        page = args.result.name.removesuffix(".gz").removesuffix(".json") + ".html"
+        words = (
+            "etreplay",
+            "report",
+            f"--output={page}",
+            "--" * str(args.result).startswith("-"),
+            str(args.result),
+        )
+        command = f"{shlex.join(filter(None, words))}  # the timeline and the charts"
+        print_document((full_document if args.verbose else brief_document)(result, command))
         print_warnings(result.warnings)
         return 0
 
-    from etreplay.report.html import result_page
+    from etreplay.report.html import page_html
     from etreplay.report.markdown import result_markdown
+    from etreplay.report.replay.page import result_page
     from etreplay.report.spreadsheet import result_csv
 
-    render = {"html": result_page, "markdown": result_markdown, "csv": result_csv}[_format(args)]
+    renderers: dict[str, Callable[[Result], str]] = {
+        "html": lambda result: page_html(result_page(result)),
+        "markdown": result_markdown,
+        "csv": result_csv,
+    }
+    render = renderers[_format(args)]
     write_output(args.output, render(load_result(args.result)))
     return 0
 

@@ -40,7 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("output (with several modes, one file each: NAME.MODE.json)").add_argument
     add("-v", "--verbose", action="store_true", help="print every table, and not only one screen")
     add("--json", metavar="FILE", type=Path, help="save the result")
-    add("--html", metavar="FILE", type=Path, help="write a self-contained report")
+    add(
+        "--html",
+        metavar="FILE",
+        type=Path,
+        help="write a self-contained report; with several modes, FILE itself compares them",
+    )
     add("--profile", metavar="FILE", type=Path, help="write a Kineto trace of one replayed step")
 
 
@@ -52,6 +57,7 @@ def run(args: argparse.Namespace) -> int:
     mode_file = partial(file_of_mode, modes=modes)
     runs = [options_from(args, mode=mode, profile=mode_file(args.profile, mode)) for mode in modes]
     outputs = [mode_file(path, mode) for path in (args.json, args.html) for mode in modes]
+    outputs += [args.html] * (len(modes) > 1)
     check_outputs([*outputs, *(options.profile for options in runs)], [args.trace, args.kineto])
     job = open_job(args.trace, args.kineto, runs[0].step)
     outputs += [path for options in runs for path in profile_paths(job, options)]
@@ -70,10 +76,16 @@ def run(args: argparse.Namespace) -> int:
     def keep(result: Result) -> None:
         results.append(result)
         if reports_here():
-            _save(result, *(mode_file(path, result.settings["mode"]) for path in (args.json, args.html)))
+            paths = (mode_file(path, result.settings["mode"]) for path in (args.json, args.html))
+            _save(result, trace_words(args), *paths)
 
     in_turns = run_modes(job, runs, keep)
     if reports_here():
+        if args.html and len(modes) > 1:
+            from etreplay.report.html import page_html
+            from etreplay.report.replay.page import modes_page
+
+            write_output(args.html, page_html(modes_page(results, in_turns)))
         _show(results, trace_words(args), args.verbose, in_turns)
     for result in results:
         if failure := verify_failure(result) or (args.strict and strict_failure(result)):
@@ -81,25 +93,30 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _save(result: Result, json_path: Path | None, html_path: Path | None) -> None:
+def _save(result: Result, trace: str, json_path: Path | None, html_path: Path | None) -> None:
     if json_path:
         from etreplay.results.file import save_result
 
         save_result(result, json_path)
     if html_path:
-        from etreplay.report.html import result_page
+        from etreplay.report.html import page_html
+        from etreplay.report.replay.page import result_page
+        from etreplay.report.replay.summary import next_command
 
-        write_output(html_path, result_page(result))
+        write_output(html_path, page_html(result_page(result, next_command(result, trace))))
 
 
 def _show(results: list[Result], trace: str, verbose: bool, in_turns: bool) -> None:
     from etreplay.report.replay.modes import modes_document
-    from etreplay.report.replay.summary import brief_document, full_document
+    from etreplay.report.replay.summary import brief_document, full_document, next_command
     from etreplay.report.terminal import print_documents, print_warnings
 
     side_by_side = len(results) > 1 and not results[0].settings["dry_run"]
     documents = [modes_document(results, in_turns)] if side_by_side else []
     if verbose or not side_by_side:
-        documents += [(full_document if verbose else brief_document)(result, trace) for result in results]
+        documents += [
+            (full_document if verbose else brief_document)(result, next_command(result, trace))
+            for result in results
+        ]
     print_documents(documents)
     print_warnings(dict.fromkeys(notice for result in results for notice in result.warnings))

@@ -1,7 +1,7 @@
 """Spans of time that may overlap."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
 Interval = tuple[float, float]  # Its start and end, in microseconds.
@@ -24,6 +24,10 @@ class Intervals:
                 self._ends.append(end)
         lengths = (end - start for start, end in zip(self._starts, self._ends, strict=True))
         self._totals = list(accumulate(lengths, initial=0.0))
+
+    def __iter__(self) -> Iterator[Interval]:
+        """In order, with those that touch joined."""
+        return zip(self._starts, self._ends, strict=True)
 
     def overlap_us(self, start: float, end: float) -> float:
         return self._until(end) - self._until(start)

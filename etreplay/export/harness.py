@@ -84,7 +84,7 @@ def connect(backend: str, timeout: float) -> None:
     atexit.register(torch.distributed.destroy_process_group)
 
 
-def slowest_rank(times: list[float]) -> list[float]:
+def leading_rank(times: list[float]) -> list[float]:
     tensor = torch.tensor(times, dtype=torch.float64, device="cpu")
     torch.distributed.all_reduce(tensor, torch.distributed.ReduceOp.MAX)
     return tensor.tolist()

@@ -22,7 +22,7 @@ def perfetto_trace(accounts: Sequence[Account]) -> bytes:
     writers = {each.profile.rank: _RankWriter(each, origin_us) for each in accounts}
     events = [event for writer in writers.values() for event in writer.work(critical, flows)]
     for span, start_us, end_us, _ in path:
-        events.append(writers[span.rank].slice(_PATH, _title(span), start_us, end_us, span.kind, span.place))
+        events.append(writers[span.rank].slice(_PATH, span.title, start_us, end_us, span.kind, span.place))
     events += [event for writer in writers.values() for event in writer.names()]
     # The first key keeps it from being taken for a profile of the job.
     return to_json({"written_by": "etreplay", "displayTimeUnit": "ms", "traceEvents": events}, indent=False)
@@ -55,7 +55,7 @@ class _RankWriter:
                 free = next((at for at, us in enumerate(pending_us) if us <= span.start_us), len(pending_us))
                 pending_us[free : free + 1], lane = [span.end_us], f"gloo sends and receives {free + 1}"
             track = f"{lane}, waits" if is_host else lane
-            event = self.slice(track, _title(span), span.start_us, span.end_us, span.kind, span.place)
+            event = self.slice(track, span.title, span.start_us, span.end_us, span.kind, span.place)
             event["args"]["critical"] = span in critical
             yield event
         for call in events.launches:
@@ -86,11 +86,3 @@ class _RankWriter:
         track = self._tracks.setdefault(lane, len(self._tracks) + 1)
         at_us = round(at_us - self._origin_us, 3)
         return {"ph": phase, "name": name, "pid": self._profile.rank, "tid": track, "ts": at_us}
-
-
-def _title(span: Span) -> str:
-    if span.kind in ("waiting", "blocked"):
-        return "waiting for other ranks" if span.kind == "waiting" else f"waiting: {span.name}"
-    return {"profiler": "the profiler's overhead", "loading": "loading"}.get(
-        span.kind, span.name or "host work"
-    )

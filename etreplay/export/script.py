@@ -103,7 +103,7 @@ class Script:
         if own := [Path(path).stem for path in copies.files if "/" not in path]:
             arguments.append(f"carried={own!a}")
         if self._agreement:
-            arguments.append(f"slowest={copies.function(harness.slowest_rank)}")
+            arguments.append(f"slowest={copies.function(harness.leading_rank)}")
         ending = []
         if copies.files:
             ending.append(

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import fields, replace
 
+from etreplay.analysis.breakdown.original import skipped_shares
 from etreplay.core.errors import InputError
 from etreplay.core.notice import once_each
 from etreplay.core.options import Options
@@ -35,7 +36,9 @@ from etreplay.trace.model import Trace, walk
 from etreplay.transforms.infer.trace import open_trace, why_not_replayable
 
 
-def inspect_job(job: Job, options: Options, factors: Mapping[str, float] | None = None) -> Inspection:
+def inspect_job(
+    job: Job, options: Options, factors: Mapping[str, float] | None = None, with_spans: bool = True
+) -> Inspection:
     """`factors` are those of a what-if."""
     plugins.load_modules(options.imports)
     inspection = Inspection(job.name, "", warnings=list(job.warnings))
@@ -66,7 +69,7 @@ def inspect_job(job: Job, options: Options, factors: Mapping[str, float] | None 
         except InputError as problem:
             inspection.problems.append(str(problem))
     times = CollectiveTimes(options.network, calls) if options.network else None
-    _add_timeline(inspection, explain(profiles, factors, str(job.path), times))
+    _add_timeline(inspection, explain(profiles, factors, str(job.path), times, with_spans))
     inspection.warnings = once_each(inspection.warnings)
     return inspection
 
@@ -139,6 +142,10 @@ def _add_plan(inspection: Inspection, graph: Graph, options: Options) -> None:
         site = sites[skip.node]
         first = Obstacle(skip.name, 0, skip.node, skip.reason, site.module_path, site.source)
         obstacles.setdefault((skip.name, skip.reason), first).count += 1
+    timed = [(op.id, op.name, *op.original_time) for op in graph.ops]
+    timed += [(each.node, each.name, *each.original_time) for each in graph.missing]
+    for key, share in skipped_shares(covered.skipped, ((graph.rank, *each) for each in timed)).items():
+        obstacles[key].share = share
     found.obstacles, found.skipped_kernels = list(obstacles.values()), covered.skipped_kernels
     collective_nodes = {op.id for op in graph.ops if op.collective}
     substitutions = Counter(

@@ -73,6 +73,7 @@ def describe(trace: Trace, trial: Trial, options: Options, peers: Peers) -> Resu
         elif row.node in program.substituted:
             row.status = "substituted"
     _add_outer_calls(result.ops, graph, trace)
+    result.kernels = kernel_rows(graph)
     _add_memory_estimate(result, trial)
     result.ops += missing_rows(graph)
     for row in result.ops if graph.step_count > 1 else ():

@@ -51,6 +51,7 @@ def profile_of(trace: Trace, graph: Graph, options: Options, rank: int | None = 
     if not (profile := rank_profile(trace, rank)):
         return None
     profile.is_memory_bound = memory_bound_names(graph)
+    profile.phases = {op.id: op.context.phase for op in graph.ops if op.context.phase != "forward"}
     timings = [*(op.node.timing for op in graph.ops), *(each.timing for each in graph.missing if each.node)]
     starts_us = sorted(each.start_us for each in timings[: len(graph.ops) or None] if each)
     if graph.subgraph is None and (graph.step is not None or len(graph.steps) < 2):

@@ -6,7 +6,7 @@ from typing import cast
 
 from etreplay.operators import traits
 from etreplay.report import units
-from etreplay.report.document import Document, Listing, Section, Table, Tone, clipped, first_lines, part_note
+from etreplay.report.document import Document, Listing, Section, Table, Tone, first_lines, part_note
 from etreplay.results.model import CallRow, Result, Settings
 
 _DEFAULT_ROWS = 20
@@ -82,7 +82,7 @@ def _by_original(result: Result) -> bool:
 
 
 def _labels(row: CallRow) -> list[str]:
-    return [row.name, row.phase, clipped(row.arguments, _ARGUMENTS_WIDTH)]
+    return [row.name, row.phase, row.arguments]
 
 
 def _costliest(result: Result, shown: list[CallRow], distinct: int) -> Table:
@@ -111,7 +111,7 @@ def _costliest(result: Result, shown: list[CallRow], distinct: int) -> Table:
     if note and not result.settings.get("top"):
         note += " --top N shows more; --csv and --json hold all."
     title = f"Costliest calls{' in the original' if _by_original(result) else ''} ({mode_of(result)})"
-    return Table(title, headers, rows, 4, note)
+    return Table(title, headers, rows, 4, note, width=_ARGUMENTS_WIDTH)
 
 
 def _side_by_side(results: Sequence[Result], shown: list[CallRow]) -> Table:
@@ -125,7 +125,7 @@ def _side_by_side(results: Sequence[Result], shown: list[CallRow]) -> Table:
         for call_us in (table.get(row.node) for table in tables):
             ratio = f"{row.call_us / call_us:.2f}x" if call_us and row.call_us else units.MISSING
             rows[-1] += [units.duration(call_us), ratio]
-    return Table("Each call, by mode", headers, rows, 3)
+    return Table("Each call, by mode", headers, rows, 3, width=_ARGUMENTS_WIDTH)
 
 
 def _with_backward(timed: list[CallRow], limit: int) -> Table:
@@ -139,7 +139,7 @@ def _with_backward(timed: list[CallRow], limit: int) -> Table:
         rows.append(
             [
                 row.name,
-                clipped(row.arguments, _ARGUMENTS_WIDTH),
+                row.arguments,
                 ", ".join(first_lines(names, 3)),
                 f"{row.count:,}",
                 units.duration(row.call_us),
@@ -148,7 +148,14 @@ def _with_backward(timed: list[CallRow], limit: int) -> Table:
             ]
         )
     headers = ["op", "arguments", "its backward", "count", "forward", "backward", "total"]
-    return Table("Forward with its backward", headers, rows, 3, part_note(len(rows), len(paired)))
+    return Table(
+        "Forward with its backward",
+        headers,
+        rows,
+        3,
+        part_note(len(rows), len(paired)),
+        width=_ARGUMENTS_WIDTH,
+    )
 
 
 def _substituted(result: Result) -> Listing:

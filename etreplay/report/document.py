@@ -3,16 +3,18 @@
 Every string in one is plain, untrusted text, which each format must escape in its own way.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from etreplay.core.notice import Notice
+from etreplay.report.demangling import demangled
 
 Tone = Literal["good", "neutral", "warning", "bad"]  # Decides the colour of a heading.
 
-_CELL_LIMIT = 160
-_LINE_LIMIT = 1000
+TEXT_LIMIT = 20_000  # Even a page cuts a text here. The longest names of real kernels have half of that.
+_BOILERPLATE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
 
 
 @dataclass
@@ -24,9 +26,23 @@ class Table:
     note: str = ""
     depths: list[int] = field(default_factory=list)  # Of each row, if the rows form a tree.
     single_lines: bool = False  # A narrow terminal drops the later columns of text, and wraps no row.
+    width: int = 160  # Of a cell in a terminal or in Markdown. With `single_lines` it keeps its end.
 
     def __post_init__(self) -> None:
-        self.rows = [[clipped(cell, _CELL_LIMIT) for cell in row] for row in self.rows]
+        cells = iter(_readable([cell for row in self.rows for cell in row]))
+        self.rows = [[next(cells) for _ in row] for row in self.rows]
+
+    @property
+    def texts(self) -> list[str]:
+        return [cell for row in self.rows for cell in row]
+
+    def shortened(self) -> "Table":
+        cut = without_start if self.single_lines else clipped
+        rows = [
+            [cut(_BOILERPLATE.sub("", cell), self.width) if len(cell) > self.width else cell for cell in row]
+            for row in self.rows
+        ]
+        return replace(self, rows=rows)
 
     def without_empty_columns(self) -> "Table":
         """Drop what no row has, such as the original's times when there is no profile."""
@@ -46,9 +62,17 @@ class Listing:
     title: str
     rows: list[str]
     tone: Tone = "neutral"
+    width: int = 1000
 
     def __post_init__(self) -> None:
-        self.rows = [clipped(row, _LINE_LIMIT) for row in self.rows]
+        self.rows = _readable(self.rows)
+
+    @property
+    def texts(self) -> list[str]:
+        return self.rows
+
+    def shortened(self) -> "Listing":
+        return replace(self, rows=[clipped(row, self.width) for row in self.rows])
 
 
 Section = Table | Listing
@@ -64,8 +88,15 @@ class Document:
     warnings: list[Notice] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.facts = [(label, clipped(text, _LINE_LIMIT)) for label, text in self.facts if text]
+        self.facts = [
+            (label, clipped(demangled([text])[0], Listing.width)) for label, text in self.facts if text
+        ]
         self.sections = tidied(self.sections)
+
+    def with_whole_texts(self) -> "Document":
+        """With a last section for all that a terminal shortens, on lines that can be copied and searched."""
+        cut = dict.fromkeys(text for each in self.sections for text in each.texts if len(text) > each.width)
+        return replace(self, sections=[*self.sections, Listing("In full", list(cut), width=TEXT_LIMIT)])
 
 
 def tidied(sections: Sequence[Section]) -> list[Section]:
@@ -75,6 +106,17 @@ def tidied(sections: Sequence[Section]) -> list[Section]:
 
 def clipped(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def without_start(name: str, limit: int) -> str:
+    """Long names of ops differ at their ends, as a backward op does from its forward op."""
+    if len(name) <= limit:
+        return name
+    return "..." + re.sub(r"^[^\W_]*[_.](?=.{12})", "", name[2 - limit :])  # From the start of a word.
+
+
+def _readable(texts: Sequence[str]) -> list[str]:
+    return [clipped(text, TEXT_LIMIT) for text in demangled(texts)]
 
 
 def first_lines(lines: Sequence[str], limit: int) -> list[str]:

@@ -3,6 +3,7 @@
 import shlex
 
 from etreplay.core.recorded import describe_site
+from etreplay.report.demangling import demangled
 from etreplay.report.document import Document, Section, Table, clipped, part_note
 from etreplay.report.units import counted, duration, durations, percent, step_time
 from etreplay.results.explanation import (
@@ -12,7 +13,7 @@ from etreplay.results.explanation import (
     JobFindings,
     LateWork,
     WhatIf,
-    slowest,
+    leading,
 )
 
 _DOMINANT_SHARE = 0.25
@@ -22,12 +23,12 @@ _PARTS = {"gpu": "every kernel", "host": "the host's work", "network": "transfer
 
 
 def explanation_document(found: Explanation) -> Document:
-    activity = slowest(found.activities)
+    activity = leading(found)
     assert activity is not None
     facts = [*activity_facts(activity, found), ("Bound by", describe_bound(activity))]
     facts += [("Host", describe_host_work(activity)), ("Late rank", describe_late_rank(found))]
-    tables: list[Section] = [savings_table(found), ranks_table(found.activities, _RANK_ROWS)]
-    subject = f"rank {activity.rank}, the slowest" if len(found.activities) > 1 else ""
+    tables: list[Section] = [savings_table(found), ranks_table(found.activities, found.late_rank, _RANK_ROWS)]
+    subject = f"on rank {activity.rank}" if len(found.activities) > 1 else ""
     return Document(f"A step takes {step_time(activity.step_ms)}", subject, "neutral", facts, tables)
 
 
@@ -71,12 +72,12 @@ def _parts_ms(activity: Activity) -> dict[str, float]:
     }
 
 
-def _visible_parts_ms(activity: Activity) -> dict[str, float]:
+def visible_parts_ms(activity: Activity) -> dict[str, float]:
     return {name: ms for name, ms in _parts_ms(activity).items() if ms >= _LEAST_SHARE * activity.step_ms}
 
 
 def describe_parts(activity: Activity) -> str:
-    parts = _visible_parts_ms(activity)
+    parts = visible_parts_ms(activity)
     text = ", ".join(
         f"{name} {duration(ms * 1e3)} ({percent(min(ms / activity.step_ms, 1))})"
         for name, ms in parts.items()
@@ -127,7 +128,7 @@ def describe_late_rank(findings: JobFindings) -> str:
 
 def _describe_late_work(work: LateWork) -> str:
     phase = "" if work.phase in ("data", None) else f" ({work.phase})"
-    what = clipped(work.what, _NAME_WIDTH) + describe_site(work.module, work.source)
+    what = clipped(demangled([work.what])[0], _NAME_WIDTH) + describe_site(work.module, work.source)
     return f"{duration(work.extra_ms * 1e3)} of {what}{phase}"
 
 
@@ -143,26 +144,32 @@ def describe_what_if(what_if: WhatIf) -> str:
 
 def savings_table(findings: JobFindings) -> Table:
     time = durations(each.saves_ms * 1e3 for each in findings.savings)
-    rows = [
-        [clipped(_PARTS.get(each.name, each.name), _NAME_WIDTH), time(each.saves_ms * 1e3)]
-        for each in findings.savings
-    ]
-    name = clipped(findings.savings[0].name, _NAME_WIDTH) if findings.savings else ""
+    rows = [[_PARTS.get(each.name, each.name), time(each.saves_ms * 1e3)] for each in findings.savings]
+    name = findings.savings[0].name if findings.savings else ""
+    name = name if len(name) <= _NAME_WIDTH else name[:_NAME_WIDTH].partition("[")[0] + "*"
     note = f"If that alone took no time. For a factor, pass inspect --what-if {shlex.quote(f'{name}=2')}"
-    return Table("What would gain most", ["Faster", "Saves at best"], rows, 1, note)
+    return Table("What would gain most", ["Faster", "Saves at best"], rows, 1, note, width=_NAME_WIDTH)
 
 
-def ranks_table(activities: list[Activity], limit: int) -> Table:
+def rank_name(rank: int, late_rank: int | None) -> str:
+    return f"{rank} (late)" if rank == late_rank else str(rank)
+
+
+def ranks_table(activities: list[Activity], late_rank: int | None, limit: int) -> Table:
     """Those that wait least come first, so that a late rank stands out among hundreds."""
-    ranked = sorted(activities, key=lambda each: each.communication_ms) if len(activities) > 1 else []
+    ranked = (
+        sorted(activities, key=lambda each: (each.rank != late_rank, each.communication_ms))
+        if len(activities) > 1
+        else []
+    )
     time = durations(each.step_ms * 1e3 for each in ranked)
-    shown = {name for each in ranked for name in _visible_parts_ms(each)}
+    shown = {name for each in ranked for name in visible_parts_ms(each)}
     names = [
         name for name in dict.fromkeys(name for each in ranked for name in _parts_ms(each)) if name in shown
     ]
     rows = [
         [
-            str(each.rank),
+            rank_name(each.rank, late_rank),
             time(each.step_ms * 1e3),
             *(time(_parts_ms(each).get(name, 0.0) * 1e3 or None) for name in names),
         ]

@@ -1,11 +1,11 @@
 """What `etreplay inspect` shows."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from etreplay.core.recorded import describe_site
 from etreplay.core.text import steps_text
-from etreplay.report.document import Document, Listing, Section, Table, Tone, clipped, first_lines, part_note
+from etreplay.report.document import Document, Listing, Section, Table, Tone, first_lines, part_note
 from etreplay.report.explanation import (
     activity_facts,
     describe_bound,
@@ -30,33 +30,38 @@ _TEXT_WIDTH = 60
 
 def inspection_document(inspection: Inspection) -> Document:
     ranks = inspection.ranks
-    slowest = max(ranks, key=lambda rank: rank.original.step_ms or 0, default=RankInspection(0))
+    shown, shares = leading_inspected(inspection), defaultdict[tuple[str, str], float](float)
+    for each in (each for rank in ranks for each in rank.obstacles):
+        shares[each.name, each.reason] += (each.share or 0.0) / len(ranks)
     substituted = cause_lines(
         (s.name, f"will run as {s.by}", s.count, "") for r in ranks for s in r.substitutions
     )
     obstacles = cause_lines(
         (
-            o.name,
-            o.reason,
-            o.count,
-            place_of(rank.rank, o.node, with_rank=len(ranks) > 1) + describe_site(o.module, o.source),
-        )
-        for rank in ranks
-        for o in rank.obstacles
+            (
+                o.name,
+                o.reason,
+                o.count,
+                place_of(rank.rank, o.node, with_rank=len(ranks) > 1) + describe_site(o.module, o.source),
+            )
+            for rank in ranks
+            for o in rank.obstacles
+        ),
+        shares,
     )
     sections: list[Section] = [
         *([] if inspection.what_if else [savings_table(inspection)]),
-        ranks_table([rank.activity for rank in ranks if rank.activity], _RANK_ROWS),
+        ranks_table([rank.activity for rank in ranks if rank.activity], inspection.late_rank, _RANK_ROWS),
         _rank_table(ranks),
-        _cost_table(slowest, with_rank=len(ranks) > 1)
-        if slowest.op_costs
+        _cost_table(shown, with_rank=len(ranks) > 1)
+        if shown.op_costs
         else _mix_table("Op mix", "Operator", (rank.op_mix for rank in ranks)),
-        kernel_table("Costliest kernels", slowest.kernels, _COST_ROWS, _total_us(slowest.kernels)),
+        kernel_table("Costliest kernels", shown.kernels, _COST_ROWS, _total_us(shown.kernels)),
         _mix_table("Collectives", "Kind", (rank.collective_mix for rank in ranks)),
         Listing("Substitutions", first_lines(substituted, _MIX_ROWS)),
         Listing("Obstacles", obstacles, "warning"),  # All of them, so that one round of fixes is enough.
         kernel_table(
-            "Kernels that would not run", slowest.skipped_kernels, _COST_ROWS, _total_us(slowest.kernels)
+            "Kernels that would not run", shown.skipped_kernels, _COST_ROWS, _total_us(shown.kernels)
         ),
         Listing("Problems", inspection.problems, "bad"),
     ]
@@ -66,7 +71,16 @@ def inspection_document(inspection: Inspection) -> Document:
         parts.append(f"{len(ranks):,} of {inspection.world_size:,} ranks")
     headline, tone = _headline(inspection)
     return Document(
-        headline, ", ".join(parts), tone, _facts(inspection, slowest), sections, inspection.warnings
+        headline, ", ".join(parts), tone, _facts(inspection, shown), sections, inspection.warnings
+    )
+
+
+def leading_inspected(inspection: Inspection) -> RankInspection:
+    """The late rank, or else that with the longest step."""
+    return max(
+        inspection.ranks,
+        key=lambda each: (each.rank == inspection.late_rank, each.original.step_ms or 0),
+        default=RankInspection(0),
     )
 
 
@@ -87,7 +101,7 @@ def _headline(inspection: Inspection) -> tuple[str, Tone]:
     return f"{inspection.name}: nothing stands in the way of replaying its {counted(ops, 'op')}", "good"
 
 
-def _facts(inspection: Inspection, slowest: RankInspection) -> list[tuple[str, str]]:
+def _facts(inspection: Inspection, shown: RankInspection) -> list[tuple[str, str]]:
     if not (ranks := inspection.ranks):
         return []
     fullest = max(ranks, key=lambda rank: rank.estimated_peak_bytes or 0)
@@ -106,8 +120,8 @@ def _facts(inspection: Inspection, slowest: RankInspection) -> list[tuple[str, s
         ("Steps", _steps(ranks[0])),
         ("Devices", ", ".join(first_lines(devices, _RANK_ROWS))),
         ("Peak memory", describe_peak(memory, fullest.original, len(ranks) > 1)),
-        ("Original", describe_original(slowest.original)),
-        *_timeline_facts(inspection, slowest),
+        ("Original", describe_original(shown.original)),
+        *_timeline_facts(inspection, shown),
     ]
 
 
@@ -137,8 +151,8 @@ def _cost_table(rank: RankInspection, with_rank: bool) -> Table:
     time = durations(cost.original_us for cost in shown)
     rows = [
         [
-            clipped(cost.name, _TEXT_WIDTH),
-            clipped(cost.shapes, _TEXT_WIDTH),
+            cost.name,
+            cost.shapes,
             f"{cost.count:,}",
             time(cost.original_us),
             percent(cost.original_us / total_us),
@@ -147,11 +161,9 @@ def _cost_table(rank: RankInspection, with_rank: bool) -> Table:
         ]
         for cost in shown
     ]
-    note = part_note(len(shown), len(rank.op_costs)) + (
-        f" Rank {rank.rank}, the slowest." if with_rank else ""
-    )
+    note = part_note(len(shown), len(rank.op_costs)) + (f" Rank {rank.rank}." if with_rank else "")
     headers = ["Operator", "Shapes", "Calls", "Original", "Share", "Achieved", "Traffic"]
-    return Table("Costliest operators", headers, rows, 2, note.strip())
+    return Table("Costliest operators", headers, rows, 2, note.strip(), width=_TEXT_WIDTH)
 
 
 def _steps(rank: RankInspection) -> str:

@@ -27,7 +27,7 @@ def document_markdown(document: Document, level: int = 2) -> str:
     ]
     blocks.append("\n".join(facts))
     for section in document.sections:
-        blocks += [f"{subheading} {markdown_text(section.title)}", _section(section)]
+        blocks += [f"{subheading} {markdown_text(section.title)}", _section(section.shortened())]
     if document.warnings:
         messages = [clipped(notice.message, 1000) for notice in document.warnings]
         blocks += [f"{subheading} Warnings", _bullets(first_lines(messages, _WARNING_ROWS))]

@@ -46,9 +46,9 @@ def print_document(document: Document, console: Console | None = None) -> None:
     for section in document.sections:
         console.print()
         if isinstance(section, Table):
-            _print_table(section, console)
+            _print_table(section.shortened(), console)
         else:
-            _print_listing(section, console)
+            _print_listing(section.shortened(), console)
 
 
 def print_documents(documents: Iterable[Document]) -> None:

@@ -52,8 +52,11 @@ def durations(times_us: Iterable[float | None]) -> Callable[..., str]:
 
 
 def size(count: float | None) -> str:
-    if count is None:
-        return MISSING
+    """Files give 0 for a size that they do not know, so that gets a dash too."""
+    return byte_count(count) if count else MISSING
+
+
+def byte_count(count: float) -> str:
     power = min(max(int(abs(count)).bit_length() - 1, 0) // 10, 4)
     return f"{figure(count / 1024**power)} {'KMGT'[power - 1]}iB" if power else f"{count:,.0f} B"
 

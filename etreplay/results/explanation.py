@@ -1,7 +1,8 @@
 """What the original's timeline shows, as it is saved with a result or an inspection."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Bound = Literal["compute", "memory", "communication", "host"]
 MOST_ERROR = 0.01  # A timeline that gives the recorded step back less exactly predicts nothing.
@@ -76,6 +77,53 @@ class WhatIf:
     network: str | None = None  # What `--network` was given.
 
 
+@dataclass
+class Spans:
+    """One step of up to eight ranks, in columns. From `lane` on, each number is a position in `texts`."""
+
+    texts: list[str] = field(default_factory=list)
+    rank: list[int] = field(default_factory=list)
+    start_us: list[float] = field(default_factory=list)  # From the start of the step, like the next.
+    end_us: list[float] = field(default_factory=list)
+    lane: list[int] = field(default_factory=list)  # A host thread or a stream.
+    kind: list[int] = field(
+        default_factory=list
+    )  # With `critical`, it only marks a stretch of the critical path.
+    name: list[int] = field(default_factory=list)
+    op: list[int] = field(default_factory=list)  # The outermost op around it or its launch.
+    shapes: list[int] = field(default_factory=list)
+    module: list[int] = field(default_factory=list)
+    source: list[int] = field(default_factory=list)
+    phase: list[int] = field(default_factory=list)
+    kernels: list[int] = field(default_factory=list)  # Those that an op launched.
+
+    @classmethod
+    def of(cls, rows: Sequence["SpanRow"]) -> "Spans":
+        columns, texts = list(map(list, zip(*rows, strict=True))), dict[str, int]()
+        positions = [[texts.setdefault(text, len(texts)) for text in column] for column in columns[3:]]
+        return cls(list(texts), *columns[:3], *positions)
+
+    def rows(self) -> list["SpanRow"]:
+        columns = [getattr(self, name) for name in SpanRow._fields]
+        texts = ([self.texts[at] for at in column] for column in columns[3:])
+        return list(map(SpanRow._make, zip(*columns[:3], *texts, strict=True)))
+
+
+class SpanRow(NamedTuple):
+    rank: int
+    start_us: float
+    end_us: float
+    lane: str
+    kind: str
+    name: str = ""
+    op: str = ""
+    shapes: str = ""
+    module: str = ""
+    source: str = ""
+    phase: str = ""
+    kernels: str = ""
+
+
 @dataclass(kw_only=True)
 class JobFindings:
     late_rank: int | None = None  # The one that the others wait for.
@@ -85,6 +133,7 @@ class JobFindings:
     what_if: WhatIf | None = None
     # The step that the timeline gives with the recorded lengths, over the recorded step, minus one.
     timeline_error: float | None = None
+    spans: Spans | None = field(default=None, repr=False)  # What the page draws. `inspect` does not save it.
 
 
 @dataclass
@@ -92,5 +141,8 @@ class Explanation(JobFindings):
     activities: list[Activity] = field(default_factory=list)  # One for each rank.
 
 
-def slowest(activities: list[Activity]) -> Activity | None:
-    return max(activities, key=lambda each: each.step_ms, default=None)
+def leading(found: Explanation | None) -> Activity | None:
+    """The rank that sets the pace. The others' steps are as long, since they wait for it."""
+    if found is None:
+        return None
+    return max(found.activities, key=lambda each: (each.rank == found.late_rank, each.step_ms), default=None)

@@ -155,6 +155,13 @@ def _check_values(result: Result) -> None:
     coverage, whole = result.coverage, result.whole_step
     if coverage.replayed < 0 or coverage.ops != coverage.replayed + len(coverage.skipped):
         raise ShapeError("must equal the replayed ops plus the skipped ones", "coverage.ops")
+    if result.timeline and result.timeline.spans:
+        try:
+            result.timeline.spans.rows()
+        except (IndexError, ValueError):
+            raise ShapeError(
+                "must have columns of one length, with positions in texts", "timeline.spans"
+            ) from None
     amounts: dict[str, list[Any]] = {
         "step.samples_ms": [sample for repeat in result.step.samples_ms for sample in repeat],
         "step.median_ms": [result.step.median_ms],

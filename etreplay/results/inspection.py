@@ -17,6 +17,7 @@ class Obstacle:
     reason: str
     module: str | None = None
     source: str | None = None
+    share: float | None = None  # Of the original's op time. Beside a GPU, only kernels count.
 
 
 @dataclass

@@ -443,6 +443,9 @@ class Result:
     gpu_state: GpuState | None = None  # What NVML said of the GPU while the steps were timed.
     kinds: list[StepKind] = field(default_factory=list)  # If several steps ran, those of the first rank.
     generation: Generation | None = None
+    kernels: list[KernelRow] = field(
+        default_factory=list
+    )  # The first rank's in the original, the costliest first.
 
 
 def step_count(result: Result) -> int:

@@ -8,6 +8,7 @@ activity   where a step went, and what bounds it
 costs      the same call by call, for comparing two steps
 late       the rank that the others wait for
 what_if    the step with other lengths
+spans      one step's ops, kernels and waits, for drawing
 work_times what ops took without their waiting, for exports
 explain    all of these, as plain data for a report
 """

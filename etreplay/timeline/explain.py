@@ -9,12 +9,13 @@ from etreplay.core.collector import collector_paused
 from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
 from etreplay.core.text import printable
-from etreplay.results.explanation import Explanation, slowest
+from etreplay.results.explanation import Explanation, leading
 from etreplay.timeline.activity import Account
 from etreplay.timeline.build import build_timeline
 from etreplay.timeline.late import find_late_rank
 from etreplay.timeline.model import RankProfile
 from etreplay.timeline.schedule import Piece
+from etreplay.timeline.spans import step_spans
 from etreplay.timeline.what_if import CollectiveTimes, Predictor
 
 _STALLED_SHARE = 0.05
@@ -46,6 +47,7 @@ def explain(
     factors: Mapping[str, float] | None = None,
     job_name: str = "",
     network: CollectiveTimes | None = None,
+    with_spans: bool = True,
 ) -> Explained:
     """`factors` and `network` are those of a what-if."""
     accounts = accounts_of(profiles)
@@ -58,6 +60,8 @@ def explain(
     found.timeline_error, found.savings = predictor.error, predictor.savings()
     if late := find_late_rank(accounts):
         found.late_rank, found.late_by_ms, found.late_work = late
+    if with_spans and (first := leading(found)):
+        found.spans = step_spans(accounts, first.rank)
     return Explained(found, chosen, _warnings(found, all(each.chosen_count == 1 for each in profiles)))
 
 
@@ -101,7 +105,7 @@ def _nodes(path: Iterable[Piece]) -> set[int]:
 
 
 def _warnings(found: Explanation, runs_one: bool) -> list[Notice]:
-    activity, warnings = slowest(found.activities), []
+    activity, warnings = leading(found), []
     assert activity is not None
     if activity.profiler_ms > _STALLED_SHARE * activity.step_ms:
         message = (

@@ -29,6 +29,7 @@ Kind = Literal[
 ]
 IDLE_KINDS = frozenset({"waiting", "blocked", "mark"})
 COMMUNICATION_KINDS = frozenset({"transfer", "collective", "waiting"})
+_TITLES = {"waiting": "waiting for other ranks", "profiler": "the profiler's overhead", "loading": "loading"}
 
 # `order` is that of a thread or a stream. A GPU starts the next kernel sooner within one launch of a CUDA
 # `graph`, and later while a transfer keeps it `busy`.
@@ -66,6 +67,12 @@ class Span:
     def length_us(self) -> float:
         return 0.0 if self.kind in IDLE_KINDS else self.end_us - self.start_us
 
+    @property
+    def title(self) -> str:
+        if self.kind == "blocked":
+            return f"waiting: {self.name}"
+        return _TITLES.get(self.kind, self.name or "host work")
+
     def __repr__(self) -> str:
         return f"{self.kind} {excerpt(self.name)} on rank {self.rank} {self.lane} at {self.start_us:.1f}"
 
@@ -93,6 +100,9 @@ class RankProfile:
     events: Events
     shows_device: bool = True  # False if its ops ran on a device whose kernels it lacks.
     sites: dict[int, CallSite] = field(default_factory=dict)  # By node id.
+    phases: dict[int, str] = field(
+        default_factory=dict
+    )  # Likewise. A graph knows them better than the labels.
     unprofiled_ms: float | None = None  # The step's time without the profiler.
     # By name, whether a kernel, or on a CPU an op, is bound by memory. It takes shapes to tell.
     is_memory_bound: dict[str, bool] = field(default_factory=dict)

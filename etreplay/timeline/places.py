@@ -25,7 +25,7 @@ class Places:
     def __init__(self, calls: Sequence[HostCall]) -> None:
         self.edges_us: list[float] = []  # Where each stretch begins.
         self._innermost: list[tuple[HostCall, Place] | None] = []
-        self._ops: list[tuple[HostCall, Place]] = []  # The outermost.
+        self.ops: list[tuple[HostCall, Place]] = []  # The outermost.
         stack: list[tuple[HostCall, Place]] = []
         for call in (*calls, None):
             while stack and (call is None or stack[-1][0].end_us <= call.start_us):
@@ -38,8 +38,8 @@ class Places:
                 stack.append((call, Place((*outer.within, call.name), op, node, phase)))
                 self._begin(call.start_us, stack)
                 if call.is_op and not outer.op:
-                    self._ops.append(stack[-1])
-        self._op_starts_us = [call.start_us for call, _ in self._ops]
+                    self.ops.append(stack[-1])
+        self._op_starts_us = [call.start_us for call, _ in self.ops]
 
     def _begin(self, at_us: float, stack: list[tuple[HostCall, Place]]) -> None:
         self.edges_us.append(at_us)
@@ -54,11 +54,11 @@ class Places:
         """The innermost call, and the place. Between ops that is by the step's next op, or else its last."""
         begun = bisect_right(self.edges_us, time_us)
         call, place = (begun and self._innermost[begun - 1]) or (None, NOWHERE)
-        if place.op or not self._ops:
+        if place.op or not self.ops:
             return call, place
         following = bisect_left(self._op_starts_us, time_us)
-        is_last = following == len(self._ops) or (following and self._op_starts_us[following] > step_end_us)
-        beside = self._ops[following - 1 if is_last else following][1]
+        is_last = following == len(self.ops) or (following and self._op_starts_us[following] > step_end_us)
+        beside = self.ops[following - 1 if is_last else following][1]
         phase = beside.phase if place.phase == NOWHERE.phase and beside.phase != "data" else place.phase
         return call, Place(place.within, beside.op, beside.node, phase, "after" if is_last else "before")
 

@@ -3,7 +3,7 @@ import pytest
 from etreplay.analysis.breakdown.bandwidth import throughput
 from etreplay.analysis.breakdown.differences import costliest, differences
 from etreplay.analysis.breakdown.original import coverage_by_time, outside_ops_us
-from etreplay.analysis.breakdown.parts import slowest_rank
+from etreplay.analysis.breakdown.parts import leading_rank
 from etreplay.report.replay.summary import full_document
 from etreplay.results.model import Original
 from tests.results.build import op, result_of, training_result
@@ -65,8 +65,8 @@ def test_time_outside_ops_is_host_time_of_the_profiled_step():
 
 
 def test_the_slowest_rank():
-    assert slowest_rank(training_result(ranks=3)) == 2
-    assert slowest_rank(result_of([op(1, rank=5)])) == 5
+    assert leading_rank(training_result(ranks=3)) == 2
+    assert leading_rank(result_of([op(1, rank=5)])) == 5
 
 
 def test_throughput_is_work_over_time():

@@ -114,7 +114,7 @@ def test_other_kernels_and_another_device_are_shown(sides):
         path.write_text(json.dumps({"deviceProperties": [{"id": 0, "name": device}]} | content))
     found = etreplay.compare(base, new)
     assert (found.causes[0].base_kernels, found.causes[0].new_kernels) == (["H100_gemm"], ["MI300X_gemm"])
-    assert "other_device" in {each.code for each in found.warnings} and "H100_gemm before" in str(found)
+    assert "other_device" in {each.code for each in found.warnings} and "H100_gemm" in str(found)
 
 
 def test_the_command_writes_the_gates_files_and_imports_no_torch(sides, tmp_path):

@@ -1,7 +1,7 @@
 """A result's ops laid out in time, for its charts."""
 
 from collections import defaultdict
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
 from etreplay.results.model import CollectiveRow, OpRow, Result
 
@@ -34,6 +34,7 @@ def _work_times(result: Result, rank: int, side: Side) -> list[tuple[OpRow, floa
     for op in result.ops:
         if op.rank == rank:
             own_us = 0.0 if op.kind == "wait" else _time_us(op, side)
+            own_us = op.held_us if side == "replay" and op.held_us else own_us
             times.append((op, latency.get(op.node, own_us or 0.0)))
     return times
 
@@ -54,12 +55,11 @@ def _spans(result: Result, rank: int, side: Side) -> list[Span]:
     return spans
 
 
-def lanes(result: Result, rank: int) -> dict[tuple[Side, str], list[Span]]:
-    """The rows of a timeline chart: the original's lanes, then the replay's, each with communication last."""
-    found: dict[tuple[Side, str], list[Span]] = defaultdict(list)
-    for side in get_args(Side):
-        for span in sorted(_spans(result, rank, side), key=lambda span: span.lane == COMMUNICATION):
-            found[side, span.lane].append(span)
+def lanes(result: Result, rank: int, side: Side) -> dict[str, list[Span]]:
+    """The rows of a timeline chart, with communication last."""
+    found: dict[str, list[Span]] = defaultdict(list)
+    for span in sorted(_spans(result, rank, side), key=lambda span: span.lane == COMMUNICATION):
+        found[span.lane].append(span)
     return found
 
 
@@ -78,6 +78,6 @@ def _time_us(row: OpRow | CollectiveRow, side: Side) -> float | None:
 def _lane(op: OpRow, side: Side) -> str:
     if op.kind == "collective":
         return COMMUNICATION
-    if (op.clock if side == "replay" else op.original_clock) == "host":
+    if (op.clock if side == "replay" and not op.held_us else op.original_clock) == "host":
         return "host"
     return "device" if op.stream is None else f"stream {op.stream}"

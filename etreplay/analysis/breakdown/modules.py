@@ -27,6 +27,10 @@ class Branch:
     totals: Counter[str] = field(default_factory=Counter)  # By Measure, and "backward_us".
     children: "list[Branch]" = field(default_factory=list)  # The costliest first.
 
+    @property
+    def class_text(self) -> str:
+        return f"{self.count:,} x {self.module_class}" if self.count > 1 else self.module_class
+
     def walk(self, depth: int = 0) -> "Iterator[tuple[Branch, int]]":
         yield self, depth
         for child in self.children:

@@ -1,9 +1,11 @@
 """A replay beside the original run: how much of it was replayed, and whether on the same hardware."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from statistics import fmean
 
 from etreplay.core.host import DEVICE_TYPE, are_different_devices
-from etreplay.results.model import HELD_ALONE, Result, lost_ops, step_count
+from etreplay.results.model import HELD_ALONE, Result, Skip, lost_ops, step_count
 
 _MIN_LINKED = 0.95  # If fewer ops are found in the profile, the others would look like time outside ops.
 
@@ -56,6 +58,20 @@ def coverage_by_time(result: Result, with_held: bool = False) -> float | None:
     if not total_us or (lost_ops(result) and not skipped):
         return None
     return 1 - sum(op.original_us or 0.0 for op in skipped if not (with_held and op.held_us)) / total_us
+
+
+def skipped_shares(
+    skipped: Iterable[Skip], timed: Iterable[tuple[int, int, str, float | None, str]]
+) -> dict[tuple[str, str], float]:
+    """By name and reason, of the original's op time. `timed` has rank, node, name, time and clock."""
+    reasons = {(skip.rank, skip.node, skip.name): skip.reason for skip in skipped}
+    times_us: dict[str, dict[tuple[str, str], float]] = defaultdict(lambda: defaultdict(float))
+    for rank, node, name, time_us, clock in timed if reasons else ():
+        if time_us:
+            times_us[clock][name, reasons.get((rank, node, name), "")] += time_us
+    own_us = times_us["device"] or times_us["host"]
+    total_us = sum(own_us.values())
+    return {key: time_us / total_us for key, time_us in own_us.items() if key[1]}
 
 
 def share_that_ran(result: Result, with_held: bool = False) -> float | None:

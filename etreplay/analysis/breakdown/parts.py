@@ -40,7 +40,10 @@ class StepParts:
         return {bound: times[bound] for bound in sorted(times, key=lambda each: -times[each]) if times[bound]}
 
 
-def slowest_rank(result: Result) -> int:
+def leading_rank(result: Result) -> int:
+    """The late one, or else the one whose ops took longest."""
+    if result.timeline and result.timeline.late_rank is not None:
+        return result.timeline.late_rank
     ranks = sorted({op.rank for op in result.ops} | {row.rank for row in result.collectives})
     medians = result.step.rank_median_ms or []
     if not medians:
@@ -57,7 +60,7 @@ def step_parts(result: Result, *, whole: bool = True) -> StepParts | None:
         return None
     held_us = (whole_step.held_ms or 0.0) * 1e3 if whole_step else 0.0
     own_us, steps = total_us - held_us, step_count(result)
-    rank = slowest_rank(result) if whole_step is None or whole_step.rank is None else whole_step.rank
+    rank = leading_rank(result) if whole_step is None or whole_step.rank is None else whole_step.rank
     on_gpu = result.settings.get("device") == "cuda" or any(op.clock == "device" for op in result.ops)
     clock = "device" if on_gpu else "host"
     timed = [

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from etreplay.core.errors import InputError
@@ -12,6 +12,7 @@ from etreplay.core.notice import Notice
 from etreplay.core.recorded import Module, with_ancestors
 from etreplay.core.text import excerpt
 from etreplay.graph.model import Op
+from etreplay.operators import traits
 from etreplay.trace.loop import default_steps
 from etreplay.trace.model import OPTIMIZER_LABEL, SCOPE_USER, Node, Trace, is_marker
 from etreplay.trace.nesting import end_of, end_of_step
@@ -95,6 +96,13 @@ def _count(starts: list[int], span: Span) -> int:
 def correct_phases(trace: Trace, ops: list[Op], labels: list[Node]) -> None:
     """Set the phases that no label marks: around an optimizer's step, and inside it. `ops` is in order."""
     ids = [op.id for op in ops]
+    for before, op in pairwise(ops):
+        # DDP cuts each reduced bucket into its gradients, outside all of autograd's labels.
+        if op.name == traits.VIEW_OF_BUCKET and (before.context.phase, op.context.phase) == (
+            "backward",
+            "forward",
+        ):
+            op.context = op.context._replace(phase="backward")
     for label in (label for label in labels if label.name.startswith(OPTIMIZER_LABEL)):
         start, end = bisect_left(ids, label.id), bisect_left(ids, end_of(label, trace))
         backward = [at for at in range(start, end) if ops[at].context.phase == "backward"]

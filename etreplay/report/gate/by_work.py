@@ -68,7 +68,11 @@ def figure_change(figure: Figure) -> str:
 
 def _formatter(name: FigureName) -> Callable[[float], str]:
     return (
-        units.flop_count if name == "flops" else units.size if name.endswith("bytes") else "{:,.10g}".format
+        units.flop_count
+        if name == "flops"
+        else units.byte_count
+        if name.endswith("bytes")
+        else "{:,.10g}".format
     )
 
 

@@ -4,7 +4,7 @@ from etreplay.analysis.diff.attribution import OpChange
 from etreplay.analysis.diff.pairs import Part
 from etreplay.analysis.gate.by_time import Comparison
 from etreplay.core.recorded import describe_site
-from etreplay.report.document import Listing, Table, clipped
+from etreplay.report.document import Table
 from etreplay.report.units import duration, durations
 
 PART_TITLES: dict[Part, str] = {
@@ -17,7 +17,7 @@ PART_TITLES: dict[Part, str] = {
     "overlap": "Lost overlap",
     "other": "Other",
 }
-_ROWS, _KERNEL_WIDTH = 8, 100
+_ROWS, _KERNEL_WIDTH = 8, 70
 _LEAST_SHARE = 0.02  # Of the largest row.
 
 
@@ -89,21 +89,19 @@ def causes_table(comparison: Comparison) -> Table:
     return Table("Causes", headers, rows, 4, note)
 
 
-def other_kernels(comparison: Comparison) -> Listing:
+def other_kernels(comparison: Comparison) -> Table:
     rows = sorted(
         (row for row in comparison.ops if row.new_kernels and row.significant),
         key=lambda row: -abs(row.delta_us),
     )
-    lines = [
-        f"{row.name}({row.shapes}): {_kernels(row.base_kernels)} before, {_kernels(row.new_kernels)} now"
+    cells = [
+        [row.name, row.shapes, ", ".join(row.base_kernels), ", ".join(row.new_kernels)]
         for row in rows[: _ROWS // 2]
     ]
-    return Listing("Ops that chose other kernels", lines)
+    return Table(
+        "Ops that chose other kernels", ["Operator", "Shapes", "Before", "Now"], cells, 4, width=_KERNEL_WIDTH
+    )
 
 
 def calls_text(row: OpChange) -> str:
     return " to ".join(dict.fromkeys(f"{calls:,}" for calls in (row.base_calls, row.new_calls)))
-
-
-def _kernels(names: list[str]) -> str:
-    return clipped(", ".join(names), _KERNEL_WIDTH)

@@ -1,20 +1,15 @@
 """The files that a gate writes: JSON, Markdown, HTML and JUnit XML."""
 
 from collections.abc import Callable
-from typing import Any
 
-from etreplay.analysis.gate import by_time
 from etreplay.report.document import Document, Listing
 from etreplay.report.gate.junit import failure_junit, outcome_junit
-from etreplay.report.gate.suite import Outcome, outcome_documents, pairs_of
-from etreplay.report.gate.verdicts import TONES
+from etreplay.report.gate.suite import Outcome, outcome_documents
 from etreplay.report.markdown import document_markdown
 from etreplay.report.terminal import default_console, print_document, print_warnings
-from etreplay.report.units import change
 from etreplay.results.file import to_json
 
 _COMMENT_LIMIT = 60_000  # GitHub refuses comments of over 65,536 characters.
-_CHARTED_RESULTS = 40
 
 
 def print_outcome(outcome: Outcome) -> None:
@@ -40,12 +35,10 @@ def outcome_markdown(outcome: Outcome) -> str:
 
 
 def outcome_html(outcome: Outcome) -> str:
-    from etreplay.report.html import render
+    from etreplay.report.gate.page import outcome_page
+    from etreplay.report.html import page_html
 
-    documents = outcome_documents(outcome)
-    timed = [pair for pair in pairs_of(outcome) if isinstance(pair, by_time.Comparison)]
-    chart = _interval_chart(timed[:_CHARTED_RESULTS]) if timed else None
-    return render("gate.html.jinja", document=documents[0], details=documents[1:], chart=chart)
+    return page_html(outcome_page(outcome))
 
 
 def _failure_document(message: str) -> Document:
@@ -53,31 +46,10 @@ def _failure_document(message: str) -> Document:
 
 
 def _failure_html(message: str) -> str:
-    from etreplay.report.html import document_page
+    from etreplay.report.html import page_html
+    from etreplay.report.page import Page
 
-    return document_page(_failure_document(message))
-
-
-def _interval_chart(results: list[by_time.Comparison]) -> dict[str, Any]:
-    """Each change and its interval against the threshold, placed in percent of the chart's width."""
-    threshold = results[0].gate.threshold
-    ends = [end for result in results for end in result.interval]
-    low, high = min(-1.5 * threshold, -0.01, *ends), max(1.5 * threshold, 0.01, *ends)
-
-    def place(fraction: float) -> str:
-        return f"{22 + 74 * (fraction - low) / (high - low):.2f}%"
-
-    rows = [
-        {
-            "name": result.name,
-            "tone": TONES[result.time_verdict],
-            "label": change(result.change),
-            "places": [place(result.interval[0]), place(result.change), place(result.interval[1])],
-        }
-        for result in results
-    ]
-    marks = [(place(0), "0"), *((place(limit), change(limit)) for limit in (-threshold, threshold) if limit)]
-    return {"rows": rows, "marks": marks}
+    return page_html(Page(_failure_document(message)))
 
 
 GATE_FORMATS: dict[str, Callable[[Outcome], str | bytes]] = {

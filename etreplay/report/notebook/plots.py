@@ -3,11 +3,11 @@
 import re
 from itertools import islice
 from statistics import mean, median
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from etreplay.analysis.breakdown.differences import costliest, differences
-from etreplay.analysis.breakdown.lanes import lanes
-from etreplay.analysis.breakdown.parts import slowest_rank
+from etreplay.analysis.breakdown.lanes import Side, lanes
+from etreplay.analysis.breakdown.parts import leading_rank
 from etreplay.analysis.stats import median_of_known
 from etreplay.core.errors import InputError
 from etreplay.core.text import printable
@@ -35,9 +35,9 @@ _BARS = 10
 def plot_result(result: Result, kind: str = "timeline", *, rank: int | None = None, ax: Any = None) -> Any:
     """One of: timeline, scatter, differences, costliest, memory, collectives, steps.
 
-    `rank` chooses whose timeline or memory is shown; by default the slowest rank's.
+    `rank` chooses whose timeline or memory is shown; by default the late rank's, if there is one.
     """
-    rank = slowest_rank(result) if rank is None else rank
+    rank = leading_rank(result) if rank is None else rank
     plots = {
         "timeline": lambda: _timeline(result, rank, ax),
         "scatter": lambda: _scatter(result, ax),
@@ -78,7 +78,11 @@ def _steps(result: Result, ax: Any) -> Any:
 
 
 def _timeline(result: Result, rank: int, ax: Any) -> Any:
-    rows = {f"{side}, {lane}": spans for (side, lane), spans in lanes(result, rank).items()}
+    rows = {
+        f"{side}, {lane}": spans
+        for side in get_args(Side)
+        for lane, spans in lanes(result, rank, side).items()
+    }
     _require_data(rows, result, f"timed ops on rank {rank}")
     ax = _new_axes(ax, 10, 1.5 + 0.45 * len(rows), "Timeline" + _of_rank(result, rank))
     for row, spans in enumerate(rows.values()):

@@ -8,7 +8,7 @@ from etreplay.analysis.breakdown.bandwidth import Throughput, throughput
 from etreplay.analysis.breakdown.differences import costliest, differences
 from etreplay.analysis.breakdown.lanes import critical_ops
 from etreplay.analysis.breakdown.modules import module_tree
-from etreplay.analysis.breakdown.parts import slowest_rank
+from etreplay.analysis.breakdown.parts import leading_rank
 from etreplay.core.errors import InputError
 from etreplay.report.notebook import require
 from etreplay.report.spreadsheet import op_columns, op_values
@@ -32,7 +32,7 @@ def result_table(result: Result, name: str = "ops", *, by: str = "operator") -> 
         "differences": lambda: _groups(differences(result, by), by, ["delta_us"]),
         "costliest": lambda: _costliest(result, by),
         "throughput": lambda: _records(throughput(result), [field.name for field in fields(Throughput)]),
-        "critical_path": lambda: _ops(critical_ops(result, slowest_rank(result))),
+        "critical_path": lambda: _ops(critical_ops(result, leading_rank(result))),
         "collectives": lambda: _records(result.collectives, [field.name for field in fields(CollectiveRow)]),
         "steps": lambda: _steps(result),
         "modules": lambda: _modules(result),

@@ -1,13 +1,12 @@
 """What bounds a step and where its time goes, in parts that add up to the headline's time."""
 
-import re
 from collections import defaultdict
 from typing import NamedTuple
 
 from etreplay.analysis.breakdown.modules import Branch, folded_name, module_tree, without_numbers
 from etreplay.analysis.breakdown.parts import StepParts
 from etreplay.report import units
-from etreplay.report.document import Table
+from etreplay.report.document import Table, without_start
 from etreplay.results.model import OpRow, Result
 
 _NAMED_MODULES = 3
@@ -21,17 +20,15 @@ class _Part(NamedTuple):
     calls: int = 0
 
 
-def bound_shares(parts: StepParts) -> dict[str, str]:
-    return {bound: units.percent(time_us / parts.total_us) for bound, time_us in parts.by_bound().items()}
-
-
 def describe_bounds(parts: StepParts) -> str:
-    first, *others = (f"{bound} {share}" for bound, share in bound_shares(parts).items())
+    first, *others = (
+        f"{bound} {units.percent(us / parts.total_us)}" for bound, us in parts.by_bound().items()
+    )
     return f"{first}, then {', '.join(others)}" if others else first
 
 
 def time_table(result: Result, parts: StepParts, limit: int, width: int) -> Table:
-    """At most `limit` parts, and their total. Names are cut to `width`."""
+    """At most `limit` parts, and their total. A terminal cuts names to `width`."""
     between = "GPU idle, waiting for the host" if parts.on_gpu else "host, between the ops"
     fixed = [
         _Part(between, parts.between_us),
@@ -52,8 +49,8 @@ def time_table(result: Result, parts: StepParts, limit: int, width: int) -> Tabl
     time = units.durations([parts.total_us])
     rows = [
         [
-            _shortened(name, width),
-            _shortened(place, width),
+            name,
+            place,
             f"{calls:,}" if calls else "",
             time(time_us),
             units.percent(time_us / parts.total_us),
@@ -62,7 +59,7 @@ def time_table(result: Result, parts: StepParts, limit: int, width: int) -> Tabl
     ]
     title = "Where the time goes" + (f", on rank {parts.rank}" if result.step.rank_median_ms else "")
     headers = ["Part", "Costliest in", "Calls", "Time", "Share"]
-    return Table(title, headers, rows, 2, _modules(result, parts, width), single_lines=True)
+    return Table(title, headers, rows, 2, _modules(result, parts, width), single_lines=True, width=width)
 
 
 def _operators(parts: StepParts) -> list[_Part]:
@@ -94,13 +91,6 @@ def _module_name(path: str, module_class: str) -> str:
     return path if any(map(str.isalpha, path)) else f"{module_class} {path}".strip()
 
 
-def _shortened(name: str, width: int) -> str:
-    """Long names differ at their ends, as a backward op does from its forward op."""
-    if len(name) <= width:
-        return name
-    return "..." + re.sub(r"^[^\W_]*[_.](?=.{12})", "", name[2 - width :])  # From the start of a word.
-
-
 def _modules(result: Result, parts: StepParts, width: int) -> str:
     tree = module_tree(result) if parts.ops else None
     if tree is None or not (total_us := tree.totals["replay_us"]):
@@ -119,5 +109,5 @@ def _modules(result: Result, parts: StepParts, width: int) -> str:
 
     add(tree)
     largest = sorted(shares, key=lambda name: -shares[name])[:_NAMED_MODULES]
-    named = (f"{_shortened(name, width)} ({units.percent(shares[name])})" for name in largest)
+    named = (f"{without_start(name, width)} ({units.percent(shares[name])})" for name in largest)
     return f"Modules: {', '.join(named)}"

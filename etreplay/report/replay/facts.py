@@ -1,7 +1,7 @@
 """The labelled lines under the headline of a replay's report."""
 
 from etreplay.analysis.breakdown.original import coverage_by_time, outside_ops_us
-from etreplay.analysis.breakdown.parts import StepParts, slowest_rank
+from etreplay.analysis.breakdown.parts import StepParts
 from etreplay.analysis.stats import all_samples
 from etreplay.core.confidence import margin_of_steps
 from etreplay.core.gpu_state import describe_state
@@ -10,7 +10,7 @@ from etreplay.report.replay.breakdown import describe_bounds
 from etreplay.report.replay.memory import describe_parts, describe_peak
 from etreplay.report.replay.steps import generation_facts
 from etreplay.report.units import counted, duration, percent, step_time
-from etreplay.results.explanation import slowest
+from etreplay.results.explanation import leading
 from etreplay.results.inspection import Inspection
 from etreplay.results.model import Original, Result, StepTime, TraceInfo, WholeStep, held_ms, step_count
 
@@ -44,7 +44,8 @@ def main_facts(result: Result, parts: StepParts | None) -> Facts:
 
 def all_facts(result: Result, parts: StepParts | None) -> Facts:
     facts, timeline = main_facts(result, parts), result.timeline
-    activity = slowest(timeline.activities) if timeline else None
+    activity = leading(timeline)
+    whose = f"Original rank {activity.rank}'s" if activity and result.step.rank_median_ms else "Original's"
     labels = [label for label, _ in facts]
     facts[labels.index("Original")] = "Original", describe_original(result.original) + _outside_ops(result)
     facts.insert(labels.index("Peak memory") + 1, ("At the peak", describe_parts(result.memory)))
@@ -55,7 +56,7 @@ def all_facts(result: Result, parts: StepParts | None) -> Facts:
         ("Inputs", _inputs(result)),
         ("Ranks", _ranks(result)),
         ("Overlap", _overlap(result, parts) if parts else ""),
-        *(activity_facts(activity, timeline, "Original's") if timeline and activity else ()),
+        *(activity_facts(activity, timeline, whose) if timeline and activity else ()),
     ]
 
 
@@ -95,7 +96,7 @@ def describe_original(original: Original) -> str:
 
 
 def _bound(result: Result) -> str:
-    activity = slowest(result.timeline.activities) if result.timeline else None
+    activity = leading(result.timeline)
     return f"{describe_bound(activity)}, in the original" if activity else ""
 
 
@@ -204,10 +205,7 @@ def _ranks(result: Result) -> str:
     medians = result.step.rank_median_ms or []
     if len(medians) < 2:
         return ""
-    return (
-        f"the slowest of {len(medians):,} is rank {slowest_rank(result)} at {step_time(max(medians))}; "
-        f"the fastest takes {step_time(min(medians))}"
-    )
+    return f"their ops alone take {step_time(min(medians))} to {step_time(max(medians))}, waits included"
 
 
 def _verified(result: Result) -> str:

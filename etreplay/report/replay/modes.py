@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from etreplay.core.confidence import margin_of_ratio
+from etreplay.core.confidence import margin_of_ratio, margin_of_steps
 from etreplay.report.calls import mode_of
+from etreplay.report.charts.model import Bar, Lane, Lanes
 from etreplay.report.document import Document, Table
 from etreplay.report.replay.facts import with_interval
 from etreplay.report.replay.summary import held_share
@@ -25,6 +26,16 @@ def modes_document(results: Sequence[Result], in_turns: bool = True) -> Document
     original_ms = modes.base.original.step_ms
     facts = [("Original", step_time(original_ms) if original_ms else "")]
     return Document(modes.headline(), "", facts=facts, sections=[table])
+
+
+def modes_chart(results: Sequence[Result]) -> Lanes:
+    modes, lanes = _Modes(results, True), []
+    for result in results:
+        if time_us := ((step := modes.step(result)).median_ms or 0.0) * 1e3:
+            factor = math.exp(margin_of_steps(step.samples_ms) or 0.0)
+            bar = Bar(time_us / factor, time_us * factor, "step", with_interval(step))
+            lanes.append(Lane(mode_of(result), [bar], estimate=time_us))
+    return Lanes("Each mode's step, with its 95% interval", lanes)
 
 
 class _Modes:
@@ -55,7 +66,7 @@ class _Modes:
         held = f" ({held_share(result)} held)" if self._is_whole and held_ms(result) else ""
         return [
             mode_of(result),
-            with_interval(self._step(result)) + held,
+            with_interval(self.step(result)) + held,
             self._speed_up(result),
             step_time(result.step.median_ms) if self._is_whole else MISSING,
             size(result.memory.peak_bytes),
@@ -63,14 +74,14 @@ class _Modes:
             f"{result.coverage.replayed:,} of {result.coverage.ops:,}",
         ]
 
-    def _step(self, result: Result) -> StepTime | WholeStep:
+    def step(self, result: Result) -> StepTime | WholeStep:
         return result.whole_step if self._is_whole and result.whole_step else result.step
 
     def _ms(self, result: Result) -> float:
-        return self._step(result).median_ms or 0.0
+        return self.step(result).median_ms or 0.0
 
     def _margin(self, first: Result, second: Result) -> float | None:
-        one, other = (self._step(each).samples_ms for each in (first, second))
+        one, other = (self.step(each).samples_ms for each in (first, second))
         margin = margin_of_ratio(one, other, self._in_turns)
         return None if margin is None else math.hypot(margin, _PROCESS_NOISE / math.sqrt(len(one)))
 

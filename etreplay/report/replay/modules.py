@@ -32,9 +32,7 @@ def module_table(result: Result, limit: int) -> Table:
         }
         share = units.percent(own[ranking] / tree.totals[ranking])
         times = time(known["replay_us"]), share, time(known["original_us"])
-        rows.append(
-            [name, describe_class(branch), branch.source or "", *times, units.size(known["peak_bytes"])]
-        )
+        rows.append([name, branch.class_text, branch.source or "", *times, units.size(known["peak_bytes"])])
         depths.append(depth)
         for child in branch.children:
             if id(child) in shown:
@@ -46,10 +44,6 @@ def module_table(result: Result, limit: int) -> Table:
     headers = ["Module", "Class", "Source", "Replay", "Of op time", "Original", "At the peak"]
     note = "Each row includes those below it, and its backward pass. --subgraph MODULE replays one alone."
     return Table("By module", headers, rows, 3, note, depths, single_lines=True)
-
-
-def describe_class(branch: Branch) -> str:
-    return f"{branch.count:,} x {branch.module_class}" if branch.count > 1 else branch.module_class
 
 
 def _only_holds(branch: Branch) -> bool:

@@ -1,15 +1,16 @@
 """The tables and lists of a result's report."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from etreplay.analysis.breakdown.bandwidth import throughput
 from etreplay.analysis.breakdown.differences import OpGroup, costliest, differences
-from etreplay.analysis.breakdown.parts import slowest_rank
+from etreplay.analysis.breakdown.original import skipped_shares
+from etreplay.analysis.breakdown.parts import leading_rank
 from etreplay.analysis.stats import median_of_known
 from etreplay.report import units
-from etreplay.report.document import Listing, Table, clipped, first_lines, part_note
+from etreplay.report.document import Listing, Table, first_lines, part_note
+from etreplay.report.explanation import rank_name
 from etreplay.results.model import CollectiveRow, KernelRow, Result, lost_ops, site_texts
 
 _PHASES = ("data", "forward", "backward", "optimizer")
@@ -25,7 +26,6 @@ _DIFFERENCE_TITLES = {
     "op": ("Differences by single op", "Op"),
 }
 _NAME_WIDTH = 70
-_BOILERPLATE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
 
 
 def costliest_table(result: Result, limit: int) -> Table:
@@ -53,6 +53,28 @@ def costliest_table(result: Result, limit: int) -> Table:
     return Table("Costliest operators" + _title_suffix(groups), headers, rows, 2, note.strip())
 
 
+def line_table(result: Result, limit: int) -> Table:
+    groups = costliest(result, "source")
+    if any(group.clock != "host" for group in groups):  # Beside a GPU's kernels, the host's times overlap.
+        groups = [group for group in groups if group.clock != "host"]
+    time = units.durations(value for group in groups for value in (group.replay_us, group.original_us))
+    total_us = sum(map(_cost, groups)) or 1.0
+    rows = [
+        [
+            each.name,
+            f"{each.calls:,}",
+            time(each.replay_us),
+            time(each.original_us),
+            units.percent(_cost(each) / total_us),
+        ]
+        for each in groups[:limit]
+    ]
+    note = (
+        f"Op time, backward included. Shares are of the ops that have a line. {part_note(limit, len(groups))}"
+    )
+    return Table("By source line", ["Line", "Calls", "Replay", "Original", "Share"], rows, 1, note.strip())
+
+
 def difference_table(result: Result, by: str, limit: int) -> Table:
     title, subject = _DIFFERENCE_TITLES[by]
     groups = _notable(differences(result, by))[:limit]
@@ -78,7 +100,7 @@ def host_table(result: Result, limit: int) -> Table:
 
 
 def critical_path_table(result: Result, limit: int) -> Table:
-    rank = slowest_rank(result)
+    rank = leading_rank(result)
     times: dict[str, list[float]] = defaultdict(list)
     for op in result.ops:
         if op.critical and op.rank == rank and op.original_us:
@@ -140,13 +162,14 @@ def rank_table(result: Result, limit: int) -> Table:
         if row.exposed_us is not None:
             exposed[row.rank] += row.exposed_us
     ops = Counter(op.rank for op in result.ops)
-    ranked = sorted(enumerate(medians), key=lambda item: -item[1])[:limit]
+    late = result.timeline.late_rank if result.timeline else None
+    ranked = sorted(enumerate(medians), key=lambda item: (item[0] != late, exposed.get(item[0], 0.0)))[:limit]
     rows = [
-        [str(rank), f"{ops[rank]:,}", units.step_time(ms), units.duration(exposed.get(rank))]
+        [rank_name(rank, late), f"{ops[rank]:,}", units.step_time(ms), units.duration(exposed.get(rank))]
         for rank, ms in ranked
     ]
     note = f"The rank that waits least is the one that the others wait for. {part_note(limit, len(medians))}"
-    return Table("Ranks, slowest first", ["Rank", "Ops", "Step", "Exposed communication"], rows, 1, note)
+    return Table("Ranks in the replay", ["Rank", "Ops", "Ops alone", "Exposed communication"], rows, 1, note)
 
 
 def listings(result: Result, limit: int) -> list[Listing]:
@@ -157,7 +180,11 @@ def listings(result: Result, limit: int) -> list[Listing]:
     def place(rank: int, node: int | None) -> str:
         return place_of(rank, node, with_rank) + sites.get((rank, node), "")
 
-    skipped = cause_lines((s.name, s.reason, 1, place(s.rank, s.node)) for s in lost_ops(result))
+    timed = ((op.rank, op.node, op.name, op.original_us, op.original_clock) for op in result.ops)
+    skipped = cause_lines(
+        ((s.name, s.reason, 1, place(s.rank, s.node)) for s in lost_ops(result)),
+        skipped_shares(coverage.skipped, timed),
+    )
     substituted = cause_lines((s.name, f"ran as {s.by}", 1, "") for s in coverage.substitutions)
     broken = cause_lines(
         (b["name"], b["reason"], 1, f"node {b['node']}{sites.get((first_rank, b['node']), '')}")
@@ -245,16 +272,20 @@ def _collective_cells(rows: list[CollectiveRow]) -> list[str]:
     ]
 
 
-def cause_lines(entries: Iterable[tuple[str, str, int, str]]) -> list[str]:
-    """From (op name, cause, count, place), a line for each name and cause, the commonest first."""
+def cause_lines(
+    entries: Iterable[tuple[str, str, int, str]], shares: Mapping[tuple[str, str], float] = {}
+) -> list[str]:
+    """From (op name, cause, count, place), a line for each name and cause, by share and then count."""
     counts: Counter[tuple[str, str]] = Counter()
     first_places: dict[tuple[str, str], str] = {}
     for name, cause, count, place in entries:
         counts[name, cause] += count
         first_places.setdefault((name, cause), place)
     lines = []
-    for (name, cause), count in counts.most_common():
+    for (name, cause), count in sorted(counts.most_common(), key=lambda item: -shares.get(item[0], 0.0)):
         ops = units.counted(count, "op")
+        if share := shares.get((name, cause)):
+            ops += f", {units.percent(share)} of the op time"
         if place := first_places[name, cause]:
             ops += f", first at {place}" if count > 1 else f", at {place}"
         lines.append(f"{name} ({ops}): {cause}")
@@ -287,7 +318,7 @@ def _mean_note(result: Result) -> str:
 
 
 def _rank_note(result: Result, rank: int) -> str:
-    return f" Rank {rank}, the slowest." if result.step.rank_median_ms else ""
+    return f" Rank {rank}." if result.step.rank_median_ms else ""
 
 
 def kernel_table(title: str, kernels: Sequence[KernelRow], limit: int, total_us: float) -> Table:
@@ -300,7 +331,7 @@ def kernel_table(title: str, kernels: Sequence[KernelRow], limit: int, total_us:
     time = units.durations(kernel.original_us for kernel in own)
     rows = [
         [
-            clipped(_BOILERPLATE.sub("", kernel.name), _NAME_WIDTH),
+            kernel.name,
             kernel.launched_by or "no operator",
             f"{kernel.count:,}",
             time(kernel.original_us),
@@ -312,4 +343,4 @@ def kernel_table(title: str, kernels: Sequence[KernelRow], limit: int, total_us:
     ]
     note = part_note(limit, len(own)) + (f" Rank {rank}." if len(by_rank) > 1 else "")
     headers = ["Kernel", "Launched by", "Calls", "Original", "Share", "Achieved", "Traffic"]
-    return Table(title, headers, rows, 2, note.strip())
+    return Table(title, headers, rows, 2, note.strip(), width=_NAME_WIDTH)

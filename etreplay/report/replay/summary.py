@@ -1,7 +1,6 @@
 """The reports on a replay: one screen that answers first, and the full one."""
 
 import math
-import shlex
 
 from etreplay.analysis.breakdown.original import hardware_difference, is_other_mode, replay_ms, share_that_ran
 from etreplay.analysis.breakdown.parts import StepParts, step_parts
@@ -21,7 +20,7 @@ from etreplay.report.replay.modules import model_calls_table, module_table
 from etreplay.report.replay.sections import kernel_table
 from etreplay.report.replay.steps import kinds_table
 from etreplay.report.units import counted, percent, step_time, with_margin
-from etreplay.results.explanation import slowest
+from etreplay.results.explanation import leading
 from etreplay.results.model import (
     HELD_BY_REQUEST,
     Result,
@@ -35,17 +34,16 @@ _BRIEF_PARTS, _BRIEF_LINES, _BRIEF_WIDTH = 6, 3, 36
 _MIN_COVERAGE = 0.95  # If less of the work replays, its time cannot be compared with the original's.
 _LEAST_COMPARED = 0.1  # Of the step. In a smaller rest, the errors of holding would show as its own.
 _TOLERANCE = 0.05  # Times this close count as the same.
-ANY_TRACE = "TRACE"  # A saved result does not say where its trace lies.
 
 
 @collector_paused()
-def brief_document(result: Result, trace: str | None = ANY_TRACE) -> Document:
-    """`trace` names it in the next command. With None, as in a notebook, no command is suggested."""
+def brief_document(result: Result, command: str = "") -> Document:
+    """`command` is the one to try next."""
     if is_operator_benchmark(result):
         return calls_document([result])
     parts = step_parts(result)
     listed = [each for each in sections.listings(result, _BRIEF_LINES) if each.tone != "neutral"]
-    advice = Listing("Next (--verbose shows the rest)", [next_command(result, parts, trace)] if trace else [])
+    advice = Listing("Next (--verbose shows the rest)", [command] if command else [])
     time = (
         time_table(result, parts, _BRIEF_PARTS, _BRIEF_WIDTH)
         if parts
@@ -57,20 +55,29 @@ def brief_document(result: Result, trace: str | None = ANY_TRACE) -> Document:
 
 
 @collector_paused()
-def full_document(result: Result, trace: str = ANY_TRACE) -> Document:
+def full_document(result: Result, command: str = "") -> Document:
     if is_operator_benchmark(result):
         return calls_document([result])
     parts = step_parts(result)
-    every = [section for chapter in chapters(result, parts, trace).values() for section in chapter]
-    return _document(result, all_facts(result, parts), every)
+    every = [section for chapter in chapters(result, parts, command).values() for section in chapter]
+    return _document(result, all_facts(result, parts), every).with_whole_texts()
 
 
 def summary_document(result: Result, parts: StepParts | None) -> Document:
-    """What stands above the chapters."""
-    return _document(result, all_facts(result, parts), [])
+    """The first screen of a page."""
+    time = (
+        time_table(result, parts, _BRIEF_PARTS, _WIDTH)
+        if parts
+        else sections.costliest_table(result, _BRIEF_PARTS - 1)
+    )
+    return _document(
+        result,
+        main_facts(result, parts),
+        [time, *([savings_table(result.timeline)] if result.timeline else [])],
+    )
 
 
-def chapters(result: Result, parts: StepParts | None, trace: str) -> dict[str, list[Section]]:
+def chapters(result: Result, parts: StepParts | None, command: str = "") -> dict[str, list[Section]]:
     """The full report's sections by chapter, those of the brief report first. Some may be empty."""
     has_op_times = parts is not None and bool(parts.ops)
     found: dict[str, list[Section]] = {
@@ -80,10 +87,11 @@ def chapters(result: Result, parts: StepParts | None, trace: str) -> dict[str, l
             *([] if has_op_times else [sections.costliest_table(result, _ROWS)]),
             *([savings_table(result.timeline)] if result.timeline else []),
             module_table(result, 3 * _ROWS),
+            sections.line_table(result, 2 * _ROWS),
             model_calls_table(result, 4 * _ROWS),
         ],
         "Coverage": [*sections.listings(result, 4 * _ROWS), _skipped_kernels(result, 4 * _ROWS)],
-        "Next": [Listing("Next", [next_command(result, parts, trace)])],
+        "Next": [Listing("Next", [command] if command else [])],
         "Against the original": [
             sections.phase_table(result),
             sections.difference_table(result, "shape", _ROWS),
@@ -91,11 +99,21 @@ def chapters(result: Result, parts: StepParts | None, trace: str) -> dict[str, l
             sections.difference_table(result, "op", _ROWS),
             sections.host_table(result, _ROWS),
         ],
-        "Throughput": [sections.throughput_table(result, _ROWS), sections.critical_path_table(result, _ROWS)],
+        "Throughput": [
+            kernel_table(
+                "Costliest kernels", result.kernels, _ROWS, sum(each.original_us for each in result.kernels)
+            ),
+            sections.throughput_table(result, _ROWS),
+            sections.critical_path_table(result, _ROWS),
+        ],
         "Communication": [
             sections.collective_table(result, 4 * _ROWS),
             sections.rank_table(result, 4 * _ROWS),
-            *([ranks_table(result.timeline.activities, 4 * _ROWS)] if result.timeline else []),
+            *(
+                [ranks_table(result.timeline.activities, result.timeline.late_rank, 4 * _ROWS)]
+                if result.timeline
+                else []
+            ),
         ],
         "Memory": [largest_table(result, _ROWS)],
     }
@@ -225,12 +243,11 @@ def held_share(result: Result) -> str:
     return percent(held_ms(result) / (replay_ms(result) or 1.0))
 
 
-def next_command(result: Result, parts: StepParts | None, trace: str) -> str:
+def next_command(result: Result, trace: str) -> str:
     """The command to try next, with a comment on why. `trace` is the trace and its selection as typed."""
-    trace = _saved_choice(result) if trace == ANY_TRACE else trace
-    mode = result.settings.get("mode", "eager")
+    parts, mode = step_parts(result), result.settings.get("mode", "eager")
     # Without the original's timeline, the replay's largest part is the best guide.
-    activity = slowest(result.timeline.activities) if result.timeline else None
+    activity = leading(result.timeline)
     bound = activity.bound if activity else next(iter(parts.by_bound()), None) if parts else None
     if any(skip.reason != HELD_BY_REQUEST for skip in lost_ops(result)):
         command, why = f"inspect {trace}", "all that keeps ops from running"
@@ -251,10 +268,3 @@ def next_command(result: Result, parts: StepParts | None, trace: str) -> str:
     else:
         command, why = f"ops {trace} --top 5", "the costliest calls, each timed alone"
     return f"etreplay {command}  # {why}"
-
-
-def _saved_choice(result: Result) -> str:
-    """Never --import, which would have the reader run code that a file names."""
-    chosen = {name: result.settings.get(name) for name in ("step", "subgraph", "ops", "rank")}
-    flags = [f"--{name}={value}" for name, value in chosen.items() if value is not None]
-    return shlex.join([ANY_TRACE, *(flag for flag in flags if flag != "--ops=all")])

@@ -16,16 +16,24 @@ from etreplay.core.recorded import NO_SITE, CallSite, Module
 from etreplay.trace import limits
 
 _MODULE = re.compile(r"nn\.Module: (.+)_\d+")
-_FUNCTION = re.compile(r"(.+?)\((\d{1,9})\): .*")
+_FUNCTION = re.compile(r"(.+?)\((\d{1,9})\): (.*)")
 # Kineto cuts off the folder that a file was imported from, so only its name tells a library from user code.
-_LIBRARIES = sys.stdlib_module_names | {
+_LIBRARIES = {
     *("torch", "torchvision", "torchaudio", "torchao", "torchrec", "torchmetrics", "functorch", "triton"),
     *("transformers", "diffusers", "peft", "accelerate", "trl", "timm", "datasets", "bitsandbytes", "einops"),
     *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "deepspeed", "megatron"),
     *("apex", "flash_attn", "xformers", "transformer_engine", "fbgemm_gpu", "vllm", "sglang", "ray", "numpy"),
     *("hydra", "click", "fire", "tqdm", "IPython", "ipykernel", "tornado", "_pytest", "pluggy", "etreplay"),
+    *("aiter", "sgl_kernel", "flashinfer", "liger_kernel", "deep_gemm", "deep_ep"),
 }
-_INSTALLED = re.compile(r"(site|dist)-packages|/lib/python\d|torchinductor_|^<(?!ipython|stdin)|^c\w{51}\.py")
+_INSTALLED = re.compile(r"(site|dist)-packages|/lib/python\d")
+_GENERATED = re.compile(r"torchinductor_|^<(?!ipython|stdin)|^c\w{51}\.py")
+_WRAPPER = re.compile(r"(^|_)(wrap|decorat)")  # Every function that it is put around would get its line.
+
+
+class _Line(NamedTuple):
+    text: str
+    is_models: bool  # Otherwise it is in a checkout of a library, and counts only outside the model.
 
 
 class Frame(NamedTuple):
@@ -37,17 +45,21 @@ class Frame(NamedTuple):
 
 @lru_cache(maxsize=8192)
 def shows_a_site(name: str) -> bool:
-    """Whether a frame is a module's, or the user's own code. All others can be dropped."""
+    """Whether a frame is a module's, or may be the model's line. All others can be dropped."""
     return bool(_MODULE.fullmatch(name) or _source(name))
 
 
 @lru_cache(maxsize=8192)
-def _source(name: str) -> str | None:
+def _source(name: str) -> _Line | None:
     found = _FUNCTION.fullmatch(name)
-    if found is None or _INSTALLED.search(found[1]):
+    if found is None or _GENERATED.search(found[1]) or _WRAPPER.search(found[3]):
         return None
-    package = re.split(r"[/\\]", found[1])[0].removesuffix(".py")
-    return None if package in _LIBRARIES else f"{found[1]}:{found[2]}"
+    line, (package, *rest) = f"{found[1]}:{found[2]}", re.split(r"[/\\]", found[1].removesuffix(".py"))
+    if "models" in rest:  # As in transformers, vLLM, SGLang, timm and torchvision.
+        return _Line(line, True)
+    if package in _LIBRARIES or package in sys.stdlib_module_names or _INSTALLED.search(found[1]):
+        return None
+    return _Line(line, _LIBRARIES.isdisjoint(rest))
 
 
 class FrameSites:
@@ -65,7 +77,9 @@ class FrameSites:
         modules = _modules(self._callers)
         self._times = {thread: [at_us for at_us, _, _ in own] for thread, own in changes.items()}
         self._sites = {
-            thread: [CallSite(modules.get(module), source) for _, module, source in own]
+            thread: [
+                CallSite(modules.get(module), source.text if source else None) for _, module, source in own
+            ]
             for thread, own in changes.items()
         }
 
@@ -76,10 +90,10 @@ class FrameSites:
         changes = bisect_right(self._times.get(thread, ()), time_us)
         return self._sites[thread][changes - 1] if changes else NO_SITE
 
-    def _changes(self, frames: list[Frame]) -> list[tuple[float, str | None, str | None]]:
+    def _changes(self, frames: list[Frame]) -> list[tuple[float, str | None, _Line | None]]:
         """Each moment at which the module or the source changes, with both."""
-        changes: list[tuple[float, str | None, str | None]] = []
-        stack: list[tuple[float, str | None, str | None]] = [(inf, None, None)]  # With each frame's end.
+        changes: list[tuple[float, str | None, _Line | None]] = []
+        stack: list[tuple[float, str | None, _Line | None]] = [(inf, None, None)]  # With each frame's end.
         for frame in (*frames, None):
             while len(stack) > 1 and (frame is None or stack[-1][0] <= frame.start_us):
                 changes.append((stack.pop()[0], *stack[-1][1:]))
@@ -89,7 +103,9 @@ class FrameSites:
                     self._callers.setdefault(frame.name, module)
                     module = frame.name
                 end_us = min(frame.start_us + max(frame.duration_us, 0.0), outer_end_us)
-                stack.append((end_us, module, _source(frame.name) or source))
+                if (own := _source(frame.name)) and (own.is_models or not (source and source.is_models)):
+                    source = own
+                stack.append((end_us, module, source))
                 changes.append((frame.start_us, *stack[-1][1:]))
         return changes
 
