@@ -3,6 +3,7 @@
 import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -141,17 +142,23 @@ class Phases(MeasuredSteps):
         assert self.saved and first and first.recording
         self.saved = self.saved._replace(is_final=not signs.are_clear)
         with suppress(InputError), self.draft:  # The recording is whole without it.
-            found = yield from survey(self, self._findings, signs, early_ms)
+            found = yield from survey(
+                self, self._findings, signs, early_ms, partial(self._note_variation, first)
+            )
             if found and found.variation:
                 yield from self._trace_again(found.variation, found.steps, times)
-            elif found and first.recording.variation:
-                first.recording.variation, self.saved = None, self.saved._replace(differ=False)
-                amend(self.folder, first)
         if self.saved.traced > 1:
             yield from self._time_again(signs.most_steps)
         elif self.tracer.sidecar is not first:  # Another rank failed, so the folder keeps the first trace.
             self.tracer.sidecar = first
         self.saved = self.saved._replace(is_final=True)
+
+    def _note_variation(self, sidecar: Sidecar, differ: bool) -> None:
+        """In the recording of one step, which is then only a sample."""
+        if self.saved and sidecar.recording and differ != bool(sidecar.recording.variation):
+            sidecar.recording.variation = Variation() if differ else None
+            self.saved = self.saved._replace(differ=differ)
+            amend(self.folder, sidecar)
 
     def _trace_again(self, variation: Variation, count: int, times: dict[int, float]) -> Iterator[Step]:
         yield from self.trace(count)

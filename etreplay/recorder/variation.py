@@ -3,7 +3,7 @@
 One step has been saved by then, so a program that ends meanwhile loses nothing.
 """
 
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from statistics import fmean
 from typing import NamedTuple
 
@@ -46,9 +46,16 @@ class Survey(NamedTuple):
 
 
 def survey(
-    steps: MeasuredSteps, findings: Findings, signs: Signs, early_ms: Mapping[int, float]
+    steps: MeasuredSteps,
+    findings: Findings,
+    signs: Signs,
+    early_ms: Mapping[int, float],
+    note: Callable[[bool], None],
 ) -> Generator[Step, None, Survey | None]:
-    """None if it could not be finished. Every rank makes the same steps, and comes to the same answer."""
+    """None if it could not be finished. Every rank makes the same steps, and comes to the same answer.
+
+    `note` is told whether they differ as soon as that is known, since the program may end at any step.
+    """
     sizes, times_ms, period = dict(steps.tracer.sizes), dict(early_ms), 0
     steps.times.clear()
     if not signs.differ:
@@ -57,6 +64,7 @@ def survey(
         yield from steps.repeat(1)
         if not (period := max(findings.collect(), default=0)):
             return Survey(None)
+        note(True)
     count = min(2 * period or MOST_STEPS, MOST_STEPS, signs.most_steps)
     yield from steps.profile(count, steps.clocked)
     if steps.profiled == count:
@@ -71,6 +79,7 @@ def survey(
     if not (ranks := findings.collect()) or None in ranks or steps.program_ended:
         return None
     common = min(set.intersection(*map(set, ranks)), default=None)
+    note(common != 1)
     return Survey(None) if common == 1 else Survey(Variation(common), common or count)
 
 

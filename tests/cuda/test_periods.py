@@ -36,9 +36,9 @@ def compute(kernel_us):
     return lambda inputs=values: inputs.sin().cos().tan().sum()
 
 
-def recorded(step, folder, steps=0, **plan):
+def recorded(step, folder, steps=0, traced=None, **plan):
     """With `steps`, the loop goes on after the recording is done, as a script's does."""
-    with etreplay.record(folder, **{"iters": 3} | plan) as recorder:
+    with etreplay.record(folder, **{"iters": 3, "steps": traced} | plan) as recorder:
         number = 0
         while not recorder.done or number < steps:
             step(number)
@@ -145,8 +145,8 @@ def test_a_stream_that_no_step_joins_is_timed_too(tmp_path):
 
 
 @known_times
-@pytest.mark.parametrize("phase", [0, 2])  # In the second, the traced step is one that waits.
-def test_a_wait_in_every_fourth_step_counts_for_a_fourth(tmp_path, compute, phase):
+@pytest.mark.parametrize("phase, traced", [(0, 1), (2, 1), (0, None)])  # With 2, the traced step waits.
+def test_a_wait_in_every_fourth_step_counts_for_a_fourth(tmp_path, compute, phase, traced):
     losses = [compute()]
 
     def step(number):
@@ -155,9 +155,11 @@ def test_a_wait_in_every_fourth_step_counts_for_a_fourth(tmp_path, compute, phas
         load()
         losses[0] = compute()
 
-    trace = recorded(step, tmp_path, steps=36, iters=3, warmup=3 if phase else 4)
+    trace = recorded(step, tmp_path, steps=36, traced=traced, iters=3, warmup=3 if phase else 4)
     result = replay_in_process(trace, iters=4, warmup=0)
-    assert result.original.cycle_steps == 4 and "uneven_steps" not in codes(result)
+    assert (result.original.cycle_steps or len(result.trace.steps)) == 4 and "uneven_steps" not in codes(
+        result
+    )
     assert result.original.step_ms == pytest.approx(4 * KERNEL_MS + (KERNEL_MS + LOADING_MS) / 4, abs=5)
     assert result.whole_step.median_ms == pytest.approx(result.original.step_ms, abs=KERNEL_MS / 4 + 3)
 
@@ -179,7 +181,7 @@ def test_prefills_and_decodes_are_no_part_of_each_others_time(tmp_path, compute,
     def step(number):
         return compute() if number % 5 != phase else [values.neg().sum().item() for _ in range(8)]
 
-    result = replay_in_process(recorded(step, tmp_path, steps=45), iters=2, warmup=0)
+    result = replay_in_process(recorded(step, tmp_path, steps=45, traced=1), iters=2, warmup=0)
     assert "uneven_steps" in codes(result)
     for time_ms in (result.original.step_ms, result.whole_step.median_ms):
         assert time_ms == pytest.approx(kernels * KERNEL_MS, rel=0.05)

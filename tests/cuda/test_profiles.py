@@ -117,7 +117,7 @@ def test_kernels_of_another_gpu_are_not_compared_and_that_is_said(trace):
 
 def test_batches_of_other_shapes_are_no_mismatch(tmp_path):
     batches = iter([torch.randn(size << 12, device="cuda") for size in range(1, 9)])
-    assert "kernels" in replayed(recorded(lambda: next(batches).sin(), tmp_path)).verification.checks
+    assert "kernels" in replayed(recorded(lambda: next(batches).sin(), tmp_path, steps=1)).verification.checks
 
 
 def test_no_op_is_timed_after_the_profiler_has_attached(trace, tmp_path, monkeypatch):

@@ -91,6 +91,15 @@ def test_a_slow_step_that_the_profile_missed_is_found_by_its_time():
     assert sorted(round(ms / 20) for _, ms in host_pauses("out")) == [1, 1, 1, 3]
 
 
+def test_a_rhythm_is_named_although_the_program_ends_before_its_steps_are_traced():
+    x = torch.ones(64, 64)
+    with etreplay.record("out") as recorder:
+        for number in range(40):
+            time.sleep(0.06 if number % 4 == 1 else 0.02), x @ x
+            recorder.step()
+    assert (result := replayed()).trace.varies and "uneven_steps" in codes(result)
+
+
 def test_batches_that_never_repeat_give_a_sample():
     lengths = random.Random(0).sample(range(8, 400), 200)
     recorded(of_length(lengths.__getitem__))
