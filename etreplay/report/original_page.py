@@ -58,13 +58,13 @@ def _page(
         [steps_chart(shown, {})],
         {
             "Ranks": [ranks_chart(activities, findings.late_rank), *tables["Ranks"]],
-            "Coverage": [*tables["Coverage"]],
             "Timeline": [timeline_chart(findings, {}, shown_ranks(findings, []))],
             "Time": [
                 _by_place(work, lambda row: modules[without_numbers(row.module)], "Module"),
                 _by_place(work, lambda row: row.source, "Source line"),
             ],
             "Kernels": [*tables["Kernels"]],
+            "Coverage": [*tables["Coverage"]],
         },
     )
 

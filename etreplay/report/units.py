@@ -78,6 +78,8 @@ def percent(share: float | None) -> str:
     """A share as a percentage that never rounds to 0% or 100%, since "100%" of the ops must mean all."""
     if share is None:
         return MISSING
+    if 0 < share < 0.0005:
+        return "<0.1%"
     return f"{share:.0%}" if share in (0, 1) else f"{min(max(share, 0.001), 0.999):.1%}"
 
 

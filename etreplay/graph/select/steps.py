@@ -98,7 +98,7 @@ def correct_phases(trace: Trace, ops: list[Op], labels: list[Node]) -> None:
     ids = [op.id for op in ops]
     for before, op in pairwise(ops):
         # DDP cuts each reduced bucket into its gradients, outside all of autograd's labels.
-        if op.name == traits.VIEW_OF_BUCKET and (before.context.phase, op.context.phase) == (
+        if op.name == traits.AS_STRIDED and (before.context.phase, op.context.phase) == (
             "backward",
             "forward",
         ):

@@ -28,7 +28,7 @@ _GROUPS = {
     "unknown": "unknown",
     "profiler": "the profiler's overhead",
 }
-_ORIGINAL = "The original is one profiled step."
+_ORIGINAL = "The original is as it was profiled."
 _REPLAY = "A replay is its ops, timed one by one, and what was held, so its length is not that at the top."
 
 

@@ -11,7 +11,7 @@ const COLOURS = {
   yellow: ["data", "loading", "inconclusive"],
   teal: ["held"],
   pale: ["waiting", "waiting for other ranks"],
-  brown: ["unknown"],
+  brown: ["starting kernels"],
   red: ["regression", "slower", "the profiler's overhead"],
 };
 let texts;

@@ -33,6 +33,10 @@ function logTicks(from, to, wanted, unit) {
   const base = unit === "bytes" ? 4 : 10, power = (value) => Math.log(value) / Math.log(base);
   const first = Math.ceil(power(from)), stride = Math.ceil(power(to / from) / Math.max(wanted, 1));
   const count = Math.floor((power(to) - first) / stride) + 1;
-  if (count < 3) return roundTicks(from, to, Math.min(wanted, 4), unit);
+  if (count < 3 && stride === 1) {
+    const factors = base === 4 ? [1, 2] : to / from < 10 ? [1, 1.5, 2, 3, 5, 7] : [1, 2, 5];
+    const near = [-1, 0, 1].flatMap((decade) => factors.map((factor) => factor * base ** (first + decade)));
+    return near.filter((tick) => from <= tick && tick <= to);
+  }
   return Array.from({ length: count }, (_, index) => base ** (first + index * stride));
 }

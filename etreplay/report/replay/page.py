@@ -34,12 +34,12 @@ def result_page(result: Result, command: str = "") -> Page:
         [steps_chart(leading(result.timeline), {"replay": parts})],
         {
             "Ranks": [_ranks_chart(result), *tables["Communication"]],
-            "Coverage": [*tables["Coverage"]],
             "Timeline": [timeline_chart(result.timeline, {"replay": result}, ranks)],
             "Time": [
                 flame_graph(result),
                 *(each for each in tables["Time"] if each not in document.sections),
             ],
+            "Coverage": [*tables["Coverage"]],
             "Kernels": [*result_rooflines(result, rank), *tables["Throughput"]],
             "Against the original": [scatter_chart(result), *tables["Against the original"]],
             "Memory": [memory_chart(result, rank), *tables["Memory"]],
