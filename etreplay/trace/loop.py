@@ -8,12 +8,15 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 from etreplay.core.variation import MOST_CALLS, MOST_STEPS, StepSize, Variation, repeats_after
+from etreplay.operators import traits
 from etreplay.trace.events import Events
 from etreplay.trace.model import OPTIMIZER_LABEL, STEP_LABEL, Trace
 from etreplay.trace.steps import outermost_ops, usual_step
 
 _UNLIKE = 0.02  # The share of their calls by which two steps differ. Less is logging and the like.
 _LEAST_SAMPLE = 3  # Of two unlike steps, one is likelier a warm-up than a sample.
+# A loader that packs documents makes more or fewer of these in each step.
+_NO_WORK = traits.TAKES_A_PART | traits.RETURNS_ITEM
 
 
 class Contents(NamedTuple):
@@ -156,7 +159,8 @@ def contents_of(events: Events, start_us: float, end_us: float) -> Contents:
     updates = sum(call.name.startswith(OPTIMIZER_LABEL) for call in calls)
     is_linked = not calls or any(call.node for call in calls)
     size = StepSize()
-    for call, count in Counter((op.name, op.shapes) for op in ops).items():
+    working = (op for op in ops if op.name not in _NO_WORK)
+    for call, count in Counter((op.name, op.shapes) for op in working).items():
         size.add(*call, count)
     return Contents(names, updates, is_linked, any(call.is_lost for call in runtime), size)
 

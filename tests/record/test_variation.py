@@ -158,6 +158,16 @@ def test_a_profiles_steps_are_used_likewise():
     assert all(kind.original_ms and kind.replay_ms for kind in result.kinds)
 
 
+def test_a_profiles_steps_are_alike_however_many_documents_the_loader_cuts_out():
+    tokens, step = torch.ones(1000), of_length(lambda _: 100)
+    with profile(record_shapes=True, schedule=lambda _: torch.profiler.ProfilerAction.RECORD) as profiler:
+        for number in range(6):
+            _ = [tokens[at].item() for at in range(7 if number in (2, 5) else 0)], [step(number) for _ in range(200)]
+            profiler.step()
+    profiler.export_chrome_trace("profile.json")
+    assert not etreplay.replay("profile.json", dry_run=True).trace.steps
+
+
 def test_all_ranks_trace_the_same_steps_although_only_one_ranks_differ(capfd):
     loop = """
         torch.distributed.init_process_group("gloo")
