@@ -114,6 +114,7 @@ def _one_round(trace: Trace) -> list[int]:
     updating = {
         step for own, each in zip(loop.places, loop.contents, strict=True) if each.updates for step in own
     }
+    runs.sort(key=lambda run: 0 in run)  # The profile's first step is the coldest.
     run = next((each for each in runs if each[-1] in updating), runs[0])
     return [number for at in run if (number := events.steps[at].number) is not None]
 
@@ -153,14 +154,13 @@ def contents_of(events: Events, start_us: float, end_us: float) -> Contents:
     first, last = (bisect_left(events.runtime, time, key=itemgetter(1)) for time in (start_us, end_us))
     runtime = events.runtime[first:last]
     names = Counter(kernel.name for call in runtime for kernel in call.kernels)
-    ops = outermost_ops(calls)
+    ops = [op for op in outermost_ops(calls) if op.name not in _NO_WORK]
     if not events.on_gpu:
         names.update(op.name for op in ops)
     updates = sum(call.name.startswith(OPTIMIZER_LABEL) for call in calls)
     is_linked = not calls or any(call.node for call in calls)
     size = StepSize()
-    working = (op for op in ops if op.name not in _NO_WORK)
-    for call, count in Counter((op.name, op.shapes) for op in working).items():
+    for call, count in Counter((op.name, op.shapes) for op in ops).items():
         size.add(*call, count)
     return Contents(names, updates, is_linked, any(call.is_lost for call in runtime), size)
 
