@@ -31,6 +31,7 @@ BENCHMARKS = (
     "pt2",
     "ops",
     "export",
+    "pages",
     "sweeps.architectures",
     "sweeps.operators",
     "sweeps.resizing",

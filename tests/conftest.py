@@ -89,3 +89,11 @@ def kernel_us():
 
         yield set_to
     torch.cuda.synchronize()
+
+
+@pytest.fixture(scope="session")
+def production(corpus):
+    """The folder of real jobs' profiles."""
+    if not (folder := corpus.parent / "production-profiles").is_dir():
+        pytest.skip("there are no production profiles")
+    return folder

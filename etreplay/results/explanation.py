@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Literal, NamedTuple
 
 Bound = Literal["compute", "memory", "communication", "host"]
@@ -106,7 +107,7 @@ class Spans:
     def rows(self) -> list["SpanRow"]:
         columns = [getattr(self, name) for name in SpanRow._fields]
         texts = ([self.texts[at] for at in column] for column in columns[3:])
-        return list(map(SpanRow._make, zip(*columns[:3], *texts, strict=True)))
+        return list(starmap(SpanRow, zip(*columns[:3], *texts, strict=True)))
 
 
 class SpanRow(NamedTuple):

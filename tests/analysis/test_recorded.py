@@ -7,10 +7,10 @@ import sys
 import pytest
 
 import etreplay
+from benchmarks.timeline.made_up import profiles
 from etreplay.analysis.diff.pairs import FUSED, pair_up
 from etreplay.cli.main import main
 from etreplay.results.costs import Cost
-from tests.timeline.made_up import profiles
 
 STEP = [("kernel", 4000), ("kernel", 1000, "norm"), ("sync",)]
 BUCKET = [

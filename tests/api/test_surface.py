@@ -29,7 +29,7 @@ SIDES = " ".join(f"--base-{name} --new-{name}" for name in ("python", "env", "mo
 FLAGS = {
     "run": f"--kineto {SELECTION} {TIMING} --budget --hold --network --verify --dry-run --strict --json "
     "--html --profile -v --verbose",
-    "inspect": f"--kineto {SELECTION} --what-if --network --json --html",
+    "inspect": f"--kineto {SELECTION} --what-if --network -v --verbose --json --html",
     "record": "-o --output --warmup --iters --profiled --calls-per-step --save-data --step-on "
     "--stop --uncompiled --steps",
     "share": "--kineto -o --output --import",
@@ -100,7 +100,7 @@ def test_traces_graphs_results_and_recorders(tmp_path):
     assert_offers(dir(Resized(2, 0, [])), "size estimated_peak_bytes left_out path limit warnings")
     result = etreplay.Result.load(ROOT / "tests/results/format1/mlp.json")
     keys = "trace environment settings coverage step memory original inputs ops collectives verification plan"
-    keys += " modules gpu_state kinds generation"
+    keys += " modules gpu_state kinds generation kernels"
     assert_offers(dir(result), f"{keys} warnings whole_step timeline load save to_dict to_pandas plot")
     assert set(result.to_dict()) == {"format", "warnings", "whole_step", "timeline", *keys.split()}
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import etreplay
+from benchmarks.timeline.made_up import profiles
 from benchmarks.zoo import WORKLOADS, record_plain
 from etreplay.cli.main import main
 from tests.export.exporting import export
 from tests.observe import observe
 from tests.replaying import assert_whole
-from tests.timeline.made_up import profiles
 
 COMP, SEND, RECV, COLLECTIVE = 4, 5, 6, 7
 INT32, INT64, UINT64, BOOL, STRING = 7, 9, 13, 27, 29

@@ -12,13 +12,6 @@ from benchmarks.held.profiles import shares
 DECODE, CAPTURE = "sglang_Qwen3-8B_decode.json.gz", "bs_32_rank0.json.gz"
 
 
-@pytest.fixture
-def production(corpus):
-    if not (folder := corpus.parent / "production-profiles").is_dir():
-        pytest.skip("there are no production profiles")
-    return folder
-
-
 def planned(path):
     return etreplay.replay(path, dry_run=True, device="cuda")
 

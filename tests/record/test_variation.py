@@ -162,7 +162,10 @@ def test_a_profiles_steps_are_alike_however_many_documents_the_loader_cuts_out()
     tokens, step = torch.ones(1000), of_length(lambda _: 100)
     with profile(record_shapes=True, schedule=lambda _: torch.profiler.ProfilerAction.RECORD) as profiler:
         for number in range(6):
-            _ = [tokens[at].item() for at in range(7 if number in (2, 5) else 0)], [step(number) for _ in range(200)]
+            _ = (
+                [tokens[at].item() for at in range(7 if number in (2, 5) else 0)],
+                [step(number) for _ in range(200)],
+            )
             profiler.step()
     profiler.export_chrome_trace("profile.json")
     assert not etreplay.replay("profile.json", dry_run=True).trace.steps

@@ -2,6 +2,7 @@ import pytest
 
 from etreplay.core.notice import Notice
 from etreplay.results.model import Mismatch, ModuleRow, Skip, Substitution, Verification
+from tests.report.browsing import browser, visit  # noqa: F401
 from tests.results.build import HOSTILE, training_result
 
 

@@ -24,8 +24,9 @@ STEPS = ("cpu", "cuda", "distributed")
 
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("flags", [[], ["--verbose"]], ids=["brief", "verbose"])
-def test_the_text_is_as_saved(step, flags, capsys):
-    assert main(["report", str(HERE / f"{step}.json.gz"), *flags]) == 0
+def test_the_text_is_as_saved(step, flags, capsys, monkeypatch):
+    monkeypatch.chdir(HERE)
+    assert main(["report", f"{step}.json.gz", *flags]) == 0
     text = "".join(f"{line.rstrip()}\n" for line in capsys.readouterr().out.splitlines())
     saved = HERE / f"{step}{'.verbose' if flags else ''}.txt"
     if os.environ.get("ETREPLAY_UPDATE_GOLDEN"):
@@ -57,3 +58,11 @@ def test_the_next_command_runs_as_printed(tmp_path, capsys):
     command = shlex.split(capsys.readouterr().out.splitlines()[-1], comments=True)
     assert command == ["etreplay", str(trace), "--skip", "aten::*_", "--rank", "1"]
     assert main([*command[1:], "--iters", "1", "--warmup", "0"]) == 0
+
+
+def test_the_next_command_for_a_saved_result_runs_as_printed(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("my result.json.gz").write_bytes((HERE / "cpu.json.gz").read_bytes())
+    assert main(["report", "my result.json.gz"]) == 0
+    assert main(shlex.split(capsys.readouterr().out.splitlines()[-1], comments=True)[1:]) == 0
+    assert Path("my result.html").exists()

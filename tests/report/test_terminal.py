@@ -7,7 +7,7 @@ from rich.console import Console
 from etreplay.core.text import printable
 from etreplay.report.inspection import inspection_document
 from etreplay.report.replay.modes import modes_document
-from etreplay.report.replay.summary import brief_document, full_document
+from etreplay.report.replay.summary import brief_document, full_document, next_command
 from etreplay.report.terminal import print_document, print_warnings
 from etreplay.report.units import duration, percent, size
 from etreplay.results.inspection import Inspection, Obstacle, RankInspection
@@ -112,8 +112,8 @@ def test_printable_keeps_ordinary_text():
 
 
 def test_units():
-    assert [percent(share) for share in (1, 0.99999, 1e-6, 0, None)] == ["100%", "99.9%", "0.1%", "0%", "-"]
-    assert [size(count) for count in (0, 1023, 1024, 3 << 30)] == ["0 B", "1,023 B", "1.00 KiB", "3.00 GiB"]
+    assert [percent(share) for share in (1, 0.99999, 1e-6, 0, None)] == ["100%", "99.9%", "<0.1%", "0%", "-"]
+    assert [size(count) for count in (0, 1023, 1024, 3 << 30)] == ["-", "1,023 B", "1.00 KiB", "3.00 GiB"]
     assert [duration(time_us) for time_us in (0.5, 999, 1500, 2e6)] == [
         "0.500 µs",
         "999 µs",
@@ -141,9 +141,12 @@ def test_the_whole_step_is_the_answer_and_its_parts_add_up():
 
 def test_one_screen_names_what_did_not_run_and_where_to_look():
     ops = [op(node, f"lib::op{node}", status="skipped") for node in range(30)]
-    text = shown(print_result, result_of([*ops, op(99, "mm", 5)]))
+    text = shown(print_result, result := result_of([*ops, op(99, "mm", 5)]))
     assert "lib::op0 (1 op, at node 0): not registered" in text and "and 27 more" in text
-    assert text.splitlines()[-1].startswith("  etreplay inspect TRACE") and len(text.splitlines()) <= 24
+    assert (
+        next_command(result, "my-model").startswith("etreplay inspect my-model")
+        and len(text.splitlines()) <= 21
+    )
 
 
 def test_modes_are_ranked_by_the_whole_step_or_say_that_they_cannot_be():

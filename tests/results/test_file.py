@@ -14,7 +14,8 @@ from etreplay import compare
 from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
 from etreplay.report.gate.outputs import GATE_FORMATS
-from etreplay.report.html import result_page
+from etreplay.report.html import page_html
+from etreplay.report.replay.page import result_page
 from etreplay.results.file import from_dict, load_result, save_result, to_dict
 from etreplay.results.model import Mismatch, Result, ScalarRow, TraceInfo, Verification
 from tests.results.build import result_of, training_result
@@ -137,7 +138,7 @@ def test_any_changed_value_is_refused_or_can_be_shown_and_gated(draws):
     container[key] = draws.draw(st.sampled_from([None, 0, -1, 1e-300, 1e300, 2**63, "", [], [[]], {}, True]))
     with suppress(InputError):
         result = from_dict(data)
-        assert "</html>" in result_page(result)
+        assert "</html>" in page_html(result_page(result))
         assert all(render(compare(result, full_result())) for render in GATE_FORMATS.values())
 
 

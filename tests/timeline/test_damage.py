@@ -4,12 +4,12 @@ import random
 
 import pytest
 
+from benchmarks.timeline.made_up import profiles
 from etreplay import InputError
 from etreplay.export.perfetto import perfetto_trace
 from etreplay.jobs.timeline import job_accounts
 from etreplay.timeline.explain import explain
 from etreplay.trace.job import open_job
-from tests.timeline.made_up import profiles
 from tests.timeline.test_what_ifs import random_program
 
 NAMES = [

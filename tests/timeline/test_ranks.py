@@ -6,11 +6,12 @@ import pytest
 
 import etreplay
 from benchmarks.timeline.jobs import record
+from benchmarks.timeline.made_up import profiles
 from etreplay.cli.main import main
 from etreplay.report.replay.summary import brief_document
 from tests.export.exporting import export
 from tests.export.test_chakra import COLLECTIVE, nodes_of
-from tests.timeline.made_up import explained, profiles
+from tests.timeline.asking import explained
 
 
 def job(late, part="host", late_us=20_000, steps=range(9)):

@@ -5,12 +5,13 @@ import torch
 from torch.profiler import ExecutionTraceObserver, profile, schedule
 
 import etreplay
+from benchmarks.timeline.made_up import profiles
 from etreplay.core.options import Options
 from etreplay.jobs.inspect import inspect_job
 from etreplay.jobs.timeline import job_accounts
 from etreplay.trace.job import open_job
 from tests.replaying import codes
-from tests.timeline.made_up import explained, profiles
+from tests.timeline.asking import explained
 from tests.trace.test_choosing import PROFILES, inspected
 
 

@@ -9,12 +9,13 @@ import pytest
 import torch
 
 import etreplay
+from benchmarks.timeline.made_up import profiles, simulate
 from etreplay.cli.main import main
 from etreplay.timeline.explain import explain
 from etreplay.timeline.profiles import rank_profile
 from etreplay.trace.job import open_job
 from tests.observe import observe
-from tests.timeline.made_up import explained, predicted_ms, profiles, simulate
+from tests.timeline.asking import explained, predicted_ms
 
 TRAINING = [("work", 20_000, "loading"), *[("kernel", 3000), ("kernel", 1000, "attention")] * 10]
 

@@ -5,11 +5,6 @@ from collections import defaultdict
 from itertools import count, pairwise
 from statistics import median
 
-import etreplay
-from etreplay.jobs.timeline import job_accounts
-from etreplay.timeline.explain import explain
-from etreplay.trace.job import open_job
-
 MAIN, SIDE, CALL_US, LAUNCH_US, LATENCY_US = 7, 20, 10.0, 4.0, 2.0
 
 
@@ -102,11 +97,3 @@ def profiles(folder, program, edit=lambda events: events, **settings):
         content = {"schemaVersion": 1, "distributedInfo": info, "traceEvents": edit(rank.events)}
         (folder / f"rank{rank.rank}.json").write_text(json.dumps(content))
     return folder if rank.ranks > 1 else folder / "rank0.json"
-
-
-def explained(path, **factors):
-    return explain([each.profile for each in job_accounts(open_job(path))], factors).explanation
-
-
-def predicted_ms(path, factors):
-    return etreplay.load(path).what_if(factors).predicted_ms
