@@ -60,8 +60,10 @@ class Chart {
     this.canvas = make("canvas", { tabIndex: 0, role: "application", ariaLabel: `${chart.title}. ${keys}` });
     this.reading = make("dl", { className: "facts reading", ariaLive: "polite" });
     this.legend = make("div", { className: "legend" });
-    for (const group of groups.length > 1 ? groups : []) this.addLegend(texts[group], hueOf(texts[group]));
     this.hues = new Map(groups.map((group) => [group, hueOf(texts[group])]));
+    for (const hue of groups.length > 1 ? new Set(this.hues.values()) : []) {
+      this.addLegend(groups.filter((group) => this.hues.get(group) === hue).map((group) => texts[group]).join(" or "), hue);
+    }
     this.bar.append(this.legend);
     this.bar.after(this.canvas, this.reading, make("p", { className: "note keys" }, keys));
     this.canvas.addEventListener("pointermove", (event) => this.showTooltip(event));

@@ -35,7 +35,8 @@ def modes_chart(results: Sequence[Result]) -> Lanes:
             factor = math.exp(margin_of_steps(step.samples_ms) or 0.0)
             bar = Bar(time_us / factor, time_us * factor, "step", with_interval(step))
             lanes.append(Lane(mode_of(result), [bar], estimate=time_us))
-    return Lanes("Each mode's step, with its 95% interval", lanes)
+    note = "If the modes took turns, drift widens these intervals, but not that of the speed-up."
+    return Lanes("Each mode's step, with its 95% interval", lanes, note=note)
 
 
 class _Modes:
