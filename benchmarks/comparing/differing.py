@@ -14,7 +14,7 @@ from statistics import fmean, median
 
 import torch
 
-_ROUND, _TURNS, _SETS = 8, 30, 5
+_ROUND, _TURNS, _SETS = 8, 30, 11
 _COMMAND = (sys.executable, "-m", "benchmarks.comparing.differing")
 
 

@@ -18,7 +18,7 @@ from etreplay.recorder.measured_steps import MeasuredSteps, Step
 from etreplay.recorder.plan import Plan, Saved
 from etreplay.recorder.process import describe_environment, describe_groups, has_other_ranks
 from etreplay.recorder.ranks import Findings
-from etreplay.recorder.step_times import Cycle, find_cycle, in_rounds, is_steady
+from etreplay.recorder.step_times import Cycle, faults_in_a_round, find_cycle, in_rounds, is_steady
 from etreplay.recorder.variation import Signs, survey
 from etreplay.torch_private.frames import compilations, compiled_mode
 from etreplay.torch_private.recording import gpus_in_use
@@ -138,7 +138,7 @@ class Phases(MeasuredSteps):
         """If the steps differ, record again, with enough of them."""
         if not (signs.are_clear or (signs.has_slow_step and signs.most_steps > 1 and not self.plan.stops)):
             return
-        first = self.tracer.sidecar
+        first, early_faults = self.tracer.sidecar, self.times.all_faults()
         assert self.saved and first and first.recording
         self.saved = self.saved._replace(is_final=not signs.are_clear)
         with suppress(InputError), self.draft:  # The recording is whole without it.
@@ -148,7 +148,7 @@ class Phases(MeasuredSteps):
             if found and found.variation:
                 yield from self._trace_again(found.variation, found.steps, times)
         if self.saved.traced > 1:
-            yield from self._time_again(signs.most_steps)
+            yield from self._time_again(signs.most_steps, faults_in_a_round(early_faults, self.saved.period))
         elif self.tracer.sidecar is not first:  # Another rank failed, so the folder keeps the first trace.
             self.tracer.sidecar = first
         self.saved = self.saved._replace(is_final=True)
@@ -169,7 +169,7 @@ class Phases(MeasuredSteps):
             sidecar.recording.variation = variation
             self._publish(self._add_times(sidecar, times), len(times))
 
-    def _time_again(self, most_steps: int) -> Iterator[Step]:
+    def _time_again(self, most_steps: int, early_faults: int | None) -> Iterator[Step]:
         """Seven steps say little of a mean. But once a GPU has been profiled, its launches stay slower."""
         sidecar = self.tracer.sidecar
         assert self.saved and sidecar and sidecar.recording
@@ -183,7 +183,9 @@ class Phases(MeasuredSteps):
             yield from self.repeat(rounded_up(min(2 * MOST_STEPS, most_steps), count), self.clocked)
         finally:  # The program may end first.
             if timed := len(self.times) // count * count:
-                times, recording.page_faults = self.times.latest(timed, are_alike=False)
+                times, faults = self.times.latest(timed, are_alike=False)
+                # Once the profiler has freed its large buffers, malloc gives less of the heap back.
+                recording.page_faults = max(faults or 0, early_faults or 0)
                 with suppress(InputError):
                     amend(self.folder, self._add_times(sidecar, times))
 

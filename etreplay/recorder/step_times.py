@@ -79,6 +79,9 @@ class StepTimes:
     def all_ms(self) -> dict[int, float]:
         return self.latest(len(self))[0]
 
+    def all_faults(self) -> dict[int, int]:
+        return {each.number: each.page_faults for each in self._steps}
+
     def latest(self, count: int, are_alike: bool = True) -> tuple[dict[int, float], int | None]:
         """Milliseconds by the step's number, and their typical page faults. It waits for the GPU."""
         steps = self._steps[-count:] if count else []
@@ -97,6 +100,16 @@ class StepTimes:
 def typical_faults(counts: list[int]) -> int:
     """A heap may be given back in only some steps, so it is a mean. One step may have done one-off work."""
     return round(fmean(sorted(counts)[1:-1] or [min(counts)]))
+
+
+def faults_in_a_round(counts: Mapping[int, int], period: int | None) -> int | None:
+    """The mean over the latest round, unless that is a part of the first, in which the heap grows."""
+    numbers = sorted(number for number in counts if period and number >= period)
+    return (
+        round(fmean(counts[each] for each in numbers[-period:]))
+        if period and len(numbers) >= period
+        else None
+    )
 
 
 def in_rounds(times_ms: Mapping[int, float], first: int, period: int) -> list[float]:

@@ -16,7 +16,7 @@ import etreplay
 from etreplay.cli.main import main
 from etreplay.core.variation import MOST_STEPS, StepSize, repeats_after
 from etreplay.recorder import variation
-from etreplay.recorder.step_times import in_rounds, slow_period
+from etreplay.recorder.step_times import faults_in_a_round, in_rounds, slow_period
 from tests.record.scripts import TORCHRUN, run, script
 from tests.replaying import assert_whole, codes, host_pauses
 
@@ -226,3 +226,8 @@ def test_slow_steps_make_a_cycle_only_if_each_one_came(slow, period):
 
 def test_times_are_kept_in_whole_rounds():
     assert in_rounds(dict(zip(range(3, 10), itertools.count(3), strict=False)), 14, 3) == [5, 3, 4, 8, 6, 7]
+
+
+def test_page_faults_are_those_of_a_whole_round_after_the_first():
+    counts = {number: 9000 if number == 3 else 400 * (number % 4 == 3) for number in range(3, 10)}
+    assert [faults_in_a_round(counts, period) for period in (4, 8, None)] == [100, None, None]

@@ -33,7 +33,7 @@ _REPLAY = "A replay is its ops, timed one by one, and what was held, so its leng
 
 
 def timeline_chart(findings: JobFindings | None, replays: Mapping[str, Result], ranks: list[int]) -> Lanes:
-    """Of these ranks, the first of which is shown first."""
+    """The view of all ranks has the replays of only the first."""
     recorded = _recorded_lanes(findings.spans.rows()) if findings and findings.spans else {}
     late, found = findings.late_rank if findings else None, list[Lane]()
     for rank in sorted(ranks):
@@ -41,7 +41,7 @@ def timeline_chart(findings: JobFindings | None, replays: Mapping[str, Result], 
         sides |= {title: _op_lanes({title: each}, rank, "replay") for title, each in replays.items()}
         view, is_job = f"rank {rank_name(rank, late)}", len(ranks) > 1
         for title, own in ((title, own) for title, own in sides.items() if own):
-            overview = (ALL_RANKS,) * (is_job and title == "original")
+            overview = (ALL_RANKS,) * (is_job and (title == "original" or rank == ranks[0]))
             heading, *bands = _bands(f"{title}, {view}" if is_job else title, own)
             for lane in (heading, *own):
                 lane.views = (*overview, view)
