@@ -28,7 +28,10 @@ def both_ways(case: Case, folder: Path) -> list[Path]:
     """One recording twice, each in the `trace` of a folder: raw, and scrubbed."""
     raw, scrubbed = folder / "raw", folder / "scrubbed"
     raw.mkdir(parents=True)
-    with patch.multiple(recording_folder, scrub_trace=DEFAULT, scrub_profile=DEFAULT):  # Forks inherit it.
+    # Forks inherit the patches.
+    with patch.multiple(
+        recording_folder, scrub_trace=DEFAULT, scrub_profile=DEFAULT, compress_if_large=DEFAULT
+    ):
         record(case, raw)
     for path in shutil.copytree(raw / "trace", scrubbed / "trace").glob("*.recording.json"):
         sidecar = json.loads(path.read_text(), object_hook=with_numeric_keys)

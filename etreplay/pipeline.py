@@ -21,6 +21,7 @@ from etreplay.measure.settings import switches_for, with_recorded_settings
 from etreplay.measure.step import StepTimer, with_measurements
 from etreplay.measure.trial import find_working_program
 from etreplay.program.model import Program
+from etreplay.program.passes import MODES, run_passes
 from etreplay.results.model import Result
 from etreplay.runtime.failures import converting_oom_errors
 from etreplay.runtime.machine import configured
@@ -98,7 +99,8 @@ def host_work_alone(job: Job, rank: int | None, options: Options, own_gpu: int |
         converting_oom_errors(job.path),
     ):
         trial = find_working_program(graph, placement, options, partial(build_graph, trace, options))
-        return measure_host_work(trace, trial.graph, trial.program, trial.inputs, peers)
+        eager = run_passes(trial.program, MODES["eager"])
+        return measure_host_work(trace, trial.graph, eager, trial.inputs, peers)
 
 
 def _with_originals_breaks(program: Program, trace: Trace, graph: Graph, options: Options) -> Program:

@@ -30,9 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, default, meaning in (
         ("--warmup", Plan.warmup, "steps before anything is measured"),
         ("--iters", Plan.iters, "steps timed without a profiler"),
-        ("--profiled", Plan.profiled, "steps under Kineto alone"),
     ):
         add(flag, metavar="N", type=int, default=default, help=f"{meaning} (default: %(default)s)")
+    add(
+        "--profiled",
+        metavar="N",
+        type=int,
+        help=f"steps under Kineto alone (default: {Plan.profiled}, or fewer if they are long)",
+    )
     add(
         "--steps", metavar="N", type=int, help="trace N steps in a row (default: one, or more if they differ)"
     )
@@ -49,6 +54,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time the script as it is, but trace with torch.compile off, to try other modes on its ops",
     )
     add("--save-data", action="store_true", help="save data too: exact indices, integer and boolean tensors")
+    add(
+        "--max-gb",
+        metavar="GB",
+        type=float,
+        default=Plan.max_gb,
+        help="give up if a step's trace passes this size; the script runs on (default: %(default)g)",
+    )
     add("script", metavar="-- COMMAND...", nargs=argparse.REMAINDER, help="python train.py, or torchrun ...")
 
 
@@ -69,19 +81,18 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(
             "--calls-per-step counts an optimizer's calls, which --step-on ignores. Drop one of them."
         )
+    counts = args.warmup, args.iters, Plan.profiled if args.profiled is None else args.profiled
     plan = Plan(
-        args.warmup, args.iters, args.profiled, args.save_data, args.uncompiled, args.stop, args.steps
+        *counts, args.save_data, args.uncompiled, args.stop, args.steps, args.max_gb, args.profiled is None
     )
     session = Session(str(args.output), "", plan, args.calls_per_step, args.step_on)
 
     def announce(ranks: list[Status]) -> None:
-        lines = [
-            *_remarks(ranks, plan),
-            f"recorded. Replay it with: etreplay {shlex.quote(str(args.output))}",
-        ]
-        print("\n".join(f"etreplay: {printable(line)}" for line in lines), file=sys.stderr)
+        for remark in _remarks(ranks, plan):
+            _say(remark)
+        _say(f"recorded. Replay it with: etreplay {shlex.quote(str(args.output))}")
 
-    outcome = record_command(command, session, announce)
+    outcome = record_command(command, session, announce, _say)
     status = outcome.exit_status
     problem = _problem(outcome, session)
     if problem is not None:
@@ -95,6 +106,10 @@ def run(args: argparse.Namespace) -> int:
             file=sys.stderr,
         )
     return status if status >= 0 else 128 - status  # As a shell gives it.
+
+
+def _say(line: str) -> None:
+    print(f"etreplay: {printable(line)}", file=sys.stderr)
 
 
 def _remarks(ranks: list[Status], plan: Plan) -> Iterator[str]:

@@ -24,7 +24,13 @@ def collector_paused() -> Iterator[None]:
 @contextmanager
 def long_lived() -> Iterator[None]:
     """For making a great many objects that will stay, and hold no tensors. They go straight to the oldest
-    generation, or the next two collections would scan them after all."""
+    generation, or the next two collections would scan them after all.
+
+    Where the collector is paused already, the caller decides how long they live.
+    """
+    if not gc.isenabled():
+        yield
+        return
     gc.collect(1)  # Young garbage may hold tensors, and must not be promoted with them.
     with collector_paused():
         yield

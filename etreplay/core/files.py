@@ -19,8 +19,11 @@ from etreplay.core.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
+Text = bytes | mmap.mmap  # A file's content.
 Patch = tuple[tuple[int, int], bytes]  # A span of a file, and what takes its place.
 FINISHED_DRAFT = ".finished-rank"  # A rank's new recording waits in such a folder for the other ranks'.
+LARGE_BYTES = 10_000_000
+_QUICK_LEVEL = 3  # The slower levels of gzip save only a fifth more.
 DECOMPRESSION_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _COMPRESSED_SUFFIX = re.compile(r"(\.(gz|bz2|xz|zst|zstd|lz4|lzma|lz|z|7z|rar))+$", re.IGNORECASE)
@@ -121,6 +124,17 @@ def filling(folder: Path, replaced: Iterable[Path]) -> Iterator[Path]:
             shutil.rmtree(scratch, ignore_errors=True)
             if is_new and not any(folder.iterdir()):
                 folder.rmdir()
+
+
+def compress_if_large(path: Path) -> Path:
+    """Replace a large file by PATH.gz, and return whichever is there. Traces shrink about twenty times."""
+    if path.stat().st_size < LARGE_BYTES:
+        return path
+    packed = path.with_name(f"{path.name}.gz")
+    with path.open("rb") as plain, gzip.open(packed, "wb", _QUICK_LEVEL) as stream:
+        shutil.copyfileobj(plain, stream)
+    path.unlink()
+    return packed
 
 
 def is_scratch(path: Path) -> bool:

@@ -108,10 +108,15 @@ class Notice:
 
 def once_each(notices: Iterable[Notice]) -> list[Notice]:
     """Of those that differ only in their numbers, as the ranks of a job give them, the first."""
-    alike: dict[tuple[Code, str], list[Notice]] = defaultdict(list)
+    alike: dict[tuple[Code, str], list[str]] = defaultdict(list)
     for notice in dict.fromkeys(notices):
-        alike[notice.code, re.sub(r"\d[\d,.]*", "", notice.message)].append(notice)
+        alike[notice.code, re.sub(r"\d[\d,.]*", "", notice.message)].append(notice.message)
     return [
-        Notice(first.code, f"{first.message} ({len(rest):,} more like it.)") if rest else first
-        for first, *rest in alike.values()
+        Notice(code, f"{first} ({len(rest):,} more like it.)" if rest else first)
+        for (code, _), (first, *rest) in alike.items()
     ]
+
+
+def first_of_each(messages: Iterable[str]) -> list[str]:
+    """Likewise for plain texts."""
+    return [each.message for each in once_each(Notice("skipped", message) for message in messages)]

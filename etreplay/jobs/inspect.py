@@ -6,9 +6,8 @@ from dataclasses import fields, replace
 
 from etreplay.analysis.breakdown.original import skipped_shares
 from etreplay.core.errors import InputError
-from etreplay.core.notice import once_each
+from etreplay.core.notice import first_of_each, once_each
 from etreplay.core.options import Options
-from etreplay.core.progress import progress
 from etreplay.graph.build import build_graph, require_ops
 from etreplay.graph.collectives.agreement import agree
 from etreplay.graph.collectives.schedule import schedule_of
@@ -45,13 +44,14 @@ def inspect_job(
     schedules, profiles = {}, list[RankProfile]()
     network = None if options.network is None else NetworkTimes(options.network)
     calls: dict[tuple[int, int], tuple[int, float]] = {}
-    for rank in progress(job.ranks if options.rank is None else [options.rank], "Inspecting", unit="rank"):
+
+    def add(rank: int) -> None:
         trace = open_trace(job, rank, needs_shapes=False)
         graph = build_graph(trace, options)
         inspection.schema, inspection.world_size = trace.schema, max(inspection.world_size, trace.world_size)
         inspection.warnings += [*trace.warnings, *graph.warnings, *gap_notices(trace, graph)]
         inspection.ranks.append(_described(rank, trace, graph))
-        profiles += filter(None, [profile_of(trace, graph, options, rank)])
+        profiles.extend(filter(None, [profile_of(trace, graph, options, rank)]))
         inspection.shared, inspection.resized_to = not trace.knows.names, trace.resized and trace.resized.size
         if problem := why_not_replayable(trace):
             inspection.problems.append(problem)
@@ -62,7 +62,9 @@ def inspect_job(
             if network:
                 every_step = build_graph(trace, replace(options, step="all"))
                 inspection.warnings += network.notices(collective_rows(every_step, None))
-                calls |= _times_on(network, trace, every_step, rank)
+                calls.update(_times_on(network, trace, every_step, rank))
+
+    job.for_each_rank(add, "Inspecting", [] if options.rank is None else [options.rank])
     if len(schedules) > 1:
         try:
             inspection.warnings += agree(schedules, str(job.path)).warnings
@@ -70,7 +72,10 @@ def inspect_job(
             inspection.problems.append(str(problem))
     times = CollectiveTimes(options.network, calls) if options.network else None
     _add_timeline(inspection, explain(profiles, factors, str(job.path), times, with_spans))
-    inspection.warnings = once_each(inspection.warnings)
+    inspection.warnings, inspection.problems = (
+        once_each(inspection.warnings),
+        first_of_each(inspection.problems),
+    )
     return inspection
 
 

@@ -4,9 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from etreplay.analysis.diff.recorded import Recorded
-from etreplay.core.collector import collector_paused
 from etreplay.core.notice import once_each
-from etreplay.core.progress import progress
 from etreplay.timeline.activity import Account
 from etreplay.timeline.explain import accounts_of, required
 from etreplay.timeline.model import RankProfile
@@ -19,14 +17,14 @@ def job_accounts(
     job: Job, ranks: Sequence[int] | None = None, on_read: Callable[[Trace], None] = lambda trace: None
 ) -> list[Account]:
     """One for each rank that has a profile."""
-    profiles: list[RankProfile] = []
-    for rank in progress(ranks or job.ranks, "Reading", unit="rank"):
+
+    def read(rank: int) -> RankProfile | None:
         on_read(trace := job.read(rank))
-        profiles += filter(None, [rank_profile(trace, rank)])
-    return accounts_of(profiles)
+        return rank_profile(trace, rank)
+
+    return accounts_of(list(filter(None, job.for_each_rank(read, "Reading", ranks or ()))))
 
 
-@collector_paused()
 def recorded_side(job: Job) -> Recorded:
     """Raises InputError if it has no timeline."""
     side = Recorded(job.name, warnings=list(job.warnings))

@@ -1,11 +1,13 @@
 """The parts of a result that need no timing."""
 
 from dataclasses import replace
+from functools import lru_cache
 from itertools import groupby
 from typing import cast
 
 import torch
 
+from etreplay.core.collector import long_lived
 from etreplay.core.notice import Notice
 from etreplay.core.options import Options
 from etreplay.core.recorded import CallSite, Group, with_ancestors
@@ -47,6 +49,7 @@ from etreplay.trace.model import Node, Trace
 from etreplay.trace.steps import outermost_ops
 
 
+@long_lived()
 def describe(trace: Trace, trial: Trial, options: Options, peers: Peers) -> Result:
     graph, program, target = trial.graph, trial.program, trial.program.placement.target
     settings = options.settings() | {
@@ -241,12 +244,18 @@ def _collective_row(op: Op, rank: int, members: tuple[int, ...]) -> CollectiveRo
     if kind in ("gather", "scatter") and not (inputs and outputs):
         size *= len(members)
     dtype = next((value.dtype for value in inputs + outputs), None)
-    row = CollectiveRow(rank, op.id, kind, list(members), size, dtype=dtype)
+    row = CollectiveRow(rank, op.id, kind, _listed(members), size, dtype=dtype)
     if kind == "all_to_all" and rank in members:
         row.sent_bytes = size - _own_share(op, members.index(rank), len(members))
     if timing := op.timing:
         row.original_us = sum(kernel.duration_us for kernel in timing.kernels) or None
     return row
+
+
+@lru_cache(maxsize=64)
+def _listed(members: tuple[int, ...]) -> list[int]:
+    """The rows of a group share one list, or a job's would grow with the square of its ranks."""
+    return list(members)
 
 
 def _own_share(op: Op, position: int, members: int) -> int:

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 
+from etreplay.core.collector import long_lived
 from etreplay.core.options import Options
 from etreplay.graph.allocations import is_what_was_timed
 from etreplay.graph.model import Graph
@@ -46,6 +47,7 @@ def original(trace: Trace, graph: Graph) -> Original:
     return found
 
 
+@long_lived()
 def profile_of(trace: Trace, graph: Graph, options: Options, rank: int | None = None) -> RankProfile | None:
     """With the step that the graph stands for, if it is all of one of the profile's."""
     if not (profile := rank_profile(trace, rank)):
@@ -73,6 +75,7 @@ def set_period(found: Original, chosen: ChosenStep | None) -> None:
         found.step_ms = found.step_ms if found.source == "unprofiled" else chosen.period_ms
 
 
+@long_lived()
 def add_timeline(result: Result, profiles: Sequence[RankProfile | None]) -> Result:
     """`result` is that of all these ranks."""
     result.timeline, chosen, warnings = explain([each for each in profiles if each])

@@ -144,7 +144,7 @@ class StepTimer:
         self.held = plan_holds(trace, graph, self.runner.lowered, options, self._network())
         with _naming_the_op(self.runner):
             work = self._host_work or measure_host_work(
-                trace, graph, self.runner.lowered, self.runner.inputs, self.peers
+                trace, graph, self.runner.eager, self.runner.inputs, self.peers
             )
             whole = WholeStepTimer(trace, graph, self.runner, self.peers, self.loop, work, self.held.holds)
             if options.warmup:

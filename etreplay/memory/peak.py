@@ -10,7 +10,6 @@ import torch
 from etreplay.core.errors import DoesNotFitError
 from etreplay.core.host import free_main_memory
 from etreplay.memory.plan import hold_memory, plan_memory, unused_bytes
-from etreplay.program.codegen import generate
 from etreplay.program.instructions import OpInfo
 from etreplay.program.model import Program
 from etreplay.program.placement import CPU
@@ -49,7 +48,7 @@ def peak_beyond_inputs(program: Program, inputs: Sequence[Any]) -> int:
         needed = plan_memory(holding, ()).peak[target]
         if needed > _HEADROOM * free_memory(target):  # A smaller device can still run the step itself.
             holding, not_held = program, needed - plan_memory(program, ()).peak[target]
-    return not_held + peak_allocation(partial(generate(holding).function, inputs), target)
+    return not_held + peak_allocation(partial(holding.code.function, inputs), target)
 
 
 class PeakByOp:

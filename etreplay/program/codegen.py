@@ -1,4 +1,4 @@
-"""The one code generator. What it writes is what runs, what `print` shows and what `export` saves.
+"""The one code generator. What it writes is what runs, and with comments what `print` and `export` give.
 
 Text from a trace gets into the source only as a string literal, or as a comment of harmless characters.
 Names come from torch's registry and from Python functions, never from the trace.
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
 from traceback import walk_tb
-from types import MethodType, TracebackType
+from types import FunctionType, MethodType, TracebackType
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ _RESERVED = {"torch", "step", "inputs", "device", "network", "_", *dir(builtins)
 _METHOD = "torch.Tensor."
 _SLICE = torch.ops.aten.slice.Tensor
 _INSTRUCTIONS = "__instructions__"  # A global of generated code, with the instruction of each line.
+_CLOCK = "clock"
 _file_numbers = count(1)
 
 Line = tuple[str, Instruction | None]  # With the instruction that it belongs to.
@@ -46,6 +47,10 @@ class Code:
     filename: str
     instructions: Sequence[Instruction | None]  # For each line.
 
+    def calling(self, after_each: Callable[[], Any]) -> Callable[[Sequence[Any]], list[Any]]:
+        """The function with another `after_each` than it was generated with."""
+        return FunctionType(self.function.__code__, self.function.__globals__ | {_CLOCK: after_each})
+
 
 def failed_instruction(traceback: TracebackType | None) -> Instruction | None:
     """The one that an exception came from, in the outermost generated function that it passed through."""
@@ -58,7 +63,7 @@ def failed_instruction(traceback: TracebackType | None) -> Instruction | None:
 @long_lived()
 def generate(block: Block, after_each: Callable[[], Any] | None = None) -> Code:
     """Compile the block to a function. `after_each` is called at its start and after each instruction."""
-    writer = Writer()
+    writer = Writer(with_comments=False)
     lines = writer.function(block, after_each)
     texts, filename = [f"{text}\n" for text, _ in lines], f"<etreplay {block.name} #{next(_file_numbers)}>"
     # torch's C++ imports modules through the builtins of the calling frame.
@@ -86,14 +91,17 @@ def comment(text: str) -> str:
 class Writer:
     """Turns instructions into lines. Objects that have no literal get a name, and are kept in `constants`."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_comments: bool = True) -> None:
+        self._with_comments = with_comments
         self.constants: dict[str, Any] = {}
         self._names: dict[Any, str] = {}
         self._callees: dict[Callable[..., Any], str] = {}
 
     def function(self, block: Block, after_each: Callable[[], Any] | None = None) -> list[Line]:
-        clock = f"{self._constant(after_each, 'clock')}()" if after_each else None
-        inputs = [f"    {var.name},  {comment(_layout(var))}" for var in block.inputs]
+        clock = f"{self._constant(after_each, _CLOCK)}()" if after_each else None
+        inputs = [
+            f"    {var.name},  {comment(_layout(var)) if self._with_comments else ''}" for var in block.inputs
+        ]
         opening = ["[", *inputs, "] = inputs"] if inputs else []
         lines: list[Line] = [(f"def {block.name}(inputs):", None)]
         lines += [(f"    {text}", None) for text in (*opening, clock) if text]
@@ -112,7 +120,7 @@ class Writer:
             call = f"{target} = {call}"
             if len(instruction.results) != 1 or type(instruction.results[0]) is list:
                 freed += ["_"] if re.search(r"\b_\b", target) else []
-        if note := _note(instruction, defined):
+        if self._with_comments and (note := _note(instruction, defined)):
             call = f"{call}  # {note}"
         return [call, f"del {', '.join(freed)}"] if freed else [call]
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from bisect import bisect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, cast
 
 from etreplay.core.errors import require
 from etreplay.core.notice import Notice
 from etreplay.core.recorded import Allocation
-from etreplay.program.codegen import listing
+from etreplay.program.codegen import Code, generate, listing
 from etreplay.program.holds import Holds
 from etreplay.program.instructions import CALL, ISSUE, Block, Instruction, OpInfo, Storage
 from etreplay.program.placement import Placement
@@ -44,6 +45,16 @@ class Program(Block):
     holds: Holds = field(default_factory=Holds)  # Only a whole step has any.
     plan: Plan = field(default_factory=lambda: Plan())  # What the passes have done so far.
     warnings: Sequence[Notice] = ()
+
+    @cached_property
+    def code(self) -> Code:
+        """Compiling a long step takes seconds, and several measurements run the same one."""
+        return generate(self)
+
+    @cached_property
+    def clocked_code(self) -> Code:
+        """For `Code.calling`."""
+        return generate(self, after_each=lambda: None)
 
     @property
     def input_storages(self) -> list[Storage]:

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from etreplay.core import trust
@@ -13,6 +14,7 @@ from etreplay.core.errors import InputError
 from etreplay.core.files import (
     FINISHED_DRAFT,
     check_outputs,
+    compress_if_large,
     copy_permissions,
     mapped,
     uncompressed_name,
@@ -26,6 +28,8 @@ from etreplay.trace.recording.notes import Sidecar
 
 _RECORDED = re.compile(r"rank(\d+)\.(?:(?:et|kineto|recording)\.json|et_resources)")
 _DRAFT = re.compile(r"\.(?:draft|finished)-rank(\d+)(?:-\d+)?")
+_DOING = "doing"
+_ROOM_NEEDED = 2  # Times the raw trace, for its profile and for the copies that are made of them.
 
 
 def prepare(folder: Path, rank: int | None = None) -> None:
@@ -50,6 +54,15 @@ def discard_draft(folder: Path, rank: int, finished_too: bool) -> None:
     """Delete what a rank that was killed has left."""
     for draft in (*folder.glob(f".draft-rank{rank}-*"), *[_finished_folder(folder, rank)] * finished_too):
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def draft_progress(folder: Path) -> str | None:
+    """What the first of the ranks that are still at work is doing, and how much all have written."""
+    with suppress(OSError):  # The files come and go.
+        for doing in sorted(folder.glob(f".draft-rank*/{_DOING}")):
+            size = sum(path.stat().st_size for path in folder.glob(".draft-rank*/*"))
+            return f"{doing.read_text()}, with {size / 1e6:,.0f} MB drafted"
+    return None
 
 
 class Draft:
@@ -82,6 +95,24 @@ class Draft:
             cause = error.strerror or error
             raise InputError(f"cannot record into {self.folder}: {cause}. Choose another folder.") from error
 
+    def announce(self, doing: str) -> None:
+        """For `etreplay record` to show, if it takes long."""
+        (self._scratch / _DOING).write_text(doing)
+
+    def check_room(self, most_bytes: float) -> None:
+        """Raises if the trace that is being written is too large."""
+        size, free = self.raw_trace.stat().st_size, shutil.disk_usage(self._scratch).free
+        if size > most_bytes:
+            cause = f"passed the limit of {most_bytes / 1e9:g} GB. Raise --max-gb"
+        elif free < _ROOM_NEEDED * size:
+            cause = f"would fill the disk, which has {free / 1e6:,.0f} MB left. Choose another folder"
+        else:
+            return
+        raise InputError(
+            f"cannot record into {self.folder}: the step's trace {cause}, or record a shorter step, such as "
+            "a generate() of fewer tokens."
+        )
+
     def keep_trace(self, sources: dict[int, Source]) -> None:
         """Make the latest trace the one to publish, whatever becomes of a later one."""
         self.trace.replace(self._kept_trace)
@@ -96,6 +127,7 @@ class Draft:
         awaited = self._ranks_to_await()
         if awaited and not sidecar.complete:
             return
+        self.announce("writing the recording")
         self._collect(sidecar, with_profile).rename(_finished_folder(self.folder, self.rank))
         if not sidecar.short and all(_finished_folder(self.folder, rank).exists() for rank in awaited):
             for rank in awaited | {self.rank}:
@@ -125,8 +157,8 @@ class Draft:
             self._resources.replace(f"{stem}.et_resources")
         if with_profile:
             scrub_profile(self.kineto, keeps_data=not sidecar.scrubbed)
-            self.kineto.replace(f"{stem}.kineto.json")
-        self._kept_trace.replace(f"{stem}.et.json")
+            compress_if_large(self.kineto.replace(f"{stem}.kineto.json"))
+        compress_if_large(self._kept_trace.replace(f"{stem}.et.json"))
         return stem.parent
 
     def _sign(self, sidecar: Sidecar, sources: dict[str, bytes]) -> None:
@@ -156,7 +188,8 @@ def publish(folder: Path, rank: int, world_size: int) -> None:
     # comes last, so that whoever finds it finds the rest.
     new = sorted(claimed.iterdir(), key=_order)
     for path in new:
-        copy_permissions(folder / path.name, path)
+        for old in folder.glob(f"{uncompressed_name(path.name)}*"):
+            copy_permissions(old, path)
     for path in sorted(folder.iterdir(), key=_order, reverse=True):
         owner = _rank_of(path)
         is_superseded = owner is not None and (owner == rank or owner >= world_size)
@@ -174,8 +207,13 @@ def amend(folder: Path, sidecar: Sidecar, profile: Path | None = None) -> bool:
         return False
     if profile:
         scrub_profile(profile, keeps_data=not sidecar.scrubbed)
-        copy_permissions(old := folder / f"rank{sidecar.rank}.kineto.json", profile)
-        profile.replace(old)
+        name = f"rank{sidecar.rank}.kineto.json"
+        new = compress_if_large(profile.replace(profile.with_name(name)))
+        for old in (folder / name, folder / f"{name}.gz"):
+            copy_permissions(old, new)
+            if old.name != new.name:
+                old.unlink(missing_ok=True)
+        new.replace(folder / new.name)
     write_output(path, _sidecar_text(sidecar))
     return True
 

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -11,11 +12,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from etreplay.core.errors import InputError
-from etreplay.recorder.folder import discard_draft, prepare, publish
+from etreplay.recorder.folder import discard_draft, draft_progress, prepare, publish
 from etreplay.recorder.plan import VARIABLE, Session, Status
 
 _BOOTSTRAP = Path(__file__).with_name("bootstrap")
 _POLL_SECONDS = 1.0
+_PROGRESS_SECONDS = 10.0
 _GRACE_SECONDS = 30.0
 
 
@@ -28,7 +30,10 @@ class Outcome(NamedTuple):
 
 
 def record_command(
-    command: list[str], asked: Session, on_recorded: Callable[[list[Status]], None]
+    command: list[str],
+    asked: Session,
+    on_recorded: Callable[[list[Status]], None],
+    on_progress: Callable[[str], None],
 ) -> Outcome:
     """Run `command` to its end, calling `on_recorded` as soon as every rank has written its files."""
     folder = Path(asked.folder)
@@ -37,7 +42,7 @@ def record_command(
         session = replace(asked, folder=str(folder.absolute()), status_folder=status_folder)
         process, announcer = _start(command, session), _Announcer(on_recorded)
         with _signals_passed_to(process):
-            code = _watch(process, session, announcer)
+            code = _watch(process, session, announcer, on_progress)
         ranks = session.statuses()
         events = [session.has_happened(each) for each in ("optimizer-made", "name-found", "name-unfit")]
     if _is_short(ranks) and code != 0:
@@ -64,11 +69,26 @@ class _Announcer:
             self._on_recorded(ranks)
 
 
-def _watch(process: subprocess.Popen[bytes], session: Session, announcer: _Announcer) -> int:
+def _watch(
+    process: subprocess.Popen[bytes],
+    session: Session,
+    announcer: _Announcer,
+    on_progress: Callable[[str], None],
+) -> int:
+    quiet_since, shown, has_stopped = time.monotonic(), None, False
     while True:
         with suppress(subprocess.TimeoutExpired):
             process.wait(_POLL_SECONDS)
-        ranks = session.statuses()
+        ranks, doing = session.statuses(), draft_progress(Path(session.folder))
+        if doing is None:
+            quiet_since = time.monotonic()
+        elif doing != shown and time.monotonic() - quiet_since > _PROGRESS_SECONDS:
+            on_progress(shown := doing)
+            quiet_since = time.monotonic()
+        problem = next((each.problem for each in ranks if each.problem), None)
+        if problem and not has_stopped and process.returncode is None:
+            has_stopped = True
+            on_progress(f"the recording has stopped, and the script runs on: {problem}")
         if ranks and all(each.saved and each.saved.is_final for each in ranks) and not _is_short(ranks):
             announcer.announce(ranks)
         if process.returncode is not None:

@@ -42,7 +42,7 @@ class MeasuredSteps:
 
     @cached_property
     def tracer(self) -> Tracer:
-        return Tracer(self.draft, self.plan.save_data)
+        return Tracer(self.draft, self.plan.save_data, self.plan.max_gb * 1e9)
 
     @property
     def is_uncompiled(self) -> bool:
@@ -71,6 +71,7 @@ class MeasuredSteps:
 
     def profile(self, count: int, around: Callable[[], Step] = nullcontext) -> Iterator[Step]:
         self.profiled = 0
+        self.draft.announce(f"profiling from step {self.number}")
         with profiling(self.draft.kineto):
             self.is_profiling = True
             yield from self.repeat(count, partial(self._under_kineto, around))

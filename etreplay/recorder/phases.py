@@ -11,7 +11,7 @@ import torch
 from etreplay.core.errors import InputError
 from etreplay.core.gpu_state import GpuState
 from etreplay.core.recorded import rounded_up
-from etreplay.core.variation import MOST_SECONDS, MOST_STEPS, Variation, repeats_after
+from etreplay.core.variation import MOST_CALLS, MOST_SECONDS, MOST_STEPS, Variation, repeats_after
 from etreplay.core.yardstick import Settling
 from etreplay.recorder.folder import amend
 from etreplay.recorder.measured_steps import MeasuredSteps, Step
@@ -50,7 +50,10 @@ class Phases(MeasuredSteps):
         with self.cleanup:
             yield from self._warm_up()
             self._findings.join()
+            self._findings.post([self.tracer.calls, bool(gpus_in_use())])
             yield from self.repeat(timed, self._counted)
+            if plan.may_profile_fewer and not self.program_ended:
+                profiled = max(min(profiled, _affordable(self._findings.collect())), count)
             self._gpu_state = None if self.program_ended else self.times.gpu_state()
             while not self.program_ended and self.profiled < profiled:
                 yield from self.profile(profiled)
@@ -58,10 +61,13 @@ class Phases(MeasuredSteps):
                     self.tracer.learn_from(self.draft.kineto)
                 yield from self.rest()
             if looks := not (self.program_ended or plan.steps):
-                self._findings.post(own := Signs.of(self.tracer.sizes, early_ms := self.times.all_ms()))
+                self._findings.post(Signs.of(self.tracer.sizes, early_ms := self.times.all_ms()))
             while not self.program_ended and self.tracer.is_early:
                 yield from self.trace(count)
-            times = self._save(Variation() if looks and own.differ else None)
+            # A lone profiled step has only the traced one to be held against.
+            times = self._save(
+                Variation() if looks and Signs.of(self.tracer.sizes, early_ms).differ else None
+            )
         if self.saved and looks and not self.program_ended:
             yield from self._cover_variation(Signs.of_job(self._findings.collect()), early_ms, times)
         if self.saved and self.saved.traced == 1:
@@ -244,6 +250,15 @@ class Phases(MeasuredSteps):
                 sidecar.recording.settled = settling.result()
                 with suppress(InputError):  # The recording is whole without it.
                     amend(self.folder, sidecar)
+
+
+def _affordable(ranks: list[tuple[int, bool]]) -> int:
+    """How many steps to profile, from each rank's calls in a step and whether it uses a GPU.
+
+    The profiler takes 3 kB for a call. On a GPU it takes two steps to show how far the host runs ahead.
+    """
+    calls, on_gpu = zip(*ranks or [(0, False)], strict=True)
+    return max(MOST_CALLS // max(*calls, 1), 1 + any(on_gpu))
 
 
 def _drain() -> None:

@@ -26,8 +26,12 @@ class Plan:
     uncompiled: bool = False
     stops: bool = False  # The script is to end as soon as the recording is over.
     steps: int | None = None  # So many are traced. By default one, or more if they differ.
+    max_gb: float = 2.0  # Of the raw trace. The profiler beside it takes three times that in memory.
+    may_profile_fewer: bool = False
 
     def __post_init__(self) -> None:
+        if not (isinstance(self.max_gb, int | float) and self.max_gb > 0):
+            raise InputError(f"max_gb is {self.max_gb!r}, but must be a number above 0.")
         for name, least in (("warmup", 0), ("iters", 1), ("profiled", 1), ("steps", 1)):
             value = getattr(self, name)
             if value is None and name == "steps":

@@ -24,6 +24,7 @@ def record(
     save_data: bool = False,
     uncompiled: bool = False,
     steps: int | None = None,
+    max_gb: float = Plan.max_gb,
 ) -> Recorder:
     """Record the steps of a `with` block into `folder`, replacing any recording there.
 
@@ -36,8 +37,11 @@ def record(
     If the steps differ, more are traced. `steps` sets how many.
     `save_data` also keeps the contents of the traced step's integer and boolean tensors.
     `uncompiled` turns torch.compile off after the timed steps, so that the trace has every op.
+    A step whose trace passes `max_gb`, or would fill the disk, raises InputError once it has ended.
     """
-    return Recorder(Path(folder), Plan(warmup, iters, profiled, save_data, uncompiled, steps=steps))
+    return Recorder(
+        Path(folder), Plan(warmup, iters, profiled, save_data, uncompiled, steps=steps, max_gb=max_gb)
+    )
 
 
 class Recorder:

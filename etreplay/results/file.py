@@ -4,6 +4,7 @@ import io
 import json
 import math
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,12 @@ _OTHER_KINDS = {
     "problems": "an inspection",
 }
 _INDENTED_ROWS = 5_000
+_LISTED_RANKS = 64
+
+
+@dataclass
+class _Groups:
+    groups: list[list[int]]
 
 
 @dataclass
@@ -53,7 +60,10 @@ def from_dict(data: Any, cls: type[Result] = Result, *, source: str = "the resul
     try:
         with collector_paused():
             content = {key: value for key, value in data.items() if key != "format"}
+            groups = _take_groups(content)
             result = decode(_OperatorBenchmark if _is_benchmark(data) else Result, content, cls)
+        for position, members in groups.items():
+            result.collectives[position].group = members
         _check_values(result)
         _migrate(result, data)
     except ShapeError as error:
@@ -65,7 +75,39 @@ def from_dict(data: Any, cls: type[Result] = Result, *, source: str = "the resul
 
 
 def save_result(result: Result, path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
-    write_output(path, to_json(to_dict(result), indent=len(result.ops) <= _INDENTED_ROWS), inputs)
+    write_output(path, to_json(_with_groups_once(result), indent=len(result.ops) <= _INDENTED_ROWS), inputs)
+
+
+def _with_groups_once(result: Result) -> dict[str, Any]:
+    """If each row listed a large group's members, a file would grow with the square of the ranks."""
+    listed = copy(result)
+    listed.collectives = []
+    data, positions = to_dict(listed), dict[tuple[int, ...], int]()
+    for row in map(copy, result.collectives):
+        members, row.group = row.group, []
+        data["collectives"].append(saved := encode(row) | {"group": members})
+        if len(members) > _LISTED_RANKS:
+            saved["group_at"] = positions.setdefault(tuple(saved.pop("group")), len(positions))
+    return data | {"groups": list(positions)} if positions else data
+
+
+def _take_groups(content: dict[str, Any]) -> dict[int, list[int]]:
+    """The large groups' members, by the position of the row. `content` is left with empty lists there."""
+    if "groups" not in content:
+        return {}
+    groups = decode(_Groups, {"groups": content.pop("groups")}).groups
+    rows, found = content.get("collectives"), {}
+    for position, row in enumerate(rows if type(rows) is list else ()):
+        if type(row) is dict and "group_at" in row:
+            if row["group_at"] not in range(len(groups)):
+                raise ShapeError("must be a position in groups", f"collectives[{position}].group_at")
+            found[position] = groups[int(row["group_at"])]
+    if rows and found:
+        content["collectives"] = [
+            {key: row[key] for key in row.keys() - {"group_at"}} | {"group": []} if at in found else row
+            for at, row in enumerate(rows)
+        ]
+    return found
 
 
 def load_result(path: StrPath, cls: type[Result] = Result) -> Result:

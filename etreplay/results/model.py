@@ -356,7 +356,8 @@ class CollectiveRow:
     rank: int
     node: int
     kind: str
-    group: list[int]  # Its members, as global ranks.
+    # Its members, as global ranks. For over 64, a file has `group_at` instead: a position in its `groups`.
+    group: list[int]
     bytes: int  # As nccl-tests counts them, and likewise the algorithm and bus bandwidths.
     replay_us: float | None = None  # The call by itself, with no compute beside it and no late rank.
     algbw_gbps: float | None = None

@@ -7,6 +7,7 @@ from math import inf, isfinite
 
 import torch
 
+from etreplay.core.collector import collector_paused
 from etreplay.core.progress import progress
 from etreplay.program import library
 from etreplay.program.inputs import InputPlan, overwritten_first
@@ -16,10 +17,12 @@ from etreplay.program.model import Program
 
 aten = torch.ops.aten
 
+_SMALL_BYTES = 4096
 _MOST_GROWTH = 100.0  # Beyond the first step's values. A sum over the steps of a run stays below that.
 
 
 class Inputs:
+    @collector_paused()
     def __init__(self, program: Program, seed: int, filled: bool = True) -> None:
         """Pass `filled=False` for fake tensors."""
         self._program, self._seed = program, seed
@@ -37,10 +40,18 @@ class Inputs:
         unseen = overwritten_first(program.instructions) if needed else set()
         self._kept_valid = [storage for storage in needed if storage not in unseen]
         self._copies: dict[Storage, torch.Tensor] = {}
+        # Thousands of small tensors are copied back far sooner than they are filled one by one.
+        small = {each: own for own, each in self._plan.refills.items() if own.nbytes <= _SMALL_BYTES}
+        small = {each: own for each, own in small.items() if each.function is library.tile}
+        self._small = list(map(self._flat, small.values()))
+        self._small_contents = [flat.clone() for flat in self._small]
+        self._restoring = [each for each in self._plan.restore if each not in small]
 
     def restore(self) -> None:
         """Undo the last step, so that the next does the same work. It may wait for the GPU."""
-        self._run(self._plan.restore)
+        if self._small:
+            aten._foreach_copy_(self._small, self._small_contents)
+        self._run(self._restoring)
         for storage in self._kept_valid if self._program.on_gpu else ():
             if storage not in self._copies and self._plan.refills[storage].function is not library.tile:
                 self._copies[storage] = self._flat(storage).clone()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 
@@ -73,10 +74,15 @@ class Runner:
         self.warnings: list[Notice] = []
         self.program = self._prepare()  # What runs: `lowered` after the mode's passes.
         self.plan = self.program.plan
-        self._code = generate(self.program)
+        self._code = self.program.code
 
     def _prepare(self) -> Program:
         return run_passes(self.lowered, MODES["eager"])
+
+    @cached_property
+    def eager(self) -> Program:
+        """The same calls as the original made, whatever the mode."""
+        return self.program if self._options.mode == "eager" else run_passes(self.lowered, MODES["eager"])
 
     def with_holds(self, holds: Holds) -> Program:
         """Like `program`, for the whole step."""

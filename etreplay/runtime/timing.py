@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from etreplay.core.collector import collector_paused
-from etreplay.program.codegen import generate
 from etreplay.program.holds import Pace
 from etreplay.program.instructions import CALL, WAIT, Instruction
 from etreplay.program.interpreter import Interpreter
@@ -123,12 +122,12 @@ def host_times(program: Program, inputs: Inputs, steps: int) -> dict[int, tuple[
     stamps: list[int] = []
     # A C-level callable: a Python function between calls would cost more than a tiny op.
     clock = map(stamps.append, iter(time.perf_counter_ns, None)).__next__
-    code, rounds = generate(program, after_each=clock), []
+    step, rounds = program.clocked_code.calling(clock), []
     for _ in range(steps):
         inputs.restore()
         synchronize(program.placement.devices)
         stamps.clear()
-        code.function(inputs.tensors)
+        step(inputs.tensors)
         rounds.append(stamps.copy())
     times: dict[int, tuple[float, float]] = {}
     now_us = 0.0

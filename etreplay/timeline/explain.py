@@ -5,7 +5,7 @@ from itertools import chain
 from statistics import median
 from typing import NamedTuple
 
-from etreplay.core.collector import collector_paused
+from etreplay.core.collector import long_lived
 from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
 from etreplay.core.text import printable
@@ -34,6 +34,7 @@ class Explained(NamedTuple):
     warnings: list[Notice]
 
 
+@long_lived()
 def accounts_of(profiles: Sequence[RankProfile]) -> list[Account]:
     if not profiles:
         return []
@@ -41,7 +42,7 @@ def accounts_of(profiles: Sequence[RankProfile]) -> list[Account]:
     return [Account(timeline, rank) for rank in timeline.ranks.values()]
 
 
-@collector_paused()
+@long_lived()
 def explain(
     profiles: Sequence[RankProfile],
     factors: Mapping[str, float] | None = None,

@@ -2,15 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
+from etreplay.core.collector import collector_paused, long_lived
 from etreplay.core.errors import InputError
 from etreplay.core.files import FINISHED_DRAFT, StrPath, uncompressed_name, why_unusable
 from etreplay.core.notice import Notice
+from etreplay.core.progress import progress
 from etreplay.core.text import printable
 from etreplay.trace.et.resources import Resources, resource_folders
 from etreplay.trace.find.chakra_groups import ChakraGroups
@@ -38,6 +41,8 @@ from etreplay.trace.read import RankFiles, read_nodes, read_trace, stands_for_pr
 from etreplay.trace.recording.authorship import RESULT
 from etreplay.trace.recording.sidecar import is_recorded_with, read_sidecar, timed_mode
 from etreplay.trace.steps import labelled_steps
+
+Found = TypeVar("Found")
 
 _SUFFIXES = re.compile(r"(\.(et|json|tar|tgz|zip|kineto|pt\.trace))+$")
 _HOW_TO_RECORD = (
@@ -87,6 +92,17 @@ class Job:
             self._latest = None
             self._latest = rank, self._read(rank)
         return self._latest[1]
+
+    def for_each_rank(
+        self, work: Callable[[int], Found], label: str, ranks: Sequence[int] = ()
+    ) -> list[Found]:
+        """A rank's objects refer to each other, so only the collector frees them. It looks once for each."""
+        ranks, found = ranks or self.ranks, []
+        for rank in progress(ranks, label, unit="rank"):
+            with collector_paused() if len(ranks) > 1 else long_lived():
+                found.append(work(rank))
+                self._latest = None if len(ranks) > 1 else self._latest
+        return found
 
     def _read(self, rank: int) -> Trace:
         if rank not in self.files:

@@ -20,6 +20,12 @@ TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", t
 def derived_schema():
     definitions = {}
     top = _object(Result, definitions)
+    # A file lists a large group's members only once.
+    row = definitions["CollectiveRow"]
+    row["required"].remove("group")
+    row["properties"]["group_at"] = {"type": "integer"}
+    row["oneOf"] = [{"required": ["group"]}, {"required": ["group_at"]}]
+    top["properties"]["groups"] = _schema(list[list[int]], definitions)
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "etreplay result, format 1",

@@ -10,7 +10,6 @@ from etreplay.analysis.merge import merge_ranks
 from etreplay.core.collectives import Agreement
 from etreplay.core.errors import InputError
 from etreplay.core.options import Options
-from etreplay.core.progress import progress
 from etreplay.core.text import name_ranks
 from etreplay.graph.build import build_graph, require_ops
 from etreplay.graph.collectives.agreement import agree
@@ -35,15 +34,19 @@ def check_ranks(job: Job, options: Options) -> Agreement:
     """Raises InputError if a rank is missing, or if the ranks would hang."""
     plugins.load_modules(options.imports)
     require_ranks(job, max(job.ranks) + 1)
-    schedules, has_ops = {}, False
-    for rank in progress(job.ranks, "Checking ranks", unit="rank"):
+    schedules, empty = {}, []
+
+    def add(rank: int) -> None:
         graph = build_graph(open_trace(job, rank), options)
         require_ranks(job, graph.world_size)
         if not options.dry_run and not rank:
             require_gpus(job, place(graph, options), options, len(job.ranks))
-        schedules[rank], has_ops = schedule_of(graph), has_ops or bool(graph.ops)
-    if not has_ops:
-        require_ops(graph)
+        schedules[rank] = schedule_of(graph)
+        empty.extend([] if graph.ops else [graph])
+
+    job.for_each_rank(add, "Checking ranks")
+    if len(empty) == len(job.ranks):
+        require_ops(empty[-1])
     return agree(schedules, str(job.path))
 
 
@@ -92,9 +95,12 @@ class _InTurn(Peers):
 
 def dry_run(job: Job, options: Options) -> Result:
     agreement, peers = check_ranks(job, options), _InTurn()
-    for rank in progress(job.ranks, "Checking ops", unit="rank"):
+
+    def add(rank: int) -> None:
         peers.groups = agreement.groups_of(rank)
         replay(job, rank, options, peers)
+
+    job.for_each_rank(add, "Checking ops")
     result = merge_job(peers.finished)
     result.warnings += agreement.warnings
     return result

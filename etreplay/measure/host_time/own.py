@@ -1,7 +1,7 @@
 """Profiling the replay as the original was profiled, to see what its own gaps hold."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from statistics import median
 from typing import NamedTuple
@@ -11,17 +11,18 @@ from torch.profiler import record_function
 
 from etreplay.core.yardstick import yardstick_us
 from etreplay.measure.host_time.gaps import Gap, HostWaits, measure_gaps
-from etreplay.program.codegen import generate
 from etreplay.program.instructions import CALL, ISSUE, WAIT, Instruction
 from etreplay.program.model import Program
 from etreplay.runtime.profiling import Call, calls_of, profiling
 from etreplay.runtime.timing import synchronize
 from etreplay.torch_private.recording import mark, set_observed
 from etreplay.trace.kineto.events import events_of
+from etreplay.trace.kineto.threads import KinetoProfile
 
 _STEP, _MARK = "etreplay#step", "etreplay#mark"
 _COST_SAMPLES = 8  # Before the steps that count, and again after them.
 _CHAIN_LENGTH = 40
+_LONG_STEP = 20_000  # Instructions.
 
 
 class Costs(NamedTuple):
@@ -43,26 +44,35 @@ def own_gaps(
     `prepare` comes before each step, and `run` calls a generated function on the inputs.
     """
     # Marks would widen the gaps, so only a first step has them. It tells which calls each instruction makes.
-    marked, plain = generate(program, after_each=partial(mark, _MARK)), generate(program)
-    costs = []
-    with profiling(program.on_gpu, with_shapes) as profiler:
-        # The plain steps follow each other, as the original's did. Other code would leave the caches cold.
-        for codes in ([marked], [plain] * steps):
-            for code in codes:
-                prepare()
-                with record_function(_STEP):
-                    run(code.function)
-                synchronize(program.placement.devices)
-            costs += [sample_costs() for _ in range(_COST_SAMPLES)]
-    profile = calls_of(profiler)
-    thread = next(calls for calls in profile.threads if any(call.name == _STEP for call in calls))
-    first, *others = _by_step(thread)
+    rounds = [program.clocked_code.calling(partial(mark, _MARK))], [program.code.function] * steps
+    costs: list[Costs] = []
+
+    def profiled(rounds: Sequence[list[Callable]], with_shapes: bool) -> KinetoProfile:
+        with profiling(program.on_gpu, with_shapes) as profiler:
+            # The plain steps follow each other, as the original's did. Other code would leave caches cold.
+            for functions in rounds:
+                for function in functions:
+                    prepare()
+                    with record_function(_STEP):
+                        run(function)
+                    synchronize(program.placement.devices)
+                costs.extend(sample_costs() for _ in range(_COST_SAMPLES))
+        return calls_of(profiler)
+
+    # The marked step also warms the profiler up. A long step does without that, to halve the memory.
+    if len(program.instructions) > _LONG_STEP:
+        marked, plain = profiled(rounds[:1], False), profiled(rounds[1:], with_shapes)
+        (first,), others = _by_step(marked), _by_step(plain)
+    else:
+        marked = plain = profiled(rounds, with_shapes)
+        first, *others = _by_step(plain)
     owners = _owners(_outermost(first), program)
     unmarked = [owner for owner in owners if owner is not None]
     alike = [(calls, unmarked) for calls in others if len(_outermost(calls)) == len(unmarked)]
 
     ops, found = list(dict.fromkeys(filter(None, owners))), []
-    host = HostWaits(events_of(profile, {first[0]: 1}))
+    profile = plain if alike else marked
+    host = HostWaits(events_of(profile, {(others[0] if alike else first)[0]: 1}))
     # A substitute may make other calls in each step. The marks then count as labels.
     for calls, ids in alike or [(first, [owner or 0 for owner in owners])]:
         nodes = dict.fromkeys(calls, 0) | dict(zip(_outermost(calls), ids, strict=True))
@@ -73,10 +83,10 @@ def own_gaps(
     return found, typical_costs(costs)
 
 
-def _by_step(thread: list[Call]) -> list[list[Call]]:
+def _by_step(profile: KinetoProfile) -> list[list[Call]]:
     """Each step's label and calls. gloo's label for a send or receive is no call: it ends with the wait."""
     steps: list[list[Call]] = []
-    for call in thread:
+    for call in next(calls for calls in profile.threads if any(call.name == _STEP for call in calls)):
         if call.name == _STEP:
             steps.append([call])
         elif steps and call.start_us < steps[-1][0].end_us and not call.name.startswith("gloo:"):

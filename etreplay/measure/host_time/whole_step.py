@@ -21,9 +21,7 @@ from etreplay.measure.host_time.spend import Events, host_time_us, spend_host_ti
 from etreplay.measure.host_time.work import StepsWork
 from etreplay.measure.loop import Loop
 from etreplay.measure.peers import Peers
-from etreplay.program.codegen import generate
 from etreplay.program.holds import Holds, Stretch
-from etreplay.program.passes import MODES, run_passes
 from etreplay.results.model import WholeStep
 from etreplay.runtime.profiling import device_busy_us
 from etreplay.runtime.runner import Runner
@@ -78,7 +76,7 @@ class WholeStepTimer:
             for kind in work.kinds
         ]
         self.program = programs[0]
-        usual, *rare = (partial(self._step, generate(each).function) for each in programs)
+        usual, *rare = (partial(self._step, each.code.function) for each in programs)
         own = trace.recording.cycle.steps if rare and trace.recording and trace.recording.cycle else 1
         length, self._lead_in = map(int, peers.combine([own, 1 + events.steps_back], "max"))
         self._cycle = [rare[0] if rare and at % own == 0 else usual for at in range(length)]
@@ -139,7 +137,7 @@ class WholeStepTimer:
         [anywhere] = self._peers.combine([bool(applies and recorded)], "max")
         if not anywhere:
             return 0
-        eager, own = generate(run_passes(self._runner.lowered, MODES["eager"])).function, []
+        eager, own = self._runner.eager.code.function, []
         for _ in range(2):  # The first may have to grow the heap.
             self._prepare()
             before = page_faults()

@@ -27,10 +27,8 @@ from etreplay.measure.host_time.unprofiled import (
 )
 from etreplay.measure.loop import Loop
 from etreplay.measure.peers import Peers
-from etreplay.program.codegen import generate
 from etreplay.program.instructions import CALL, Instruction
 from etreplay.program.model import Program
-from etreplay.program.passes import MODES, run_passes
 from etreplay.runtime.inputs import Inputs
 from etreplay.runtime.timing import synchronize, time_once
 from etreplay.trace.model import Trace
@@ -58,12 +56,11 @@ class StepsWork(NamedTuple):
         return 1 + busy_share * (yardstick_us / self.yardstick_us - 1)
 
 
-def measure_host_work(
-    trace: Trace, graph: Graph, lowered: Program, inputs: Inputs, peers: Peers
-) -> StepsWork:
+@collector_paused()
+def measure_host_work(trace: Trace, graph: Graph, eager: Program, inputs: Inputs, peers: Peers) -> StepsWork:
     """The original's host work. It is found against eager mode, which makes the same calls."""
     assert trace.baseline is not None
-    eager, devices = run_passes(lowered, MODES["eager"]), lowered.placement.devices
+    devices = eager.placement.devices
 
     def prepare() -> None:
         inputs.restore()
@@ -73,26 +70,23 @@ def measure_host_work(
     def run(function: Callable) -> None:
         function(inputs.tensors)
 
-    step = partial(run, generate(eager).function)
+    step = partial(run, eager.code.function)
     prepare()
     step_ms = time_once(step, devices)
     affordable = min(_PROFILED_MS / max(step_ms, 1e-3), _PROFILED_OPS / max(len(graph.ops), 1))
     [steps] = peers.combine([max(1, min(int(affordable), _MOST_PROFILED_STEPS))], "min")
-    with collector_paused():
-        kinds = original_steps(trace, graph).kinds
-        own, costs = own_gaps(eager, run, prepare, int(steps), waiting_ops(graph), trace.baseline.has_shapes)
-        small = small_ops(eager, is_resized=not trace.knows.own_run)
-        settled, theirs = settled_step(trace, graph, kinds[0]), warmest(kinds[0])
-        [on_all_ranks] = peers.combine([bool(settled and can_measure(theirs, small, settled.step_ms))], "min")
-        if settled and on_all_ranks:
-            ours = Loop(eager, inputs, peers).settled(step, _SETTLING_S)
-            work = measured_host_work(small, theirs, settled, warmest(own), ours)
-        else:
-            nodes, hooked = autograd_nodes(graph), ops_with_hooks(graph)
-            found = [host_work(small, nodes, hooked, each, own, costs) for each in kinds]
-            work = StepsWork(
-                found, costs.yardstick_us, sum(each.us for each in found[0] if each.us > _LONG_US)
-            )
+    kinds = original_steps(trace, graph).kinds
+    own, costs = own_gaps(eager, run, prepare, int(steps), waiting_ops(graph), trace.baseline.has_shapes)
+    small = small_ops(eager, is_resized=not trace.knows.own_run)
+    settled, theirs = settled_step(trace, graph, kinds[0]), warmest(kinds[0])
+    [on_all_ranks] = peers.combine([bool(settled and can_measure(theirs, small, settled.step_ms))], "min")
+    if settled and on_all_ranks:
+        ours = Loop(eager, inputs, peers).settled(step, _SETTLING_S)
+        work = measured_host_work(small, theirs, settled, warmest(own), ours)
+    else:
+        nodes, hooked = autograd_nodes(graph), ops_with_hooks(graph)
+        found = [host_work(small, nodes, hooked, each, own, costs) for each in kinds]
+        work = StepsWork(found, costs.yardstick_us, sum(each.us for each in found[0] if each.us > _LONG_US))
     return without_credit(work, {op.id for op in graph.ops if op.node.attr("graph")})
 
 

@@ -19,7 +19,7 @@ from etreplay.core.recorded import Allocation, DeviceMemory, MemoryKind
 from etreplay.torch_private.graphs import Block, storage_at
 from etreplay.torch_private.recording import gpus_in_use, gradients_of, mark, set_observed, storages_of
 from etreplay.trace.et.raw import RawTrace
-from etreplay.trace.kineto.raw import MemoryEvent, memory_events, start_times
+from etreplay.trace.kineto.raw import MemoryEvent, memory_events
 from etreplay.transforms.scrub.magnitudes import magnitude
 
 ALIVE_MARK = "etreplay|alive"  # Its arguments are the storages that were watched from the start, in order.
@@ -99,7 +99,7 @@ class _Device:
 
 
 def memory_by_device(
-    kineto: Path, marks: Marks, tensors: "LiveTensors", in_graphs: InGraphs
+    kineto: Path, starts_us: Mapping[int, float], marks: Marks, tensors: "LiveTensors", in_graphs: InGraphs
 ) -> dict[str, DeviceMemory]:
     watched, ids = tensors.watched, dict(zip(tensors.addresses, marks.address_ids, strict=False))
     devices: dict[str, _Device] = defaultdict(_Device)
@@ -114,7 +114,7 @@ def memory_by_device(
     counted = dict(tensors.start_bytes)
     start_bytes = {name: nbytes + devices[name].correction for name, nbytes in counted.items()}
     totals = dict(start_bytes)
-    for place, event in _in_order(kineto, marks, in_graphs.events):
+    for place, event in _in_order(kineto, starts_us, marks, in_graphs.events):
         if not isinstance(event, str):
             if isinstance(event, Block):
                 devices[name := _name(event)].apply_captured(event, place)
@@ -154,17 +154,17 @@ def _apply(device: _Device, event: MemoryEvent, place: int, storage: int | None)
 
 
 def _in_order(
-    kineto: Path, marks: Marks, captured: list[tuple[int, Block]]
+    kineto: Path, starts_us: Mapping[int, float], marks: Marks, captured: list[tuple[int, Block]]
 ) -> list[tuple[int, MemoryEvent | Block | str]]:
     """The allocator's events and the marks, each with the id of the latest node that had begun."""
     starts = sorted(
         (start_us, marks.node_ids[record_id])
-        for record_id, start_us in start_times(kineto).items()
+        for record_id, start_us in starts_us.items()
         if record_id in marks.node_ids
     )
     places = list(accumulate((node for _, node in starts), max, initial=0))
     events: list[tuple[int, MemoryEvent | Block | str]] = [
-        (places[bisect_right(starts, event.at_us, key=lambda start: start[0])], event)
+        (places[bisect_right(starts, (event.at_us, math.inf))], event)
         for event in sorted(memory_events(kineto), key=lambda event: event.at_us)
     ]
     return sorted([*marks.names.items(), *events, *captured], key=lambda pair: pair[0])

@@ -1,7 +1,8 @@
 """Turn the observer's raw file into the final trace, and the notes into the sidecar's `nodes`."""
 
+import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -21,7 +22,7 @@ from etreplay.recorder.observe.allocations import (
 )
 from etreplay.trace.et.kernel_files import Source
 from etreplay.trace.et.raw import RawNode, RawTrace
-from etreplay.trace.kineto.raw import OPERATOR, concrete_inputs
+from etreplay.trace.kineto.raw import OPERATOR
 from etreplay.trace.recording.notes import json_number
 
 NOTE_MARK = "etreplay|note|"
@@ -61,15 +62,14 @@ class Finished(NamedTuple):
     sizes: dict[int, StepSize]  # By the step's number.
 
 
-def finish(draft: Draft, notes: dict[int, Note], with_sizes: bool) -> Finished:
-    """Write `draft.trace`, which is the raw trace without the recorder's marks."""
+def finish(draft: Draft, notes: dict[int, Note], profiled: Mapping[int, bytes], with_sizes: bool) -> Finished:
+    """Write `draft.trace`: the raw trace without the recorder's marks. `profiled` has the exact numbers."""
     entries: Entries = defaultdict(dict)
     with mapped(draft.raw_trace) as text:
         trace = RawTrace(text)
         if not trace.is_finished:
             raise_write_error(draft.raw_trace)
-        if draft.traced_kineto.exists():
-            _add_exact_floats(entries, trace, concrete_inputs(draft.traced_kineto))
+        _add_exact_floats(entries, trace, profiled)
         ours = list(_own_nodes(trace))
         noted = list(_noted_nodes(trace, notes))
         for node, note in noted:
@@ -81,7 +81,7 @@ def finish(draft: Draft, notes: dict[int, Note], with_sizes: bool) -> Finished:
         trace.write(draft.trace, ours, kernels)
     return Finished(
         dict(sorted(entries.items())),
-        operators={node.name for node in trace.nodes.values() if OPERATOR.fullmatch(node.name)},
+        operators=set(filter(OPERATOR.fullmatch, {node.name for node in trace.in_end_order})),
         reached_end=any(node.name == END_MARK for node in ours),
         had_orphans=any(node.parent not in trace.nodes for node in trace.nodes.values()),
         memory_marks=memory_marks,
@@ -183,11 +183,11 @@ def _is_compute(node: RawNode) -> bool:
     return node.name.count("::") == 1 and not node.name.startswith(traits.C10D)
 
 
-def _add_exact_floats(entries: Entries, trace: RawTrace, concrete: dict[int, list[str]]) -> None:
+def _add_exact_floats(entries: Entries, trace: RawTrace, concrete: Mapping[int, bytes]) -> None:
     for node in trace.nodes.values():
         if node.record_id not in concrete or not trace.has_floats(node):
             continue
-        inputs = zip(trace.inputs(node), concrete[node.record_id], strict=False)
+        inputs = zip(trace.inputs(node), json.loads(concrete[node.record_id]), strict=False)
         for position, (rounded, text) in enumerate(inputs):
             if leaves([rounded], float) and (exact := _exact(text, rounded)) is not None:
                 entries[node.id].setdefault("scalars", {})[position] = exact

@@ -102,7 +102,9 @@ class _Thread(threading.local):
 class SiteTracker:
     """Whenever a thread leaves a site, this puts a mark after the ops that it ran there."""
 
-    def __init__(self) -> None:
+    def __init__(self, between_ops: Callable[[], None] = lambda: None) -> None:
+        """`between_ops` is called as a site ends, and may stop this tracker."""
+        self._between_ops = between_ops
         self._thread, self._is_on, self._is_over = _Thread(), False, False
         self._switches = _current_switches()
         self._is_users: dict[str, bool] = {}
@@ -173,6 +175,8 @@ class SiteTracker:
 
     @never_compiled
     def _on_event(self, frame: FrameType, event: str, argument: object) -> Callable[..., Any] | None:
+        if self._is_on:
+            self._between_ops()
         if not self._is_on:
             return None
         stack = self._thread.stack

@@ -2,17 +2,21 @@
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from statistics import mode
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from etreplay.core.collector import collector_paused
+from etreplay.core.errors import InputError
 from etreplay.core.variation import StepSize
 from etreplay.recorder.folder import Draft
-from etreplay.recorder.observe import annotate
+from etreplay.recorder.observe import annotate, captures
 from etreplay.recorder.observe.allocations import LiveTensors, memory_by_device
 from etreplay.recorder.observe.graph_launches import GraphLaunches
 from etreplay.recorder.observe.libraries import libraries_of
@@ -21,9 +25,11 @@ from etreplay.recorder.observe.observers import profiling, step_label, tracing
 from etreplay.recorder.observe.sites import SiteTracker, Switches, called
 from etreplay.torch_private.frames import before_compiling
 from etreplay.torch_private.recording import custom_ops_observable, has_backward_threads, mark
-from etreplay.trace.kineto.raw import profiled_ops
+from etreplay.trace.kineto.raw import ObservedCalls, observed_calls, profiled_ops
 from etreplay.trace.model import Recording
 from etreplay.trace.recording.notes import Sidecar
+
+_LOOK_SECONDS = 0.1
 
 
 class StepFailed(Exception):
@@ -34,18 +40,28 @@ class StepDropped(Exception):
     """Thrown into a step's context when nothing of the step is wanted."""
 
 
+class _Observed(NamedTuple):
+    tensors: LiveTensors
+    calls: CallNotes
+    launches: GraphLaunches
+    with_kineto: bool
+
+
 class Tracer:
     """Each good trace replaces the one before it, in the draft and in these attributes."""
 
-    def __init__(self, draft: Draft, save_data: bool) -> None:
+    def __init__(self, draft: Draft, save_data: bool, most_bytes: float) -> None:
         self.sidecar: Sidecar | None = None  # Without the times, the machine and the groups.
         self.step: int | None = None  # The first of `count`.
         self.count = 1
-        self.sizes: dict[int, StepSize] = {}  # Of the profiled steps by number, and of several traced ones.
+        self.calls = 0  # In those steps, with the recorder's marks.
+        self.sizes: dict[
+            int, StepSize
+        ] = {}  # By number: of the profiled steps, and traced ones that add to them.
         self.switches: dict[str, Any] = {}  # Those under which most of its calls ran.
         self.is_early, self.has_ops = True, False
         self.copied: list[str] = []  # The user's Triton functions whose source it holds.
-        self._draft, self._save_data = draft, save_data
+        self._draft, self._save_data, self._most_bytes = draft, save_data, most_bytes
         self._input_types: dict[str, set[str]] | None = None
         self._ranges = True
 
@@ -59,14 +75,17 @@ class Tracer:
         # An early trace comes before the timed steps. Profiling the GPU would slow those down, and once
         # Kineto has started without the GPU, no later profile of the process shows kernels.
         with_kineto = not (is_early and torch.cuda.device_count())
-        draft, sites, complete = self._draft, SiteTracker(), True
+        draft, observing, complete = self._draft, ExitStack(), True
+        draft.announce(f"tracing step {number}")
+        guard = _Guard(observing, partial(draft.check_room, self._most_bytes))
+        sites = SiteTracker(guard.look)
         tensors = LiveTensors()
         calls = CallNotes(tensors, self._input_types, draft.data if self._save_data else None)
         launches = GraphLaunches(calls.range_of)
         draft.traced_kineto.unlink(missing_ok=True)
         if has_backward_threads():
             sites.follow_backward_threads()
-        with ExitStack() as observing:
+        with observing:
             observing.callback(sites.stop)
             observing.enter_context(calls.open())
             beside = self._under_kineto(tensors, calls) if with_kineto else custom_ops_observable()
@@ -78,24 +97,36 @@ class Tracer:
                 observing.enter_context(step_label(number))
             observing.enter_context(sites.following())
             try:
-                with _dropped_on_compiling(observing, is_early) as dropped:
+                # Compiling under the observer would take far longer, and fill the trace with its own ops.
+                with before_compiling(guard.drop) if is_early else nullcontext():
                     yield
             except StepFailed:
                 if is_early:
                     raise
                 complete = False
-            if dropped.is_set():
+            if guard.problem:
+                raise guard.problem
+            if guard.has_dropped:
                 return
             mark(annotate.END_MARK)
+        with collector_paused():
+            self._keep(number, count, is_early, complete, _Observed(tensors, calls, launches, with_kineto))
+
+    def _keep(self, number: int, count: int, is_early: bool, complete: bool, observed: _Observed) -> None:
+        draft, (tensors, calls, launches, with_kineto) = self._draft, observed
         opened = launches.open_in(draft.raw_trace)
-        trace = annotate.finish(draft, calls.by_number | launches.notes, with_sizes=count > 1)
+        profiled = (
+            observed_calls(draft.traced_kineto) if draft.traced_kineto.exists() else ObservedCalls({}, {})
+        )
+        notes, with_sizes = calls.by_number | launches.notes, count > 1 or len(self.sizes) == 1
+        trace = annotate.finish(draft, notes, profiled.numbers, with_sizes)
         trace.nodes.update(opened.entries)
         trace.site_numbers.update(opened.site_numbers)
         if self._ranges and complete and not trace.reached_end:
             self._ranges = False  # The observer failed on some tensor, so the next step gets no ranges.
             return
         self.is_early, self.has_ops = is_early, bool(trace.operators or trace.sources)
-        self.count, self.sizes = count, self.sizes | trace.sizes
+        self.count, self.calls, self.sizes = count, len(trace.memory_marks.node_ids), self.sizes | trace.sizes
         if not complete and not trace.operators:
             self.sidecar = None
             return
@@ -107,7 +138,9 @@ class Tracer:
         recording = Recording(may_have_raised=trace.had_orphans, libraries=libraries_of(trace.operators))
         recording.magnitudes = tensors.magnitudes(marks.storage_ids)
         if complete and with_kineto:
-            recording.memory = memory_by_device(draft.traced_kineto, marks, tensors, opened.memory)
+            recording.memory = memory_by_device(
+                draft.traced_kineto, profiled.starts_us, marks, tensors, opened.memory
+            )
         process = draft.rank, draft.world_size, os.getpid()
         packed = list(map(describe_packed, calls.packed))
         by_node = {node: found[site] for node, site in trace.site_numbers.items()}
@@ -135,15 +168,31 @@ def _note_switches(by_node: dict[int, Switches], notes: dict[int, dict[str, Any]
     return usual
 
 
-@contextmanager
-def _dropped_on_compiling(observing: ExitStack, is_early: bool) -> Iterator[threading.Event]:
-    """Compiling under the observer would take far longer, and fill the trace with the compiler's own ops."""
-    dropped, thread = threading.Event(), threading.get_ident()
+class _Guard:
+    """Ends the observing in the middle of a step, which only the step's own thread can do."""
 
-    def drop() -> None:
-        if is_early and threading.get_ident() == thread and not dropped.is_set():
-            dropped.set()
-            observing.__exit__(StepDropped, StepDropped(), None)
+    def __init__(self, observing: ExitStack, check_room: Callable[[], None]) -> None:
+        self.has_dropped = False
+        self.problem: InputError | None = None
+        self._observing, self._check_room = observing, check_room
+        self._thread, self._next_look = threading.get_ident(), 0.0
 
-    with before_compiling(drop):
-        yield dropped
+    def drop(self) -> None:
+        if threading.get_ident() == self._thread and not self.has_dropped:
+            self.has_dropped = True
+            self._observing.__exit__(StepDropped, StepDropped(), None)
+
+    def look(self) -> None:
+        if (
+            time.monotonic() < self._next_look
+            or threading.get_ident() != self._thread
+            or captures.any_is_open()
+        ):
+            return
+        self._next_look = time.monotonic() + _LOOK_SECONDS
+        try:
+            with suppress(OSError):  # The end of the step meets it again, outside the program's code.
+                self._check_room()
+        except InputError as problem:
+            self.problem = problem
+            self.drop()

@@ -5,7 +5,6 @@ recorder uses this where only torch is installed.
 """
 
 import json
-import mmap
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -13,10 +12,10 @@ from itertools import count, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from etreplay.core.files import Patch
+from etreplay.core.files import Patch, Text
 from etreplay.core.recorded import TensorRef, leaves, map_leaves
 from etreplay.core.variation import StepSize
-from etreplay.trace.kineto.raw import OPERATOR, escaped
+from etreplay.trace.kineto.raw import OPERATOR, decoded_name, escaped
 from etreplay.trace.model import STEP_LABEL, Node
 from etreplay.trace.steps import step_number
 
@@ -24,7 +23,7 @@ _NODE = re.compile(
     rb'\n *\{\n *"id": (?P<id>\d+), "name": "(?P<name>.*?)", "ctrl_deps": (?P<parent>\d+),\n'
     rb' *"inputs": (?P<inputs>[^\n]*),\n *"outputs": (?P<outputs>[^\n]*),'
     rb'.*?"rf_id", "type": "uint64", "value": (?P<record>\d+)'
-    rb'.*?"tid", "type": "uint64", "value": (?P<thread>\d+)',
+    rb'(?:[^}]*\})+?, ?\{"name": "tid", "type": "uint64", "value": (?P<thread>\d+)',
     re.DOTALL,
 )
 _REST_OF_NODE = re.compile(
@@ -37,6 +36,10 @@ _SHAPES = re.compile(r'"shapes": ([][\d, ]*)')
 _ATTR = b',{"name": "%b", "type": "%b", "value": %b}'
 _ATTR_TYPES = {bool: b"bool", int: b"int64", str: b"string"}
 _KERNEL = b'"kernel_backend", "type": "string", "value": "triton"'
+_RANGES = b'"tensor_range", "type": "string", "value": "{'
+_STORAGE = re.compile(rb'\[\d+,(\d+),\d+,\d+,\d+,"')
+_AT_AN_OFFSET = re.compile(rb'\[\d+,(\d+),[1-9]\d*,\d+,\d+,"')
+_STRING_OR_FLAT_LIST = re.compile(rb'"[^"]*"|\[[^][]*\]')
 
 Attrs = Mapping[str, bool | int | str]
 NewIds = Callable[[int, int], tuple[int, int]]  # For a tensor and its storage.
@@ -52,7 +55,7 @@ class RawNode(NamedTuple):
 
 
 class RawTrace:
-    def __init__(self, text: mmap.mmap | bytes) -> None:
+    def __init__(self, text: Text) -> None:
         self._text = text
         self.in_end_order = [_raw_node(found) for found in _NODE.finditer(text)]
         starts = [node.text.start() for node in self.in_end_order] + [len(text)]
@@ -81,6 +84,22 @@ class RawTrace:
 
     def has_floats(self, node: RawNode) -> bool:
         return self._text.find(b"Double", *node.text.span("inputs")) >= 0
+
+    def has_ranges(self, node: RawNode) -> bool:
+        return self._text.find(_RANGES, node.text.end(), self._ends[node.id]) >= 0
+
+    def storages(self, node: RawNode) -> list[bytes]:
+        """The ids of its tensors' storages, which are far cheaper to find than the tensors."""
+        return _STORAGE.findall(self._text, node.text.start("inputs"), node.text.end("outputs"))
+
+    def storages_with_offsets(self) -> set[bytes]:
+        return set(_AT_AN_OFFSET.findall(self._text))
+
+    def layouts_and_scalars(self, node: RawNode) -> tuple[bytes, bytes]:
+        """Text for the shapes and types of its inputs and outputs, and for those inputs that are scalars."""
+        values, _, layouts = node.text["inputs"].partition(b', "shapes": ')
+        scalars = _STRING_OR_FLAT_LIST.sub(b"", values.partition(b"[")[2])
+        return layouts + node.text["outputs"].partition(b', "shapes": ')[2], scalars
 
     def inputs(self, node: RawNode) -> list[Any]:
         if node.id not in self._inputs:
@@ -113,7 +132,14 @@ class RawTrace:
             file.write(self.header)
             for node in (node for node in self.in_end_order if node.id not in dropped):
                 parent = self._surviving_parent(self.nodes[node.id], dropped)
-                file.write(self.text_of(node, node.id, parent, attrs.get(node.id, {})))
+                if (
+                    parent == node.parent
+                    and node.id not in attrs
+                    and escaped(name := node.text["name"]) == name
+                ):
+                    file.write(self._text[node.text.start() : self._ends[node.id]])
+                else:
+                    file.write(self.text_of(node, node.id, parent, attrs.get(node.id, {})))
 
     def _surviving_parent(self, node: RawNode, dropped: set[int]) -> int:
         parent = node.parent
@@ -181,8 +207,8 @@ def _with_attrs(text: bytes, attrs: Attrs) -> bytes:
 
 
 def _raw_node(found: re.Match[bytes]) -> RawNode:
-    id, parent, record_id, thread = map(int, found.group("id", "parent", "record", "thread"))
-    return RawNode(id, found["name"].decode(errors="replace"), parent, record_id, thread, found)
+    id, name, parent, record_id, thread = found.group("id", "name", "parent", "record", "thread")
+    return RawNode(int(id), decoded_name(name), int(parent), int(record_id), int(thread), found)
 
 
 def _arguments(text: bytes) -> list[Any]:

@@ -8,21 +8,28 @@ import json
 import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from etreplay.core.files import Patch, mapped
+from etreplay.core.files import Patch, Text, mapped
 from etreplay.core.recorded import TensorRef, leaves
 from etreplay.core.variation import StepSize
 from etreplay.operators import traits
 from etreplay.trace.model import STEP_LABEL, Node
 
 OPERATOR = re.compile(r"\w+::\w+")
-_STRINGS = rb'\[(?:\s*"[^"\n]*",?)*\s*\]'
-_CPU_OP = re.compile(rb'"cat": "cpu_op",\s*"name": "([^"\n]*)",[^{}]*?"ts": ([\d.]+)[^{}]*\{([^{}]*)\}')
+_STRINGS = rb'\[(?:\s*"[^"]*",?)*\s*\]'
+# Its name, thread, start, length and arguments.
+_CALL = (
+    rb'"name": "([^"]*)",\s*"pid": \d+,\s*"tid": (\d+),\s*"ts": ([\d.]+),\s*"dur": ([\d.]+)\s*,'
+    rb'\s*"args": (\{[^}]*\})'
+)
+_ARGS = 5
+_ANY_CALL, _CPU_OP = re.compile(_CALL), re.compile(rb'"cat": "cpu_op",\s*' + _CALL)
 _STEP = re.compile(
     rb'"user_annotation",\s*"name": "%b(\d+)",[^{}]*?"ts": ([\d.]+),\s*"dur": ([\d.]+)' % STEP_LABEL.encode()
 )
@@ -30,14 +37,9 @@ _DIMS = re.compile(rb'"Input Dims": ([][\d, ]*)')
 _RECORD_ID = re.compile(rb'"Record function id": (\d+)')
 _CONCRETE_INPUTS = re.compile(rb'"Concrete Inputs": (' + _STRINGS + rb")")
 _INPUT_TYPES = re.compile(rb'"Input type": (' + _STRINGS + rb")")
-_START = re.compile(rb'"ts": ([\d.]+)[^{}]*\{[^{}]*"Record function id": (\d+)')
-_MEMORY_EVENT = re.compile(rb'"name": "\[memory\]",[^{}]*"ts": ([\d.]+)[^{}]*(\{[^{}]*\})')
-_HOST = re.compile(rb'\s*"(?:host_name|traceName)": "[^\n]*?"\s*,|,\s*"(?:host_name|traceName)": "[^\n]*"')
-_EVENT = re.compile(
-    rb'"name": "(?P<name>[^"\n]*)",\s*"pid": \d+,\s*"tid": (?P<thread>\d+),\s*"ts": (?P<start>[\d.]+),'
-    rb'\s*"dur": (?P<length>[\d.]+)\s*,\s*"args": (?P<args>\{[^{}]*\})'
-)
-_NAME_WITH_QUOTE = re.compile(rb'"name": "([^"\n]*"(?!,)[^\n]*?)",(?=\s*"pid")')
+_MEMORY_EVENT = re.compile(rb'"name": "\[memory\]",[^{]*"ts": ([\d.]+)[^{]*(\{[^}]*\})')
+_HOST = re.compile(rb'"(?:host_name|traceName)": "[^\n]*?"(\s*,|(?=\s*\}))')
+_NAME_WITH_QUOTE = re.compile(rb'"name": "([^"]*"(?!,)[^\n]*?)",(?=\s*"pid")')
 _CPU, _CUDA = 0, 1  # Device types.
 
 
@@ -63,7 +65,7 @@ def profiled_ops(path: Path) -> ProfiledOps:
             [start for start, _, _ in steps],
             defaultdict[int, Counter[tuple[bytes, ...]]](Counter),
         )
-        for name, start, args in map(re.Match.groups, _CPU_OP.finditer(text)):
+        for name, _, start, _, args in map(re.Match.groups, _CPU_OP.finditer(text)):
             at = bisect_right(starts_us, start_us := float(start)) - 1
             listed, dims = _INPUT_TYPES.search(args), _DIMS.search(args)
             is_inside = at >= 0 and start_us <= sum(steps[at][:2])
@@ -80,35 +82,37 @@ def profiled_ops(path: Path) -> ProfiledOps:
     return found
 
 
-def concrete_inputs(path: Path) -> dict[int, list[str]]:
-    """The scalar inputs of each call as text, at full precision, by record function id."""
-    inputs = {}
-    with mapped(path) as text:
-        for _, _, args in map(re.Match.groups, _CPU_OP.finditer(text)):
-            record_id, listed = _RECORD_ID.search(args), _CONCRETE_INPUTS.search(args)
-            if record_id and listed:
-                inputs[int(record_id[1])] = json.loads(listed[1])
-    return inputs
+class ObservedCalls(NamedTuple):
+    """By record function id."""
+
+    starts_us: dict[int, float]
+    numbers: dict[int, bytes]  # A JSON list of texts: the scalar inputs at full precision.
 
 
-def start_times(path: Path) -> dict[int, float]:
-    """When each call began, by its record function id."""
+def observed_calls(path: Path) -> ObservedCalls:
+    found = ObservedCalls({}, {})
     with mapped(path) as text:
-        return {int(record_id): float(start) for start, record_id in _START.findall(text)}
+        for _, _, start, _, args in map(re.Match.groups, _ANY_CALL.finditer(text)):
+            if record := _RECORD_ID.search(args):
+                found.starts_us[record_id := int(record[1])] = float(start)
+                if listed := _CONCRETE_INPUTS.search(args):
+                    found.numbers[record_id] = listed[1]
+    return found
 
 
 def memory_events(path: Path) -> list[MemoryEvent]:
     with mapped(path) as text:
-        found = [(float(time), json.loads(args)) for time, args in _MEMORY_EVENT.findall(text)]
+        found = _MEMORY_EVENT.findall(text)
+    every = json.loads(b"[%b]" % b",".join(args for _, args in found))
     return [
         MemoryEvent(
-            at_us,
+            float(at_us),
             "cpu" if args["Device Type"] == _CPU else f"cuda:{args['Device Id']}",
             args["Addr"],
             args["Bytes"],
             args["Total Allocated"],
         )
-        for at_us, args in found
+        for (at_us, _), args in zip(found, every, strict=True)
         if args["Device Type"] in (_CPU, _CUDA)
     ]
 
@@ -122,48 +126,64 @@ def escaped(name: bytes) -> bytes:
     return json.dumps(name.decode(errors="replace"))[1:-1].encode()
 
 
-def with_valid_names(text: bytes) -> list[Patch]:
+def with_valid_names(text: Text) -> list[Patch]:
     return [(found.span(1), escaped(found[1])) for found in _NAME_WITH_QUOTE.finditer(text)]
 
 
-def without_host_names(text: bytes) -> list[Patch]:
-    return [(found.span(), b"") for found in _HOST.finditer(text)]
+def without_host_names(text: Text) -> list[Patch]:
+    """Each goes with the comma after it, or the last with that before it."""
+    return [
+        ((found.start() if found[1] else text.rfind(b",", 0, found.start()), found.end()), b"")
+        for found in _HOST.finditer(text)
+    ]
 
 
 class EditedCall:
-    """A profiled call. After `read_inputs`, change `node`, and `patch` gives the same change to the file."""
+    """A profiled call. Change `node`, and `patch` gives the same change to the file."""
 
     def __init__(self, node: Node, event: re.Match[bytes]) -> None:
+        """Raises ValueError if a label's own text breaks its arguments."""
         self.node, self._event = node, event
-        self._concrete = _CONCRETE_INPUTS.search(event.string, *event.span("args"))
-        self.numbers_text = self._concrete[1] if self._concrete else b""
-
-    def read_inputs(self) -> None:
-        """Raises ValueError if a label's own text breaks them."""
-        self._before = self.node.inputs = _shown_arguments(json.loads(self._event["args"]))
+        self._before = node.inputs = _shown_arguments(json.loads(event[_ARGS]))
 
     def patch(self) -> Patch:
-        assert self._concrete is not None
-        texts = zip(json.loads(self.numbers_text), self._before, self.node.inputs, strict=False)
+        listed = _CONCRETE_INPUTS.search(self._event.string, *self._event.span(_ARGS))
+        assert listed is not None
+        texts = zip(json.loads(listed[1]), self._before, self.node.inputs, strict=False)
         changed = [text if new == old else str(new) for text, old, new in texts]
-        return self._concrete.span(1), json.dumps(changed).encode()
+        return listed.span(1), json.dumps(changed).encode()
 
 
-def edited_calls(text: bytes) -> list[EditedCall]:
-    """In start order, each with its parent."""
-    events = sorted(_EVENT.finditer(text), key=lambda each: (float(each["start"]), -float(each["length"])))
-    calls: list[EditedCall] = []
-    open_calls: dict[int, list[tuple[float, Node]]] = {}
+def edited_calls(
+    text: Text, is_wanted: Callable[[str, bytes, bytes], bool]
+) -> tuple[list[Node], list[EditedCall]]:
+    """Every call in start order, with its parent, and those that can be edited.
+
+    `is_wanted` gets a call's name, and its scalar inputs and its shapes as the file has them.
+    """
+    events = sorted(_ANY_CALL.finditer(text), key=lambda each: (float(each[3]), -float(each[4])))
+    nodes: list[Node] = []
+    edited: list[EditedCall] = []
+    open_calls = defaultdict[bytes, list[tuple[float, Node]]](list)
     for event in events:
-        name, start_us = event["name"].decode(errors="replace"), float(event["start"])
-        node = Node(len(calls), name, thread=int(event["thread"]), schema=name * name.startswith(traits.ATEN))
-        stack = open_calls.setdefault(node.thread, [])
+        raw_name, thread, start, length, args = event.groups()
+        name, start_us, stack = decoded_name(raw_name), float(start), open_calls[thread]
+        node = Node(len(nodes), name, thread=int(thread), schema=name * name.startswith(traits.ATEN))
         while stack and stack[-1][0] <= start_us:
             stack.pop()
         node.parent = stack[-1][1] if stack else None
-        stack.append((start_us + float(event["length"]), node))
-        calls.append(EditedCall(node, event))
-    return calls
+        stack.append((start_us + float(length), node))
+        nodes.append(node)
+        listed, dims = _CONCRETE_INPUTS.search(args), _DIMS.search(args)
+        if listed and is_wanted(name, listed[1], dims[1] if dims else b""):
+            with suppress(ValueError):
+                edited.append(EditedCall(node, event))
+    return nodes, edited
+
+
+@lru_cache(maxsize=4096)
+def decoded_name(name: bytes) -> str:
+    return name.decode(errors="replace")
 
 
 def _shown_arguments(args: dict[str, Any]) -> list[Any]:

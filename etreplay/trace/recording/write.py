@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from etreplay.core.files import write_output, writing
+from etreplay.core.files import compress_if_large, write_output, writing
 from etreplay.core.recorded import Exact, Packed, TensorRef, leaves, map_leaves
 from etreplay.trace.et.arguments import encode
 from etreplay.trace.model import MARKER_PREFIX, Node, Trace, has_root
@@ -35,6 +35,7 @@ def write_recording(trace: Trace, stem: Path, author: Author) -> None:
         for position, text in enumerate(_node_texts(trace)):
             stream.write(b"," + text if position else text)
         stream.write(b"\n  ]\n}\n")
+    compress_if_large(Path(f"{stem}.et.json"))
     write_output(
         f"{stem}.recording.json", orjson.dumps(_sidecar(trace, author).to_dict(), default=list) + b"\n"
     )
