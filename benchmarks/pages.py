@@ -11,20 +11,10 @@ from statistics import median
 
 from playwright.sync_api import Browser, sync_playwright
 
+from benchmarks.speed.cost import BLOCKS
 from benchmarks.timeline.made_up import profiles
 
 _MOST_BYTES, _MOST_S = 10e6, 2.0
-_BLOCKS = """
-import sys, torch
-from torch import nn
-blocks = [nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Tanh()) for _ in range(int(sys.argv[1]))]
-model = nn.Sequential(*blocks)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-for _ in range(20):
-    model(torch.ones(4, 8)).sum().backward()
-    optimizer.step()
-    optimizer.zero_grad()
-"""
 
 
 def etreplay(*words: object) -> str:
@@ -33,8 +23,7 @@ def etreplay(*words: object) -> str:
 
 
 def long_step(folder: Path, page: Path) -> str:
-    (script := folder / "blocks.py").write_text(_BLOCKS)
-    etreplay("record", "--stop", "-o", folder / "step", "--", sys.executable, script, 5000)
+    etreplay("record", "--stop", "-o", folder / "step", "--", sys.executable, BLOCKS, 5000)
     report = etreplay(folder / "step", "--iters", 2, "--html", page)
     return next(line.split()[1] for line in report.splitlines() if "Coverage" in line) + " ops, replayed"
 

@@ -98,7 +98,7 @@ def eager(model: str, space: Workspace) -> str:
     if not {"kernels", "streams"} <= set(result["verification"]["checks"]):
         raise NotPassedError("--verify did not compare the kernels")
 
-    recorded = trace / "rank0.kineto.json"
+    [recorded] = trace.glob("rank0.kineto.json*")
     launches = len(profiles.last_step(recorded))
     differences = profiles.differences(
         recorded, next(p for p in (profile, trace / "replayed.rank0.json") if p.exists())

@@ -1,5 +1,6 @@
 """What a step put on the GPU, read from a Kineto file with none of etreplay's code."""
 
+import gzip
 import json
 from collections import Counter
 from pathlib import Path
@@ -10,9 +11,14 @@ Event = dict[str, Any]
 Launch = tuple[str, str, int]
 
 
+def events_in(profile: Path) -> list[Event]:
+    with (gzip.open if profile.suffix == ".gz" else open)(profile, "rb") as file:
+        return json.load(file)["traceEvents"]
+
+
 def last_step(profile: Path) -> list[Event]:
     """The kernels, copies and memsets of the last step, in the order of their launch."""
-    events = json.loads(profile.read_text())["traceEvents"]
+    events = events_in(profile)
     steps = [e for e in events if e.get("cat") == "user_annotation" and e["name"].startswith("ProfilerStep#")]
     step = max(steps, key=lambda event: event["ts"])
     launched = {
@@ -33,7 +39,7 @@ def launches(profile: Path) -> Counter[Launch]:
 
     cuDNN has further streams for each thread that calls it. They all count as one, with the number -1.
     """
-    events, work = json.loads(profile.read_text())["traceEvents"], last_step(profile)
+    events, work = events_in(profile), last_step(profile)
     ops = (event for event in events if event.get("cat") == "cpu_op")
     cudnn = {op["args"]["External id"] for op in ops if "cudnn" in op["name"] or "convolution" in op["name"]}
     own = dict.fromkeys(

@@ -14,7 +14,7 @@ from etreplay.core.host import describe_exit
 from etreplay.core.text import printable
 from etreplay.core.variation import MOST_CALLS, MOST_SECONDS
 from etreplay.recorder.launch import Outcome, record_command
-from etreplay.recorder.plan import Plan, Saved, Session, Status
+from etreplay.recorder.plan import USUALLY_PROFILED, Plan, Saved, Session, Status
 from etreplay.report.units import counted
 
 _LISTED = 4
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--profiled",
         metavar="N",
         type=int,
-        help=f"steps under Kineto alone (default: {Plan.profiled}, or fewer if they are long)",
+        help=f"steps under Kineto alone (default: {USUALLY_PROFILED}, or fewer if they are long)",
     )
     add(
         "--steps", metavar="N", type=int, help="trace N steps in a row (default: one, or more if they differ)"
@@ -81,10 +81,8 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(
             "--calls-per-step counts an optimizer's calls, which --step-on ignores. Drop one of them."
         )
-    counts = args.warmup, args.iters, Plan.profiled if args.profiled is None else args.profiled
-    plan = Plan(
-        *counts, args.save_data, args.uncompiled, args.stop, args.steps, args.max_gb, args.profiled is None
-    )
+    counts = args.warmup, args.iters, args.profiled
+    plan = Plan(*counts, args.save_data, args.uncompiled, args.stop, args.steps, args.max_gb)
     session = Session(str(args.output), "", plan, args.calls_per_step, args.step_on)
 
     def announce(ranks: list[Status]) -> None:

@@ -15,7 +15,7 @@ from etreplay.core.variation import MOST_CALLS, MOST_SECONDS, MOST_STEPS, Variat
 from etreplay.core.yardstick import Settling
 from etreplay.recorder.folder import amend
 from etreplay.recorder.measured_steps import MeasuredSteps, Step
-from etreplay.recorder.plan import Plan, Saved
+from etreplay.recorder.plan import USUALLY_PROFILED, Plan, Saved
 from etreplay.recorder.process import describe_environment, describe_groups, has_other_ranks
 from etreplay.recorder.ranks import Findings
 from etreplay.recorder.step_times import Cycle, faults_in_a_round, find_cycle, in_rounds, is_steady
@@ -52,7 +52,7 @@ class Phases(MeasuredSteps):
             self._findings.join()
             self._findings.post([self.tracer.calls, bool(gpus_in_use())])
             yield from self.repeat(timed, self._counted)
-            if plan.may_profile_fewer and not self.program_ended:
+            if not (plan.profiled or self.program_ended):
                 profiled = max(min(profiled, _affordable(self._findings.collect())), count)
             self._gpu_state = None if self.program_ended else self.times.gpu_state()
             while not self.program_ended and self.profiled < profiled:
@@ -220,7 +220,7 @@ class Phases(MeasuredSteps):
             return
         # Only a profile shows where the wait falls: in the slow step, or late in the one before it.
         yield from self.repeat((cycle.slow_steps.start - 1 - self.number) % cycle.steps)
-        count = max(self.plan.profiled, Plan.profiled)
+        count = max(self.plan.profiled or 0, USUALLY_PROFILED)
         if not self.program_ended:
             with self.draft:
                 yield from self.profile(count)

@@ -13,6 +13,7 @@ from etreplay.core.errors import InputError
 from etreplay.core.files import write_output
 
 VARIABLE = "ETREPLAY_RECORD"
+USUALLY_PROFILED = 3
 
 Event = Literal["optimizer-made", "name-found", "name-unfit"]
 
@@ -21,20 +22,19 @@ Event = Literal["optimizer-made", "name-found", "name-unfit"]
 class Plan:
     warmup: int = 3
     iters: int = 7
-    profiled: int = 3
+    profiled: int | None = None  # By default `USUALLY_PROFILED`, or fewer if they are long.
     save_data: bool = False
     uncompiled: bool = False
     stops: bool = False  # The script is to end as soon as the recording is over.
     steps: int | None = None  # So many are traced. By default one, or more if they differ.
     max_gb: float = 2.0  # Of the raw trace. The profiler beside it takes three times that in memory.
-    may_profile_fewer: bool = False
 
     def __post_init__(self) -> None:
         if not (isinstance(self.max_gb, int | float) and self.max_gb > 0):
             raise InputError(f"max_gb is {self.max_gb!r}, but must be a number above 0.")
         for name, least in (("warmup", 0), ("iters", 1), ("profiled", 1), ("steps", 1)):
             value = getattr(self, name)
-            if value is None and name == "steps":
+            if value is None and name in ("profiled", "steps"):
                 continue
             if not isinstance(value, int) or value < least:
                 raise InputError(f"{name} is {value!r}, but must be a whole number, {least} or more.")
@@ -43,7 +43,7 @@ class Plan:
     def counts(self) -> tuple[int, int, int]:
         """Of the timed, the profiled and the traced steps."""
         traced = self.steps or 1
-        return max(self.iters, traced), max(self.profiled, traced), traced
+        return max(self.iters, traced), max(self.profiled or USUALLY_PROFILED, traced), traced
 
     @property
     def length(self) -> int:

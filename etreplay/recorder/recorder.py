@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from etreplay.core.errors import InputError
 from etreplay.core.files import StrPath
 from etreplay.core.script_clock import script_clock
-from etreplay.recorder.plan import Plan
+from etreplay.recorder.plan import USUALLY_PROFILED, Plan
 
 if TYPE_CHECKING:
     from etreplay.recorder.stepper import Stepper
@@ -20,7 +20,7 @@ def record(
     *,
     warmup: int = Plan.warmup,
     iters: int = Plan.iters,
-    profiled: int = Plan.profiled,
+    profiled: int = USUALLY_PROFILED,
     save_data: bool = False,
     uncompiled: bool = False,
     steps: int | None = None,

@@ -15,6 +15,7 @@ from etreplay.trace.events import LONG_CALL_US, Events, HostCall, RuntimeCall
 from etreplay.trace.model import EVALUATE_LABEL, OPTIMIZER_LABEL, STEP_LABEL
 
 _WAKE_UP_US = 1000.0  # A thread that waited for another goes on within this time.
+_LATE_SHARE = 0.05  # On a busy machine it may take longer, by up to this share of its wait.
 
 
 class Blocked(NamedTuple):
@@ -183,14 +184,21 @@ def wait_for_gloo(thread: Thread, transfers: list[Work]) -> None:
             thread.wait(since_us, ended_us, name, [work])
             continue
         # A worker closes its label only after it has woken the caller.
-        near = gaps[bisect_left(ends_us, ended_us - _WAKE_UP_US) : holding + 1]
-        near = [gap for gap in near if work.launched_us < gap[0] < ended_us and gap[1] > work.last.start_us]
+        near = [
+            gap
+            for gap in gaps[bisect_right(ends_us, work.last.start_us) : holding + 1]
+            if work.launched_us < gap[0] < ended_us and ended_us - gap[1] <= _slack_us(*gap)
+        ]
         start_us, end_us = max(near, key=lambda gap: gap[1] - gap[0], default=(inf, inf))
-        if near and (end_us - ended_us < _WAKE_UP_US or _follows(thread, work, start_us)):
+        if near and (end_us - ended_us < _slack_us(start_us, end_us) or _follows(thread, work, start_us)):
             work.last.end_us = min(work.last.end_us, end_us)
             thread.wait(start_us, end_us, name, [work])
         elif (later := bisect_left(updates_us, ended_us)) < len(updates_us):
             thread.wait(updates_us[later], updates_us[later], name, [work])
+
+
+def _slack_us(start_us: float, end_us: float) -> float:
+    return max(_WAKE_UP_US, _LATE_SHARE * (end_us - start_us))
 
 
 def _follows(thread: Thread, work: Work, time_us: float) -> bool:

@@ -31,7 +31,7 @@ FLAGS = {
     "--html --profile -v --verbose",
     "inspect": f"--kineto {SELECTION} --what-if --network -v --verbose --json --html",
     "record": "-o --output --warmup --iters --profiled --calls-per-step --save-data --step-on "
-    "--stop --uncompiled --steps",
+    "--stop --uncompiled --steps --max-gb",
     "share": "--kineto -o --output --import",
     "resize": "--sizes --to --fit -o --output --import",
     "compare": f"--by {GATE}",
@@ -79,6 +79,7 @@ def test_keywords():
         "profiled",
         "save_data",
         "uncompiled",
+        "max_gb",
         "steps",
     }
     assert set(keywords(etreplay.resize)) == {"recordings", "sizes", "to", "fit", "output", "imports"}

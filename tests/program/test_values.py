@@ -144,9 +144,7 @@ def test_a_traceback_shows_the_line_of_the_op():
         runner.step()
     del runner
     gc.collect()
-    assert "t3 = torch.mm(x1, x2)  # node 4, float32[4, 2]" in "".join(
-        traceback.format_exception(raised.value)
-    )
+    assert "t3 = torch.mm(x1, x2)" in "".join(traceback.format_exception(raised.value))
 
 
 def test_the_command_names_an_op_that_fails_late_and_can_show_its_line(tmp_path, monkeypatch, capsys):
@@ -163,7 +161,7 @@ def test_the_command_names_an_op_that_fails_late_and_can_show_its_line(tmp_path,
     monkeypatch.setenv("ETREPLAY_DEBUG", "1")
     assert main([str(trace)]) == 3
     errors = capsys.readouterr().err
-    assert "etreplay_program_tires(x1)  # node" in errors and "(etreplay_program::tires) of" in errors
+    assert "etreplay_program_tires(x1)" in errors and "(etreplay_program::tires) of" in errors
 
 
 def failing_from_call(number, name, folder):

@@ -18,6 +18,7 @@ from torch.nn import functional
 import etreplay
 from etreplay.cli.main import main
 from etreplay.core.recorded import TensorRef, leaves, map_leaves, strides_of
+from etreplay.recorder import scrubbed_files
 from etreplay.recorder.scrubbed_files import scrubbed_source
 from etreplay.trace.job import open_job
 from etreplay.trace.model import Node
@@ -192,6 +193,16 @@ def test_it_replays_the_kernels_of_a_recording_that_keeps_its_data(name, tmp_pat
     assert secrets_in(tmp_path / "kept", SECRETS[0])
     assert set(map(str, replayed_calls(scrubbed))) == set(map(str, replayed_calls(tmp_path / "kept")))
     assert_whole(etreplay.replay(scrubbed, iters=1, verify=True))
+
+
+@pytest.mark.parametrize("name", ["indexing", "picking", "values", "cache", "sparse"])
+def test_the_calls_that_scrubbing_passes_over_would_not_change(name, tmp_path, monkeypatch, one_thread):
+    step = PROGRAMS[name](torch.tensor(SECRETS[0]))
+    usual = recorded(step, tmp_path / "usual")
+    monkeypatch.setattr(scrubbed_files, "_may_hold_data", lambda name, scalars: True)
+    thorough = recorded(step, tmp_path / "thorough")
+    assert calls_of(usual) == calls_of(thorough)
+    assert profiled_calls_of(usual) == profiled_calls_of(thorough)
 
 
 def test_offsets_that_follow_from_the_model_stay_exact(tmp_path):

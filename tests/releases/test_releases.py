@@ -16,6 +16,7 @@ pytestmark = pytest.mark.parametrize(
     [path.parent for path in Path(__file__).parent.glob("*/surface.txt")],
     ids=lambda path: path.name,
 )
+IN_THE_CHANGELOG = {"etreplay record --profiled takes=None default=3"}
 
 
 def stored(path):
@@ -39,7 +40,8 @@ def key_paths(value):
 
 
 def test_its_parameters_flags_and_defaults_stay(release):
-    assert set((release / "surface.txt").read_text().splitlines()) - set(surface()) == set()
+    changed = set((release / "surface.txt").read_text().splitlines()) - set(surface())
+    assert changed <= IN_THE_CHANGELOG
 
 
 @pytest.mark.parametrize("name, batch", [("recording", 2), ("shared", 2), ("resized", 16)])

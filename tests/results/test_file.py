@@ -44,6 +44,22 @@ def test_a_result_survives_its_file_and_obeys_the_schema(tmp_path):
     jsonschema.validate(json.loads(path.read_text()), json.loads(SCHEMA_PATH.read_text()))
 
 
+def test_a_file_lists_a_large_groups_members_once(tmp_path):
+    sizes = []
+    for ranks in (65, 650):
+        save_result(result := training_result(count=21, ranks=ranks), path := tmp_path / f"{ranks}.json")
+        assert load_result(path) == result
+        assert to_dict(result)["collectives"][-1]["group"] == [*range(ranks)]
+        sizes.append(len(json.dumps(json.loads(path.read_text()))))
+    assert sizes[1] < 11 * sizes[0]
+    data = json.loads((tmp_path / "65.json").read_text())
+    jsonschema.validate(data, json.loads(SCHEMA_PATH.read_text()))
+    assert data["groups"][data["collectives"][0]["group_at"]] == [*range(65)]
+    data["collectives"][0]["group_at"] = 1
+    with pytest.raises(InputError, match=r"collectives\[0\]\.group_at"):
+        from_dict(data)
+
+
 def test_the_published_schema_is_that_of_the_dataclasses():
     assert json.loads(SCHEMA_PATH.read_text()) == derived_schema(), "run: python -m tests.results.schema"
 

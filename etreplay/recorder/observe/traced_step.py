@@ -55,9 +55,7 @@ class Tracer:
         self.step: int | None = None  # The first of `count`.
         self.count = 1
         self.calls = 0  # In those steps, with the recorder's marks.
-        self.sizes: dict[
-            int, StepSize
-        ] = {}  # By number: of the profiled steps, and traced ones that add to them.
+        self.sizes: dict[int, StepSize] = {}  # By number: the profiled steps, and some traced ones.
         self.switches: dict[str, Any] = {}  # Those under which most of its calls ran.
         self.is_early, self.has_ops = True, False
         self.copied: list[str] = []  # The user's Triton functions whose source it holds.
@@ -126,7 +124,9 @@ class Tracer:
             self._ranges = False  # The observer failed on some tensor, so the next step gets no ranges.
             return
         self.is_early, self.has_ops = is_early, bool(trace.operators or trace.sources)
-        self.count, self.calls, self.sizes = count, len(trace.memory_marks.node_ids), self.sizes | trace.sizes
+        self.count, self.calls = count, len(trace.memory_marks.node_ids)
+        if count > 1 or not trace.had_orphans:  # Else the observer lost ops, and it only seems to differ.
+            self.sizes = self.sizes | trace.sizes
         if not complete and not trace.operators:
             self.sidecar = None
             return
