@@ -20,9 +20,10 @@ demo: install
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
-# The CUDA tests on the null GPU, then a part of gpu-check. bench-cuda has the other models.
+# The CUDA tests on the null GPU, then a part of gpu-check. bench-cuda has the other models. The tests mostly
+# sleep through their kernels, so three run at once.
 test-cuda: install-cuda
-	$(NULL_GPU) -m pytest -n 2 --dist loadfile -m 'not real_values' tests/cuda tests/null_gpu
+	$(NULL_GPU) -m pytest -n 3 --dist loadfile -m 'not real_values' tests/cuda tests/null_gpu
 	$(NULL_GPU) -m benchmarks.gpu_check --out out/null-gpu-check --seconds 1500 \
 		--part first/sample values/packed compiled/captured_step
 

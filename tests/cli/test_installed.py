@@ -41,7 +41,7 @@ def source(tmp_path_factory):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_replays_a_trace_outside_the_checkout(source, origin, tmp_path):
+def test_records_and_replays_outside_the_checkout(source, origin, tmp_path):
     # Without isolation the build needs no package index, so this test also runs offline.
     pip, flags = (sys.executable, "-m", "pip"), ("-q", "--no-deps", "--no-build-isolation")
     requirement = f"git+{source.as_uri()}"
@@ -49,13 +49,13 @@ def test_replays_a_trace_outside_the_checkout(source, origin, tmp_path):
         run(*pip, "wheel", *flags, "-w", tmp_path, source)
         [requirement] = tmp_path.glob("*.whl")
     run(*pip, "install", *flags, "--target", tmp_path / "site", requirement)
-    shutil.copytree(ROOT / "traces/resnet", tmp_path / "resnet")
+    shutil.copy(ROOT / "benchmarks/speed/blocks.py", tmp_path)
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
 
     assert str(tmp_path) in run(sys.executable, "-c", "import etreplay; print(etreplay.__file__)", **options)
-    summary = run(
-        tmp_path / "site/bin/etreplay", "resnet", "--iters", "2", "--html", "report.html", **options
-    )
+    program = tmp_path / "site/bin/etreplay"
+    run(program, "record", "-o", "blocks", "--stop", "--", sys.executable, "blocks.py", 2, **options)
+    summary = run(program, "blocks", "--iters", "2", "--html", "report.html", **options)
     assert "(100%)" in summary
     assert "<script" in (tmp_path / "report.html").read_text()
     packaged = {path.relative_to(tmp_path / "site") for path in (tmp_path / "site/etreplay").rglob("*")}

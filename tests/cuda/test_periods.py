@@ -165,12 +165,14 @@ def test_a_wait_in_every_fourth_step_counts_for_a_fourth(tmp_path, compute, phas
 
 
 @known_times
-@pytest.mark.parametrize("steps", [15, 36])
-def test_slow_steps_that_the_replay_lacks_are_named(tmp_path, compute, steps):
+@pytest.mark.parametrize("steps, kernels", [(15, 4), (36, (4 + 4 + 8) / 3)])
+def test_slow_steps_that_the_replay_lacks_are_named(tmp_path, compute, steps, kernels):
+    """The longer loop shows that the slow step returns, so its time is the mean of the timed steps."""
     trace = recorded(lambda number: [compute() for _ in range(1 + (number % 6 == 5))], tmp_path, steps=steps)
     result = replay_in_process(trace, iters=1, warmup=0)
     assert "uneven_steps" in codes(result)
-    assert result.original.step_ms == pytest.approx(result.whole_step.median_ms, abs=KERNEL_MS / 4)
+    assert result.original.step_ms == pytest.approx(kernels * KERNEL_MS, abs=KERNEL_MS / 4)
+    assert result.whole_step.median_ms == pytest.approx(4 * KERNEL_MS, abs=KERNEL_MS / 4)
 
 
 @known_times

@@ -44,7 +44,7 @@ def test_large_files_are_gzipped_json_and_replace_the_plain_ones(monkeypatch):
         e["name"] for e in profile["traceEvents"]
     }
     assert_whole(result := etreplay.replay(folder, iters=1, verify=True))
-    assert result.original.source.endswith("unprofiled)") and result.whole_step
+    assert result.original.source == "unprofiled" and result.whole_step
     assert listing(recorded(step, folder)) == plain != PACKED
 
 

@@ -15,8 +15,11 @@ from tests.observe import observe
 from tests.replaying import assert_whole, codes, with_recycled_address
 from tests.resizing.programs import assert_exact, mlp, on_ones, resized
 
+LEFT_TO_THE_BENCHMARK = {"roberta_qa/length", "gpt2/length", "llama/batch", "autocast_bf16/batch"}
 ZOO = [
-    pytest.param(name, each, id=f"{name}/{each.dimension}") for name, each in RESIZINGS if name in WORKLOADS
+    pytest.param(name, each, id=id)
+    for name, each in RESIZINGS
+    if name in WORKLOADS and (id := f"{name}/{each.dimension}") not in LEFT_TO_THE_BENCHMARK
 ]
 
 
