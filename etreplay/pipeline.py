@@ -47,7 +47,7 @@ def replay(
     `profile_host` profiles a GPU replay for its whole step, so that this process is timed unprofiled.
     """
     peers = peers or Alone(job)
-    trace = peers.as_launched(open_trace(job, rank))
+    trace = peers.as_launched(open_trace(job, rank, options.step))
     started = time.perf_counter()
     options = with_recorded_settings(options, trace, peers.default_threads)
     graph = build_graph(trace, options)
@@ -90,7 +90,7 @@ def host_work_alone(job: Job, rank: int | None, options: Options, own_gpu: int |
 
     `options` are those that `replay` has completed. Unlike `Alone`, plain `Peers` accept a rank without ops.
     """
-    trace, peers = open_trace(job, rank), Peers()
+    trace, peers = open_trace(job, rank, options.step), Peers()
     peers.own_gpu = own_gpu
     graph = build_graph(trace, options)
     placement = peers.place(graph, options)

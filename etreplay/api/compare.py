@@ -9,6 +9,7 @@ from etreplay.analysis.gate import by_time, by_work
 from etreplay.analysis.gate import suite as suites
 from etreplay.analysis.stats import Gate
 from etreplay.api.trace import Trace, job_of
+from etreplay.core.collector import long_lived
 from etreplay.core.errors import InputError
 from etreplay.core.files import StrPath, write_output
 from etreplay.core.options import Options
@@ -149,6 +150,7 @@ def _open(side: Side, result_file: Path | None) -> Job | Result:
     return load_result(result_file) if result_file and not result_file.is_dir() else job_of(side, None)
 
 
+@long_lived()
 def _by_recorded_time(sides: list[Job | Result], sources: tuple[str, str], gate: Gate) -> by_time.Comparison:
     from etreplay.analysis.diff.recorded import Recorded
     from etreplay.analysis.gate.by_recorded_time import compare_recorded

@@ -7,6 +7,7 @@ from dataclasses import fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from etreplay.core.collector import long_lived
 from etreplay.core.files import StrPath
 from etreplay.core.options import Options
 from etreplay.results import explanation
@@ -57,7 +58,7 @@ class Trace:
         from etreplay.transforms.infer.trace import open_trace
 
         options = Options(rank=rank, step=step, subgraph=subgraph, ops=ops, skip=skip)  # type: ignore[arg-type]
-        return Graph(build_graph(open_trace(self._job.with_step(options.step), rank), options))
+        return Graph(build_graph(open_trace(self._job.with_step(options.step), rank, options.step), options))
 
     def explain(self) -> Explanation:
         """Where the original's step went on each rank, what bounds it, the late rank, and what would help."""
@@ -70,6 +71,7 @@ class Trace:
             activities, **{each.name: getattr(found, each.name) for each in fields(JobFindings)}
         )
 
+    @long_lived()
     def what_if(self, factors: Mapping[str, float] | None = None, /, **named: float) -> WhatIf:
         """The step if parts of it were so many times as fast: `what_if(gpu=2)`, `what_if({"*attn*": 3})`.
 
@@ -99,6 +101,7 @@ class Trace:
         found = self._inspect()
         return document_fragment(inspection_document(found), inspection_page(found))
 
+    @long_lived()
     def _inspect(self) -> Inspection:
         from etreplay.jobs.inspect import inspect_job
 

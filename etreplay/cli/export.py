@@ -86,7 +86,7 @@ def _export_timeline(args: argparse.Namespace, options: Options) -> int:
 
     job = open_job(args.trace, args.kineto, options.step)
     check_outputs([args.output], job.inputs)
-    accounts = required(job_accounts(job, None if options.rank is None else [options.rank]), str(job.path))
+    accounts = required(job_accounts(job, [] if options.rank is None else [options.rank]), str(job.path))
     write_output(args.output, perfetto_trace(accounts))
     print_warnings(once_each([*job.warnings, *job.read(accounts[-1].profile.rank).warnings]))
     ranks = counted(len(accounts), "rank")

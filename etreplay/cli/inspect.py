@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from etreplay.cli.options import add_network_argument, add_trace_arguments, options_from
+from etreplay.core.collector import long_lived
 from etreplay.core.files import check_outputs, write_output
 from etreplay.core.options import check_factors
 
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", metavar="FILE", type=Path, help="write a self-contained report")
 
 
+@long_lived()
 def run(args: argparse.Namespace) -> int:
     from etreplay.trace.job import open_job
 

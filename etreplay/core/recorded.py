@@ -67,6 +67,13 @@ JITTER_US = 5.0  # A kernel's timestamps are rounded, and converted from another
 LATENCY_US = 20.0  # Once nothing holds it back, a kernel starts within this time.
 # The kernels of NCCL and its ports, of symmetric memory, and the all-reduces that LLM servers bring along.
 COMMUNICATION = re.compile(r"[nr]ccl|mscclpp|all_?reduce|multimem_|cross_device_reduce|^gloo:", re.IGNORECASE)
+
+
+@lru_cache(maxsize=8192)
+def is_transfer(kernel_name: str) -> bool:
+    return bool(COMMUNICATION.search(kernel_name))
+
+
 KernelKey = tuple[int | None, float]  # The stream and the start, which no two kernels share.
 
 

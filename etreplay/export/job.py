@@ -57,7 +57,7 @@ class Export:
         if len(self.ranks) > 1:
             peers.own_gpu = int((options.device or "").partition(":")[2] or 0)
         for rank in progress(self.ranks, "Exporting", unit="rank"):
-            trace = replace(open_trace(job, rank), rank=rank)
+            trace = replace(open_trace(job, rank, options.step), rank=rank)
             graph, notices = script.add(trace, options, peers)
             self.warnings += notices
             self._note(trace, graph)
@@ -119,7 +119,7 @@ class Export:
     def _graphs(self) -> Iterator[tuple[Trace, Graph]]:
         graph = None
         for rank in progress(self.ranks, "Exporting", unit="rank"):
-            trace = open_trace(self._job, rank)
+            trace = open_trace(self._job, rank, self._options.step)
             graph = build_graph(trace, self._options)
             self._note(trace, graph)
             yield trace, graph
@@ -139,7 +139,7 @@ class Export:
         calls: dict[tuple[Group, int], list[tuple[int, int, int]]] = defaultdict(list)
         for rank in self.ranks:
             groups, seen = agreement.groups_of(rank), Counter[Group]()
-            for op in build_graph(open_trace(self._job, rank), self._options).ops:
+            for op in build_graph(open_trace(self._job, rank, self._options.step), self._options).ops:
                 if op.collective and op.collective.kind not in POINT_TO_POINT:
                     seen[group := groups[op.id]] += 1
                     calls[group, seen[group]].append((rank, op.id, transfer_bytes(op, len(group.ranks))))

@@ -2,15 +2,19 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+
+import torch
 
 from etreplay.analysis.breakdown.original import skipped_shares
 from etreplay.core.errors import InputError
 from etreplay.core.notice import first_of_each, once_each
 from etreplay.core.options import Options
+from etreplay.core.recorded import is_transfer
 from etreplay.graph.build import build_graph, require_ops
 from etreplay.graph.collectives.agreement import agree
-from etreplay.graph.collectives.schedule import schedule_of
+from etreplay.graph.collectives.schedule import Schedule, schedule_of
 from etreplay.graph.model import Graph
 from etreplay.graph.original_costs import kernel_rows, op_costs
 from etreplay.measure.describe import collective_rows, coverage
@@ -26,13 +30,24 @@ from etreplay.results.explanation import JobFindings
 from etreplay.results.inspection import Inspection, Obstacle, PlannedSubstitution, RankInspection
 from etreplay.runtime import machine, plugins
 from etreplay.timeline.explain import Explained, explain
-from etreplay.timeline.meetings import is_transfer
 from etreplay.timeline.model import RankProfile
 from etreplay.timeline.network import NetworkTimes
 from etreplay.timeline.what_if import CollectiveTimes
 from etreplay.trace.job import Job
 from etreplay.trace.model import Trace, walk
+from etreplay.transforms.infer.dataflow import DistinctCalls
 from etreplay.transforms.infer.trace import open_trace, why_not_replayable
+
+
+@dataclass
+class _Rank:
+    """All that is found of one rank."""
+
+    found: RankInspection
+    profile: RankProfile | None
+    of_job: Inspection  # What it says of the whole job, without `ranks`.
+    schedule: Schedule | None = None
+    calls: dict[tuple[int, int], tuple[int, float]] = field(default_factory=dict)  # For `CollectiveTimes`.
 
 
 def inspect_job(
@@ -40,43 +55,54 @@ def inspect_job(
 ) -> Inspection:
     """`factors` are those of a what-if."""
     plugins.load_modules(options.imports)
-    inspection = Inspection(job.name, "", warnings=list(job.warnings))
-    schedules, profiles = {}, list[RankProfile]()
     network = None if options.network is None else NetworkTimes(options.network)
-    calls: dict[tuple[int, int], tuple[int, float]] = {}
-
-    def add(rank: int) -> None:
-        trace = open_trace(job, rank, needs_shapes=False)
-        graph = build_graph(trace, options)
-        inspection.schema, inspection.world_size = trace.schema, max(inspection.world_size, trace.world_size)
-        inspection.warnings += [*trace.warnings, *graph.warnings, *gap_notices(trace, graph)]
-        inspection.ranks.append(_described(rank, trace, graph))
-        profiles.extend(filter(None, [profile_of(trace, graph, options, rank)]))
-        inspection.shared, inspection.resized_to = not trace.knows.names, trace.resized and trace.resized.size
-        if problem := why_not_replayable(trace):
-            inspection.problems.append(problem)
-        else:
-            inspection.inferred_dataflow = graph.inferred_dataflow
-            _add_plan(inspection, graph, options)
-            schedules[rank] = schedule_of(graph)
-            if network:
-                every_step = build_graph(trace, replace(options, step="all"))
-                inspection.warnings += network.notices(collective_rows(every_step, None))
-                calls.update(_times_on(network, trace, every_step, rank))
-
-    job.for_each_rank(add, "Inspecting", [] if options.rank is None else [options.rank])
-    if len(schedules) > 1:
+    ranks = job.for_each_rank(
+        partial(_inspect_rank, job, options, network, DistinctCalls()),
+        "Inspecting",
+        [] if options.rank is None else [options.rank],
+        may_fork=not (options.imports or torch.cuda.is_available()),  # A driver does not survive a fork.
+    )
+    inspection = replace(
+        ranks[-1].of_job,
+        ranks=[each.found for each in ranks],
+        world_size=max(each.of_job.world_size for each in ranks),
+        inferred_dataflow=any(each.of_job.inferred_dataflow for each in ranks),
+        warnings=[*job.warnings, *(notice for each in ranks for notice in each.of_job.warnings)],
+        problems=[problem for each in ranks for problem in each.of_job.problems],
+    )
+    if len(schedules := {each.found.rank: each.schedule for each in ranks if each.schedule is not None}) > 1:
         try:
             inspection.warnings += agree(schedules, str(job.path)).warnings
         except InputError as problem:
             inspection.problems.append(str(problem))
+    calls = {key: call for each in ranks for key, call in each.calls.items()}
     times = CollectiveTimes(options.network, calls) if options.network else None
+    profiles = [each.profile for each in ranks if each.profile]
     _add_timeline(inspection, explain(profiles, factors, str(job.path), times, with_spans))
-    inspection.warnings, inspection.problems = (
-        once_each(inspection.warnings),
-        first_of_each(inspection.problems),
-    )
+    inspection.warnings = once_each(inspection.warnings)
+    inspection.problems = first_of_each(inspection.problems)
     return inspection
+
+
+def _inspect_rank(
+    job: Job, options: Options, network: NetworkTimes | None, known: DistinctCalls, rank: int
+) -> _Rank:
+    trace = open_trace(job, rank, "all" if network else options.step, needs_shapes=False, known=known)
+    graph = build_graph(trace, options)
+    of_job = Inspection(job.name, trace.schema, world_size=trace.world_size, shared=not trace.knows.names)
+    of_job.resized_to = trace.resized and trace.resized.size
+    of_job.warnings = [*trace.warnings, *graph.warnings, *gap_notices(trace, graph)]
+    inspected = _Rank(_described(rank, trace, graph), profile_of(trace, graph, options, rank), of_job)
+    if problem := why_not_replayable(trace):
+        of_job.problems.append(problem)
+        return inspected
+    of_job.inferred_dataflow, inspected.schedule = graph.inferred_dataflow, schedule_of(graph)
+    _add_plan(of_job, inspected.found, graph, options)
+    if network:
+        every_step = build_graph(trace, replace(options, step="all"))
+        of_job.warnings += network.notices(collective_rows(every_step, None))
+        inspected.calls = _times_on(network, trace, every_step, rank)
+    return inspected
 
 
 def _times_on(
@@ -128,9 +154,9 @@ def _described(rank: int, trace: Trace, graph: Graph) -> RankInspection:
     )
 
 
-def _add_plan(inspection: Inspection, graph: Graph, options: Options) -> None:
-    """Add what a replay of the latest rank would need, skip and substitute."""
-    program, found = lower(graph, place(graph, options)), inspection.ranks[-1]
+def _add_plan(inspection: Inspection, found: RankInspection, graph: Graph, options: Options) -> None:
+    """Add what a replay of the rank would need, skip and substitute."""
+    program = lower(graph, place(graph, options))
     try:
         require_ops(graph)
         machine.check_device(options)

@@ -28,7 +28,7 @@ class _Calls:
         self.path, self.kineto = path, kineto
         plugins.load_modules(options.imports)
         job = open_job(path, kineto, options.step)
-        self._trace, self._warnings = open_trace(job, options.rank), job.warnings
+        self._trace, self._warnings = open_trace(job, options.rank, options.step), job.warnings
 
     def measure(self, options: Options, settings: OpsSettings, only: set[int] | None = None) -> Result:
         result = Benchmark(self._trace, options, settings).run(only)

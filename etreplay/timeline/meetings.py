@@ -3,12 +3,11 @@
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from math import inf
 from statistics import fmean, median
 from typing import NamedTuple
 
-from etreplay.core.recorded import COMMUNICATION, Kernel
+from etreplay.core.recorded import Kernel, is_transfer
 from etreplay.timeline.model import RankProfile
 from etreplay.trace.events import Channel
 
@@ -39,11 +38,6 @@ class Met(NamedTuple):
 class _Call(NamedTuple):
     members: list[Member]
     channel: Channel
-
-
-@lru_cache(maxsize=8192)
-def is_transfer(name: str) -> bool:
-    return bool(COMMUNICATION.search(name))
 
 
 def find_meetings(profiles: Sequence[RankProfile]) -> tuple[list[Meeting], dict[int, float]]:

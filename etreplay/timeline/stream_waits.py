@@ -9,8 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from math import inf
 
-from etreplay.core.recorded import JITTER_US, LATENCY_US
-from etreplay.timeline.meetings import is_transfer
+from etreplay.core.recorded import JITTER_US, LATENCY_US, is_transfer
 from etreplay.timeline.streams import Streams, Work
 from etreplay.timeline.threads import Thread
 from etreplay.trace.events import Events

@@ -8,8 +8,8 @@ from math import inf
 from operator import attrgetter
 
 from etreplay.core.intervals import Intervals
-from etreplay.core.recorded import JITTER_US, LATENCY_US, Kernel, KernelKey
-from etreplay.timeline.meetings import Met, is_transfer
+from etreplay.core.recorded import JITTER_US, LATENCY_US, Kernel, KernelKey, is_transfer
+from etreplay.timeline.meetings import Met
 from etreplay.timeline.model import NOWHERE, Kind, Place, Span
 from etreplay.timeline.waits import Sync, is_blocking_copy
 from etreplay.trace.events import Events, RuntimeCall

@@ -1,5 +1,6 @@
 """A job: the trace of each rank, and the files that go with it."""
 
+import gc
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -9,11 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from etreplay.core.collector import collector_paused, long_lived
+from etreplay.core.collector import long_lived
 from etreplay.core.errors import InputError
 from etreplay.core.files import FINISHED_DRAFT, StrPath, uncompressed_name, why_unusable
 from etreplay.core.notice import Notice
 from etreplay.core.progress import progress
+from etreplay.core.side_by_side import side_by_side
 from etreplay.core.text import printable
 from etreplay.trace.et.resources import Resources, resource_folders
 from etreplay.trace.find.chakra_groups import ChakraGroups
@@ -93,16 +95,26 @@ class Job:
             self._latest = rank, self._read(rank)
         return self._latest[1]
 
+    def forget(self) -> None:
+        """Free the cached trace, if it was read since the collector last looked. Its nodes form cycles."""
+        self._latest = None
+        gc.collect(0)
+
     def for_each_rank(
-        self, work: Callable[[int], Found], label: str, ranks: Sequence[int] = ()
+        self, work: Callable[[int], Found], label: str, ranks: Sequence[int] = (), may_fork: bool = False
     ) -> list[Found]:
-        """A rank's objects refer to each other, so only the collector frees them. It looks once for each."""
-        ranks, found = ranks or self.ranks, []
-        for rank in progress(ranks, label, unit="rank"):
-            with collector_paused() if len(ranks) > 1 else long_lived():
-                found.append(work(rank))
-                self._latest = None if len(ranks) > 1 else self._latest
-        return found
+        """With `may_fork`, the work must be fit for `side_by_side`."""
+        ranks = ranks or self.ranks
+
+        def one(rank: int) -> Found:
+            found = work(rank)
+            if len(ranks) > 1:
+                self.forget()
+            return found
+
+        with long_lived():
+            each = side_by_side(one, ranks) if may_fork else map(one, ranks)
+            return list(progress(each, label, total=len(ranks), unit="rank"))
 
     def _read(self, rank: int) -> Trace:
         if rank not in self.files:

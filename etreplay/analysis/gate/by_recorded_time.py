@@ -105,7 +105,8 @@ def _ranks(base: Recorded, new: Recorded) -> tuple[tuple[int, int], int | None]:
     changes_us = {rank: sign * (after[rank] - before[rank]) for rank in after if rank in before}
     if not changes_us:
         return (min(before), min(after)), None
-    usual = next(rank for rank, us in changes_us.items() if us == median_low(changes_us.values()))
+    usual_us = median_low(changes_us.values())
+    usual = next(rank for rank, us in changes_us.items() if us == usual_us)
     late = max(changes_us, key=changes_us.__getitem__)
     return (usual, usual), None if late == usual else late
 

@@ -24,6 +24,7 @@ from etreplay.results.model import Result
 from etreplay.runtime import plugins
 from etreplay.timeline.model import RankProfile
 from etreplay.trace.job import Job
+from etreplay.transforms.infer.dataflow import DistinctCalls
 from etreplay.transforms.infer.trace import open_trace
 
 _OTHER_WAYS = "replay one rank with --rank N, check all with --dry-run, or use more machines with torchrun"
@@ -34,10 +35,10 @@ def check_ranks(job: Job, options: Options) -> Agreement:
     """Raises InputError if a rank is missing, or if the ranks would hang."""
     plugins.load_modules(options.imports)
     require_ranks(job, max(job.ranks) + 1)
-    schedules, empty = {}, []
+    schedules, empty, known = {}, [], DistinctCalls()
 
     def add(rank: int) -> None:
-        graph = build_graph(open_trace(job, rank), options)
+        graph = build_graph(open_trace(job, rank, options.step, known=known), options)
         require_ranks(job, graph.world_size)
         if not options.dry_run and not rank:
             require_gpus(job, place(graph, options), options, len(job.ranks))

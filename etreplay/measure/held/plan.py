@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from etreplay.core.intervals import Interval, Intervals
 from etreplay.core.options import Options
-from etreplay.core.recorded import JITTER_US, Kernel
+from etreplay.core.recorded import JITTER_US, Kernel, is_transfer
 from etreplay.graph.model import Graph, Op
 from etreplay.measure.held.choice import Globs, asked_for, is_like_hardware
 from etreplay.measure.held.network import OnNetwork
@@ -22,7 +22,6 @@ from etreplay.program.lowering.builder import op_info
 from etreplay.program.lowering.lower import STAND_IN_COLLECTIVE
 from etreplay.program.model import Program
 from etreplay.timeline.build import build_timeline
-from etreplay.timeline.meetings import is_transfer
 from etreplay.timeline.model import Span
 from etreplay.timeline.profiles import rank_profile
 from etreplay.trace.model import Trace

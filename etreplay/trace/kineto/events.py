@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Any
 
 from etreplay.core.collectives import POINT_TO_POINT
-from etreplay.core.recorded import COMMUNICATION, Kernel
+from etreplay.core.recorded import Kernel, is_transfer
 from etreplay.trace.events import LONG_CALL_US, Channel, Events, HostCall, RuntimeCall
 from etreplay.trace.kineto.read import OPERATOR_NAME, Event, integer
 from etreplay.trace.kineto.threads import Call, KinetoProfile, ProfiledLaunch
@@ -128,7 +128,7 @@ def _channels(profile: KinetoProfile) -> dict[Kernel, tuple[Channel, ...]]:
     described.sort(key=lambda pair: pair[0])
     kernels: dict[int, list[Kernel]] = defaultdict(list)  # By how many records came before them.
     for launch in sorted(profile.launches, key=attrgetter("at_us")) if described else ():
-        if launch.is_placed and not launch.is_graph and COMMUNICATION.search(launch.kernels[0].name):
+        if launch.is_placed and not launch.is_graph and is_transfer(launch.kernels[0].name):
             kernels[bisect_right(described, launch.at_us, key=lambda pair: pair[0])].append(launch.kernels[0])
     channels: dict[Kernel, tuple[Channel, ...]] = {}
     for first, last in pairwise([0, *kernels]):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain
-from math import isfinite
+from math import inf, isfinite, nextafter
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -303,7 +303,9 @@ def _add_waits(kernels: dict[Any, list[Kernel]], launchers: dict[int | None, Eve
 def _nest(calls: list[Call]) -> None:
     open_call = None
     for call in calls:
-        while open_call and open_call.start_us + open_call.duration_us < call.start_us:
+        # Only a call of no length can lie within one that ends as it starts.
+        ended_us = call.start_us if call.duration_us else nextafter(call.start_us, -inf)
+        while open_call and open_call.start_us + open_call.duration_us <= ended_us:
             open_call = open_call.outer
         call.outer, open_call = open_call, call
 

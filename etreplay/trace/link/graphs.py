@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import inf
 from operator import attrgetter
 
-from etreplay.core.recorded import COMMUNICATION, Kernel, fingerprint
+from etreplay.core.recorded import Kernel, fingerprint, is_transfer
 from etreplay.operators import traits
 from etreplay.trace.kineto.captures import as_launched
 from etreplay.trace.kineto.threads import Call, KinetoProfile
@@ -98,7 +98,7 @@ def _kinds(
         (label.attr("kernels") or [], [fingerprint(each.name, each.grid) for each in kernels]),
         (
             [node.name if node and is_kernel(node) else _communicates(node) for node in captured],
-            [each.name if each.name in names else bool(COMMUNICATION.search(each.name)) for each in kernels],
+            [each.name if each.name in names else is_transfer(each.name) for each in kernels],
         ),
     ]
     alike: list[object] = [None] * len(kernels)

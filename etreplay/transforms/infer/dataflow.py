@@ -37,7 +37,7 @@ from etreplay.transforms.infer.matching import Matcher, Scope
 from etreplay.transforms.infer.offloading import reloads
 from etreplay.transforms.infer.optimizer import Updates
 from etreplay.transforms.infer.overloads import Overloads, Recovered
-from etreplay.transforms.infer.results import Results
+from etreplay.transforms.infer.results import FakeResults, Results
 from etreplay.transforms.infer.tensors import (
     GPU,
     ON_CPU,
@@ -76,12 +76,20 @@ class Call:
         return [kernel for each in inner for kernel in each.kernels()] if inner else [self]
 
 
+@dataclass
+class DistinctCalls:
+    """What has been worked out of each. Make a new one after importing a library that may register more."""
+
+    overloads: Overloads = field(default_factory=Overloads)
+    results: FakeResults = field(default_factory=FakeResults)
+
+
 class Dataflow:
     """After `run`, each op is in `calls`, in `opened` or in `dropped`, or else inside a kernel."""
 
-    def __init__(self, trace: Trace, overloads: Overloads) -> None:
+    def __init__(self, trace: Trace, known: DistinctCalls) -> None:
         assert trace.baseline is not None
-        self._trace, self._overloads = trace, overloads
+        self._overloads = known.overloads
         self.device = GPU if trace.baseline.launches or not trace.knows.kernels else "cpu"
         self.arguments = Arguments(trace.rank or 0, trace.world_size, trace.nodes)
         self._inputs, self._buckets, self._opening = Inputs(), Buckets(), Opening(trace.nodes)
@@ -89,7 +97,7 @@ class Dataflow:
         # Compiled code allocates and reshapes its tensors without ops.
         self._is_compiled = any(map(is_foreign_kernel, trace.nodes))
         self._matcher = Matcher(self._inputs, self._has_strides)
-        self._results = Results(self.device, trace.baseline.blocks, self.arguments.assumed)
+        self._results = Results(known.results, self.device, trace.baseline.blocks, self.arguments.assumed)
         self.calls: dict[Node, Call] = {}
         self.opened: list[Node] = []  # They run as the calls inside them.
         self.dropped: list[Node] = []  # They did no work: they raised first, or only bound a storage.
@@ -108,10 +116,11 @@ class Dataflow:
         self._inputs.start_again()
         self._matcher.reinterpreted.clear()
 
-    def run(self) -> None:
+    def run(self, nodes: list[Node]) -> None:
+        """`nodes` are all of the trace's, or those of some steps in a row."""
         scopes: dict[Node | None, Scope | None] = {}
-        for node in self._trace.nodes:
-            if node.parent is not None and node.parent not in scopes:
+        for node in nodes:
+            if node.parent is not None and node.parent not in scopes and node.parent.id >= nodes[0].id:
                 continue
             scope = scopes.get(node.parent) or self._top
             if node.schema and not self._opens(node):

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -53,9 +54,13 @@ class FakeResults:
     """Each distinct call is made once."""
 
     def __init__(self) -> None:
-        self._mode = fake_tensors()
         self._known: dict[Hashable, list[Any] | None] = {}
         self._errors: dict[Hashable, str] = {}
+
+    @cached_property
+    def _mode(self) -> Any:
+        """The first one imports torch's compiler, which takes a second."""
+        return fake_tensors()
 
     def of(self, operator: Operator, arguments: list[Any]) -> list[Any] | None:
         """The op's results, with a Returned for each tensor. None if only real data can tell."""
@@ -74,8 +79,9 @@ class FakeResults:
     def _call(self, operator: Operator, arguments: list[Any], device: str | None) -> list[Any] | None:
         if operator.live is None or (device and operator.dynamic_shape and operator.name != traits.INDEX):
             return None
+        mode = nullcontext() if device else self._mode
         try:
-            with _quietly(), nullcontext() if device else self._mode:
+            with _quietly(), mode:
                 return _results(operator, arguments, device)
         except Exception as error:  # Whatever it raises, the op can still run. Its results are then inputs.
             self._errors.setdefault((operator, _hashable(arguments)), first_line(error))
@@ -83,9 +89,11 @@ class FakeResults:
 
 
 class Results:
-    def __init__(self, default_device: str, blocks: list[Block], assumed: Counter[str]) -> None:
+    def __init__(
+        self, fake: FakeResults, default_device: str, blocks: list[Block], assumed: Counter[str]
+    ) -> None:
         self._default_device, self._blocks, self._assumed = default_device, blocks, assumed
-        self._fake = FakeResults()
+        self._fake = fake
 
     def expected(
         self, node: Node, operator: Operator, arguments: list[Any], device: str | None

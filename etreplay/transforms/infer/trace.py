@@ -1,8 +1,9 @@
 """From the trace of a Kineto profile to one that has all that an Execution Trace has."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from math import inf
 from typing import Any
 
 from etreplay.core.collector import long_lived
@@ -14,8 +15,11 @@ from etreplay.core.text import first_few, printable
 from etreplay.operators import traits
 from etreplay.trace.job import Job
 from etreplay.trace.kineto.arguments import Layout
-from etreplay.trace.model import PARAM_COMMS, Node, Trace, walk
-from etreplay.transforms.infer.dataflow import Call, Dataflow
+from etreplay.trace.loop import default_steps
+from etreplay.trace.model import PARAM_COMMS, STEP_LABEL, Node, Trace, walk
+from etreplay.trace.nesting import end_of_step
+from etreplay.trace.steps import labelled_steps, step_number
+from etreplay.transforms.infer.dataflow import Call, Dataflow, DistinctCalls
 from etreplay.transforms.infer.inner_calls import true_elements
 from etreplay.transforms.infer.offloading import lift_offloads
 from etreplay.transforms.infer.overloads import Overloads
@@ -28,17 +32,28 @@ _HOW_TO_PROFILE = (
 )
 
 
-def open_trace(job: Job, rank: int | None = None, needs_shapes: bool = True) -> Trace:
+def open_trace(
+    job: Job,
+    rank: int | None = None,
+    step: int | str | None = "all",
+    *,
+    needs_shapes: bool = True,
+    known: DistinctCalls | None = None,
+) -> Trace:
     """A rank's finished trace, from files of any kind. Load the user's libraries first.
 
-    Without `needs_shapes`, a profile that lacks them gives ops that can be ranked, but not called.
+    Of a profile, only the calls in `step` get their arguments, so build its graph for the same. Without
+    `needs_shapes`, a profile that lacks them gives ops that can be ranked, but not called. Ranks that
+    share `known` work each distinct call out once.
     """
     trace = job.read(rank)
     if reason := why_not_replayable(trace):
         if needs_shapes:
             raise InputError(reason)
         return _without_arguments(trace)
-    return _with_dataflow(trace) if trace.knows.dataflow == "unknown" else trace
+    return (
+        _with_dataflow(trace, step, known or DistinctCalls()) if trace.knows.dataflow == "unknown" else trace
+    )
 
 
 def why_not_replayable(trace: Trace) -> str | None:
@@ -52,12 +67,14 @@ def why_not_replayable(trace: Trace) -> str | None:
     )
 
 
-def _with_dataflow(trace: Trace) -> Trace:
+def _with_dataflow(trace: Trace, step: int | str | None, known: DistinctCalls) -> Trace:
     with long_lived():
-        digest, trace, overloads = trace.digest, trace.copy(), Overloads()
+        digest, trace, overloads = trace.digest, trace.copy(), known.overloads
+        if step is None:
+            trace.job_steps = default_steps(trace, labelled_steps(trace))
         lift_offloads(trace)
-        flow = Dataflow(trace, overloads)
-        flow.run()
+        flow = Dataflow(trace, known)
+        flow.run(_nodes_in(trace, trace.job_steps if step is None else [step]))
         numbering = Numbering(flow.device.replace("cuda", trace.accelerator or "cuda"))
         for node in flow.opened:
             node.schema = ""
@@ -69,6 +86,13 @@ def _with_dataflow(trace: Trace) -> Trace:
     trace.digest, trace.knows.dataflow = digest, "inferred"
     trace.warnings = [*trace.warnings, *_guesses(flow.arguments.assumed, flow.opened, overloads)]
     return checked(trace)
+
+
+def _nodes_in(trace: Trace, steps: Sequence[int | str]) -> list[Node]:
+    """From the first one's label to the last one's end. All, if no label has such a number."""
+    labels = [node for node in trace.nodes if node.name.startswith(STEP_LABEL) and step_number(node) in steps]
+    start, end = (labels[0].id, end_of_step(labels[-1], trace)) if labels else (-inf, inf)
+    return [node for node in trace.nodes if start <= node.id < end]
 
 
 def _without_arguments(trace: Trace) -> Trace:

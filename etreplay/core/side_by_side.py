@@ -1,0 +1,62 @@
+"""Doing the same work for many items in forked processes, where that pays."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, TypeVar
+
+import psutil
+
+Item = TypeVar("Item")
+Found = TypeVar("Found")
+
+_LEAST_SECONDS = 1.0  # Of work that is left. Less is not worth the forks.
+_work: Callable[[Any], Any]  # In a forked process. It is inherited, so it need not be pickled.
+
+
+def side_by_side(work: Callable[[Item], Found], items: Sequence[Item]) -> Iterator[Found]:
+    """Like `map`, for work that changes nothing and uses no GPU. Its results must pickle.
+
+    The first item is done here. That shows what one costs, and fills the caches for the others.
+    """
+    started = time.perf_counter()
+    yield from map(work, items[:1])
+    is_long = (time.perf_counter() - started) * (len(items) - 1) > _LEAST_SECONDS
+    if not is_long or (count := min(len(items) - 1, _room())) < 2:
+        yield from map(work, items[1:])
+        return
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (work,))
+    try:
+        yield from pool.map(_call, items[1:])
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _room() -> int:
+    """For how many processes, if each grows to twice this one's size."""
+    if sys.platform != "linux" or multiprocessing.current_process().daemon:
+        return 0
+    fitting = psutil.virtual_memory().available // (2 * psutil.Process().memory_info().rss)
+    return min(len(os.sched_getaffinity(0)), fitting)
+
+
+def _start(work: Callable[[Any], Any]) -> None:
+    global _work
+    _work = work
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent deals with Ctrl-C.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _call(item: Any) -> Any:
+    return _work(item)
