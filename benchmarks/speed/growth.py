@@ -7,10 +7,10 @@ import argparse
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir
 from pathlib import Path
 
-from benchmarks.generated_job import write_grid_job
 from benchmarks.speed.cost import BLOCKS, ETREPLAY, cost_of, megabytes_in
 from benchmarks.timeline.made_up import profiles
 
@@ -30,10 +30,18 @@ def on_ops(count: int) -> Commands:
     yield "export step --to python -o step.py", "step.py"
 
 
-def on_ranks(count: int) -> Commands:
-    write_grid_job(Path("traces"), count)
+def _write_jobs(ranks: int) -> None:
+    from benchmarks.generated_job import write_grid_job
+
+    write_grid_job(Path("traces"), ranks)
     Path("profiles").mkdir()
-    profiles(Path("profiles"), [*[("kernel", 50)] * 10, ("all_reduce", 800)] * 10, ranks=count, steps=3)
+    profiles(Path("profiles"), [*[("kernel", 50)] * 10, ("all_reduce", 800)] * 10, ranks=ranks, steps=3)
+
+
+def on_ranks(count: int) -> Commands:
+    # A process that this one starts would count this one's memory as its own peak.
+    with ProcessPoolExecutor(1) as pool:
+        pool.submit(_write_jobs, count).result()
     yield "run traces --dry-run --json result.json", "result.json"
     yield "inspect traces --json found.json", "found.json"
     yield "inspect profiles --html page.html", "page.html"

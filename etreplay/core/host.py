@@ -1,5 +1,6 @@
 """Facts about this machine and process that need no torch."""
 
+import ctypes
 import platform
 import re
 import signal
@@ -36,6 +37,12 @@ def free_main_memory(held_bytes: int) -> int:
         with suppress(OSError, ValueError):
             available = min(available, int((_CGROUP / name).read_text()) - held_bytes)
     return available
+
+
+def trim_heap() -> None:
+    """Give malloc's free memory back to the system. Python's own objects cannot reuse it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def page_faults() -> int:

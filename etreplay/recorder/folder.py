@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from etreplay.core import trust
+from etreplay.core.collector import collector_paused
 from etreplay.core.errors import InputError
 from etreplay.core.files import (
     FINISHED_DRAFT,
@@ -218,6 +219,7 @@ def amend(folder: Path, sidecar: Sidecar, profile: Path | None = None) -> bool:
     return True
 
 
+@collector_paused()
 def _sidecar_text(sidecar: Sidecar) -> str:
     return json.dumps(sidecar.to_dict(), separators=(",", ":"), allow_nan=False) + "\n"
 

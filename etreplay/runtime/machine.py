@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from etreplay.core.errors import InputError
-from etreplay.core.host import cpu_name
+from etreplay.core.host import cpu_name, trim_heap
 from etreplay.core.options import Options
 from etreplay.core.switches import set_to
 from etreplay.core.version import VERSION
@@ -87,7 +87,7 @@ def heap_kept() -> Iterator[None]:
         # map every tensor afresh, so they stay where its own adjustment ends.
         if libc:
             libc.mallopt(-1, 64 << 20)
-            libc.malloc_trim(0)
+            trim_heap()
 
 
 def environment(device: torch.device) -> Environment:

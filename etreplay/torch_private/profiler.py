@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity
 
-from etreplay.core.files import raise_write_error
+from etreplay.core.files import LARGE_BYTES, raise_write_error
+from etreplay.core.host import trim_heap
 
 Profiler = torch.profiler.profile | torch.autograd.profiler.profile
 
@@ -48,10 +49,13 @@ def is_profiling() -> bool:
 
 
 def export_profile(profiler: Profiler, path: Path) -> None:
-    """Kineto writes to PATH.tmp and renames that. If a write fails, it leaves it there and raises nothing."""
+    """The profiler is empty afterwards. Its events take 3 kB each, and would wait for the collector."""
     profiler.export_chrome_trace(str(path))
-    if not path.exists():
+    vars(getattr(profiler, "profiler", profiler))["kineto_results"] = None
+    if not path.exists():  # If a write fails, Kineto leaves its draft and raises nothing.
         raise_write_error(path.with_name(f"{path.name}.tmp"))
+    if path.stat().st_size >= LARGE_BYTES:
+        trim_heap()
 
 
 @contextmanager

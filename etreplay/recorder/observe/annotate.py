@@ -184,13 +184,16 @@ def _is_compute(node: RawNode) -> bool:
 
 
 def _add_exact_floats(entries: Entries, trace: RawTrace, concrete: Mapping[int, bytes]) -> None:
+    known: dict[tuple[object, bytes], dict[int, Any]] = {}  # Layers repeat, and decoding takes long.
     for node in trace.nodes.values():
         if node.record_id not in concrete or not trace.has_floats(node):
             continue
-        inputs = zip(trace.inputs(node), json.loads(concrete[node.record_id]), strict=False)
-        for position, (rounded, text) in enumerate(inputs):
-            if leaves([rounded], float) and (exact := _exact(text, rounded)) is not None:
-                entries[node.id].setdefault("scalars", {})[position] = exact
+        if (kind := (trace.without_tensors(node), concrete[node.record_id])) not in known:
+            inputs = enumerate(zip(trace.inputs(node), json.loads(kind[1]), strict=False))
+            exact = {at: _exact(text, rounded) for at, (rounded, text) in inputs if leaves([rounded], float)}
+            known[kind] = {at: number for at, number in exact.items() if number is not None}
+        if known[kind]:
+            entries[node.id].setdefault("scalars", {}).update(known[kind])
 
 
 def _exact(text: str, rounded: Any) -> float | list[float] | None:

@@ -45,6 +45,11 @@ def pack(values: Any, shapes: Any, types: Any, strides: Any = None) -> bytes:
         return b"?"
 
 
+def signature(raw: bytes) -> bytes:
+    """The shapes, types and strides of undecoded arguments."""
+    return raw.rpartition(_SHAPES_KEY)[2]
+
+
 def slots(arguments: list[Argument]) -> Iterator[tuple[list[Argument], int]]:
     """The containing list and the index of each argument that is not itself a list."""
     for position, argument in enumerate(arguments):
@@ -60,11 +65,11 @@ class JsonDecoder:
         self._converters: dict[bytes, list[Converter]] = {}
 
     def decode(self, node: Node, raw: bytes) -> list[Argument]:
-        head, _, signature = raw.rpartition(_SHAPES_KEY)
+        head, _, layouts = raw.rpartition(_SHAPES_KEY)
         try:
-            plan = self._converters.get(signature)
+            plan = self._converters.get(layouts)
             if plan is None:
-                plan = self._parse_signature(node, signature)
+                plan = self._parse_signature(node, layouts)
             text = head[: head.rfind(b",")]
             try:
                 values = orjson.loads(text)
@@ -79,8 +84,8 @@ class JsonDecoder:
                 f"{fault}. Record the trace again, or go back to an unedited copy."
             ) from None
 
-    def _parse_signature(self, node: Node, signature: bytes) -> list[Converter]:
-        text = b'{"shapes": %b}' % signature.replace(b'"input_', b'"').replace(b'"output_', b'"')
+    def _parse_signature(self, node: Node, layouts: bytes) -> list[Converter]:
+        text = b'{"shapes": %b}' % layouts.replace(b'"input_', b'"').replace(b'"output_', b'"')
         try:
             fields = orjson.loads(text)
         except orjson.JSONDecodeError:
@@ -91,7 +96,7 @@ class JsonDecoder:
             return _signature_converters(types[:whole], shapes[:whole], fields.get("strides"))
         if len(self._converters) >= _CACHED_SIGNATURES:
             self._converters.clear()
-        plan = self._converters[signature] = _signature_converters(types, shapes, fields.get("strides"))
+        plan = self._converters[layouts] = _signature_converters(types, shapes, fields.get("strides"))
         return plan
 
     def _repair(self, text: bytes) -> Any:

@@ -17,6 +17,7 @@ from etreplay.trace.kineto.read import integer
 from etreplay.trace.model import Node
 
 TENSOR, TENSORS, NUMBER, NUMBERS, BLANK = "tensor", "tensors", "number", "numbers", "blank"
+DIMS, CONCRETE_INPUTS = 1, 3  # Positions in packed arguments.
 _KINDS = {"TensorList": TENSORS, "Scalar": NUMBER, "ScalarList": NUMBERS, "": BLANK}
 _KINDS |= dict.fromkeys(("Int", "SymInt", "Double", "Bool", "ComplexDouble"), NUMBER)  # As in 2021.
 
@@ -44,6 +45,13 @@ def packed(args: dict[str, Any]) -> bytes:
     return orjson.dumps(
         (types, args.get("Input Dims"), args.get("Input Strides"), args.get("Concrete Inputs"))
     )
+
+
+@lru_cache(maxsize=8192)
+def column(raw: bytes, position: int) -> list[Any] | None:
+    """One of the lists in packed arguments, as the file had it. None if it shows nothing."""
+    items = orjson.loads(raw)[position] if raw else None
+    return items if type(items) is list and any(items) else None
 
 
 @lru_cache(maxsize=8192)

@@ -34,7 +34,7 @@ def _adam(launch: ProfiledLaunch) -> Call | None:
     if not (outer and outer.is_label and launch.launcher and kernel.grid and _ADAM.search(kernel.name)):
         return None
     shapes = [[kernel.grid[0] * _ADAM_CHUNK]] * 4
-    call = Call(traits.FUSED_ADAM, *launch.launcher[4:6], outer.external_id, 0, False, None, outer.thread)
+    call = Call(traits.FUSED_ADAM, *launch.launcher[4:6], outer.external_id, 0, False, outer.thread)
     call.arguments = orjson.dumps((["float"] * 4, shapes, [[1]] * 4, [""] * 4))
     call.outer, call.kernels, launch.calls = outer, launch.kernels, [call, *launch.calls]
     return call
@@ -50,7 +50,7 @@ def _lookups_backward(profile: KinetoProfile, threads: list[list[Call]]) -> Iter
         elif forward and each.kernels and (arguments := _backward_arguments(each, forward.pop())):
             times = each.start_us, each.duration_us
             call = around[each] = Call(
-                traits.FBGEMM_BACKWARD, *times, each.external_id, 0, False, None, each.thread
+                traits.FBGEMM_BACKWARD, *times, each.external_id, 0, False, each.thread
             )
             call.arguments, call.outer, call.kernels = arguments, each, each.kernels
     for call in (call for calls in threads for call in calls if call.outer in around):

@@ -51,7 +51,7 @@ def read_profile_as_trace(
 ) -> Trace:
     """`captures` may hold the profile of its graphs' capture."""
     file = KinetoFile(source)
-    profile = read_threads(file, None, with_arguments=True)
+    profile = read_threads(file, None, with_memory=True)
     if not (profile.threads or profile.launches):
         causes = "".join(f"\n{notice.message}" for notice in file.damage.notices)
         raise InputError(
@@ -100,7 +100,7 @@ def _captures(sources: Sequence[Source], notices: list[Notice]) -> list[Capture]
     for source in sources:
         file, own = KinetoFile(source), []
         try:
-            own = list(captures_in(read_threads(file, None, with_arguments=True)))
+            own = list(captures_in(read_threads(file, None)))
             cause = f"{source.label}: it shows no capture. Profile the GPU too, while graphs are captured"
             if own and not any(call.arguments for each in own for call in each.calls):
                 own, cause = [], f"{source.label}: it was recorded without shapes"

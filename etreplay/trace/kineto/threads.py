@@ -16,7 +16,7 @@ from etreplay.core.intervals import Interval
 from etreplay.core.recorded import JITTER_US, LATENCY_US, NO_SITE, CallSite, Kernel, KernelKey
 from etreplay.operators import traits
 from etreplay.trace.events import ProfiledStep
-from etreplay.trace.kineto.arguments import packed, shown_shapes
+from etreplay.trace.kineto.arguments import CONCRETE_INPUTS, DIMS, column, packed, shown_shapes
 from etreplay.trace.kineto.impossible_times import (
     end_time,
     impossible_kernels,
@@ -70,15 +70,10 @@ class Call:
     external_id: int  # Kineto's counter, which orders calls that start within one tick.
     record_id: int | None  # 0 while no observer ran; None in files older than the field.
     is_label: bool
-    concrete_inputs: list[Any] | None  # Its scalar inputs as text.
     thread: int | None = None
-    dims: list[Any] | None = None  # The shape of each input, if shapes were recorded.
-    triton_config: dict[str, int] | None = None
-    types: Any = None  # Those of its inputs.
-    # These two are kept only where the profile is the trace.
-    arguments: bytes = b""
+    arguments: bytes = b""  # From `packed`.
     sequence: int | None = None
-
+    triton_config: dict[str, int] | None = None
     args: dict[str, Any] | None = None  # All of its event's, if it describes a collective.
     outer: "Call | None" = None
     kernels: list[Kernel] | None = None  # Those of the calls inside it too.
@@ -92,7 +87,17 @@ class Call:
 
     @property
     def shapes(self) -> str:
-        return shown_shapes(self.arguments or packed({"Input type": self.types, "Input Dims": self.dims}))
+        return shown_shapes(self.arguments)
+
+    @property
+    def dims(self) -> list[Any] | None:
+        """The shape of each input, if shapes were recorded."""
+        return column(self.arguments, DIMS)
+
+    @property
+    def concrete_inputs(self) -> list[Any] | None:
+        """Its scalar inputs as text."""
+        return column(self.arguments, CONCRETE_INPUTS)
 
 
 @dataclass(slots=True)
@@ -114,7 +119,7 @@ class KinetoProfile:
     lost_launches: list[Event] = field(default_factory=list)  # Those of them whose kernels are missing.
     stalls: list[Interval] = field(default_factory=list)  # The profiler's own work.
     python_calls: list[float] = field(default_factory=list)  # When each began, in order. Needs `with_stack`.
-    memory_events: list[Event] = field(default_factory=list)  # Kept only with the calls' arguments.
+    memory_events: list[Event] = field(default_factory=list)  # Kept only if asked for.
     pids: set[int | str] = field(default_factory=set)
     is_merged: bool = False  # It has the ops of several processes.
     device: str | None = None
@@ -144,9 +149,9 @@ def read_profile(path: Path) -> KinetoProfile:
     return read_threads(KinetoFile(Source(path, path.stat().st_size)), None)
 
 
-def read_threads(file: KinetoFile, pid: int | None, with_arguments: bool = False) -> KinetoProfile:
+def read_threads(file: KinetoFile, pid: int | None, with_memory: bool = False) -> KinetoProfile:
     """Read a profile. If it merges several processes, only the calls of `pid` are kept."""
-    events = _ByKind(file, pid, with_arguments)
+    events = _ByKind(file, pid, with_memory)
     events.leave_out_impossible()
     threads, launchers, kernels = events.threads, events.launchers, events.kernels()
     sites = FrameSites(file.frames)
@@ -175,7 +180,7 @@ def read_threads(file: KinetoFile, pid: int | None, with_arguments: bool = False
 class _ByKind:
     """A profile's events, sorted by kind. Threads and streams are keyed by (pid, tid)."""
 
-    def __init__(self, file: KinetoFile, pid: int | None, with_arguments: bool) -> None:
+    def __init__(self, file: KinetoFile, pid: int | None, with_memory: bool) -> None:
         self._damage = file.damage
         self.threads: dict[tuple[Any, Any], list[Call]] = defaultdict(list)
         self.launchers: dict[int | None, Event] = {}  # By correlation id.
@@ -187,11 +192,11 @@ class _ByKind:
         self.incomplete_launches: set[int | None] = set()  # Correlation ids with a kernel left out.
         self.allocated_on: set[int | None] = set()  # Device types.
         self.names: dict[str, str] = {}
-        make_call = _call_with_arguments if with_arguments else _call
+        self._arguments: dict[bytes, bytes] = {}
         for event in file.events():
             args, name = event.args, self.names.setdefault(event.name, event.name)
             if event.category in HOST_CATEGORIES:
-                self.threads[event.pid, event.tid].append(make_call(event, name))
+                self.threads[event.pid, event.tid].append(self._call(event, name))
             elif event.category == LAUNCH_CATEGORY and (key := integer(args.get("correlation"))) is not None:
                 # ROCm's launches name their kernels, by which a graph's capture is recognised.
                 named = (
@@ -204,11 +209,30 @@ class _ByKind:
                 self.device = integer(args.get("device", event.pid))
             elif event.category == MEMORY_CATEGORY:
                 self.allocated_on.add(integer(args.get("Device Type")))
-                self.memory_events += [event] * with_arguments
+                self.memory_events += [event] * with_memory
             elif name in _STALLS and isfinite(end_time(event)):
                 self.stalls.append((event.start_us, end_time(event)))
         if any(process == pid for process, _ in self.threads):
             self.threads = {key: calls for key, calls in self.threads.items() if key[0] == pid}
+
+    def _call(self, event: Event, name: str) -> Call:
+        category, _, _, tid, start_us, duration_us, args = event
+        if (arguments := self._arguments.get(raw := packed(args))) is None:
+            arguments = bytes(memoryview(raw))  # orjson's own bytes take 4 kB, however few they are.
+            self._arguments[arguments] = arguments
+        return Call(
+            name,
+            start_us,
+            duration_us,
+            integer(args.get("External id")) or 0,
+            integer(args.get("Record function id")),
+            category == "user_annotation",
+            tid if type(tid) is int else None,
+            arguments,
+            integer(args.get("Sequence number")),
+            launch_config(args) if "num_warps" in args else None,
+            args if name.startswith(_COLLECTIVES) else None,
+        )
 
     def kernels(self) -> dict[_Ids, list[Kernel]]:
         found = defaultdict(list)
@@ -240,36 +264,6 @@ class _ByKind:
 
     def _count(self) -> int:
         return sum(map(len, (self.launchers, *self.threads.values(), *self._streams.values())))
-
-
-def _call(event: Event, name: str) -> Call:
-    args = event.args
-    concrete, dims = args.get("Concrete Inputs"), args.get("Input Dims")
-    return Call(
-        name,
-        event.start_us,
-        event.duration_us,
-        integer(args.get("External id")) or 0,
-        integer(args.get("Record function id")),
-        event.category == "user_annotation",
-        concrete if type(concrete) is list and any(concrete) else None,
-        integer(event.tid),
-        dims if type(dims) is list and any(dims) else None,
-        launch_config(args) if "num_warps" in args else None,
-        args.get("Input type"),
-        args=args if name.startswith(_COLLECTIVES) else None,
-    )
-
-
-def _call_with_arguments(event: Event, name: str) -> Call:
-    category, _, _, _, start_us, duration_us, args = event
-    ids = integer(args.get("External id")) or 0, integer(args.get("Record function id"))
-    call = Call(name, start_us, duration_us, *ids, category == "user_annotation", None)
-    call.arguments, call.sequence = packed(args), integer(args.get("Sequence number"))
-    if name.startswith(_COLLECTIVES):
-        call.args = args
-    call.thread = integer(event.tid)
-    return call
 
 
 def _kernel(event: Event, name: str) -> Kernel:

@@ -47,7 +47,7 @@ def _calls_of(label: Node) -> dict[Node, Call]:
     calls: dict[Node, Call] = {}
     for node in (node for node in walk(label.children) if node.attr("graph")):
         outer = calls.get(node.parent or node)
-        calls[node] = Call(node.name, 0.0, 0.0, 0, None, node.scope == SCOPE_USER, None, outer=outer)
+        calls[node] = Call(node.name, 0.0, 0.0, 0, None, node.scope == SCOPE_USER, outer=outer)
     return calls
 
 
