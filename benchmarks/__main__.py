@@ -1,7 +1,7 @@
 """Every figure in docs/measurements.md: `make bench`. It takes hours, and needs a quiet machine.
 
-OTHER_PYTHONS names interpreters with other releases of torch, for `versions`. `libraries` is run apart,
-since torchvision needs a torch of its own.
+OTHER_PYTHONS names interpreters with other releases of torch, for `versions`, and HTA_PYTHON one with
+Holistic Trace Analysis. `libraries` is run apart, since torchvision needs a torch of its own.
 """
 
 import os
@@ -17,6 +17,10 @@ BENCHMARKS = (
     "modules coverage",
     "modules step_times",
     "overhead",
+    "speed.large_step",
+    f"speed.against_hta {os.environ.get('HTA_PYTHON', '')}",
+    "speed.growth ops",
+    "speed.growth ranks",
     "loading speed",
     "loading size",
     "profiles.zoo --recorder",

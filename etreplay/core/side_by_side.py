@@ -22,17 +22,21 @@ _work: Callable[[Any], Any]  # In a forked process. It is inherited, so it need 
 def side_by_side(work: Callable[[Item], Found], items: Sequence[Item]) -> Iterator[Found]:
     """Like `map`, for work that changes nothing and uses no GPU. Its results must pickle.
 
-    The first item is done here. That shows what one costs, and fills the caches for the others.
+    It begins here, which shows what an item costs, and fills the caches for the others.
     """
-    started = time.perf_counter()
-    yield from map(work, items[:1])
-    is_long = (time.perf_counter() - started) * (len(items) - 1) > _LEAST_SECONDS
-    if not is_long or (count := min(len(items) - 1, _room())) < 2:
-        yield from map(work, items[1:])
-        return
+    for done, item in enumerate(items, start=1):
+        started = time.perf_counter()
+        yield work(item)
+        left = len(items) - done
+        if (time.perf_counter() - started) * left > _LEAST_SECONDS and (count := min(left, _room())) > 1:
+            yield from _in_forks(work, items[done:], count)
+            return
+
+
+def _in_forks(work: Callable[[Item], Found], items: Sequence[Item], count: int) -> Iterator[Found]:
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (work,))
     try:
-        yield from pool.map(_call, items[1:])
+        yield from pool.map(_call, items)
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -12,7 +12,11 @@ from torch.profiler import profile, record_function, schedule
 
 import etreplay
 from etreplay.cli.main import main
+from etreplay.core.options import Options
 from etreplay.core.recorded import map_leaves
+from etreplay.graph.build import build_graph
+from etreplay.trace.job import open_job
+from etreplay.transforms.infer.trace import open_trace
 from tests.inference.profiling import profiled
 from tests.replaying import codes, host_pauses, names
 
@@ -130,3 +134,16 @@ def test_sizes_that_another_tool_rewrote_give_the_same_graph(three_steps, tmp_pa
             args[key] = map_leaves(args[key], int, respell)
     (tmp_path / three_steps.name).write_text(json.dumps(content))
     assert str(etreplay.load(tmp_path / three_steps.name).graph()) == str(etreplay.load(three_steps).graph())
+
+
+@pytest.mark.parametrize("step", [None, 1, 3])
+def test_only_the_chosen_step_is_inferred_and_it_is_as_among_all(three_steps, step):
+    job = open_job(three_steps)
+    alone, among_all = (
+        build_graph(open_trace(job, None, each), Options(step=step)) for each in (step, "all")
+    )
+    assert [(op.id, op.shapes, len(op.after)) for op in alone.ops] == [
+        (op.id, op.shapes, len(op.after)) for op in among_all.ops
+    ]
+    given = [[bool(node.inputs) for node in open_trace(job, None, each).nodes] for each in (step, "all")]
+    assert 3 * sum(given[0]) == sum(given[1])

@@ -19,6 +19,7 @@ from etreplay.operators.enums import ENUMS, TORCH_DTYPES, name_of
 from etreplay.operators.plausible_values import lost_number
 from etreplay.operators.resolve import Operator
 from etreplay.torch_private.modes import fake_tensors, outside_callers_modes, quiet_failures
+from etreplay.torch_private.recording import without_cpp_warnings
 from etreplay.trace.kineto.arguments import Layout
 from etreplay.trace.model import Block, Node
 from etreplay.transforms.infer.inner_calls import true_elements
@@ -220,7 +221,7 @@ def device_positions(operator: Operator, arguments: list[Any]) -> list[int]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    with warnings.catch_warnings(), quiet_failures(), outside_callers_modes():
+    with warnings.catch_warnings(), quiet_failures(), without_cpp_warnings(), outside_callers_modes():
         warnings.simplefilter("ignore")
         yield
 
