@@ -36,6 +36,8 @@ def free_main_memory(held_bytes: int) -> int:
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             available = min(available, int((_CGROUP / name).read_text()) - held_bytes)
+    if sys.platform == "linux" and (cap := (process := psutil.Process()).rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        available = min(available, cap - process.memory_info().vms)  # From `ulimit -v`.
     return available
 
 

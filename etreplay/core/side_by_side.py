@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 import psutil
 
+from etreplay.core.host import free_main_memory
+
 Item = TypeVar("Item")
 Found = TypeVar("Found")
 
@@ -45,8 +47,8 @@ def _room() -> int:
     """For how many processes, if each grows to twice this one's size."""
     if sys.platform != "linux" or multiprocessing.current_process().daemon:
         return 0
-    fitting = psutil.virtual_memory().available // (2 * psutil.Process().memory_info().rss)
-    return min(len(os.sched_getaffinity(0)), fitting)
+    size = psutil.Process().memory_info().rss
+    return min(len(os.sched_getaffinity(0)), free_main_memory(size) // (2 * size))
 
 
 def _start(work: Callable[[Any], Any]) -> None:

@@ -2,6 +2,9 @@ import gzip
 import os
 import random
 import re
+import resource
+import subprocess
+import sys
 
 import pytest
 
@@ -133,6 +136,28 @@ def test_limits_stop_a_file_that_unpacks_or_nests_without_end(clean, tmp_path, m
         nested = packed({"inner": nested}, "zip")
     with pytest.raises(InputError, match="nest deeper"):
         read_bytes(nested, tmp_path)
+
+
+def test_a_file_past_the_limit_is_refused_unread(clean, tmp_path):
+    (path := tmp_path / "huge.json").write_bytes(clean[:5000])
+    os.truncate(path, limits.UNPACKED_BYTES + 1)  # Its zeros take no room.
+    with pytest.raises(InputError, match="limit of 64 GiB"):
+        read(path)
+
+
+@pytest.mark.cold
+def test_a_file_that_would_fill_the_memory_is_refused_before_it_does(tmp_path):
+    event = '{"ph": "X", "cat": "cpu_op", "name": "aten::mm", "pid": 1, "tid": 1, "ts": %d, "dur": 1},\n'
+    with (path := tmp_path / "long.json").open("w") as file:
+        file.write('{"schemaVersion": 1, "traceEvents": [')
+        file.writelines(event % (10**9 + 2 * number) for number in range(10**6))
+    done = subprocess.run(
+        [sys.executable, "-m", "etreplay", "compare", path, path],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (250 << 20,) * 2),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 2 and re.fullmatch(r"error: .*long.json: .* of what was free.*\n", done.stderr)
 
 
 def test_random_damage_ends_in_a_trace_or_a_refusal(clean, tmp_path):

@@ -14,8 +14,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from etreplay.core.errors import InputError
 from etreplay.core.files import DECOMPRESSION_ERRORS, decompressor_for
+from etreplay.core.host import free_main_memory
 from etreplay.core.progress import progress
 from etreplay.core.text import excerpt, printable
 from etreplay.trace import limits
@@ -107,7 +110,9 @@ class Source:
 
     def chunks(self, damage: Damage) -> Iterator[bytes]:
         """The content after decompression, up to where the compressed data is damaged."""
+        self.check_unpacked(self.size)
         total = held = 0
+        memory = _ReadingMemory(self.label)
         parts: list[bytes] = []
         with progress(None, f"Reading {excerpt(self.path.name)}", unit="B", unit_scale=True) as bar:
             try:
@@ -118,6 +123,7 @@ class Source:
                         total, held = total + len(part), held + len(part)
                         if held >= CHUNK_BYTES // 2:
                             self.check_unpacked(total)
+                            memory.check(total)
                             bar.update(held)
                             yield b"".join(parts)
                             parts, held = [], 0
@@ -156,6 +162,24 @@ class Source:
                 f"cannot read {self.label}: {error.strerror}. Check the path and its permissions."
             )
         return InputError(f"cannot unpack {self.label}: {excerpt(error)}. Copy or pack it again.")
+
+
+class _ReadingMemory:
+    """Refuses a file before the system would kill the process for it."""
+
+    def __init__(self, label: str) -> None:
+        self._label, self._process = label, psutil.Process()
+        self._before = self._process.memory_info().rss
+        self._free = free_main_memory(self._before)
+
+    def check(self, read_bytes: int) -> None:
+        taken = self._process.memory_info().rss - self._before
+        if taken > max(limits.MEMORY_SHARE * self._free, limits.ITEM_BYTES):
+            raise InputError(
+                f"{self._label}: its first {read_bytes / 1e6:,.0f} MB took {taken / 1e6:,.0f} MB of memory, "
+                f"which is past the limit of {limits.MEMORY_SHARE:.0%} of what was free. Use a machine "
+                "with more memory, or record fewer steps."
+            )
 
 
 class _StreamSlice(io.RawIOBase):
