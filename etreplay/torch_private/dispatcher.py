@@ -89,6 +89,13 @@ def is_backward_function(name: str) -> bool:
     return "Backward" in name and name in vars(torch._C._functions)  # type: ignore[attr-defined]
 
 
+def backward(end: torch.Tensor, gradient: torch.Tensor) -> None:
+    """Like `end.backward(gradient)`, whose check of the shapes spends 0.25 s importing SymPy."""
+    torch.autograd.graph._engine_run_backward(
+        (end,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
 def saved_by_autograd(backward: str) -> set[str]:
     """The names of the tensors that a backward function, such as TanhBackward0, keeps from its forward op."""
     members = dir(getattr(torch._C._functions, backward, None))  # type: ignore[attr-defined]

@@ -15,6 +15,7 @@ from etreplay.program.instructions import CALL, ISSUE, WAIT, Instruction
 from etreplay.program.model import Program
 from etreplay.runtime.profiling import Call, calls_of, profiling
 from etreplay.runtime.timing import synchronize
+from etreplay.torch_private.dispatcher import backward
 from etreplay.torch_private.recording import mark, set_observed
 from etreplay.trace.kineto.events import events_of
 from etreplay.trace.kineto.threads import KinetoProfile
@@ -126,10 +127,10 @@ def sample_costs() -> Costs:
         # The backward pass of `clone` has two labels for each function, and no op.
         unobserved_end, observed_end = (_chain(torch.clone, True) for _ in range(2))
         gradient = torch.ones(())
-        unobserved_us = _time_us(unobserved_end.backward, gradient)
+        unobserved_us = _time_us(backward, unobserved_end, gradient)
     finally:
         set_observed(True)
-    observed_us = _time_us(observed_end.backward, gradient)
+    observed_us = _time_us(backward, observed_end, gradient)
     label_us = (observed_us - unobserved_us) / (2 * (_CHAIN_LENGTH + 1))
     return Costs(label_us, (tracked_us - plain_us) / _CHAIN_LENGTH, yardstick_us())
 
