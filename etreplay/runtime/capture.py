@@ -167,10 +167,11 @@ class _Results:
 
     def follower(self, block: Block) -> Callable[[], None]:
         """To call as the block's first run begins, and after each of its instructions."""
-        first = next(each for each in block.walk() if not each.body)
+        # A block is empty if all of its work is held.
+        first = next((self._positions[each] for each in block.walk() if not each.body), 0)
         lasts = map(_last_of, block.instructions)
         ends = [(self._positions[each], None if each.role == VIEW else each.op) for each in lasts]
-        done = iter([(self._positions[first] - 1, None), *ends])
+        done = iter([(first - 1, None), *ends])
 
         def follow() -> None:
             position, op = next(done)

@@ -209,3 +209,9 @@ def test_an_equivalent_has_the_references_values_on_the_gpu(name):
             original.copy_(copy)
     for actual, expected in pairs(results):
         torch.testing.assert_close(actual.float().cpu(), expected.detach().float(), rtol=0.04, atol=0.04)
+
+
+def test_all_of_a_graphed_step_can_be_held(production):
+    result = replay_in_process(production / "sglang-decode", hold=("*",), iters=1, warmup=0)
+    assert result.settings["mode"] == "cuda-graph" and {op.status for op in result.ops} == {"skipped"}
+    assert result.whole_step.held_ms > 0.8 * result.original.step_ms
