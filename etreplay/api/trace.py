@@ -71,7 +71,6 @@ class Trace:
             activities, **{each.name: getattr(found, each.name) for each in fields(JobFindings)}
         )
 
-    @long_lived()
     def what_if(self, factors: Mapping[str, float] | None = None, /, **named: float) -> WhatIf:
         """The step if parts of it were so many times as fast: `what_if(gpu=2)`, `what_if({"*attn*": 3})`.
 
@@ -80,6 +79,7 @@ class Trace:
         return self._predictor.what_if({**(factors or {}), **named})
 
     @cached_property
+    @long_lived()
     def _predictor(self) -> Predictor:
         from etreplay.jobs.timeline import job_accounts
         from etreplay.timeline.explain import required

@@ -127,7 +127,7 @@ class Node:
         return f"Node({self.id}, {self.name!r})"
 
     def __copy__(self) -> "Node":
-        """Five times as fast as the general way."""
+        """The general way is slow for slots, and a trace is copied node by node."""
         ids = self.parent_id, self.record_id, self.sequence, self.scope, self.thread
         new = Node(self.id, self.name, *ids, self.schema, self._attrs, self.raw_inputs, self.raw_outputs)
         new.decoder, new.end_order, new.timing, new.site = (

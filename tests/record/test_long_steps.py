@@ -98,17 +98,15 @@ LONG = """
 
 
 def test_a_trace_stops_in_the_middle_of_its_step_at_the_limit_and_the_script_runs_on(capfd):
-    options, drafted = (*SHORT, "--step-on", "generate"), []
+    options = (*SHORT, "--step-on", "generate")
     assert run(*script(LONG), options=options) == 0
-    drafted.append(int(re.findall(r"drafted (\d+)", capfd.readouterr().out)[0]))
+    drafted = int(re.findall(r"drafted (\d+)", capfd.readouterr().out)[0])
     before = {path: path.read_bytes() for path in Path("out").iterdir() if path.is_file()}
     with pytest.raises(InputError, match=r"passed the limit of 1e-05 GB\. Raise --max-gb"):
         run(*script(LONG), options=(*options, "--max-gb", "1e-5"))
     out = capfd.readouterr().out
     assert out.endswith("the end\n")
-    assert (
-        max(map(int, re.findall(r"drafted (\d+)", out))) < sum(map(len, before.values())) + drafted[0] * 0.8
-    )
+    assert max(map(int, re.findall(r"drafted (\d+)", out))) < sum(map(len, before.values())) + drafted * 0.8
     assert {path: path.read_bytes() for path in Path("out").iterdir() if not path.is_dir()} == before
     assert not list(Path("out").glob(".*"))
 

@@ -188,7 +188,7 @@ def _add_exact_floats(entries: Entries, trace: RawTrace, concrete: Mapping[int, 
     for node in trace.nodes.values():
         if node.record_id not in concrete or not trace.has_floats(node):
             continue
-        if (kind := (trace.without_tensors(node), concrete[node.record_id])) not in known:
+        if (kind := (trace.inputs_without_ids(node), concrete[node.record_id])) not in known:
             inputs = enumerate(zip(trace.inputs(node), json.loads(kind[1]), strict=False))
             exact = {at: _exact(text, rounded) for at, (rounded, text) in inputs if leaves([rounded], float)}
             known[kind] = {at: number for at, number in exact.items() if number is not None}

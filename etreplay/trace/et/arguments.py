@@ -45,7 +45,7 @@ def pack(values: Any, shapes: Any, types: Any, strides: Any = None) -> bytes:
         return b"?"
 
 
-def signature(raw: bytes) -> bytes:
+def signature_of(raw: bytes) -> bytes:
     """The shapes, types and strides of undecoded arguments."""
     return raw.rpartition(_SHAPES_KEY)[2]
 
@@ -65,11 +65,11 @@ class JsonDecoder:
         self._converters: dict[bytes, list[Converter]] = {}
 
     def decode(self, node: Node, raw: bytes) -> list[Argument]:
-        head, _, layouts = raw.rpartition(_SHAPES_KEY)
+        head, _, signature = raw.rpartition(_SHAPES_KEY)
         try:
-            plan = self._converters.get(layouts)
+            plan = self._converters.get(signature)
             if plan is None:
-                plan = self._parse_signature(node, layouts)
+                plan = self._parse_signature(node, signature)
             text = head[: head.rfind(b",")]
             try:
                 values = orjson.loads(text)
@@ -84,8 +84,8 @@ class JsonDecoder:
                 f"{fault}. Record the trace again, or go back to an unedited copy."
             ) from None
 
-    def _parse_signature(self, node: Node, layouts: bytes) -> list[Converter]:
-        text = b'{"shapes": %b}' % layouts.replace(b'"input_', b'"').replace(b'"output_', b'"')
+    def _parse_signature(self, node: Node, signature: bytes) -> list[Converter]:
+        text = b'{"shapes": %b}' % signature.replace(b'"input_', b'"').replace(b'"output_', b'"')
         try:
             fields = orjson.loads(text)
         except orjson.JSONDecodeError:
@@ -96,7 +96,7 @@ class JsonDecoder:
             return _signature_converters(types[:whole], shapes[:whole], fields.get("strides"))
         if len(self._converters) >= _CACHED_SIGNATURES:
             self._converters.clear()
-        plan = self._converters[layouts] = _signature_converters(types, shapes, fields.get("strides"))
+        plan = self._converters[signature] = _signature_converters(types, shapes, fields.get("strides"))
         return plan
 
     def _repair(self, text: bytes) -> Any:

@@ -101,8 +101,7 @@ class RawTrace:
         scalars = _STRING_OR_FLAT_LIST.sub(b"", values.partition(b"[")[2])
         return layouts + node.text["outputs"].partition(b', "shapes": ')[2], scalars
 
-    def without_tensors(self, node: RawNode) -> bytes:
-        """Text for its inputs, less the ids of tensors."""
+    def inputs_without_ids(self, node: RawNode) -> bytes:
         return _TENSOR.sub(b"", node.text["inputs"])
 
     def inputs(self, node: RawNode) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from etreplay.core.errors import InputError
 from etreplay.core.notice import Notice
 from etreplay.core.recorded import TensorRef, Timing
-from etreplay.trace.et.arguments import signature
+from etreplay.trace.et.arguments import signature_of
 from etreplay.trace.events import ProfiledStep
 from etreplay.trace.kineto.read import OPERATOR_NAME, integer
 from etreplay.trace.kineto.threads import Call, KinetoProfile
@@ -144,7 +144,7 @@ def _outermost(pairs: Pairs) -> _Linked:
 def _shape_mismatches(pairs: Pairs) -> _Linked:
     found, differs = [], dict[object, bool]()  # Layers repeat, so each kind of call is looked at once.
     for node, call in _outermost(pairs):
-        if (kind := (signature(node.raw_inputs) or node, call.arguments)) not in differs:
+        if (kind := (signature_of(node.raw_inputs) or node, call.arguments)) not in differs:
             differs[kind] = any(ours != theirs for ours, theirs in _shapes(node, call))
         if differs[kind]:
             found.append((node, call))
